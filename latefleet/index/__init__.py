@@ -1,0 +1,1 @@
+"""The stored index: codec, segments and manifests."""

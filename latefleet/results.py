@@ -1,0 +1,53 @@
+"""What searches and lookups return. Not frozen, which would make each slower to create."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True)
+class Document:
+    id: str
+    text: str = ""
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Hit:
+    id: str
+    score: float
+    text: str
+    metadata: dict[str, Any]
+
+
+@dataclass(slots=True)
+class RetrievalTrace:
+    """What one search did, on one shard or summed over all of them."""
+
+    query_tokens: int = 0
+    cells_probed: int = 0
+    token_hits: int = 0
+    candidate_docs: int = 0
+    pruned_docs_kept: int = 0
+    rescored_docs: int = 0
+    vectors_rescored: int = 0
+    bytes_read: int = 0
+    budget_reached: bool = False  # max_vectors left a selected document unscored
+    latency_ms: float = 0.0
+    stages: dict[str, float] = field(default_factory=dict)  # milliseconds, in order
+    shards: list["RetrievalTrace"] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class ShardResult:
+    """One shard's best documents: best first, ties by id."""
+
+    ids: list[str]
+    scores: list[float]
+    trace: RetrievalTrace
+
+
+@dataclass(slots=True)
+class SearchResult:
+    hits: list[Hit]
+    trace: RetrievalTrace
+    generation: int

@@ -1,0 +1,41 @@
+"""The per-request search settings and their limits."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from latefleet.errors import InvalidArgument
+
+MAX_K = 100_000
+MAX_QUERY_VECTORS = 8_192
+MIN_EFFORT, MAX_EFFORT = 0.01, 100.0
+_COUNT_LIMITS = {"k": MAX_K, "ncells": 2**24, "ndocs": 2**31 - 1, "max_vectors": 2**62}
+
+
+@dataclass(frozen=True, slots=True)
+class SearchSettings:
+    """How deep one search goes. A setting left as None adapts to the query."""
+
+    k: int = 10
+    ncells: int | None = None  # cells opened per query vector
+    centroid_threshold: float | None = None  # centroid scores below it count for nothing
+    ndocs: int | None = None  # documents rescored
+    max_vectors: int | None = None  # most vectors rescored; exceeded only to reach k hits
+    effort: float = 1.0  # scales every depth that adapts
+    exhaustive: bool = False
+
+    def __post_init__(self) -> None:
+        for name, limit in _COUNT_LIMITS.items():
+            value = getattr(self, name)
+            if value is None and name != "k":
+                continue
+            if not (type(value) is int or isinstance(value, Integral)) or not 1 <= value <= limit:
+                raise InvalidArgument(
+                    f"{name} must be a whole number from 1 to {limit:,}, not {value!r}"
+                )
+        threshold = self.centroid_threshold
+        if threshold is not None and not -1 <= threshold <= 1:
+            raise InvalidArgument(f"centroid_threshold must be from -1 to 1, not {threshold!r}")
+        if not MIN_EFFORT <= self.effort <= MAX_EFFORT:
+            raise InvalidArgument(
+                f"effort must be from {MIN_EFFORT} to {MAX_EFFORT:g}, not {self.effort!r}"
+            )

@@ -1,0 +1,1 @@
+"""One shard: the cascade, its kernels and its server."""

@@ -1,0 +1,1 @@
+"""The cascade's stages as SIMD kernels."""
