@@ -1,0 +1,112 @@
+"""Queries and documents to unit vectors, one for each token."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from latefleet.encoder.checkpoint import Checkpoint, locate
+from latefleet.encoder.spec import EncoderSpec
+from latefleet.encoder.tokenization import Tokenizer, Window
+from latefleet.errors import InvalidArgument
+
+PRECISIONS = ("auto", "int16", "fp16", "fp32")
+
+
+class Model(Protocol):
+    batch_tokens: int  # the most that is worth passing to `forward` at once
+
+    def forward(self, windows: Sequence[Window]) -> list[np.ndarray]:
+        """Unit vectors, float32 [tokens, dim], for every position of each window."""
+
+
+class Encoder:
+    """The pinned model, loaded. Thread-safe.
+
+    `model` says where the checkpoint is now, if it has moved. `threads` defaults to every core.
+    """
+
+    def __init__(
+        self,
+        spec: EncoderSpec,
+        *,
+        model: str | Path | None = None,
+        device: str = "cpu",
+        threads: int | None = None,
+        precision: str = "auto",
+    ) -> None:
+        if device.partition(":")[0] not in ("cpu", "cuda"):
+            raise InvalidArgument(f"device must be cpu or cuda, not {device!r}")
+        if precision not in PRECISIONS:
+            raise InvalidArgument(
+                f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}"
+            )
+        if threads is not None and threads < 1:
+            raise InvalidArgument(f"threads must be at least 1, not {threads!r}")
+        checkpoint = locate(spec, model)
+        self.spec = spec
+        self.tokenizer = Tokenizer(spec, checkpoint)
+        self.precision = _choose_precision(checkpoint, device, precision)
+        self._model = _load_model(checkpoint, device, self.precision, threads)
+
+    @property
+    def batch_tokens(self) -> int:
+        """How many tokens one pass of the model takes."""
+        return self._model.batch_tokens
+
+    def encode_queries(
+        self, texts: Sequence[str], query_maxlen: int | None = None
+    ) -> list[np.ndarray]:
+        """float32 [tokens, dim] each. `query_maxlen` cuts and pads to exactly that many tokens."""
+        _check_many(texts)
+        return self.encode_windows([self.tokenizer.query(text, query_maxlen) for text in texts])
+
+    def encode_documents(
+        self, texts: Sequence[str], truncate: int | None = None
+    ) -> list[np.ndarray]:
+        """float32 [vectors, dim] each. `truncate` keeps only a document's first tokens."""
+        _check_many(texts)
+        documents = [self.tokenizer.document(text, truncate) for text in texts]
+        encoded = iter(self.encode_windows([window for parts in documents for window in parts]))
+        return [np.concatenate([next(encoded) for _ in parts]) for parts in documents]
+
+    def encode_windows(self, windows: Sequence[Window]) -> list[np.ndarray]:
+        """The vectors at the kept positions of each window."""
+        return [
+            vectors[window.kept]
+            for batch in _batches(windows, self.batch_tokens)
+            for window, vectors in zip(batch, self._model.forward(batch), strict=True)
+        ]
+
+    def warm(self) -> None:
+        """Pays the first call's costs now."""
+        self.encode_queries(["warm"])
+
+
+def _choose_precision(checkpoint: Checkpoint, device: str, precision: str) -> str:
+    if precision == "auto":
+        return "fp32" if device == "cpu" else "fp16"
+    return precision
+
+
+def _load_model(checkpoint: Checkpoint, device: str, precision: str, threads: int | None) -> Model:
+    from latefleet.encoder.torch_model import TorchModel
+
+    return TorchModel(checkpoint, device, precision, threads)
+
+
+def _batches(windows: Sequence[Window], budget: int) -> Iterator[Sequence[Window]]:
+    start = tokens = 0
+    for position, window in enumerate(windows):
+        if tokens and tokens + len(window.ids) > budget:
+            yield windows[start:position]
+            start, tokens = position, 0
+        tokens += len(window.ids)
+    if tokens:
+        yield windows[start:]
+
+
+def _check_many(texts: Sequence[str]) -> None:
+    if isinstance(texts, str):
+        raise InvalidArgument("texts must be a list of strings, not one string; pass [text]")

@@ -1,0 +1,67 @@
+"""Finds a checkpoint's files in the Hugging Face cache, downloading only what is not there."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from latefleet.errors import InvalidArgument, Unavailable
+
+CONFIG = "config.json"
+TOKENIZER = "tokenizer.json"
+SPECIAL_TOKENS = "tokenizer_config.json"
+CONVENTIONS = "artifact.metadata"
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+
+
+def snapshot(name: str, revision: str | None) -> Path:
+    """The cache folder of a hub model. Its last component is the commit."""
+    # The library reads this when it is first imported.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import errors
+
+    try:
+        return _cached(name, revision) or _download(name, revision)
+    except (
+        errors.HFValidationError,
+        errors.RepositoryNotFoundError,
+        errors.RevisionNotFoundError,
+        errors.RemoteEntryNotFoundError,
+    ) as error:
+        raise InvalidArgument(
+            f"model {name!r} is neither a folder nor a hub model that can be read; check the "
+            "name and revision, and set HF_TOKEN if it is private"
+        ) from error
+    except OSError as error:
+        raise Unavailable(
+            f"model {name!r} is not cached and could not be downloaded ({error}); "
+            "check the name and the connection, or give a folder that holds the model"
+        ) from error
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    for weights in WEIGHTS:
+        path = try_to_load_from_cache(name, weights, revision=revision)
+        if isinstance(path, str):
+            folder = Path(path).parent
+            if all((folder / file).is_file() for file in (CONFIG, TOKENIZER, SPECIAL_TOKENS)):
+                return folder
+    return None
+
+
+def _download(name: str, revision: str | None) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
+
+    def fetch(file: str) -> bool:
+        with suppress(errors.RemoteEntryNotFoundError):
+            return bool(hf_hub_download(name, file, revision=folder.name))
+        return False
+
+    for file in (TOKENIZER, SPECIAL_TOKENS, CONVENTIONS):
+        fetch(file)
+    # The weights come last, because their presence marks a complete download.
+    any(fetch(file) for file in WEIGHTS)
+    return folder
