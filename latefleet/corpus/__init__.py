@@ -1,0 +1,1 @@
+"""Readers of corpora, vectors folders, queries and relevance judgments."""

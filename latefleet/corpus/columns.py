@@ -1,0 +1,61 @@
+"""Which column holds the id, the text or the grade, from the names that people give them."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from latefleet.errors import InvalidArgument
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column called `name` plays this part. Failing that, one called by an alias does."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    required: bool = True
+
+    def matches(self, names: Iterable[str]) -> list[str]:
+        folded = [(name, _fold(name)) for name in names]
+        exact = [name for name, key in folded if key == _fold(self.name)]
+        return exact or [name for name, key in folded if key in map(_fold, self.aliases)]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns of one kind of file. The first is an id."""
+
+    columns: tuple[Column, ...]
+    headerless: tuple[tuple[str, ...], ...]  # the layouts of files with no header, by width
+
+
+@lru_cache(maxsize=256)
+def assign(schema: Schema, names: tuple[str, ...]) -> dict[str, str]:
+    """Map each part of the schema that is present to the name of its column."""
+    assigned = {}
+    for column in schema.columns:
+        found = column.matches(names)
+        if len(found) > 1:
+            raise InvalidArgument(
+                f"{found[0]!r} and {found[1]!r} could each be the {column.name} column; "
+                f"leave just one called {column.name!r}"
+            )
+        if found:
+            assigned[column.name] = found[0]
+        elif column.required:
+            raise InvalidArgument(
+                f"no {column.name} column among {excerpt(list(names), 200)}; "
+                f"call it one of: {', '.join((column.name, *column.aliases))}"
+            )
+    return assigned
+
+
+def excerpt(value: object, characters: int = 60) -> str:
+    """A value as an error message shows it: short, with control characters escaped."""
+    shown = repr(value)
+    return shown if len(shown) <= characters else f"{shown[:characters]}..."
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name).casefold()

@@ -1,0 +1,128 @@
+"""Rows of CSV and TSV files, with or without a header. Every value stays a string."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from latefleet.corpus.columns import Schema, assign, excerpt
+from latefleet.corpus.lines import MAX_ROW_CHARACTERS, BadRow, read_lines
+from latefleet.errors import InvalidArgument
+
+Cells = tuple[int, list[str]]  # the line on which a row starts, and its fields
+
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_SEPARATOR_HINT = re.compile(r"sep=(.)\s*", re.IGNORECASE)  # a first line that Excel understands
+_SEPARATORS = ",;\t|"
+
+
+def read_tsv(path: Path, schema: Schema) -> Iterator[tuple[int, dict[str, str]]]:
+    """One row a line. A quote never hides a tab or a line break, so a stray one is harmless."""
+    rows = (
+        (number, [_unquote(field) for field in line.rstrip("\r\n").split("\t")])
+        for number, line in read_lines(path)
+    )
+    advice = "separate fields by tabs, and use CSV for text that holds tabs or line breaks"
+    return name_fields(path, rows, schema, advice)
+
+
+def read_csv(path: Path, schema: Schema) -> Iterator[tuple[int, dict[str, str]]]:
+    advice = "put double quotes round text that holds the separator or a line break"
+    return name_fields(path, _csv_rows(path, schema), schema, advice)
+
+
+def name_fields(
+    path: Path, rows: Iterator[Cells], schema: Schema, advice: str
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Pair each row's fields with the header's names, or with the schema's if there is none."""
+    rows = (row for row in rows if any(map(str.strip, row[1])))
+    head = list(islice(rows, 2))
+    if not head:
+        return
+    try:
+        names, has_header = _column_names([fields for _, fields in head], schema)
+    except InvalidArgument as error:
+        raise BadRow(path, head[0][0], str(error)) from None
+    width = len(names)
+    for line, fields in chain(head[has_header:], rows):
+        if len(fields) < width or any(map(str.strip, fields[width:])):
+            cause = f"expected {width} fields ({', '.join(map(excerpt, names))})"
+            raise BadRow(path, line, f"{cause}, found {len(fields)}; {advice}")
+        if has_header and [field.strip() for field in fields[:width]] == names:
+            continue  # joining files repeats their header
+        # A column with no name is the row number that pandas and R write.
+        yield line, {name: field for name, field in zip(names, fields, strict=False) if name}
+
+
+def _column_names(head: list[list[str]], schema: Schema) -> tuple[list[str], bool]:
+    """The names of the columns, and whether the first row is a header that gave them."""
+    first = [field.strip() for field in head[0]]
+    while not first[-1]:
+        first.pop()
+    if _is_header(first, schema):
+        named = [name for name in first if name]
+        if len(set(named)) < len(named):
+            raise InvalidArgument(f"the header {excerpt(first, 200)} repeats a name; rename one")
+        assign(schema, tuple(named))
+        return first, True
+    second = head[1] if len(head) > 1 else []
+    if second and schema.columns[0].matches(second) and _is_header(second, schema):
+        raise InvalidArgument("there is a row above the header; remove it")
+    words_above_numbers = not re.search(r"\d", "".join(first)) and second and second[0].isdigit()
+    if not words_above_numbers:
+        # The last field of the first row may be an empty text.
+        for width in (len(first), len(head[0])):
+            for layout in schema.headerless:
+                if len(layout) == width:
+                    return list(layout), False
+    wanted = ", ".join(column.name for column in schema.columns if column.required)
+    raise InvalidArgument(
+        f"cannot tell the columns from {excerpt(first, 200)}; "
+        f"start the file with a header that names {wanted}"
+    )
+
+
+def _is_header(fields: list[str], schema: Schema) -> bool:
+    known = [bool(column.matches(fields)) for column in schema.columns]
+    return known[0] or (any(known) and not re.search(r"\d", fields[0]))
+
+
+def _unquote(field: str) -> str:
+    return field[1:-1].replace('""', '"') if _QUOTED.fullmatch(field) else field
+
+
+def _csv_rows(path: Path, schema: Schema) -> Iterator[Cells]:
+    lines = read_lines(path)
+    start, first = next(
+        ((n, line) for n, line in lines if line.strip(f"{_SEPARATORS} \r\n")), (0, "")
+    )
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    if hint := _SEPARATOR_HINT.fullmatch(first):
+        separator, first = hint[1], "\n"
+    else:
+        separator = _separator(first, schema)
+    reader = csv.reader(
+        chain([first], (line for _, line in lines)),
+        delimiter=separator,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = start
+    try:
+        for fields in reader:
+            yield line, fields
+            line = start + reader.line_num
+    except csv.Error as error:
+        advice = "close each quoted field, and double the quotes inside it"
+        raise BadRow(path, line, f"broken quoting ({error}); {advice}") from None
+
+
+def _separator(first_line: str, schema: Schema) -> str:
+    """The separator that yields the most known names or, with no header, that follows the id."""
+
+    def evidence(separator: str) -> tuple[int, int]:
+        fields = [field.strip(' "\r\n') for field in first_line.split(separator)]
+        return sum(bool(column.matches(fields)) for column in schema.columns), -len(fields[0])
+
+    return max((each for each in _SEPARATORS if each in first_line), key=evidence, default=",")

@@ -1,0 +1,83 @@
+"""Queries and relevance judgments (qrels), in BEIR's, MS MARCO's and TREC's layouts."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from latefleet.corpus.columns import Column, Schema, excerpt
+from latefleet.corpus.delimited import name_fields, read_tsv
+from latefleet.corpus.lines import read_lines
+from latefleet.corpus.records import TABLE_READERS, Record, format_of, read_records, to_records
+from latefleet.errors import InvalidArgument
+
+_QUERIES = Schema(
+    columns=(
+        Column("id", ("query_id", "qid", "topic_id", "question_id")),
+        Column("text", ("query", "question", "query_text")),
+    ),
+    headerless=(("id", "text"),),
+)
+_QRELS = Schema(
+    columns=(
+        Column("query-id", ("qid", "query", "topic", "topic_id")),
+        Column("corpus-id", ("doc_id", "document_id", "docno", "pid", "passage_id")),
+        Column("score", ("relevance", "rel", "label", "grade")),
+    ),
+    headerless=(
+        ("query-id", "corpus-id", "score"),
+        ("query-id", "iteration", "corpus-id", "score"),
+    ),
+)
+_GRADE = re.compile(r"([+-]?[0-9]{1,9})(\.0{1,2})?")
+
+
+def read_queries(path: Path) -> dict[str, str]:
+    """Query id to text, in the file's order. A file of no known format is read as TSV."""
+    path = Path(path)
+    if format_of(path) in TABLE_READERS:
+        records = read_records(path, _QUERIES)
+    else:
+        records = to_records(path, read_tsv(path, _QUERIES), _QUERIES)
+    queries, lines = {}, {}
+    for record in records:
+        query = record.id("id")
+        if query in lines:
+            raise record.error(f"line {lines[query]} has the id {excerpt(query)} too; change one")
+        queries[query], lines[query] = record.text("text"), record.line
+        if not queries[query]:
+            raise record.error(f"query {excerpt(query)} has no text; fill it in or remove it")
+    if not queries:
+        raise InvalidArgument(f"{path} holds no queries")
+    return queries
+
+
+def read_qrels(path: Path) -> dict[str, dict[str, int]]:
+    """Query id to document id to grade."""
+    path = Path(path)
+    qrels: dict[str, dict[str, int]] = {}
+    for record in _judgments(path):
+        query, document = record.id("query-id"), record.id("corpus-id")
+        score = record.values["score"]
+        if not (match := _GRADE.fullmatch(str(score).strip())):
+            raise record.error(f"the score {excerpt(score)} must be a whole number")
+        grade = int(match[1])
+        if (earlier := qrels.setdefault(query, {}).setdefault(document, grade)) != grade:
+            raise record.error(
+                f"document {excerpt(document)} already has the score {earlier} "
+                f"for query {excerpt(query)}; keep one"
+            )
+    if not qrels:
+        raise InvalidArgument(f"{path} holds no judgments")
+    return qrels
+
+
+def _judgments(path: Path) -> Iterator[Record]:
+    if format_of(path) in TABLE_READERS.keys() - {".tsv"}:
+        return read_records(path, _QRELS)
+    # TREC's files are split at any white space, and are often named .tsv all the same.
+    first = next((line for _, line in read_lines(path) if line.strip()), "")
+    if first.strip().count("\t") >= 2:
+        return to_records(path, read_tsv(path, _QRELS), _QRELS)
+    rows = ((number, line.split()) for number, line in read_lines(path))
+    advice = "separate fields by tabs if an id holds a space"
+    return to_records(path, name_fields(path, rows, _QRELS, advice), _QRELS)

@@ -1,0 +1,130 @@
+"""The rows of a JSON Lines, TSV, CSV or Parquet file, whatever they describe."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from latefleet.corpus.columns import Schema, assign, excerpt
+from latefleet.corpus.delimited import read_csv, read_tsv
+from latefleet.corpus.lines import BadRow, read_lines
+from latefleet.errors import InvalidArgument
+
+Fields = Iterator[tuple[int, dict[str, Any]]]  # line, and column name to value
+
+MAX_ID_CHARACTERS = 1024
+_PARQUET_BATCH_ROWS = 1024
+
+
+@dataclass(slots=True)
+class Record:
+    path: Path
+    line: int
+    values: dict[str, Any]  # by the schema's names
+    others: dict[str, Any]  # the remaining columns, by their own
+
+    def error(self, cause: str) -> BadRow:
+        return BadRow(self.path, self.line, cause)
+
+    def id(self, name: str) -> str:
+        value = self.values[name]
+        if value is not None and type(value) not in (str, int):
+            raise self.error(f"the {name} {excerpt(value)} must be a string or an integer")
+        if value is None or not (text := str(value).strip()):
+            raise self.error(f"the {name} is empty; give every row one")
+        if len(text) > MAX_ID_CHARACTERS:
+            raise self.error(f"the {name} passes the limit of {MAX_ID_CHARACTERS:,} characters")
+        return text
+
+    def text(self, name: str) -> str:
+        value = self.values.get(name)
+        if value is None:
+            return ""
+        if type(value) not in (str, int):
+            raise self.error(f"the {name} must be a string, not {excerpt(value)}")
+        return str(value).strip()
+
+
+def format_of(path: Path) -> str:
+    """The suffix that names a file's format, in lower case, looking through gzip."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_records(path: Path, schema: Schema) -> Iterator[Record]:
+    reader = TABLE_READERS.get(format_of(path))
+    if reader is None:
+        raise InvalidArgument(
+            f"cannot tell the format of {path}; its name must end in {', '.join(TABLE_READERS)}"
+        )
+    return to_records(path, reader(path, schema), schema)
+
+
+def to_records(path: Path, rows: Fields, schema: Schema) -> Iterator[Record]:
+    for line, fields in rows:
+        try:
+            assigned = assign(schema, tuple(fields))
+        except InvalidArgument as error:
+            raise BadRow(path, line, str(error)) from None
+        yield Record(
+            path, line, {part: fields.pop(name) for part, name in assigned.items()}, fields
+        )
+
+
+def _read_json_lines(path: Path, schema: Schema) -> Fields:
+    advice = "write one JSON object a line (jq -c '.[]' does that to an array)"
+    for number, line in read_lines(path):
+        if not line.strip():
+            continue
+        try:
+            value = _DECODER.decode(line)
+            if "\\ud" in line or "\\uD" in line:
+                json.dumps(value, ensure_ascii=False).encode()
+        except json.JSONDecodeError as error:
+            cause = f"not JSON ({error.msg}, column {error.colno}); {advice}"
+            raise BadRow(path, number, cause) from None
+        except UnicodeEncodeError:
+            cause = "a \\u escape is half of a surrogate pair; complete or remove it"
+            raise BadRow(path, number, cause) from None
+        except (ValueError, RecursionError) as error:
+            raise BadRow(path, number, str(error)) from None
+        if not isinstance(value, dict):
+            raise BadRow(path, number, f"not a JSON object; {advice}")
+        yield number, value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f"the key {excerpt(name)} appears twice; keep one")
+        fields[name] = value
+    return fields
+
+
+# Python writes a missing value as NaN, which JSON lacks.
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None)
+
+
+def _read_parquet(path: Path, schema: Schema) -> Fields:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            names = [name for name in file.schema_arrow.names if name != "__index_level_0__"]
+            assign(schema, tuple(names))
+            batches = file.iter_batches(_PARQUET_BATCH_ROWS, columns=names, use_threads=False)
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise InvalidArgument(f"cannot read {path} as a Parquet table: {error}") from None
+
+
+TABLE_READERS: dict[str, Callable[[Path, Schema], Fields]] = {
+    ".jsonl": _read_json_lines,
+    ".ndjson": _read_json_lines,
+    ".json": _read_json_lines,
+    ".tsv": read_tsv,
+    ".csv": read_csv,
+    ".parquet": _read_parquet,
+}

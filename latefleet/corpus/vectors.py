@@ -1,0 +1,95 @@
+"""A corpus that is already encoded: vectors.npy, lengths.npy and, optionally, ids.txt."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from latefleet.corpus.lines import BadRow, read_lines
+from latefleet.errors import InvalidArgument
+
+
+def is_vectors_folder(path: Path) -> bool:
+    return any(Path(path, name).is_file() for name in ("vectors.npy", "lengths.npy"))
+
+
+@dataclass(frozen=True, eq=False)
+class VectorsFolder:
+    path: Path
+    vectors: np.ndarray  # float16 or float32 [vectors, dim], mapped read-only
+    offsets: np.ndarray  # int64 [documents + 1]
+
+    @classmethod
+    def open(cls, path: Path) -> "VectorsFolder":
+        """Check shapes and counts, without reading the vectors' values."""
+        path = Path(path)
+        vectors, lengths = _map(path / "vectors.npy"), _map(path / "lengths.npy")
+        if vectors.ndim != 2 or not vectors.shape[1]:
+            raise InvalidArgument(
+                f"{path / 'vectors.npy'} has shape {vectors.shape}; "
+                "it must be [vectors, dim], one document after another with no padding"
+            )
+        if vectors.dtype not in (np.float16, np.float32):
+            raise InvalidArgument(
+                f"{path / 'vectors.npy'} holds {vectors.dtype}; save it as float16 or float32"
+            )
+        folder = cls(path, vectors, _offsets(path / "lengths.npy", lengths, len(vectors)))
+        if (path / "ids.txt").exists() and (ids := sum(1 for _ in folder.ids())) != len(lengths):
+            raise InvalidArgument(
+                f"{path / 'ids.txt'} has {ids:,} ids for the {len(lengths):,} documents "
+                "of lengths.npy; write one id a line, with no header"
+            )
+        return folder
+
+    @property
+    def dim(self) -> int:
+        return self.vectors.shape[1]
+
+    @property
+    def documents(self) -> int:
+        return len(self.offsets) - 1
+
+    def ids(self) -> Iterator[str]:
+        path = self.path / "ids.txt"
+        if not path.exists():
+            yield from map(str, range(self.documents))
+            return
+        for number, line in read_lines(path):
+            if identifier := line.strip():
+                yield identifier
+            elif number <= self.documents:
+                raise BadRow(path, number, "the id is empty; write one id a line")
+
+
+def _map(path: Path) -> np.ndarray:
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except FileNotFoundError:
+        raise InvalidArgument(
+            f"{path} is missing; a vectors folder holds vectors.npy and lengths.npy"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise InvalidArgument(
+            f"{path} is not a complete array of numbers written by numpy.save: {error}"
+        ) from None
+
+
+def _offsets(path: Path, lengths: np.ndarray, vectors: int) -> np.ndarray:
+    if lengths.ndim != 1 or lengths.dtype.kind not in "iu":
+        raise InvalidArgument(
+            f"{path} holds {lengths.dtype} of shape {lengths.shape}; "
+            "it must be one integer for each document"
+        )
+    if len(wrong := np.flatnonzero((lengths < 0) | (lengths > vectors))):
+        raise InvalidArgument(
+            f"{path} gives document {wrong[0]} the length {lengths[wrong[0]]}; "
+            f"a length is from 0 to the {vectors:,} rows of vectors.npy"
+        )
+    offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    if offsets[-1] != vectors:
+        raise InvalidArgument(
+            f"{path} adds up to {offsets[-1]:,} but vectors.npy has {vectors:,} rows; "
+            "give each document's number of vectors"
+        )
+    return offsets
