@@ -1,0 +1,28 @@
+"""The `latefleet` command. Each command imports what is slow to load only when it runs."""
+
+import sys
+
+import typer
+
+from cluster.cli.build import build
+from cluster.cli.terminal import print_note
+from cluster.cli.verify import verify
+from latefleet.errors import LatefleetError
+
+app = typer.Typer(
+    help="Build, serve and search late-interaction (ColBERTv2, PLAID) indexes.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (build, verify):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except LatefleetError as error:
+        print_note(f"error: {error}")
+        sys.exit(2)

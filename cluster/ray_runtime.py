@@ -1,0 +1,154 @@
+"""Joins an existing Ray cluster, or runs a private one that stays on loopback."""
+
+import logging
+import os
+import secrets
+import signal
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from cluster.signals import handling_stop_signals, interrupt
+from latefleet.errors import Unavailable
+
+# A socket's path may be 107 bytes long, and Ray's and our own parts of it take up to 86.
+_LONGEST_TEMP_ROOT = 20
+
+_NO_OUTSIDE_CONTACT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise 127.0.0.1 becomes the LAN address
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),  # Ray reads it once in a process's life
+    "RAY_worker_niceness": "0",
+    # Workers started ahead lack the job's environment, so they would never be used.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+
+
+@contextmanager
+def connect(address: str | None = None) -> Iterator[None]:
+    """Connects to the Ray at `address`. None starts a private one, and ends it on exit.
+
+    Call it from the main thread. Inside, SIGTERM raises KeyboardInterrupt as SIGINT does.
+    """
+    with (
+        _environment(_NO_OUTSIDE_CONTACT),
+        handling_stop_signals(interrupt),
+        _private_ray() if address is None else _existing_ray(address),
+        handling_stop_signals(interrupt),  # ray.init replaced the SIGTERM handler
+    ):
+        yield
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(earlier)
+
+
+@contextmanager
+def _existing_ray(address: str) -> Iterator[None]:
+    import ray
+
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise Unavailable(
+            f"cannot join the Ray cluster at {address}: {error}. Check --ray-address, "
+            "or leave it out to start a private Ray"
+        ) from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _private_ray() -> Iterator[None]:
+    with _environment(_PRIVATE):
+        _reread_environment()
+        cleanup = ExitStack()
+        try:
+            root = tempfile.gettempdir()
+            folder = tempfile.TemporaryDirectory(
+                prefix="latefleet-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp"
+            )
+            _start_head(Path(cleanup.enter_context(folder)), cleanup)
+            yield
+        finally:
+            # An impatient second Ctrl-C must not cut the clean-up short.
+            with handling_stop_signals(signal.SIG_IGN):
+                cleanup.close()
+
+
+def _reread_environment() -> None:
+    """Ray reads these settings at import, which may have come before they were set."""
+    import ray
+    from ray._private import ray_constants
+
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    ray._raylet.Config.initialize("")
+
+
+def _start_head(folder: Path, cleanup: ExitStack) -> None:
+    import ray
+
+    # A head that finds this file in its home does not ask cloud metadata servers where it runs.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    head_environment = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+    worker_environment = {"HOME": str(Path.home())}  # model caches and credentials
+    earlier = set(psutil.Process().children())
+    try:
+        with _environment(head_environment):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                resources={"TPU": 0},  # counting TPUs asks a metadata server too
+                runtime_env={"env_vars": worker_environment},
+                logging_level=logging.ERROR,
+                _temp_dir=str(folder),
+            )
+    finally:
+        cleanup.callback(_stop_head, set(psutil.Process().children()) - earlier)
+
+
+def _stop_head(daemons: set[psutil.Process]) -> None:
+    """Ends what ray.shutdown can miss: a frozen worker, or a head that was still starting."""
+    import ray
+
+    processes = _with_descendants(daemons)
+    try:
+        ray.shutdown()
+    finally:
+        for daemon in daemons:
+            with suppress(psutil.NoSuchProcess):
+                daemon.suspend()  # so that it starts nothing after the count below
+        processes |= _with_descendants(daemons)
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(processes, timeout=2)
+
+
+def _with_descendants(parents: set[psutil.Process]) -> set[psutil.Process]:
+    found = set(parents)
+    for parent in parents:
+        with suppress(psutil.NoSuchProcess):
+            found.update(parent.children(recursive=True))
+    return found
