@@ -1,0 +1,79 @@
+"""Checks stored files against their records, and remembers on this node which ones passed."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import xxhash
+
+from latefleet.errors import DamagedIndex
+
+new_hash: Callable[..., Any] = xxhash.xxh3_128
+
+# Hashing a smaller file is about as quick as looking it up.
+MIN_REMEMBERED_BYTES = 2**20
+# File times are coarse: a second write within one tick of the first would leave no sign.
+SETTLED_NS = 2 * 10**9
+
+
+@dataclass(frozen=True, slots=True)
+class FileRecord:
+    size: int
+    checksum: str
+
+    @classmethod
+    def of(cls, content: bytes) -> "FileRecord":
+        return cls(len(content), new_hash(content).hexdigest())
+
+
+def damaged(path: Path, fault: str) -> DamagedIndex:
+    return DamagedIndex(f"{path} {fault}; restore it from a copy, or build the index again")
+
+
+def check_size(path: Path, record: FileRecord) -> os.stat_result:
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        raise damaged(path, "is missing") from None
+    except OSError as error:
+        raise damaged(path, f"cannot be read ({error.strerror})") from None
+    if status.st_size != record.size:
+        raise damaged(path, f"has {status.st_size:,} bytes, not the {record.size:,} recorded")
+    return status
+
+
+def check_content(path: Path, record: FileRecord) -> None:
+    check_size(path, record)
+    try:
+        with path.open("rb") as file:
+            checksum = hashlib.file_digest(file, new_hash).hexdigest()
+    except OSError as error:
+        raise damaged(path, f"cannot be read ({error.strerror})") from None
+    if checksum != record.checksum:
+        raise damaged(path, "does not match its checksum")
+
+
+def check_content_once(path: Path, record: FileRecord) -> None:
+    """Like `check_content`, unless this node has hashed the file and it is untouched since."""
+    status = check_size(path, record)
+    if record.size < MIN_REMEMBERED_BYTES or time.time_ns() - status.st_ctime_ns < SETTLED_NS:
+        check_content(path, record)
+        return
+    key = new_hash(os.fsencode(path.resolve())).hexdigest()
+    memo = platformdirs.user_cache_path("latefleet") / "verified" / key
+    state = (record.checksum, record.size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+    stamp = repr(state).encode()
+    # The memo only saves time, so a cache folder that cannot be used is no error.
+    with suppress(OSError):
+        if memo.read_bytes() == stamp:
+            return
+    check_content(path, record)
+    with suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_bytes(stamp)

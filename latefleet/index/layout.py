@@ -1,0 +1,39 @@
+"""Divides an index among any number of shards."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from latefleet.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from latefleet.index.reader import Index
+
+
+@dataclass(frozen=True, slots=True)
+class DocumentRange:
+    """The documents at positions `start` to `stop` (exclusive) of a segment."""
+
+    segment: str
+    start: int
+    stop: int
+
+
+def split(index: "Index", shards: int) -> list[list[DocumentRange]]:
+    """Each shard's ranges: consecutive documents, cut as near to equal vectors as they allow."""
+    if shards < 1:
+        raise InvalidArgument(f"shards must be at least 1, not {shards}")
+    layout: list[list[DocumentRange]] = [[] for _ in range(shards)]
+    vectors_before = 0
+    for segment in index.manifest.segments:
+        offsets = index.offsets(segment.name)
+        # A document goes to the shard whose share of the vectors holds its middle.
+        doubled_middles = 2 * vectors_before + offsets[:-1] + offsets[1:]
+        owners = np.minimum(doubled_middles * shards // max(1, 2 * index.vectors), shards - 1)
+        for shard, start, count in zip(
+            *np.unique(owners, return_index=True, return_counts=True), strict=True
+        ):
+            layout[shard].append(DocumentRange(segment.name, int(start), int(start + count)))
+        vectors_before += segment.vectors
+    return layout

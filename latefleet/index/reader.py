@@ -1,0 +1,57 @@
+"""Opens one generation of a stored index."""
+
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from latefleet.index.checksums import check_size
+from latefleet.index.codec import Codebook
+from latefleet.index.manifest import (
+    Manifest,
+    find_generation,
+    index_root,
+    manifest_path,
+    read_manifest,
+)
+from latefleet.index.segment import Segment
+
+
+class Index:
+    """One generation, which never changes. Reading it writes nothing to the index's folder."""
+
+    def __init__(self, root: Path, manifest: Manifest) -> None:
+        files = manifest.located_files(root)
+        for path, record in files.items():
+            check_size(path, record)
+        self.root = root
+        self.manifest = manifest
+        self.generation = manifest.generation
+        self.dim = manifest.dim
+        self.nbits = manifest.nbits
+        self.encoder = manifest.encoder
+        self.documents = sum(segment.documents for segment in manifest.segments)
+        self.vectors = sum(segment.vectors for segment in manifest.segments)
+        self.bytes = sum(record.size for record in files.values())
+        self.bytes += manifest_path(root, manifest.generation).stat().st_size
+        self.codebook = Codebook(**manifest.codebook.map_arrays(root))
+        self._groups = {segment.name: segment.group for segment in manifest.segments}
+        self._segments: dict[str, Segment] = {}
+        self._loading = threading.Lock()
+
+    @classmethod
+    def open(cls, location: str | Path, generation: int | None = None) -> "Index":
+        """Open the newest generation, or the one given, checking that its files are all there."""
+        root = index_root(location)
+        return cls(root, read_manifest(root, find_generation(root, generation)))
+
+    def segment(self, name: str) -> Segment:
+        """A segment, checksummed and mapped on first use."""
+        with self._loading:
+            if name not in self._segments:
+                self._segments[name] = Segment(name, self._groups[name].map_arrays(self.root))
+            return self._segments[name]
+
+    def offsets(self, name: str) -> np.ndarray:
+        """A segment's document offsets, without the cost of checksumming the rest of it."""
+        return self._groups[name].map_array(self.root, "offsets")

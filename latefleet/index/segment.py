@@ -1,0 +1,122 @@
+"""An immutable run of documents: their compressed vectors, cell lists, ids, text and metadata."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from latefleet.errors import InvalidArgument
+from latefleet.index.groups import stage_group
+from latefleet.index.manifest import SegmentRecord
+from latefleet.results import Document
+
+MAX_SEGMENT_VECTORS = 2**25  # passed only by a single document that is longer
+STRING_COLUMNS = {"ids": "id_offsets", "text": "text_offsets", "metadata": "metadata_offsets"}
+VECTOR_COLUMNS = ("codes", "weights", "residuals")
+
+# Some consecutive documents: what `pack_documents` returns, plus the VECTOR_COLUMNS.
+Part = Mapping[str, np.ndarray]
+
+
+class Strings:
+    """UTF-8 strings stored end to end. Memoryviews, because they index faster than arrays."""
+
+    __slots__ = ("_bytes", "_offsets")
+
+    def __init__(self, arrays: Mapping[str, np.ndarray], column: str) -> None:
+        self._bytes = arrays[column].data
+        self._offsets = arrays[STRING_COLUMNS[column]].data
+
+    def __getitem__(self, position: int) -> str:
+        offsets = self._offsets
+        return str(self._bytes[offsets[position] : offsets[position + 1]], "utf-8")
+
+    def between(self, start: int, stop: int) -> list[str]:
+        bounds = pairwise(self._offsets[start : stop + 1])
+        return [str(self._bytes[begin:end], "utf-8") for begin, end in bounds]
+
+
+class Segment:
+    """Read-only arrays over mapped files. A document is known by its position in the segment."""
+
+    def __init__(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
+        self.name = name
+        self.offsets = arrays["offsets"]  # i64 [documents + 1], rows of the next three
+        self.codes = arrays["codes"]  # u16 or u32 [vectors]
+        self.weights = arrays["weights"]  # u8 [vectors, 2]
+        self.residuals = arrays["residuals"]  # u8 [vectors, bytes]
+        self.cell_offsets = arrays["cell_offsets"]  # u32 [centroids + 1], into cell_documents
+        self.cell_documents = arrays["cell_documents"]  # u16 positions, ascending in each cell
+        self.documents = len(self.offsets) - 1
+        self.vectors = len(self.codes)
+        self._ids = Strings(arrays, "ids")
+        self._text = Strings(arrays, "text") if "text" in arrays else None
+        self._metadata = Strings(arrays, "metadata") if "metadata" in arrays else None
+
+    def ids(self, start: int, stop: int) -> list[str]:
+        return self._ids.between(start, stop)
+
+    def content(self, position: int) -> tuple[str, dict[str, Any]]:
+        text = "" if self._text is None else self._text[position]
+        metadata = "" if self._metadata is None else self._metadata[position]
+        return text, json.loads(metadata) if metadata else {}
+
+
+def stored_fields(document: Document) -> tuple[bytes, bytes, bytes]:
+    """A document's bytes in each of the STRING_COLUMNS."""
+    try:
+        metadata = ""
+        if document.metadata:
+            metadata = json.dumps(document.metadata, ensure_ascii=False, separators=(",", ":"))
+        return document.id.encode(), document.text.encode(), metadata.encode()
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(
+            f"document {document.id!r} cannot be stored as UTF-8 and JSON: {error}"
+        ) from None
+
+
+def pack_documents(documents: Sequence[Document], lengths: Iterable[int]) -> dict[str, np.ndarray]:
+    """The arrays that describe `documents`, which have `lengths` vectors each."""
+    arrays = {"offsets": _offsets(lengths)}
+    columns = zip(*map(stored_fields, documents), strict=True)
+    for (column, offsets), values in zip(STRING_COLUMNS.items(), columns, strict=True):
+        arrays[column] = np.frombuffer(b"".join(values), np.uint8)
+        arrays[offsets] = _offsets(map(len, values))
+    return arrays
+
+
+def stage_segment(
+    staging: Path, name: str, parts: Sequence[Part], ncentroids: int
+) -> SegmentRecord:
+    """Join `parts` into a staged segment, holding no more than the codes and lists in memory."""
+    from latefleet.index.postings import invert  # brings in numba, which readers do without
+
+    def blocks(column: str) -> Iterator[np.ndarray]:
+        return (part[column] for part in parts)
+
+    def joined_offsets(column: str) -> np.ndarray:
+        return _offsets(np.concatenate([np.diff(block) for block in blocks(column)]))
+
+    offsets = joined_offsets("offsets")
+    codes = np.concatenate(list(blocks("codes")))
+    cell_offsets, cell_documents = invert(codes, offsets, ncentroids)
+    arrays: dict[str, Iterable[np.ndarray]] = {
+        "offsets": [offsets],
+        "codes": [codes],
+        "weights": blocks("weights"),
+        "residuals": blocks("residuals"),
+        "cell_offsets": [cell_offsets],
+        "cell_documents": [cell_documents],
+    }
+    for column, offsets_name in STRING_COLUMNS.items():
+        bounds = joined_offsets(offsets_name)
+        if column == "ids" or bounds[-1]:
+            arrays |= {column: blocks(column), offsets_name: [bounds]}
+    return SegmentRecord(len(offsets) - 1, len(codes), stage_group(staging, name, arrays))
+
+
+def _offsets(lengths: Iterable[int]) -> np.ndarray:
+    return np.cumulative_sum(np.fromiter(lengths, np.int64), include_initial=True)
