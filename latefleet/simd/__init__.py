@@ -1,0 +1,1 @@
+"""32-lane SIMD vectors for numba, and the integer dot products built on them."""
