@@ -32,19 +32,24 @@ class FileRecord:
         return cls(len(content), new_hash(content).hexdigest())
 
 
-def damaged(path: Path, fault: str) -> DamagedIndex:
-    return DamagedIndex(f"{path} {fault}; restore it from a copy, or build the index again")
+class DamagedFile(DamagedIndex):
+    def __init__(self, path: Path, fault: str) -> None:
+        super().__init__(path, fault)
+        self.path, self.fault = path, fault
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.fault}; restore it from a copy, or build the index again"
 
 
 def check_size(path: Path, record: FileRecord) -> os.stat_result:
     try:
         status = path.stat()
     except (FileNotFoundError, NotADirectoryError):
-        raise damaged(path, "is missing") from None
+        raise DamagedFile(path, "is missing") from None
     except OSError as error:
-        raise damaged(path, f"cannot be read ({error.strerror})") from None
+        raise DamagedFile(path, f"cannot be read ({error.strerror})") from None
     if status.st_size != record.size:
-        raise damaged(path, f"has {status.st_size:,} bytes, not the {record.size:,} recorded")
+        raise DamagedFile(path, f"has {status.st_size:,} bytes, not the {record.size:,} recorded")
     return status
 
 
@@ -54,9 +59,9 @@ def check_content(path: Path, record: FileRecord) -> None:
         with path.open("rb") as file:
             checksum = hashlib.file_digest(file, new_hash).hexdigest()
     except OSError as error:
-        raise damaged(path, f"cannot be read ({error.strerror})") from None
+        raise DamagedFile(path, f"cannot be read ({error.strerror})") from None
     if checksum != record.checksum:
-        raise damaged(path, "does not match its checksum")
+        raise DamagedFile(path, "does not match its checksum")
 
 
 def check_content_once(path: Path, record: FileRecord) -> None:

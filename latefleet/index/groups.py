@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from latefleet.index.checksums import FileRecord, check_content_once, new_hash
+from latefleet.index.checksums import FileRecord, check_content_once, check_size, new_hash
 from latefleet.index.durable import replacing, sync, temporary_beside
 
 
@@ -81,14 +81,18 @@ class Group:
 
 def stage_group(staging: Path, name: str, arrays: Mapping[str, Iterable[np.ndarray]]) -> Group:
     """Write the chunks of a group under `staging`; each array comes as blocks of its rows."""
-    (staging / name).mkdir()
+    folder = staging / name
+    folder.mkdir()
     group = Group(name, {}, {})
     for array, blocks in arrays.items():
-        path = staging / name / array
-        group.arrays[array], chunk = _write_chunk(path, blocks)
+        chunk = folder / f"{array}.chunk"  # its key depends on its shape, which is not yet known
+        group.arrays[array], record = _write_chunk(chunk, blocks)
+        (folder / array).mkdir()
         if key := group.arrays[array].chunk_key(array):
-            group.files[key] = chunk
-    sync(staging / name)
+            (folder / key).parent.mkdir(parents=True, exist_ok=True)
+            chunk.rename(folder / key)
+            group.files[key] = record
+    _sync_folders(staging, group)
     return group
 
 
@@ -118,25 +122,28 @@ def publish_group(staging: Path, staged: Group, root: Path, kind: str) -> Group:
     generation's file only with the bytes that it should hold.
     """
     source = staging / staged.path
-    sources = {key: source / key.partition("/")[0] for key in staged.files}
     files = dict(staged.files)
     for key, content in _zarr_metadata(staged.arrays).items():
-        sources[key] = source / key.replace("/", ".")
         files[key] = FileRecord.of(content)
-        with replacing(sources[key]) as file:
+        with replacing(source / key) as file:
             file.write(content)
     files = dict(sorted(files.items()))
     listing = json.dumps({key: asdict(record) for key, record in files.items()})
     group = Group(f"{kind}/{new_hash(listing.encode()).hexdigest()}", staged.arrays, files)
-    for key, path in sources.items():
+    for key, record in files.items():
+        check_size(source / key, record)
         target = root / group.path / key
         target.parent.mkdir(parents=True, exist_ok=True)
-        link = temporary_beside(path)
-        os.link(path, link)
+        link = temporary_beside(source / key)
+        os.link(source / key, link)
         link.replace(target)
-    for folder in {parent for key in files for parent in Path(group.path, key).parents}:
-        sync(root / folder)
+    _sync_folders(root, group)
     return group
+
+
+def _sync_folders(root: Path, group: Group) -> None:
+    for folder in {parent for key in group.files for parent in Path(group.path, key).parents}:
+        sync(root / folder)
 
 
 def _zarr_metadata(arrays: Mapping[str, ArrayRecord]) -> dict[str, bytes]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from latefleet.errors import InvalidArgument
-from latefleet.index.checksums import FileRecord, damaged, new_hash
+from latefleet.index.checksums import DamagedFile, FileRecord, new_hash
 from latefleet.index.durable import replacing, sync
 from latefleet.index.groups import Group
 
@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 KNOWN_FEATURES: frozenset[str] = frozenset()
 
 MANIFESTS, CODEBOOKS, SEGMENTS = "manifests", "codebooks", "segments"
-WORK = "latefleet-build"  # holds an unfinished build
+WORK = ".latefleet-build"  # an unfinished build; hidden, so that corpus readers pass over it
 _MANIFEST_NAME = re.compile(r"[0-9]{20}\.json")
 
 
@@ -51,6 +51,19 @@ class Manifest:
         for segment in self.segments:
             files |= segment.group.located_files(root)
         return files
+
+    def size(self, root: Path) -> int:
+        """The bytes of this generation's files, the manifest among them."""
+        files = self.located_files(root).values()
+        return (
+            sum(file.size for file in files) + manifest_path(root, self.generation).stat().st_size
+        )
+
+    def text_size(self) -> int:
+        """The part of `size` that is the documents' own text and metadata."""
+        files = [segment.group.files for segment in self.segments]
+        keys = ("text/c/0", "metadata/c/0")
+        return sum(each[key].size for each in files for key in keys if key in each)
 
     def to_bytes(self) -> bytes:
         fields = {"format": "latefleet-index", "format_version": FORMAT_VERSION, **asdict(self)}
@@ -98,7 +111,7 @@ def find_generation(root: Path, wanted: int | None = None) -> int:
             f"the build of {root} has not finished; wait for it, or run it again to resume"
         )
     if (root / CODEBOOKS).is_dir() and (root / SEGMENTS).is_dir():
-        raise damaged(manifest_path(root, wanted or 1), "is missing")
+        raise DamagedFile(manifest_path(root, wanted or 1), "is missing")
     raise InvalidArgument(f"there is no index at {root}; create one with `latefleet build`")
 
 
@@ -107,9 +120,9 @@ def read_manifest(root: Path, generation: int) -> Manifest:
     try:
         content = path.read_bytes()
     except OSError as error:
-        raise damaged(path, f"cannot be read ({error.strerror})") from None
+        raise DamagedFile(path, f"cannot be read ({error.strerror})") from None
     if content != seal(content.partition(b"\n")[2]):
-        raise damaged(path, "does not match its checksum")
+        raise DamagedFile(path, "does not match its checksum")
     try:
         stored = json.loads(content)
         _refuse_unknown(path, stored)
@@ -117,9 +130,9 @@ def read_manifest(root: Path, generation: int) -> Manifest:
     except InvalidArgument:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise damaged(path, f"is not a valid manifest ({error!r})") from None
+        raise DamagedFile(path, f"is not a valid manifest ({error!r})") from None
     if manifest.generation != generation:
-        raise damaged(path, f"holds generation {manifest.generation}")
+        raise DamagedFile(path, f"holds generation {manifest.generation}")
     return manifest
 
 

@@ -11,7 +11,6 @@ from latefleet.index.manifest import (
     Manifest,
     find_generation,
     index_root,
-    manifest_path,
     read_manifest,
 )
 from latefleet.index.segment import Segment
@@ -21,8 +20,7 @@ class Index:
     """One generation, which never changes. Reading it writes nothing to the index's folder."""
 
     def __init__(self, root: Path, manifest: Manifest) -> None:
-        files = manifest.located_files(root)
-        for path, record in files.items():
+        for path, record in manifest.located_files(root).items():
             check_size(path, record)
         self.root = root
         self.manifest = manifest
@@ -32,8 +30,7 @@ class Index:
         self.encoder = manifest.encoder
         self.documents = sum(segment.documents for segment in manifest.segments)
         self.vectors = sum(segment.vectors for segment in manifest.segments)
-        self.bytes = sum(record.size for record in files.values())
-        self.bytes += manifest_path(root, manifest.generation).stat().st_size
+        self.bytes = manifest.size(root)
         self.codebook = Codebook(**manifest.codebook.map_arrays(root))
         self._groups = {segment.name: segment.group for segment in manifest.segments}
         self._segments: dict[str, Segment] = {}

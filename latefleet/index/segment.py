@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,8 +17,11 @@ MAX_SEGMENT_VECTORS = 2**25  # passed only by a single document that is longer
 STRING_COLUMNS = {"ids": "id_offsets", "text": "text_offsets", "metadata": "metadata_offsets"}
 VECTOR_COLUMNS = ("codes", "weights", "residuals")
 
-# Some consecutive documents: what `pack_documents` returns, plus the VECTOR_COLUMNS.
-Part = Mapping[str, np.ndarray]
+
+class Part(Protocol):
+    """Consecutive documents' arrays: what `pack_documents` returns, and the VECTOR_COLUMNS."""
+
+    def __getitem__(self, name: str, /) -> np.ndarray: ...
 
 
 class Strings:
@@ -26,7 +29,7 @@ class Strings:
 
     __slots__ = ("_bytes", "_offsets")
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], column: str) -> None:
+    def __init__(self, arrays: Part, column: str) -> None:
         self._bytes = arrays[column].data
         self._offsets = arrays[STRING_COLUMNS[column]].data
 

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from latefleet.errors import DamagedIndex
-from latefleet.index.checksums import FileRecord, check_content
+from latefleet.index.checksums import DamagedFile, FileRecord, check_content
 from latefleet.index.manifest import (
     find_generation,
     generations,
@@ -26,7 +25,7 @@ class Verification:
 def verify_index(
     location: str | Path,
     generation: int | None = None,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    on_hashed: Callable[[int], None] = lambda size: None,
 ) -> Verification:
     """Check one generation, or all that are kept, going on past damage to find the rest."""
     root = index_root(location)
@@ -40,14 +39,13 @@ def verify_index(
         try:
             files |= read_manifest(root, number).located_files(root)
             manifest_bytes += path.stat().st_size
-        except DamagedIndex as error:
-            damaged[path.relative_to(root).as_posix()] = str(error)
-    done, total = 0, sum(record.size for record in files.values())
+        except DamagedFile as error:
+            damaged[path.relative_to(root).as_posix()] = error.fault
     for path, record in files.items():
         try:
             check_content(path, record)
-        except DamagedIndex as error:
-            damaged[path.relative_to(root).as_posix()] = str(error)
-        done += record.size
-        on_progress(done, total)
+        except DamagedFile as error:
+            damaged[path.relative_to(root).as_posix()] = error.fault
+        on_hashed(record.size)
+    total = sum(record.size for record in files.values())
     return Verification(checked, len(files) + len(checked), total + manifest_bytes, damaged)

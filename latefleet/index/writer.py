@@ -18,7 +18,6 @@ from latefleet.index.manifest import (
     CODEBOOKS,
     MANIFESTS,
     SEGMENTS,
-    WORK,
     Manifest,
     SegmentRecord,
     commit,
@@ -87,7 +86,7 @@ def next_generation(root: Path, overwrite: bool) -> int:
         return committed[-1] + 1
     if root.exists() and not root.is_dir():
         raise InvalidArgument(f"{root} is a file; name a new or empty folder for the index")
-    ours = {MANIFESTS, CODEBOOKS, SEGMENTS, WORK, "lost+found"}
+    ours = {MANIFESTS, CODEBOOKS, SEGMENTS, "lost+found"}
     for name in sorted(os.listdir(root)) if root.exists() else ():
         if name not in ours and not name.startswith("."):
             raise InvalidArgument(
