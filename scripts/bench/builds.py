@@ -1,0 +1,74 @@
+"""Builds each engine's index once, and keeps what the build cost beside it."""
+
+import json
+import logging
+import os
+import shutil
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from latefleet.corpus.vectors import VectorsFolder
+from latefleet.encoder.spec import DEFAULT_MODEL
+
+from .engines import OURS, module_of
+from .runner import Runner
+from .usage import watch
+
+LATEFLEET_COMMAND = ("-c", "from cluster.cli import main; main()")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Build:
+    """A folder with an index and what was measured on it, which a rebuild discards together."""
+
+    engine: str
+    nbits: int
+    folder: Path
+    pins_model: bool  # latefleet's index can then be searched with text
+
+    @classmethod
+    def of(
+        cls, cache: Path, collection: str, engine: str, nbits: int, pins_model: bool = False
+    ) -> "Build":
+        name = f"{engine}-{nbits}bit{'-text' * pins_model}"
+        return cls(engine, nbits, cache / "indexes" / collection / name, pins_model)
+
+    @property
+    def index(self) -> Path:
+        return self.folder / "index"
+
+    def ensure(self, runner: Runner, vectors: Path, rebuild: bool) -> dict[str, Any]:
+        """Build on every core, unless the index is there, and return the build's cost."""
+        record = self.folder / "build.json"
+        cached = record.exists() and not rebuild
+        if not cached:
+            log.info("Building %s", self.folder)
+            shutil.rmtree(self.folder, ignore_errors=True)
+            self.folder.mkdir(parents=True)
+            record.write_text(json.dumps(self._build(runner, vectors)))
+        return json.loads(record.read_text()) | {"cached": cached}
+
+    def _build(self, runner: Runner, vectors: Path) -> dict[str, Any]:
+        if self.engine == OURS:
+            arguments = ["build", vectors, "--index", self.index, "--nbits", self.nbits]
+            arguments += ["--model", DEFAULT_MODEL] * self.pins_model
+            started = runner.python(OURS, [*LATEFLEET_COMMAND, *arguments])
+        else:
+            inputs = {"vectors": vectors, "index": self.index, "model": runner.model}
+            started = runner.start(self.engine, f"{module_of(self.engine)}:build", None, inputs)
+        with started as process:
+            usage = watch(process)
+        size = sum(file.stat().st_size for file in self.index.rglob("*") if file.is_file())
+        return {
+            "engine": self.engine,
+            "nbits": self.nbits,
+            **usage,
+            "cores": len(os.sched_getaffinity(0)),
+            "bytes": size,
+            "bytes_per_vector": size / len(VectorsFolder.open(vectors).vectors),
+            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+        }

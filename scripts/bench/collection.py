@@ -1,0 +1,141 @@
+"""A collection's vectors, query sets and truth, each made on first use and then cached."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from latefleet.corpus.columns import Column, Schema
+from latefleet.corpus.documents import read_documents
+from latefleet.corpus.queries import read_qrels, read_queries
+from latefleet.corpus.records import read_records
+from latefleet.corpus.vectors import VectorsFolder
+from latefleet.encoder.checkpoint import resolve
+from latefleet.encoder.encoder import Encoder
+from latefleet.errors import InvalidArgument
+
+DOCUMENT_TOKENS, QUERY_TOKENS = 300, 32  # where the ColBERTv2 paper cuts BEIR's texts
+SHORT = "short"  # the set of one to three words from titles; the others are named by their qrels
+SYNTHETIC = {
+    "synthetic-1.2m": 1_200_000,
+    "synthetic-12m": 12_000_000,
+    "synthetic-120m": 120_000_000,
+}
+_SYNTHETIC_SOURCE = "scifact"
+_SYNTHETIC_QUERIES = {"train": 100, "test": 64, SHORT: 64}
+_SHORT_QUERIES = 300
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Collection:
+    name: str
+    cache: Path
+    data: Path  # holds a BEIR folder for each real collection
+
+    @property
+    def synthetic(self) -> bool:
+        return self.name in SYNTHETIC
+
+    @property
+    def depth(self) -> int:
+        """The largest k that the truth serves."""
+        return 100 if SYNTHETIC.get(self.name, 0) > 10**8 else 1000
+
+    def vectors(self) -> Path:
+        return self._cached("vectors", self._generate if self.synthetic else self._encode_documents)
+
+    def queries(self, query_set: str) -> Path:
+        """An .npz of `ids` and `q`, float32 [queries, tokens, dim]."""
+        make = self._borrow_queries if self.synthetic else self._encode_queries
+        return self._cached(f"queries-{query_set}.npz", lambda path: make(query_set, path))
+
+    def truth(self, query_set: str) -> Path:
+        """An .npz of `positions` and `scores`, each [queries, depth], best first."""
+
+        def make(path: Path) -> None:
+            from .truth import exhaustive_top
+
+            corpus, queries = VectorsFolder.open(self.vectors()), np.load(self.queries(query_set))
+            positions, scores = exhaustive_top(corpus, queries["q"], self.depth)
+            np.savez(path, positions=positions, scores=scores)
+
+        return self._cached(f"truth-{query_set}.npz", make)
+
+    def document_texts(self) -> list[str]:
+        return [row.document.text for row in read_documents([self._beir()])]
+
+    def query_texts(self, query_set: str) -> list[tuple[str, str]]:
+        """Pairs of id and text."""
+        if query_set == SHORT:
+            return [(text, text) for text in self._title_words()]
+        texts = read_queries(self._beir() / "queries.jsonl")
+        qrels = read_qrels(self._beir() / "qrels" / f"{query_set}.tsv")
+        return [(query, texts[query]) for query in qrels]
+
+    def _cached(self, name: str, make: Callable[[Path], None]) -> Path:
+        path = self.cache / "collections" / self.name / name
+        if not path.exists():
+            log.info("Making %s", path)
+            partial = path.with_name(f"partial-{name}")
+            shutil.rmtree(partial, ignore_errors=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            make(partial)
+            partial.rename(path)
+        return path
+
+    def _beir(self) -> Path:
+        folder = self.data / self.name
+        if not (folder / "corpus.jsonl").exists():
+            raise InvalidArgument(
+                f"{folder} has no corpus.jsonl; put the collection there in BEIR's layout, "
+                "or name its parent folder with --data"
+            )
+        return folder
+
+    def _source(self) -> "Collection":
+        return Collection(_SYNTHETIC_SOURCE, self.cache, self.data)
+
+    def _generate(self, folder: Path) -> None:
+        from .synthetic import generate
+
+        generate(VectorsFolder.open(self._source().vectors()), folder, SYNTHETIC[self.name])
+
+    def _borrow_queries(self, query_set: str, path: Path) -> None:
+        real, count = np.load(self._source().queries(query_set)), _SYNTHETIC_QUERIES[query_set]
+        chosen = np.random.default_rng(0).permutation(len(real["ids"]))[:count]
+        np.savez(path, ids=real["ids"][chosen], q=real["q"][chosen])
+
+    def _encode_documents(self, folder: Path) -> None:
+        documents = [row.document for row in read_documents([self._beir()])]
+        encoded = _encoder().encode_documents([each.text for each in documents], DOCUMENT_TOKENS)
+        folder.mkdir()
+        np.save(folder / "vectors.npy", np.concatenate(encoded, dtype=np.float16))
+        np.save(folder / "lengths.npy", [len(vectors) for vectors in encoded])
+        (folder / "ids.txt").write_text("".join(f"{each.id}\n" for each in documents), "utf-8")
+
+    def _encode_queries(self, query_set: str, path: Path) -> None:
+        ids, texts = zip(*self.query_texts(query_set), strict=True)
+        np.savez(path, ids=ids, q=_encoder().encode_queries(texts, QUERY_TOKENS))
+
+    def _title_words(self) -> list[str]:
+        schema = Schema((Column("title"),), headerless=())
+        titles = [row.text("title") for row in read_records(self._beir() / "corpus.jsonl", schema)]
+        random = np.random.default_rng(0)
+        queries = []
+        for position in random.permutation(len(titles))[:_SHORT_QUERIES]:
+            if words := [word for word in titles[position].split() if len(word) > 3]:
+                count = random.integers(1, 4)
+                start = random.integers(0, max(1, len(words) - count + 1))
+                queries.append(" ".join(words[start : start + count]))
+        return queries
+
+
+@cache
+def _encoder() -> Encoder:
+    return Encoder(resolve(), precision="fp32")

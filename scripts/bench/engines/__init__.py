@@ -1,0 +1,29 @@
+"""One module an engine, each imported only in the process that runs that engine.
+
+Each has `SWEEP` (k to the settings worth trying; {} is the engine's default) and
+`open_index(index, model)`, which returns a `Search`. A peer also has `build`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+Settings = dict[str, Any]
+Search = Callable[[np.ndarray, int, Settings], Sequence[Any]]  # query [n, dim], k: best first
+
+OURS = "latefleet"
+PEERS = ("colbert-ai", "fast-plaid", "xtr-warp-rs")
+PEER_NBITS = 2
+
+
+def module_of(engine: str) -> str:
+    return f"engines.{engine.replace('-', '_')}"
+
+
+def load_documents(vectors: str) -> list[Any]:
+    """A vectors folder as the peers take it: one tensor a document."""
+    import torch
+
+    lengths = np.load(f"{vectors}/lengths.npy").tolist()
+    return list(torch.from_numpy(np.load(f"{vectors}/vectors.npy")).split(lengths))

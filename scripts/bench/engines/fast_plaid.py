@@ -1,0 +1,37 @@
+"""fast-plaid: PLAID in Rust, on libtorch."""
+
+import numpy as np
+import torch
+from fast_plaid.search import FastPlaid
+
+from . import PEER_NBITS, Search, Settings, load_documents
+
+
+def _settings(*rows: tuple[int, int]) -> list[Settings]:
+    return [{}, *({"n_ivf_probe": cells, "n_full_scores": depth} for cells, depth in rows)]
+
+
+# It rescores a quarter of n_full_scores.
+SWEEP = {
+    10: _settings((1, 64), (1, 128), (2, 128), (2, 256), (4, 512)),
+    100: _settings((1, 400), (2, 512), (4, 1024)),
+    1000: _settings((2, 4000), (16, 6144)),
+}
+
+
+def build(vectors: str, index: str, model: str) -> None:
+    # start_from_scratch would keep a copy of a small corpus's raw vectors in the index.
+    FastPlaid(index, device="cpu").create(
+        load_documents(vectors), nbits=PEER_NBITS, start_from_scratch=0
+    )
+
+
+def open_index(index: str, model: str) -> Search:
+    engine = FastPlaid(index, device="cpu")
+
+    def search(query: np.ndarray, k: int, settings: Settings) -> list[int]:
+        batch = torch.from_numpy(query)[None]
+        [hits] = engine.search(batch, top_k=k, show_progress=False, **settings)
+        return [position for position, _ in hits]
+
+    return search

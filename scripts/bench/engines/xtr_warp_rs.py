@@ -1,0 +1,41 @@
+"""xtr-warp-rs: WARP, which scores only the probed cells' vectors and imputes the rest."""
+
+import numpy as np
+import torch
+from xtr_warp import XTRWarp
+
+from . import PEER_NBITS, Search, Settings, load_documents
+
+
+def _settings(*rows: tuple[int, int]) -> list[Settings]:
+    return [
+        {},
+        *(
+            {"nprobe": cells, "t_prime": t_prime, "centroid_score_threshold": 0.0}
+            for cells, t_prime in rows
+        ),
+    ]
+
+
+SWEEP = {
+    10: _settings((8, 5_000), (16, 10_000), (32, 10_000), (64, 20_000), (128, 40_000)),
+    100: _settings((32, 20_000), (128, 40_000)),
+    1000: _settings((32, 20_000), (128, 40_000)),
+}
+
+
+def build(vectors: str, index: str, model: str) -> None:
+    XTRWarp(index).create(
+        load_documents(vectors), device="cpu", nbits=PEER_NBITS, show_progress=False
+    )
+
+
+def open_index(index: str, model: str) -> Search:
+    engine = XTRWarp(index).load("cpu")
+
+    def search(query: np.ndarray, k: int, settings: Settings) -> list[int]:
+        batch = torch.from_numpy(query)[None]
+        [hits] = engine.search(batch, top_k=k, num_threads=1, show_progress=False, **settings)
+        return [position for position, _ in hits]
+
+    return search

@@ -1,0 +1,142 @@
+"""What is measured of latefleet alone: its defaults, shard counts, memory and a cold cache."""
+
+import ctypes
+import gc
+import json
+import mmap
+import os
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+import numpy as np
+import psutil
+
+from coordinator import Searcher
+from latefleet.index.reader import Index
+from latefleet.index.writer import write_index
+from latefleet.results import Document, SearchResult
+
+from .timing import latency, load_queries, load_truth, recall, time_calls
+from .usage import memory_of
+
+_SHARD_COUNTS = (1, 8)
+_NDOCS = (10, 16, 24, 32, 48, 64, 128, 256)
+_COLD_QUERIES = 30
+_libc = ctypes.CDLL(None)
+
+
+def stored_truth(index: str, queries: str, depth: int, path: str) -> None:
+    """Save the ids of each query's exhaustive top on stored vectors."""
+    search = partial(Searcher.open(index, shards=1).search, k=depth, exhaustive=True)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        Path(path).write_text(json.dumps(_ids(list(pool.map(search, load_queries(queries))))))
+
+
+def defaults(index: str, ids: str, cases: list[dict]) -> list[dict[str, Any]]:
+    """What default settings keep of both truths, and where their time goes."""
+    searcher, names = Searcher.open(index, shards=1), json.loads(Path(ids).read_text())
+    rows = []
+    for case in cases:
+        k, truth = case["k"], load_truth(case["truth"], names)
+        stored = json.loads(Path(case["stored"]).read_text())
+        queries = load_queries(case["queries"])
+        for query in queries:  # brings the index into the page cache
+            searcher.search(query, k=k)
+        results, timing = time_calls(partial(searcher.search, k=k), queries)
+        traces = [result.trace for result in results]
+        rows.append(
+            {
+                "query_set": case["query_set"],
+                "k": k,
+                "recall": recall(_ids(results), truth, k),
+                "recall_vs_stored": recall(_ids(results), stored, k),
+                "codec_ceiling": recall((best[:k] for best in stored), truth, k),
+                **timing,
+                "p95_over_p50": timing["p95_ms"] / timing["p50_ms"],
+                "vectors_rescored": mean(trace.vectors_rescored for trace in traces),
+                "stages_ms": {
+                    stage: median(trace.stages.get(stage, 0.0) for trace in traces)
+                    for stage in traces[0].stages
+                },
+            }
+        )
+    return rows
+
+
+def shards(index: str, ids: str, case: dict) -> list[dict[str, Any]]:
+    """Vectors rescored against recall, as the index is split."""
+    queries, k = load_queries(case["queries"]), case["k"]
+    truth = load_truth(case["truth"], json.loads(Path(ids).read_text()))
+    rows = []
+    for count in _SHARD_COUNTS:
+        searcher = Searcher.open(index, shards=count)
+        for settings in [{}, *({"ndocs": ndocs} for ndocs in _NDOCS)]:
+            results = [searcher.search(query, k=k, **settings) for query in queries]
+            rows.append(
+                {
+                    "shards": count,
+                    "settings": settings,
+                    "recall": recall(_ids(results), truth, k),
+                    "vectors_rescored": mean(each.trace.vectors_rescored for each in results),
+                }
+            )
+    return rows
+
+
+def memory(index: str, case: dict) -> list[dict[str, Any]]:
+    """The private memory that opening and searching the index adds to a warm runtime's."""
+    queries, opened = load_queries(case["queries"]), Index.open(index)
+    nbits, vectors = opened.nbits, opened.vectors
+    del opened
+    with tempfile.TemporaryDirectory() as folder:
+        documents = [Document(str(position)) for position in range(len(queries))]
+        write_index(Path(folder, "index"), documents, list(queries), nbits=nbits)
+        small = Searcher.open(Path(folder, "index"), shards=1)
+        small.search(queries[0])
+        runtime = _private_bytes()
+        searcher = Searcher.open(index, shards=1)
+        for query in queries:
+            searcher.search(query, k=case["k"])
+        added = _private_bytes() - runtime
+    return [{"runtime_bytes": runtime, "index_bytes": added, "bytes_per_vector": added / vectors}]
+
+
+def cold(index: str, case: dict) -> list[dict[str, Any]]:
+    """Latency with the index dropped from the page cache before every query."""
+    searcher, queries = Searcher.open(index, shards=1), load_queries(case["queries"])
+    searcher.search(queries[-1])
+    process = psutil.Process()
+    elapsed, read = [], []
+    for query in queries[:_COLD_QUERIES]:
+        _evict(Path(index).resolve())
+        before, start = process.io_counters().read_bytes, time.perf_counter()
+        searcher.search(query, k=case["k"])
+        elapsed.append(time.perf_counter() - start)
+        read.append(process.io_counters().read_bytes - before)
+    return [{**latency(elapsed), "median_disk_bytes": float(np.median(read))}]
+
+
+def _ids(results: list[SearchResult]) -> list[list[str]]:
+    return [[hit.id for hit in result.hits] for result in results]
+
+
+def _private_bytes() -> int:
+    gc.collect()
+    _libc.malloc_trim(0)  # freed memory would otherwise hide what is allocated next
+    return memory_of(os.getpid())["private"]
+
+
+def _evict(index: Path) -> None:
+    # The kernel keeps any page that is mapped, so this process lets go of them first.
+    for mapping in psutil.Process().memory_maps(grouped=False):
+        if Path(mapping.path).is_relative_to(index):
+            start, stop = (int(address, 16) for address in mapping.addr.split("-"))
+            _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
+    for path in filter(Path.is_file, index.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

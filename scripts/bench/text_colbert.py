@@ -1,0 +1,22 @@
+"""colbert-ai from text, in its own process: queries to hits, and documents to vectors."""
+
+import time
+from typing import Any
+
+from colbert.indexing.collection_encoder import CollectionEncoder
+
+from .engines.colbert_ai import open_searcher
+from .timing import time_calls
+
+
+def measure(
+    index: str, model: str, queries: list[str], documents: list[str], document_tokens: int
+) -> dict[str, Any]:
+    searcher = open_searcher(index, model)
+    _, latency = time_calls(searcher.search, queries)
+    searcher.checkpoint.doc_tokenizer.doc_maxlen = document_tokens
+    encoder = CollectionEncoder(searcher.config, searcher.checkpoint)
+    encoder.encode_passages(documents[:2])
+    start = time.perf_counter()
+    vectors, _ = encoder.encode_passages(documents)
+    return {"search": latency, "seconds": time.perf_counter() - start, "vectors": len(vectors)}
