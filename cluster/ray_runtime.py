@@ -124,6 +124,8 @@ def _start_head(folder: Path, cleanup: ExitStack) -> None:
                 logging_level=logging.ERROR,
                 _temp_dir=str(folder),
             )
+    except SystemExit:  # from the SIGTERM handler that ray.init installs
+        raise KeyboardInterrupt from None
     finally:
         cleanup.callback(_stop_head, set(psutil.Process().children()) - earlier)
 

@@ -1,1 +1,51 @@
-"""A distributed late-interaction retrieval cluster."""
+"""A distributed late-interaction retrieval cluster.
+
+The clients load on first use, so that the codec and the kernels import without gRPC.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from latefleet.errors import (
+    DamagedIndex,
+    DeadlineExceeded,
+    InvalidArgument,
+    LatefleetError,
+    Unavailable,
+)
+from latefleet.results import Document, Hit, RetrievalTrace, SearchResult
+from latefleet.settings import SearchSettings
+from latefleet.status import ShardStatus, Status
+
+if TYPE_CHECKING:
+    from latefleet.async_client import AsyncClient
+    from latefleet.client import Client
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "DamagedIndex",
+    "DeadlineExceeded",
+    "Document",
+    "Hit",
+    "InvalidArgument",
+    "LatefleetError",
+    "RetrievalTrace",
+    "SearchResult",
+    "SearchSettings",
+    "ShardStatus",
+    "Status",
+    "Unavailable",
+]
+
+_LAZY = {"AsyncClient": "latefleet.async_client", "Client": "latefleet.client"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -5,6 +5,10 @@ import sys
 import typer
 
 from cluster.cli.build import build
+from cluster.cli.eval import evaluate
+from cluster.cli.search import search
+from cluster.cli.serve import serve
+from cluster.cli.status import status
 from cluster.cli.terminal import print_note
 from cluster.cli.verify import verify
 from latefleet.errors import LatefleetError
@@ -16,8 +20,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (build, verify):
+for command in (build, serve, search, status, verify):
     app.command()(command)
+app.command("eval")(evaluate)
 
 
 def main() -> None:

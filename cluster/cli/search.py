@@ -1,0 +1,73 @@
+"""`latefleet search`."""
+
+from dataclasses import asdict, fields
+from typing import Annotated
+
+from typer import Argument, Option
+
+from cluster.cli import options
+from cluster.cli.terminal import print_json, print_table
+from cluster.target import is_cluster, open_target
+from latefleet.results import Hit, RetrievalTrace
+from latefleet.settings import SearchSettings
+
+_EXCERPT_CHARACTERS = 100
+
+
+def search(
+    target: options.Target,
+    query: Annotated[str, Argument(help="The text to search for.")],
+    k: Annotated[int, Option("-k", "--k", help="Hits wanted.")] = 10,
+    trace: Annotated[bool, Option("--trace", help="Print what each stage did.")] = False,
+    exhaustive: Annotated[bool, Option("--exhaustive", help="Score every document.")] = False,
+    ncells: options.Ncells = None,
+    centroid_threshold: options.CentroidThreshold = None,
+    ndocs: options.Ndocs = None,
+    max_vectors: options.MaxVectors = None,
+    effort: options.Effort = 1.0,
+    query_maxlen: options.QueryMaxlen = None,
+    model: options.Model = None,
+    json: options.Json = False,
+) -> None:
+    """Search an index or a running cluster."""
+    from latefleet.requests import check_query
+
+    # Both are checked before an index is loaded.
+    settings = SearchSettings(k, ncells, centroid_threshold, ndocs, max_vectors, effort, exhaustive)
+    check_query(query)
+    searcher = open_target(target, model)
+    if trace and not is_cluster(target):
+        searcher.search(query, k=1)  # keeps loading the model and the kernels out of the stages
+    result = searcher.search(query, query_maxlen=query_maxlen, **asdict(settings))
+    if json:
+        print_json(asdict(result))
+        return
+    _print_hits(result.hits)
+    if trace:
+        _print_trace(result.trace)
+
+
+def _print_hits(hits: list[Hit]) -> None:
+    rows = [(rank, hit.score, hit.id, _excerpt(hit.text)) for rank, hit in enumerate(hits, 1)]
+    print_table([("rank", "score", "id", "text"), *rows])
+
+
+def _excerpt(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _EXCERPT_CHARACTERS else line[: _EXCERPT_CHARACTERS - 3] + "..."
+
+
+def _print_trace(trace: RetrievalTrace) -> None:
+    shards = [f"shard {number}" for number in range(len(trace.shards))]
+    columns = [trace, *trace.shards]
+    stages = [[name, *(part.stages.get(name, "") for part in columns)] for name in trace.stages]
+    latency = ["latency_ms", *(part.latency_ms for part in columns)]
+    print()
+    print_table([["stage", "ms", *shards], *stages, latency])
+    counters = [
+        [field.name, *(getattr(part, field.name) for part in columns)]
+        for field in fields(trace)
+        if field.name not in ("latency_ms", "stages", "shards")
+    ]
+    print()
+    print_table([["counter", "total", *shards], *counters])

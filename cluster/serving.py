@@ -1,0 +1,67 @@
+"""Starts a coordinator and its shards on Ray, and keeps them serving."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import ray
+
+from cluster.placement import choose_device, place_coordinator, place_shard
+from coordinator.actor import CoordinatorPlan, await_address, locate
+from latefleet.errors import Unavailable
+from latefleet.index.layout import split
+from latefleet.index.reader import Index
+from latefleet.status import Status
+from shard_worker.actor import ShardPlan
+
+_POLL_SECONDS = 0.5
+
+
+class Deployment:
+    """The actors that serve one generation. They end when this process leaves Ray."""
+
+    def __init__(
+        self, index: Index, shards: int, device: str, model: str | None, host: str, port: int
+    ) -> None:
+        secret = secrets.token_hex(32)
+        location = str(index.root.resolve())
+        if model is not None and Path(model).exists():
+            model = str(Path(model).resolve())  # workers may have another working folder
+        device = choose_device(device)
+        self._shards = [
+            place_shard(ShardPlan(location, index.generation, n, tuple(ranges), device, secret))
+            for n, ranges in enumerate(split(index, shards))
+        ]
+        plan = CoordinatorPlan(Status.of_index(index), index.encoder, model, host, port, secret)
+        self._coordinator = place_coordinator(plan, self._shards)
+
+    def addresses(self) -> Iterator[str]:
+        """Yields the public address once it is ready, and again if it changes. Never ends.
+
+        Asking is what loads a coordinator that Ray has restarted, as it does for its shards.
+        """
+        address = self._wait_until_ready()
+        yield address
+        while True:
+            time.sleep(_POLL_SECONDS)
+            earlier = address
+            with suppress(Unavailable):
+                address = locate(self._coordinator)
+            if address != earlier:
+                yield address
+
+    def _wait_until_ready(self) -> str:
+        """Loads the shards and the model side by side, and fails as soon as one of them does."""
+        names = {shard.address.remote(): f"shard {n}" for n, shard in enumerate(self._shards)}
+        public = self._coordinator.address.remote()
+        names[public] = "the coordinator"
+        pending = list(names)
+        while pending:
+            (done,), pending = ray.wait(pending)
+            try:
+                await_address(done)
+            except Unavailable as error:
+                raise Unavailable(f"{names[done]} did not start: {error}") from None
+        return await_address(public)

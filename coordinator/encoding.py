@@ -1,0 +1,82 @@
+"""Turns checked queries into the vectors that shards search."""
+
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from latefleet.errors import InvalidArgument
+from latefleet.requests import CheckedQuery
+
+if TYPE_CHECKING:
+    from latefleet.encoder.batching import QueryBatcher
+    from latefleet.encoder.encoder import Encoder
+
+
+class QueryEncoding:
+    """Loads the index's model when the first text arrives, so that vectors never pay for it."""
+
+    def __init__(
+        self,
+        dim: int,
+        spec: Mapping[str, Any] | None,
+        model: str | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if spec is None and model is not None:
+            raise InvalidArgument(
+                "this index records no model, so another cannot be checked against its vectors; "
+                "leave the model out, or build the index again with --model"
+            )
+        self._dim = dim
+        self._spec = spec
+        self._model = model
+        self._threads = threads
+        self._loaded: tuple[Encoder, QueryBatcher] | None = None
+        self._loading = threading.Lock()
+
+    def warm(self) -> None:
+        if self._spec is not None:
+            self._load()[0].warm()
+
+    def encode(self, queries: list[CheckedQuery], query_maxlen: int | None) -> list[np.ndarray]:
+        """float32 [tokens, dim] each."""
+        texts, vectors = [], []
+        for query in queries:
+            if isinstance(query, str):
+                texts.append(query)
+            elif query.shape[1] == self._dim:
+                vectors.append(query)
+            else:
+                raise InvalidArgument(
+                    f"the query vectors have dimension {query.shape[1]}, but this index holds "
+                    f"dimension {self._dim}; encode queries with the model that encoded it"
+                )
+        if not texts:
+            return vectors
+        encoded = iter(self._encode_texts(texts, query_maxlen))
+        return [next(encoded) if isinstance(query, str) else query for query in queries]
+
+    def _encode_texts(self, texts: list[str], query_maxlen: int | None) -> list[np.ndarray]:
+        encoder, batcher = self._load()
+        if len(texts) == 1:
+            return [batcher.encode(texts[0], query_maxlen)]
+        return encoder.encode_queries(texts, query_maxlen)
+
+    def _load(self) -> "tuple[Encoder, QueryBatcher]":
+        if self._spec is None:
+            raise InvalidArgument(
+                "this index was built from vectors and has no model to encode text with; "
+                "send query vectors, or build it again with --model"
+            )
+        with self._loading:
+            if self._loaded is None:
+                from latefleet.encoder.batching import QueryBatcher
+                from latefleet.encoder.encoder import Encoder
+                from latefleet.encoder.spec import EncoderSpec
+
+                spec = EncoderSpec.from_json(self._spec)
+                encoder = Encoder(spec, model=self._model, threads=self._threads)
+                self._loaded = encoder, QueryBatcher(encoder)
+            return self._loaded

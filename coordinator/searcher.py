@@ -1,0 +1,174 @@
+"""The one search path: encode, broadcast, merge, fetch."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Self, Unpack
+
+import numpy as np
+
+from coordinator.encoding import QueryEncoding
+from coordinator.merge import Round, Winner, merge, wholly_taken
+from coordinator.shards import LocalShards, Shards
+from coordinator.shares import could_do_better, divide
+from coordinator.traces import Stopwatch, aggregate
+from latefleet.errors import DamagedIndex
+from latefleet.requests import (
+    CheckedQuery,
+    Query,
+    SearchOptions,
+    check_ids,
+    check_queries,
+    check_query,
+    check_query_maxlen,
+)
+from latefleet.results import Document, Hit, SearchResult
+from latefleet.settings import SearchSettings
+from latefleet.status import Status
+
+
+class Searcher:
+    """Searches one generation of an index. Thread-safe.
+
+    `open` puts the shards in this process. A server gives it shards in other processes.
+    """
+
+    def __init__(self, index: Status, shards: Shards, encoding: QueryEncoding) -> None:
+        self._index = index
+        self._shards = shards
+        self._encoding = encoding
+        self._shares = lru_cache(maxsize=256)(partial(divide, sizes=shards.sizes))
+
+    @classmethod
+    def open(
+        cls,
+        index: str | Path,
+        shards: int = 1,
+        *,
+        generation: int | None = None,
+        device: str = "cpu",
+        model: str | None = None,
+        threads: int | None = None,
+    ) -> Self:
+        """`model` says where the index's checkpoint is now, and `threads` is the encoder's."""
+        from latefleet.index.layout import split
+        from latefleet.index.reader import Index
+        from shard_worker.shard import Shard
+
+        opened = Index.open(index, generation)
+        encoding = QueryEncoding(opened.dim, opened.encoder, model, threads)
+        loaded = [Shard(opened, ranges, device) for ranges in split(opened, shards)]
+        return cls(Status.of_index(opened), LocalShards(loaded, opened.generation), encoding)
+
+    def search(
+        self,
+        query: Query,
+        k: int = 10,
+        *,
+        query_maxlen: int | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> SearchResult:
+        """The best `k` documents for a text, or for a [tokens, dim] array of query vectors."""
+        return self.run([check_query(query)], SearchSettings(k, **options), query_maxlen)[0]
+
+    def search_batch(
+        self,
+        queries: Iterable[Query],
+        k: int = 10,
+        *,
+        query_maxlen: int | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> list[SearchResult]:
+        """One result for each query."""
+        return self.run(check_queries(queries), SearchSettings(k, **options), query_maxlen)
+
+    def run(
+        self,
+        queries: list[CheckedQuery],
+        settings: SearchSettings,
+        query_maxlen: int | None = None,
+        arrived: float | None = None,
+    ) -> list[SearchResult]:
+        """Searches checked queries. `arrived` is the `perf_counter` at which they were queued."""
+        check_query_maxlen(query_maxlen)
+        if not queries:
+            return []
+        watch = Stopwatch(arrived)
+        vectors = self._encoding.encode(queries, query_maxlen)
+        watch.lap("encode_query")
+        rounds, winners = self._rank(vectors, settings, watch)
+        hits = self._fetch(winners)
+        watch.lap("fetch")
+        shards, generation = len(self._shards.sizes), self._index.generation
+        return [
+            SearchResult(hits[n], aggregate(rounds[n], shards, len(query), watch), generation)
+            for n, query in enumerate(vectors)
+        ]
+
+    def get(self, ids: Iterable[str]) -> list[Document | None]:
+        """Each id's document, or None where the index has none."""
+        wanted = check_ids(ids)
+        holders = [shard for shard, size in enumerate(self._shards.sizes) if size.documents]
+        answers = self._shards.get(dict.fromkeys(holders, wanted)).values()
+        return [next((found[n] for found in answers if found[n]), None) for n in range(len(wanted))]
+
+    def status(self) -> Status:
+        return replace(self._index, shards=self._shards.status())
+
+    def _rank(
+        self, vectors: list[np.ndarray], settings: SearchSettings, watch: Stopwatch
+    ) -> tuple[list[list[Round]], list[list[Winner]]]:
+        """Each query's rounds of answers, and its winners."""
+        shares = self._shares(settings)
+        replies = self._shards.search({shard: (vectors, share) for shard, share in shares.items()})
+        watch.lap("fan_out")
+        rounds, winners = [], []
+        again: dict[int, list[int]] = {}  # shard to the queries that it may hold more hits for
+        for n in range(len(vectors)):
+            answers = {shard: results[n] for shard, results in replies.items()}
+            rounds.append([answers])
+            winners.append(merge(rounds[n], settings.k))
+            for shard in wholly_taken(answers, winners[n]) if len(shares) > 1 else ():
+                size = self._shards.sizes[shard]
+                if could_do_better(answers[shard], shares[shard], settings, size):
+                    again.setdefault(shard, []).append(n)
+        watch.lap("merge")
+        if again:
+            for n, answers in self._ask_again(again, vectors, settings, watch).items():
+                rounds[n].append(answers)
+                winners[n] = merge(rounds[n], settings.k)
+            watch.lap("merge")
+        return rounds, winners
+
+    def _ask_again(
+        self,
+        again: dict[int, list[int]],
+        vectors: list[np.ndarray],
+        settings: SearchSettings,
+        watch: Stopwatch,
+    ) -> dict[int, Round]:
+        asks = {shard: ([vectors[n] for n in asked], settings) for shard, asked in again.items()}
+        replies = self._shards.search(asks)
+        watch.lap("fan_out")
+        by_query: dict[int, Round] = {}
+        for shard, results in replies.items():
+            for n, result in zip(again[shard], results, strict=True):
+                by_query.setdefault(n, {})[shard] = result
+        return by_query
+
+    def _fetch(self, winners: list[list[Winner]]) -> list[list[Hit]]:
+        wanted: dict[int, list[str]] = {}
+        for ranking in winners:
+            for identifier, _, shard in ranking:
+                wanted.setdefault(shard, []).append(identifier)
+        found = {shard: iter(documents) for shard, documents in self._shards.get(wanted).items()}
+        fetched = []
+        for ranking in winners:
+            hits = []
+            for identifier, score, shard in ranking:
+                if (document := next(found[shard])) is None:
+                    raise DamagedIndex(f"shard {shard} ranked {identifier!r} but does not hold it")
+                hits.append(Hit(identifier, score, document.text, document.metadata))
+            fetched.append(hits)
+        return fetched

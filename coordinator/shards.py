@@ -1,0 +1,51 @@
+"""What a Searcher needs of its shards, and the shards that live in its own process."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from coordinator.shares import ShardSize
+from latefleet.results import Document, ShardResult
+from latefleet.settings import SearchSettings
+from latefleet.status import ShardStatus
+from shard_worker.report import report
+
+if TYPE_CHECKING:
+    from shard_worker.shard import Shard
+
+Ask = tuple[list[np.ndarray], SearchSettings]  # queries, float32 [tokens, dim] each
+
+
+class Shards(Protocol):
+    """The shards of one generation, by number. If one does not answer, a call raises."""
+
+    sizes: Sequence[ShardSize]
+
+    def search(self, asks: Mapping[int, Ask]) -> dict[int, list[ShardResult]]: ...
+
+    def get(self, ids: Mapping[int, list[str]]) -> dict[int, list[Document | None]]: ...
+
+    def status(self) -> tuple[ShardStatus, ...]: ...
+
+
+class LocalShards:
+    """Searched one after another, on the caller's thread."""
+
+    def __init__(self, shards: Sequence["Shard"], generation: int) -> None:
+        self._shards = shards
+        self._generation = generation
+        self.sizes: Sequence[ShardSize] = [
+            ShardSize(shard.documents, shard.vectors) for shard in shards
+        ]
+
+    def search(self, asks: Mapping[int, Ask]) -> dict[int, list[ShardResult]]:
+        return {number: self._shards[number].search_batch(*ask) for number, ask in asks.items()}
+
+    def get(self, ids: Mapping[int, list[str]]) -> dict[int, list[Document | None]]:
+        return {number: self._shards[number].get(wanted) for number, wanted in ids.items()}
+
+    def status(self) -> tuple[ShardStatus, ...]:
+        return tuple(
+            report(shard, number, self._generation) for number, shard in enumerate(self._shards)
+        )

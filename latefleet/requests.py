@@ -1,0 +1,128 @@
+"""Checks what a caller asks for. The clients and the in-process Searcher all come through here."""
+
+from collections.abc import Iterable, Mapping
+from math import isfinite
+from numbers import Integral
+from typing import TypeAlias, TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from latefleet.errors import InvalidArgument
+from latefleet.settings import MAX_K, MAX_QUERY_VECTORS
+
+MAX_QUERY_CHARACTERS = 100_000  # far past any model's tokens; refused before tokenizing
+MAX_COMPONENT = 1e30  # keeps a sum of dot products within float32
+MAX_BATCH_QUERIES = 256  # in one call, where their k may also add up to at most MAX_K
+MAX_IDS = MAX_K
+
+Query: TypeAlias = str | ArrayLike
+CheckedQuery: TypeAlias = str | np.ndarray  # float32 [tokens, dim], C-contiguous and writable
+
+
+class SearchOptions(TypedDict, total=False):
+    """The keywords of every search method; see SearchSettings."""
+
+    ncells: int | None
+    centroid_threshold: float | None
+    ndocs: int | None
+    max_vectors: int | None
+    effort: float
+    exhaustive: bool
+
+
+def check_query(query: Query) -> CheckedQuery:
+    if not isinstance(query, str):
+        return _check_vectors(query)
+    if not query or query.isspace():
+        raise InvalidArgument("the query is empty; give text or query vectors")
+    if len(query) > MAX_QUERY_CHARACTERS:
+        raise InvalidArgument(
+            f"the query has {len(query):,} characters; shorten it to {MAX_QUERY_CHARACTERS:,}"
+        )
+    _check_unicode(query, "the query")
+    return query
+
+
+def check_queries(queries: Iterable[Query]) -> list[CheckedQuery]:
+    checked = []
+    for position, query in enumerate(_as_list(queries, "queries")):
+        try:
+            checked.append(check_query(query))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"query {position} of the batch: {error}") from None
+    return checked
+
+
+def check_query_maxlen(query_maxlen: int | None) -> None:
+    if query_maxlen is None:
+        return
+    if not isinstance(query_maxlen, Integral) or not 1 <= query_maxlen <= MAX_QUERY_VECTORS:
+        raise InvalidArgument(
+            f"query_maxlen must be a number of tokens that the model takes, not {query_maxlen!r}"
+        )
+
+
+def check_ids(ids: Iterable[str]) -> list[str]:
+    checked = _as_list(ids, "ids")
+    if len(checked) > MAX_IDS:
+        raise InvalidArgument(f"{len(checked):,} ids were given; get at most {MAX_IDS:,} at once")
+    for identifier in checked:
+        if not isinstance(identifier, str):
+            raise InvalidArgument(f"ids are strings, and {identifier!r:.60} is not one")
+        _check_unicode(identifier, "an id")
+    return checked
+
+
+def _as_list(items: Iterable, name: str) -> list:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise InvalidArgument(f"{name} must be a list, not {type(items).__name__}")
+    return list(items)
+
+
+def _check_unicode(text: str, name: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(
+            f"{name} is not valid Unicode at character {error.start}; check its encoding"
+        ) from None
+
+
+def _check_vectors(query: ArrayLike) -> np.ndarray:
+    try:
+        given = np.asarray(query)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgument(f"the query cannot be read as a NumPy array: {error}") from None
+    is_float32 = given.dtype == np.float32
+    if not is_float32 and not np.can_cast(given.dtype, np.float64, "same_kind"):
+        raise InvalidArgument(
+            f"a query is text or a [tokens, dim] array of real numbers, not {query!r:.60}"
+        )
+    if given.size == 0:
+        raise InvalidArgument("the query is empty; give at least one query vector")
+    if given.ndim != 2:
+        raise InvalidArgument(f"query vectors must have the shape [tokens, dim], not {given.shape}")
+    if len(given) > MAX_QUERY_VECTORS:
+        raise InvalidArgument(
+            f"the query has {len(given):,} vectors; give at most {MAX_QUERY_VECTORS:,}"
+        )
+    # A finite sum of squares clears every component at once, in a microsecond.
+    if not (is_float32 and isfinite(np.vdot(given, given))):
+        _check_components(given)
+    if is_float32 and given.flags.carray:
+        return given
+    return np.array(given, dtype=np.float32, order="C")
+
+
+def _check_components(vectors: np.ndarray) -> None:
+    finite = np.isfinite(vectors).all(axis=1)
+    if not finite.all():
+        row = int(finite.argmin())
+        found = "NaN" if np.isnan(vectors[row]).any() else "infinity"
+        raise InvalidArgument(f"query vector {row} holds {found}; every component must be finite")
+    if float(np.abs(vectors).max()) > MAX_COMPONENT:
+        raise InvalidArgument(
+            f"the query has components past {MAX_COMPONENT:g}, so its float32 scores could "
+            "overflow; scale it down"
+        )

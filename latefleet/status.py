@@ -1,0 +1,50 @@
+"""What an index, and the shards that serve it, report of themselves."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from latefleet.index.reader import Index
+
+READY, UNAVAILABLE = "ready", "unavailable"
+
+
+@dataclass(frozen=True, slots=True)
+class ShardStatus:
+    """One replica of a shard. One that is unavailable shows what it last reported."""
+
+    shard: int
+    replica: int
+    state: str
+    node: str
+    pid: int
+    device: str
+    documents: int
+    vectors: int
+    generation: int
+    memory_bytes: int  # resident, mapped files included
+    last_error: str = ""  # kept after it recovers
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    generation: int
+    documents: int
+    vectors: int
+    bytes: int
+    dim: int
+    nbits: int
+    model: str  # empty if the index is searched with vectors only
+    shards: tuple[ShardStatus, ...] = ()
+
+    @classmethod
+    def of_index(cls, index: "Index") -> "Status":
+        return cls(
+            generation=index.generation,
+            documents=index.documents,
+            vectors=index.vectors,
+            bytes=index.bytes,
+            dim=index.dim,
+            nbits=index.nbits,
+            model=index.encoder["name"] if index.encoder else "",
+        )

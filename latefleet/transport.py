@@ -1,0 +1,103 @@
+"""The gRPC options and the error codes that clients, coordinators and shards agree on."""
+
+from concurrent.futures import ThreadPoolExecutor
+from numbers import Real
+from typing import NoReturn
+
+import grpc
+
+from latefleet.addresses import join_address
+from latefleet.errors import (
+    DamagedIndex,
+    DeadlineExceeded,
+    InvalidArgument,
+    LatefleetError,
+    Unavailable,
+)
+
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),  # the default, 4 MiB, is a few thousand hits
+    ("grpc.enable_http_proxy", 0),  # or $http_proxy would be sent loopback traffic too
+    ("grpc.enable_retries", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # a new channel does not inherit another's back-off
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    # Pings end a call to a frozen server without limiting how long a search may take.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+MAX_REQUEST_BYTES = 256 * 2**20
+
+_CODES: dict[type[LatefleetError], grpc.StatusCode] = {
+    InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
+    DeadlineExceeded: grpc.StatusCode.DEADLINE_EXCEEDED,
+    DamagedIndex: grpc.StatusCode.DATA_LOSS,
+    LatefleetError: grpc.StatusCode.INTERNAL,
+}
+_ERRORS = {code: kind for kind, code in _CODES.items()}
+_OWN_ERROR = ("latefleet-error", "1")  # tells a server's own message from one of gRPC's
+_LONGEST_MESSAGE = 600  # characters; percent-encoded, they must fit 8 KiB of trailers
+
+
+def bind_server(
+    host: str,
+    port: int,
+    threads: ThreadPoolExecutor,
+    interceptors: tuple[grpc.ServerInterceptor, ...] = (),
+    max_request_bytes: int = MAX_REQUEST_BYTES,
+) -> tuple[grpc.Server, str]:
+    """A server that is not yet started, and its address. Port 0 takes any free one."""
+    options = (
+        ("grpc.so_reuseport", 0),  # or two servers would share a port, and split its clients
+        ("grpc.max_receive_message_length", max_request_bytes),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    )
+    server = grpc.server(threads, interceptors=interceptors, options=options)
+    try:
+        return server, join_address(host, server.add_insecure_port(join_address(host, port)))
+    except RuntimeError:
+        raise InvalidArgument(
+            f"cannot listen on {join_address(host, port)}: it is in use, or is not an address "
+            "of this machine; choose another with --listen"
+        ) from None
+
+
+def abort(context: grpc.ServicerContext, error: LatefleetError) -> NoReturn:
+    code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+    context.set_trailing_metadata((_OWN_ERROR,))
+    context.abort(code, str(error)[:_LONGEST_MESSAGE])
+    raise AssertionError("abort returned")
+
+
+def own_error(error: grpc.RpcError) -> LatefleetError | None:
+    """The error that the server passed to `abort`, if that is how the call ended."""
+    if _OWN_ERROR not in tuple(error.trailing_metadata() or ()):
+        return None
+    return _ERRORS.get(error.code(), LatefleetError)(error.details())
+
+
+def from_rpc_error(error: grpc.RpcError, target: str) -> LatefleetError:
+    """The error that the server raised, or one that says why it was not reached."""
+    if own := own_error(error):
+        return own
+    code, details = error.code(), error.details()
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return DeadlineExceeded(f"{target} did not answer within the timeout")
+    if code == grpc.StatusCode.UNAVAILABLE:
+        return Unavailable(
+            f"no server answers at {target}; check the address, and that `latefleet serve` "
+            f"is running and ready ({details})"
+        )
+    return LatefleetError(f"the call to {target} failed with {code.name}: {details}")
+
+
+def check_timeout(timeout: float | None) -> float | None:
+    if timeout is None:
+        return None
+    if not isinstance(timeout, Real) or not timeout > 0:
+        raise InvalidArgument(f"timeout must be a positive number of seconds, not {timeout!r}")
+    # gRPC takes a deadline that overflows its clock as one that has passed.
+    return float(timeout) if timeout < 1e9 else None
