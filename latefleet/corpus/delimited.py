@@ -15,6 +15,8 @@ Cells = tuple[int, list[str]]  # the line on which a row starts, and its fields
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _SEPARATOR_HINT = re.compile(r"sep=(.)\s*", re.IGNORECASE)  # a first line that Excel understands
 _SEPARATORS = ",;\t|"
+_DIGIT = re.compile(r"\d")
+_HEAD_ROWS = 10
 
 
 def read_tsv(path: Path, schema: Schema) -> Iterator[tuple[int, dict[str, str]]]:
@@ -23,12 +25,12 @@ def read_tsv(path: Path, schema: Schema) -> Iterator[tuple[int, dict[str, str]]]
         (number, [_unquote(field) for field in line.rstrip("\r\n").split("\t")])
         for number, line in read_lines(path)
     )
-    advice = "separate fields by tabs, and use CSV for text that holds tabs or line breaks"
+    advice = "separate fields by tabs; commas as separators, or line breaks in text, need a .csv"
     return name_fields(path, rows, schema, advice)
 
 
 def read_csv(path: Path, schema: Schema) -> Iterator[tuple[int, dict[str, str]]]:
-    advice = "put double quotes round text that holds the separator or a line break"
+    advice = "use one separator throughout, and quote text that holds it or a line break"
     return name_fields(path, _csv_rows(path, schema), schema, advice)
 
 
@@ -37,11 +39,11 @@ def name_fields(
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Pair each row's fields with the header's names, or with the schema's if there is none."""
     rows = (row for row in rows if any(map(str.strip, row[1])))
-    head = list(islice(rows, 2))
+    head = list(islice(rows, _HEAD_ROWS))
     if not head:
         return
     try:
-        names, has_header = _column_names([fields for _, fields in head], schema)
+        names, has_header = _column_names([fields for _, fields in head], schema, advice)
     except InvalidArgument as error:
         raise BadRow(path, head[0][0], str(error)) from None
     width = len(names)
@@ -51,11 +53,15 @@ def name_fields(
             raise BadRow(path, line, f"{cause}, found {len(fields)}; {advice}")
         if has_header and [field.strip() for field in fields[:width]] == names:
             continue  # joining files repeats their header
-        # A column with no name is the row number that pandas and R write.
+        # A first column with no name is the row number that pandas and R write.
+        if any(
+            field.strip() for name, field in zip(names[1:], fields[1:], strict=False) if not name
+        ):
+            raise BadRow(path, line, "a value is in a column with no name; name it in the header")
         yield line, {name: field for name, field in zip(names, fields, strict=False) if name}
 
 
-def _column_names(head: list[list[str]], schema: Schema) -> tuple[list[str], bool]:
+def _column_names(head: list[list[str]], schema: Schema, advice: str) -> tuple[list[str], bool]:
     """The names of the columns, and whether the first row is a header that gave them."""
     first = [field.strip() for field in head[0]]
     while not first[-1]:
@@ -66,26 +72,29 @@ def _column_names(head: list[list[str]], schema: Schema) -> tuple[list[str], boo
             raise InvalidArgument(f"the header {excerpt(first, 200)} repeats a name; rename one")
         assign(schema, tuple(named))
         return first, True
-    second = head[1] if len(head) > 1 else []
-    if second and schema.columns[0].matches(second) and _is_header(second, schema):
+    required = [column for column in schema.columns if column.required]
+    if any(all(column.matches(fields) for column in required) for fields in head):
         raise InvalidArgument("there is a row above the header; remove it")
-    words_above_numbers = not re.search(r"\d", "".join(first)) and second and second[0].isdigit()
-    if not words_above_numbers:
+    if not _could_be_header(first, head[1:]):
         # The last field of the first row may be an empty text.
         for width in (len(first), len(head[0])):
             for layout in schema.headerless:
                 if len(layout) == width:
                     return list(layout), False
-    wanted = ", ".join(column.name for column in schema.columns if column.required)
-    raise InvalidArgument(
-        f"cannot tell the columns from {excerpt(first, 200)}; "
-        f"start the file with a header that names {wanted}"
-    )
+    wanted = ", ".join(column.name for column in required)
+    fix = advice if len(first) == 1 else f"start the file with a header that names {wanted}"
+    raise InvalidArgument(f"cannot tell the columns from {excerpt(first, 200)}; {fix}")
+
+
+def _could_be_header(fields: list[str], below: list[list[str]]) -> bool:
+    """Whether these are short labels with no digit, above ids that all have one."""
+    labels = not any(_DIGIT.search(field) or len(field.split()) > 2 for field in fields)
+    return labels and bool(below) and all(_DIGIT.search(row[0]) for row in below)
 
 
 def _is_header(fields: list[str], schema: Schema) -> bool:
     known = [bool(column.matches(fields)) for column in schema.columns]
-    return known[0] or (any(known) and not re.search(r"\d", fields[0]))
+    return known[0] or (any(known) and not _DIGIT.search(fields[0]))
 
 
 def _unquote(field: str) -> str:

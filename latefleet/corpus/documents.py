@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import logging
 import math
 import uuid
 from collections.abc import Iterator, Sequence
@@ -27,6 +28,8 @@ _SCHEMA = Schema(
     headerless=(("id", "text"),),
 )
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(slots=True)
 class Row:
@@ -37,12 +40,18 @@ class Row:
 
 def read_documents(paths: Sequence[Path]) -> Iterator[Row]:
     """Yield the documents in files, folders and globs. Repeated ids are the caller's to find."""
-    for source in find_sources(paths):
+    sources = find_sources(paths)
+    if len(sources) == 1 and sources[0].is_text:
+        log.warning("Reading %r as one document; a table needs .tsv or .csv", sources[0].name)
+    for source in sources:
         if source.is_text:
             yield Row(_text_document(source), source.path, 1)
-        else:
-            for record in read_records(source.path, _SCHEMA):
-                yield Row(_table_document(record), record.path, record.line)
+            continue
+        record = None
+        for record in read_records(source.path, _SCHEMA):
+            yield Row(_table_document(record), record.path, record.line)
+        if record is None:
+            log.warning("%r holds no documents", str(source.path))
 
 
 def _text_document(source: Source) -> Document:

@@ -33,8 +33,11 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
             while line := file.readline(MAX_ROW_CHARACTERS + 1):
                 number += 1
-                if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+                if not line.isascii() and _UNDECODED.search(line):
                     raise BadRow(path, number, "this is not UTF-8 text; save the file as UTF-8")
+                if "\0" in line:
+                    cause = "there is a NUL byte; remove it or, if this is UTF-16, save it as UTF-8"
+                    raise BadRow(path, number, cause)
                 if len(line) > MAX_ROW_CHARACTERS:
                     raise BadRow(path, number, too_long("the line"))
                 # Joining files leaves a byte-order mark at the start of each.

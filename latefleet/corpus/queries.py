@@ -1,7 +1,7 @@
 """Queries and relevance judgments (qrels), in BEIR's, MS MARCO's and TREC's layouts."""
 
-import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from latefleet.corpus.columns import Column, Schema, excerpt
@@ -28,7 +28,7 @@ _QRELS = Schema(
         ("query-id", "iteration", "corpus-id", "score"),
     ),
 )
-_GRADE = re.compile(r"([+-]?[0-9]{1,9})(\.0{1,2})?")
+_MAX_GRADE = 2**31 - 1
 
 
 def read_queries(path: Path) -> dict[str, str]:
@@ -38,7 +38,8 @@ def read_queries(path: Path) -> dict[str, str]:
         records = read_records(path, _QUERIES)
     else:
         records = to_records(path, read_tsv(path, _QUERIES), _QUERIES)
-    queries, lines = {}, {}
+    queries: dict[str, str] = {}
+    lines: dict[str, int] = {}
     for record in records:
         query = record.id("id")
         if query in lines:
@@ -57,10 +58,7 @@ def read_qrels(path: Path) -> dict[str, dict[str, int]]:
     qrels: dict[str, dict[str, int]] = {}
     for record in _judgments(path):
         query, document = record.id("query-id"), record.id("corpus-id")
-        score = record.values["score"]
-        if not (match := _GRADE.fullmatch(str(score).strip())):
-            raise record.error(f"the score {excerpt(score)} must be a whole number")
-        grade = int(match[1])
+        grade = _grade(record)
         if (earlier := qrels.setdefault(query, {}).setdefault(document, grade)) != grade:
             raise record.error(
                 f"document {excerpt(document)} already has the score {earlier} "
@@ -71,6 +69,14 @@ def read_qrels(path: Path) -> dict[str, dict[str, int]]:
     return qrels
 
 
+def _grade(record: Record) -> int:
+    score = record.values["score"]
+    with suppress(ValueError):
+        if (grade := float(str(score))).is_integer() and abs(grade) <= _MAX_GRADE:
+            return int(grade)
+    raise record.error(f"the score {excerpt(score)} must be a whole number")
+
+
 def _judgments(path: Path) -> Iterator[Record]:
     if format_of(path) in TABLE_READERS.keys() - {".tsv"}:
         return read_records(path, _QRELS)
@@ -79,5 +85,5 @@ def _judgments(path: Path) -> Iterator[Record]:
     if first.strip().count("\t") >= 2:
         return to_records(path, read_tsv(path, _QRELS), _QRELS)
     rows = ((number, line.split()) for number, line in read_lines(path))
-    advice = "separate fields by tabs if an id holds a space"
+    advice = "separate fields by spaces, or by tabs if an id holds a space; commas need a .csv"
     return to_records(path, name_fields(path, rows, _QRELS, advice), _QRELS)
