@@ -32,6 +32,8 @@ def generate(source: VectorsFolder, folder: Path, vectors: int, seed: int = 0) -
     np.save(folder / "lengths.npy", lengths)
     header = {"descr": "<f2", "fortran_order": False, "shape": (int(lengths.sum()), source.dim)}
     document = np.empty((lengths.max(), source.dim), np.float32)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # one document is too little work to share
     with (folder / "vectors.npy").open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
         for length, topic in zip(
@@ -41,6 +43,7 @@ def generate(source: VectorsFolder, folder: Path, vectors: int, seed: int = 0) -
                 real, source.offsets, topics[topic], pool, random.integers(2**32), document[:length]
             )
             file.write(torch.from_numpy(document[:length]).half().numpy().data)
+    torch.set_num_threads(threads)
 
 
 def _lengths(random: np.random.Generator, documents: int) -> np.ndarray:
