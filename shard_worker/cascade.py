@@ -1,0 +1,66 @@
+"""The cascade, said once. A back end supplies the kernels of its stages."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from latefleet.results import RetrievalTrace
+from shard_worker.plan import Plan
+
+
+class Found(NamedTuple):
+    """At most k documents, best first, ties by number."""
+
+    numbers: list[int]
+    scores: list[float]
+    trace: RetrievalTrace  # all but bytes_read and latency_ms, which the shard adds
+
+
+class Search(Protocol):
+    """Some queries on their way through the stages. Each stage leaves its output in here."""
+
+    def probe(self) -> None:
+        """Each query vector opens its nearest cells."""
+
+    def gather(self) -> None:
+        """The documents with a vector in any opened cell become candidates."""
+
+    def prune(self) -> None:
+        """Estimates from centroid scores which candidates can reach the top k."""
+
+    def select(self) -> None:
+        """Takes the best survivors, within the vector budget."""
+
+    def select_all(self) -> None:
+        """Takes every document."""
+
+    def rescore(self) -> None:
+        """Float32 MaxSim over all stored vectors of the selected documents."""
+
+    def lap(self, stage: str) -> None:
+        """Books the time since the last lap to `stage`."""
+
+    def found(self) -> list[Found]:
+        """One for each query."""
+
+
+def cascade(search: Search, plan: Plan) -> None:
+    if plan.exhaustive:
+        search.select_all()
+    else:
+        search.probe()
+        search.lap("centroid_probe")
+        search.gather()
+        search.lap("gather_token_hits")
+        search.prune()
+        search.lap("centroid_prune")
+        search.select()
+    search.lap("select_ndocs")
+    search.rescore()
+    search.lap("rescore")
+
+
+class Backend(Protocol):
+    def search(self, queries: Sequence[np.ndarray], plan: Plan) -> list[Found]:
+        """Runs `cascade` on float32 [tokens, dim] queries. Safe to call from many threads."""

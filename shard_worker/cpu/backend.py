@@ -1,0 +1,130 @@
+"""Runs the cascade on the calling thread, one query after another."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+import numpy as np
+
+from latefleet.results import RetrievalTrace
+from latefleet.simd.vectors import LANES
+from shard_worker.cascade import Found, cascade
+from shard_worker.cpu.gather import gather
+from shard_worker.cpu.probe import load_query, probe
+from shard_worker.cpu.prune import prune
+from shard_worker.cpu.rescore import rescore
+from shard_worker.cpu.scratch import Scratch
+from shard_worker.cpu.select import select, select_all
+from shard_worker.cpu.tables import make_cells, make_documents, make_lists
+from shard_worker.holding import Holding
+from shard_worker.plan import Plan
+
+_POOLED_BLOCKS = 4  # a longer query gets working memory of its own, which is not kept
+
+
+class CpuBackend:
+    def __init__(self, holding: Holding) -> None:
+        self.cells = make_cells(holding.codebook)
+        self.lists, bounds = make_lists(holding)
+        self.documents = make_documents(holding)
+        self.vectors = holding.vectors
+        self._addressed = (holding, bounds)  # the tables point into these
+        self._idle: list[Scratch] = []
+
+    def search(self, queries: Sequence[np.ndarray], plan: Plan) -> list[Found]:
+        results = []
+        for query in queries:
+            blocks = -(-len(query) // LANES)
+            scratch = self._borrow(blocks)
+            search = CpuSearch(self, scratch, query, plan)
+            cascade(search, plan)
+            results += search.found()
+            if blocks <= _POOLED_BLOCKS:
+                self._idle.append(scratch)
+        return results
+
+    def _borrow(self, blocks: int) -> Scratch:
+        if blocks > _POOLED_BLOCKS:
+            return Scratch(self.cells, self.lists, blocks)
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Scratch(self.cells, self.lists, _POOLED_BLOCKS)
+
+
+class CpuSearch:
+    def __init__(self, shard: CpuBackend, work: Scratch, query: np.ndarray, plan: Plan) -> None:
+        self._clock = perf_counter()
+        self._shard, self._work, self._plan = shard, work, plan
+        self._count = len(query)
+        self._trace = RetrievalTrace(self._count)
+        self._scale = load_query(query, shard.cells, work.query)
+
+    def probe(self) -> None:
+        work, plan = self._work, self._plan
+        self._trace.cells_probed = probe(
+            self._shard.cells,
+            work.query,
+            work.probe,
+            work.ranking,
+            self._count,
+            plan.ngroups,
+            plan.ncells,
+        )
+
+    def gather(self) -> None:
+        work, trace = self._work, self._trace
+        trace.token_hits, trace.candidate_docs = gather(
+            self._shard.lists, work.probe, work.hits, self._count
+        )
+
+    def prune(self) -> None:
+        shard, work = self._shard, self._work
+        self._trace.pruned_docs_kept = prune(
+            shard.documents,
+            shard.lists.numbers,
+            work.query,
+            work.probe,
+            work.hits.rough,
+            work.scoring,
+            work.pruning,
+            work.keys,
+            self._count,
+            self._scale,
+            self._plan,
+        )
+
+    def select(self) -> None:
+        trace = self._trace
+        trace.rescored_docs, trace.vectors_rescored, trace.budget_reached = select(
+            self._shard.documents.table,
+            self._work.keys,
+            trace.pruned_docs_kept,
+            self._count,
+            self._plan,
+        )
+
+    def select_all(self) -> None:
+        self._trace.rescored_docs = select_all(self._shard.lists.numbers, self._work.keys)
+        self._trace.vectors_rescored = self._shard.vectors
+
+    def rescore(self) -> None:
+        work = self._work
+        self._numbers, self._scores = rescore(
+            self._shard.documents,
+            work.query,
+            work.scoring,
+            work.keys,
+            work.pruning.heap,
+            self._trace.rescored_docs,
+            self._count,
+            self._scale,
+            self._plan.k,
+        )
+
+    def lap(self, stage: str) -> None:
+        now = perf_counter()
+        self._trace.stages[stage] = (now - self._clock) * 1e3
+        self._clock = now
+
+    def found(self) -> list[Found]:
+        return [Found(self._numbers.tolist(), self._scores.tolist(), self._trace)]

@@ -1,0 +1,155 @@
+"""Scores stored vectors straight from their codes and residuals, in integers or in float32."""
+
+from typing import Any
+
+import numpy as np
+
+from latefleet.simd.dots import ROW_BIAS, TILE, score_tile
+from latefleet.simd.target import inner
+from latefleet.simd.vectors import (
+    LANES,
+    address_of,
+    convert,
+    load,
+    load_first_bytes,
+    look_up,
+    maximum,
+    prefetch,
+    read,
+    shift_right,
+    splat,
+    store,
+)
+from shard_worker.cpu.scratch import Query, Scoring
+from shard_worker.cpu.tables import CODES, LENGTH, RESIDUALS, WEIGHTS, Documents, code_at
+
+
+@inner
+def prefetch_token(documents: Documents, document: np.ndarray, token: int) -> None:
+    stride = documents.centroid_rows.shape[1]
+    code = code_at(document[CODES], token, documents.code_bytes)
+    centroid = address_of(documents.centroid_rows) + code * stride
+    prefetch(centroid)
+    prefetch(centroid + 64)
+    prefetch(document[WEIGHTS] + 2 * token)
+    prefetch(document[RESIDUALS] + token * documents.residual_bytes)
+
+
+@inner
+def score_tokens(
+    documents: Documents,
+    document: np.ndarray,
+    tokens: np.ndarray,
+    query: Query,
+    blocks: int,
+    work: Scoring,
+    ahead: int,
+) -> None:
+    """Integer scores of up to CHUNK tokens go to work.scores, and raise work.best.
+
+    With `ahead`, each token's bytes are asked for that many tokens early.
+    """
+    stride, last = work.tile.shape[1], len(tokens) - 1
+    nbits, width = documents.nbits, documents.residual_bytes
+    # Decoding runs one tile before scoring, so that its stores have settled when they are read.
+    for first in range(0, len(tokens) + TILE, TILE):
+        if first <= last:
+            tile = address_of(work.tile) + (first & TILE) * stride
+            for row in range(TILE):
+                if ahead:
+                    upcoming = tokens[np.uint64(min(first + row + ahead, last))]
+                    prefetch_token(documents, document, upcoming)
+                token, out = tokens[np.uint64(min(first + row, last))], tile + row * stride
+                # With the default layout as constants, LLVM unrolls the loops away.
+                if nbits == 2 and width == 32:
+                    _decode_row(documents, document, token, out, 2, 32)
+                else:
+                    _decode_row(documents, document, token, out, nbits, width)
+        if not first:
+            continue
+        tile = address_of(work.tile) + (~first & TILE) * stride
+        for block in range(blocks):
+            scores = address_of(work.scores[block]) + (first - TILE) * LANES * 2
+            score_tile(tile, stride, address_of(query.blocks[block]), documents.dim, scores)
+            best = load(address_of(work.best[block]), np.int16)
+            for row in range(TILE):
+                best = maximum(best, load(scores + row * LANES * 2, np.int16))
+            store(address_of(work.best[block]), best)
+
+
+@inner
+def _decode_row(
+    documents: Documents, document: np.ndarray, token: int, out: int, nbits: int, width: int
+) -> None:
+    """Each plane overwrites what the one before it wrote past its end."""
+    centroid, residual, end, of_centroid, of_residual = _locate(documents, document, token)
+    weights = address_of(documents.coarse_weights)
+    centroid_weight = read(weights + 2 * of_centroid, np.int16)
+    residual_weight = splat(read(weights + 2 * (256 + of_residual), np.int16), np.int16)
+    # Takes the bias off the centroid, puts it on the row, and rounds. Sums wrap, harmlessly.
+    offset = splat(ROW_BIAS * (256 - centroid_weight) + 128, np.int16)
+    levels = load(address_of(documents.levels), np.int8)
+    for shift in range(0, 8, nbits):
+        for at in range(0, width, LANES):
+            buckets = _buckets(residual + at, end, width, shift, nbits)
+            row = convert(load(centroid + at, np.uint8), np.int16) * splat(
+                centroid_weight, np.int16
+            )
+            row = row + convert(look_up(levels, buckets), np.int16) * residual_weight + offset
+            store(out + at, convert(shift_right(row, 8), np.uint8))
+        centroid += width
+        out += width
+
+
+@inner
+def decode_vector(documents: Documents, document: np.ndarray, token: int, out: int) -> None:
+    if documents.nbits == 2 and documents.residual_bytes == 32:
+        _decode_vector(documents, document, token, out, 2, 32)
+    else:
+        _decode_vector(documents, document, token, out, documents.nbits, documents.residual_bytes)
+
+
+@inner
+def _decode_vector(
+    documents: Documents, document: np.ndarray, token: int, out: int, nbits: int, width: int
+) -> None:
+    """The stored vector, rotated, as float32. What lies past its last dimension is finite."""
+    centroid, residual, end, of_centroid, of_residual = _locate(documents, document, token)
+    centroid_weight = splat(documents.fine_weights[0, of_centroid], np.float32)
+    residual_weight = splat(documents.fine_weights[1, of_residual], np.float32)
+    high = load(address_of(documents.levels) + LANES, np.int8)
+    low = load(address_of(documents.levels) + 2 * LANES, np.uint8)
+    for shift in range(0, 8, nbits):
+        for at in range(0, width, LANES):
+            buckets = _buckets(residual + at, end, width, shift, nbits)
+            level = convert(look_up(high, buckets), np.int16) * splat(256, np.int16)
+            level = level + convert(look_up(low, buckets), np.int16)
+            base = convert(load(centroid + at, np.uint8), np.int16) - splat(ROW_BIAS, np.int16)
+            vector = convert(base, np.float32) * centroid_weight
+            store(out + 4 * at, vector + convert(level, np.float32) * residual_weight)
+        centroid += width
+        out += 4 * width
+
+
+@inner
+def _locate(
+    documents: Documents, document: np.ndarray, token: int
+) -> tuple[int, int, int, int, int]:
+    """Addresses of the centroid, the residual and the document's end; the two weight bytes."""
+    code = code_at(document[CODES], token, documents.code_bytes)
+    return (
+        address_of(documents.centroid_rows) + code * documents.centroid_rows.shape[1],
+        document[RESIDUALS] + token * documents.residual_bytes,
+        document[RESIDUALS] + document[LENGTH] * documents.residual_bytes,
+        np.int64(read(document[WEIGHTS] + 2 * token, np.uint8)),
+        np.int64(read(document[WEIGHTS] + 2 * token + 1, np.uint8)),
+    )
+
+
+@inner
+def _buckets(address: int, end: int, width: int, shift: int, nbits: int) -> Any:
+    if width % LANES == 0 or address + LANES <= end:
+        packed = load(address, np.uint8)
+    else:  # the mapped file may end here
+        packed = load_first_bytes(address, end - address)
+    return shift_right(packed, shift) & splat((1 << nbits) - 1, np.uint8)

@@ -1,0 +1,71 @@
+"""Gather: the documents in the opened cells, each with a rough score from those cells alone."""
+
+import numpy as np
+
+from latefleet.simd.target import inner, kernel
+from latefleet.simd.vectors import (
+    LANES,
+    address_of,
+    load,
+    maximum,
+    prefetch,
+    read,
+    splat,
+    store,
+    subtract_saturating,
+    total,
+)
+from shard_worker.cpu.scratch import Hits, Probe
+from shard_worker.cpu.tables import BEGINS, ENDS, ENTRIES, START, STOP, Lists
+
+_AHEAD = 6  # cells between asking for a list and reading it
+
+
+@kernel
+def gather(lists: Lists, probed: Probe, out: Hits, count: int) -> tuple[int, int]:
+    """Fills out.rough with how far above the floors each document's best cells lie.
+
+    Returns the token hits and the distinct documents.
+    """
+    out.rough[:] = 0
+    best = address_of(out.best)
+    token_hits = 0
+    for block in range(-(-count // LANES)):
+        cells = probed.cells[block, 1 : 1 + probed.cells[block, 0]]
+        for cell in cells:
+            token_hits += lists.cell_sizes[cell]
+        position = 0
+        for part in lists.parts:
+            _mark_documents(part, cells, probed, block, best - part[START] * LANES)
+            rough = out.rough[position : position + part[STOP] - part[START]]
+            for at in range(len(rough)):
+                rough[at] += total(load(best + at * LANES, np.uint8))
+                store(best + at * LANES, splat(0, np.uint8))
+            position += len(rough)
+    documents = 0
+    for at in range(len(out.rough)):
+        documents += out.rough[at] > 0
+    return token_hits, documents
+
+
+@inner
+def _mark_documents(
+    part: np.ndarray, cells: np.ndarray, probed: Probe, block: int, best: int
+) -> None:
+    """One pass over each list serves all 32 lanes, whichever of them opened the cell."""
+    begins, ends, entries = part[BEGINS], part[ENDS], part[ENTRIES]
+    floors = load(address_of(probed.floors[block]), np.uint8)
+    table, row_of = address_of(probed.table[block]), probed.row_of[block]
+    last = len(cells) - 1
+    for at, cell in enumerate(cells):
+        prefetch(begins + 4 * cells[min(at + 2 * _AHEAD, last)])
+        upcoming = entries + 2 * np.int64(
+            read(begins + 4 * cells[min(at + _AHEAD, last)], np.uint32)
+        )
+        for line in range(0, 256, 64):
+            prefetch(upcoming + line)
+        gains = subtract_saturating(load(table + row_of[cell] * LANES, np.uint8), floors)
+        begin = np.int64(read(begins + 4 * cell, np.uint32))
+        for entry in range(begin, np.int64(read(ends + 4 * cell, np.uint32))):
+            slot = best + np.int64(read(entries + 2 * entry, np.uint16)) * LANES
+            store(slot, maximum(load(slot, np.uint8), gains))

@@ -1,0 +1,140 @@
+"""Rescore: MaxSim over all of a document's vectors.
+
+Integers find the few tokens that can hold a query vector's maximum, and float32 scores those.
+"""
+
+import numpy as np
+
+from latefleet.simd.dots import LANE_SCALE, ROW_SCALE
+from latefleet.simd.target import inner, kernel
+from latefleet.simd.vectors import (
+    LANES,
+    address_of,
+    lanes_at_least,
+    load,
+    lowest_bit,
+    splat,
+    subtract_saturating,
+    total,
+)
+from shard_worker.cpu.decode import decode_vector, prefetch_token, score_tokens
+from shard_worker.cpu.keys import make_key, number_of, offer, score_of, sort_best_first
+from shard_worker.cpu.scratch import CHUNK, Query, Scoring
+from shard_worker.cpu.tables import LENGTH, Documents
+
+# The standard deviation of an integer score's error: both sides are rounded to whole numbers.
+_NOISE = ((LANE_SCALE**2 + ROW_SCALE**2) / 12) ** 0.5
+_TOKEN_WINDOW = int(8 * _NOISE)  # 5.7 deviations of the difference of two scores
+_LANE_SLACK = int(5 * _NOISE)  # holds even when every lane errs the same way
+_AHEAD = 16
+
+
+@kernel
+def rescore(
+    documents: Documents,
+    query: Query,
+    work: Scoring,
+    keys: np.ndarray,
+    heap: np.ndarray,
+    selected: int,
+    count: int,
+    scale: float,
+    k: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers and scores of the best k of keys[:selected], for a query of `count` vectors."""
+    blocks = -(-count // LANES)
+    size = 0
+    for at in range(selected):
+        number = number_of(keys[at])
+        document = documents.table[number]
+        upcoming = documents.table[number_of(keys[min(at + 1, selected - 1)])]
+        for token in range(min(_AHEAD, upcoming[LENGTH])):
+            prefetch_token(documents, upcoming, token)
+
+        work.best[:blocks] = -(2**15) if document[LENGTH] else 0
+        for first in range(0, document[LENGTH], CHUNK):
+            _score_chunk(documents, document, first, query, blocks, work)
+        ceiling = (best_total(work, blocks) + count * _LANE_SLACK) / (scale * ROW_SCALE)
+        if size < k or ceiling >= _as_score(score_of(heap[0])):
+            score = _exact_score(documents, document, query, count, work)
+            size = offer(heap, size, k, make_key(_as_integer(score), number))
+
+    sort_best_first(heap, size)
+    numbers, scores = np.empty(size, np.int64), np.empty(size, np.float32)
+    for at in range(size):
+        numbers[at], scores[at] = number_of(heap[at]), _as_score(score_of(heap[at]))
+    return numbers, scores
+
+
+@inner
+def best_total(work: Scoring, blocks: int) -> int:
+    summed = 0
+    for block in range(blocks):
+        summed += total(load(address_of(work.best[block]), np.int16))
+    return summed
+
+
+@inner
+def _score_chunk(
+    documents: Documents, document: np.ndarray, first: int, query: Query, blocks: int, work: Scoring
+) -> None:
+    tokens = work.tokens[0, : min(CHUNK, document[LENGTH] - first)]
+    for at in range(len(tokens)):
+        tokens[at] = first + at
+    score_tokens(documents, document, tokens, query, blocks, work, _AHEAD)
+
+
+@inner
+def _exact_score(
+    documents: Documents, document: np.ndarray, query: Query, count: int, work: Scoring
+) -> float:
+    """Needs work.best for the whole document. A document with no vectors scores 0."""
+    blocks, width = -(-count // LANES), query.rotated.shape[1]
+    vector = address_of(work.vector)
+    work.exact[:count] = -np.inf if document[LENGTH] else 0
+    for first in range(0, document[LENGTH], CHUNK):
+        if document[LENGTH] > CHUNK:
+            _score_chunk(documents, document, first, query, blocks, work)
+        for block in range(blocks):
+            live = (1 << min(LANES, count - block * LANES)) - 1
+            best = load(address_of(work.best[block]), np.int16)
+            least = subtract_saturating(best, splat(_TOKEN_WINDOW, np.int16))
+            scores = address_of(work.scores[block])
+            close, found = work.tokens[1], 0
+            for at in range(min(CHUNK, document[LENGTH] - first)):
+                close[found] = at
+                found += (
+                    lanes_at_least(load(scores + at * LANES * 2, np.int16), least) & live
+                ) != 0
+            for at in close[:found]:
+                decode_vector(documents, document, first + at, vector)
+                lanes = lanes_at_least(load(scores + at * LANES * 2, np.int16), least) & live
+                while lanes:
+                    lane = block * LANES + lowest_bit(lanes)
+                    score = _dot(vector, address_of(query.rotated) + lane * width * 4, width)
+                    work.exact[lane] = max(work.exact[lane], score)
+                    lanes &= lanes - 1
+    summed = 0.0
+    for lane in range(count):
+        summed += work.exact[lane]
+    return summed
+
+
+@inner
+def _dot(left: int, right: int, width: int) -> float:
+    sums = splat(0, np.float32)
+    for at in range(0, width * 4, LANES * 4):
+        sums = sums + load(left + at, np.float32) * load(right + at, np.float32)
+    return total(sums)
+
+
+@inner
+def _as_integer(score: float) -> int:
+    """The bits of a float32, arranged so that integers order as the floats do."""
+    bits = np.int64(np.float32(score).view(np.int32))
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@inner
+def _as_score(ordered: int) -> float:
+    return np.int32(ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).view(np.float32)

@@ -1,0 +1,105 @@
+"""The working memory of one search. It is reused, so the hot path allocates nothing.
+
+A query is cut into blocks of 32 vectors, one a SIMD lane.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from latefleet.simd.dots import TILE, aligned, empty_blocks
+from latefleet.simd.vectors import LANES
+from shard_worker.cpu.tables import START, STOP, Cells, Lists
+
+CHUNK = 2048  # tokens of a document whose scores are held at once
+
+
+class Query(NamedTuple):
+    rotated: np.ndarray  # float32 [blocks * 32, padded dim]
+    blocks: np.ndarray  # [blocks, ...]: the same in integers, packed for score_tile
+
+
+class Probe(NamedTuple):
+    """Per block. A row scores one group centre, or one centroid of an opened group."""
+
+    table: np.ndarray  # uint8 [blocks, rows, 32]
+    row_of: np.ndarray  # int32 [blocks, ncentroids]: its own row if opened, else its group's
+    groups: np.ndarray  # int32 [blocks, 1 + groups]: a count, then the opened groups
+    cells: np.ndarray  # int32 [blocks, 1 + ncentroids]: a count, then the opened cells
+    floors: np.ndarray  # uint8 [blocks, 32]: just under each lane's worst opened cell
+
+
+class Ranking(NamedTuple):
+    """Working memory for choosing rows."""
+
+    tile: np.ndarray  # int16 [TILE, 32]
+    peaks: np.ndarray  # uint8 [rows, 32]
+    rows: np.ndarray  # int32 [rows]
+    centroid_of: np.ndarray  # int32 [rows]
+    quotas: np.ndarray  # int32 [32]
+
+
+class Hits(NamedTuple):
+    best: np.ndarray  # uint8 [documents of the largest part, 32]; all zero between uses
+    rough: np.ndarray  # int32 [documents, padded to 32], by position; zero where nothing hit
+
+
+class Pruning(NamedTuple):
+    queue: np.ndarray  # int64: keys of candidates
+    heap: np.ndarray  # int64: keys of the best k so far
+    maxima: np.ndarray  # uint8 [blocks, 32]
+    gaps: np.ndarray  # float64 [2, 3]: count, sum, sum of squares; of rough and centroid scores
+
+
+class Scoring(NamedTuple):
+    tile: np.ndarray  # uint8 [2 * TILE, stride]: decoded rows
+    scores: np.ndarray  # int16 [blocks, CHUNK, 32]
+    best: np.ndarray  # int16 [blocks, 32]
+    tokens: np.ndarray  # int32 [2, CHUNK]
+    vector: np.ndarray  # float32 [stride]: one stored vector
+    exact: np.ndarray  # float32 [blocks * 32]
+
+
+class Scratch:
+    def __init__(self, cells: Cells, lists: Lists, blocks: int) -> None:
+        dim, width = cells.rotation.shape
+        sizes = np.diff(cells.group_offsets)
+        groups, ncentroids = len(sizes), int(sizes.sum())
+        rows = groups + ncentroids + TILE * (groups + 1)
+        documents = len(lists.numbers)
+        largest_part = int((lists.parts[:, STOP] - lists.parts[:, START]).max(initial=0))
+        stride = width + 2 * LANES  # decoding writes whole vectors, and may overrun a row
+
+        self.query = Query(aligned((blocks * LANES, width), np.float32), empty_blocks(blocks, dim))
+        self.probe = Probe(
+            aligned((blocks, rows, LANES), np.uint8),
+            np.tile(np.repeat(np.arange(groups, dtype=np.int32), sizes), (blocks, 1)),
+            np.zeros((blocks, 1 + groups), np.int32),
+            np.zeros((blocks, 1 + ncentroids), np.int32),
+            aligned((blocks, LANES), np.uint8),
+        )
+        self.ranking = Ranking(
+            aligned((TILE, LANES), np.int16),
+            aligned((rows, LANES), np.uint8),
+            np.zeros(rows, np.int32),
+            np.zeros(rows, np.int32),
+            aligned((LANES,), np.int32),
+        )
+        self.hits = Hits(
+            aligned((largest_part, LANES), np.uint8), aligned((documents + LANES,), np.int32)
+        )
+        self.scoring = Scoring(
+            aligned((2 * TILE, stride), np.uint8),
+            aligned((blocks, CHUNK, LANES), np.int16),
+            aligned((blocks, LANES), np.int16),
+            np.zeros((2, CHUNK), np.int32),
+            aligned((stride,), np.float32),
+            aligned((blocks * LANES,), np.float32),
+        )
+        self.keys = np.zeros(documents + 1, np.int64)  # the documents still in the running
+        self.pruning = Pruning(
+            aligned((documents + LANES,), np.int64),
+            np.zeros(documents + 1, np.int64),
+            aligned((blocks, LANES), np.uint8),
+            np.zeros((2, 3)),
+        )

@@ -1,0 +1,39 @@
+"""Select: the survivors that are worth rescoring, within the vector budget."""
+
+import numpy as np
+
+from latefleet.simd.dots import LANE_SCALE, ROW_SCALE
+from latefleet.simd.target import kernel
+from shard_worker.cpu.keys import make_key, number_of, score_of, sort_best_first
+from shard_worker.cpu.tables import LENGTH
+from shard_worker.plan import Plan
+
+
+@kernel
+def select(
+    table: np.ndarray, keys: np.ndarray, survivors: int, count: int, plan: Plan
+) -> tuple[int, int, bool]:
+    """Moves the chosen keys to the front. Returns them, their vectors, and if the budget bit."""
+    sort_best_first(keys, survivors)
+    wanted = min(survivors, plan.min_ndocs)
+    if survivors > plan.k:
+        least = score_of(keys[plan.k - 1]) - plan.margin * count * LANE_SCALE * ROW_SCALE
+        while wanted < min(survivors, plan.max_ndocs) and score_of(keys[wanted]) >= least:
+            wanted += 1
+
+    selected = vectors = 0
+    for at in range(wanted):
+        length = table[number_of(keys[at]), LENGTH]
+        if at < plan.k or vectors + length <= plan.max_vectors:
+            keys[selected] = keys[at]
+            selected += 1
+            vectors += length
+    return selected, vectors, selected < wanted
+
+
+@kernel
+def select_all(numbers: np.ndarray, keys: np.ndarray) -> int:
+    """In storage order, so that the files are read from front to back."""
+    for position, number in enumerate(numbers):
+        keys[position] = make_key(0, number)
+    return len(numbers)

@@ -1,0 +1,126 @@
+"""The read-only arrays that the kernels search, made once when a shard loads."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from latefleet.index.codec import Codebook
+from latefleet.simd.dots import ROW_SCALE, aligned, padded
+from latefleet.simd.target import inner, kernel
+from latefleet.simd.vectors import LANES, read
+from shard_worker.holding import Holding
+
+CODES, WEIGHTS, RESIDUALS, LENGTH = range(4)  # the columns of Documents.table
+BEGINS, ENDS, ENTRIES, START, STOP = range(5)  # the columns of Lists.parts
+COARSE_LEVEL = 96  # the largest level as an integer; about as fine as the weights that multiply it
+FINE_LEVEL = 2**15 - 1
+
+
+class Cells(NamedTuple):
+    """The codebook, as the probe reads it."""
+
+    rotation: np.ndarray  # float32 [dim, padded dim]
+    centre_rows: np.ndarray
+    centroid_rows: np.ndarray
+    group_offsets: np.ndarray
+
+
+class Lists(NamedTuple):
+    parts: np.ndarray  # int64 [parts, 5]: addresses of cell bounds and entries; a document range
+    cell_sizes: np.ndarray  # int64 [ncentroids]: this shard's vectors in each cell
+    numbers: np.ndarray  # int32 [documents]: position to number
+
+
+class Documents(NamedTuple):
+    """Where each document's vectors are, and how to decode them."""
+
+    table: np.ndarray  # int64 [documents, 4], by number: three addresses and a length
+    centroid_rows: np.ndarray
+    levels: np.ndarray  # int8 [3, 32]: look-up tables of coarse levels, and of fine ones' bytes
+    coarse_weights: np.ndarray  # int16 [2, 256]: factors that yield a row times 256
+    fine_weights: np.ndarray  # float32 [2, 256]: factors that yield the stored vector
+    dim: int
+    nbits: int
+    residual_bytes: int
+    code_bytes: int
+
+
+@inner
+def code_at(codes: int, token: int, code_bytes: int) -> int:
+    if code_bytes == 2:
+        return np.int64(read(codes + 2 * token, np.uint16))
+    return np.int64(read(codes + 4 * token, np.uint32))
+
+
+def make_cells(codebook: Codebook) -> Cells:
+    rotation = aligned((codebook.dim, padded(codebook.dim)), np.float32)
+    rotation[:, : codebook.dim] = codebook.rotation
+    rows = codebook.assigner
+    return Cells(rotation, rows.centre_rows, rows.centroid_rows, rows.group_offsets)
+
+
+def make_lists(holding: Holding) -> tuple[Lists, list[np.ndarray]]:
+    """Also returns the arrays that the addresses point into, which the caller must keep."""
+    cell_sizes = np.zeros(holding.codebook.ncentroids, np.int64)
+    parts = np.zeros((len(holding.parts), 5), np.int64)
+    kept = []
+    for row, part in zip(parts, holding.parts, strict=True):
+        segment, start, stop = part
+        begins, ends = segment.cell_offsets[:-1], segment.cell_offsets[1:]
+        if start > 0:
+            begins = _first_entries(segment.cell_offsets, segment.cell_documents, start)
+        if stop < len(segment.offsets) - 1:
+            ends = _first_entries(segment.cell_offsets, segment.cell_documents, stop)
+        arrays = [begins, ends, segment.cell_documents]
+        row[:] = *(array.ctypes.data for array in arrays), start, stop
+        kept += arrays
+        _count_codes(part.stored.codes, cell_sizes)
+    return Lists(parts, cell_sizes, holding.numbers), kept
+
+
+def make_documents(holding: Holding) -> Documents:
+    codebook = holding.codebook
+    table = aligned((len(holding.ids), 4), np.int64)
+    first = 0
+    for part in holding.parts:
+        numbers = holding.numbers[first : first + part.stop - part.start]
+        tokens = part.offsets[:-1] - part.offsets[0]
+        for column, array in enumerate(part.stored):
+            row_bytes = array.itemsize * int(np.prod(array.shape[1:]))
+            table[numbers, column] = array.ctypes.data + tokens * row_bytes
+        table[numbers, LENGTH] = np.diff(part.offsets)
+        first += len(numbers)
+
+    largest = float(np.abs(codebook.levels).max())
+    relative = np.resize(codebook.levels / largest, LANES)
+    fine = np.rint(relative * FINE_LEVEL).astype(np.int16)
+    levels = np.array([np.rint(relative * COARSE_LEVEL).astype(np.int16), fine >> 8, fine & 255])
+    coarse_factors = [[256], [256 * ROW_SCALE * largest / COARSE_LEVEL]]
+    fine_factors = [[1 / ROW_SCALE], [largest / FINE_LEVEL]]
+    return Documents(
+        table,
+        codebook.assigner.centroid_rows,
+        levels.astype(np.int8),
+        np.rint(codebook.weights * coarse_factors).astype(np.int16),
+        (codebook.weights * fine_factors).astype(np.float32),
+        codebook.dim,
+        codebook.nbits,
+        codebook.residual_bytes,
+        codebook.code_dtype.itemsize,
+    )
+
+
+@kernel
+def _first_entries(cell_offsets: np.ndarray, entries: np.ndarray, document: int) -> np.ndarray:
+    """In each cell's list, where the documents from `document` on begin."""
+    firsts = cell_offsets[:-1].copy()
+    for cell in range(len(firsts)):
+        while firsts[cell] < cell_offsets[cell + 1] and entries[firsts[cell]] < document:
+            firsts[cell] += 1
+    return firsts
+
+
+@kernel
+def _count_codes(codes: np.ndarray, counts: np.ndarray) -> None:
+    for code in codes:
+        counts[code] += 1

@@ -1,0 +1,75 @@
+"""Turns a request's settings into the depths that one shard's cascade uses."""
+
+from dataclasses import replace
+from functools import lru_cache
+from math import ceil, log2
+from typing import NamedTuple
+
+from latefleet.settings import SearchSettings
+
+
+class Size(NamedTuple):
+    """What the defaults follow, besides k."""
+
+    documents: int
+    vectors: int
+    ncentroids: int
+    groups: int
+
+
+class Plan(NamedTuple):
+    k: int
+    exhaustive: bool
+    ngroups: int  # probe: groups opened per query vector
+    ncells: int  # probe: cells opened per query vector
+    threshold: float  # prune: centroid scores below it count for nothing
+    min_pruned: int  # prune: candidates that are always examined
+    max_pruned: int  # prune: and never exceeded
+    caution: float  # prune: standard deviations by which a candidate may be underrated
+    min_ndocs: int  # select: survivors that are always selected, budget allowing
+    max_ndocs: int  # select: and never exceeded
+    margin: float  # select: how far below the k-th estimate, per query vector, is close enough
+    max_vectors: int
+
+
+@lru_cache(maxsize=256)
+def make_plan(settings: SearchSettings, size: Size) -> Plan:
+    k, effort = max(1, min(int(settings.k), size.documents)), settings.effort
+    depth = (k / 10) ** 0.35 * effort**0.75
+    ncells = settings.ncells or ceil(24 * depth * max(1, size.ncentroids / 2**14) ** 0.3)
+    ngroups = max(ceil(12 * depth * max(1, size.groups / 700) ** 0.4), ncells // 3)
+
+    spare = ceil((k + 10) * effort)
+    if settings.ndocs:
+        min_ndocs = max_ndocs = max(k, settings.ndocs)
+        max_vectors = size.vectors
+    else:
+        min_ndocs, max_ndocs = k + spare // 10, k + spare
+        max_vectors = ceil(2 * max_ndocs * size.vectors / max(1, size.documents))
+    min_pruned = max(min_ndocs, k + spare)
+    max_pruned = min_pruned + ceil(16 * spare * max(1, size.documents / 5000) ** 0.3)
+    return Plan(
+        k=k,
+        exhaustive=settings.exhaustive,
+        ngroups=min(ngroups, size.groups),
+        ncells=min(int(ncells), size.ncentroids),
+        threshold=-1.0
+        if settings.centroid_threshold is None
+        else float(settings.centroid_threshold),
+        min_pruned=min(int(min_pruned), size.documents),
+        max_pruned=min(int(max_pruned), size.documents),
+        caution=max(0.0, 2.5 + 0.5 * log2(effort)),
+        min_ndocs=int(min_ndocs),
+        max_ndocs=int(max_ndocs),
+        margin=0.008 * effort**0.5,
+        max_vectors=int(settings.max_vectors or max_vectors),
+    )
+
+
+def widened(settings: SearchSettings, plan: Plan, size: Size) -> SearchSettings:
+    """The next settings to try when `plan` found fewer than k documents."""
+    if plan.threshold > -1:
+        return replace(settings, centroid_threshold=None)
+    if plan.ncells < size.ncentroids:
+        return replace(settings, ncells=min(8 * plan.ncells, size.ncentroids))
+    return replace(settings, exhaustive=True)  # the rest have no vectors, so no cell lists them
