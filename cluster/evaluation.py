@@ -50,7 +50,8 @@ def run_queries(
     search: Callable[[Query], SearchResult], queries: Iterable[tuple[str, Query]]
 ) -> tuple[Run, list[float]]:
     """Searches one query at a time. Returns the hits, and each one's latency in milliseconds."""
-    run, latencies = {}, []
+    run: Run = {}
+    latencies = []
     for name, query in queries:
         try:
             if not run:

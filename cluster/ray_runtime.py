@@ -98,12 +98,12 @@ def _private_ray() -> Iterator[None]:
 
 def _reread_environment() -> None:
     """Ray reads these settings at import, which may have come before they were set."""
-    import ray
     from ray._private import ray_constants
+    from ray._raylet import Config  # type: ignore[attr-defined]
 
     ray_constants.ENABLE_RAY_CLUSTER = False
     ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    ray._raylet.Config.initialize("")
+    Config.initialize("")
 
 
 def _start_head(folder: Path, cleanup: ExitStack) -> None:

@@ -30,12 +30,15 @@ class Deployment:
         if model is not None and Path(model).exists():
             model = str(Path(model).resolve())  # workers may have another working folder
         device = choose_device(device)
-        self._shards = [
-            place_shard(ShardPlan(location, index.generation, n, tuple(ranges), device, secret))
-            for n, ranges in enumerate(split(index, shards))
-        ]
-        plan = CoordinatorPlan(Status.of_index(index), index.encoder, model, host, port, secret)
-        self._coordinator = place_coordinator(plan, self._shards)
+        # Names last through the coordinator's restarts, and are private to this Ray job.
+        names = tuple(f"shard-{number}" for number in range(shards))
+        self._shards = []
+        for number, ranges in enumerate(split(index, shards)):
+            shard = ShardPlan(location, index.generation, number, tuple(ranges), device, secret)
+            self._shards.append(place_shard(shard, names[number]))
+        self._coordinator = place_coordinator(
+            CoordinatorPlan(Status.of_index(index), index.encoder, model, names, host, port, secret)
+        )
 
     def addresses(self) -> Iterator[str]:
         """Yields the public address once it is ready, and again if it changes. Never ends.

@@ -1,7 +1,6 @@
 """The process that Ray places and restarts for the coordinator."""
 
 import gc
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,15 +19,15 @@ class CoordinatorPlan:
     index: Status
     encoder: dict[str, Any] | None  # as the manifest records it
     model: str | None  # where the checkpoint is now, if it has moved
+    shards: tuple[str, ...]  # their actors' names
     host: str
     port: int
     secret: str = field(repr=False)
 
 
 class CoordinatorActor:
-    def __init__(self, plan: CoordinatorPlan, shards: Sequence[Any]) -> None:
+    def __init__(self, plan: CoordinatorPlan) -> None:
         self._plan = plan
-        self._shards = shards
         self._server: CoordinatorServer | None = None
 
     def address(self) -> str:
@@ -36,7 +35,7 @@ class CoordinatorActor:
         if self._server is None:
             plan = self._plan
             encoding = QueryEncoding(plan.index.dim, plan.encoder, plan.model)
-            locators = [partial(locate, shard) for shard in self._shards]
+            locators = [partial(locate, ray.get_actor(name)) for name in plan.shards]
             self._server = CoordinatorServer(
                 plan.index, encoding, locators, plan.secret, plan.host, plan.port
             )

@@ -10,6 +10,7 @@ import numpy as np
 
 from coordinator.encoding import QueryEncoding
 from coordinator.merge import Round, Winner, merge, wholly_taken
+from coordinator.scaling import bring_into_range
 from coordinator.shards import LocalShards, Shards
 from coordinator.shares import could_do_better, divide
 from coordinator.traces import Stopwatch, aggregate
@@ -95,10 +96,14 @@ class Searcher:
         if not queries:
             return []
         watch = Stopwatch(arrived)
-        vectors = self._encoding.encode(queries, query_maxlen)
+        vectors, factors = [], []
+        for encoded in self._encoding.encode(queries, query_maxlen):
+            query, factor = bring_into_range(encoded)
+            vectors.append(query)
+            factors.append(factor)
         watch.lap("encode_query")
         rounds, winners = self._rank(vectors, settings, watch)
-        hits = self._fetch(winners)
+        hits = self._fetch(winners, factors)
         watch.lap("fetch")
         shards, generation = len(self._shards.sizes), self._index.generation
         return [
@@ -157,18 +162,18 @@ class Searcher:
                 by_query.setdefault(n, {})[shard] = result
         return by_query
 
-    def _fetch(self, winners: list[list[Winner]]) -> list[list[Hit]]:
+    def _fetch(self, winners: list[list[Winner]], factors: list[float]) -> list[list[Hit]]:
         wanted: dict[int, list[str]] = {}
         for ranking in winners:
             for identifier, _, shard in ranking:
                 wanted.setdefault(shard, []).append(identifier)
         found = {shard: iter(documents) for shard, documents in self._shards.get(wanted).items()}
         fetched = []
-        for ranking in winners:
+        for ranking, factor in zip(winners, factors, strict=True):
             hits = []
             for identifier, score, shard in ranking:
                 if (document := next(found[shard])) is None:
                     raise DamagedIndex(f"shard {shard} ranked {identifier!r} but does not hold it")
-                hits.append(Hit(identifier, score, document.text, document.metadata))
+                hits.append(Hit(identifier, score * factor, document.text, document.metadata))
             fetched.append(hits)
         return fetched

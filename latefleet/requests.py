@@ -12,9 +12,9 @@ from latefleet.errors import InvalidArgument
 from latefleet.settings import MAX_K, MAX_QUERY_VECTORS
 
 MAX_QUERY_CHARACTERS = 100_000  # far past any model's tokens; refused before tokenizing
-MAX_COMPONENT = 1e30  # keeps a sum of dot products within float32
 MAX_BATCH_QUERIES = 256  # in one call, where their k may also add up to at most MAX_K
 MAX_IDS = MAX_K
+_SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 Query: TypeAlias = str | ArrayLike
 CheckedQuery: TypeAlias = str | np.ndarray  # float32 [tokens, dim], C-contiguous and writable
@@ -121,8 +121,8 @@ def _check_components(vectors: np.ndarray) -> None:
         row = int(finite.argmin())
         found = "NaN" if np.isnan(vectors[row]).any() else "infinity"
         raise InvalidArgument(f"query vector {row} holds {found}; every component must be finite")
-    if float(np.abs(vectors).max()) > MAX_COMPONENT:
+    largest = max(float(vectors.max()), -float(vectors.min()))
+    if largest and vectors.itemsize > 4 and not _SMALLEST <= largest <= _LARGEST:
         raise InvalidArgument(
-            f"the query has components past {MAX_COMPONENT:g}, so its float32 scores could "
-            "overflow; scale it down"
+            f"the query's largest component, {largest:.3g}, does not fit float32; rescale it"
         )

@@ -15,16 +15,18 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def generate(out: Path) -> None:
-    plugin = Path(sysconfig.get_path("scripts")) / "protoc-gen-mypy"
+    plugins = Path(sysconfig.get_path("scripts"))
     sources = sorted((ROOT / "protos").rglob("*.proto"))
     options = [
         f"--proto_path={ROOT / 'protos'}",
-        f"--plugin=protoc-gen-mypy={plugin}",
+        f"--plugin={plugins / 'protoc-gen-mypy'}",
         f"--python_out={out}",
         f"--grpc_python_out={out}",
         f"--mypy_out=quiet:{out}",
     ]
     subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *options, *sources], check=True)
+    for untyped in (out / "latefleet" / "v1").glob("*_pb2_grpc.py"):
+        untyped.write_text("# mypy: ignore-errors\n" + untyped.read_text())
 
 
 def stale_stubs() -> list[str]:

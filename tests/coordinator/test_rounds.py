@@ -1,0 +1,100 @@
+"""The search path over shards whose scores are given, so that the right answer is known."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from coordinator.encoding import QueryEncoding
+from coordinator.searcher import Searcher
+from coordinator.shares import ShardSize
+from coordinator.traces import Stopwatch, aggregate
+from latefleet.results import Document, RetrievalTrace, ShardResult
+from latefleet.status import Status
+
+UP, DOWN = np.ones((1, 1), np.float32), -np.ones((1, 1), np.float32)
+
+
+def best(scores, query, k):
+    scored = [(name, score * float(query[0, 0])) for name, score in scores.items()]
+    return sorted(scored, key=lambda pair: (-pair[1], pair[0]))[:k]
+
+
+class ScoredShards:
+    def __init__(self, shards):
+        self.shards = shards
+        self.sizes = [ShardSize(len(scores), len(scores)) for scores in shards]
+        self.asked, self.fetched = [], []
+
+    def search(self, asks):
+        self.asked.append({shard: settings for shard, (_, settings) in asks.items()})
+        return {
+            shard: [self._answer(shard, query, settings.k) for query in queries]
+            for shard, (queries, settings) in asks.items()
+        }
+
+    def _answer(self, shard, query, k):
+        ids, scores = zip(*best(self.shards[shard], query, k), strict=True)
+        return ShardResult(list(ids), list(scores), RetrievalTrace(1, rescored_docs=len(ids)))
+
+    def get(self, ids):
+        self.fetched += [name for names in ids.values() for name in names]
+        return {n: [Document(name, f"{name} on {n}") for name in ids[n]] for n in ids}
+
+
+def searcher_over(shards):
+    return Searcher(Status(1, 0, 0, 0, 1, 2, ""), shards, QueryEncoding(1, None))
+
+
+@given(
+    st.dictionaries(st.text(max_size=3), st.integers(-4, 4), max_size=80),
+    st.lists(st.integers(0, 80), max_size=7),
+    st.booleans(),
+    st.integers(1, 90),
+)
+def test_any_layout_gives_the_true_top_k_with_ties_by_id(scores, cuts, by_topic, k):
+    names = sorted(scores, key=scores.get) if by_topic else list(scores)
+    bounds = [0, *sorted(cuts), 80]
+    held = [names[start:stop] for start, stop in pairwise(bounds)]
+    shards = ScoredShards([{name: scores[name] for name in part} for part in held])
+    results = searcher_over(shards).search_batch([UP, DOWN], k)
+    for query, result in zip([UP, DOWN], results, strict=True):
+        assert [(hit.id, hit.score) for hit in result.hits] == best(scores, query, k)
+        assert all(hit.text.startswith(f"{hit.id} on ") for hit in result.hits)
+        assert len(result.trace.shards) == len(held)
+    assert sorted(shards.fetched) == sorted(hit.id for result in results for hit in result.hits)
+
+
+def test_a_shard_that_holds_the_topic_is_asked_again_with_the_totals():
+    shards = ScoredShards([{f"{n}-{i}": n * 100 + i for i in range(50)} for n in range(4)])
+    result = searcher_over(shards).search(UP, k=20, ndocs=40)
+    first, second = shards.asked
+    assert {(share.k, share.ndocs) for share in first.values()} == {(10, 15)}
+    assert {shard: (s.k, s.ndocs) for shard, s in second.items()} == {2: (20, 40), 3: (20, 40)}
+    assert [shard.rescored_docs for shard in result.trace.shards] == [10, 10, 30, 30]
+    assert result.trace.rescored_docs == 80
+
+
+def test_evenly_spread_winners_take_one_round():
+    shards = ScoredShards([{f"{n}-{i}": i for i in range(50)} for n in range(4)])
+    assert len(searcher_over(shards).search(UP, k=20).hits) == 20
+    assert len(shards.asked) == 1
+
+
+def test_stages_follow_the_slowest_shard_of_each_round():
+    def took(ms, **counters):
+        trace = RetrievalTrace(4, latency_ms=ms, stages={"rescore": ms - 1}, **counters)
+        return ShardResult([], [], trace)
+
+    watch = Stopwatch()
+    watch.start -= 0.030
+    watch.ms.update(fan_out=20.0, merge=1.0, fetch=2.0)
+    rounds = [{0: took(3.0, bytes_read=5), 1: took(7.0)}, {0: took(4.0, budget_reached=True)}]
+    trace = aggregate(rounds, shards=3, tokens=4, watch=watch)
+    assert " ".join(trace.stages) == "queue encode_query fan_out rescore merge fetch unaccounted"
+    assert (trace.stages["fan_out"], trace.stages["rescore"]) == (9.0, 9.0)
+    assert sum(trace.stages.values()) == pytest.approx(trace.latency_ms)
+    assert [shard.latency_ms for shard in trace.shards] == [7.0, 7.0, 0.0]
+    assert (trace.query_tokens, trace.bytes_read, trace.budget_reached) == (4, 5, True)
