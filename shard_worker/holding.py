@@ -3,21 +3,23 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from latefleet.index.codec import Codebook, Compressed
-from latefleet.index.layout import DocumentRange
-from latefleet.index.reader import Index
-from latefleet.index.segment import Segment
 from latefleet.results import Document
+
+if TYPE_CHECKING:  # the kernels import without Zarr
+    from latefleet.index.layout import DocumentRange
+    from latefleet.index.reader import Index
+    from latefleet.index.segment import Segment
 
 
 class Part(NamedTuple):
     """Documents start to stop of one segment."""
 
-    segment: Segment
+    segment: "Segment"
     start: int
     stop: int
 
@@ -46,8 +48,12 @@ class Holding:
     homes: np.ndarray  # int32 [documents, 2], by number: the part, and the place in its segment
 
     @classmethod
-    def open(cls, index: Index, ranges: Sequence[DocumentRange]) -> "Holding":
+    def open(cls, index: "Index", ranges: Sequence["DocumentRange"]) -> "Holding":
         parts = [Part(index.segment(r.segment), r.start, r.stop) for r in ranges]
+        return cls.of(index.codebook, parts)
+
+    @classmethod
+    def of(cls, codebook: Codebook, parts: list[Part]) -> "Holding":
         ids = [id_ for part in parts for id_ in part.segment.ids(part.start, part.stop)]
         positions = np.array(sorted(range(len(ids)), key=ids.__getitem__), np.int64)
         numbers = np.argsort(positions).astype(np.int32)
@@ -57,7 +63,7 @@ class Holding:
             held = numbers[first : first + stop - start]
             homes[held, 0], homes[held, 1] = at, np.arange(start, stop)
             first += len(held)
-        return cls(index.codebook, parts, sorted(ids), numbers, homes)
+        return cls(codebook, parts, sorted(ids), numbers, homes)
 
     @property
     def vectors(self) -> int:
