@@ -10,7 +10,7 @@ Row = dict[str, Any]
 
 OUR_RECALL, PEER_RECALL = 0.90, 0.88
 _GROWTH_RECALLS = (0.7, 0.8, 0.85, 0.9)
-_SHARD_RECALLS = (0.85, 0.9, 0.93)
+_SHARD_RECALLS = (0.8, 0.9, 0.92, 0.94)
 
 
 def frontier(points: Sequence[Row], cost: str = "p50_ms") -> list[Row]:

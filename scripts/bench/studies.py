@@ -25,7 +25,12 @@ from .timing import latency, load_queries, load_truth, recall, time_calls
 from .usage import memory_of
 
 _SHARD_COUNTS = (1, 8)
-_NDOCS = (10, 16, 24, 32, 48, 64, 128, 256)
+_DEPTHS: list[dict[str, Any]] = [
+    {},
+    *({"ndocs": ndocs} for ndocs in (10, 12, 16, 24, 32, 64)),
+    # Each shard's share of ndocs has a floor, so only effort reaches lower recalls on many shards.
+    *({"effort": effort} for effort in (0.02, 0.05, 0.1, 0.2, 0.5, 2)),
+]
 _COLD_QUERIES = 30
 _libc = ctypes.CDLL(None)
 
@@ -75,7 +80,7 @@ def shards(index: str, ids: str, case: dict) -> list[dict[str, Any]]:
     rows = []
     for count in _SHARD_COUNTS:
         searcher = Searcher.open(index, shards=count)
-        for settings in [{}, *({"ndocs": ndocs} for ndocs in _NDOCS)]:
+        for settings in _DEPTHS:
             results = [searcher.search(query, k=k, **settings) for query in queries]
             rows.append(
                 {
