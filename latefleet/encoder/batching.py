@@ -1,9 +1,7 @@
 """Shares passes of the model among concurrent queries."""
 
 import threading
-from collections import deque
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,10 +9,10 @@ from latefleet.encoder.encoder import Encoder
 from latefleet.encoder.tokenization import Window
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Request:
     window: Window
-    vectors: Future[np.ndarray] = field(default_factory=Future)
+    vectors: np.ndarray | None = None
 
 
 class QueryBatcher:
@@ -26,30 +24,36 @@ class QueryBatcher:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._queue: deque[_Request] = deque()
+        self._queue: list[_Request] = []
         self._changed = threading.Condition()
 
     def encode(self, text: str, query_maxlen: int | None = None) -> np.ndarray:
         """float32 [tokens, dim], as `Encoder.encode_queries` gives."""
         # A bad query fails here, before it can join anyone's batch.
         request = _Request(self._encoder.tokenizer.query(text, query_maxlen))
-        batch: list[_Request] = []
         try:
             with self._changed:
                 self._queue.append(request)
-                self._changed.wait_for(lambda: request.vectors.done() or self._queue[0] is request)
-                if not request.vectors.done():
-                    batch = self._next_batch()
+                while request.vectors is None and self._queue[0] is not request:
+                    self._changed.wait()
+                if request.vectors is not None:
+                    return request.vectors
+                batch = self._next_batch()
             encoded = self._encoder.encode_windows([member.window for member in batch])
-            for member, vectors in zip(batch, encoded, strict=True):
-                member.vectors.set_result(vectors)
-            return request.vectors.result()
-        finally:
-            # If the pass failed, its other members stay queued and the next of them leads.
-            self._leave(request, batch)
+            with self._changed:
+                for member, vectors in zip(batch, encoded, strict=True):
+                    member.vectors = vectors
+                self._remove(batch)
+            return encoded[0]
+        except BaseException:
+            # The batch's other members stay queued, and the next of them leads.
+            with self._changed:
+                self._remove([request])
+            raise
 
     def _next_batch(self) -> list[_Request]:
-        batch, tokens = [], 0
+        batch: list[_Request] = []
+        tokens = 0
         for request in self._queue:
             tokens += len(request.window.ids)
             if batch and tokens > self._encoder.batch_tokens:
@@ -57,12 +61,6 @@ class QueryBatcher:
             batch.append(request)
         return batch
 
-    def _leave(self, request: _Request, batch: list[_Request]) -> None:
-        with self._changed:
-            if request in self._queue and (batch or not request.vectors.done()):
-                self._queue = deque(
-                    other
-                    for other in self._queue
-                    if other is not request and not other.vectors.done()
-                )
-                self._changed.notify_all()
+    def _remove(self, requests: list[_Request]) -> None:
+        self._queue = [request for request in self._queue if request not in requests]
+        self._changed.notify_all()

@@ -115,6 +115,16 @@ class Checkpoint:
         path = self.file(*hub.WEIGHTS)
         return _Safetensors(path) if path.suffix == ".safetensors" else _read_torch_file(path)
 
+    def tensor(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        """A C-contiguous tensor that is known to have this shape, where -1 is any size."""
+        if name not in self.weights:
+            raise self.lacks(name)
+        tensor = np.ascontiguousarray(self.weights[name])
+        sizes = zip(shape, tensor.shape, strict=False)
+        if tensor.ndim != len(shape) or any(wanted not in (-1, size) for wanted, size in sizes):
+            raise self.lacks(f"{name} of shape {shape}")
+        return tensor
+
     def lacks(self, tensor: str) -> InvalidArgument:
         return InvalidArgument(
             f"model {self.name!r} lacks the weights {tensor} that its configuration calls for; "

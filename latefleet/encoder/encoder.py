@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from latefleet.encoder.checkpoint import Checkpoint, locate
+from latefleet.encoder.cpu import bert
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer, Window
 from latefleet.errors import InvalidArgument
@@ -24,7 +25,7 @@ class Model(Protocol):
 class Encoder:
     """The pinned model, loaded. Thread-safe.
 
-    `model` says where the checkpoint is now, if it has moved. `threads` defaults to every core.
+    `model` says where the checkpoint is now, if it has moved. By default it uses up to 8 cores.
     """
 
     def __init__(
@@ -85,13 +86,20 @@ class Encoder:
 
 
 def _choose_precision(checkpoint: Checkpoint, device: str, precision: str) -> str:
+    has_kernels = device == "cpu" and bert.covers(checkpoint.config)
     if precision == "auto":
-        return "fp32" if device == "cpu" else "fp16"
+        return "int16" if has_kernels else "fp32" if device == "cpu" else "fp16"
+    if precision == "int16" and not has_kernels:
+        raise InvalidArgument(
+            "precision int16 is for BERT models with GELU, on a CPU; leave precision as auto"
+        )
     return precision
 
 
 def _load_model(checkpoint: Checkpoint, device: str, precision: str, threads: int | None) -> Model:
-    from latefleet.encoder.torch_model import TorchModel
+    if precision == "int16":
+        return bert.Bert(checkpoint, threads)
+    from latefleet.encoder.torch_model import TorchModel  # takes seconds to import
 
     return TorchModel(checkpoint, device, precision, threads)
 

@@ -1,0 +1,114 @@
+# mypy: disable-error-code="call-arg, var-annotated"
+"""Linear layers in 16-bit integers.
+
+Every token and every weight row is scaled to the same length and rounded. By Cauchy-Schwarz their
+product then fits 32 bits whatever the values are, so nothing is calibrated or clipped and an
+outlier channel costs no precision.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from latefleet.encoder.cpu.functions import (
+    ROUNDER,
+    divide,
+    element,
+    floats,
+    gelu,
+    multiply_add,
+    reinterpret,
+    row_at,
+    square_root,
+)
+from latefleet.encoder.cpu.products import CHANNELS, GROUP, ROW, integer_product
+from latefleet.simd.target import inner
+from latefleet.simd.vectors import convert, load, maximum, splat, store
+
+LENGTH = 16_383.0  # the sum of a feature and a weight, which folding forms, still fits 16 bits
+_SHORTEST = 1e-12  # stands in for the length of a zero vector
+PLAIN, THEN_GELU, ONTO_TARGET = range(3)  # what becomes of a layer's outputs
+
+
+class PackedLinear(NamedTuple):
+    blocks: np.ndarray  # int32 [blocks, 1 + 3 * groups, CHANNELS], as integer_product reads them
+    scales: np.ndarray  # float32 [blocks * CHANNELS]
+    bias: np.ndarray  # float32 [blocks * CHANNELS]
+
+
+def pack(weight: np.ndarray, bias: np.ndarray) -> PackedLinear:
+    """From float32 [outputs, inputs] and [outputs]."""
+    outputs, inputs = weight.shape
+    blocks, groups = -(-outputs // CHANNELS), -(-inputs // GROUP)
+    scales = np.maximum(np.sqrt(np.einsum("oi,oi->o", weight, weight)), _SHORTEST) / LENGTH
+    whole = np.zeros((blocks * CHANNELS, groups * GROUP), np.int16)
+    scaled = weight / scales[:, None]
+    whole[:outputs, :inputs] = np.rint(scaled, out=scaled)
+    folding = sum(
+        np.einsum("og,og->o", whole[:, at::GROUP], whole[:, at + 2 :: GROUP], dtype=np.int32)
+        for at in (0, 1)
+    )
+    words = np.column_stack((folding, whole.view(np.int32))).reshape(blocks, CHANNELS, -1)
+    padding = (0, blocks * CHANNELS - outputs)
+    return PackedLinear(
+        np.ascontiguousarray(words.transpose(0, 2, 1)),
+        np.pad(scales, padding),
+        np.pad(bias, padding),
+    )
+
+
+def quantised_rows(features: int) -> int:
+    """The height of a quantised tile: the scales, the folding terms, then pairs of features."""
+    return 2 + -(-features // GROUP) * (GROUP // 2)
+
+
+@inner
+def _round(address: int, factor: Any) -> Any:
+    shifted = multiply_add(row_at(address), factor, floats(ROUNDER))
+    return reinterpret(shifted, np.int32) - reinterpret(floats(ROUNDER), np.int32)
+
+
+@inner
+def _pair(low: Any, high: Any) -> Any:
+    return (low & splat(0xFFFF, np.int32)) | (high * splat(0x10000, np.int32))
+
+
+@inner
+def quantise(source: int, features: int, target: int) -> None:
+    """Rounds one tile. The source's rows past `features`, up to a whole GROUP, must be zero."""
+    even = odd = floats(0.0)
+    for at in range(source, source + features * ROW, 2 * ROW):
+        even = multiply_add(row_at(at), row_at(at), even)
+        odd = multiply_add(row_at(at + ROW), row_at(at + ROW), odd)
+    length = maximum(square_root(even + odd), floats(_SHORTEST))
+    factor = divide(floats(LENGTH), length)
+    folding = splat(0, np.int32)
+    out = target + 2 * ROW
+    for at in range(source, source + features * ROW, GROUP * ROW):
+        a, b = _round(at, factor), _round(at + ROW, factor)
+        c, d = _round(at + 2 * ROW, factor), _round(at + 3 * ROW, factor)
+        folding = folding + a * c + b * d
+        store(out, _pair(a, b))
+        store(out + ROW, _pair(c, d))
+        store(out + 2 * ROW, _pair(_round(at + 4 * ROW, factor), _round(at + 5 * ROW, factor)))
+        out += 3 * ROW
+    store(target, length * floats(1 / LENGTH))
+    store(target + ROW, folding)
+
+
+@inner
+def project(step: Any, source: int, target: int, first: int, tokens: int, scratch: int) -> None:
+    """One quantised tile times a layer's `step.stride` channels from `first` on."""
+    groups = (step.features + GROUP - 1) // GROUP
+    for start in range(first, min(first + step.stride, step.outputs), CHANNELS):
+        block = step.weights + 4 * start * (1 + groups * (GROUP // 2))
+        integer_product(source + ROW, block, groups, tokens, scratch)
+        for channel in range(start, start + CHANNELS):
+            sums = convert(load(scratch + (channel - start) * ROW, np.int32), np.float32)
+            scale = row_at(source) * element(step.scales, channel)
+            value = multiply_add(sums, scale, element(step.bias, channel))
+            if step.finish == THEN_GELU:
+                value = gelu(value)
+            elif step.finish == ONTO_TARGET:
+                value = value + row_at(target + channel * ROW)
+            store(target + channel * ROW, value)

@@ -1,0 +1,115 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from latefleet.encoder.checkpoint import locate, resolve
+from latefleet.encoder.encoder import Encoder
+from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
+from latefleet.errors import InvalidArgument
+from tests.tiny_model import write_tiny_model
+
+
+def drop_tensor(folder, name):
+    weights = load_file(folder / "model.safetensors")
+    del weights[name]
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
+def test_a_spec_survives_json(tiny_spec):
+    assert EncoderSpec.from_json(json.loads(json.dumps(tiny_spec.to_json()))) == tiny_spec
+
+
+def test_an_unknown_convention_is_refused_by_name(tiny_spec):
+    with pytest.raises(InvalidArgument, match="skip_list"):
+        EncoderSpec.from_json(tiny_spec.to_json() | {"skip_list": []})
+
+
+def test_a_moved_model_is_accepted_where_it_now_is(tmp_path):
+    spec = resolve(write_tiny_model(tmp_path / "old"))
+    shutil.move(tmp_path / "old", tmp_path / "new")
+    with pytest.raises(InvalidArgument, match="does not exist"):
+        locate(spec)
+    assert locate(spec, tmp_path / "new").folder.name == "new"
+
+
+def test_another_model_is_refused(tiny_spec, tmp_path):
+    with pytest.raises(InvalidArgument, match="not the one this index was built with"):
+        Encoder(tiny_spec, model=write_tiny_model(tmp_path, seed=1))
+
+
+def test_a_model_changed_in_place_is_refused(tmp_path):
+    spec = resolve(write_tiny_model(tmp_path))
+    write_tiny_model(tmp_path, layer_norm_eps=1e-3)
+    with pytest.raises(InvalidArgument, match="not the one this index was built with"):
+        Encoder(spec)
+
+
+def test_missing_projection_weights_are_refused(tmp_path):
+    drop_tensor(write_tiny_model(tmp_path), "linear.weight")
+    with pytest.raises(InvalidArgument, match="no projection weights"):
+        resolve(tmp_path)
+
+
+@pytest.mark.parametrize("precision", ["int16", "fp32"])
+def test_missing_backbone_weights_are_refused_not_made_up(tmp_path, precision):
+    drop_tensor(write_tiny_model(tmp_path), "bert.encoder.layer.1.output.dense.weight")
+    with pytest.raises(InvalidArgument, match=r"layer\.1\.output\.dense\.weight"):
+        Encoder(resolve(tmp_path), precision=precision)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_cut_or_missing_file_is_refused_by_name(tmp_path, name):
+    path = write_tiny_model(tmp_path) / name
+    path.write_bytes(path.read_bytes()[:100])
+    with pytest.raises(InvalidArgument, match=f"{name} is damaged"):
+        Encoder(resolve(tmp_path))
+    path.unlink()
+    with pytest.raises(InvalidArgument, match=f"has no {name}"):
+        resolve(tmp_path)
+
+
+def test_the_checkpoints_own_conventions_are_pinned(tmp_path):
+    stored = {"query_maxlen": 16, "attend_to_mask_tokens": True, "mask_punctuation": False}
+    (write_tiny_model(tmp_path) / "artifact.metadata").write_text(json.dumps(stored))
+    tokenizer = Encoder(resolve(tmp_path)).tokenizer
+    assert tokenizer.query("river").attended == 16
+    assert tokenizer.count_vectors(["?!"]) == [5]
+
+
+def test_another_similarity_is_refused(tmp_path):
+    (write_tiny_model(tmp_path) / "artifact.metadata").write_text('{"similarity": "l2"}')
+    with pytest.raises(InvalidArgument, match="'l2' similarity"):
+        resolve(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["pytorch_model.bin", "bfloat16"])
+def test_other_weight_files_give_the_same_vectors(tiny_encoder, tmp_path, form):
+    import safetensors.torch
+    import torch
+
+    path = write_tiny_model(tmp_path) / "model.safetensors"
+    weights = {name: torch.tensor(values) for name, values in load_file(path).items()}
+    path.unlink()
+    if form == "bfloat16":
+        safetensors.torch.save_file({n: values.bfloat16() for n, values in weights.items()}, path)
+    else:
+        torch.save(weights, tmp_path / form)
+    vectors = Encoder(resolve(tmp_path)).encode_queries(["river"])
+    np.testing.assert_allclose(vectors, tiny_encoder.encode_queries(["river"]), atol=0.01)
+
+
+@pytest.mark.model
+def test_a_cached_hub_model_is_pinned_and_found_without_the_hub(monkeypatch):
+    spec = resolve(DEFAULT_MODEL)
+    monkeypatch.setattr("latefleet.encoder.hub._download", lambda *_: pytest.fail("asked the hub"))
+    assert (len(spec.revision), spec.dim, spec.max_tokens) == (40, 128, 512)
+    assert resolve(DEFAULT_MODEL) == resolve(f"{DEFAULT_MODEL}@{spec.revision}") == spec
+    assert locate(spec).folder.name == spec.revision
+
+
+def test_a_malformed_model_name_is_refused():
+    with pytest.raises(InvalidArgument, match="neither a folder nor a hub model"):
+        resolve("models/mine/final")
