@@ -17,7 +17,7 @@ from cluster.build.steps import Job
 from cluster.build.units import Unit, cut_units
 from cluster.build.workfolder import Plan, claim, discard, read_plan, write_plan
 from latefleet.errors import InvalidArgument, LatefleetError
-from latefleet.index.manifest import index_root
+from latefleet.index.manifest import WORK, index_root
 from latefleet.index.writer import IndexSettings, next_generation, publish
 
 # Given the number of units, the bytes a worker process needs, and whether it encodes text.
@@ -62,12 +62,13 @@ def build_index(
     root = index_root(location)
     settings = IndexSettings(nbits, seed, truncate)
     with _explaining_os_errors(root):
-        next_generation(root, overwrite)  # before `claim` touches the folder
+        if not (root / WORK).exists():  # otherwise `claim` may have leftovers to clear first
+            next_generation(root, overwrite)
         corpus = Corpus(paths)
         with claim(root):
             generation = next_generation(root, overwrite)
             pinned = pin_model(model, truncate, corpus)
-            settings = replace(settings, encoder=pinned.spec and pinned.spec.to_json())
+            settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
             plan, resumed = _plan(root, corpus, pinned, settings, overwrite, progress)
             vectors = sum(unit.vectors for unit in plan.units)
             folders = tuple(folder.path.absolute() for folder in corpus.folders)
@@ -93,7 +94,7 @@ def build_index(
         segments=len(segments),
         dim=job.dim,
         nbits=nbits,
-        model=pinned.spec and pinned.spec.name,
+        model=pinned.spec.name if pinned.spec else None,
         bytes=size,
         bytes_per_vector=round((size - manifest.text_size()) / vectors, 3),
         resumed=resumed,

@@ -4,6 +4,7 @@ The codec and the encoder are imported inside the steps: the driver, which only 
 functions, stays small, and a build from vectors never loads the encoder.
 """
 
+import errno
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from cluster.build.units import Unit
 from cluster.build.workfolder import Kind, WorkFolder
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.errors import InvalidArgument
+from latefleet.index.groups import read_staged
 from latefleet.index.sampling import spread_sample
 from latefleet.index.segment import VECTOR_COLUMNS, Strings, stage_segment
 from latefleet.index.writer import IndexSettings, stage_codebook
@@ -165,8 +167,8 @@ def _codebook(work: WorkFolder) -> "Codebook":
 
     group = work.staged("codebook")
     if group is None:
-        raise FileNotFoundError(2, "No such file or directory", str(work.path / "codebook.json"))
-    return Codebook(**group.map_arrays(work.path))
+        raise FileNotFoundError(errno.ENOENT, "no trained codebook is visible", str(work.path))
+    return Codebook(**read_staged(work.path, group))
 
 
 def _unique(name: str) -> str:

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from latefleet.index.checksums import FileRecord, check_content_once, check_size, new_hash
-from latefleet.index.durable import replacing, sync, temporary_beside
+from latefleet.index.durable import sync, temporary_beside
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +30,10 @@ class ArrayRecord:
         if math.prod(self.shape) == 0:
             return None
         return "/".join([name, "c", *"0" * len(self.shape)])
+
+    def view(self, content: bytes | mmap.mmap) -> np.ndarray:
+        dtype = np.dtype(self.dtype).newbyteorder("<")
+        return np.frombuffer(content, dtype.str).reshape(self.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,8 +71,7 @@ class Group:
             check_content_once(path, self.files[key])
             with path.open("rb") as file:
                 content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        dtype = np.dtype(record.dtype).newbyteorder("<")
-        return np.frombuffer(content, dtype.str).reshape(record.shape)
+        return record.view(content)
 
     def map_arrays(self, root: Path) -> dict[str, np.ndarray]:
         """Every array, once all of the group's files have passed their checksums."""
@@ -80,20 +83,22 @@ class Group:
 
 
 def stage_group(staging: Path, name: str, arrays: Mapping[str, Iterable[np.ndarray]]) -> Group:
-    """Write the chunks of a group under `staging`; each array comes as blocks of its rows."""
-    folder = staging / name
-    folder.mkdir()
+    """Write a file under `staging` for each array, which comes as blocks of its rows."""
+    (staging / name).mkdir()
     group = Group(name, {}, {})
     for array, blocks in arrays.items():
-        chunk = folder / f"{array}.chunk"  # its key depends on its shape, which is not yet known
-        group.arrays[array], record = _write_chunk(chunk, blocks)
-        (folder / array).mkdir()
+        group.arrays[array], chunk = _write_chunk(staging / name / array, blocks)
         if key := group.arrays[array].chunk_key(array):
-            (folder / key).parent.mkdir(parents=True, exist_ok=True)
-            chunk.rename(folder / key)
-            group.files[key] = record
-    _sync_folders(staging, group)
+            group.files[key] = chunk
+    sync(staging / name)
     return group
+
+
+def read_staged(staging: Path, staged: Group) -> dict[str, np.ndarray]:
+    return {
+        name: record.view((staging / staged.path / name).read_bytes())
+        for name, record in staged.arrays.items()
+    }
 
 
 def _write_chunk(path: Path, blocks: Iterable[np.ndarray]) -> tuple[ArrayRecord, FileRecord]:
@@ -122,28 +127,26 @@ def publish_group(staging: Path, staged: Group, root: Path, kind: str) -> Group:
     generation's file only with the bytes that it should hold.
     """
     source = staging / staged.path
-    files = dict(staged.files)
-    for key, content in _zarr_metadata(staged.arrays).items():
-        files[key] = FileRecord.of(content)
-        with replacing(source / key) as file:
-            file.write(content)
+    metadata = _zarr_metadata(staged.arrays)
+    files = staged.files | {key: FileRecord.of(content) for key, content in metadata.items()}
     files = dict(sorted(files.items()))
     listing = json.dumps({key: asdict(record) for key, record in files.items()})
     group = Group(f"{kind}/{new_hash(listing.encode()).hexdigest()}", staged.arrays, files)
     for key, record in files.items():
-        check_size(source / key, record)
+        temporary = temporary_beside(source / "file")
+        if key in metadata:
+            temporary.write_bytes(metadata[key])
+            sync(temporary)
+        else:
+            chunk = source / key.partition("/")[0]
+            check_size(chunk, record)
+            os.link(chunk, temporary)
         target = root / group.path / key
         target.parent.mkdir(parents=True, exist_ok=True)
-        link = temporary_beside(source / key)
-        os.link(source / key, link)
-        link.replace(target)
-    _sync_folders(root, group)
-    return group
-
-
-def _sync_folders(root: Path, group: Group) -> None:
-    for folder in {parent for key in group.files for parent in Path(group.path, key).parents}:
+        temporary.replace(target)
+    for folder in {parent for key in files for parent in Path(group.path, key).parents}:
         sync(root / folder)
+    return group
 
 
 def _zarr_metadata(arrays: Mapping[str, ArrayRecord]) -> dict[str, bytes]:

@@ -1,0 +1,364 @@
+"""Whole builds, with the steps run in this process so that a test can count and interrupt them."""
+
+import errno
+import io
+import json
+import os
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+from rich.console import Console
+
+from cluster.build import corpus as corpus_module
+from cluster.build import driver, stages, steps, units, workfolder
+from cluster.build.progress import Progress
+from latefleet.encoder.checkpoint import resolve
+from latefleet.encoder.encoder import Encoder
+from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError
+from latefleet.index.manifest import WORK
+from latefleet.index.reader import Index
+from latefleet.index.writer import SegmentCutter, write_index
+from latefleet.results import Document
+from tests.stored_indexes import (
+    assert_close,
+    files_of,
+    read_back,
+    unit_vectors,
+    write_vectors_folder,
+)
+from tests.tiny_model import WORDS, write_tiny_model
+
+LENGTHS = [0, 40, 3, 0, 150, 22, 61, 8, 0, 35, 90, 17, 0]
+VECTORS = unit_vectors(LENGTHS)
+IDS = ["007", "NA", "é/2", *(f"d{n}" for n in range(10))]
+
+
+class LocalWorkers:
+    training_threads = 1
+
+    def __init__(self, before_task=lambda number: None, backwards=False):
+        self.before_task, self.backwards, self.finished = before_task, backwards, []
+
+    def run(self, queue):
+        while queue:
+            task = queue.pop() if self.backwards else queue.popleft()
+            self.before_task(len(self.finished))
+            result = task.step(*task.arguments)
+            self.finished.append(task.step)
+            yield task, result
+
+
+def failing_at(number, error=KeyboardInterrupt):
+    def before_task(finished):
+        if finished == number:
+            raise error
+
+    return LocalWorkers(before_task)
+
+
+def build(paths, root, workers=None, **settings):
+    workers = workers or LocalWorkers()
+    progress = Progress(Console(file=io.StringIO()))
+    return driver.build_index(
+        paths, root, progress=progress, start_workers=lambda *_: nullcontext(workers), **settings
+    )
+
+
+def interrupt(paths, root, at=3, **settings):
+    with pytest.raises(KeyboardInterrupt):
+        build(paths, root, failing_at(at), **settings)
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(autouse=True)
+def small_units(monkeypatch):
+    monkeypatch.setattr(units, "GIVEN_UNIT_VECTORS", (100, 100))
+    monkeypatch.setattr(units, "TEXT_UNIT_VECTORS", (100, 100))
+    monkeypatch.setattr(units, "SegmentCutter", lambda: SegmentCutter(max_documents=8))
+    monkeypatch.setattr(steps, "BLOCK_BYTES", 1000)
+
+
+@pytest.fixture(autouse=True)
+def unsynced(monkeypatch):
+    """Nothing here cuts the power, and syncing would take most of the time."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_vectors_folder(tmp_path / "vectors", VECTORS, IDS)
+
+
+@pytest.fixture
+def root(tmp_path):
+    return tmp_path / "index"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(write_tiny_model(tmp_path_factory.mktemp("model"), dim=16))
+
+
+@pytest.fixture
+def texts(tmp_path):
+    rng = np.random.default_rng(0)
+    bodies = ["", "?!", *(" ".join(rng.choice(WORDS.split(), n)) for n in (300, *range(20, 40)))]
+    rows = [{"id": f"t{n}", "text": text, "n": n} for n, text in enumerate(bodies)]
+    return write_jsonl(tmp_path / "corpus.jsonl", rows)
+
+
+def test_units_in_any_order_give_the_bytes_that_one_process_writes(folder, tmp_path):
+    write_index(tmp_path / "plain", list(map(Document, IDS)), VECTORS, seed=3, segment_documents=8)
+    for backwards in (False, True):
+        root = tmp_path / str(backwards)
+        report = build([folder], root, LocalWorkers(backwards=backwards), seed=3)
+        assert files_of(root) == files_of(tmp_path / "plain")
+        assert sorted(os.listdir(root)) == ["codebooks", "manifests", "segments"]
+    assert (report.documents, report.vectors, report.segments) == (13, sum(LENGTHS), 2)
+    assert Index.open(root).encoder is None
+
+
+@pytest.mark.parametrize(
+    "vectors",
+    [
+        unit_vectors([1]),
+        unit_vectors([5]) * 20,
+        unit_vectors([0] * 9 + [4] + [0] * 9),
+        unit_vectors([30, 9], dim=1),
+        unit_vectors([30, 9], dim=37, dtype=np.float32),
+        [np.asfortranarray(each) for each in unit_vectors([200])],
+    ],
+    ids=["one vector", "identical", "empty segments", "dim 1", "dim 37", "Fortran order"],
+)
+def test_odd_corpora_build_with_no_id_shifted(tmp_path, root, vectors):
+    build([write_vectors_folder(tmp_path / "odd", vectors)], root, nbits=4)
+    documents, stored = read_back(Index.open(root))
+    assert [document.id for document in documents] == list(map(str, range(len(vectors))))
+    assert_close(stored, vectors)
+
+
+def test_several_vectors_folders_build_as_one(folder, tmp_path, root):
+    halves = [
+        write_vectors_folder(tmp_path / name, VECTORS[part], IDS[part])
+        for name, part in [("a", slice(6)), ("b", slice(6, None))]
+    ]
+    build(halves, root)
+    build([folder], tmp_path / "whole")
+    assert files_of(root) == files_of(tmp_path / "whole")
+
+
+def test_a_build_interrupted_before_any_task_resumes_and_repeats_nothing(folder, tmp_path):
+    undisturbed = LocalWorkers()
+    build([folder], tmp_path / "whole", undisturbed)
+    costly = [step for step in undisturbed.finished if step is not steps.count_sample]
+    for at in range(len(undisturbed.finished)):
+        root, first, second = tmp_path / str(at), failing_at(at), LocalWorkers()
+        with pytest.raises(KeyboardInterrupt):
+            build([folder], root, first)
+        with pytest.raises(InvalidArgument, match="has not finished"):
+            Index.open(root)
+        assert build([folder], root, second).resumed
+        assert files_of(root) == files_of(tmp_path / "whole")
+        done = [step for step in first.finished + second.finished if step is not steps.count_sample]
+        assert len(done) == len(costly)
+
+
+def test_a_failure_at_any_disk_sync_is_explained_and_recovered_from(tmp_path, monkeypatch):
+    folder = write_vectors_folder(tmp_path / "vectors", unit_vectors([70, 70]))
+    calls, failing = [], [None]
+
+    def fsync(descriptor):
+        calls.append(descriptor)
+        if len(calls) == failing[0]:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    build([folder], tmp_path / "whole")
+    total = len(calls)
+    for at in [*range(1, total - 5, 4), *range(total - 5, total + 1)]:
+        root, failing[0] = tmp_path / str(at), at
+        calls.clear()
+        with pytest.raises(LatefleetError, match=r"No space left.*free some space"):
+            build([folder], root)
+        if not any(root.glob("manifests/*")):
+            build([folder], root)
+        assert files_of(root) == files_of(tmp_path / "whole")
+
+
+def test_work_left_by_a_kill_just_after_the_commit_is_cleared(folder, root, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(workfolder, "discard", lambda root: None)
+        build([folder], root)
+    assert (root / WORK).exists()
+    with pytest.raises(InvalidArgument, match="already holds an index"):
+        build([folder], root)
+    assert not (root / WORK).exists()
+
+
+def test_a_damaged_unit_is_not_built_into_the_index(folder, root):
+    interrupt([folder], root)
+    path = next(root.glob(f"{WORK}/*/units-0/0.sample.npz"))
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(DamagedIndex, match=path.name):
+        build([folder], root)
+
+
+@pytest.mark.parametrize("change", [{"nbits": 1}, {"seed": 5}, {"truncate": 9}])
+def test_changed_settings_are_refused_by_name_or_restarted(texts, model, root, change):
+    interrupt([texts], root, model=model)
+    before = files_of(root)
+    with pytest.raises(InvalidArgument, match=f"--{next(iter(change))} was .* --overwrite"):
+        build([texts], root, model=model, **change)
+    assert files_of(root) == before
+    assert not build([texts], root, model=model, overwrite=True, **change).resumed
+
+
+def test_changed_text_is_refused_by_name_but_moved_text_resumes(texts, model, root):
+    interrupt([texts], root, model=model)
+    moved = texts.with_name("moved.jsonl")
+    moved.write_bytes(texts.read_bytes())
+    texts.write_text(texts.read_text().replace("river", "water"))
+    with pytest.raises(InvalidArgument, match=r"corpus\.jsonl differs"):
+        build([texts], root, model=model)
+    assert build([moved], root, model=model).resumed
+
+
+def test_changed_vectors_are_refused_by_name(folder, root):
+    def rewrite(finished=0):
+        np.save(folder / "vectors.npy", -np.concatenate(VECTORS))
+
+    with pytest.raises(InvalidArgument, match=r"vectors\.npy changed during the build"):
+        build([folder], root, LocalWorkers(rewrite))
+    with pytest.raises(InvalidArgument, match=r"vectors\.npy differs"):
+        build([folder], root)
+
+
+def test_overwriting_shows_the_old_index_until_the_commit(folder, tmp_path, root):
+    build([folder], root)
+    (root / "notes.txt").write_text("mine")
+    old = files_of(root)
+    other = write_vectors_folder(tmp_path / "other", unit_vectors([60] * 3, seed=1))
+    with pytest.raises(InvalidArgument, match=r"already holds an index.*--overwrite"):
+        build([other], root)
+    assert files_of(root) == old
+    interrupt([other], root, overwrite=True)
+    seen = []
+    watching = LocalWorkers(lambda _: seen.append(Index.open(root).documents))
+    assert build([other], root, watching, overwrite=True).resumed
+    assert set(seen) == {13}
+    assert Index.open(root).documents == 3
+    assert old.items() <= files_of(root).items()
+
+
+def test_a_folder_or_file_that_is_not_ours_is_never_written(folder):
+    before = files_of(folder)
+    with pytest.raises(InvalidArgument, match="holds other files"):
+        build([folder], folder, overwrite=True)
+    with pytest.raises(InvalidArgument, match="is a file"):
+        build([folder], folder / "ids.txt", overwrite=True)
+    assert files_of(folder) == before
+
+
+def test_a_second_build_is_refused_while_one_runs(folder, root):
+    def compete(finished):
+        with pytest.raises(InvalidArgument, match="another build is writing"):
+            build([folder], root, overwrite=True, nbits=1)
+
+    build([folder], root, LocalWorkers(compete), nbits=4)
+    assert_close(read_back(Index.open(root))[1], VECTORS)
+
+
+def test_text_is_stored_whole_and_each_document_is_encoded_once(texts, model, root, monkeypatch):
+    rows = [json.loads(line) for line in texts.read_text().splitlines()]
+    expected = Encoder(resolve(model), threads=1).encode_documents([row["text"] for row in rows])
+    encoded, encode = [], Encoder.encode_documents
+    monkeypatch.setattr(
+        Encoder,
+        "encode_documents",
+        lambda self, batch, cut: encoded.extend(batch) or encode(self, batch, cut),
+    )
+    monkeypatch.setattr(stages, "KEPT_VECTORS", 0)
+    monkeypatch.setattr(steps, "count_sample", lambda job: 400)
+    interrupt([texts], root, at=2, model=model, nbits=4)
+    interrupt([texts], root, at=9, model=model, nbits=4)
+    assert 0 < len(encoded) < len(rows)
+    build([texts], root, model=model, nbits=4)
+    assert sorted(encoded) == sorted(row["text"] for row in rows)
+    index = Index.open(root)
+    documents, stored = read_back(index)
+    assert documents == [Document(row["id"], row["text"], {"n": row["n"]}) for row in rows]
+    assert_close(stored, expected)
+    assert index.encoder == resolve(model).to_json()
+
+
+def test_truncation_cuts_the_vectors_but_not_the_stored_text(texts, model, root):
+    build([texts], root, model=model, truncate=10)
+    index = Index.open(root)
+    documents, stored = read_back(index)
+    assert max(map(len, stored)) == index.manifest.build["truncate"] == 10
+    assert len(documents[2].text.split()) == 300
+
+
+def test_the_units_encoded_for_the_sample_span_the_corpus():
+    planned = [units.Unit(n, 0, 1, 10 + 90 * (n % 2), 0, 0) for n in range(1000)]
+    chosen = stages.choose_units(planned, 5_000, seed=0)
+    assert 5_000 <= sum(unit.vectors for unit in chosen) < 7_000
+    assert {unit.number // 50 for unit in chosen} == set(range(20))
+
+
+def test_a_model_named_with_vectors_is_pinned(folder, model, root):
+    build([folder], root, model=model)
+    assert Index.open(root).encoder == resolve(model).to_json()
+
+
+def test_mistakes_are_refused_before_any_task_and_leave_nothing(folder, texts, model, tmp_path):
+    first = write_jsonl(tmp_path / "a.jsonl", [{"id": name, "text": "a"} for name in "xyz"])
+    second = write_jsonl(tmp_path / "b.jsonl", [{"id": name, "text": "a"} for name in "wvuy"])
+    (tmp_path / "bad.jsonl").write_text('{"id": "a", "text": "a"}\n{"id": \n')
+    (tmp_path / "empty.jsonl").touch()
+    wide = write_vectors_folder(tmp_path / "wide", unit_vectors([3, 3], dim=24))
+    twice = write_vectors_folder(tmp_path / "twice", unit_vectors([3] * 3), "aba")
+    hollow = write_vectors_folder(tmp_path / "hollow", unit_vectors([0, 0]))
+    with_model = {"model": model}
+    for paths, settings, message in [
+        ([first, second], with_model, r"'y' at .*a\.jsonl line 2 and .*b\.jsonl line 4"),
+        ([twice], {}, r"'a' at .*ids\.txt line 1 and .*ids\.txt line 3"),
+        ([tmp_path / "bad.jsonl"], with_model, r"bad\.jsonl.*2"),
+        ([tmp_path / "empty.jsonl"], with_model, r"empty\.jsonl"),
+        ([tmp_path / "absent.jsonl"], {}, "does not exist"),
+        ([hollow], {}, "no vectors"),
+        ([wide], with_model, "dimension 24.*makes 16"),
+        ([folder, wide], {}, "one dimension"),
+        ([folder, texts], {}, "cannot be mixed"),
+        ([folder], {"nbits": 3}, "nbits must be"),
+        ([folder], {"truncate": 30}, "--truncate"),
+        ([texts], {"truncate": 0, **with_model}, "truncate must be"),
+        ([texts], {"model": str(tmp_path / "no-model")}, "no-model"),
+    ]:
+        with pytest.raises(InvalidArgument, match=message):
+            build(paths, tmp_path / "index", failing_at(0, AssertionError), **settings)
+        assert not (tmp_path / "index").exists()
+
+
+def test_ids_whose_hashes_collide_are_not_duplicates(folder, root, monkeypatch):
+    monkeypatch.setattr(corpus_module, "_id_hash", len)
+    assert build([folder], root).documents == len(IDS)
+
+
+def test_a_bad_vector_is_named_before_training_and_the_fixed_input_builds(folder, root):
+    rows = np.concatenate(VECTORS)
+    rows[400, 2] = np.nan
+    np.save(folder / "vectors.npy", rows)
+    workers = LocalWorkers()
+    with pytest.raises(InvalidArgument, match=r"vectors\.npy.*row 400 holds NaN"):
+        build([folder], root, workers)
+    assert steps.train not in workers.finished
+    np.save(folder / "vectors.npy", np.concatenate(VECTORS))
+    assert build([folder], root).documents == len(IDS)

@@ -1,0 +1,144 @@
+"""The `build` and `verify` commands as users run them, on real Ray."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from cluster.build.workers import size_crew
+from latefleet.index.manifest import WORK
+from latefleet.index.reader import Index
+from latefleet.index.writer import write_index
+from latefleet.results import Document
+from tests.stored_indexes import files_of, numbered, unit_vectors, write_vectors_folder
+from tests.tiny_model import write_tiny_model
+
+COMMAND = [sys.executable, "-c", "from cluster.cli import main; main()"]
+
+
+def latefleet(*arguments):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+@contextmanager
+def running(*arguments):
+    """Yields the command's process, and a function that lists it with all that it started."""
+    process = subprocess.Popen(
+        [*COMMAND, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    seen = set()
+
+    def started():
+        with suppress(psutil.NoSuchProcess):
+            seen.update(psutil.Process(process.pid).children(recursive=True))
+        return [each for each in seen if is_alive(each)]
+
+    try:
+        yield process, started
+    finally:
+        for each in started():
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        process.kill()
+        process.communicate()
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def wait_for(process, root, pattern):
+    while not any(root.glob(f"{WORK}/*/{pattern}")):
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.01)
+
+
+@pytest.mark.ray
+def test_a_build_survives_ctrl_c_and_a_killed_worker_with_the_same_bytes(tmp_path):
+    vectors = unit_vectors([100] * 3000, dim=32)
+    write_index(tmp_path / "plain", [Document(str(n)) for n in range(3000)], vectors)
+    root = tmp_path / "index"
+    command = ("build", write_vectors_folder(tmp_path / "v", vectors), "--index", root, "--json")
+
+    with running(*command) as (process, started):
+        wait_for(process, root, "units-0/*.sample.npz")
+        assert started()
+        os.killpg(process.pid, signal.SIGINT)
+        _, errors = process.communicate(timeout=120)
+        assert process.returncode == 130
+        assert "again to resume" in errors
+        assert "Traceback" not in errors
+        assert started() == []
+
+    with running(*command) as (process, started):
+        wait_for(process, root, "codebook.json")
+        workers = [each for each in started() if "BuildWorker" in " ".join(each.cmdline())]
+        assert not any("torch" in mapped.path for mapped in workers[0].memory_maps())
+        workers[0].kill()
+        output, errors = process.communicate(timeout=300)
+        assert process.returncode == 0, errors
+    assert json.loads(output)["resumed"]
+    assert files_of(root) == files_of(tmp_path / "plain")
+
+
+@pytest.mark.ray
+def test_text_builds_on_a_ray_that_is_already_running(tmp_path):
+    from cluster.ray_runtime import connect
+
+    model = write_tiny_model(tmp_path / "model")
+    corpus = tmp_path / "corpus.tsv"
+    corpus.write_text("".join(f"{n}\tthe toll on bridge {n} of the river\n" for n in range(200)))
+    with connect():
+        import ray
+
+        address = ray.get_runtime_context().gcs_address
+        arguments = ("--index", tmp_path / "index", "--model", model, "--ray-address", address)
+        result = latefleet("build", corpus, *arguments, "--json")
+        assert result.returncode == 0, result.stderr
+        assert any(node["Alive"] for node in ray.nodes())
+    assert json.loads(result.stdout)["documents"] == Index.open(tmp_path / "index").documents == 200
+    assert "Encoding the sample" in result.stderr
+    assert "\x1b" not in result.stderr
+
+
+def test_verify_lists_damage_and_exits_with_status_2(tmp_path):
+    write_index(tmp_path, numbered(3), unit_vectors([4] * 3))
+    assert json.loads(latefleet("verify", tmp_path, "--json").stdout)["ok"]
+    lost = [next(tmp_path.glob(f"segments/*/{name}/c/0")) for name in ("codes", "text")]
+    for path in lost:
+        path.unlink()
+    result = latefleet("verify", tmp_path)
+    assert result.returncode == 2
+    assert result.stdout.splitlines() == [f"{p.relative_to(tmp_path)} is missing" for p in lost]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "units", "share", "expected"),
+    [
+        ([(8, 64)], 100, False, (8, 1)),
+        ([(8, 5)], 100, False, (2, 1)),
+        ([(8, 1)], 100, False, (1, 1)),
+        ([(8, 64)], 3, False, (3, 1)),
+        ([(0, 64), (4, 64), (2, 64)], 100, False, (6, 1)),
+        ([(0, 64)], 100, False, (1, 1)),
+        ([(8, 64)], 100, True, (1, 8)),
+        ([(24, 64)], 100, True, (2, 12)),
+    ],
+)
+def test_workers_are_bounded_by_cpus_memory_and_work(nodes, units, share, expected):
+    resources = [{"CPU": cpus, "memory": gigabytes * 2**30} for cpus, gigabytes in nodes]
+    crew = size_crew(resources, units, 2 * 2**30, share)
+    assert (crew.processes, crew.threads) == expected
