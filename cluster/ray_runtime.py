@@ -5,9 +5,10 @@ import os
 import secrets
 import signal
 import site
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 import psutil
@@ -38,10 +39,12 @@ _PRIVATE = {
 def connect(address: str | None = None) -> Iterator[None]:
     """Connects to the Ray at `address`. None starts a private one, and ends it on exit.
 
-    Call it from the main thread. Inside, SIGTERM raises KeyboardInterrupt as SIGINT does.
+    Call it from the main thread. Inside, SIGTERM raises KeyboardInterrupt as SIGINT does, and
+    `sys.stdout` is standard error, because Ray prints its notices there.
     """
     with (
         _environment(_NO_OUTSIDE_CONTACT),
+        redirect_stdout(sys.stderr),
         handling_stop_signals(interrupt),
         _private_ray() if address is None else _existing_ray(address),
         handling_stop_signals(interrupt),  # ray.init replaced the SIGTERM handler

@@ -1,6 +1,7 @@
 """`latefleet serve`."""
 
-from contextlib import suppress
+import sys
+from contextlib import redirect_stdout, suppress
 from typing import Annotated, Literal
 
 from typer import Argument, Option
@@ -49,14 +50,16 @@ def serve(
         layout = f"{opened.documents:,} documents on {shards} shard{plural}"
 
         print_note(f"loading {layout}")
+        stdout = sys.stdout
         with connect(ray_address):
             from cluster.serving import Deployment
 
             for address in Deployment(opened, shards, device, model, host, port).addresses():
-                if json:
-                    print_json({"address": address, "generation": opened.generation})
-                else:
-                    print(f"ready: serving {layout} at {address}", flush=True)
+                with redirect_stdout(stdout):
+                    if json:
+                        print_json({"address": address, "generation": opened.generation})
+                    else:
+                        print(f"ready: serving {layout} at {address}", flush=True)
 
 
 def _check_memory(shards: int) -> None:
