@@ -1,3 +1,4 @@
+# mypy: disable-error-code="call-arg, var-annotated"
 """Lane-wise float32 arithmetic, up to the exponential and GELU."""
 
 from typing import Any

@@ -26,7 +26,7 @@ _REGISTER_CHANNELS = 8 if _WIDE else 4  # their sums, two registers each, stay i
 _WORDS = ir.VectorType(I32, _REGISTER_LANES)
 _HALVES = ir.VectorType(I16, 2 * _REGISTER_LANES)
 _FLOATS = ir.VectorType(ir.FloatType(), _REGISTER_LANES)
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 6144
 
 # Winograd's inner product trades a multiplication for two additions:
 #     a0*w0 + a1*w1 = (a0 + w1) * (a1 + w0) - a0*a1 - w0*w1

@@ -72,7 +72,7 @@ def test_integer_products_are_exact_even_for_outliers_and_parallel_vectors(featu
     "shape",
     [
         {},
-        {"hidden": 8, "heads": 1, "dim": 3, "layers": 1, "intermediate_size": 13},
+        {"hidden": 8, "heads": 1, "dim": 11, "layers": 1, "intermediate_size": 13},
         {"hidden": 120, "heads": 3, "dim": 100, "max_tokens": 45, "layer_norm_eps": 0.1},
     ],
 )
