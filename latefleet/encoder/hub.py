@@ -1,7 +1,6 @@
 """Finds a checkpoint's files in the Hugging Face cache, downloading only what is not there."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from latefleet.errors import InvalidArgument, Unavailable
@@ -33,8 +32,9 @@ def snapshot(name: str, revision: str | None) -> Path:
         ) from error
     except OSError as error:
         raise Unavailable(
-            f"model {name!r} is not cached and could not be downloaded ({error}); "
-            "check the name and the connection, or give a folder that holds the model"
+            f"model {name!r} is not cached and could not be downloaded "
+            f"({error.__cause__ or error}); check its name, its revision and the connection, "
+            "or give a folder that holds the model"
         ) from error
 
 
@@ -56,9 +56,17 @@ def _download(name: str, revision: str | None) -> Path:
     folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
 
     def fetch(file: str) -> bool:
-        with suppress(errors.RemoteEntryNotFoundError):
-            return bool(hf_hub_download(name, file, revision=folder.name))
-        return False
+        try:
+            hf_hub_download(name, file, revision=folder.name)
+        except errors.RemoteEntryNotFoundError:
+            return False
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror answers for an absent file with a bare 404, which arrives as the cause.
+            cause = error.__cause__
+            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+                return False
+            raise
+        return True
 
     for file in (TOKENIZER, SPECIAL_TOKENS, CONVENTIONS):
         fetch(file)

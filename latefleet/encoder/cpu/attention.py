@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from latefleet.encoder.cpu.functions import divide, exp2, floats, row_at
+from latefleet.encoder.cpu.functions import divide, exp2, floats, larger, row_at
 from latefleet.encoder.cpu.products import (
     CHANNELS,
     ROW,
@@ -28,7 +28,7 @@ def _exponentiate(first: int, stop: int) -> Any:
     """Softmax over rows of base-2 scores, in place, but for a last factor, which it returns."""
     highest = row_at(first)
     for at in range(first, stop, ROW):
-        highest = where_at_least(highest, row_at(at), highest, row_at(at))
+        highest = larger(highest, row_at(at))
     total = floats(0.0)
     for at in range(first, stop, ROW):
         weight = exp2(row_at(at) - highest)

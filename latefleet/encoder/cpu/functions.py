@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from latefleet.simd.target import inner
-from latefleet.simd.vectors import LANES, Vector, call, fetch, maximum, minimum, read, splat
+from latefleet.simd.vectors import LANES, Vector, call, fetch, minimum, read, splat
 
 # Adding this rounds a float to a whole number and leaves that number in the sum's low bits.
 ROUNDER = 1.5 * 2**23
@@ -39,7 +39,7 @@ def _unary(name: str) -> Any:
 
 
 square_root = _unary("sqrt")
-_magnitude = _unary("fabs")
+magnitude = _unary("fabs")
 
 
 @intrinsic
@@ -76,10 +76,20 @@ def element(array: int, index: int) -> Any:
     return splat(read(array + 4 * index, np.float32), np.float32)
 
 
+@intrinsic
+def larger(typer: Any, left: Any, right: Any) -> Any:
+    """One instruction, where a maximum that passes over NaN takes three."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *args), *args)
+
+    return _FLOATS(_FLOATS, _FLOATS), emit
+
+
 @inner
 def exp2(power: Any) -> Any:
     """2 ** power for power <= 0, within 4e-6 relative. The floor keeps denormals away."""
-    power = maximum(power, floats(-60.0))
+    power = larger(power, floats(-60.0))
     rounded = power + floats(ROUNDER)
     x = (power - (rounded - floats(ROUNDER))) * floats(np.log(2.0))
     series = multiply_add(x, floats(1 / 120), floats(1 / 24))
@@ -92,11 +102,11 @@ def exp2(power: Any) -> Any:
 @inner
 def gelu(x: Any) -> Any:
     """max(x, 0) - |x| * erfc(|x| / sqrt 2) / 2, with erfc by Abramowitz and Stegun's 7.1.28."""
-    size = minimum(_magnitude(x), floats(8.0))
+    size = minimum(magnitude(x), floats(8.0))
     z = size * floats(0.5**0.5)
     base = multiply_add(z, floats(0.0000430638), floats(0.0002765672))
     for coefficient in (0.0001520143, 0.0092705272, 0.0422820123, 0.0705230784, 1.0):
         base = multiply_add(base, z, floats(coefficient))
     for _ in range(4):
         base = base * base
-    return multiply_add(divide(size, base), floats(-0.5), maximum(x, floats(0.0)))
+    return multiply_add(divide(size, base), floats(-0.5), larger(x, floats(0.0)))

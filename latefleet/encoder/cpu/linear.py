@@ -1,9 +1,9 @@
 # mypy: disable-error-code="call-arg, var-annotated"
 """Linear layers in 16-bit integers.
 
-Every token and every weight row is scaled to the same length and rounded. By Cauchy-Schwarz their
-product then fits 32 bits whatever the values are, so nothing is calibrated or clipped and an
-outlier channel costs no precision.
+Every token and every weight row is scaled up as far as LENGTH and PEAK allow, and rounded. By
+Cauchy-Schwarz their product then fits 32 bits whatever the values are, so nothing is calibrated
+or clipped.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from latefleet.encoder.cpu.functions import (
     element,
     floats,
     gelu,
+    larger,
+    magnitude,
     multiply_add,
     reinterpret,
     row_at,
@@ -23,10 +25,11 @@ from latefleet.encoder.cpu.functions import (
 )
 from latefleet.encoder.cpu.products import CHANNELS, GROUP, ROW, integer_product
 from latefleet.simd.target import inner
-from latefleet.simd.vectors import convert, load, maximum, splat, store
+from latefleet.simd.vectors import convert, load, splat, store
 
-LENGTH = 16_383.0  # the sum of a feature and a weight, which folding forms, still fits 16 bits
-_SHORTEST = 1e-12  # stands in for the length of a zero vector
+LENGTH = 46_000.0  # just under the square root of 2**31, leaving room for rounding
+PEAK = 16_383.0  # the sum of a feature and a weight, which folding forms, still fits 16 bits
+_FINEST = 1e-16  # the scale of a zero vector
 PLAIN, THEN_GELU, ONTO_TARGET = range(3)  # what becomes of a layer's outputs
 
 
@@ -40,7 +43,8 @@ def pack(weight: np.ndarray, bias: np.ndarray) -> PackedLinear:
     """From float32 [outputs, inputs] and [outputs]."""
     outputs, inputs = weight.shape
     blocks, groups = -(-outputs // CHANNELS), -(-inputs // GROUP)
-    scales = np.maximum(np.sqrt(np.einsum("oi,oi->o", weight, weight)), _SHORTEST) / LENGTH
+    lengths = np.sqrt(np.einsum("oi,oi->o", weight, weight))
+    scales = np.maximum(lengths / LENGTH, np.abs(weight).max(axis=1) / PEAK).clip(_FINEST)
     whole = np.zeros((blocks * CHANNELS, groups * GROUP), np.int16)
     scaled = weight / scales[:, None]
     whole[:outputs, :inputs] = np.rint(scaled, out=scaled)
@@ -76,12 +80,14 @@ def _pair(low: Any, high: Any) -> Any:
 @inner
 def quantise(source: int, features: int, target: int) -> None:
     """Rounds one tile. The source's rows past `features`, up to a whole GROUP, must be zero."""
-    even = odd = floats(0.0)
+    even = odd = peak = floats(0.0)
     for at in range(source, source + features * ROW, 2 * ROW):
         even = multiply_add(row_at(at), row_at(at), even)
         odd = multiply_add(row_at(at + ROW), row_at(at + ROW), odd)
-    length = maximum(square_root(even + odd), floats(_SHORTEST))
-    factor = divide(floats(LENGTH), length)
+        peak = larger(peak, larger(magnitude(row_at(at)), magnitude(row_at(at + ROW))))
+    scale = larger(square_root(even + odd) * floats(1 / LENGTH), peak * floats(1 / PEAK))
+    scale = larger(scale, floats(_FINEST))
+    factor = divide(floats(1.0), scale)
     folding = splat(0, np.int32)
     out = target + 2 * ROW
     for at in range(source, source + features * ROW, GROUP * ROW):
@@ -92,7 +98,7 @@ def quantise(source: int, features: int, target: int) -> None:
         store(out + ROW, _pair(c, d))
         store(out + 2 * ROW, _pair(_round(at + 4 * ROW, factor), _round(at + 5 * ROW, factor)))
         out += 3 * ROW
-    store(target, length * floats(1 / LENGTH))
+    store(target, scale)
     store(target + ROW, folding)
 
 

@@ -2,8 +2,8 @@
 """Runs a list of steps over tiles of tokens, on any number of threads.
 
 A step is cut into tasks, and threads draw task numbers from one counter. A task starts when all
-those of earlier steps are done. So there is no barrier: a thread that arrives late, or never,
-holds up no other.
+those of earlier steps are done. So there is no barrier: a thread that has drawn no task, because it
+arrives late or never, holds up no other.
 """
 
 from typing import Any

@@ -65,7 +65,8 @@ def test_integer_products_are_exact_even_for_outliers_and_parallel_vectors(featu
     np.testing.assert_array_equal(sums, channels @ tokens.T)
     scale = np.outer(packed.scales, rounded[0].view(np.float32)).astype(np.float64)
     error = abs(sums * scale - weight.astype(np.float64) @ tile[:features])
-    assert (error <= 1e-3 * scale * linear.LENGTH**2).all()
+    lengths = np.linalg.norm(tile.astype(np.float64), axis=0)
+    assert (error <= 2e-4 * np.outer(lengths[:CHANNELS], lengths)).all()
 
 
 @pytest.mark.parametrize(
