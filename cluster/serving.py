@@ -32,13 +32,14 @@ class Deployment:
         device = choose_device(device)
         # Names last through the coordinator's restarts, and are private to this Ray job.
         names = tuple(f"shard-{number}" for number in range(shards))
+        # Ray starts only a few workers at once, and the model takes longest to load.
+        self._coordinator = place_coordinator(
+            CoordinatorPlan(Status.of_index(index), index.encoder, model, names, host, port, secret)
+        )
         self._shards = []
         for number, ranges in enumerate(split(index, shards)):
             shard = ShardPlan(location, index.generation, number, tuple(ranges), device, secret)
             self._shards.append(place_shard(shard, names[number]))
-        self._coordinator = place_coordinator(
-            CoordinatorPlan(Status.of_index(index), index.encoder, model, names, host, port, secret)
-        )
 
     def addresses(self) -> Iterator[str]:
         """Yields the public address once it is ready, and again if it changes. Never ends.

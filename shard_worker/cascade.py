@@ -62,5 +62,10 @@ def cascade(search: Search, plan: Plan) -> None:
 
 
 class Backend(Protocol):
-    def search(self, queries: Sequence[np.ndarray], plan: Plan) -> list[Found]:
-        """Runs `cascade` on float32 [tokens, dim] queries. Safe to call from many threads."""
+    def search(
+        self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
+    ) -> list[Found]:
+        """Runs `cascade` on float32 [tokens, dim] queries. Safe to call from many threads.
+
+        `allowed` is bool [documents], by number. The others are never candidates.
+        """

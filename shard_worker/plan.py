@@ -8,6 +8,9 @@ from typing import NamedTuple
 from latefleet.settings import SearchSettings
 
 
+_USUAL_DISTINCT_CELLS = 0.45  # of those that a sentence's vectors choose
+
+
 class Size(NamedTuple):
     """What the defaults follow, besides k."""
 
@@ -25,10 +28,11 @@ class Plan(NamedTuple):
     threshold: float  # prune: centroid scores below it count for nothing
     min_pruned: int  # prune: candidates that are always examined
     max_pruned: int  # prune: and never exceeded
+    max_pruned_vectors: int  # prune: and the most vectors they may hold, past min_pruned
     caution: float  # prune: standard deviations by which a candidate may be underrated
     min_ndocs: int  # select: survivors that are always selected, budget allowing
     max_ndocs: int  # select: and never exceeded
-    margin: float  # select: how far below the k-th estimate, per query vector, is close enough
+    margin: float  # select: how far below the k-th estimate, in deviations, is close enough
     max_vectors: int
 
 
@@ -45,9 +49,9 @@ def make_plan(settings: SearchSettings, size: Size) -> Plan:
         max_vectors = size.vectors
     else:
         min_ndocs, max_ndocs = k + spare // 10, k + spare
-        max_vectors = ceil(2 * max_ndocs * size.vectors / max(1, size.documents))
+        max_vectors = ceil(2.5 * max_ndocs * size.vectors / max(1, size.documents))
     min_pruned = max(min_ndocs, k + spare)
-    max_pruned = min_pruned + ceil(16 * spare * max(1, size.documents / 5000) ** 0.3)
+    max_pruned = min_pruned + ceil(24 * spare * max(1, size.documents / 5000) ** 0.3)
     return Plan(
         k=k,
         exhaustive=settings.exhaustive,
@@ -58,16 +62,32 @@ def make_plan(settings: SearchSettings, size: Size) -> Plan:
         else float(settings.centroid_threshold),
         min_pruned=min(int(min_pruned), size.documents),
         max_pruned=min(int(max_pruned), size.documents),
-        caution=max(0.0, 2.5 + 0.5 * log2(effort)),
+        max_pruned_vectors=ceil(max_pruned * size.vectors / max(1, size.documents)),
+        caution=max(0.0, 2.4 + 0.4 * log2(effort)),
         min_ndocs=int(min_ndocs),
         max_ndocs=int(max_ndocs),
-        margin=0.008 * effort**0.5,
+        margin=0.8 * effort**0.5,
         max_vectors=int(settings.max_vectors or max_vectors),
     )
 
 
-def widened(settings: SearchSettings, plan: Plan, size: Size) -> SearchSettings:
-    """The next settings to try when `plan` found fewer than k documents."""
+def after_probe(plan: Plan, cells_probed: int, query_tokens: int) -> Plan:
+    """Deepens the plan for a query whose vectors chose the same cells, as a few keywords do.
+
+    Such vectors err together, so a cheap score is more often far off.
+    """
+    alike = 1 - cells_probed / (_USUAL_DISTINCT_CELLS * plan.ncells * query_tokens)
+    if alike <= 0:
+        return plan
+    return plan._replace(
+        caution=plan.caution * (1 + alike / 2),
+        max_ndocs=plan.max_ndocs + int(alike * (plan.max_ndocs - plan.min_ndocs)),
+    )
+
+
+def widened(settings: SearchSettings, size: Size) -> SearchSettings:
+    """The next settings to try when these found fewer than k documents."""
+    plan = make_plan(settings, size)
     if plan.threshold > -1:
         return replace(settings, centroid_threshold=None)
     if plan.ncells < size.ncentroids:

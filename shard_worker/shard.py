@@ -12,36 +12,47 @@ from latefleet.results import Document, ShardResult
 from latefleet.settings import SearchSettings
 from shard_worker.cascade import Backend, Found
 from shard_worker.holding import Holding
-from shard_worker.plan import Plan, Size, make_plan, widened
+from shard_worker.plan import Size, make_plan, widened
 
 
 class Shard:
-    """Safe to search from many threads."""
+    """Safe to search from many threads. On a GPU it uses at most `gpu_share` of the memory."""
 
-    def __init__(self, index: Index, ranges: Sequence[DocumentRange], device: str = "cpu") -> None:
+    def __init__(
+        self,
+        index: Index,
+        ranges: Sequence[DocumentRange],
+        device: str = "cpu",
+        gpu_share: float = 1.0,
+    ) -> None:
         self.holding = Holding.open(index, ranges)
-        self.device = device
         self.documents = len(self.holding.ids)
         self.vectors = self.holding.vectors
         codebook = index.codebook
         groups = len(codebook.group_centres)
         self._size = Size(self.documents, self.vectors, codebook.ncentroids, groups)
         self._bytes_per_vector = self.holding.bytes_per_vector
-        self._backend = _open_backend(self.holding, device)
+        self._backend, self.device = _open_backend(self.holding, index, device, gpu_share)
 
-    def search(self, query: np.ndarray, settings: SearchSettings) -> ShardResult:
-        """`query` is finite, C-contiguous float32 [tokens, dim]."""
-        return self.search_batch((query,), settings)[0]
+    def search(
+        self, query: np.ndarray, settings: SearchSettings, allowed: np.ndarray | None = None
+    ) -> ShardResult:
+        """`query` is finite, C-contiguous float32 [tokens, dim]; `allowed` is bool, by number."""
+        return self.search_batch((query,), settings, allowed)[0]
 
     def search_batch(
-        self, queries: Sequence[np.ndarray], settings: SearchSettings
+        self,
+        queries: Sequence[np.ndarray],
+        settings: SearchSettings,
+        allowed: np.ndarray | None = None,
     ) -> list[ShardResult]:
         started = perf_counter()
         plan = make_plan(settings, self._size)
+        wanted = min(plan.k, self.documents if allowed is None else int(np.count_nonzero(allowed)))
         ids, results = self.holding.ids, []
-        for query, found in zip(queries, self._backend.search(queries, plan), strict=True):
-            if len(found.numbers) < min(plan.k, self.documents):
-                found = self._widen(query, settings, plan, found)
+        for query, found in zip(queries, self._backend.search(queries, plan, allowed), strict=True):
+            if len(found.numbers) < wanted:
+                found = self._widen(query, settings, allowed, wanted, found)
             trace = found.trace
             trace.bytes_read = trace.vectors_rescored * self._bytes_per_vector
             results.append(ShardResult([ids[n] for n in found.numbers], found.scores, trace))
@@ -60,23 +71,39 @@ class Shard:
         self.search(np.ones((1, self.holding.codebook.dim), np.float32), SearchSettings(k=1))
 
     def _widen(
-        self, query: np.ndarray, settings: SearchSettings, plan: Plan, found: Found
+        self,
+        query: np.ndarray,
+        settings: SearchSettings,
+        allowed: np.ndarray | None,
+        wanted: int,
+        found: Found,
     ) -> Found:
-        """Searches again until k are found. The trace counts the last try and times them all."""
-        while len(found.numbers) < plan.k:
-            settings = widened(settings, plan, self._size)
-            plan = make_plan(settings, self._size)
+        """Searches until enough are found. The trace counts the last try and times them all."""
+        while len(found.numbers) < wanted:
+            settings = widened(settings, self._size)
             spent = found.trace.stages
-            [found] = self._backend.search((query,), plan)
+            [found] = self._backend.search((query,), make_plan(settings, self._size), allowed)
             for stage, ms in found.trace.stages.items():
                 spent[stage] = spent.get(stage, 0.0) + ms
             found.trace.stages = spent
         return found
 
 
-def _open_backend(holding: Holding, device: str) -> Backend:
+def _open_backend(
+    holding: Holding, index: Index, device: str, gpu_share: float
+) -> tuple[Backend, str]:
+    """The back end, and what `status` shows as its device."""
     if device == "cpu":
         from shard_worker.cpu.backend import CpuBackend
 
-        return CpuBackend(holding)
-    raise InvalidArgument(f"the device must be cpu, not {device!r}")
+        return CpuBackend(holding), device
+    if device == "cuda":
+        from shard_worker.cuda.device import Gpu
+
+        gpu = Gpu(gpu_share)  # first, since a torch without CUDA comes without Triton
+        from shard_worker.cuda.loading import load
+        from shard_worker.cuda.memory import Extent
+
+        backend, tier = load(holding, Extent(index.documents, index.vectors), gpu)
+        return backend, f"cuda ({tier.value})"
+    raise InvalidArgument(f"the device must be cpu or cuda, not {device!r}")

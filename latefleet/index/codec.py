@@ -9,6 +9,7 @@ import numpy as np
 from latefleet.errors import InvalidArgument
 from latefleet.index.assignment import Assigner
 from latefleet.simd.dots import ROW_SCALE
+from latefleet.simd.rotation import Rotation, to_float32
 from latefleet.simd.target import sum_kernel
 
 NBITS = (1, 2, 4)
@@ -57,6 +58,10 @@ class Codebook:
     def assigner(self) -> Assigner:
         return Assigner(self.centroids, self.group_centres, self.group_offsets)
 
+    @cached_property
+    def rotate(self) -> Rotation:
+        return Rotation(self.rotation)
+
     def arrays(self) -> dict[str, np.ndarray]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
@@ -69,7 +74,7 @@ class Codebook:
         )
         for start in range(0, len(vectors), _BATCH):
             rows = slice(start, start + _BATCH)
-            rotated = rotate(vectors[rows], self.rotation)
+            rotated = self.rotate(vectors[rows])
             out.codes[rows] = codes = self.assigner(rotated)
             tables = (self.centroids, self.levels, self.weights)
             _quantise(rotated, codes, *tables, self.nbits, out.weights[rows], out.residuals[rows])
@@ -86,19 +91,15 @@ class Codebook:
         return (centroid_weights * centroids + residual_weights * residuals) @ self.rotation.T
 
 
-def rotate(vectors: np.ndarray, rotation: np.ndarray) -> np.ndarray:
-    return np.asarray(vectors, np.float32) @ rotation
-
-
 def check_unit_vectors(vectors: np.ndarray, first_row: int = 0) -> None:
     for start in range(0, len(vectors), _BATCH):
-        batch = np.asarray(vectors[start : start + _BATCH], np.float32)
+        batch = to_float32(vectors[start : start + _BATCH])
         lengths = np.sqrt(np.einsum("ij,ij->i", batch, batch))
         wrong = np.flatnonzero(~(np.abs(lengths - 1) <= UNIT_TOLERANCE))
         if not len(wrong):
             continue
         row = first_row + start + wrong[0]
-        if not np.isfinite(batch[wrong[0]]).all():
+        if not np.isfinite(vectors[start + wrong[0]]).all():
             raise InvalidArgument(f"the vector in row {row} holds NaN or infinity")
         raise InvalidArgument(
             f"the vector in row {row} has length {lengths[wrong[0]]:.3g}, but document vectors "

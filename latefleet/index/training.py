@@ -6,8 +6,9 @@ import faiss
 import numpy as np
 
 from latefleet.index.assignment import MAX_GROUP_SIZE, Assigner
-from latefleet.index.codec import Codebook, rotate
+from latefleet.index.codec import Codebook
 from latefleet.simd.dots import ROW_SCALE, TILE
+from latefleet.simd.rotation import Rotation
 
 MAX_CENTROIDS = 2**22
 SAMPLE_PER_CENTROID = 32
@@ -42,6 +43,7 @@ def train_codebook(
     dim = sample.shape[1]
     random = np.random.default_rng(seed)
     rotation = np.linalg.qr(random.standard_normal((dim, dim)))[0].astype(np.float32)
+    rotate = Rotation(rotation)
     if not len(sample):
         sample = np.eye(1, dim, dtype=np.float32)
     wanted = min(centroid_count(total_vectors), len(sample))
@@ -49,18 +51,18 @@ def train_codebook(
 
     faiss.omp_set_num_threads(threads)
     picked = random.choice(len(sample), min(len(sample), groups * SAMPLE_PER_GROUP), replace=False)
-    centres = _kmeans(rotate(sample[np.sort(picked)], rotation), groups, seed)
+    centres = _kmeans(rotate(sample[np.sort(picked)]), groups, seed)
     nearest_group = Assigner(centres, centres[:1], np.array([0, groups]))
 
     def label(start: int) -> np.ndarray:
-        return nearest_group(rotate(sample[start : start + _BATCH], rotation)).astype(np.uint16)
+        return nearest_group(rotate(sample[start : start + _BATCH])).astype(np.uint16)
 
     def split(rows: np.ndarray) -> np.ndarray:
         faiss.omp_set_num_threads(1)
         # Whole tiles, since a probe pays for whole tiles.
         count = max(1, round(wanted * len(rows) / len(sample) / TILE)) * TILE
         count = min(count, len(rows), wanted, MAX_GROUP_SIZE)
-        return _kmeans(rotate(sample[rows], rotation), count, seed)
+        return _kmeans(rotate(sample[rows]), count, seed)
 
     with ThreadPoolExecutor(threads) as pool:
         labels = np.concatenate(list(pool.map(label, range(0, len(sample), _BATCH))))

@@ -72,7 +72,7 @@ def lane_scale(vector: np.ndarray) -> float:
     if len(vector) % 2:
         length += vector[-1] * vector[-1]
         widest_pair = max(widest_pair, vector[-1] * vector[-1])
-    return min(LANE_SCALE / np.sqrt(length), PAIR_LIMIT / np.sqrt(widest_pair), 1e30)
+    return min(LANE_SCALE / np.sqrt(length), PAIR_LIMIT / np.sqrt(widest_pair), 1e18)
 
 
 @inner

@@ -1,6 +1,9 @@
 """What numba compiles for, and how every kernel is compiled."""
 
 from collections.abc import Callable
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -15,7 +18,12 @@ FEATURES = frozenset(name[1:] for name in _features.split(",") if name.startswit
 
 def kernel(function: Function) -> Function:
     """Compiles on first use, caches on disk and releases the GIL."""
-    return cast(Function, numba.njit(function, cache=True, nogil=True, error_model="numpy"))
+    return _cached(function)
+
+
+def sum_kernel(function: Function) -> Function:
+    """A kernel whose float sums may be reordered, which lets LLVM vectorise them."""
+    return _cached(function, fastmath={"reassoc", "nsz"})
 
 
 def inner(function: Function) -> Function:
@@ -24,7 +32,16 @@ def inner(function: Function) -> Function:
     return cast(Function, numba.njit(function, error_model="numpy", forceinline=True, **options))
 
 
-def sum_kernel(function: Function) -> Function:
-    """A kernel whose float sums may be reordered, which lets LLVM vectorise them."""
-    options = {"cache": True, "nogil": True, "error_model": "numpy"}
-    return cast(Function, numba.njit(function, fastmath={"reassoc", "nsz"}, **options))
+def _cached(function: Function, **options: Any) -> Function:
+    # numba notices a change to a kernel's own file, but not to the files of what it calls. It names
+    # its cache files after the function, so the name carries a digest of those.
+    folders = {Path(__file__).parent, Path(function.__code__.co_filename).parent}
+    function.__qualname__ += "_" + "".join(map(_digest, sorted(folders)))
+    compiled = numba.njit(function, cache=True, nogil=True, error_model="numpy", **options)
+    return cast(Function, compiled)
+
+
+@cache
+def _digest(folder: Path) -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return sha256(sources).hexdigest()[:8]

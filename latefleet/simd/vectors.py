@@ -112,6 +112,25 @@ def load_first_bytes(typer: Any, address: Any, count: Any) -> Any:
 
 
 @intrinsic
+def load_halves(typer: Any, address: Any) -> Any:
+    """float16, widened to float32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        floats = context.get_value_type(signature.return_type)
+        if FEATURES & {"f16c", "neon"}:
+            return builder.fpext(
+                fetch(builder, args[0], ir.VectorType(ir.HalfType(), LANES)), floats
+            )
+        # Elsewhere LLVM would call a library that is not linked. Moves the bits, then the exponent.
+        words = ir.VectorType(I32, LANES)
+        bits = builder.sext(fetch(builder, args[0], ir.VectorType(I16, LANES)), words)
+        bits = builder.and_(builder.shl(bits, words([13] * LANES)), words([-0x70002000] * LANES))
+        return builder.fmul(builder.bitcast(bits, floats), floats([2.0**112] * LANES))
+
+    return Vector(types.float32)(types.int64), emit
+
+
+@intrinsic
 def store(typer: Any, address: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
@@ -181,6 +200,14 @@ _define(operator.sub, _lanewise("fsub", "sub", "sub"))
 _define(operator.mul, _lanewise("fmul", "mul", "mul"))
 _define(operator.and_, _lanewise(None, "and_", "and_"))
 _define(operator.or_, _lanewise(None, "or_", "or_"))
+
+
+@intrinsic
+def multiply_add(typer: Any, left: Any, right: Any, addend: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call(builder, f"llvm.fmuladd.{_suffix(left)}", args[0].type, *args)
+
+    return left(left, left, left), emit
 
 
 @intrinsic

@@ -14,10 +14,11 @@ from shard_worker.cpu.prune import prune
 from shard_worker.cpu.rescore import rescore
 from shard_worker.cpu.scratch import Scratch
 from shard_worker.cpu.select import select, select_all
-from shard_worker.cpu.tables import make_cells, make_documents, make_lists
+from shard_worker.cpu.tables import LENGTH, make_cells, make_documents, make_lists
 from shard_worker.holding import Holding
-from shard_worker.plan import Plan
+from shard_worker.plan import Plan, after_probe
 
+_ALL = np.zeros(0, bool)
 _POOLED_BLOCKS = 4  # a longer query gets working memory of its own, which is not kept
 
 
@@ -26,42 +27,46 @@ class CpuBackend:
         self.cells = make_cells(holding.codebook)
         self.lists, bounds = make_lists(holding)
         self.documents = make_documents(holding)
-        self.vectors = holding.vectors
+        self._longest = int(self.documents.table[:, LENGTH].max(initial=0))
         self._addressed = (holding, bounds)  # the tables point into these
         self._idle: list[Scratch] = []
 
-    def search(self, queries: Sequence[np.ndarray], plan: Plan) -> list[Found]:
+    def search(
+        self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
+    ) -> list[Found]:
         results = []
         for query in queries:
             blocks = -(-len(query) // LANES)
-            scratch = self._borrow(blocks)
-            search = CpuSearch(self, scratch, query, plan)
+            scratch = self.borrow(blocks)
+            search = CpuSearch(self, scratch, query, plan, _ALL if allowed is None else allowed)
             cascade(search, plan)
             results += search.found()
             if blocks <= _POOLED_BLOCKS:
                 self._idle.append(scratch)
         return results
 
-    def _borrow(self, blocks: int) -> Scratch:
+    def borrow(self, blocks: int) -> Scratch:
         if blocks > _POOLED_BLOCKS:
-            return Scratch(self.cells, self.lists, blocks)
+            return Scratch(self.cells, self.lists, self._longest, blocks)
         try:
             return self._idle.pop()
         except IndexError:
-            return Scratch(self.cells, self.lists, _POOLED_BLOCKS)
+            return Scratch(self.cells, self.lists, self._longest, _POOLED_BLOCKS)
 
 
 class CpuSearch:
-    def __init__(self, shard: CpuBackend, work: Scratch, query: np.ndarray, plan: Plan) -> None:
+    def __init__(
+        self, shard: CpuBackend, work: Scratch, query: np.ndarray, plan: Plan, allowed: np.ndarray
+    ) -> None:
         self._clock = perf_counter()
-        self._shard, self._work, self._plan = shard, work, plan
+        self._shard, self._work, self._plan, self._allowed = shard, work, plan, allowed
         self._count = len(query)
-        self._trace = RetrievalTrace(self._count)
-        self._scale = load_query(query, shard.cells, work.query)
+        self.trace = RetrievalTrace(self._count)
+        self.scale = load_query(query, shard.cells, work.query)
 
     def probe(self) -> None:
         work, plan = self._work, self._plan
-        self._trace.cells_probed = probe(
+        self.trace.cells_probed = probe(
             self._shard.cells,
             work.query,
             work.probe,
@@ -70,16 +75,17 @@ class CpuSearch:
             plan.ngroups,
             plan.ncells,
         )
+        self._plan = after_probe(plan, self.trace.cells_probed, self._count)
 
     def gather(self) -> None:
-        work, trace = self._work, self._trace
+        work, trace = self._work, self.trace
         trace.token_hits, trace.candidate_docs = gather(
-            self._shard.lists, work.probe, work.hits, self._count
+            self._shard.lists, work.probe, work.hits, self._count, self._allowed
         )
 
     def prune(self) -> None:
         shard, work = self._shard, self._work
-        self._trace.pruned_docs_kept = prune(
+        self.trace.pruned_docs_kept, self._deviation = prune(
             shard.documents,
             shard.lists.numbers,
             work.query,
@@ -89,23 +95,25 @@ class CpuSearch:
             work.pruning,
             work.keys,
             self._count,
-            self._scale,
+            self.scale,
             self._plan,
         )
 
     def select(self) -> None:
-        trace = self._trace
+        trace = self.trace
         trace.rescored_docs, trace.vectors_rescored, trace.budget_reached = select(
             self._shard.documents.table,
             self._work.keys,
             trace.pruned_docs_kept,
-            self._count,
+            self._deviation,
             self._plan,
         )
 
     def select_all(self) -> None:
-        self._trace.rescored_docs = select_all(self._shard.lists.numbers, self._work.keys)
-        self._trace.vectors_rescored = self._shard.vectors
+        shard, trace = self._shard, self.trace
+        trace.rescored_docs, trace.vectors_rescored = select_all(
+            shard.documents.table, shard.lists.numbers, self._work.keys, self._allowed
+        )
 
     def rescore(self) -> None:
         work = self._work
@@ -115,16 +123,16 @@ class CpuSearch:
             work.scoring,
             work.keys,
             work.pruning.heap,
-            self._trace.rescored_docs,
+            self.trace.rescored_docs,
             self._count,
-            self._scale,
+            self.scale,
             self._plan.k,
         )
 
     def lap(self, stage: str) -> None:
         now = perf_counter()
-        self._trace.stages[stage] = (now - self._clock) * 1e3
+        self.trace.stages[stage] = (now - self._clock) * 1e3
         self._clock = now
 
     def found(self) -> list[Found]:
-        return [Found(self._numbers.tolist(), self._scores.tolist(), self._trace)]
+        return [Found(self._numbers.tolist(), self._scores.tolist(), self.trace)]

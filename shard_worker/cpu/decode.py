@@ -20,7 +20,7 @@ from latefleet.simd.vectors import (
     splat,
     store,
 )
-from shard_worker.cpu.scratch import Query, Scoring
+from shard_worker.cpu.scratch import CHUNK, Query, Scoring
 from shard_worker.cpu.tables import CODES, LENGTH, RESIDUALS, WEIGHTS, Documents, code_at
 
 
@@ -45,7 +45,7 @@ def score_tokens(
     work: Scoring,
     ahead: int,
 ) -> None:
-    """Integer scores of up to CHUNK tokens go to work.scores, and raise work.best.
+    """Raises work.best to the tokens' integer scores, which go to work.scores, modulo CHUNK.
 
     With `ahead`, each token's bytes are asked for that many tokens early.
     """
@@ -69,7 +69,7 @@ def score_tokens(
             continue
         tile = address_of(work.tile) + (~first & TILE) * stride
         for block in range(blocks):
-            scores = address_of(work.scores[block]) + (first - TILE) * LANES * 2
+            scores = address_of(work.scores[block]) + (first - TILE) % CHUNK * LANES * 2
             score_tile(tile, stride, address_of(query.blocks[block]), documents.dim, scores)
             best = load(address_of(work.best[block]), np.int16)
             for row in range(TILE):

@@ -22,10 +22,12 @@ _AHEAD = 6  # cells between asking for a list and reading it
 
 
 @kernel
-def gather(lists: Lists, probed: Probe, out: Hits, count: int) -> tuple[int, int]:
+def gather(
+    lists: Lists, probed: Probe, out: Hits, count: int, allowed: np.ndarray
+) -> tuple[int, int]:
     """Fills out.rough with how far above the floors each document's best cells lie.
 
-    Returns the token hits and the distinct documents.
+    `allowed` is by number; empty, it allows all. Returns the token hits and the distinct documents.
     """
     out.rough[:] = 0
     best = address_of(out.best)
@@ -42,6 +44,9 @@ def gather(lists: Lists, probed: Probe, out: Hits, count: int) -> tuple[int, int
                 rough[at] += total(load(best + at * LANES, np.uint8))
                 store(best + at * LANES, splat(0, np.uint8))
             position += len(rough)
+    if len(allowed):
+        for position, number in enumerate(lists.numbers):
+            out.rough[position] *= allowed[number]
     documents = 0
     for at in range(len(out.rough)):
         documents += out.rough[at] > 0

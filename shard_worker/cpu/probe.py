@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from latefleet.simd.dots import TILE, WORD, lane_scale, put_lane, quantise, score_tile
+from latefleet.simd.rotation import rotate_into
 from latefleet.simd.target import inner, kernel, sum_kernel
 from latefleet.simd.vectors import (
     LANES,
@@ -15,7 +16,6 @@ from latefleet.simd.vectors import (
     lowest_bit,
     maximum,
     prefetch,
-    read,
     shift_right,
     splat,
     store,
@@ -26,30 +26,14 @@ from shard_worker.cpu.scratch import Probe, Query, Ranking
 from shard_worker.cpu.tables import Cells
 
 TABLE_SHIFT = 7  # a table byte is an integer score over 128, and at least 1
+_LANES_PER_GROUP = 3  # how many vectors of a usual query choose the same group
 
 
 @sum_kernel
 def load_query(vectors: np.ndarray, cells: Cells, query: Query) -> float:
     """Rotates and packs the query. Returns the factor between its vectors and its lanes."""
-    count, dim = vectors.shape
-    width = cells.rotation.shape[1]
-    rotation, rotated = address_of(cells.rotation), address_of(query.rotated)
-    for first in range(0, count, 4):  # four vectors share each load of the rotation
-        a = address_of(vectors) + first * dim * 4
-        b = a + min(1, count - 1 - first) * dim * 4
-        c = a + min(2, count - 1 - first) * dim * 4
-        d = a + min(3, count - 1 - first) * dim * 4
-        for column in range(0, width * 4, LANES * 4):
-            sum_a = sum_b = sum_c = sum_d = splat(0, np.float32)
-            for at in range(0, dim * 4, 4):
-                row = load(rotation + at * width + column, np.float32)
-                sum_a = sum_a + row * splat(read(a + at, np.float32), np.float32)
-                sum_b = sum_b + row * splat(read(b + at, np.float32), np.float32)
-                sum_c = sum_c + row * splat(read(c + at, np.float32), np.float32)
-                sum_d = sum_d + row * splat(read(d + at, np.float32), np.float32)
-            for vector, summed in enumerate((sum_a, sum_b, sum_c, sum_d)):
-                store(rotated + (first + vector) * width * 4 + column, summed)
-
+    count, width = len(vectors), cells.rotation.shape[1]
+    rotate_into(address_of(vectors), count, cells.rotation, address_of(query.rotated))
     scale = np.inf
     for at in range(count):
         scale = min(scale, lane_scale(query.rotated[at]))
@@ -94,6 +78,11 @@ def _probe_block(
     centres = len(offsets) - 1
     _score_rows(address_of(cells.centre_rows), centres, stride, packed, dim, table, 0, work, 0)
     groups[0] = _choose_rows(table, 0, centres, lanes, ngroups, floors, work)
+    # A short query's vectors are alike and share their groups, so each can afford more.
+    affordable = min(ngroups * lanes // _LANES_PER_GROUP, centres)
+    if 4 * groups[0] < 3 * affordable:
+        ngroups = min(ngroups * affordable // groups[0], centres)
+        groups[0] = _choose_rows(table, 0, centres, lanes, ngroups, floors, work)
     for at in range(groups[0]):
         groups[1 + at] = work.rows[at]
 
@@ -159,7 +148,7 @@ def _choose_rows(
 ) -> int:
     """Lists in work.rows the rows that are among some lane's best `wanted`, and counts them."""
     live = (1 << lanes) - 1
-    peaks, rows = address_of(work.peaks), address_of(table)
+    peaks, shortlist, rows = address_of(work.peaks), address_of(work.shortlist), address_of(table)
     tiles = range(first // TILE, -(-stop // TILE))
     # A lane's n-th best peak is a lower bound on its n-th best row, and rules most rows out.
     bound = _nth_best(peaks + tiles.start * LANES, tiles.stop - tiles.start, wanted)
@@ -170,15 +159,15 @@ def _choose_rows(
                 work.rows[count] = row
                 count += (lanes_at_least(load(rows + row * LANES, np.uint8), bound) & live) != 0
     for at in range(count):
-        store(peaks + at * LANES, load(rows + work.rows[at] * LANES, np.uint8))
-    floor = _nth_best(peaks, count, wanted)
+        store(shortlist + at * LANES, load(rows + work.rows[at] * LANES, np.uint8))
+    floor = _nth_best(shortlist, count, wanted)
 
     # Rows that tie with a lane's floor are taken only while that lane has room.
     one = splat(1, np.uint8)
-    store(address_of(work.quotas), splat(wanted, np.int32) - _count(peaks, count, floor + one))
+    store(address_of(work.quotas), splat(wanted, np.int32) - _count(shortlist, count, floor + one))
     chosen = 0
     for at in range(count):
-        entry = load(peaks + at * LANES, np.uint8)
+        entry = load(shortlist + at * LANES, np.uint8)
         taken = lanes_at_least(entry, floor + one) & live
         ties = lanes_at_least(entry, floor) & live & ~taken
         while ties:

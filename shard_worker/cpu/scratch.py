@@ -12,6 +12,7 @@ from latefleet.simd.vectors import LANES
 from shard_worker.cpu.tables import START, STOP, Cells, Lists
 
 CHUNK = 2048  # tokens of a document whose scores are held at once
+RUN = 8  # tokens that share a peak
 
 
 class Query(NamedTuple):
@@ -33,7 +34,8 @@ class Ranking(NamedTuple):
     """Working memory for choosing rows."""
 
     tile: np.ndarray  # int16 [TILE, 32]
-    peaks: np.ndarray  # uint8 [rows, 32]
+    peaks: np.ndarray  # uint8 [rows / TILE, 32]: each tile's maximum
+    shortlist: np.ndarray  # uint8 [rows, 32]
     rows: np.ndarray  # int32 [rows]
     centroid_of: np.ndarray  # int32 [rows]
     quotas: np.ndarray  # int32 [32]
@@ -48,6 +50,9 @@ class Pruning(NamedTuple):
     queue: np.ndarray  # int64: keys of candidates
     heap: np.ndarray  # int64: keys of the best k so far
     maxima: np.ndarray  # uint8 [blocks, 32]
+    peaks: np.ndarray  # uint8 [blocks, runs of the longest document, 32]
+    runs: np.ndarray  # int32
+    tokens: np.ndarray  # int32 [2, blocks * longest document]
     gaps: np.ndarray  # float64 [2, 3]: count, sum, sum of squares; of rough and centroid scores
 
 
@@ -61,7 +66,7 @@ class Scoring(NamedTuple):
 
 
 class Scratch:
-    def __init__(self, cells: Cells, lists: Lists, blocks: int) -> None:
+    def __init__(self, cells: Cells, lists: Lists, longest: int, blocks: int) -> None:
         dim, width = cells.rotation.shape
         sizes = np.diff(cells.group_offsets)
         groups, ncentroids = len(sizes), int(sizes.sum())
@@ -80,6 +85,7 @@ class Scratch:
         )
         self.ranking = Ranking(
             aligned((TILE, LANES), np.int16),
+            aligned((rows // TILE + 1, LANES), np.uint8),
             aligned((rows, LANES), np.uint8),
             np.zeros(rows, np.int32),
             np.zeros(rows, np.int32),
@@ -101,5 +107,8 @@ class Scratch:
             aligned((documents + LANES,), np.int64),
             np.zeros(documents + 1, np.int64),
             aligned((blocks, LANES), np.uint8),
+            aligned((blocks, longest // RUN + 1, LANES), np.uint8),
+            np.zeros(longest // RUN + 1, np.int32),
+            np.zeros((2, blocks * longest + 1), np.int32),
             np.zeros((2, 3)),
         )

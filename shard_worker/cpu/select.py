@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from latefleet.simd.dots import LANE_SCALE, ROW_SCALE
 from latefleet.simd.target import kernel
 from shard_worker.cpu.keys import make_key, number_of, score_of, sort_best_first
 from shard_worker.cpu.tables import LENGTH
@@ -11,13 +10,13 @@ from shard_worker.plan import Plan
 
 @kernel
 def select(
-    table: np.ndarray, keys: np.ndarray, survivors: int, count: int, plan: Plan
+    table: np.ndarray, keys: np.ndarray, survivors: int, deviation: float, plan: Plan
 ) -> tuple[int, int, bool]:
     """Moves the chosen keys to the front. Returns them, their vectors, and if the budget bit."""
     sort_best_first(keys, survivors)
     wanted = min(survivors, plan.min_ndocs)
     if survivors > plan.k:
-        least = score_of(keys[plan.k - 1]) - plan.margin * count * LANE_SCALE * ROW_SCALE
+        least = score_of(keys[plan.k - 1]) - plan.margin * deviation
         while wanted < min(survivors, plan.max_ndocs) and score_of(keys[wanted]) >= least:
             wanted += 1
 
@@ -32,8 +31,14 @@ def select(
 
 
 @kernel
-def select_all(numbers: np.ndarray, keys: np.ndarray) -> int:
+def select_all(
+    table: np.ndarray, numbers: np.ndarray, keys: np.ndarray, allowed: np.ndarray
+) -> tuple[int, int]:
     """In storage order, so that the files are read from front to back."""
-    for position, number in enumerate(numbers):
-        keys[position] = make_key(0, number)
-    return len(numbers)
+    selected = vectors = 0
+    for number in numbers:
+        if not len(allowed) or allowed[number]:
+            keys[selected] = make_key(0, number)
+            selected += 1
+            vectors += table[number, LENGTH]
+    return selected, vectors

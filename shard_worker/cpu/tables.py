@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latefleet.index.codec import Codebook
-from latefleet.simd.dots import ROW_SCALE, aligned, padded
+from latefleet.simd.dots import ROW_SCALE, aligned
 from latefleet.simd.target import inner, kernel
 from latefleet.simd.vectors import LANES, read
 from shard_worker.holding import Holding
@@ -53,10 +53,8 @@ def code_at(codes: int, token: int, code_bytes: int) -> int:
 
 
 def make_cells(codebook: Codebook) -> Cells:
-    rotation = aligned((codebook.dim, padded(codebook.dim)), np.float32)
-    rotation[:, : codebook.dim] = codebook.rotation
     rows = codebook.assigner
-    return Cells(rotation, rows.centre_rows, rows.centroid_rows, rows.group_offsets)
+    return Cells(codebook.rotate.matrix, rows.centre_rows, rows.centroid_rows, rows.group_offsets)
 
 
 def make_lists(holding: Holding) -> tuple[Lists, list[np.ndarray]]:

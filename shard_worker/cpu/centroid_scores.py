@@ -1,0 +1,106 @@
+"""MaxSim of one document on centroid scores alone, and the tokens behind those maxima."""
+
+from typing import Any
+
+import numpy as np
+
+from latefleet.simd.target import inner
+from latefleet.simd.vectors import (
+    LANES,
+    address_of,
+    lanes_at_least,
+    load,
+    maximum,
+    prefetch,
+    read,
+    splat,
+    store,
+    subtract_saturating,
+    total,
+    where_at_least,
+)
+from shard_worker.cpu.scratch import RUN, Probe, Pruning
+from shard_worker.cpu.tables import CODES, LENGTH, code_at
+
+_NEAR_MAXIMUM = 8  # in table bytes, each about 0.004
+
+
+@inner
+def centroid_score(
+    document: np.ndarray,
+    upcoming: int,
+    code_bytes: int,
+    probed: Probe,
+    work: Pruning,
+    count: int,
+    threshold: int,
+) -> int:
+    """In table bytes. Meanwhile fetches the codes at address `upcoming`."""
+    score = 0
+    for block in range(-(-count // LANES)):
+        table, row_of = address_of(probed.table[block]), address_of(probed.row_of[block])
+        peaks = address_of(work.peaks[block])
+        if code_bytes == 2:  # as a constant, so that the loop does not branch
+            best = _maxima(document, upcoming, 2, table, row_of, peaks)
+        else:
+            best = _maxima(document, upcoming, 4, table, row_of, peaks)
+        store(address_of(work.maxima[block]), best)
+        score += total(where_at_least(best, splat(threshold, np.uint8), best, splat(0, np.uint8)))
+    return score
+
+
+@inner
+def _maxima(
+    document: np.ndarray, upcoming: int, code_bytes: int, table: int, row_of: int, peaks: int
+) -> Any:
+    """Each lane's best centroid score. Writes the best of each run of tokens to `peaks`."""
+    codes, length = document[CODES], document[LENGTH]
+    best = splat(0, np.uint8)
+    for run in range(length // RUN):
+        prefetch(upcoming + run * RUN * code_bytes)
+        peak = splat(0, np.uint8)
+        for token in range(RUN):
+            peak = maximum(peak, _row(table, row_of, codes, run * RUN + token, code_bytes))
+        store(peaks + run * LANES, peak)
+        best = maximum(best, peak)
+    peak = splat(0, np.uint8)
+    for token in range(length - length % RUN, length):
+        peak = maximum(peak, _row(table, row_of, codes, token, code_bytes))
+    store(peaks + length // RUN * LANES, peak)
+    return maximum(best, peak)
+
+
+@inner
+def pick_tokens(
+    document: np.ndarray,
+    code_bytes: int,
+    probed: Probe,
+    work: Pruning,
+    count: int,
+    tokens: np.ndarray,
+) -> int:
+    """After centroid_score: lists the tokens whose centroid is near some lane's maximum."""
+    codes, length = document[CODES], document[LENGTH]
+    picked = 0
+    for block in range(-(-count // LANES)):
+        table, row_of = address_of(probed.table[block]), address_of(probed.row_of[block])
+        peaks = address_of(work.peaks[block])
+        live = (1 << min(LANES, count - block * LANES)) - 1
+        best = load(address_of(work.maxima[block]), np.uint8)
+        least = subtract_saturating(best, splat(_NEAR_MAXIMUM, np.uint8))
+        runs = 0
+        for run in range(-(-length // RUN)):
+            work.runs[np.uint64(runs)] = run
+            runs += (lanes_at_least(load(peaks + run * LANES, np.uint8), least) & live) != 0
+        for run in work.runs[:runs]:
+            for token in range(run * RUN, min((run + 1) * RUN, length)):
+                tokens[np.uint64(picked)] = token
+                row = _row(table, row_of, codes, token, code_bytes)
+                picked += (lanes_at_least(row, least) & live) != 0
+    return picked
+
+
+@inner
+def _row(table: int, row_of: int, codes: int, token: int, code_bytes: int) -> Any:
+    row = read(row_of + 4 * code_at(codes, token, code_bytes), np.int32)
+    return load(table + row * LANES, np.uint8)

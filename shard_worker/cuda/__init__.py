@@ -1,0 +1,1 @@
+"""The cascade on a GPU: Triton kernels, and torch between them."""

@@ -1,0 +1,120 @@
+"""Every call that needs CUDA, and a stand-in with which all the rest runs on a CPU."""
+
+import weakref
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from latefleet.errors import InvalidArgument
+
+Result = TypeVar("Result")
+_PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
+
+
+class Device(Protocol):
+    where: torch.device
+
+    def free_bytes(self) -> int:
+        """The memory that this shard may still take."""
+
+    def host_bytes(self, rows: int, width: int) -> torch.Tensor:
+        """uint8 [rows, width] in host memory, which kernels can read in place."""
+
+    def enter(self) -> None:
+        """Prepares the calling thread to run searches."""
+
+    def mark(self) -> Any:
+        """The moment at which the work queued so far ends. Does not wait for it."""
+
+    def milliseconds(self, start: Any, stop: Any) -> float:
+        """Between two marks that have passed."""
+
+    def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        """A faster way to repeat `work`, which has run before, on the same tensors."""
+
+
+class Gpu:
+    """The current CUDA device, of whose memory this process may use `share`."""
+
+    def __init__(self, share: float = 1.0) -> None:
+        if not torch.cuda.is_available():
+            raise InvalidArgument(
+                f"device cuda needs a GPU, and torch {torch.__version__} finds none; install a "
+                "CUDA build of torch and a driver, or use device cpu"
+            )
+        self.where = torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.get_device_capability(self.where) < (8, 0):
+            raise InvalidArgument(
+                f"device cuda needs compute capability 8.0 or later, which "
+                f"{torch.cuda.get_device_name(self.where)} lacks; use device cpu"
+            )
+        self._share = share
+        self._stream = torch.cuda.Stream(self.where)  # the default stream cannot be captured
+
+    def free_bytes(self) -> int:
+        free, total = torch.cuda.mem_get_info(self.where)
+        return min(free, int(total * self._share))
+
+    def host_bytes(self, rows: int, width: int) -> torch.Tensor:
+        # Not pin_memory=True, whose allocator rounds every size up to a power of two.
+        tensor = torch.empty((rows, width), dtype=torch.uint8)
+        runtime, address = torch.cuda.cudart(), tensor.data_ptr()
+        status = runtime.cudaHostRegister(address, tensor.nbytes, _PORTABLE_AND_MAPPED)
+        torch.cuda.check_error(status)
+        weakref.finalize(tensor, runtime.cudaHostUnregister, address)
+        return tensor
+
+    def enter(self) -> None:
+        torch.cuda.set_device(self.where)
+        torch.cuda.synchronize()  # the tables were filled on another stream
+        torch.cuda.empty_cache()
+        torch.cuda.set_stream(self._stream)
+
+    def mark(self) -> Any:
+        # An external event becomes a node of a graph, so that each replay records it again.
+        event = torch.cuda.Event(enable_timing=True, external=True)
+        event.record()
+        return event
+
+    def milliseconds(self, start: Any, stop: Any) -> float:
+        return start.elapsed_time(stop)
+
+    def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            result = work()
+
+        def replay() -> Result:
+            graph.replay()
+            return result
+
+        return replay
+
+
+class Interpreter:
+    """CPU tensors, for a process that set TRITON_INTERPRET=1 before it imported Triton."""
+
+    where = torch.device("cpu")
+
+    def __init__(self, memory: int = 2**34) -> None:
+        self._memory = memory
+
+    def free_bytes(self) -> int:
+        return self._memory
+
+    def host_bytes(self, rows: int, width: int) -> torch.Tensor:
+        return torch.empty((rows, width), dtype=torch.uint8)
+
+    def enter(self) -> None:
+        pass
+
+    def mark(self) -> Any:
+        return perf_counter()
+
+    def milliseconds(self, start: Any, stop: Any) -> float:
+        return (stop - start) * 1e3
+
+    def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
+        return work

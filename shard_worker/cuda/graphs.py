@@ -1,0 +1,63 @@
+"""Replays the launches of a search that has been seen before, as one CUDA graph."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+from shard_worker.cuda.device import Device
+
+Result = TypeVar("Result")
+_MOST_KEYS = 128
+_GRAPH_BYTES = 2**24  # besides its tensors: each graph's memory is a pool of whole blocks
+
+
+class _Graph(NamedTuple):
+    inputs: list[torch.Tensor]
+    replay: Callable
+    size: int
+
+
+class Graphs(Generic[Result]):
+    """Keeps the most recently used, within `budget` bytes. For one thread."""
+
+    def __init__(self, device: Device, budget: int) -> None:
+        self._device, self._budget = device, budget
+        self._seen: OrderedDict[Hashable, _Graph | None] = OrderedDict()
+
+    def run(
+        self,
+        key: Hashable,
+        size: int,
+        work: Callable[..., Result],
+        inputs: Sequence[torch.Tensor],
+    ) -> Result:
+        """`work(*inputs)` on the device, whose launches must follow from `key` and the shapes.
+
+        It takes `size` bytes. The result is valid until the next call.
+        """
+        key = (key, *(tensor.shape for tensor in inputs))
+        is_new = key not in self._seen
+        graph = self._seen.pop(key, None)
+        if graph is not None:
+            for held, given in zip(graph.inputs, inputs, strict=True):
+                held.copy_(given)
+        else:
+            copies = [tensor.to(self._device.where, copy=True) for tensor in inputs]
+            size += _GRAPH_BYTES
+            self._make_room(0 if is_new else size)
+            if is_new:  # compiles the kernels, which a capture cannot, and may never come again
+                result = work(*copies)
+                self._seen[key] = None
+                return result
+            graph = _Graph(copies, self._device.capture(lambda: work(*copies)), size)
+        self._seen[key] = graph
+        return graph.replay()
+
+    def _make_room(self, size: int) -> None:
+        while self._seen and (
+            len(self._seen) >= _MOST_KEYS
+            or size + sum(graph.size for graph in self._seen.values() if graph) > self._budget
+        ):
+            self._seen.popitem(last=False)

@@ -1,0 +1,42 @@
+"""Copies a shard from its mapped files to a device."""
+
+import numpy as np
+import psutil
+import torch
+
+from shard_worker.cuda.backend import CudaBackend
+from shard_worker.cuda.device import Device
+from shard_worker.cuda.memory import Extent, Tier, choose_layout
+from shard_worker.cuda.tables import LOAD_VECTORS, Stored, make_tables
+from shard_worker.holding import Holding
+
+
+def load(holding: Holding, index: Extent, device: Device) -> tuple[CudaBackend, Tier]:
+    """`index` is the whole of which `holding` is a part."""
+    shard = Extent(len(holding.ids), holding.vectors)
+    host_free = psutil.virtual_memory().available
+    layout = choose_layout(holding.codebook, shard, index, device.free_bytes(), host_free)
+    lengths = [np.diff(part.offsets) for part in holding.parts]
+    offsets = np.concatenate([np.zeros(1, np.int64), *lengths]).cumsum()
+    stored = _copy_vectors(holding, layout.tier, device)
+    tables = make_tables(holding.codebook, offsets, holding.numbers, stored)
+    return CudaBackend(tables, device, layout.workspace), layout.tier
+
+
+def _copy_vectors(holding: Holding, tier: Tier, device: Device) -> Stored:
+    vectors, width = holding.vectors, holding.codebook.residual_bytes
+    stored = Stored(
+        codes=torch.empty(vectors, dtype=torch.int32, device=device.where),
+        weights=torch.empty((vectors, 2), dtype=torch.uint8, device=device.where),
+        residuals=device.host_bytes(vectors, width)
+        if tier is Tier.HOST
+        else torch.empty((vectors, width), dtype=torch.uint8, device=device.where),
+    )
+    first = 0
+    for part in holding.parts:
+        for target, source, dtype in zip(stored, part.stored, ("i4", "u1", "u1"), strict=True):
+            for start in range(0, len(source), LOAD_VECTORS):
+                block = torch.from_numpy(source[start : start + LOAD_VECTORS].astype(dtype))
+                target[first + start : first + start + len(block)] = block
+        first += len(part.stored.codes)
+    return stored

@@ -1,0 +1,133 @@
+"""The stages for one batch. Every shape follows from the plan, so none waits for the device."""
+
+from itertools import pairwise
+
+import torch
+
+from latefleet.results import RetrievalTrace
+from shard_worker.cascade import Found
+from shard_worker.cuda.device import Device
+from shard_worker.cuda.gather import rough_scores
+from shard_worker.cuda.probe import RUN, Opened, open_cells, score_centroids
+from shard_worker.cuda.prune import centroid_max_sim, table_threshold
+from shard_worker.cuda.queries import LANES, prepare
+from shard_worker.cuda.rescore import max_sim
+from shard_worker.cuda.select import keep_best, select
+from shard_worker.cuda.tables import Tables
+from shard_worker.plan import Plan
+
+_KEPT_TABLES = 2  # the prune computes a longer query's other tables again
+
+
+def prune_depths(plan: Plan) -> tuple[int, int]:
+    """How many candidates get a centroid score, and how many of those then get an estimate."""
+    return 2 * plan.max_pruned, (plan.min_pruned + plan.max_pruned) // 2
+
+
+def query_bytes(tables: Tables, blocks: int, plan: Plan) -> int:
+    """About the most working memory that each query of a batch takes."""
+    (ncentroids, padded), documents = tables.centroids.shape, len(tables.lengths)
+    size = blocks * LANES * padded * 40 + documents * 56  # the query's copies, and ranking
+    if plan.exhaustive:
+        return size
+    size += (ncentroids + 256) * (min(blocks, _KEPT_TABLES + 1) * (2 * LANES + 2) + 16)
+    size += LANES * (plan.ncells * (48 + 12 * blocks) + 4 * min(plan.ncells * RUN, ncentroids))
+    return size + documents * LANES * 4
+
+
+class CudaSearch:
+    def __init__(
+        self,
+        tables: Tables,
+        device: Device,
+        plan: Plan,
+        stacked: torch.Tensor,
+        allowed: torch.Tensor | None,
+    ) -> None:
+        """`stacked` is float32 [batch, lanes, dim], and `allowed` bool [documents] by number."""
+        self._marks = [("", device.mark())]
+        self._tables, self._device, self._plan = tables, device, plan
+        self._queries = prepare(stacked, tables.rotation)
+        self._batch = len(stacked)
+        self._counters: dict[str, torch.Tensor] = {}  # [batch] each, by their names in the trace
+        numbers = torch.arange(len(tables.lengths), dtype=torch.int32, device=stacked.device)
+        self._allowed = numbers if allowed is None else numbers.masked_fill(~allowed, -1)
+
+    def probe(self) -> None:
+        centroids, ncells = self._tables.centroids, self._plan.ncells
+        self._kept: list[torch.Tensor] = []
+        self._opened: list[Opened] = []
+        self._is_open = centroids.new_zeros((self._batch, len(centroids) + 1), dtype=torch.bool)
+        for block in self._queries.blocks:
+            scores = score_centroids(centroids, block)
+            self._opened.append(open_cells(scores, block, len(centroids), ncells))
+            self._is_open.scatter_(1, self._opened[-1].cells.flatten(1), True)
+            if len(self._kept) < _KEPT_TABLES:
+                self._kept.append(scores.table)
+            del scores  # before the next block's are made
+        self._counters["cells_probed"] = self._is_open[:, :-1].sum(1)
+
+    def gather(self) -> None:
+        lists, documents = self._tables.lists, len(self._allowed)
+        self._rough = rough_scores(lists, self._opened[0], documents)
+        for opened in self._opened[1:]:
+            self._rough += rough_scores(lists, opened, documents)
+        self._candidates = self._allowed.expand_as(self._rough).masked_fill(self._rough == 0, -1)
+        self._counters["token_hits"] = (self._is_open * lists.cell_sizes).sum(1)
+        self._counters["candidate_docs"] = (self._candidates >= 0).sum(1)
+
+    def prune(self) -> None:
+        tables, queries, plan = self._tables, self._queries, self._plan
+        examined, estimated = prune_depths(plan)
+        numbers = keep_best(self._candidates, self._rough, examined, in_order=False).numbers
+        least = table_threshold(plan.threshold, queries.norms)
+        scores = torch.zeros_like(numbers)
+        for at, block in enumerate(queries.blocks):
+            is_kept = at < len(self._kept)
+            table = self._kept[at] if is_kept else score_centroids(tables.centroids, block).table
+            scores += centroid_max_sim(tables, table, numbers, least)
+            del table
+        if plan.threshold > -1:
+            numbers = numbers.masked_fill(scores == 0, -1)
+        numbers = keep_best(numbers, scores, estimated, in_order=False).numbers
+        estimates = max_sim(tables, queries, numbers, exact=False)
+        self._survivors = keep_best(numbers, estimates, plan.max_ndocs)
+        self._counters["pruned_docs_kept"] = (numbers >= 0).sum(1)
+
+    def select(self) -> None:
+        selected = select(self._survivors, self._tables.lengths, self._queries, self._plan)
+        self._selected = selected.numbers
+        self._counters["vectors_rescored"] = selected.vectors
+        self._counters["budget_reached"] = selected.budget_reached
+
+    def select_all(self) -> None:
+        self._selected = self._allowed.expand(self._batch, -1)
+        vectors = (self._tables.lengths * (self._allowed >= 0)).sum()
+        self._counters["vectors_rescored"] = vectors.expand(self._batch)
+
+    def rescore(self) -> None:
+        scores = max_sim(self._tables, self._queries, self._selected, exact=True)
+        best = keep_best(self._selected, scores, self._plan.k)
+        self._counters["rescored_docs"] = (self._selected >= 0).sum(1)
+        # float64 holds all of them exactly, so that one copy brings everything back.
+        counters = [counter[:, None] for counter in self._counters.values()]
+        self._out = torch.cat([columns.double() for columns in (*counters, *best)], 1)
+
+    def lap(self, stage: str) -> None:
+        self._marks.append((stage, self._device.mark()))
+
+    def found(self) -> list[Found]:
+        """The one wait for the device. Every query's trace has the whole batch's stage times."""
+        out, width = self._out.cpu(), len(self._counters)
+        stages = {
+            stage: self._device.milliseconds(start, stop)
+            for (_, start), (stage, stop) in pairwise(self._marks)
+        }
+        numbers, scores = out[:, width:].chunk(2, 1)
+        columns = (out[:, :width].long(), numbers.long(), scores, (numbers >= 0).sum(1))
+        results = []
+        for counts, ranked, values, hits in zip(*(c.tolist() for c in columns), strict=True):
+            trace = RetrievalTrace(**dict(zip(self._counters, counts, strict=True)))
+            trace.budget_reached, trace.stages = bool(trace.budget_reached), stages.copy()
+            results.append(Found(ranked[:hits], values[:hits], trace))
+        return results

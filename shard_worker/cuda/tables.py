@@ -1,0 +1,108 @@
+"""A shard's arrays, laid out for the kernels."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from latefleet.index.codec import Codebook
+
+LOAD_VECTORS = 2**21  # handled at once while loading
+_LEAST_DOT = 16  # the shortest side of a tensor-core product
+
+
+class Stored(NamedTuple):
+    codes: torch.Tensor  # int32 [vectors]
+    weights: torch.Tensor  # uint8 [vectors, 2]
+    residuals: torch.Tensor  # uint8 [vectors, width], on the device or in host memory
+
+
+class Lists(NamedTuple):
+    """One list a cell, however many segments there are. An extra last cell is empty."""
+
+    offsets: torch.Tensor  # int64 [ncentroids + 2]
+    documents: torch.Tensor  # int32: numbers
+    cell_sizes: torch.Tensor  # int64 [ncentroids + 1], in vectors
+
+
+class Tables(NamedTuple):
+    """`padded` is the dimension once each plane of a residual is filled out with zeros."""
+
+    nbits: int
+    rotation: torch.Tensor  # float64 [dim, padded]
+    centroids: torch.Tensor  # int8 [ncentroids, padded]
+    levels: torch.Tensor  # float32 [2 ** nbits]
+    weight_values: torch.Tensor  # float32 [2, 256]
+    starts: torch.Tensor  # int64 [documents], by number: the first row in `stored`
+    lengths: torch.Tensor  # int32 [documents], by number
+    stored: Stored
+    lists: Lists
+
+
+def padded_dim(codebook: Codebook) -> int:
+    return -(-codebook.residual_bytes // _LEAST_DOT) * _LEAST_DOT * (8 // codebook.nbits)
+
+
+def make_tables(
+    codebook: Codebook, offsets: np.ndarray, numbers: np.ndarray, stored: Stored
+) -> Tables:
+    """`offsets` [documents + 1] and `numbers` [documents] go by position."""
+
+    def put(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+        return torch.tensor(array, dtype=dtype, device=stored.codes.device)
+
+    positions = np.argsort(numbers)
+    return Tables(
+        nbits=codebook.nbits,
+        rotation=put(_pad_planes(codebook.rotation, codebook), torch.float64),
+        centroids=put(_pad_planes(codebook.centroids, codebook), torch.int8),
+        levels=put(codebook.levels, torch.float32),
+        weight_values=put(codebook.weights, torch.float32),
+        starts=put(offsets[positions], torch.int64),
+        lengths=put(np.diff(offsets)[positions], torch.int32),
+        stored=stored,
+        lists=_invert(stored.codes, offsets, put(numbers, torch.int64), codebook.ncentroids),
+    )
+
+
+def _pad_planes(rows: np.ndarray, codebook: Codebook) -> np.ndarray:
+    padded = np.zeros((len(rows), padded_dim(codebook)), rows.dtype)
+    plane, byte = np.divmod(np.arange(codebook.dim), codebook.residual_bytes)
+    padded[:, plane * (padded.shape[1] * codebook.nbits // 8) + byte] = rows
+    return padded
+
+
+def _invert(
+    codes: torch.Tensor, offsets: np.ndarray, numbers: torch.Tensor, ncentroids: int
+) -> Lists:
+    """Counts, then fills, a run of documents at a time, so that little memory is needed."""
+    cell_sizes = numbers.new_zeros(ncentroids + 1)
+    list_offsets = numbers.new_zeros(ncentroids + 2)
+    for cells, _, repeats in _entries(codes, offsets, numbers):
+        cell_sizes.index_add_(0, cells, repeats)
+        list_offsets[1:] += cells.bincount(minlength=ncentroids + 1)
+    list_offsets = list_offsets.cumsum(0)
+
+    documents = codes.new_empty(int(list_offsets[-1]))
+    cursors = list_offsets[:-1].clone()
+    for cells, owners, _ in _entries(codes, offsets, numbers):
+        counts = cells.bincount(minlength=ncentroids + 1)
+        cursors += counts
+        shifts = cursors - counts.cumsum(0)
+        documents[shifts[cells] + torch.arange(len(cells), device=cells.device)] = owners.int()
+    return Lists(list_offsets, documents, cell_sizes)
+
+
+def _entries(
+    codes: torch.Tensor, offsets: np.ndarray, numbers: torch.Tensor
+) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """Each run's distinct pairs of cell and document, by cell, with the vectors of each pair."""
+    cuts = np.searchsorted(offsets, np.arange(0, offsets[-1], LOAD_VECTORS))
+    for start, stop in pairwise(np.unique([*cuts, len(numbers)]).tolist()):
+        lengths = torch.tensor(np.diff(offsets[start : stop + 1]), device=codes.device)
+        owners = numbers[start:stop].repeat_interleave(lengths)
+        cells = codes[offsets[start] : offsets[stop]].long()
+        pairs, repeats = (cells << 32 | owners).unique(return_counts=True)
+        yield pairs >> 32, pairs & (2**32 - 1), repeats

@@ -1,0 +1,148 @@
+"""Each CPU stage against the NumPy reference."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from latefleet.settings import SearchSettings
+from latefleet.simd.dots import ROW_SCALE
+from shard_worker import reference
+from shard_worker.cpu.backend import CpuBackend, CpuSearch
+from shard_worker.cpu.keys import number_of
+from shard_worker.cpu.probe import TABLE_SHIFT
+from shard_worker.cpu.scratch import CHUNK
+from shard_worker.plan import Size, make_plan
+from tests.shards import codebook_for, corpus, tokens, unit
+
+INTEGER_ERROR = 0.015
+
+
+def plan_for(holding, **settings):
+    codebook = holding.codebook
+    size = Size(len(holding.ids), holding.vectors, codebook.ncentroids, len(codebook.group_centres))
+    return make_plan(SearchSettings(**settings), size)
+
+
+def probed(holding, query, **settings):
+    """A search that has probed with every group open, and its working memory."""
+    plan = plan_for(holding, **settings)._replace(ngroups=len(holding.codebook.group_centres))
+    backend = CpuBackend(holding)
+    work = backend.borrow(-(-len(query) // 32))
+    search = CpuSearch(backend, work, query, plan, np.zeros(0, bool))
+    search.probe()
+    blocks = work.probe.cells[: -(-len(query) // 32)]
+    return search, work, [cells[1 : 1 + cells[0]] for cells in blocks]
+
+
+def assert_exact(data, holding, query, k, **settings):
+    [found] = CpuBackend(holding).search([query], plan_for(holding, k=k, **settings))
+    expected = {id_: score for id_, score in data.scores(query).items() if id_ in holding.ids}
+    best = sorted(expected.values(), reverse=True)[:k]
+    tolerance = 2e-5 * len(query)
+    assert found.scores == pytest.approx(best, abs=tolerance)
+    assert found.scores == pytest.approx(
+        [expected[holding.ids[n]] for n in found.numbers], abs=tolerance
+    )
+
+
+@given(
+    dim=st.sampled_from([1, 3, 20, 48, 96, 128, 130]),
+    nbits=st.sampled_from([1, 2, 4]),
+    lengths=st.lists(st.integers(0, 40), min_size=1, max_size=25),
+    query_length=st.sampled_from([1, 5, 32, 33, 70, 140]),
+    k=st.integers(1, 30),
+    seed=st.integers(0, 1000),
+)
+def test_exhaustive_scores_match_the_reference(dim, nbits, lengths, query_length, k, seed):
+    data = corpus(lengths, dim, nbits, seed)
+    holding = data.holding(cuts=[len(lengths) // 2])
+    assert_exact(data, holding, tokens(query_length, dim, seed + 1), k, exhaustive=True)
+
+
+@pytest.mark.parametrize("factor", [1e-12, 1e-3, 50.0, 1e12])
+def test_a_query_of_any_length_scales_its_scores(factor):
+    holding = corpus([30] * 40).holding()
+    query = tokens(20, 128, 5) * np.linspace(0, 1, 20, dtype=np.float32)[:, None]
+    queries = [query, query * np.float32(factor)]
+    plain, scaled = CpuBackend(holding).search(queries, plan_for(holding))
+    assert scaled.numbers == plain.numbers
+    assert np.array(scaled.scores) / factor == pytest.approx(plain.scores, rel=1e-5)
+
+
+@pytest.mark.parametrize("settings", [{"exhaustive": True}, {}])
+def test_a_document_longer_than_the_score_buffer_is_scored_whole(settings):
+    data = corpus([10, 3 * CHUNK + 5, 7])
+    query = unit(data.codebook.decompress(data.stored)[[20, CHUNK + 20, 3 * CHUNK + 14] * 13])
+    assert_exact(data, data.holding(), query, 1, **settings)
+
+
+def test_centroid_ids_past_16_bits_are_searched():
+    small = codebook_for(20, 2)
+    filler = np.rint(tokens(2**16, 20, 9, noise=3) * ROW_SCALE).astype(np.int8)
+    wide = replace(
+        small,
+        centroids=np.concatenate([filler, small.centroids]),
+        group_centres=np.concatenate([filler[:1], small.group_centres]),
+        group_offsets=np.concatenate([[0], small.group_offsets + len(filler)]),
+    )
+    data = corpus([25] * 30, 20, codebook=wide)
+    assert (data.stored.codes >= 2**16).mean() > 0.5
+    assert_exact(data, data.holding(), tokens(32, 20, 3), 5, ndocs=30, ncells=wide.ncentroids)
+
+
+@given(st.sampled_from([20, 128]), st.sampled_from([1, 7, 32, 45]), st.integers(1, 300))
+def test_the_probe_opens_each_vectors_best_cells(dim, query_length, ncells):
+    holding, query = corpus([20] * 5, dim).holding(), tokens(query_length, dim, ncells)
+    _, _, blocks = probed(holding, query, ncells=ncells)
+    for first, cells in zip(range(0, query_length, 32), blocks, strict=True):
+        scores = reference.centroid_scores(holding.codebook, query[first : first + 32])
+        nth_best = np.maximum(0, np.sort(scores, axis=0)[-ncells])
+        assert ncells <= len(set(cells)) == len(cells) <= len(scores.T) * ncells
+        assert set(np.flatnonzero((scores > nth_best + 2 * INTEGER_ERROR).any(1))) <= set(cells)
+        if nth_best.min() > INTEGER_ERROR:
+            assert (scores[cells] > nth_best - 2 * INTEGER_ERROR).any(axis=1).all()
+
+
+@given(st.integers(0, 59), st.integers(1, 60), st.integers(1, 6), st.integers(1, 32))
+def test_gather_finds_the_union_within_the_shards_ranges(start, count, ncells, query_length):
+    data = corpus([0, 3, 30, 11] * 15)
+    stop = min(60, start + count)
+    holding = data.holding([20, 45], start, stop)
+    search, work, [cells] = probed(holding, tokens(query_length, 128, start), ncells=ncells)
+    search.gather()
+    offsets = data.offsets[start : stop + 1]
+    codes = data.stored.codes[offsets[0] : offsets[-1]]
+    hits, positions = reference.gather(cells, codes, offsets - offsets[0])
+    assert np.flatnonzero(work.hits.rough).tolist() == positions.tolist()
+    assert (search.trace.token_hits, search.trace.candidate_docs) == (hits, len(positions))
+
+
+@pytest.mark.parametrize("threshold", [0.3, 0.6, 0.85])
+def test_the_prune_keeps_the_documents_with_a_centroid_above_the_threshold(threshold):
+    data, query = corpus([12] * 80), tokens(6, 128, 2)
+    holding = data.holding()
+    settings = {"ncells": 5000, "ndocs": 80, "centroid_threshold": threshold}
+    search, work, _ = probed(holding, query, **settings)
+    search.gather()
+    search.prune()
+    keys = work.keys[: search.trace.pruned_docs_kept]
+    kept = {holding.ids[number_of.py_func(key)] for key in keys}
+    scores = reference.centroid_scores(data.codebook, query)
+
+    def above(limit):
+        summed = reference.prune(scores, data.stored.codes, data.offsets, limit)
+        return {data.ids[at] for at in np.flatnonzero(summed)}
+
+    assert above(threshold + INTEGER_ERROR) <= kept <= above(threshold - INTEGER_ERROR)
+    assert 0 < len(kept) < 80
+
+
+def test_the_table_holds_the_centroid_scores():
+    holding, query = corpus([20] * 5).holding(), tokens(32, 128, 4)
+    search, work, _ = probed(holding, query)
+    table = work.probe.table[0, work.probe.row_of[0]] + 0.5
+    expected = np.maximum(0, reference.centroid_scores(holding.codebook, query))
+    assert np.abs(table * 2**TABLE_SHIFT / (search.scale * ROW_SCALE) - expected).max() < 0.02

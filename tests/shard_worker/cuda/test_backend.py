@@ -1,0 +1,171 @@
+"""The whole cascade on CPU tensors."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+
+from latefleet.errors import InvalidArgument
+from shard_worker import reference
+from shard_worker.cuda import backend as backends
+from shard_worker.cuda.device import Interpreter
+from shard_worker.cuda.graphs import Graphs
+from tests.interpreter import interpreted
+from tests.shard_worker.cuda.shards import RAGGED, random_shard
+
+STAGES = ["centroid_probe", "gather_token_hits", "centroid_prune", "select_ndocs", "rescore"]
+
+
+def assert_best(found, scores, among, k):
+    """The best k of the numbers `among`, ties by number."""
+    among = np.sort(among)
+    best = among[np.argsort(-scores[among].round(5), kind="stable")][:k]
+    assert_array_equal(found.numbers, best)
+    assert_allclose(found.scores, scores[best], atol=1e-4)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@interpreted
+def test_counters_and_hits_match_the_reference(masked):
+    shard = random_shard(ncentroids=200)
+    queries, allowed = shard.queries(3, 70, 6), np.arange(12) % 3 > 0 if masked else None
+    lengths = shard.by_number(np.array(RAGGED))
+    results = shard.backend().search(queries, shard.plan(k=3, ncells=2, ndocs=12), allowed)
+    for query, found in zip(queries, results, strict=True):
+        cells = reference.probe(reference.centroid_scores(shard.codebook, query), 2)
+        hits, positions = reference.gather(cells, shard.stored.codes, shard.offsets)
+        numbers = [n for n in shard.numbers[positions] if not masked or allowed[n]]
+        assert numbers
+        assert_best(found, shard.scores(query), numbers, 3)
+        expected = {
+            "query_tokens": len(query),
+            "cells_probed": len(cells),
+            "token_hits": hits,
+            "candidate_docs": len(numbers),
+            "pruned_docs_kept": len(numbers),
+            "rescored_docs": len(numbers),
+            "vectors_rescored": lengths[numbers].sum(),
+            "budget_reached": False,
+        }
+        assert_equal({name: getattr(found.trace, name) for name in expected}, expected)
+        assert_equal(list(found.trace.stages), STAGES)
+        assert min(found.trace.stages.values()) > 0
+
+
+@interpreted
+def test_an_exhaustive_search_ranks_every_allowed_document():
+    shard = random_shard()
+    [query], backend, plan = shard.queries(5), shard.backend(), shard.plan(k=12, exhaustive=True)
+    for allowed in (np.ones(12, bool), np.arange(12) > 6, np.zeros(12, bool)):
+        [found] = backend.search([query], plan, allowed)
+        assert_best(found, shard.scores(query), np.flatnonzero(allowed), 12)
+        assert_equal(found.trace.rescored_docs, allowed.sum())
+        assert_equal(found.trace.vectors_rescored, shard.by_number(np.array(RAGGED)) @ allowed)
+
+
+@interpreted
+def test_ties_go_by_number_at_every_cut():
+    shard = random_shard([4], copies=40)
+    plan = shard.plan(k=3)._replace(min_pruned=4, max_pruned=8, min_ndocs=3, max_ndocs=4)
+    [found] = shard.backend().search(shard.queries(4), plan, np.arange(40) != 1)
+    assert_equal(found.numbers, [0, 2, 3])
+    assert found.trace.pruned_docs_kept < found.trace.candidate_docs == 39
+
+
+@interpreted
+def test_ndocs_and_the_budget_bound_the_rescore_but_never_below_k():
+    shard = random_shard([4] * 12)
+    backend, queries = shard.backend(), shard.queries(4)
+    for budget, expected in [(None, (7, 28, False)), (22, (5, 20, True)), (1, (2, 8, True))]:
+        [found] = backend.search(queries, shard.plan(k=2, ndocs=7, max_vectors=budget))
+        trace = found.trace
+        assert_equal((trace.rescored_docs, trace.vectors_rescored, trace.budget_reached), expected)
+        assert_best(found, shard.scores(queries[0]), np.arange(12), 2)
+
+
+@interpreted
+def test_documents_with_no_centroid_above_the_threshold_are_pruned():
+    shard = random_shard()
+    [query] = shard.queries(2)
+    scores = reference.centroid_scores(shard.codebook, query)
+    kept = shard.numbers[reference.prune(scores, shard.stored.codes, shard.offsets, 0.3) > 0]
+    [found] = shard.backend().search([query], shard.plan(k=12, centroid_threshold=0.3))
+    assert 0 < len(kept) == found.trace.pruned_docs_kept < found.trace.candidate_docs
+    assert_best(found, shard.scores(query), kept, 12)
+
+
+@pytest.mark.parametrize("lengths", [[], [0, 0]])
+@interpreted
+def test_a_shard_with_no_vectors_has_no_candidates(lengths):
+    shard = random_shard(lengths)
+    [found] = shard.backend().search(shard.queries(3), shard.plan())
+    assert_equal((found.numbers, found.trace.query_tokens, found.trace.token_hits), ([], 3, 0))
+
+
+@interpreted
+def test_a_replay_sees_the_new_queries_and_mask():
+    shard, device = random_shard(), Interpreter()
+    backend, plan = shard.backend(device), shard.plan(k=2, ncells=40)
+    full = shard.by_number(np.array(RAGGED)) > 0
+    with patch.object(device, "capture", wraps=device.capture) as capture:
+        for turn, query in enumerate(shard.queries(5, 9, 2)):
+            allowed = np.arange(12) % 3 == turn
+            [found] = backend.search([query], plan, allowed)
+            assert_best(found, shard.scores(query), np.flatnonzero(allowed & full), 2)
+            assert_equal(capture.call_count, min(turn, 1))
+
+
+@pytest.mark.triton
+def test_graphs_past_the_budget_are_dropped_least_recently_used_first():
+    device, inputs = Interpreter(), [torch.ones(1)]
+    graphs = Graphs(device, budget=5 * 2**29)
+    with patch.object(device, "capture", wraps=device.capture) as capture:
+        counts = []
+        for key in "aabbaccabb":
+            assert graphs.run(key, 2**30, torch.neg, inputs) == -1
+            counts.append(capture.call_count)
+    assert counts == [0, 1, 1, 2, 2, 2, 3, 3, 3, 4]
+
+
+@interpreted
+def test_waiting_callers_share_a_batch_and_a_failure_stays_with_its_caller():
+    shard = random_shard()
+    backend, plan = shard.backend(), shard.plan(k=2, exhaustive=True)
+    queries = shard.queries(3, 4, 5, 40)
+    batches, busy, search = [], threading.Event(), backends.CudaSearch
+
+    def start(tables, device, plan, stacked, mask):
+        batches.append(len(stacked))
+        if stacked.shape[1] > 32:
+            raise torch.OutOfMemoryError
+        return search(tables, device, plan, stacked, mask)
+
+    backend._thread.submit(busy.wait)
+    with patch.object(backends, "CudaSearch", start), ThreadPoolExecutor(4) as callers:
+        calls = []
+        for query in queries:
+            calls.append(callers.submit(backend.search, [query], plan))
+            while len(backend._waiting) < len(calls):
+                busy.wait(0.001)
+        busy.set()
+        with pytest.raises(InvalidArgument, match="GPU memory"):
+            calls[3].result()
+    assert_equal(batches[0], 3)
+    for query, call in zip(queries[:3], calls, strict=False):
+        assert_best(call.result()[0], shard.scores(query), np.arange(12), 2)
+
+
+@interpreted
+def test_a_batch_too_large_for_the_workspace_is_split():
+    shard = random_shard()
+    queries, plan = shard.queries(3, 4, 5), shard.plan(k=2, exhaustive=True)
+    backend = shard.backend(workspace=2 * backends.query_bytes(shard.tables, 1, plan))
+    with patch.object(backends, "CudaSearch", wraps=backends.CudaSearch) as search:
+        results = backend.search(queries, plan)
+    assert_equal([len(call.args[3]) for call in search.call_args_list], [2, 1])
+    for query, found in zip(queries, results, strict=True):
+        assert_best(found, shard.scores(query), np.arange(12), 2)

@@ -1,0 +1,136 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from latefleet.index.layout import split
+from latefleet.index.reader import Index
+from latefleet.index.writer import write_index
+from latefleet.results import Document
+from latefleet.settings import SearchSettings
+from shard_worker.shard import Shard
+from tests.shards import tokens
+
+DIM = 48
+DOCUMENTS = 600
+
+
+def open_shard(folder, vectors, **options):
+    numbers = np.random.default_rng(0).permutation(len(vectors))
+    documents = [Document(f"d{n}", f"text {n}", {"n": int(n)}) for n in numbers]
+    write_index(folder, documents, vectors, **options)
+    index = Index.open(folder)
+    return Shard(index, split(index, 1)[0])
+
+
+@pytest.fixture(scope="module")
+def shard(tmp_path_factory):
+    lengths = np.random.default_rng(0).lognormal(3, 0.8, DOCUMENTS).astype(int)
+    lengths[::97] = 0
+    vectors = [tokens(length, DIM, seed) for seed, length in enumerate(lengths)]
+    return open_shard(tmp_path_factory.mktemp("index"), vectors, segment_documents=250)
+
+
+def query(seed, length=32):
+    return tokens(length, DIM, 10_000 + seed)
+
+
+def optional(values):
+    return st.none() | values
+
+
+@given(
+    settings=st.builds(
+        SearchSettings,
+        k=st.sampled_from([1, 3, 10, 200, DOCUMENTS - 1, 10_000]),
+        ncells=optional(st.sampled_from([1, 4, 10**6])),
+        centroid_threshold=optional(st.sampled_from([-1, 0, 0.45, 1])),
+        ndocs=optional(st.sampled_from([1, 50, 10**6])),
+        max_vectors=optional(st.sampled_from([1, 900])),
+        effort=st.sampled_from([0.01, 1, 100]),
+    ),
+    length=st.sampled_from([1, 32, 40, 200]),
+    share=st.sampled_from([None, 0, 0.01, 0.5]),
+)
+def test_any_settings_give_enough_distinct_hits_with_true_scores(shard, settings, length, share):
+    allowed = None if share is None else np.random.default_rng(1).random(DOCUMENTS) < share
+    everything = shard.search(query(0, length), SearchSettings(DOCUMENTS, exhaustive=True), allowed)
+    truth = dict(zip(everything.ids, everything.scores, strict=True))
+    assert len(truth) == (DOCUMENTS if allowed is None else allowed.sum())
+
+    result = shard.search(query(0, length), settings, allowed)
+    assert len(set(result.ids)) == len(result.ids) == min(settings.k, len(truth))
+    assert result.scores == [truth[id_] for id_ in result.ids]
+    assert result.ids == sorted(result.ids, key=lambda id_: (-truth[id_], id_))
+
+
+@pytest.mark.parametrize("length", [3, 32, 50])
+def test_default_settings_keep_the_exhaustive_top_ten(shard, length):
+    queries = [query(seed, length) for seed in range(30)]
+    found = shard.search_batch(queries, SearchSettings())
+    truth = shard.search_batch(queries, SearchSettings(exhaustive=True))
+    kept = sum(len(set(a.ids) & set(b.ids)) for a, b in zip(found, truth, strict=True))
+    assert kept >= 0.95 * 300
+    assert max(result.trace.rescored_docs for result in found) < DOCUMENTS / 10
+
+
+def test_opening_everything_equals_exhaustive(shard):
+    wide = shard.search(query(1), SearchSettings(50, ncells=10**6, ndocs=DOCUMENTS))
+    exhaustive = shard.search(query(1), SearchSettings(50, exhaustive=True))
+    assert (wide.ids, wide.scores) == (exhaustive.ids, exhaustive.scores)
+    assert wide.trace.token_hits == exhaustive.trace.vectors_rescored == shard.vectors
+
+
+def test_given_settings_are_used_as_given(shard):
+    trace = shard.search(query(2), SearchSettings(ncells=2, ndocs=77)).trace
+    assert trace.cells_probed <= 2 * trace.query_tokens == 64
+    assert trace.candidate_docs >= trace.pruned_docs_kept >= trace.rescored_docs == 77
+    assert trace.bytes_read == trace.vectors_rescored * (2 + 2 + DIM // 4)
+    assert not trace.budget_reached
+
+
+def test_the_vector_budget_holds_and_the_trace_says_so(shard):
+    trace = shard.search(query(2), SearchSettings(k=2, ndocs=100, max_vectors=1000)).trace
+    assert trace.budget_reached
+    assert 900 < trace.vectors_rescored <= 1000
+
+
+def test_concurrent_searches_give_what_lone_ones_do(shard):
+    def search(seed):
+        result = shard.search(query(seed, 20 + seed), SearchSettings())
+        return result.ids, result.scores
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(search, [*range(40)] * 5)) == [search(s) for s in range(40)] * 5
+
+
+def test_identical_documents_tie_by_id(tmp_path):
+    shard = open_shard(tmp_path, [tokens(6, DIM, 0)] * 3000, segment_documents=1100)
+    result = shard.search(query(0), SearchSettings())
+    assert result.ids == sorted(f"d{n}" for n in range(3000))[:10]
+
+
+def test_a_query_opposite_to_everything_gets_negative_scores(tmp_path):
+    shard = open_shard(tmp_path, [np.eye(1, DIM, dtype=np.float32)])
+    result = shard.search(-np.eye(1, DIM, dtype=np.float32), SearchSettings())
+    assert result.scores == pytest.approx([-1], abs=0.01)
+
+
+def test_a_query_of_zeros_scores_zero(shard):
+    assert shard.search(np.zeros((3, DIM), np.float32), SearchSettings(k=2)).scores == [0, 0]
+
+
+def test_an_empty_shard_finds_nothing(tmp_path):
+    open_shard(tmp_path, [tokens(5, DIM, 0)])
+    empty = Shard(Index.open(tmp_path), [])
+    for exhaustive in (False, True):
+        assert empty.search(query(0), SearchSettings(exhaustive=exhaustive)).ids == []
+    assert empty.get(["d0"]) == [None]
+
+
+def test_get_finds_documents_in_any_segment(shard):
+    ids = [f"d{n}" for n in range(DOCUMENTS)]
+    expected = [Document(id_, f"text {n}", {"n": n}) for n, id_ in enumerate(ids)]
+    assert shard.get([*ids, "", "d1x", "z"]) == [*expected, None, None, None]
