@@ -13,7 +13,18 @@ from numba import types
 from numba.extending import intrinsic
 
 from latefleet.simd.target import FEATURES, inner
-from latefleet.simd.vectors import I8, I16, I32, I64, LANES, broadcast, call, concatenate, fetch
+from latefleet.simd.vectors import (
+    I8,
+    I16,
+    I32,
+    I64,
+    LANES,
+    broadcast,
+    call,
+    concatenate,
+    fetch,
+    put,
+)
 
 TILE = 8
 ROW_SCALE = 127
@@ -164,7 +175,6 @@ def score_tile(typer: Any, rows: Any, stride: Any, block: Any, dim: Any, out: An
             numbers = range(first, first + _ROWS)
             addresses = [builder.add(rows, builder.mul(stride, I64(row))) for row in numbers]
             for row, scores in enumerate(_emit_rows(builder, addresses, block, dim), first):
-                target = builder.add(out, I64(row * LANES * 2))
-                builder.store(scores, builder.inttoptr(target, scores.type.as_pointer()), align=1)
+                put(builder, builder.add(out, I64(row * LANES * 2)), scores)
 
     return types.void(*[types.int64] * 5), emit

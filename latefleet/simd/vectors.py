@@ -56,8 +56,27 @@ def concatenate(builder: Any, pieces: list[Any]) -> Any:
     return pieces[0]
 
 
+def pointer_to(builder: Any, address: Any, kind: Any) -> Any:
+    """Also makes integer addresses safe in the function that is being built.
+
+    numba inlines a function's IR after machine code has been made from it, which may rewrite an
+    address as an offset from null. Without this attribute LLVM then deletes the access.
+    """
+    set.add(builder.function.attributes, "null_pointer_is_valid")  # not on llvmlite's list
+    return builder.inttoptr(address, kind.as_pointer())
+
+
 def fetch(builder: Any, address: Any, kind: Any) -> Any:
-    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1, typ=kind)
+    return builder.load(pointer_to(builder, address, kind), align=1, typ=kind)
+
+
+def put(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, pointer_to(builder, address, value.type), align=1)
+
+
+def ask_for(builder: Any, address: Any) -> None:
+    pointer = pointer_to(builder, address, I8)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
 def _suffix(vector: Vector) -> str:
@@ -105,7 +124,7 @@ def load_first_bytes(typer: Any, address: Any, count: Any) -> Any:
         kind = ir.VectorType(I8, LANES)
         limit = broadcast(builder, builder.trunc(args[1], I8), LANES)
         mask = builder.icmp_signed("<", kind(list(range(LANES))), limit)
-        pointer = builder.inttoptr(args[0], kind.as_pointer())
+        pointer = pointer_to(builder, args[0], kind)
         return call(builder, "llvm.masked.load.v32i8.p0", kind, pointer, I32(1), mask, kind(None))
 
     return Vector(types.uint8)(types.int64, types.int64), emit
@@ -133,7 +152,7 @@ def load_halves(typer: Any, address: Any) -> Any:
 @intrinsic
 def store(typer: Any, address: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
+        put(builder, *args)
 
     return types.void(types.int64, vector), emit
 
@@ -141,8 +160,7 @@ def store(typer: Any, address: Any, vector: Any) -> Any:
 @intrinsic
 def prefetch(typer: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = builder.inttoptr(args[0], I8.as_pointer())
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+        ask_for(builder, args[0])
 
     return types.void(types.int64), emit
 

@@ -138,4 +138,4 @@ class Collection:
 
 @cache
 def _encoder() -> Encoder:
-    return Encoder(resolve(), precision="fp32")
+    return Encoder(resolve())

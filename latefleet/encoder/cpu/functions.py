@@ -8,19 +8,11 @@ from numba import types
 from numba.extending import intrinsic
 
 from latefleet.simd.target import inner
-from latefleet.simd.vectors import LANES, Vector, call, fetch, minimum, read, splat
+from latefleet.simd.vectors import LANES, Vector, call, load, minimum, multiply_add, read, splat
 
 # Adding this rounds a float to a whole number and leaves that number in the sum's low bits.
 ROUNDER = 1.5 * 2**23
 _FLOATS = Vector(types.float32)
-
-
-@intrinsic
-def multiply_add(typer: Any, left: Any, right: Any, addend: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return call(builder, f"llvm.fmuladd.v{LANES}f32", args[0].type, *args)
-
-    return _FLOATS(_FLOATS, _FLOATS, _FLOATS), emit
 
 
 @intrinsic
@@ -55,19 +47,9 @@ def floats(value: float) -> Any:
     return splat(value, np.float32)
 
 
-@intrinsic
-def row_at(typer: Any, address: Any) -> Any:
-    """Loads 32 floats, and makes integer addresses safe in the function that does so.
-
-    numba inlines a function's IR after machine code has been made from it, which may rewrite an
-    address as an offset from null. Without this attribute LLVM then deletes the access.
-    """
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        set.add(builder.function.attributes, "null_pointer_is_valid")  # not on llvmlite's list
-        return fetch(builder, args[0], context.get_value_type(_FLOATS))
-
-    return _FLOATS(types.int64), emit
+@inner
+def row_at(address: int) -> Any:
+    return load(address, np.float32)
 
 
 @inner

@@ -18,14 +18,13 @@ from latefleet.encoder.cpu.functions import (
     gelu,
     larger,
     magnitude,
-    multiply_add,
     reinterpret,
     row_at,
     square_root,
 )
 from latefleet.encoder.cpu.products import CHANNELS, GROUP, ROW, integer_product
 from latefleet.simd.target import inner
-from latefleet.simd.vectors import convert, load, splat, store
+from latefleet.simd.vectors import convert, load, multiply_add, splat, store
 
 LENGTH = 46_000.0  # just under the square root of 2**31, leaving room for rounding
 PEAK = 16_383.0  # the sum of a feature and a weight, which folding forms, still fits 16 bits

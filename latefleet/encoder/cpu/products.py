@@ -14,7 +14,18 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from latefleet.simd.target import FEATURES
-from latefleet.simd.vectors import I8, I16, I32, I64, LANES, broadcast, call, fetch, shuffle
+from latefleet.simd.vectors import (
+    I16,
+    I32,
+    I64,
+    LANES,
+    ask_for,
+    broadcast,
+    call,
+    fetch,
+    put,
+    shuffle,
+)
 
 ROW = 4 * LANES  # bytes
 CHANNELS = 8
@@ -39,10 +50,6 @@ _FOLDS = "avx512vnni" in FEATURES and _CPU.startswith("znver")
 
 def _at(builder: Any, base: Any, offset: int) -> Any:
     return builder.add(base, I64(offset))
-
-
-def _store(builder: Any, address: Any, value: Any) -> None:
-    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
 
 
 def _cover(builder: Any, tokens: Any, emit_block: Callable[[list[Any], Any], None]) -> None:
@@ -124,9 +131,7 @@ def integer_product(typer: Any, tile: Any, block: Any, groups: Any, tokens: Any,
                 rows = [_at(builder, first, 1 + pair) for pair in range(pairs)]
                 # A lone query reads each weight once, from main memory.
                 for line in range(0, pairs * 4 * CHANNELS, 64):
-                    ahead = _at(builder, weights_at(first), _PREFETCH_BYTES + line)
-                    ahead = builder.inttoptr(ahead, I8.as_pointer())
-                    call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+                    ask_for(builder, _at(builder, weights_at(first), _PREFETCH_BYTES + line))
                 registers = list(zip(*(lanes(row, _HALVES) for row in rows), strict=True))
                 for number, slots in enumerate(sums):
                     w = [weight(row, number, _HALVES) for row in rows]
@@ -138,7 +143,7 @@ def integer_product(typer: Any, tile: Any, block: Any, groups: Any, tokens: Any,
                         builder.store(_add_pairs(builder, total, a[-1], w[-1]), slot)
             for slots, cells in zip(sums, _cells(builder, out, offsets, channel), strict=True):
                 for slot, cell in zip(slots, cells, strict=True):
-                    _store(builder, cell, _merge_pairs(builder, builder.load(slot)))
+                    put(builder, cell, _merge_pairs(builder, builder.load(slot)))
 
         _cover(builder, tokens, emit_block)
 
@@ -179,7 +184,7 @@ def _float_product(step_bytes: int, channel_bytes: int) -> Any:
                             builder.store(call(builder, multiply_add, _FLOATS, *operands), slot)
                 for slots, cells in zip(sums, _cells(builder, out, offsets, channel), strict=True):
                     for slot, cell in zip(slots, cells, strict=True):
-                        _store(builder, cell, builder.load(slot))
+                        put(builder, cell, builder.load(slot))
 
             _cover(builder, I64(LANES), emit_block)
 

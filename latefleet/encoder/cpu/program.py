@@ -17,14 +17,13 @@ from latefleet.encoder.cpu.functions import (
     divide,
     element,
     floats,
-    multiply_add,
     row_at,
     square_root,
 )
 from latefleet.encoder.cpu.linear import project, quantise
 from latefleet.encoder.cpu.products import ROW
 from latefleet.simd.target import inner, kernel
-from latefleet.simd.vectors import I32, I64, LANES, address_of, call, store
+from latefleet.simd.vectors import I32, I64, LANES, address_of, call, multiply_add, store
 
 NORMALISE, QUANTISE, PROJECT, ATTEND = range(4)
 STEP = np.dtype(
