@@ -33,7 +33,7 @@ PLAIN, THEN_GELU, ONTO_TARGET = range(3)  # what becomes of a layer's outputs
 
 
 class PackedLinear(NamedTuple):
-    blocks: np.ndarray  # int32 [blocks, 1 + 3 * groups, CHANNELS], as integer_product reads them
+    blocks: np.ndarray  # int32 [blocks, rows, CHANNELS], as integer_product reads them
     scales: np.ndarray  # float32 [blocks * CHANNELS]
     bias: np.ndarray  # float32 [blocks * CHANNELS]
 
@@ -95,8 +95,10 @@ def quantise(source: int, features: int, target: int) -> None:
         folding = folding + a * c + b * d
         store(out, _pair(a, b))
         store(out + ROW, _pair(c, d))
-        store(out + 2 * ROW, _pair(_round(at + 4 * ROW, factor), _round(at + 5 * ROW, factor)))
-        out += 3 * ROW
+        for rest in range(4, GROUP, 2):
+            low, high = _round(at + rest * ROW, factor), _round(at + (rest + 1) * ROW, factor)
+            store(out + rest // 2 * ROW, _pair(low, high))
+        out += GROUP // 2 * ROW
     store(target, scale)
     store(target + ROW, folding)
 

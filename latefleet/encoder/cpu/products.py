@@ -29,7 +29,7 @@ from latefleet.simd.vectors import (
 
 ROW = 4 * LANES  # bytes
 CHANNELS = 8
-GROUP = 6  # integer operands are padded to whole groups of features
+GROUP = 6 if "avx512vnni" in FEATURES else 4  # integer operands are padded to whole groups
 
 _WIDE = "avx512bw" in FEATURES
 _REGISTER_LANES = 16 if _WIDE else 8 if "avx2" in FEATURES else 4
@@ -41,11 +41,11 @@ _PREFETCH_BYTES = 6144
 
 # Winograd's inner product trades a multiplication for two additions:
 #     a0*w0 + a1*w1 = (a0 + w1) * (a1 + w0) - a0*a1 - w0*w1
-# The last two terms are summed beforehand, per token and per channel. Zen has two adders that
-# cannot multiply, and folding four features of every six keeps all four of its pipes busy.
+# The last two terms are summed beforehand, per token and per channel. A group's first four features
+# are folded where that fills pipes that can add but not multiply: on Zen, but for Zen 3.
 # Integer sums are exact, so the result is the same either way.
 _, _CPU, _ = cpu_target.target_context.codegen().magic_tuple()
-_FOLDS = "avx512vnni" in FEATURES and _CPU.startswith("znver")
+_FOLDS = "avx2" in FEATURES and _CPU.startswith("znver") and _CPU != "znver3"
 
 
 def _at(builder: Any, base: Any, offset: int) -> Any:
@@ -95,8 +95,8 @@ def _add_pairs(builder: Any, sums: Any, left: Any, right: Any) -> Any:
 def integer_product(typer: Any, tile: Any, block: Any, groups: Any, tokens: Any, out: Any) -> Any:
     """Writes int32 [CHANNELS, 32] to `out`; lanes from `tokens` on may be left as they were.
 
-    `tile` is int32 [1 + 3 * groups, 32] and `block` is int32 [1 + 3 * groups, CHANNELS]. In both,
-    row 0 is the term that folding subtracts, and each later word holds two int16 features.
+    `tile` is int32 [rows, 32] and `block` is int32 [rows, CHANNELS]. In both, row 0 is the term
+    that folding subtracts, and each word of the `groups * GROUP / 2` others is two int16 features.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -140,7 +140,9 @@ def integer_product(typer: Any, tile: Any, block: Any, groups: Any, tokens: Any,
                         if _FOLDS:
                             folded = builder.add(a[0], w[1]), builder.add(a[1], w[0])
                             total = _add_pairs(builder, total, *folded)
-                        builder.store(_add_pairs(builder, total, a[-1], w[-1]), slot)
+                        if pairs % 2:
+                            total = _add_pairs(builder, total, a[-1], w[-1])
+                        builder.store(total, slot)
             for slots, cells in zip(sums, _cells(builder, out, offsets, channel), strict=True):
                 for slot, cell in zip(slots, cells, strict=True):
                     put(builder, cell, _merge_pairs(builder, builder.load(slot)))
