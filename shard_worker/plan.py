@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from latefleet.settings import SearchSettings
 
-
 _USUAL_DISTINCT_CELLS = 0.45  # of those that a sentence's vectors choose
 
 
