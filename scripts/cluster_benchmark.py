@@ -11,10 +11,7 @@ import asyncio
 import json
 import os
 import subprocess
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from itertools import cycle
 from pathlib import Path
 from statistics import median
@@ -22,38 +19,14 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-import psutil
+from bench.server import COMMAND, Server, serving
 
 from cluster.evaluation import load_queries
 from coordinator import Searcher
 from latefleet import AsyncClient, Client, LatefleetError, SearchResult
 from latefleet.requests import Query
 
-COMMAND = [sys.executable, "-c", "from cluster.cli import main; main()"]
 WARM_UP_QUERIES = 20
-
-
-@dataclass(frozen=True)
-class Server:
-    address: str
-    start_seconds: float
-    coordinator: psutil.Process
-
-
-@contextmanager
-def serving(index: str, shards: int) -> Iterator[Server]:
-    start = perf_counter()
-    arguments = ["serve", index, "--shards", str(shards), "--listen", "127.0.0.1:0", "--json"]
-    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout is not None
-            ready = process.stdout.readline() or sys.exit("the server did not start")
-            seconds = perf_counter() - start
-            workers = psutil.Process(process.pid).children(recursive=True)
-            coordinator = next(w for w in workers if w.name().startswith("ray::Coord"))
-            yield Server(json.loads(ready)["address"], seconds, coordinator)
-        finally:
-            process.terminate()
 
 
 def latency(

@@ -14,9 +14,8 @@ from latefleet.encoder.spec import DEFAULT_MODEL
 
 from .engines import OURS, module_of
 from .runner import Runner
+from .server import LATEFLEET_ARGUMENTS
 from .usage import watch
-
-LATEFLEET_COMMAND = ("-c", "from cluster.cli import main; main()")
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +55,7 @@ class Build:
         if self.engine == OURS:
             arguments = ["build", vectors, "--index", self.index, "--nbits", self.nbits]
             arguments += ["--model", DEFAULT_MODEL] * self.pins_model
-            started = runner.python(OURS, [*LATEFLEET_COMMAND, *arguments])
+            started = runner.python(OURS, [*LATEFLEET_ARGUMENTS, *arguments])
         else:
             inputs = {"vectors": vectors, "index": self.index, "model": runner.model}
             started = runner.start(self.engine, f"{module_of(self.engine)}:build", None, inputs)
