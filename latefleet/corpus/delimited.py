@@ -20,10 +20,16 @@ _HEAD_ROWS = 10
 
 
 def read_tsv(path: Path, schema: Schema) -> Iterator[tuple[int, dict[str, str]]]:
+    return split_at_tabs(path, read_lines(path), schema)
+
+
+def split_at_tabs(
+    path: Path, lines: Iterator[tuple[int, str]], schema: Schema
+) -> Iterator[tuple[int, dict[str, str]]]:
     """One row a line. A quote never hides a tab or a line break, so a stray one is harmless."""
     rows = (
         (number, [_unquote(field) for field in line.rstrip("\r\n").split("\t")])
-        for number, line in read_lines(path)
+        for number, line in lines
     )
     advice = "separate fields by tabs; commas as separators, or line breaks in text, need a .csv"
     return name_fields(path, rows, schema, advice)

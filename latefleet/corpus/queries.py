@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from latefleet.corpus.columns import Column, Schema, excerpt
-from latefleet.corpus.delimited import name_fields, read_tsv
+from latefleet.corpus.delimited import name_fields, read_tsv, split_at_tabs
 from latefleet.corpus.lines import read_lines
 from latefleet.corpus.records import TABLE_READERS, Record, format_of, read_records, to_records
 from latefleet.errors import InvalidArgument
@@ -81,9 +82,11 @@ def _judgments(path: Path) -> Iterator[Record]:
     if format_of(path) in TABLE_READERS.keys() - {".tsv"}:
         return read_records(path, _QRELS)
     # TREC's files are split at any white space, and are often named .tsv all the same.
-    first = next((line for _, line in read_lines(path) if line.strip()), "")
+    lines = read_lines(path)  # only once, since it may be a pipe
+    number, first = next((each for each in lines if each[1].strip()), (0, ""))
+    lines = chain([(number, first)], lines)
     if first.strip().count("\t") >= 2:
-        return to_records(path, read_tsv(path, _QRELS), _QRELS)
-    rows = ((number, line.split()) for number, line in read_lines(path))
+        return to_records(path, split_at_tabs(path, lines, _QRELS), _QRELS)
+    rows = ((number, line.split()) for number, line in lines)
     advice = "separate fields by spaces, or by tabs if an id holds a space; commas need a .csv"
     return to_records(path, name_fields(path, rows, _QRELS, advice), _QRELS)

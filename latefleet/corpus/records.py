@@ -1,6 +1,7 @@
 """The rows of a JSON Lines, TSV, CSV or Parquet file, whatever they describe."""
 
 import json
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,7 @@ class Record:
 
     def id(self, name: str) -> str:
         value = self.values[name]
-        if value is not None and type(value) not in (str, int):
+        if value is not None and type(value) not in (str, int, uuid.UUID):
             raise self.error(f"the {name} {excerpt(value)} must be a string or an integer")
         if value is None or not (text := str(value).strip()):
             raise self.error(f"the {name} is empty; give every row one")

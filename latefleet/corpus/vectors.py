@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from latefleet.corpus.lines import BadRow, read_lines
+from latefleet.corpus.lines import read_lines
+from latefleet.corpus.records import Record
 from latefleet.errors import InvalidArgument
 
 
@@ -56,10 +57,8 @@ class VectorsFolder:
             yield from map(str, range(self.documents))
             return
         for number, line in read_lines(path):
-            if identifier := line.strip():
-                yield identifier
-            elif number <= self.documents:
-                raise BadRow(path, number, "the id is empty; write one id a line")
+            if number <= self.documents or line.strip():  # empty lines may end the file
+                yield Record(path, number, {"id": line}, {}).id("id")
 
 
 def _map(path: Path) -> np.ndarray:

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import pickle
+import uuid
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -81,6 +82,12 @@ def test_parquet_metadata_becomes_json(tmp_path):
     }
     metadata = {"day": "2024-02-01", "price": 1.5, "scores": [1.0, None]}
     assert read(tmp_path, "a.parquet", parquet(columns)) == [Document("1", "", metadata)]
+
+
+def test_a_parquet_id_may_be_a_uuid(tmp_path):
+    key = uuid.UUID(int=7)
+    content = parquet({"id": pa.array([key.bytes], pa.uuid()), "text": ["x"]})
+    assert read(tmp_path, "a.parquet", content) == [Document(str(key), "x")]
 
 
 def test_an_empty_text_is_a_document_even_on_the_first_line(tmp_path):

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from latefleet.corpus.queries import read_qrels, read_queries
@@ -33,6 +35,16 @@ def test_every_layout_gives_the_same_queries(tmp_path, name):
 def test_every_layout_gives_the_same_judgments(tmp_path, name):
     expected = {"01": {"a": 2, "b": 0}, "2": {"NA": -1}}
     assert read_qrels(written(tmp_path, name, QRELS[name])) == expected
+
+
+@pytest.mark.parametrize("separator", [" ", "\t"])
+def test_judgments_from_a_pipe_are_read_whole(separator):
+    content = "".join(separator.join((str(n), "0", "a", "1\n")) for n in range(1200))
+    reading, writing = os.pipe()
+    with open(reading):
+        with open(writing, "w") as pipe:
+            pipe.write(content)
+        assert read_qrels(f"/dev/fd/{reading}") == {str(n): {"a": 1} for n in range(1200)}
 
 
 def test_an_id_may_hold_a_space_where_tabs_separate_fields(tmp_path):

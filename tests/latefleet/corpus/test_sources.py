@@ -59,6 +59,34 @@ def test_an_empty_table_and_a_lone_text_file_are_pointed_out(tmp_path, caplog):
     assert "'table.txt' as one document" in caplog.text
 
 
+@pytest.mark.parametrize("sign", [f"manifests/{1:020}.json", ".latefleet-build/plan.json"])
+@pytest.mark.parametrize("path", ["", "*", "**/*.json*"])
+def test_an_index_kept_beside_its_corpus_is_passed_over(tmp_path, sign, path):
+    corpus = {"a.jsonl": '{"id": 1, "text": "a"}', "manifests/b.json": '{"id": 2, "text": "b"}'}
+    lay_out(tmp_path, corpus | {f"index/{sign}": "{}", "index/segments/0/zarr.json": "{}"})
+    assert texts(tmp_path / path) == [("1", "a"), ("2", "b")]
+
+
+@pytest.mark.parametrize("path", ["", "*.tsv", "2.tsv"])
+def test_a_broken_link_is_refused_rather_than_left_out(tmp_path, path):
+    lay_out(tmp_path, {"1.tsv": "1\ta"})
+    (tmp_path / "2.tsv").symlink_to(tmp_path / "unmounted" / "2.tsv")
+    with pytest.raises(InvalidArgument, match=r"2\.tsv is a broken link"):
+        texts(tmp_path / path)
+
+
+def test_a_link_to_a_folder_is_passed_over_with_a_warning(tmp_path, caplog):
+    lay_out(tmp_path, {"notes/a.md": "x", "elsewhere/b.md": "y"})
+    (tmp_path / "notes" / "more").symlink_to(tmp_path / "elsewhere")
+    assert texts(tmp_path / "notes") == [("a.md", "x")]
+    assert "more', a link to a folder" in caplog.text
+
+
+def test_vectors_cached_beside_a_table_are_left_out(tmp_path):
+    lay_out(tmp_path, {"a.tsv": "1\ta", "cache/vectors.npy": "", "cache/ids.txt": "1"})
+    assert texts(tmp_path) == [("1", "a")]
+
+
 def test_a_missing_path_is_refused_before_any_row(tmp_path):
     lay_out(tmp_path, {"a.tsv": "1\ta"})
     with pytest.raises(InvalidArgument, match=r"b\.tsv does not exist"):
@@ -74,6 +102,8 @@ def test_a_missing_path_is_refused_before_any_row(tmp_path):
         ({"collection.tsv": "", "queries.dev.tsv": ""}, "", "queries or judgments"),
         ({"x/corpus.jsonl": "", "x/queries.jsonl": ""}, "", "queries or judgments"),
         ({"vectors.npy": "", "ids.txt": ""}, "", "is a vectors folder"),
+        ({"part/vectors.npy": "", "part/ids.txt": "a"}, "", "part is a vectors folder"),
+        ({f"manifests/{1:020}.json": "{}"}, "", "is an index"),
     ],
 )
 def test_an_unclear_folder_or_glob_is_refused(tmp_path, files, path, cause):

@@ -41,6 +41,7 @@ def test_ids_stay_as_typed(folder):
         ("lengths.npy", None, "is missing"),
         ("ids.txt", "id\na\nb\nc\n", "4 ids for the 3 documents"),
         ("ids.txt", "a\n\nb\nc\n", "line 2: the id is empty"),
+        pytest.param("ids.txt", f"a\nb\n{'c' * 1025}", "line 3: the id passes", id="long-id"),
     ],
 )
 def test_a_wrong_file_is_refused_by_name(folder, name, content, cause):
