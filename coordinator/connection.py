@@ -23,6 +23,7 @@ class Stream:
         # gRPC reads the queue on a thread of its own, which must end with the call.
         self._replies.add_done_callback(lambda _: requests.put(None))
         self.send = requests.put
+        self.has_ended = self._replies.done
 
     def receive(self) -> shard_pb2.ShardReply:
         reply = next(self._replies)
@@ -46,7 +47,8 @@ class Connection:
     def send(self, request: shard_pb2.ShardRequest) -> Stream:
         """Returns at once. The caller must then receive from the stream, or cancel it."""
         try:
-            stream = self.idle.pop()
+            while (stream := self.idle.pop()).has_ended():  # as all do when a connection is reset
+                pass
         except IndexError:
             stream = Stream(self)
         stream.send(request)

@@ -56,6 +56,9 @@ class Replica:
         try:
             return stream.receive()
         except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.UNKNOWN:  # an exception in its handler
+                failure = f"shard {self.status.shard} failed: {error.details()}"
+                raise LatefleetError(failure) from None
             raise own_error(error) or self._unavailable(error.details()) from None
 
     def close(self) -> None:

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from latefleet.errors import InvalidArgument
-from latefleet.settings import MAX_K, MAX_QUERY_VECTORS
+from latefleet.settings import MAX_K, MAX_QUERY_CHARACTERS, MAX_QUERY_VECTORS
 
-MAX_QUERY_CHARACTERS = 100_000  # far past any model's tokens; refused before tokenizing
 MAX_BATCH_QUERIES = 256  # in one call, where their k may also add up to at most MAX_K
 MAX_IDS = MAX_K
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)

@@ -1,12 +1,13 @@
 """The per-request search settings and their limits."""
 
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 
 from latefleet.errors import InvalidArgument
 
 MAX_K = 100_000
 MAX_QUERY_VECTORS = 8_192
+MAX_QUERY_CHARACTERS = 100_000  # far past any model's tokens; refused before tokenizing
 MIN_EFFORT, MAX_EFFORT = 0.01, 100.0
 _COUNT_LIMITS = {"k": MAX_K, "ncells": 2**24, "ndocs": 2**31 - 1, "max_vectors": 2**62}
 
@@ -28,14 +29,21 @@ class SearchSettings:
             value = getattr(self, name)
             if value is None and name != "k":
                 continue
-            if not (type(value) is int or isinstance(value, Integral)) or not 1 <= value <= limit:
+            is_whole = type(value) is int or isinstance(value, Integral)
+            if not is_whole or not 1 <= value <= limit:
                 raise InvalidArgument(
                     f"{name} must be a whole number from 1 to {limit:,}, not {value!r}"
                 )
         threshold = self.centroid_threshold
-        if threshold is not None and not -1 <= threshold <= 1:
+        if threshold is not None and not _is_within(threshold, -1, 1):
             raise InvalidArgument(f"centroid_threshold must be from -1 to 1, not {threshold!r}")
-        if not MIN_EFFORT <= self.effort <= MAX_EFFORT:
+        if not _is_within(self.effort, MIN_EFFORT, MAX_EFFORT):
             raise InvalidArgument(
                 f"effort must be from {MIN_EFFORT} to {MAX_EFFORT:g}, not {self.effort!r}"
             )
+        if self.exhaustive not in (False, True):
+            raise InvalidArgument(f"exhaustive must be True or False, not {self.exhaustive!r}")
+
+
+def _is_within(value: float, low: float, high: float) -> bool:
+    return isinstance(value, (float, Real)) and low <= value <= high

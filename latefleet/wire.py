@@ -12,6 +12,7 @@ from latefleet.requests import MAX_BATCH_QUERIES, CheckedQuery, check_query_maxl
 from latefleet.results import Document, Hit, RetrievalTrace, SearchResult, ShardResult
 from latefleet.settings import MAX_K, SearchSettings
 from latefleet.status import ShardStatus, Status
+from latefleet.transport import MAX_REQUEST_BYTES
 from latefleet.v1 import admin_pb2, retrieval_pb2, shard_pb2
 
 # Fields have the same names on both sides, so a new one needs no code here.
@@ -38,7 +39,10 @@ def encode_batches(
     queries: Sequence[CheckedQuery], settings: SearchSettings, query_maxlen: int | None
 ) -> Iterable[retrieval_pb2.SearchBatchRequest]:
     """As many calls as a server's limits need."""
-    size = min(MAX_BATCH_QUERIES, MAX_K // settings.k)
+    largest = max(
+        (q.nbytes if isinstance(q, np.ndarray) else 4 * len(q) for q in queries), default=1
+    )
+    size = max(1, min(MAX_BATCH_QUERIES, MAX_K // settings.k, MAX_REQUEST_BYTES // 2 // largest))
     for start in range(0, len(queries), size):
         batch = queries[start : start + size]
         yield retrieval_pb2.SearchBatchRequest(

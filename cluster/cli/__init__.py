@@ -1,5 +1,6 @@
 """The `latefleet` command. Each command imports what is slow to load only when it runs."""
 
+import io
 import sys
 
 import typer
@@ -26,6 +27,8 @@ app.command("eval")(evaluate)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a hit may not fit the terminal's character set
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except LatefleetError as error:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from cluster.cli import options
-from cluster.cli.terminal import print_json, print_table
+from cluster.cli.terminal import print_json, print_note, print_table
 from cluster.target import open_target
 from latefleet.errors import InvalidArgument
 from latefleet.settings import SearchSettings
@@ -51,6 +51,8 @@ def evaluate(
     judgments = read_qrels(qrels) if qrels else None
     if judgments:
         asked = evaluation.judged_queries(asked, judgments)
+        if missing := len(judgments) - len(asked):
+            print_note(f"{missing:,} judged queries are not in {queries}, and are left out")
     if run:
         _check_writable(run, inputs=[queries, qrels])
 
@@ -59,8 +61,6 @@ def evaluate(
     found, latencies = evaluation.run_queries(
         partial(search, **asdict(settings)), _progress(asked, "searching")
     )
-    if run:
-        run.write_text("".join(evaluation.trec_lines(found)), encoding="utf-8")
 
     report: dict[str, Any] = {"queries": len(asked)}
     report |= dict.fromkeys(["recall_vs_exhaustive@10", "nDCG@10", "RR@10"])
@@ -76,6 +76,8 @@ def evaluate(
         print_json(report)
     else:
         print_table(item for item in report.items() if item[1] is not None)
+    if run:
+        run.write_text("".join(evaluation.trec_lines(found)), encoding="utf-8")
 
 
 def _check_writable(run: Path, inputs: list[Path | None]) -> None:

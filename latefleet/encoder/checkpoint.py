@@ -29,7 +29,7 @@ _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 
 def resolve(name_or_folder: str | Path = DEFAULT_MODEL) -> EncoderSpec:
     """Pins a folder, a hub name or `name@revision` as it is now."""
-    checkpoint = Checkpoint.find(str(name_or_folder))
+    checkpoint = Checkpoint.find(str(name_or_folder), needs_conventions=True)
     if PROJECTION not in checkpoint.weights:
         raise InvalidArgument(
             f"model {checkpoint.name!r} has no projection weights ({PROJECTION}), so it is not a "
@@ -76,7 +76,7 @@ class Checkpoint:
     folder: Path
 
     @classmethod
-    def find(cls, model: str) -> "Checkpoint":
+    def find(cls, model: str, needs_conventions: bool = False) -> "Checkpoint":
         folder = Path(model).expanduser()
         if model and folder.is_dir():
             return cls(str(folder.resolve()), None, folder.resolve())
@@ -85,7 +85,8 @@ class Checkpoint:
                 f"model folder {model!r} does not exist; give the folder that holds the checkpoint"
             )
         name, _, revision = model.partition("@")
-        folder = hub.snapshot(name, revision or None)
+        # EncoderSpec has the default model's conventions already.
+        folder = hub.snapshot(name, revision or None, needs_conventions and name != DEFAULT_MODEL)
         return cls(name, folder.name, folder)
 
     def file(self, *names: str) -> Path:

@@ -1,6 +1,7 @@
 """Finds a checkpoint's files in the Hugging Face cache, downloading only what is not there."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from latefleet.errors import InvalidArgument, Unavailable
@@ -12,14 +13,14 @@ CONVENTIONS = "artifact.metadata"
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 
 
-def snapshot(name: str, revision: str | None) -> Path:
+def snapshot(name: str, revision: str | None, needs_conventions: bool) -> Path:
     """The cache folder of a hub model. Its last component is the commit."""
     # The library reads this when it is first imported.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import errors
 
     try:
-        return _cached(name, revision) or _download(name, revision)
+        return _cached(name, revision, needs_conventions) or _download(name, revision)
     except (
         errors.HFValidationError,
         errors.RepositoryNotFoundError,
@@ -32,21 +33,29 @@ def snapshot(name: str, revision: str | None) -> Path:
         ) from error
     except OSError as error:
         raise Unavailable(
-            f"model {name!r} is not cached and could not be downloaded "
+            f"model {name!r} is not wholly cached and could not be downloaded "
             f"({error.__cause__ or error}); check its name, its revision and the connection, "
             "or give a folder that holds the model"
         ) from error
 
 
-def _cached(name: str, revision: str | None) -> Path | None:
+def _cached(name: str, revision: str | None, needs_conventions: bool) -> Path | None:
+    """Other programs fill this cache with only the files that they read.
+
+    So a file that is not there counts as absent from the model only if the hub has said so.
+    """
     from huggingface_hub import try_to_load_from_cache
 
+    look_up = partial(try_to_load_from_cache, name, revision=revision)
+    if needs_conventions and look_up(CONVENTIONS) is None:
+        return None
     for weights in WEIGHTS:
-        path = try_to_load_from_cache(name, weights, revision=revision)
+        if (path := look_up(weights)) is None:
+            return None
         if isinstance(path, str):
             folder = Path(path).parent
-            if all((folder / file).is_file() for file in (CONFIG, TOKENIZER, SPECIAL_TOKENS)):
-                return folder
+            whole = all((folder / file).is_file() for file in (CONFIG, TOKENIZER, SPECIAL_TOKENS))
+            return folder if whole else None
     return None
 
 

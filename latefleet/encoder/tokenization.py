@@ -12,8 +12,8 @@ from latefleet.encoder import hub
 from latefleet.encoder.checkpoint import Checkpoint, damaged, locate
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.errors import InvalidArgument
+from latefleet.settings import MAX_QUERY_CHARACTERS
 
-MAX_QUERY_CHARACTERS = 65_536
 FRAME_TOKENS = 3  # [CLS], the marker and [SEP]
 
 

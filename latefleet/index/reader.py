@@ -1,10 +1,12 @@
 """Opens one generation of a stored index."""
 
+import resource
 import threading
 from pathlib import Path
 
 import numpy as np
 
+from latefleet.errors import LatefleetError
 from latefleet.index.checksums import check_size
 from latefleet.index.codec import Codebook
 from latefleet.index.manifest import (
@@ -15,6 +17,8 @@ from latefleet.index.manifest import (
 )
 from latefleet.index.segment import Segment
 
+_OTHER_FILES = 512
+
 
 class Index:
     """One generation, which never changes. Reading it writes nothing to the index's folder."""
@@ -22,6 +26,7 @@ class Index:
     def __init__(self, root: Path, manifest: Manifest) -> None:
         for path, record in manifest.located_files(root).items():
             check_size(path, record)
+        _allow_open_files(sum(len(segment.group.arrays) for segment in manifest.segments))
         self.root = root
         self.manifest = manifest
         self.generation = manifest.generation
@@ -52,3 +57,18 @@ class Index:
     def offsets(self, name: str) -> np.ndarray:
         """A segment's document offsets, without the cost of checksumming the rest of it."""
         return self._groups[name].map_array(self.root, "offsets")
+
+
+def _allow_open_files(arrays: int) -> None:
+    """Each mapped array holds a descriptor, so the usual limit is about 90 segments."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * arrays + _OTHER_FILES
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if allowed < arrays + _OTHER_FILES // 8:
+        raise LatefleetError(
+            f"this index maps {arrays:,} files, and the process may open only {hard:,}; "
+            "raise the limit with `ulimit -n`"
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

@@ -95,7 +95,7 @@ def stage_segment(
     staging: Path, name: str, parts: Sequence[Part], ncentroids: int
 ) -> SegmentRecord:
     """Join `parts` into a staged segment, holding no more than the codes and lists in memory."""
-    from latefleet.index.postings import invert  # brings in numba, which readers do without
+    from latefleet.index.postings import invert  # brings in numba, which build drivers do without
 
     def blocks(column: str) -> Iterator[np.ndarray]:
         return (part[column] for part in parts)

@@ -36,7 +36,10 @@ def _cached(function: Function, **options: Any) -> Function:
     # numba notices a change to a kernel's own file, but not to the files of what it calls. It names
     # its cache files after the function, so the name carries a digest of those.
     folders = {Path(__file__).parent, Path(function.__code__.co_filename).parent}
-    function.__qualname__ += "_" + "".join(map(_digest, sorted(folders)))
+    # Nor does it notice that a named tuple's fields have moved.
+    fields = [getattr(kind, "_fields", ()) for kind in function.__annotations__.values()]
+    state = repr([*map(_digest, sorted(folders)), fields]).encode()
+    function.__qualname__ += "_" + sha256(state).hexdigest()[:16]
     compiled = numba.njit(function, cache=True, nogil=True, error_model="numpy", **options)
     return cast(Function, compiled)
 
@@ -44,4 +47,4 @@ def _cached(function: Function, **options: Any) -> Function:
 @cache
 def _digest(folder: Path) -> str:
     sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
-    return sha256(sources).hexdigest()[:8]
+    return sha256(sources).hexdigest()

@@ -14,6 +14,7 @@ from latefleet.simd.vectors import (
     load_first_bytes,
     look_up,
     maximum,
+    minimum,
     prefetch,
     read,
     shift_right,
@@ -21,7 +22,15 @@ from latefleet.simd.vectors import (
     store,
 )
 from shard_worker.cpu.scratch import CHUNK, Query, Scoring
-from shard_worker.cpu.tables import CODES, LENGTH, RESIDUALS, WEIGHTS, Documents, code_at
+from shard_worker.cpu.tables import (
+    CODES,
+    FEW_DIMENSIONS,
+    LENGTH,
+    RESIDUALS,
+    WEIGHTS,
+    Documents,
+    code_at,
+)
 
 
 @inner
@@ -85,20 +94,29 @@ def _decode_row(
     centroid, residual, end, of_centroid, of_residual = _locate(documents, document, token)
     weights = address_of(documents.coarse_weights)
     centroid_weight = read(weights + 2 * of_centroid, np.int16)
-    residual_weight = splat(read(weights + 2 * (256 + of_residual), np.int16), np.int16)
-    # Takes the bias off the centroid, puts it on the row, and rounds. Sums wrap, harmlessly.
-    offset = splat(ROW_BIAS * (256 - centroid_weight) + 128, np.int16)
+    residual_weight = read(weights + 2 * (256 + of_residual), np.int16)
     levels = load(address_of(documents.levels), np.int8)
     for shift in range(0, 8, nbits):
         for at in range(0, width, LANES):
-            buckets = _buckets(residual + at, end, width, shift, nbits)
-            row = convert(load(centroid + at, np.uint8), np.int16) * splat(
-                centroid_weight, np.int16
-            )
-            row = row + convert(look_up(levels, buckets), np.int16) * residual_weight + offset
-            store(out + at, convert(shift_right(row, 8), np.uint8))
+            base = load(centroid + at, np.uint8)
+            level = look_up(levels, _buckets(residual + at, end, width, shift, nbits))
+            if width < FEW_DIMENSIONS and documents.dim < FEW_DIMENSIONS:
+                wide = _combine(base, centroid_weight, level, residual_weight, np.int32)
+                wide = minimum(maximum(wide, splat(0, np.int32)), splat(255, np.int32))
+                store(out + at, convert(wide, np.uint8))
+            else:  # the sums wrap, harmlessly
+                row = _combine(base, centroid_weight, level, residual_weight, np.int16)
+                store(out + at, convert(row, np.uint8))
         centroid += width
         out += width
+
+
+@inner
+def _combine(base: Any, centroid_weight: int, level: Any, residual_weight: int, dtype: Any) -> Any:
+    # Takes the bias off the centroid, puts it on the row, and rounds.
+    offset = splat(ROW_BIAS * (256 - centroid_weight) + 128, dtype)
+    row = convert(base, dtype) * splat(centroid_weight, dtype) + offset
+    return shift_right(row + convert(level, dtype) * splat(residual_weight, dtype), 8)
 
 
 @inner
@@ -137,7 +155,7 @@ def _locate(
 ) -> tuple[int, int, int, int, int]:
     """Addresses of the centroid, the residual and the document's end; the two weight bytes."""
     code = code_at(document[CODES], token, documents.code_bytes)
-    return (
+    return (  # type: ignore[return-value]
         address_of(documents.centroid_rows) + code * documents.centroid_rows.shape[1],
         document[RESIDUALS] + token * documents.residual_bytes,
         document[RESIDUALS] + document[LENGTH] * documents.residual_bytes,

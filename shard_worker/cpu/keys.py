@@ -9,7 +9,7 @@ _LOW = 2**32 - 1
 
 @inner
 def make_key(score: int, number: int) -> int:
-    return (np.int64(score) << 32) | (_LOW - number)
+    return (np.int64(score) << 32) | (_LOW - number)  # type: ignore[return-value]
 
 
 @inner

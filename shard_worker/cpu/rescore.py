@@ -5,7 +5,7 @@ Integers find the few tokens that can hold a query vector's maximum, and float32
 
 import numpy as np
 
-from latefleet.simd.dots import LANE_SCALE, ROW_SCALE
+from latefleet.simd.dots import ROW_SCALE
 from latefleet.simd.target import inner, kernel
 from latefleet.simd.vectors import (
     LANES,
@@ -22,10 +22,9 @@ from shard_worker.cpu.keys import make_key, number_of, offer, score_of, sort_bes
 from shard_worker.cpu.scratch import CHUNK, Query, Scoring
 from shard_worker.cpu.tables import LENGTH, Documents
 
-# The standard deviation of an integer score's error: both sides are rounded to whole numbers.
-_NOISE = ((LANE_SCALE**2 + ROW_SCALE**2) / 12) ** 0.5
-_TOKEN_WINDOW = int(8 * _NOISE)  # 5.7 deviations of the difference of two scores
-_LANE_SLACK = int(5 * _NOISE)  # holds even when every lane errs the same way
+# In units of documents.noise.
+_TOKEN_WINDOW = 8  # 5.7 deviations of the difference of two scores
+_LANE_SLACK = 5  # holds even when every lane errs the same way
 _AHEAD = 16
 
 
@@ -43,7 +42,7 @@ def rescore(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The numbers and scores of the best k of keys[:selected], for a query of `count` vectors."""
     blocks = -(-count // LANES)
-    size = 0
+    size, slack = 0, count * _LANE_SLACK * documents.noise
     for at in range(selected):
         number = number_of(keys[at])
         document = documents.table[number]
@@ -54,7 +53,7 @@ def rescore(
         work.best[:blocks] = -(2**15) if document[LENGTH] else 0
         for first in range(0, document[LENGTH], CHUNK):
             _score_chunk(documents, document, first, query, blocks, work)
-        ceiling = (best_total(work, blocks) + count * _LANE_SLACK) / (scale * ROW_SCALE)
+        ceiling = (best_total(work, blocks) + slack) / (scale * ROW_SCALE)
         if size < k or ceiling >= _as_score(score_of(heap[0])):
             score = _exact_score(documents, document, query, count, work)
             size = offer(heap, size, k, make_key(_as_integer(score), number))
@@ -91,6 +90,7 @@ def _exact_score(
     """Needs work.best for the whole document. A document with no vectors scores 0."""
     blocks, width = -(-count // LANES), query.rotated.shape[1]
     vector = address_of(work.vector)
+    window = splat(min(_TOKEN_WINDOW * documents.noise, 2**15 - 1), np.int16)
     work.exact[:count] = -np.inf if document[LENGTH] else 0
     for first in range(0, document[LENGTH], CHUNK):
         if document[LENGTH] > CHUNK:
@@ -98,7 +98,7 @@ def _exact_score(
         for block in range(blocks):
             live = (1 << min(LANES, count - block * LANES)) - 1
             best = load(address_of(work.best[block]), np.int16)
-            least = subtract_saturating(best, splat(_TOKEN_WINDOW, np.int16))
+            least = subtract_saturating(best, window)
             scores = address_of(work.scores[block])
             close, found = work.tokens[1], 0
             for at in range(min(CHUNK, document[LENGTH] - first)):
@@ -132,9 +132,9 @@ def _dot(left: int, right: int, width: int) -> float:
 def _as_integer(score: float) -> int:
     """The bits of a float32, arranged so that integers order as the floats do."""
     bits = np.int64(np.float32(score).view(np.int32))
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)  # type: ignore[return-value]
 
 
 @inner
 def _as_score(ordered: int) -> float:
-    return np.int32(ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).view(np.float32)
+    return np.int32(ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).view(np.float32)  # type: ignore[return-value]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latefleet.index.codec import Codebook
-from latefleet.simd.dots import ROW_SCALE, aligned
+from latefleet.simd.dots import LANE_SCALE, ROW_SCALE, aligned
 from latefleet.simd.target import inner, kernel
 from latefleet.simd.vectors import LANES, read
 from shard_worker.holding import Holding
@@ -14,6 +14,9 @@ CODES, WEIGHTS, RESIDUALS, LENGTH = range(4)  # the columns of Documents.table
 BEGINS, ENDS, ENTRIES, START, STOP = range(5)  # the columns of Lists.parts
 COARSE_LEVEL = 96  # the largest level as an integer; about as fine as the weights that multiply it
 FINE_LEVEL = 2**15 - 1
+FEW_DIMENSIONS = (
+    16  # with fewer, one component can be a whole vector, and must be clipped to a byte
+)
 
 
 class Cells(NamedTuple):
@@ -43,13 +46,14 @@ class Documents(NamedTuple):
     nbits: int
     residual_bytes: int
     code_bytes: int
+    noise: int  # the standard deviation of an integer score's error, or more
 
 
 @inner
 def code_at(codes: int, token: int, code_bytes: int) -> int:
     if code_bytes == 2:
-        return np.int64(read(codes + 2 * token, np.uint16))
-    return np.int64(read(codes + 4 * token, np.uint32))
+        return np.int64(read(codes + 2 * token, np.uint16))  # type: ignore[return-value]
+    return np.int64(read(codes + 4 * token, np.uint32))  # type: ignore[return-value]
 
 
 def make_cells(codebook: Codebook) -> Cells:
@@ -105,7 +109,17 @@ def make_documents(holding: Holding) -> Documents:
         codebook.nbits,
         codebook.residual_bytes,
         codebook.code_dtype.itemsize,
+        _noise(codebook),
     )
+
+
+def _noise(codebook: Codebook) -> int:
+    rounding = ((LANE_SCALE**2 + ROW_SCALE**2) / 12) ** 0.5  # both sides become whole numbers
+    if codebook.dim < FEW_DIMENSIONS:
+        return int(3 * rounding)
+    # Many dimensions make a residual's components only a step or two long, and one bit makes them
+    # equal. They then round alike, so that their errors add up instead of cancelling.
+    return int(rounding * max(1, codebook.dim / 128) * (1.5 if codebook.nbits == 1 else 1))
 
 
 @kernel

@@ -11,6 +11,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from coordinator import Searcher, replica
+from coordinator.connection import Connection
 from coordinator.encoding import QueryEncoding
 from coordinator.server import CoordinatorServer
 from latefleet import (
@@ -18,6 +19,7 @@ from latefleet import (
     Client,
     DeadlineExceeded,
     InvalidArgument,
+    LatefleetError,
     Status,
     Unavailable,
 )
@@ -140,6 +142,9 @@ def test_every_interface_gives_the_same_hits_and_counters(api, local, topics, op
         (ONES, {"k": 0}, "k must be"),
         (ONES, {"k": 2**40}, "k must be"),
         (ONES, {"centroid_threshold": np.nan}, "centroid_threshold"),
+        (ONES, {"centroid_threshold": "x"}, "centroid_threshold"),
+        (ONES, {"effort": None}, "effort"),
+        (ONES, {"exhaustive": "no"}, "exhaustive"),
         (ONES, {"query_maxlen": 0}, "query_maxlen"),
     ],
     ids=lambda value: (
@@ -263,9 +268,21 @@ def test_a_slow_search_outlives_the_heartbeat_deadline_but_not_the_callers(fleet
 def test_a_search_that_fails_on_a_shard_fails_alone(fleet, local, topics, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(fleet.shards[0], "search_batch", lambda *ask: 1 / 0)
-        with pytest.raises(Unavailable, match=r"shard 0 .*division by zero"):
+        with pytest.raises(LatefleetError, match=r"shard 0 failed: .*division by zero"):
             fleet.client.search(topics.query(19))
     assert fleet.client.search(topics.query(15)).hits == local.search(topics.query(15)).hits
+
+
+def test_streams_that_ended_while_idle_fail_no_request(fleet):
+    request = shard_pb2.ShardRequest(get={"ids": ["d1"]})
+    server, address = fleet.serve(0)
+    with closing(Connection(address, SECRET)) as connection:
+        for stream in [connection.send(request) for _ in range(5)]:
+            expected = stream.receive()
+        for stream in connection.idle:
+            stream.cancel()
+        assert connection.send(request).receive() == expected
+    server.stop(None).wait()
 
 
 def test_a_lost_shard_is_named_and_found_again_on_a_new_port(fleet):

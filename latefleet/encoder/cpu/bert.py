@@ -1,5 +1,6 @@
 """A BERT checkpoint as a list of kernel steps, and the passes that run it."""
 
+import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -35,7 +36,7 @@ class Bert:
     """Windows are packed end to end, with no padding. One pass runs at a time, on all threads."""
 
     def __init__(self, checkpoint: Checkpoint, threads: int | None) -> None:
-        cores = numba.config.NUMBA_DEFAULT_NUM_THREADS  # type: ignore[attr-defined]
+        cores = int(os.environ.get("OMP_NUM_THREADS") or numba.config.NUMBA_DEFAULT_NUM_THREADS)
         threads = threads or min(cores, _MOST_DEFAULT_THREADS)
         self.batch_tokens = max(_BATCH_TOKENS, checkpoint.max_tokens())
         self._network = _Network(checkpoint, self.batch_tokens)

@@ -110,6 +110,19 @@ def test_a_cached_hub_model_is_pinned_and_found_without_the_hub(monkeypatch):
     assert locate(spec).folder.name == spec.revision
 
 
+@pytest.mark.parametrize("lacking", ["artifact.metadata", "model.safetensors"])
+def test_a_cache_that_another_program_filled_is_completed(tmp_path, monkeypatch, lacking):
+    whole, commit = write_tiny_model(tmp_path / "hub" / "whole"), "a" * 40
+    (whole / "artifact.metadata").write_text('{"query_maxlen": 16}')
+    cached = shutil.copytree(whole, tmp_path / "models--some--model" / "snapshots" / commit)
+    (cached / "pytorch_model.bin").write_bytes(b"other bytes")
+    (cached / lacking).unlink()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("latefleet.encoder.hub._download", lambda *_: whole)
+    spec = resolve(f"some/model@{commit}")
+    assert (spec.query_length, spec.fingerprint) == (16, resolve(whole).fingerprint)
+
+
 def test_a_malformed_model_name_is_refused():
     with pytest.raises(InvalidArgument, match="neither a folder nor a hub model"):
         resolve("models/mine/final")

@@ -177,3 +177,19 @@ def test_opening_an_index_imports_nothing_heavy(original):
         "print(sorted({'torch', 'ray', 'faiss', 'zarr', 'grpc'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program, original]).strip() == b"[]"
+
+
+def test_more_arrays_than_the_soft_limit_of_open_files_are_mapped(tmp_path):
+    write_index(tmp_path, numbered(20), unit_vectors([2] * 20), segment_documents=1)
+    program = (
+        "import resource, sys; from latefleet.index.reader import Index;"
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (64, int(sys.argv[2])));"
+        "index = Index.open(sys.argv[1]);"
+        "print(sum(index.segment(each.name).vectors for each in index.manifest.segments))"
+    )
+    enough, too_few = (
+        subprocess.run([sys.executable, "-c", program, tmp_path, hard], capture_output=True)
+        for hard in ("1024", "64")
+    )
+    assert enough.stdout == b"40\n"
+    assert b"ulimit -n" in too_few.stderr

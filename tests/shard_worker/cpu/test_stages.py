@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from latefleet.index.training import train_codebook
 from latefleet.settings import SearchSettings
 from latefleet.simd.dots import ROW_SCALE
 from shard_worker import reference
@@ -60,6 +61,21 @@ def test_exhaustive_scores_match_the_reference(dim, nbits, lengths, query_length
     data = corpus(lengths, dim, nbits, seed)
     holding = data.holding(cuts=[len(lengths) // 2])
     assert_exact(data, holding, tokens(query_length, dim, seed + 1), k, exhaustive=True)
+
+
+@pytest.mark.parametrize(
+    ("dim", "nbits", "norm"),
+    [(2, 2, 1), (2, 1, 1.015), (4, 2, 1.015), (128, 1, 1), (384, 1, 1), (768, 1, 1), (768, 2, 1)],
+)
+def test_scores_are_exact_where_integers_are_coarsest(dim, nbits, norm):
+    """Each query vector is a stored one, and has close rivals in its document."""
+    random = np.random.default_rng(0)
+    words = unit(random.standard_normal((40, dim)))[random.integers(40, size=2400)]
+    vectors = unit(words + 0.5 * unit(random.standard_normal((2400, dim)))) * np.float32(norm)
+    codebook = train_codebook(vectors, len(vectors), nbits, 0, 1)
+    data = corpus([60] * 40, vectors=vectors, codebook=codebook)
+    for k in (5, 40):
+        assert_exact(data, data.holding(), unit(vectors[k::75]), k, exhaustive=True)
 
 
 @pytest.mark.parametrize("factor", [1e-12, 1e-3, 50.0, 1e12])
