@@ -3,13 +3,14 @@
 Vectors, truth, indexes and the peers' environment are made on first use and cached. Linux only.
 
 parts:
-  build     time, peak memory and size of each index, as recorded when it was built
-  search    latency against recall for each engine's settings, from vectors, on one thread
-  defaults  latefleet's default settings: recall on stored vectors, tail and stage times
-  shards    vectors rescored against recall, on 1 and on 8 shards
-  memory    a shard's private memory beyond the runtime's own
-  cold      latency with the index dropped from the page cache
-  text      text to hits, and document encoding, beside colbert-ai, on every core
+  build       time, peak memory and size of each index, as recorded when it was built
+  search      latency against recall for each engine's settings, from vectors, on one thread
+  defaults    latefleet's default settings: recall on stored vectors, tail and stage times
+  shards      vectors rescored against recall, on 1 and on 8 shards
+  memory      a shard's private memory beyond the runtime's own
+  cold        latency with the index dropped from the page cache
+  text        text to hits, and document encoding, beside colbert-ai, on every core
+  text_build  a whole build from the text of 200 documents, beside colbert-ai
 """
 
 import argparse

@@ -2,7 +2,8 @@
 
     python scripts/encoder_benchmark.py BEIR_FOLDER VECTORS_FOLDER
 
-VECTORS_FOLDER holds the collection's fp32 vectors, in corpus order, cut at --truncate tokens.
+VECTORS_FOLDER holds the default encoder's vectors of the corpus, cut at --truncate tokens, as
+benchmark.py caches them. Each query's finalists are encoded again in fp32, which is the slow part.
 """
 
 import argparse
@@ -11,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from bench.truth import exhaustive_top
 
 from latefleet.corpus.documents import read_documents
 from latefleet.corpus.queries import read_qrels, read_queries
@@ -20,8 +22,7 @@ from latefleet.encoder.encoder import Encoder
 from latefleet.encoder.spec import DEFAULT_MODEL
 
 K = 10
-FINALISTS = 50  # only a query's best documents under fp32 can plausibly enter its top 10
-SCAN_DOCUMENTS = 64
+FINALISTS = 14  # the output shows whether fp32's top 10 comes near the end of these
 
 
 def main() -> None:
@@ -43,19 +44,14 @@ def main() -> None:
         rate = time_documents(encoder, documents[: options.documents], options.truncate)
         print(f"{encoder.precision:<10}{milliseconds:>14.2f}{rate:>19,.0f}", flush=True)
 
-    finalists = best_documents(np.stack(encoded["fp32"]), stored)
-    vectors = {
-        int(number): stored.vectors[stored.offsets[number] : stored.offsets[number + 1]]
-        for number in np.unique(finalists)
-    }
     cosines = np.einsum("qtd,qtd->qt", encoded["auto"], encoded["fp32"])
-    print(f"\nlowest cosine of a query vector with fp32: {cosines.min():.6f}")
-    share = agreement(encoded["auto"], vectors, finalists)
-    print(f"fp32 top {K} kept over {len(queries)} queries: {share:.4f}")
-    if options.encode_finalists:
-        fresh = encoders["auto"].encode_documents([documents[n] for n in vectors], options.truncate)
-        share = agreement(encoded["auto"], dict(zip(vectors, fresh, strict=True)), finalists)
-        print(f"with their {len(fresh):,} finalists encoded by the default too: {share:.4f}")
+    print(f"\nlowest cosine of a query vector with fp32: {cosines.min():.6f}", flush=True)
+    finalists, _ = exhaustive_top(stored, np.stack(encoded["auto"]), FINALISTS)
+    numbers = np.unique(finalists).tolist()
+    fresh = encoders["fp32"].encode_documents([documents[n] for n in numbers], options.truncate)
+    ranks = default_ranks(encoded["fp32"], dict(zip(numbers, fresh, strict=True)), finalists)
+    print(f"fp32 top {K} kept over {len(queries)} queries: {np.mean(ranks < K):.4f}")
+    print(f"its worst rank by the default encoder: {ranks.max() + 1} of {FINALISTS}")
 
 
 def parse_options() -> argparse.Namespace:
@@ -68,14 +64,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--split", default="test")
-    parser.add_argument("--queries", type=int, default=100, help="how many to time and compare")
+    parser.add_argument("--queries", type=int, default=30, help="how many to time and compare")
     parser.add_argument("--documents", type=int, default=24, help="how many to time")
     parser.add_argument("--truncate", type=int, default=300)
-    parser.add_argument(
-        "--encode-finalists",
-        action="store_true",
-        help="also compare with the documents encoded by the default encoder (slower)",
-    )
     return parser.parse_args()
 
 
@@ -96,28 +87,15 @@ def time_documents(encoder: Encoder, documents: list[str], truncate: int) -> flo
     return sum(len(window.ids) for window in windows) / (time.perf_counter() - start)
 
 
-def best_documents(queries: np.ndarray, stored: VectorsFolder) -> np.ndarray:
-    """[queries, FINALISTS] document numbers by exhaustive MaxSim, best first."""
-    scores = []
-    for first in range(0, len(stored.offsets) - 1, SCAN_DOCUMENTS):
-        offsets = stored.offsets[first : first + SCAN_DOCUMENTS + 1]
-        block = stored.vectors[offsets[0] : offsets[-1]].astype(np.float32)
-        starts = offsets[:-1] - offsets[0]
-        scores.append(
-            [np.maximum.reduceat(query @ block.T, starts, axis=1).sum(axis=0) for query in queries]
-        )
-    return np.argsort(-np.concatenate(scores, axis=1), kind="stable")[:, :FINALISTS]
-
-
-def agreement(
+def default_ranks(
     queries: list[np.ndarray], vectors: dict[int, np.ndarray], finalists: np.ndarray
-) -> float:
-    """The mean share of each row's first K finalists that these vectors also rank first."""
-    shares = []
-    for query, numbers in zip(queries, finalists, strict=True):
-        scores = np.array([(query @ vectors[number].T).max(axis=1).sum() for number in numbers])
-        shares.append(np.mean(np.argsort(-scores, kind="stable")[:K] < K))
-    return float(np.mean(shares))
+) -> np.ndarray:
+    """[queries, K]: the places among each row of finalists of the K that these vectors prefer."""
+    scores = [
+        [(query @ vectors[number].T).max(axis=1).sum() for number in numbers]
+        for query, numbers in zip(queries, finalists, strict=True)
+    ]
+    return np.argsort(-np.array(scores), kind="stable")[:, :K]
 
 
 if __name__ == "__main__":

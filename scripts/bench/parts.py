@@ -4,8 +4,10 @@ import json
 import logging
 import os
 import random
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from latefleet.corpus.vectors import VectorsFolder
@@ -14,12 +16,14 @@ from .builds import Build
 from .collection import DOCUMENT_TOKENS, QUERY_TOKENS, SHORT, Collection
 from .engines import OURS, PEER_NBITS
 from .runner import Runner
+from .server import LATEFLEET_ARGUMENTS
+from .usage import watch
 
 Rows = list[dict[str, Any]]
 
-PARTS = ("build", "search", "defaults", "shards", "memory", "cold", "text")
+PARTS = ("build", "search", "defaults", "shards", "memory", "cold", "text", "text_build")
 _TEXT_PEER = "colbert-ai"
-_TEXT_QUERIES, _TEXT_DOCUMENTS = 100, 100
+_TEXT_QUERIES, _TEXT_DOCUMENTS, _BUILD_DOCUMENTS = 100, 64, 200
 
 log = logging.getLogger(__name__)
 
@@ -114,6 +118,40 @@ class Benchmark:
             {"engine": engine, "task": "encode documents", "tokens_per_s": tokens / each["seconds"]}
             for engine, each in encoding.items()
         ]
+
+    def text_build(self) -> Rows:
+        """Whole builds of a sample of the corpus, start-up included."""
+        if self.collection.synthetic:
+            return []
+        documents = _sample(self.collection.document_texts(), _BUILD_DOCUMENTS)
+        with tempfile.TemporaryDirectory(dir=self.runner.cache) as folder:
+            corpus = Path(folder, "corpus.jsonl")
+            rows = ({"id": str(n), "text": text} for n, text in enumerate(documents))
+            corpus.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+            command = [
+                "build",
+                corpus,
+                "--index",
+                Path(folder, OURS),
+                "--truncate",
+                DOCUMENT_TOKENS,
+            ]
+            builds = {OURS: self.runner.python(OURS, [*LATEFLEET_ARGUMENTS, *command])}
+            if _TEXT_PEER in self.engines:
+                inputs = {
+                    "documents": documents,
+                    "index": Path(folder, _TEXT_PEER),
+                    "model": self.runner.model,
+                    "document_tokens": DOCUMENT_TOKENS,
+                }
+                builds[_TEXT_PEER] = self.runner.start(
+                    _TEXT_PEER, "text_colbert:build", None, inputs
+                )
+            costs = []
+            for engine, started in builds.items():
+                with started as process:
+                    costs.append({"engine": engine, "documents": len(documents), **watch(process)})
+        return costs
 
     def _built(self, engine: str, pins_model: bool = False) -> Build:
         nbits = self.nbits if engine == OURS else PEER_NBITS

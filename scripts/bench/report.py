@@ -21,6 +21,7 @@ _RATIOS = {
     "search": ratios.search_ratios,
     "shards": ratios.shard_ratios,
     "text": ratios.text_ratios,
+    "text_build": ratios.build_ratios,
 }
 
 

@@ -1,11 +1,11 @@
-"""colbert-ai from text, in its own process: queries to hits, and documents to vectors."""
+"""colbert-ai from text, in its own process: queries to hits, documents to vectors, and a build."""
 
 import time
 from typing import Any
 
 from colbert.indexing.collection_encoder import CollectionEncoder
 
-from .engines.colbert_ai import open_searcher
+from .engines.colbert_ai import index_passages, open_searcher
 from .timing import time_calls
 
 
@@ -20,3 +20,7 @@ def measure(
     start = time.perf_counter()
     vectors, _ = encoder.encode_passages(documents)
     return {"search": latency, "seconds": time.perf_counter() - start, "vectors": len(vectors)}
+
+
+def build(documents: list[str], index: str, model: str, document_tokens: int) -> None:
+    index_passages(documents, index, model, doc_maxlen=document_tokens)

@@ -43,17 +43,21 @@ def build(vectors: str, index: str, model: str) -> None:
             chosen = [documents[int(passage)] for passage in passages]
             return torch.cat(chosen).float(), [len(document) for document in chosen]
 
-    config = ColBERTConfig(nbits=PEER_NBITS, dim=documents[0].shape[1], index_path=index)
     with (
-        # A child process would not see the patches.
-        Run().context(RunConfig(root=index, nranks=1, avoid_fork_if_possible=True)),
         patch.object(collection_indexer, "CollectionEncoder", Lookup),
         patch.object(collection_indexer, "Checkpoint"),
     ):
         passages = [str(position) for position in range(len(documents))]
-        Indexer(model, config).index(Path(index).name, passages, overwrite=True)
+        index_passages(passages, index, model, dim=documents[0].shape[1])
     stored = json.loads(Path(index, "metadata.json").read_text())["num_embeddings"]
     assert stored == sum(map(len, documents)), "colbert-ai did not index the given vectors"
+
+
+def index_passages(passages: list[str], index: str, model: str, **settings: int) -> None:
+    config = ColBERTConfig(nbits=PEER_NBITS, index_path=index, **settings)
+    # A child process would not see a caller's patches.
+    with Run().context(RunConfig(root=index, nranks=1, avoid_fork_if_possible=True)):
+        Indexer(model, config).index(Path(index).name, passages, overwrite=True)
 
 
 def open_searcher(index: str, model: str) -> Searcher:
