@@ -8,7 +8,13 @@ from pathlib import Path
 
 import ray
 
-from cluster.placement import choose_device, place_coordinator, place_shard
+from cluster.placement import (
+    assign_seats,
+    await_placement,
+    free_gpus,
+    place_coordinator,
+    place_shard,
+)
 from coordinator.actor import CoordinatorPlan, await_address, locate
 from latefleet.errors import Unavailable
 from latefleet.index.layout import split
@@ -29,17 +35,24 @@ class Deployment:
         location = str(index.root.resolve())
         if model is not None and Path(model).exists():
             model = str(Path(model).resolve())  # workers may have another working folder
-        device = choose_device(device)
+        encoder_node = ray.get_runtime_context().get_node_id() if index.encoder else None
+        encoder, seats = assign_seats(device, shards, free_gpus(), encoder_node)
         # Names last through the coordinator's restarts, and are private to this Ray job.
         names = tuple(f"shard-{number}" for number in range(shards))
         # Ray starts only a few workers at once, and the model takes longest to load.
+        status = Status.of_index(index)
         self._coordinator = place_coordinator(
-            CoordinatorPlan(Status.of_index(index), index.encoder, model, names, host, port, secret)
+            CoordinatorPlan(status, index.encoder, model, *encoder, names, host, port, secret)
         )
+        if encoder.gpu_share:  # before the shards, which could leave no room on its node
+            await_placement([self._coordinator])
         self._shards = []
         for number, ranges in enumerate(split(index, shards)):
-            shard = ShardPlan(location, index.generation, number, tuple(ranges), device, secret)
+            seat = seats[number]
+            shard = ShardPlan(location, index.generation, number, tuple(ranges), *seat, secret)
             self._shards.append(place_shard(shard, names[number]))
+        if on_gpus := [a for a, seat in zip(self._shards, seats, strict=True) if seat.gpu_share]:
+            await_placement(on_gpus)
 
     def addresses(self) -> Iterator[str]:
         """Yields the public address once it is ready, and again if it changes. Never ends.

@@ -19,6 +19,8 @@ class CoordinatorPlan:
     index: Status
     encoder: dict[str, Any] | None  # as the manifest records it
     model: str | None  # where the checkpoint is now, if it has moved
+    device: str  # the encoder's
+    gpu_share: float
     shards: tuple[str, ...]  # their actors' names
     host: str
     port: int
@@ -34,7 +36,7 @@ class CoordinatorActor:
         """Starts serving on the first call of this process, then says where."""
         if self._server is None:
             plan = self._plan
-            encoding = QueryEncoding(plan.index.dim, plan.encoder, plan.model)
+            encoding = QueryEncoding(plan.index.dim, plan.encoder, plan.model, device=plan.device)
             locators = [partial(locate, ray.get_actor(name)) for name in plan.shards]
             self._server = CoordinatorServer(
                 plan.index, encoding, locators, plan.secret, plan.host, plan.port

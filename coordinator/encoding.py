@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from latefleet.errors import InvalidArgument
+from latefleet.index.devices import choose_device
 from latefleet.requests import CheckedQuery
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class QueryEncoding:
         spec: Mapping[str, Any] | None,
         model: str | None = None,
         threads: int | None = None,
+        device: str = "cpu",
     ) -> None:
         if spec is None and model is not None:
             raise InvalidArgument(
@@ -33,6 +35,7 @@ class QueryEncoding:
         self._spec = spec
         self._model = model
         self._threads = threads
+        self._device = device
         self._loaded: tuple[Encoder, QueryBatcher] | None = None
         self._loading = threading.Lock()
 
@@ -77,6 +80,7 @@ class QueryEncoding:
                 from latefleet.encoder.spec import EncoderSpec
 
                 spec = EncoderSpec.from_json(self._spec)
-                encoder = Encoder(spec, model=self._model, threads=self._threads)
+                device = choose_device(self._device)
+                encoder = Encoder(spec, model=self._model, device=device, threads=self._threads)
                 self._loaded = encoder, QueryBatcher(encoder)
             return self._loaded

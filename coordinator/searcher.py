@@ -53,13 +53,16 @@ class Searcher:
         threads: int | None = None,
     ) -> Self:
         """`model` says where the index's checkpoint is now, and `threads` is the encoder's."""
+        from latefleet.index.devices import choose_device
         from latefleet.index.layout import split
         from latefleet.index.reader import Index
         from shard_worker.shard import Shard
 
         opened = Index.open(index, generation)
-        encoding = QueryEncoding(opened.dim, opened.encoder, model, threads)
-        loaded = [Shard(opened, ranges, device) for ranges in split(opened, shards)]
+        if choose_device(device) == "cpu":  # warns once, not once a shard
+            device = "cpu"
+        encoding = QueryEncoding(opened.dim, opened.encoder, model, threads, device)
+        loaded = [Shard(opened, ranges, device, 1 / shards) for ranges in split(opened, shards)]
         return cls(Status.of_index(opened), LocalShards(loaded, opened.generation), encoding)
 
     def search(

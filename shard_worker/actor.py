@@ -17,6 +17,7 @@ class ShardPlan:
     number: int
     ranges: tuple[DocumentRange, ...]
     device: str
+    gpu_share: float  # of one GPU; 0 on a CPU
     secret: str = field(repr=False)
 
 
@@ -37,7 +38,12 @@ class ShardActor:
             from shard_worker.shard import Shard
 
             plan = self._plan
-            shard = Shard(Index.open(plan.index, plan.generation), plan.ranges, plan.device)
+            index = Index.open(plan.index, plan.generation)
+            shard = Shard(index, plan.ranges, plan.device, plan.gpu_share)
+            if shard.device != "cpu":  # so that a huge query fails alone, not its GPU's neighbours
+                import torch
+
+                torch.cuda.set_per_process_memory_fraction(float(plan.gpu_share))
             shard.warm()
             gc.freeze()  # or full collections would walk every imported module in mid-search
             self._server, self._address = serve_shard(

@@ -5,8 +5,13 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from latefleet.errors import Unavailable
 from latefleet.results import RetrievalTrace
 from shard_worker.plan import Plan
+
+
+class DeviceLost(Unavailable):
+    """A back end can never search again in this process."""
 
 
 class Found(NamedTuple):

@@ -1,5 +1,7 @@
 """A shard's internal gRPC port."""
 
+import logging
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ from latefleet import wire
 from latefleet.errors import LatefleetError
 from latefleet.transport import abort, bind_server
 from latefleet.v1 import admin_pb2, shard_pb2, shard_pb2_grpc
+from shard_worker.cascade import DeviceLost
 from shard_worker.report import report
 from shard_worker.secret import RequireSecret
 from shard_worker.shard import Shard
@@ -41,6 +44,9 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         try:
             for request in requests:
                 yield self._answer(request)
+        except DeviceLost:
+            logging.getLogger(__name__).exception("shard %d ends, to be restarted", self._number)
+            os._exit(1)
         except LatefleetError as error:
             abort(context, error)
 

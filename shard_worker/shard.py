@@ -1,11 +1,14 @@
 """One shard: some document ranges of an index, and a back end that searches them."""
 
+import logging
 from collections.abc import Sequence
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from latefleet.errors import InvalidArgument
+from latefleet.index.devices import choose_device
 from latefleet.index.layout import DocumentRange
 from latefleet.index.reader import Index
 from latefleet.results import Document, ShardResult
@@ -14,9 +17,12 @@ from shard_worker.cascade import Backend, Found
 from shard_worker.holding import Holding
 from shard_worker.plan import Size, make_plan, widened
 
+if TYPE_CHECKING:
+    from shard_worker.cuda.device import Device
+
 
 class Shard:
-    """Safe to search from many threads. On a GPU it uses at most `gpu_share` of the memory."""
+    """Safe to search from many threads. On a GPU it plans for `gpu_share` of the memory."""
 
     def __init__(
         self,
@@ -56,7 +62,7 @@ class Shard:
             trace = found.trace
             trace.bytes_read = trace.vectors_rescored * self._bytes_per_vector
             results.append(ShardResult([ids[n] for n in found.numbers], found.scores, trace))
-        # A query in a batch is charged its own stages; a lone one everything.
+        # A query in a batch is charged the stages in its trace; a lone one everything.
         for result in results:
             result.trace.latency_ms = sum(result.trace.stages.values())
         if len(results) == 1:
@@ -68,7 +74,9 @@ class Shard:
 
     def warm(self) -> None:
         """Compiles the kernels, or loads them from their cache."""
-        self.search(np.ones((1, self.holding.codebook.dim), np.float32), SearchSettings(k=1))
+        query = np.ones((1, self.holding.codebook.dim), np.float32)
+        self.search(query, SearchSettings(k=1))
+        self.search(query, SearchSettings(k=1, exhaustive=True), np.zeros(self.documents, bool))
 
     def _widen(
         self,
@@ -93,17 +101,26 @@ def _open_backend(
     holding: Holding, index: Index, device: str, gpu_share: float
 ) -> tuple[Backend, str]:
     """The back end, and what `status` shows as its device."""
-    if device == "cpu":
+    if (gpu := _open_gpu(device, gpu_share)) is None:
         from shard_worker.cpu.backend import CpuBackend
 
-        return CpuBackend(holding), device
-    if device == "cuda":
-        from shard_worker.cuda.device import Gpu
+        return CpuBackend(holding), "cpu"
+    from shard_worker.cuda.loading import load
+    from shard_worker.cuda.memory import Extent
 
-        gpu = Gpu(gpu_share)  # first, since a torch without CUDA comes without Triton
-        from shard_worker.cuda.loading import load
-        from shard_worker.cuda.memory import Extent
+    backend, tier = load(holding, Extent(index.documents, index.vectors), gpu)
+    return backend, f"cuda ({tier.value})"
 
-        backend, tier = load(holding, Extent(index.documents, index.vectors), gpu)
-        return backend, f"cuda ({tier.value})"
-    raise InvalidArgument(f"the device must be cpu or cuda, not {device!r}")
+
+def _open_gpu(device: str, share: float) -> "Device | None":
+    if choose_device(device) == "cpu":
+        return None
+    from shard_worker.cuda.device import Gpu
+
+    try:
+        return Gpu(share)
+    except InvalidArgument as error:
+        if device != "auto":
+            raise
+        logging.getLogger(__name__).warning("using the CPU, since %s", error)
+        return None

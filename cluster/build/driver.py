@@ -17,6 +17,7 @@ from cluster.build.steps import Job
 from cluster.build.units import Unit, cut_units
 from cluster.build.workfolder import Plan, claim, discard, read_plan, write_plan
 from latefleet.errors import InvalidArgument, LatefleetError
+from latefleet.index.devices import check_device, choose_device
 from latefleet.index.manifest import WORK, index_root
 from latefleet.index.writer import IndexSettings, next_generation, publish
 
@@ -58,7 +59,10 @@ def build_index(
     """Build an index, or resume building it. Unless `start_workers` is given, workers are Ray's."""
     started = time.monotonic()
     progress = progress or Progress()
-    start_workers = start_workers or partial(_ray_workers, ray_address, progress)
+    check_device(device)
+    if device == "cuda" and ray_address is None:
+        choose_device(device)  # refuses before the corpus is read
+    start_workers = start_workers or partial(_ray_workers, ray_address, device, progress)
     root = index_root(location)
     settings = IndexSettings(nbits, seed, truncate)
     with _explaining_os_errors(root):
@@ -72,10 +76,10 @@ def build_index(
             plan, resumed = _plan(root, corpus, pinned, settings, overwrite, progress)
             vectors = sum(unit.vectors for unit in plan.units)
             folders = tuple(folder.path.absolute() for folder in corpus.folders)
-            job = Job(plan.work, settings, pinned.dim, vectors, folders, device)
             memory = WORKER_BYTES + pinned.worker_bytes
             try:
                 with start_workers(len(plan.units), memory, not folders) as workers:
+                    job = Job(plan.work, settings, pinned.dim, vectors, folders, workers.device)
                     codebook, segments = run_stages(job, plan.units, workers, progress)
             except LatefleetError:
                 if not plan.work.holds_costly_work():
@@ -144,18 +148,22 @@ def _plan(
 
 @contextmanager
 def _ray_workers(
-    address: str | None, progress: Progress, units: int, memory: int, encodes: bool
+    address: str | None, device: str, progress: Progress, units: int, memory: int, encodes: bool
 ) -> Iterator[Workers]:
     from cluster.ray_runtime import connect
 
     with ExitStack() as stack:
         with progress.stage("Starting Ray" if address is None else "Joining Ray"):
             stack.enter_context(connect(address))
+        from cluster.build.crew import choose_crew
         from cluster.build.workers import RayWorkers
 
         # On a cluster that others use too, a worker of one CPU fits wherever one is free.
         share = address is None and not encodes
-        yield stack.enter_context(closing(RayWorkers(units, memory, share, progress.note)))
+        crew = choose_crew(device, units, memory, share)
+        if crew.gpus:
+            progress.note(f"Building on GPUs; workers: {crew.processes}")
+        yield stack.enter_context(closing(RayWorkers(crew, progress.note)))
 
 
 @contextmanager

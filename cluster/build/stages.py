@@ -26,6 +26,7 @@ class Task:
 
 
 class Workers(Protocol):
+    device: str  # as torch names it
     training_threads: int
 
     def run(self, queue: deque[Task]) -> Iterator[tuple[Task, Any]]: ...

@@ -7,7 +7,7 @@ functions, stays small, and a build from vectors never loads the encoder.
 import errno
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -26,7 +26,8 @@ from latefleet.index.writer import IndexSettings, stage_codebook
 
 if TYPE_CHECKING:
     from latefleet.encoder.encoder import Encoder
-    from latefleet.index.codec import Codebook
+    from latefleet.index.codec import Codebook, Compressed
+    from latefleet.index.training import Clustering
 
 BLOCK_BYTES = 2**21
 
@@ -38,7 +39,7 @@ class Job:
     dim: int
     vectors: int
     folders: tuple[Path, ...]  # none for a corpus of text
-    device: str
+    device: str  # cpu for the CPU kernels; any other is a device of torch
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,22 +87,24 @@ def train(job: Job, sampled: Sequence[Unit], threads: int) -> None:
             file.write(job.work.load(unit, "sample", "vectors").reshape(-1).data)
         file.flush()
         sample = np.memmap(file, np.float16, "r").reshape(-1, job.dim)
-        settings = job.settings
-        codebook = train_codebook(sample, job.vectors, settings.nbits, settings.seed, threads)
+        nbits, seed = job.settings.nbits, job.settings.seed
+        codebook = train_codebook(
+            sample, job.vectors, nbits, seed, threads, _clustering(job.device)
+        )
     job.work.record("codebook", stage_codebook(job.work.path, _unique("codebook"), codebook))
 
 
 def compress_unit(job: Job, unit: Unit) -> None:
-    codebook = _codebook(job.work)
+    compress = _compressor(job.work, job.device)
     if job.work.has(unit, "compressed"):
         return
-    empty = codebook.compress(np.empty((0, job.dim), np.float16))
+    empty = compress(np.empty((0, job.dim), np.float16))
     columns = {
         name: np.empty((unit.vectors, *column.shape[1:]), column.dtype)
         for name, column in empty._asdict().items()
     }
     for start, block in _blocks(job, unit):
-        for name, column in codebook.compress(block)._asdict().items():
+        for name, column in compress(block)._asdict().items():
             columns[name][start : start + len(block)] = column
     job.work.save(unit, "compressed", columns)
 
@@ -169,6 +172,23 @@ def _codebook(work: WorkFolder) -> "Codebook":
     if group is None:
         raise FileNotFoundError(errno.ENOENT, "no trained codebook is visible", str(work.path))
     return Codebook(**read_staged(work.path, group))
+
+
+def _clustering(device: str) -> "Clustering | None":
+    if device == "cpu":
+        return None
+    from latefleet.index.torch_clustering import TorchClustering
+
+    return TorchClustering(device)
+
+
+@lru_cache(maxsize=1)
+def _compressor(work: WorkFolder, device: str) -> "Callable[[np.ndarray], Compressed]":
+    if device == "cpu":
+        return _codebook(work).compress
+    from latefleet.index.torch_codec import TorchCodec
+
+    return TorchCodec(_codebook(work), device).compress
 
 
 def _unique(name: str) -> str:

@@ -11,7 +11,6 @@ from ray.exceptions import RayError, RayTaskError
 from cluster.build.stages import Task
 from latefleet.errors import LatefleetError, Unavailable
 
-MAX_THREADS = 16  # past this, the Python between kernels keeps threads waiting on one another
 RETRIES = 3
 # Parallelism comes from running many units at once, not from inside a library call.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -23,23 +22,7 @@ class Crew:
     threads: int  # in each process, and the CPUs it reserves
     memory: int  # bytes reserved by each process
     training_threads: int
-
-
-def size_crew(nodes: list[dict[str, float]], units: int, memory: int, share: bool) -> Crew:
-    """The most workers that the nodes' CPUs and memory can hold and the units keep busy.
-
-    With `share`, the workers of a node are threads of few processes, which saves memory.
-    """
-    nodes = [node for node in nodes if node.get("CPU", 0) >= 1] or [{"CPU": 1, "memory": memory}]
-    cpus = int(min(node["CPU"] for node in nodes))
-    processes_per_node = -(-cpus // MAX_THREADS)
-    threads = cpus // processes_per_node if share else 1
-    memory = int(min(memory, max(node.get("memory", 0) for node in nodes)))
-    fitting = sum(
-        int(min(node["CPU"] // threads, node.get("memory", 0) // max(memory, 1) or 1))
-        for node in nodes
-    )
-    return Crew(min(fitting, -(-units // threads)), threads, memory, cpus)
+    gpus: float = 0.0  # reserved by each process
 
 
 class BuildWorker:
@@ -50,16 +33,14 @@ class BuildWorker:
 class RayWorkers:
     """Actors that Ray restarts when they die. One that is not yet placed is given no task."""
 
-    def __init__(
-        self, units: int, memory: int, share: bool, on_waiting: Callable[[str], None]
-    ) -> None:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        crew = size_crew(nodes, units, memory, share)
+    def __init__(self, crew: Crew, on_waiting: Callable[[str], None]) -> None:
+        self.device = "cuda" if crew.gpus else "cpu"
         self.training_threads = crew.training_threads
         self._crew = crew
         self._on_waiting = on_waiting
         remote = ray.remote(BuildWorker).options(
             num_cpus=crew.threads,
+            num_gpus=crew.gpus,
             memory=crew.memory,
             max_concurrency=crew.threads,
             max_restarts=RETRIES,
@@ -79,12 +60,13 @@ class RayWorkers:
                 running[actor.run.remote(task.step, *task.arguments)] = actor, task
             ended, _ = ray.wait([*running, *self._starting], timeout=15)
             if not ended and not running:
+                gpus = f", {self._crew.gpus:g} GPU" if self._crew.gpus else ""
                 self._on_waiting(
-                    f"waiting for Ray to place a worker with {self._crew.threads} CPU and "
+                    f"waiting for Ray to place a worker with {self._crew.threads} CPU{gpus} and "
                     f"{self._crew.memory / 1e9:.1f} GB of memory"
                 )
             for reference in ended:
-                result = _result(reference)
+                result = result_of(reference)
                 if reference in self._starting:
                     self._idle += [self._starting.pop(reference)] * self._crew.threads
                     continue
@@ -97,7 +79,7 @@ class RayWorkers:
             ray.kill(actor)
 
 
-def _result(reference: Any) -> Any:
+def result_of(reference: Any) -> Any:
     try:
         return ray.get(reference)
     except RayTaskError as error:

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -40,6 +40,10 @@ def build(
             help="Replace an index with a new generation, or an unfinished build that differs.",
         ),
     ] = False,
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"],
+        typer.Option(help="Where to encode, cluster and compress. auto uses Ray's free GPUs."),
+    ] = "auto",
     ray_address: Annotated[
         str | None, typer.Option(help="Build on this Ray cluster instead of a private one.")
     ] = None,
@@ -58,6 +62,7 @@ def build(
                 truncate=truncate,
                 seed=seed,
                 overwrite=overwrite,
+                device=device,
                 ray_address=ray_address,
             )
     except KeyboardInterrupt:

@@ -20,7 +20,10 @@ def serve(
     shards: Annotated[
         int, Option(min=1, max=MAX_SHARDS, help="Processes to divide the index among.")
     ] = 1,
-    device: Annotated[Literal["auto", "cpu", "cuda"], Option(help="Where shards search.")] = "auto",
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"],
+        Option(help="Where shards search and queries are encoded. auto uses Ray's free GPUs."),
+    ] = "auto",
     listen: Annotated[
         str, Option(metavar="HOST:PORT", help="Port 0 takes any free one.")
     ] = DEFAULT_ADDRESS,
@@ -38,11 +41,14 @@ def serve(
     from cluster.listening import check_listen_address
     from cluster.ray_runtime import connect
     from cluster.signals import handling_stop_signals, interrupt
+    from latefleet.index.devices import choose_device
 
     with suppress(KeyboardInterrupt), handling_stop_signals(interrupt):
         host, port = check_listen_address(listen, allow_remote)
         if ray_address is None:
             _check_memory(shards)
+            if device == "cuda":
+                choose_device(device)  # refuses before Ray starts
         from latefleet.index.reader import Index
 
         opened = Index.open(index)

@@ -1,6 +1,7 @@
 """The model as transformers runs it: the reference, the GPU path, and any architecture."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ class TorchModel:
     def __init__(
         self, checkpoint: Checkpoint, device: str, precision: str, threads: int | None
     ) -> None:
-        if device != "cpu" and not torch.cuda.is_available():
+        if device.startswith("cuda") and not torch.cuda.is_available():
             raise InvalidArgument(f"device {device!r} needs a GPU and torch finds none; use cpu")
         if threads is not None:
             torch.set_num_threads(threads)
@@ -27,6 +28,8 @@ class TorchModel:
         self._backbone = _load_backbone(checkpoint).to(device, _DTYPES[precision]).eval()
         self._projection = torch.tensor(checkpoint.weights[PROJECTION], device=device)
         self._max_tokens = checkpoint.max_tokens()
+        # One thread makes every pass, since torch keeps GPU memory for each thread that calls it.
+        self._thread = ThreadPoolExecutor(1, "encoder")
 
     def forward(self, windows: Sequence[Window]) -> list[np.ndarray]:
         """Unit vectors, float32 [tokens, dim], for every position of each window."""
@@ -37,7 +40,8 @@ class TorchModel:
             by_width.setdefault(width, []).append(position)
         vectors: dict[int, np.ndarray] = {}
         for width, positions in by_width.items():
-            padded = self._forward_padded([windows[position] for position in positions], width)
+            alike = [windows[position] for position in positions]
+            padded = self._thread.submit(self._forward_padded, alike, width).result()
             vectors.update(zip(positions, padded, strict=True))
         return [vectors[position][: len(window.ids)] for position, window in enumerate(windows)]
 
@@ -52,7 +56,13 @@ class TorchModel:
             attention_mask=torch.from_numpy(attention).to(self._device),
         )[0]
         projected = hidden.float() @ self._projection.T
-        return torch.nn.functional.normalize(projected, dim=-1).cpu().numpy()
+        vectors = torch.nn.functional.normalize(projected, dim=-1)
+        if not vectors.isfinite().all():
+            raise InvalidArgument(
+                f"the model gave NaN or infinity in {hidden.dtype}; if it overflows half "
+                "precision, use device cpu"
+            )
+        return vectors.cpu().numpy()
 
 
 def _load_backbone(checkpoint: Checkpoint) -> torch.nn.Module:

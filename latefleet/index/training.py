@@ -1,6 +1,8 @@
-"""Trains a codebook: Faiss k-means for coarse groups, then again inside each group."""
+"""Trains a codebook: k-means for coarse groups, then again inside each group."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
 
 import faiss
 import numpy as np
@@ -24,6 +26,33 @@ _LEVELS = {
 }
 
 
+class Clustering(Protocol):
+    """The arithmetic of training, on float32 [n, dim] vectors. Called from many threads."""
+
+    def kmeans(self, vectors: np.ndarray, count: int, seed: int) -> np.ndarray:
+        """float32 [count, dim], each of length 1 or 0."""
+
+    def nearest(self, centres: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        """A function from vectors to the position of each one's best int8 centre."""
+
+
+class CpuClustering:
+    def kmeans(self, vectors: np.ndarray, count: int, seed: int) -> np.ndarray:
+        kmeans = faiss.Kmeans(
+            vectors.shape[1],
+            count,
+            niter=ITERATIONS,
+            spherical=True,
+            seed=seed % 2**31,
+            min_points_per_centroid=1,
+        )
+        kmeans.train(vectors)
+        return np.asarray(kmeans.centroids)
+
+    def nearest(self, centres: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+        return Assigner(centres, centres[:1], np.array([0, len(centres)]))
+
+
 def centroid_count(total_vectors: int) -> int:
     """16 times the square root, as in ColBERTv2; more past 2**24 vectors, to keep cells small."""
     wanted = 16 * total_vectors**0.5 * max(1, total_vectors / 2**24) ** 0.21
@@ -37,10 +66,15 @@ def sample_size(total_vectors: int) -> int:
 
 
 def train_codebook(
-    sample: np.ndarray, total_vectors: int, nbits: int, seed: int, threads: int
+    sample: np.ndarray,
+    total_vectors: int,
+    nbits: int,
+    seed: int,
+    threads: int,
+    clustering: Clustering | None = None,
 ) -> Codebook:
     """`sample` is unit vectors [n, dim]. It may be mapped: only slices of it are held."""
-    dim = sample.shape[1]
+    dim, clustering = sample.shape[1], clustering or CpuClustering()
     random = np.random.default_rng(seed)
     rotation = np.linalg.qr(random.standard_normal((dim, dim)))[0].astype(np.float32)
     rotate = Rotation(rotation)
@@ -51,8 +85,8 @@ def train_codebook(
 
     faiss.omp_set_num_threads(threads)
     picked = random.choice(len(sample), min(len(sample), groups * SAMPLE_PER_GROUP), replace=False)
-    centres = _kmeans(rotate(sample[np.sort(picked)]), groups, seed)
-    nearest_group = Assigner(centres, centres[:1], np.array([0, groups]))
+    centres = _kmeans(clustering, rotate(sample[np.sort(picked)]), groups, seed)
+    nearest_group = clustering.nearest(centres)
 
     def label(start: int) -> np.ndarray:
         return nearest_group(rotate(sample[start : start + _BATCH])).astype(np.uint16)
@@ -62,7 +96,7 @@ def train_codebook(
         # Whole tiles, since a probe pays for whole tiles.
         count = max(1, round(wanted * len(rows) / len(sample) / TILE)) * TILE
         count = min(count, len(rows), wanted, MAX_GROUP_SIZE)
-        return _kmeans(rotate(sample[rows]), count, seed)
+        return _kmeans(clustering, rotate(sample[rows]), count, seed)
 
     with ThreadPoolExecutor(threads) as pool:
         labels = np.concatenate(list(pool.map(label, range(0, len(sample), _BATCH))))
@@ -88,17 +122,8 @@ def train_codebook(
     )
 
 
-def _kmeans(vectors: np.ndarray, count: int, seed: int) -> np.ndarray:
+def _kmeans(clustering: Clustering, vectors: np.ndarray, count: int, seed: int) -> np.ndarray:
     """`count` unit centroids, as int8."""
-    kmeans = faiss.Kmeans(
-        vectors.shape[1],
-        count,
-        niter=ITERATIONS,
-        spherical=True,
-        seed=seed % 2**31,
-        min_points_per_centroid=1,
-    )
-    kmeans.train(vectors)
-    centroids = kmeans.centroids
+    centroids = clustering.kmeans(vectors, count, seed)
     centroids[~centroids.any(axis=1)] = vectors[0]  # opposite vectors can cancel out
     return np.rint(centroids * ROW_SCALE).astype(np.int8)

@@ -1,5 +1,6 @@
 """Runs the cascade on a GPU. Callers that arrive while it is busy share its next batch."""
 
+import threading
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,16 +12,18 @@ import triton
 
 from latefleet.errors import InvalidArgument
 from latefleet.results import RetrievalTrace
-from shard_worker.cascade import Found, cascade
+from shard_worker.cascade import DeviceLost, Found, cascade
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.graphs import Graphs
-from shard_worker.cuda.queries import count_blocks, stack
+from shard_worker.cuda.queries import count_blocks, rotate
 from shard_worker.cuda.search import CudaSearch, query_bytes
 from shard_worker.cuda.tables import Tables
 from shard_worker.plan import Plan
 
 MAX_BATCH = 256
 _GRAPH_BLOCKS = 4  # longer queries are rare, and their graphs large
+# Shards of one process take turns, since one's wait for the GPU would abort another's capture.
+_TURN = threading.Lock()
 
 
 class _Request(NamedTuple):
@@ -38,8 +41,9 @@ class CudaBackend:
         self._graphs: Graphs[CudaSearch] = Graphs(device, workspace)
         self._waiting: deque[_Request] = deque()
         # One thread makes every launch: streams, captures and library handles belong to a thread.
-        self._thread = ThreadPoolExecutor(1, "cuda", initializer=device.enter)
-        self._thread.submit(bool).result()
+        self._thread = ThreadPoolExecutor(1, "cuda")
+        with _TURN:
+            self._thread.submit(device.enter).result()
 
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
@@ -56,8 +60,9 @@ class CudaBackend:
         for _ in range(len(self._waiting)):
             request = self._waiting.popleft()
             alike[request.plan, id(request.allowed)].append(request)
-        for requests in alike.values():
-            self._serve(requests)
+        with _TURN:
+            for requests in alike.values():
+                self._serve(requests)
 
     def _serve(self, requests: list[_Request]) -> None:
         queries = [query for request in requests for query in request.queries]
@@ -93,8 +98,8 @@ class CudaBackend:
     def _run(
         self, queries: list[np.ndarray], size: int, plan: Plan, allowed: np.ndarray | None
     ) -> list[Found]:
-        def work(stacked: torch.Tensor, mask: torch.Tensor | None = None) -> CudaSearch:
-            search = CudaSearch(tables, device, plan, stacked, mask)
+        def work(rotated: torch.Tensor, mask: torch.Tensor | None = None) -> CudaSearch:
+            search = CudaSearch(tables, device, plan, rotated, mask)
             cascade(search, plan)
             return search
 
@@ -105,17 +110,21 @@ class CudaBackend:
         is_small = bucket * size <= self._workspace // 4 and not plan.exhaustive
         try:
             if is_small and count_blocks(queries[0]) <= _GRAPH_BLOCKS:
-                inputs = [stack(queries, bucket), *masks]
+                inputs = [rotate(queries, bucket, tables.rotation), *masks]
                 search = self._graphs.run(plan, bucket * size, work, inputs)
             else:
-                inputs = [stack(queries, len(queries)), *masks]
+                inputs = [rotate(queries, len(queries), tables.rotation), *masks]
                 search = work(*(tensor.to(device.where) for tensor in inputs))
+            results = search.found()[: len(queries)]
         except torch.OutOfMemoryError:
             raise InvalidArgument(
                 f"this search needs about {len(queries) * size / 1e9:.2f} GB of GPU memory, which "
                 "is not free; lower ncells or effort, or shorten the query"
             ) from None
-        results = search.found()[: len(queries)]
+        except RuntimeError as error:
+            if device.works():
+                raise
+            raise DeviceLost(f"the GPU has failed, until this process restarts: {error}") from error
         for query, found in zip(queries, results, strict=True):
             found.trace.query_tokens = len(query)
         return results

@@ -8,9 +8,11 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from latefleet.errors import InvalidArgument
+from latefleet.index.devices import choose_device
 
 Result = TypeVar("Result")
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
+_CONTEXT_BYTES = 2**29  # about what a process holds on a GPU before its first tensor
 
 
 class Device(Protocol):
@@ -24,6 +26,9 @@ class Device(Protocol):
 
     def enter(self) -> None:
         """Prepares the calling thread to run searches."""
+
+    def works(self) -> bool:
+        """False after an error that lasts, such as an illegal address or a memory fault."""
 
     def mark(self) -> Any:
         """The moment at which the work queued so far ends. Does not wait for it."""
@@ -39,30 +44,26 @@ class Gpu:
     """The current CUDA device, of whose memory this process may use `share`."""
 
     def __init__(self, share: float = 1.0) -> None:
-        if not torch.cuda.is_available():
-            raise InvalidArgument(
-                f"device cuda needs a GPU, and torch {torch.__version__} finds none; install a "
-                "CUDA build of torch and a driver, or use device cpu"
-            )
+        choose_device("cuda")
         self.where = torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.get_device_capability(self.where) < (8, 0):
-            raise InvalidArgument(
-                f"device cuda needs compute capability 8.0 or later, which "
-                f"{torch.cuda.get_device_name(self.where)} lacks; use device cpu"
-            )
+        _start_triton()
         self._share = share
         self._stream = torch.cuda.Stream(self.where)  # the default stream cannot be captured
 
     def free_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.where)
-        return min(free, int(total * self._share))
+        return max(0, min(free, int(total * self._share) - _CONTEXT_BYTES))
 
     def host_bytes(self, rows: int, width: int) -> torch.Tensor:
         # Not pin_memory=True, whose allocator rounds every size up to a power of two.
         tensor = torch.empty((rows, width), dtype=torch.uint8)
         runtime, address = torch.cuda.cudart(), tensor.data_ptr()
         status = runtime.cudaHostRegister(address, tensor.nbytes, _PORTABLE_AND_MAPPED)
-        torch.cuda.check_error(status)
+        if status != runtime.cudaError.success:
+            raise InvalidArgument(
+                f"cannot lock {tensor.nbytes / 1e9:.2f} GB of host memory for the GPU to read "
+                f"({runtime.cudaGetErrorString(status)}); use more shards and GPUs, or device cpu"
+            )
         weakref.finalize(tensor, runtime.cudaHostUnregister, address)
         return tensor
 
@@ -71,6 +72,13 @@ class Gpu:
         torch.cuda.synchronize()  # the tables were filled on another stream
         torch.cuda.empty_cache()
         torch.cuda.set_stream(self._stream)
+
+    def works(self) -> bool:
+        try:
+            torch.cuda.synchronize(self.where)
+        except RuntimeError:
+            return False
+        return True
 
     def mark(self) -> Any:
         # An external event becomes a node of a graph, so that each replay records it again.
@@ -93,6 +101,19 @@ class Gpu:
         return replay
 
 
+def _start_triton() -> None:
+    """Triton builds its launcher from C on first use, which had better fail before the load."""
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # it asserts, runs a compiler, and loads libraries
+        raise InvalidArgument(
+            f"a shard on a GPU needs Triton, a C compiler and Python's headers ({error}); "
+            "install them, or use device cpu"
+        ) from None
+
+
 class Interpreter:
     """CPU tensors, for a process that set TRITON_INTERPRET=1 before it imported Triton."""
 
@@ -109,6 +130,9 @@ class Interpreter:
 
     def enter(self) -> None:
         pass
+
+    def works(self) -> bool:
+        return True
 
     def mark(self) -> Any:
         return perf_counter()

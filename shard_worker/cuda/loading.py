@@ -1,5 +1,7 @@
 """Copies a shard from its mapped files to a device."""
 
+import fcntl
+
 import numpy as np
 import psutil
 import torch
@@ -14,24 +16,31 @@ from shard_worker.holding import Holding
 def load(holding: Holding, index: Extent, device: Device) -> tuple[CudaBackend, Tier]:
     """`index` is the whole of which `holding` is a part."""
     shard = Extent(len(holding.ids), holding.vectors)
-    host_free = psutil.virtual_memory().available
-    layout = choose_layout(holding.codebook, shard, index, device.free_bytes(), host_free)
+    # A node's shards take turns here, so that each sees what the others have taken.
+    with open(__file__, "rb") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        host_free = psutil.virtual_memory().available
+        layout = choose_layout(holding.codebook, shard, index, device.free_bytes(), host_free)
+        stored = _allocate(holding, layout.tier, device)
+    _copy_vectors(holding, stored)
     lengths = [np.diff(part.offsets) for part in holding.parts]
     offsets = np.concatenate([np.zeros(1, np.int64), *lengths]).cumsum()
-    stored = _copy_vectors(holding, layout.tier, device)
     tables = make_tables(holding.codebook, offsets, holding.numbers, stored)
     return CudaBackend(tables, device, layout.workspace), layout.tier
 
 
-def _copy_vectors(holding: Holding, tier: Tier, device: Device) -> Stored:
+def _allocate(holding: Holding, tier: Tier, device: Device) -> Stored:
     vectors, width = holding.vectors, holding.codebook.residual_bytes
-    stored = Stored(
+    return Stored(
         codes=torch.empty(vectors, dtype=torch.int32, device=device.where),
         weights=torch.empty((vectors, 2), dtype=torch.uint8, device=device.where),
         residuals=device.host_bytes(vectors, width)
         if tier is Tier.HOST
         else torch.empty((vectors, width), dtype=torch.uint8, device=device.where),
     )
+
+
+def _copy_vectors(holding: Holding, stored: Stored) -> None:
     first = 0
     for part in holding.parts:
         for target, source, dtype in zip(stored, part.stored, ("i4", "u1", "u1"), strict=True):
@@ -39,4 +48,3 @@ def _copy_vectors(holding: Holding, tier: Tier, device: Device) -> Stored:
                 block = torch.from_numpy(source[start : start + LOAD_VECTORS].astype(dtype))
                 target[first + start : first + start + len(block)] = block
         first += len(part.stored.codes)
-    return stored

@@ -28,18 +28,20 @@ def count_blocks(query: np.ndarray) -> int:
     return -(-len(query) // LANES)
 
 
-def stack(queries: Sequence[np.ndarray], batch: int) -> torch.Tensor:
-    """float32 [batch, blocks * LANES, dim] on the host, filled out with zeros."""
+def rotate(queries: Sequence[np.ndarray], batch: int, rotation: torch.Tensor) -> torch.Tensor:
+    """float64 [batch, blocks * LANES, padded] on the device, filled out with zeros.
+
+    Never part of a CUDA graph: dropping one graph frees the cuBLAS memory that the others use.
+    """
     lanes = max(map(count_blocks, queries)) * LANES
     stacked = np.zeros((batch, lanes, queries[0].shape[1]), np.float32)
     for row, query in enumerate(queries):
         stacked[row, : len(query)] = query
-    return torch.from_numpy(stacked)
-
-
-def prepare(stacked: torch.Tensor, rotation: torch.Tensor) -> Queries:
     # In float64, which no TF32 setting touches and no finite float32 overflows.
-    rotated = stacked.double() @ rotation
+    return torch.from_numpy(stacked).to(rotation.device).double() @ rotation
+
+
+def prepare(rotated: torch.Tensor) -> Queries:
     lengths = torch.linalg.vector_norm(rotated, dim=2)
     norms = lengths.amax(1, keepdim=True).clamp_min(1e-38)
     scaled = (rotated * (QUERY_SCALE / norms)[:, :, None]).float()

@@ -1,5 +1,6 @@
 """The stages for one batch. Every shape follows from the plan, so none waits for the device."""
 
+from bisect import bisect_left
 from itertools import pairwise
 
 import torch
@@ -14,14 +15,20 @@ from shard_worker.cuda.queries import LANES, prepare
 from shard_worker.cuda.rescore import max_sim
 from shard_worker.cuda.select import keep_best, select
 from shard_worker.cuda.tables import Tables
-from shard_worker.plan import Plan
+from shard_worker.plan import Plan, after_probe
 
 _KEPT_TABLES = 2  # the prune computes a longer query's other tables again
 
 
 def prune_depths(plan: Plan) -> tuple[int, int]:
-    """How many candidates get a centroid score, and how many of those then get an estimate."""
+    """How many candidates get a centroid score, and how many of those usually get an estimate."""
     return 2 * plan.max_pruned, (plan.min_pruned + plan.max_pruned) // 2
+
+
+def _usual_cells(plan: Plan) -> int:
+    """The fewest cells that LANES vectors can open without `after_probe` deepening the plan."""
+    counts = range(LANES * plan.ncells)
+    return bisect_left(counts, True, key=lambda cells: after_probe(plan, cells, LANES) == plan)
 
 
 def query_bytes(tables: Tables, blocks: int, plan: Plan) -> int:
@@ -41,16 +48,16 @@ class CudaSearch:
         tables: Tables,
         device: Device,
         plan: Plan,
-        stacked: torch.Tensor,
+        rotated: torch.Tensor,
         allowed: torch.Tensor | None,
     ) -> None:
-        """`stacked` is float32 [batch, lanes, dim], and `allowed` bool [documents] by number."""
+        """`rotated` is float64 [batch, lanes, padded], and `allowed` bool [documents] by number."""
         self._marks = [("", device.mark())]
         self._tables, self._device, self._plan = tables, device, plan
-        self._queries = prepare(stacked, tables.rotation)
-        self._batch = len(stacked)
+        self._queries = prepare(rotated)
+        self._batch = len(rotated)
         self._counters: dict[str, torch.Tensor] = {}  # [batch] each, by their names in the trace
-        numbers = torch.arange(len(tables.lengths), dtype=torch.int32, device=stacked.device)
+        numbers = torch.arange(len(tables.lengths), dtype=torch.int32, device=rotated.device)
         self._allowed = numbers if allowed is None else numbers.masked_fill(~allowed, -1)
 
     def probe(self) -> None:
@@ -89,7 +96,13 @@ class CudaSearch:
             del table
         if plan.threshold > -1:
             numbers = numbers.masked_fill(scores == 0, -1)
-        numbers = keep_best(numbers, scores, estimated, in_order=False).numbers
+        # A query that a CPU would deepen gets the most estimates that a CPU ever makes. For the
+        # others those places are empty, which costs next to nothing and keeps the shapes fixed.
+        numbers = keep_best(numbers, scores, plan.max_pruned).numbers
+        cells = self._counters["cells_probed"][:, None]
+        numbers[:, estimated:].masked_fill_(
+            cells * LANES >= _usual_cells(plan) * queries.counts, -1
+        )
         estimates = max_sim(tables, queries, numbers, exact=False)
         self._survivors = keep_best(numbers, estimates, plan.max_ndocs)
         self._counters["pruned_docs_kept"] = (numbers >= 0).sum(1)

@@ -51,7 +51,8 @@ def make_tables(
     """`offsets` [documents + 1] and `numbers` [documents] go by position."""
 
     def put(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
-        return torch.tensor(array, dtype=dtype, device=stored.codes.device)
+        # Kernels read rows end to end, and torch would keep a transposed array's strides.
+        return torch.tensor(np.ascontiguousarray(array), dtype=dtype, device=stored.codes.device)
 
     positions = np.argsort(numbers)
     return Tables(

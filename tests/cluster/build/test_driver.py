@@ -35,6 +35,7 @@ IDS = ["007", "NA", "é/2", *(f"d{n}" for n in range(10))]
 
 
 class LocalWorkers:
+    device = "cpu"
     training_threads = 1
 
     def __init__(self, before_task=lambda number: None, backwards=False):
@@ -362,3 +363,26 @@ def test_a_bad_vector_is_named_before_training_and_the_fixed_input_builds(folder
     assert steps.train not in workers.finished
     np.save(folder / "vectors.npy", np.concatenate(VECTORS))
     assert build([folder], root).documents == len(IDS)
+
+
+def test_the_gpu_steps_on_cpu_tensors_store_the_vectors_that_the_cpu_steps_do(
+    texts, model, tmp_path
+):
+    in_torch = LocalWorkers()
+    in_torch.device = "cpu:0"
+    for name, workers in [("torch", in_torch), ("cpu", LocalWorkers())]:
+        build([texts], tmp_path / name, workers, model=model, nbits=4)
+    (documents, vectors), expected = (read_back(Index.open(tmp_path / n)) for n in ("torch", "cpu"))
+    assert documents == expected[0]
+    assert_close(vectors, expected[1], cosine=0.98)
+    assert files_of(tmp_path / "torch") != files_of(tmp_path / "cpu")
+
+
+@pytest.mark.parametrize(("device", "cause"), [("cuda", "use device cpu"), ("tpu", "auto, cpu or")])
+def test_a_device_that_is_not_there_is_refused_before_any_work(
+    folder, root, monkeypatch, device, cause
+):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(InvalidArgument, match=cause):
+        build([folder], root, device=device)
+    assert not root.exists()

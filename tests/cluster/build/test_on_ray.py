@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from cluster.build.workers import size_crew
+from cluster.build.crew import size_crew, size_gpu_crew
 from latefleet.index.manifest import WORK
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
@@ -142,3 +142,18 @@ def test_workers_are_bounded_by_cpus_memory_and_work(nodes, units, share, expect
     resources = [{"CPU": cpus, "memory": gigabytes * 2**30} for cpus, gigabytes in nodes]
     crew = size_crew(resources, units, 2 * 2**30, share)
     assert (crew.processes, crew.threads) == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ([(8, 2), (64, 0)], (4, 0.5)),
+        ([(3, 8)], (3, 0.5)),
+        ([(8, 0.25), (8, 0.125)], (1, 0.25)),
+        ([(0, 1), (8, 0)], None),
+    ],
+)
+def test_gpu_workers_go_only_where_there_is_a_gpu_and_a_cpu(nodes, expected):
+    resources = [{"CPU": cpus, "GPU": gpus, "memory": 2**40} for cpus, gpus in nodes]
+    crew = size_gpu_crew(resources, 100, 2**30)
+    assert (crew and (crew.processes, crew.gpus)) == expected

@@ -10,7 +10,7 @@ from latefleet.settings import SearchSettings
 from shard_worker import reference
 from shard_worker.cuda.backend import CudaBackend
 from shard_worker.cuda.device import Interpreter
-from shard_worker.cuda.queries import prepare, stack
+from shard_worker.cuda.queries import prepare, rotate
 from shard_worker.cuda.tables import Stored, Tables, make_tables
 from shard_worker.plan import Size, make_plan
 
@@ -29,7 +29,7 @@ class RandomShard(NamedTuple):
         return [unit(random, length, self.codebook.dim) for length in lengths]
 
     def prepared(self, queries):
-        return prepare(stack(queries, len(queries)), self.tables.rotation)
+        return prepare(rotate(queries, len(queries), self.tables.rotation))
 
     def by_number(self, values):
         return values[np.argsort(self.numbers)]

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from latefleet.errors import InvalidArgument
 from shard_worker import reference
+from shard_worker.cascade import DeviceLost
 from shard_worker.cuda import backend as backends
 from shard_worker.cuda.device import Interpreter
 from shard_worker.cuda.graphs import Graphs
@@ -71,7 +72,9 @@ def test_an_exhaustive_search_ranks_every_allowed_document():
 def test_ties_go_by_number_at_every_cut():
     shard = random_shard([4], copies=40)
     plan = shard.plan(k=3)._replace(min_pruned=4, max_pruned=8, min_ndocs=3, max_ndocs=4)
-    [found] = shard.backend().search(shard.queries(4), plan, np.arange(40) != 1)
+    # The interpreter multiplies with BLAS, which rounds a row by its place in the tile.
+    with patch("numpy.matmul", lambda a, b, dtype: (a.astype(float) @ b).astype(dtype)):
+        [found] = shard.backend().search(shard.queries(4), plan, np.arange(40) != 1)
     assert_equal(found.numbers, [0, 2, 3])
     assert found.trace.pruned_docs_kept < found.trace.candidate_docs == 39
 
@@ -169,3 +172,15 @@ def test_a_batch_too_large_for_the_workspace_is_split():
     assert_equal([len(call.args[3]) for call in search.call_args_list], [2, 1])
     for query, found in zip(queries, results, strict=True):
         assert_best(found, shard.scores(query), np.arange(12), 2)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(("works", "raised"), [(True, RuntimeError), (False, DeviceLost)])
+def test_an_error_that_lasts_is_told_from_one_that_passes(works, raised):
+    shard, device = random_shard(), Interpreter()
+    with (
+        patch.object(device, "works", return_value=works),
+        patch.object(backends, "CudaSearch", side_effect=RuntimeError("an illegal address")),
+        pytest.raises(raised, match="an illegal address"),
+    ):
+        shard.backend(device).search(shard.queries(3), shard.plan())

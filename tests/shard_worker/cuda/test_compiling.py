@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton
+from torch.utils.flop_counter import FlopCounterMode
 from triton.backends.compiler import GPUTarget
 
 from latefleet.settings import SearchSettings
@@ -67,8 +68,10 @@ def search(nbits, settings):
         ),
     )
     plan = make_plan(settings, SIZE)
-    queries, allowed = meta(torch.float32, 2, 96, 128), meta(torch.bool, documents)
-    cascade(CudaSearch(tables, Interpreter(), plan, queries, allowed), plan)
+    queries, allowed = meta(torch.float64, 2, 96, 128), meta(torch.bool, documents)
+    with FlopCounterMode(display=False) as products:
+        cascade(CudaSearch(tables, Interpreter(), plan, queries, allowed), plan)
+    assert not products.get_total_flops(), "a graph must not call cuBLAS"
 
 
 def assert_built(kernels, architecture):

@@ -1,0 +1,56 @@
+import json
+import os
+import subprocess
+import sys
+from importlib.metadata import PackageNotFoundError, packages_distributions, requires
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "gpu_benchmark.py"
+# A module that is None cannot be imported, as if it were not installed.
+PROGRAM = """
+import runpy, sys
+_, hidden, *sys.argv = sys.argv
+sys.modules.update({name: None for name in hidden.split() if name not in sys.modules})
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def with_dependencies(*names):
+    found, pending = set(), list(names)
+    while pending:
+        if (name := canonicalize_name(pending.pop())) in found:
+            continue
+        found.add(name)
+        try:
+            needs = map(Requirement, requires(name) or [])
+        except PackageNotFoundError:
+            continue
+        pending += [need.name for need in needs if not need.marker or need.marker.evaluate()]
+    return found
+
+
+@pytest.mark.triton
+def test_the_benchmark_runs_on_torch_triton_numpy_and_numba_alone():
+    allowed = with_dependencies("torch", "triton", "numpy", "numba") | {"latefleet"}
+    hidden = {
+        module
+        for module, owners in packages_distributions().items()
+        if not allowed & set(map(canonicalize_name, owners))
+    } - sys.stdlib_module_names
+    assert {"ray", "zarr", "faiss", "transformers", "grpc", "psutil"} <= hidden
+    arguments = ["--vectors", "200", "--tokens", "8", "--queries", "1"]
+    output = subprocess.check_output(
+        [sys.executable, "-c", PROGRAM, " ".join(hidden), SCRIPT, *arguments],
+        env=os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"},
+    )
+    report = json.loads(output)
+    assert report["matches_reference"]
+    assert (report["device"], report["data"]) == ("interpreter", "synthetic")
+    assert report["rescore"]["torch_error"] < 0.02
+    assert report["query"]["recall@10"] == 1
+    assert report["query"]["torch_recall@10"] >= 0.8
+    assert len(report["query"]["stages"]) == 5

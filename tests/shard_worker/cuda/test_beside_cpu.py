@@ -1,0 +1,77 @@
+"""The CUDA cascade, on CPU tensors, beside the CPU back end on one clustered corpus."""
+
+from functools import cache
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_equal
+
+from latefleet.settings import SearchSettings
+from shard_worker.cpu.backend import CpuBackend
+from shard_worker.cuda.device import Interpreter
+from shard_worker.cuda.loading import load
+from shard_worker.cuda.memory import Extent
+from shard_worker.plan import Size, make_plan
+from tests.interpreter import interpreted
+from tests.shards import corpus, tokens, unit
+
+DIM, DOCUMENTS = 128, 3000
+
+
+@cache
+def backends():
+    lengths = np.random.default_rng(0).integers(0, 25, DOCUMENTS)
+    holding = corpus(lengths, DIM).holding(cuts=[700, 2000])
+    codebook = holding.codebook
+    size = Size(DOCUMENTS, holding.vectors, codebook.ncentroids, len(codebook.group_centres))
+    cuda, _ = load(holding, Extent(DOCUMENTS, holding.vectors), Interpreter())
+    return CpuBackend(holding), cuda, size
+
+
+def search_both(queries, **settings):
+    cpu, cuda, size = backends()
+    plan = make_plan(SearchSettings(**settings), size)
+    # The interpreter's time goes by programs, so these are larger than a GPU's.
+    with (
+        patch("shard_worker.cuda.ragged._ROWS", 2048),
+        patch("shard_worker.cuda.gather._ENTRIES", 2**14),
+    ):
+        return cpu.search(queries, plan), cuda.search(queries, plan), plan
+
+
+def sentence(seed):
+    return tokens(32, DIM, 100 + seed)
+
+
+def keywords(seed):
+    """Three words, and padding that repeats them."""
+    noise = np.random.default_rng(seed).standard_normal((32, DIM)) * 0.1 / DIM**0.5
+    return unit(tokens(3, DIM, 200 + seed)[np.arange(32) % 3] + noise)
+
+
+@interpreted
+def test_exhaustive_scores_agree():
+    queries = [sentence(0), tokens(40, DIM, 99)]
+    on_cpu, on_cuda, _ = search_both(queries, k=DOCUMENTS, exhaustive=True)
+    for cpu, cuda in zip(on_cpu, on_cuda, strict=True):
+        assert_equal(sorted(cuda.numbers), list(range(DOCUMENTS)))
+        by_number = [np.array(found.scores)[np.argsort(found.numbers)] for found in (cpu, cuda)]
+        assert_allclose(*by_number, atol=0.001, rtol=0)
+
+
+@pytest.mark.parametrize(("make", "is_deepened"), [(sentence, False), (keywords, True)])
+@interpreted
+def test_default_recall_is_at_least_the_cpus_though_the_prune_cuts(make, is_deepened):
+    queries = [make(seed) for seed in range(20)]
+    on_cpu, on_cuda, plan = search_both(queries)
+    truth = backends()[0].search(queries, plan._replace(exhaustive=True))
+    cpu, cuda = (
+        np.mean([np.isin(a.numbers, b.numbers) for a, b in zip(truth, found, strict=True)])
+        for found in (on_cpu, on_cuda)
+    )
+    assert cuda >= cpu - 0.01 and cpu > 0.9, (cpu, cuda)
+    for found in on_cuda:
+        trace = found.trace
+        assert trace.rescored_docs < trace.pruned_docs_kept < trace.candidate_docs, trace
+        assert_equal(trace.pruned_docs_kept == plan.max_pruned, is_deepened)
