@@ -1,10 +1,12 @@
 """Merges shards' answers to one query."""
 
 from collections import Counter
+from collections.abc import Mapping
 from itertools import repeat
 from operator import itemgetter
 
 from latefleet.results import ShardResult
+from latefleet.settings import SearchSettings
 
 Round = dict[int, ShardResult]  # one query's answers, by shard
 Winner = tuple[str, float, int]  # id, score, shard
@@ -24,7 +26,27 @@ def merge(rounds: list[Round], k: int) -> list[Winner]:
     return entries[:k]
 
 
-def wholly_taken(answers: Round, winners: list[Winner]) -> list[int]:
-    """The shards whose every hit is among the winners."""
+def wholly_taken(
+    answers: Round, winners: list[Winner], shares: Mapping[int, SearchSettings]
+) -> list[int]:
+    """The shards that have as many winners as they were asked for, or as they gave."""
     taken = Counter(map(itemgetter(2), winners))
-    return [shard for shard, result in answers.items() if taken[shard] == len(result.ids)]
+    return [n for n, result in answers.items() if taken[n] >= min(len(result.ids), shares[n].k)]
+
+
+def has_estimates(rounds: list[Round]) -> bool:
+    return any(result.margin is not None for answers in rounds for result in answers.values())
+
+
+def finalists(rounds: list[Round], k: int) -> dict[int, list[str]]:
+    """By shard, the ids of the best `k` estimates, a few more, and all close to the k-th."""
+    leaders = merge(rounds, k + 1 + k // 10)
+    kth, last = leaders[:k][-1][1], leaders[-1][1]
+    chosen: dict[int, dict[str, None]] = {}
+    for answers in rounds:
+        for shard, result in answers.items():
+            least = min(last, kth - (result.margin or 0.0))
+            for id_, score in zip(result.ids, result.scores, strict=True):
+                if score >= least:
+                    chosen.setdefault(shard, {})[id_] = None
+    return {shard: list(ids) for shard, ids in chosen.items()}

@@ -1,11 +1,12 @@
 """Shards in other processes, reached over gRPC."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 from coordinator.connection import Stream
 from coordinator.replica import Locate, Replica
-from coordinator.shards import Ask
+from coordinator.shards import Ask, Finalists, Rescored
 from coordinator.shares import ShardSize
 from latefleet import wire
 from latefleet.results import Document, ShardResult
@@ -31,9 +32,15 @@ class RemoteShards:
             ShardSize(status.documents, status.vectors) for status in self.status()
         ]
 
-    def search(self, asks: Mapping[int, Ask]) -> dict[int, list[ShardResult]]:
-        replies = self._exchange(asks, _search_request)
+    def search(self, asks: Mapping[int, Ask], shortlist: bool) -> dict[int, list[ShardResult]]:
+        replies = self._exchange(asks, partial(_search_request, shortlist=shortlist))
         return {shard: wire.decode_shard_results(reply) for shard, reply in replies.items()}
+
+    def rescore(self, finalists: Mapping[int, Finalists]) -> dict[int, Rescored]:
+        return {
+            shard: (wire.decode_shard_results(reply), wire.decode_documents(reply.documents))
+            for shard, reply in self._exchange(finalists, _rescore_request).items()
+        }
 
     def get(self, ids: Mapping[int, list[str]]) -> dict[int, list[Document | None]]:
         replies = self._exchange(ids, _get_request)
@@ -60,10 +67,18 @@ class RemoteShards:
                 stream.cancel()
 
 
-def _search_request(ask: Ask) -> shard_pb2.ShardRequest:
+def _search_request(ask: Ask, shortlist: bool) -> shard_pb2.ShardRequest:
     queries, settings = ask
     request = shard_pb2.ShardRequest()
     request.search.requests.extend(wire.encode_search(query, settings) for query in queries)
+    request.search.shortlist = shortlist
+    return request
+
+
+def _rescore_request(finalists: Finalists) -> shard_pb2.ShardRequest:
+    request = shard_pb2.ShardRequest()
+    for query, ids in finalists:
+        wire.fill_vectors(request.rescore.finalists.add(ids=ids).vectors, query)
     return request
 
 

@@ -1,6 +1,6 @@
 """The one search path: encode, broadcast, merge, fetch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -9,10 +9,10 @@ from typing import Self, Unpack
 import numpy as np
 
 from coordinator.encoding import QueryEncoding
-from coordinator.merge import Round, Winner, merge, wholly_taken
+from coordinator.merge import Round, Winner, finalists, has_estimates, merge, wholly_taken
 from coordinator.scaling import bring_into_range
-from coordinator.shards import LocalShards, Shards
-from coordinator.shares import could_do_better, divide
+from coordinator.shards import Finalists, LocalShards, Shards
+from coordinator.shares import could_do_better, divide, wants_shortlists
 from coordinator.traces import Stopwatch, aggregate
 from latefleet.errors import DamagedIndex
 from latefleet.requests import (
@@ -24,9 +24,11 @@ from latefleet.requests import (
     check_query,
     check_query_maxlen,
 )
-from latefleet.results import Document, Hit, SearchResult
+from latefleet.results import Document, Hit, SearchResult, ShardResult
 from latefleet.settings import SearchSettings
 from latefleet.status import Status
+
+_Documents = dict[str, Document]
 
 
 class Searcher:
@@ -105,8 +107,16 @@ class Searcher:
             vectors.append(query)
             factors.append(factor)
         watch.lap("encode_query")
-        rounds, winners = self._rank(vectors, settings, watch)
-        hits = self._fetch(winners, factors)
+        shares = self._shares(settings)
+        shortlist = wants_shortlists(settings, shares)
+        rounds, winners = self._rank(vectors, settings, shares, shortlist, watch)
+        if shortlist and any(map(has_estimates, rounds)):
+            documents = self._rescore(vectors, rounds, settings.k, watch)
+            winners = [merge(each[-1:], settings.k) for each in rounds]
+            watch.lap("merge")
+        else:
+            documents = self._fetch(winners)
+        hits = [_hits(*each, documents) for each in zip(winners, factors, strict=True)]
         watch.lap("fetch")
         shards, generation = len(self._shards.sizes), self._index.generation
         return [
@@ -125,11 +135,16 @@ class Searcher:
         return replace(self._index, shards=self._shards.status())
 
     def _rank(
-        self, vectors: list[np.ndarray], settings: SearchSettings, watch: Stopwatch
+        self,
+        vectors: list[np.ndarray],
+        settings: SearchSettings,
+        shares: Mapping[int, SearchSettings],
+        shortlist: bool,
+        watch: Stopwatch,
     ) -> tuple[list[list[Round]], list[list[Winner]]]:
         """Each query's rounds of answers, and its winners."""
-        shares = self._shares(settings)
-        replies = self._shards.search({shard: (vectors, share) for shard, share in shares.items()})
+        asks = {shard: (vectors, share) for shard, share in shares.items()}
+        replies = self._shards.search(asks, shortlist)
         watch.lap("fan_out")
         rounds, winners = [], []
         again: dict[int, list[int]] = {}  # shard to the queries that it may hold more hits for
@@ -137,46 +152,63 @@ class Searcher:
             answers = {shard: results[n] for shard, results in replies.items()}
             rounds.append([answers])
             winners.append(merge(rounds[n], settings.k))
-            for shard in wholly_taken(answers, winners[n]) if len(shares) > 1 else ():
+            for shard in wholly_taken(answers, winners[n], shares) if len(shares) > 1 else ():
                 size = self._shards.sizes[shard]
                 if could_do_better(answers[shard], shares[shard], settings, size):
                     again.setdefault(shard, []).append(n)
         watch.lap("merge")
         if again:
-            for n, answers in self._ask_again(again, vectors, settings, watch).items():
+            asks = {shard: ([vectors[n] for n in ns], settings) for shard, ns in again.items()}
+            second = _by_query(again, self._shards.search(asks, shortlist))
+            watch.lap("fan_out")
+            for n, answers in second.items():
                 rounds[n].append(answers)
                 winners[n] = merge(rounds[n], settings.k)
             watch.lap("merge")
         return rounds, winners
 
-    def _ask_again(
-        self,
-        again: dict[int, list[int]],
-        vectors: list[np.ndarray],
-        settings: SearchSettings,
-        watch: Stopwatch,
-    ) -> dict[int, Round]:
-        asks = {shard: ([vectors[n] for n in asked], settings) for shard, asked in again.items()}
-        replies = self._shards.search(asks)
+    def _rescore(
+        self, vectors: list[np.ndarray], rounds: list[list[Round]], k: int, watch: Stopwatch
+    ) -> _Documents:
+        """Adds to each query a round with its finalists' scores. Their documents come along."""
+        asks: dict[int, Finalists] = {}
+        asked: dict[int, list[int]] = {}
+        for n, query in enumerate(vectors):
+            for shard, ids in finalists(rounds[n], k).items():
+                asks.setdefault(shard, []).append((query, ids))
+                asked.setdefault(shard, []).append(n)
+        watch.lap("merge")
+        replies = self._shards.rescore(asks)
         watch.lap("fan_out")
-        by_query: dict[int, Round] = {}
-        for shard, results in replies.items():
-            for n, result in zip(again[shard], results, strict=True):
-                by_query.setdefault(n, {})[shard] = result
-        return by_query
+        last = _by_query(asked, {shard: results for shard, (results, _) in replies.items()})
+        for n, each in enumerate(rounds):
+            each.append(last[n])
+        return {each.id: each for _, documents in replies.values() for each in documents if each}
 
-    def _fetch(self, winners: list[list[Winner]], factors: list[float]) -> list[list[Hit]]:
+    def _fetch(self, winners: list[list[Winner]]) -> _Documents:
         wanted: dict[int, list[str]] = {}
         for ranking in winners:
             for identifier, _, shard in ranking:
                 wanted.setdefault(shard, []).append(identifier)
-        found = {shard: iter(documents) for shard, documents in self._shards.get(wanted).items()}
-        fetched = []
-        for ranking, factor in zip(winners, factors, strict=True):
-            hits = []
-            for identifier, score, shard in ranking:
-                if (document := next(found[shard])) is None:
-                    raise DamagedIndex(f"shard {shard} ranked {identifier!r} but does not hold it")
-                hits.append(Hit(identifier, score * factor, document.text, document.metadata))
-            fetched.append(hits)
-        return fetched
+        replies = self._shards.get(wanted)
+        return {each.id: each for documents in replies.values() for each in documents if each}
+
+
+def _by_query(
+    asked: dict[int, list[int]], replies: dict[int, list[ShardResult]]
+) -> dict[int, Round]:
+    """`asked` lists, by shard, the queries that its replies are to."""
+    rounds: dict[int, Round] = {}
+    for shard, results in replies.items():
+        for n, result in zip(asked[shard], results, strict=True):
+            rounds.setdefault(n, {})[shard] = result
+    return rounds
+
+
+def _hits(winners: list[Winner], factor: float, documents: _Documents) -> list[Hit]:
+    hits = []
+    for identifier, score, shard in winners:
+        if (document := documents.get(identifier)) is None:
+            raise DamagedIndex(f"shard {shard} ranked {identifier!r} but does not hold it")
+        hits.append(Hit(identifier, score * factor, document.text, document.metadata))
+    return hits

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from shard_worker.shard import Shard
 
 Ask = tuple[list[np.ndarray], SearchSettings]  # queries, float32 [tokens, dim] each
+Finalists = list[tuple[np.ndarray, list[str]]]  # queries, each with the ids to rescore
+Rescored = tuple[list[ShardResult], list[Document | None]]  # for each query; for each id
 
 
 class Shards(Protocol):
@@ -22,7 +24,9 @@ class Shards(Protocol):
 
     sizes: Sequence[ShardSize]
 
-    def search(self, asks: Mapping[int, Ask]) -> dict[int, list[ShardResult]]: ...
+    def search(self, asks: Mapping[int, Ask], shortlist: bool) -> dict[int, list[ShardResult]]: ...
+
+    def rescore(self, finalists: Mapping[int, Finalists]) -> dict[int, Rescored]: ...
 
     def get(self, ids: Mapping[int, list[str]]) -> dict[int, list[Document | None]]: ...
 
@@ -39,8 +43,17 @@ class LocalShards:
             ShardSize(shard.documents, shard.vectors) for shard in shards
         ]
 
-    def search(self, asks: Mapping[int, Ask]) -> dict[int, list[ShardResult]]:
-        return {number: self._shards[number].search_batch(*ask) for number, ask in asks.items()}
+    def search(self, asks: Mapping[int, Ask], shortlist: bool) -> dict[int, list[ShardResult]]:
+        return {n: self._shards[n].search_batch(*ask, None, shortlist) for n, ask in asks.items()}
+
+    def rescore(self, finalists: Mapping[int, Finalists]) -> dict[int, Rescored]:
+        return {
+            number: (
+                [self._shards[number].rescore(*each) for each in asked],
+                self._shards[number].get([id_ for _, ids in asked for id_ in ids]),
+            )
+            for number, asked in finalists.items()
+        }
 
     def get(self, ids: Mapping[int, list[str]]) -> dict[int, list[Document | None]]:
         return {number: self._shards[number].get(wanted) for number, wanted in ids.items()}

@@ -5,7 +5,7 @@ asked for that count's mean plus a margin. Where they do not, as in a corpus sor
 shard's whole answer reaches the top k, and it is asked again with the totals.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import ceil, sqrt
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from latefleet.settings import SearchSettings
 # least promising candidates.
 K_MARGIN = 2.5
 NDOCS_MARGIN = 1.5
+_MOST_ASKED = 2  # in multiples of k
 
 
 class ShardSize(NamedTuple):
@@ -43,6 +44,13 @@ def divide(settings: SearchSettings, sizes: Sequence[ShardSize]) -> dict[int, Se
         k = _binomial_share(settings.k, fraction, K_MARGIN)
         shares[shard] = replace(settings, k=k, ndocs=ndocs, max_vectors=budget)
     return shares
+
+
+def wants_shortlists(totals: SearchSettings, shares: Mapping[int, SearchSettings]) -> bool:
+    """Whether shards that each rescored their own share would mostly rescore losers."""
+    if totals.exhaustive or totals.ndocs is not None:
+        return False
+    return sum(share.k for share in shares.values()) > _MOST_ASKED * totals.k
 
 
 def could_do_better(

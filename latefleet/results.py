@@ -44,6 +44,7 @@ class ShardResult:
     ids: list[str]
     scores: list[float]
     trace: RetrievalTrace
+    margin: float | None = None  # if set, the scores are estimates, and may be this much too low
 
 
 @dataclass(slots=True)

@@ -30,9 +30,13 @@ def encode_search(
     if isinstance(query, str):
         request.query = query
     else:
-        request.vectors.dim = query.shape[1]
-        request.vectors.data = query.astype(_FLOAT32, copy=False).tobytes()
+        fill_vectors(request.vectors, query)
     return request
+
+
+def fill_vectors(message: retrieval_pb2.TokenVectors, vectors: np.ndarray) -> None:
+    message.dim = vectors.shape[1]
+    message.data = vectors.astype(_FLOAT32, copy=False).tobytes()
 
 
 def encode_batches(
@@ -97,13 +101,19 @@ def decode_result(response: retrieval_pb2.SearchResponse) -> SearchResult:
 def encode_shard_results(results: Iterable[ShardResult]) -> shard_pb2.ShardReply:
     reply = shard_pb2.ShardReply()
     for result in results:
-        _fill_trace(reply.results.add(ids=result.ids, scores=result.scores).trace, result.trace)
+        message = reply.results.add(ids=result.ids, scores=result.scores, margin=result.margin)
+        _fill_trace(message.trace, result.trace)
     return reply
 
 
 def decode_shard_results(reply: shard_pb2.ShardReply) -> list[ShardResult]:
     return [
-        ShardResult(result.ids[:], result.scores[:], _decode_trace(result.trace))
+        ShardResult(
+            result.ids[:],
+            result.scores[:],
+            _decode_trace(result.trace),
+            result.margin if result.HasField("margin") else None,
+        )
         for result in reply.results
     ]
 

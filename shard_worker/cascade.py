@@ -15,11 +15,12 @@ class DeviceLost(Unavailable):
 
 
 class Found(NamedTuple):
-    """At most k documents, best first, ties by number."""
+    """At most k documents, or a whole shortlist. Best first, ties by number."""
 
     numbers: list[int]
     scores: list[float]
     trace: RetrievalTrace  # all but bytes_read and latency_ms, which the shard adds
+    margin: float | None = None  # as in ShardResult
 
 
 class Search(Protocol):
@@ -62,8 +63,9 @@ def cascade(search: Search, plan: Plan) -> None:
         search.lap("centroid_prune")
         search.select()
     search.lap("select_ndocs")
-    search.rescore()
-    search.lap("rescore")
+    if not plan.shortlist:
+        search.rescore()
+        search.lap("rescore")
 
 
 class Backend(Protocol):
@@ -74,3 +76,6 @@ class Backend(Protocol):
 
         `allowed` is bool [documents], by number. The others are never candidates.
         """
+
+    def rescore(self, query: np.ndarray, numbers: list[int], plan: Plan) -> Found:
+        """Scores these distinct documents alone. The plan is an exhaustive one."""

@@ -73,9 +73,12 @@ class Holding:
     def bytes_per_vector(self) -> int:
         return self.codebook.code_dtype.itemsize + 2 + self.codebook.residual_bytes
 
-    def get(self, id_: str) -> Document | None:
+    def number_of(self, id_: str) -> int | None:
         number = bisect_left(self.ids, id_)
-        if number == len(self.ids) or self.ids[number] != id_:
+        return number if number < len(self.ids) and self.ids[number] == id_ else None
+
+    def get(self, id_: str) -> Document | None:
+        if (number := self.number_of(id_)) is None:
             return None
         part, place = self.homes[number].tolist()
         return Document(id_, *self.parts[part].segment.content(place))

@@ -33,10 +33,11 @@ class Plan(NamedTuple):
     max_ndocs: int  # select: and never exceeded
     margin: float  # select: how far below the k-th estimate, in deviations, is close enough
     max_vectors: int
+    shortlist: bool = False  # stop before the rescore, and answer with estimates
 
 
 @lru_cache(maxsize=256)
-def make_plan(settings: SearchSettings, size: Size) -> Plan:
+def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> Plan:
     k, effort = max(1, min(int(settings.k), size.documents)), settings.effort
     depth = (k / 10) ** 0.35 * effort**0.75
     ncells = settings.ncells or ceil(24 * depth * max(1, size.ncentroids / 2**14) ** 0.3)
@@ -67,6 +68,7 @@ def make_plan(settings: SearchSettings, size: Size) -> Plan:
         max_ndocs=int(max_ndocs),
         margin=0.8 * effort**0.5,
         max_vectors=int(settings.max_vectors or max_vectors),
+        shortlist=shortlist,
     )
 
 

@@ -56,10 +56,16 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return wire.encode_shard_status(report(self._shard, self._number, self._generation))
 
     def _answer(self, request: shard_pb2.ShardRequest) -> shard_pb2.ShardReply:
-        if request.HasField("get"):
-            ids = request.get.ids[:]
-            return shard_pb2.ShardReply(documents=wire.encode_documents(ids, self._shard.get(ids)))
-        searches = request.search.requests
-        queries = [wire.decode_vectors(search.vectors) for search in searches]
-        settings = wire.decode_settings(searches[0])
-        return wire.encode_shard_results(self._shard.search_batch(queries, settings))
+        shard = self._shard
+        if request.HasField("search"):
+            searches = request.search.requests
+            queries = [wire.decode_vectors(search.vectors) for search in searches]
+            settings, shortlist = wire.decode_settings(searches[0]), request.search.shortlist
+            return wire.encode_shard_results(shard.search_batch(queries, settings, None, shortlist))
+        finalists = request.rescore.finalists
+        reply = wire.encode_shard_results(
+            shard.rescore(wire.decode_vectors(each.vectors), each.ids) for each in finalists
+        )
+        ids = [*request.get.ids, *(id_ for each in finalists for id_ in each.ids)]
+        reply.documents.extend(wire.encode_documents(ids, shard.get(ids)))
+        return reply

@@ -12,7 +12,7 @@ from latefleet.index.devices import choose_device
 from latefleet.index.layout import DocumentRange
 from latefleet.index.reader import Index
 from latefleet.results import Document, ShardResult
-from latefleet.settings import SearchSettings
+from latefleet.settings import MAX_K, SearchSettings
 from shard_worker.cascade import Backend, Found
 from shard_worker.holding import Holding
 from shard_worker.plan import Size, make_plan, widened
@@ -51,23 +51,27 @@ class Shard:
         queries: Sequence[np.ndarray],
         settings: SearchSettings,
         allowed: np.ndarray | None = None,
+        shortlist: bool = False,
     ) -> list[ShardResult]:
+        """`shortlist` lets it answer with estimates. A GPU does not: it rescores at little cost."""
         started = perf_counter()
-        plan = make_plan(settings, self._size)
+        plan = make_plan(settings, self._size, shortlist and self.device == "cpu")
         wanted = min(plan.k, self.documents if allowed is None else int(np.count_nonzero(allowed)))
-        ids, results = self.holding.ids, []
+        results = []
         for query, found in zip(queries, self._backend.search(queries, plan, allowed), strict=True):
             if len(found.numbers) < wanted:
                 found = self._widen(query, settings, allowed, wanted, found)
-            trace = found.trace
-            trace.bytes_read = trace.vectors_rescored * self._bytes_per_vector
-            results.append(ShardResult([ids[n] for n in found.numbers], found.scores, trace))
+            results.append(self._result(found))
         # A query in a batch is charged the stages in its trace; a lone one everything.
-        for result in results:
-            result.trace.latency_ms = sum(result.trace.stages.values())
         if len(results) == 1:
             results[0].trace.latency_ms = (perf_counter() - started) * 1e3
         return results
+
+    def rescore(self, query: np.ndarray, ids: Sequence[str]) -> ShardResult:
+        """The scores of those of the ids that this shard holds."""
+        numbers = sorted({n for n in map(self.holding.number_of, ids) if n is not None})
+        settings = SearchSettings(max(1, min(len(numbers), MAX_K)), exhaustive=True)
+        return self._result(self._backend.rescore(query, numbers, make_plan(settings, self._size)))
 
     def get(self, ids: Sequence[str]) -> list[Document | None]:
         return [self.holding.get(id_) for id_ in ids]
@@ -76,7 +80,14 @@ class Shard:
         """Compiles the kernels, or loads them from their cache."""
         query = np.ones((1, self.holding.codebook.dim), np.float32)
         self.search(query, SearchSettings(k=1))
-        self.search(query, SearchSettings(k=1, exhaustive=True), np.zeros(self.documents, bool))
+        self.search_batch([query], SearchSettings(k=1), shortlist=True)
+        self.rescore(query, [])
+
+    def _result(self, found: Found) -> ShardResult:
+        ids, trace = self.holding.ids, found.trace
+        trace.bytes_read = trace.vectors_rescored * self._bytes_per_vector
+        trace.latency_ms = sum(trace.stages.values())
+        return ShardResult([ids[n] for n in found.numbers], found.scores, trace, found.margin)
 
     def _widen(
         self,

@@ -25,27 +25,99 @@ class ShardRequest(_message.Message):
 
     SEARCH_FIELD_NUMBER: _builtins.int
     GET_FIELD_NUMBER: _builtins.int
+    RESCORE_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def search(self) -> _retrieval_pb2.SearchBatchRequest:
-        """Vectors that the coordinator has checked, all with the same settings."""
-
+    def search(self) -> Global___ShardSearch: ...
     @_builtins.property
     def get(self) -> _retrieval_pb2.GetRequest: ...
+    @_builtins.property
+    def rescore(self) -> Global___ShardRescore: ...
     def __init__(
         self,
         *,
-        search: _retrieval_pb2.SearchBatchRequest | None = ...,
+        search: Global___ShardSearch | None = ...,
         get: _retrieval_pb2.GetRequest | None = ...,
+        rescore: Global___ShardRescore | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "request", b"request", "search", b"search"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "request", b"request", "rescore", b"rescore", "search", b"search"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "request", b"request", "search", b"search"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "request", b"request", "rescore", b"rescore", "search", b"search"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["search", "get"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["search", "get", "rescore"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
 Global___ShardRequest: _TypeAlias = ShardRequest  # noqa: Y015
+
+@_typing.final
+class ShardSearch(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    SHORTLIST_FIELD_NUMBER: _builtins.int
+    shortlist: _builtins.bool
+    """The shard may answer with estimates, and leave the rescore for a later request."""
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.SearchRequest]:
+        """Vectors that the coordinator has checked, all with the same settings."""
+
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[_retrieval_pb2.SearchRequest] | None = ...,
+        shortlist: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "shortlist", b"shortlist"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardSearch: _TypeAlias = ShardSearch  # noqa: Y015
+
+@_typing.final
+class ShardRescore(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINALISTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def finalists(self) -> _containers.RepeatedCompositeFieldContainer[Global___Finalists]: ...
+    def __init__(
+        self,
+        *,
+        finalists: _abc.Iterable[Global___Finalists] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finalists", b"finalists"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardRescore: _TypeAlias = ShardRescore  # noqa: Y015
+
+@_typing.final
+class Finalists(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VECTORS_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def vectors(self) -> _retrieval_pb2.TokenVectors: ...
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        vectors: _retrieval_pb2.TokenVectors | None = ...,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["vectors", b"vectors"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "vectors", b"vectors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Finalists: _TypeAlias = Finalists  # noqa: Y015
 
 @_typing.final
 class ShardReply(_message.Message):
@@ -55,11 +127,11 @@ class ShardReply(_message.Message):
     DOCUMENTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardResult]:
-        """For a search, one for each query."""
+        """For a search or a rescore, one for each query."""
 
     @_builtins.property
     def documents(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.Document]:
-        """For a get, one for each id."""
+        """For a get or a rescore, one for each id."""
 
     def __init__(
         self,
@@ -84,6 +156,9 @@ class ShardResult(_message.Message):
     IDS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    MARGIN_FIELD_NUMBER: _builtins.int
+    margin: _builtins.float
+    """If set, the scores are estimates, and may be this much too low."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -96,11 +171,14 @@ class ShardResult(_message.Message):
         ids: _abc.Iterable[_builtins.str] | None = ...,
         scores: _abc.Iterable[_builtins.float] | None = ...,
         trace: _retrieval_pb2.RetrievalTrace | None = ...,
+        margin: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["trace", b"trace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "margin", b"margin", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "scores", b"scores", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "ids", b"ids", "margin", b"margin", "scores", b"scores", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__margin: _TypeAlias = _typing.Literal["margin"]  # noqa: Y015
+    _WhichOneofArgType__margin: _TypeAlias = _typing.Literal["_margin", b"_margin"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__margin) -> _WhichOneofReturnType__margin | None: ...
 
 Global___ShardResult: _TypeAlias = ShardResult  # noqa: Y015

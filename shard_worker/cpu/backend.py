@@ -6,6 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from latefleet.results import RetrievalTrace
+from latefleet.simd.dots import ROW_SCALE
 from latefleet.simd.vectors import LANES
 from shard_worker.cascade import Found, cascade
 from shard_worker.cpu.gather import gather
@@ -13,7 +14,7 @@ from shard_worker.cpu.probe import load_query, probe
 from shard_worker.cpu.prune import prune
 from shard_worker.cpu.rescore import rescore
 from shard_worker.cpu.scratch import Scratch
-from shard_worker.cpu.select import select, select_all
+from shard_worker.cpu.select import read_keys, select, select_all
 from shard_worker.cpu.tables import LENGTH, make_cells, make_documents, make_lists
 from shard_worker.holding import Holding
 from shard_worker.plan import Plan, after_probe
@@ -36,14 +37,22 @@ class CpuBackend:
     ) -> list[Found]:
         results = []
         for query in queries:
-            blocks = -(-len(query) // LANES)
-            scratch = self.borrow(blocks)
-            search = CpuSearch(self, scratch, query, plan, _ALL if allowed is None else allowed)
+            work = self.borrow(-(-len(query) // LANES))
+            search = CpuSearch(self, work, query, plan, _ALL if allowed is None else allowed)
             cascade(search, plan)
             results += search.found()
-            if blocks <= _POOLED_BLOCKS:
-                self._idle.append(scratch)
+            self._give_back(work)
         return results
+
+    def rescore(self, query: np.ndarray, numbers: list[int], plan: Plan) -> Found:
+        work = self.borrow(-(-len(query) // LANES))
+        search = CpuSearch(self, work, query, plan, _ALL)
+        search.select_only(np.array(numbers, np.int32))
+        search.rescore()
+        search.lap("rescore")
+        [found] = search.found()
+        self._give_back(work)
+        return found
 
     def borrow(self, blocks: int) -> Scratch:
         if blocks > _POOLED_BLOCKS:
@@ -52,6 +61,10 @@ class CpuBackend:
             return self._idle.pop()
         except IndexError:
             return Scratch(self.cells, self.lists, self._longest, _POOLED_BLOCKS)
+
+    def _give_back(self, work: Scratch) -> None:
+        if len(work.query.blocks) == _POOLED_BLOCKS:
+            self._idle.append(work)
 
 
 class CpuSearch:
@@ -110,9 +123,11 @@ class CpuSearch:
         )
 
     def select_all(self) -> None:
-        shard, trace = self._shard, self.trace
-        trace.rescored_docs, trace.vectors_rescored = select_all(
-            shard.documents.table, shard.lists.numbers, self._work.keys, self._allowed
+        self.select_only(self._shard.lists.numbers)
+
+    def select_only(self, numbers: np.ndarray) -> None:
+        self.trace.rescored_docs, self.trace.vectors_rescored = select_all(
+            self._shard.documents.table, numbers, self._work.keys, self._allowed
         )
 
     def rescore(self) -> None:
@@ -135,4 +150,11 @@ class CpuSearch:
         self._clock = now
 
     def found(self) -> list[Found]:
-        return [Found(self._numbers.tolist(), self._scores.tolist(), self.trace)]
+        trace = self.trace
+        if not self._plan.shortlist:
+            return [Found(self._numbers.tolist(), self._scores.tolist(), trace)]
+        unit = 1 / (self.scale * ROW_SCALE)
+        numbers, estimates = read_keys(self._work.keys, trace.rescored_docs, unit)
+        trace.rescored_docs = trace.vectors_rescored = 0
+        margin = self._plan.margin * self._deviation * unit
+        return [Found(numbers.tolist(), estimates.tolist(), trace, margin)]

@@ -42,3 +42,12 @@ def select_all(
             selected += 1
             vectors += table[number, LENGTH]
     return selected, vectors
+
+
+@kernel
+def read_keys(keys: np.ndarray, count: int, unit: float) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers in keys[:count], and their estimates as scores."""
+    numbers, estimates = np.empty(count, np.int64), np.empty(count)
+    for at in range(count):
+        numbers[at], estimates[at] = number_of(keys[at]), score_of(keys[at]) * unit
+    return numbers, estimates

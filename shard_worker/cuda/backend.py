@@ -55,6 +55,11 @@ class CudaBackend:
         self._thread.submit(self._serve_waiting)
         return request.answer.result()
 
+    def rescore(self, query: np.ndarray, numbers: list[int], plan: Plan) -> Found:
+        allowed = np.zeros(len(self.tables.lengths), bool)
+        allowed[numbers] = True
+        return self.search((query,), plan, allowed)[0]
+
     def _serve_waiting(self) -> None:
         alike = defaultdict(list)
         for _ in range(len(self._waiting)):

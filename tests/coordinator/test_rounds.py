@@ -28,16 +28,34 @@ class ScoredShards:
         self.sizes = [ShardSize(len(scores), len(scores)) for scores in shards]
         self.asked, self.fetched = [], []
 
-    def search(self, asks):
+    def search(self, asks, shortlist):
         self.asked.append({shard: settings for shard, (_, settings) in asks.items()})
+        self.shortlisted = shortlist
+        answer = self._estimate if shortlist else self._answer
         return {
-            shard: [self._answer(shard, query, settings.k) for query in queries]
+            shard: [answer(self.shards[shard], query, settings.k) for query in queries]
             for shard, (queries, settings) in asks.items()
         }
 
-    def _answer(self, shard, query, k):
-        ids, scores = zip(*best(self.shards[shard], query, k), strict=True)
+    def _answer(self, held, query, k):
+        ids, scores = zip(*best(held, query, k), strict=True)
         return ShardResult(list(ids), list(scores), RetrievalTrace(1, rescored_docs=len(ids)))
+
+    def _estimate(self, held, query, k):
+        exact = self._answer(held, query, k)
+        return ShardResult(exact.ids, [s - 0.25 for s in exact.scores], RetrievalTrace(1), 0.5)
+
+    def rescore(self, finalists):
+        return {
+            n: (
+                [
+                    self._answer({i: self.shards[n][i] for i in ids}, q, len(ids))
+                    for q, ids in asked
+                ],
+                self.get({n: [name for _, ids in asked for name in ids]})[n],
+            )
+            for n, asked in finalists.items()
+        }
 
     def get(self, ids):
         self.fetched += [name for names in ids.values() for name in names]
@@ -64,7 +82,9 @@ def test_any_layout_gives_the_true_top_k_with_ties_by_id(scores, cuts, by_topic,
         assert [(hit.id, hit.score) for hit in result.hits] == best(scores, query, k)
         assert all(hit.text.startswith(f"{hit.id} on ") for hit in result.hits)
         assert len(result.trace.shards) == len(held)
-    assert sorted(shards.fetched) == sorted(hit.id for result in results for hit in result.hits)
+    if not shards.shortlisted:
+        winners = [hit.id for result in results for hit in result.hits]
+        assert sorted(shards.fetched) == sorted(winners)
 
 
 def test_a_shard_that_holds_the_topic_is_asked_again_with_the_totals():
@@ -75,6 +95,13 @@ def test_a_shard_that_holds_the_topic_is_asked_again_with_the_totals():
     assert {shard: (s.k, s.ndocs) for shard, s in second.items()} == {2: (20, 40), 3: (20, 40)}
     assert [shard.rescored_docs for shard in result.trace.shards] == [10, 10, 30, 30]
     assert result.trace.rescored_docs == 80
+
+
+def test_many_shards_rescore_only_the_finalists_of_all():
+    shards = ScoredShards([{f"{n}-{i}": 8 * i + n for i in range(50)} for n in range(8)])
+    result = searcher_over(shards).search(UP, k=10)
+    assert [hit.score for hit in result.hits] == list(range(399, 389, -1))
+    assert result.trace.rescored_docs == len(shards.fetched) == 12
 
 
 def test_evenly_spread_winners_take_one_round():

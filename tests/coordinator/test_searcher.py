@@ -40,6 +40,17 @@ def test_a_corpus_sorted_by_topic_loses_no_recall_to_sharding(topics, searchers,
     assert min(recall(searchers[2]), recall(searchers[5])) >= alone - 0.01
 
 
+def test_finalists_of_many_shards_get_exact_scores_at_little_more_cost(topics, searchers):
+    queries = [topics.words[:8, word] for word in range(20)]  # each of several topics
+    alone, split = (searchers[shards].search_batch(queries) for shards in (1, 5))
+    truths = searchers[1].search_batch(queries, 600, exhaustive=True)
+    for result, truth in zip(split, truths, strict=True):
+        assert set(ranking(result)) <= set(ranking(truth))
+        assert min(result.trace.stages.values()) >= 0
+    one, five = (sum(r.trace.vectors_rescored for r in results) for results in (alone, split))
+    assert 0 < five <= 1.5 * one
+
+
 @pytest.mark.parametrize("k", [7, 599, 600, 10_000])
 def test_the_narrowest_settings_still_give_min_k_documents_hits(topics, searchers, k):
     hits = ranking(searchers[5].search(topics.query(3), k, ncells=1, ndocs=1, max_vectors=1))
