@@ -29,7 +29,8 @@ PEER_REQUIREMENTS = (
     "ninja",
 )
 _THREAD_POOLS = ("OMP", "MKL", "OPENBLAS", "RAYON", "NUMBA")
-_BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they would pick slower kernels
+_BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+_BLAS_KERNELS = {"avx512bw": "SkylakeX", "avx2": "Haswell"}  # by processor flag, best first
 _PACKAGE = Path(__file__).resolve().parent
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,10 @@ class Runner:
         if threads:
             environment |= {f"{pool}_NUM_THREADS": str(threads) for pool in _THREAD_POOLS}
         if engine != OURS:
-            peers = self._peers()
+            peers, flags = self._peers(), Path("/proc/cpuinfo").read_text().split()
+            # Faiss's own OpenBLAS runs at under half speed on a processor newer than itself.
+            if kernels := [name for flag, name in _BLAS_KERNELS.items() if flag in flags]:
+                environment["OPENBLAS_CORETYPE"] = kernels[0]
             environment |= {
                 "HF_HUB_OFFLINE": "1",
                 "HF_DATASETS_OFFLINE": "1",
