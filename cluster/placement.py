@@ -1,16 +1,12 @@
-"""Where the actors of a cluster run, and on what."""
+"""Divides Ray's GPUs among the actors of a cluster."""
 
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import ray
 from ray._private.state import available_resources_per_node
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from coordinator.actor import CoordinatorActor, CoordinatorPlan
 from latefleet.errors import InvalidArgument, Unavailable
-from shard_worker.actor import ShardActor, ShardPlan
 
 ENCODER_SHARE = 0.05
 AUTO_SHARDS_PER_GPU = 4  # each has a CUDA context of its own, and they take turns
@@ -23,7 +19,7 @@ class Seat(NamedTuple):
     gpu_share: float
 
 
-_ON_CPU = Seat("cpu", 0.0)
+ON_CPU = Seat("cpu", 0.0)
 
 
 def free_gpus() -> dict[str, float]:
@@ -48,9 +44,9 @@ def assign_seats(
     """
     check_gpus(device, free)
     if device == "cpu":
-        return _ON_CPU, [_ON_CPU] * shards
+        return ON_CPU, [ON_CPU] * shards
     has_encoder = encoder_node is not None and free.get(encoder_node, 0) > ENCODER_SHARE
-    encoder = Seat(device, ENCODER_SHARE) if has_encoder else _ON_CPU
+    encoder = Seat(device, ENCODER_SHARE) if has_encoder else ON_CPU
     # Ray chooses the encoder's GPU, so every one leaves room for it.
     reserved = round(encoder.gpu_share * _WHOLE)
     rooms = [max(0, room - reserved) for gpus in free.values() for room in _rooms(gpus)]
@@ -64,7 +60,7 @@ def assign_seats(
             "use fewer shards, or --device auto"
         )
     on_gpus = [Seat(device, share / _WHOLE)] * seats[share]
-    return encoder, on_gpus + [_ON_CPU] * (shards - len(on_gpus))
+    return encoder, on_gpus + [ON_CPU] * (shards - len(on_gpus))
 
 
 def _rooms(gpus: float) -> list[int]:
@@ -82,33 +78,3 @@ def await_placement(actors: list[Any]) -> None:
             f"Ray found no GPU for {len(waiting)} of the actors within {PLACEMENT_SECONDS} s; "
             "`ray status` shows what holds them. Free them, or use --device cpu"
         )
-
-
-def place_shard(plan: ShardPlan, name: str) -> Any:
-    # One search uses one thread; a shard is parallel across searches.
-    return _restartable(ShardActor, 1, plan.gpu_share, "SPREAD", name).remote(plan)
-
-
-def place_coordinator(plan: CoordinatorPlan) -> Any:
-    """On this machine, whose address and model folder the plan names."""
-    node = ray.get_runtime_context().get_node_id()
-    resources = next(entry["Resources"] for entry in ray.nodes() if entry["NodeID"] == node)
-    # Ray's count respects a container's limit, but a head may be set to offer none.
-    cores = int(os.environ.get("OMP_NUM_THREADS") or resources.get("CPU") or os.cpu_count() or 1)
-    here = NodeAffinitySchedulingStrategy(node, soft=False)
-    return _restartable(CoordinatorActor, cores, plan.gpu_share, here).remote(plan)
-
-
-def _restartable(
-    actor: type, threads: int, gpus: float, strategy: Any, name: str | None = None
-) -> Any:
-    # Left alone, Ray lowers its workers' priority and gives each one thread.
-    environment = {"RAY_worker_niceness": "0", "OMP_NUM_THREADS": str(threads)}
-    return ray.remote(actor).options(
-        name=name,
-        num_cpus=0,  # actors that each reserve a core never all start on a small machine
-        num_gpus=gpus,
-        max_restarts=-1,
-        scheduling_strategy=strategy,
-        runtime_env={"env_vars": environment},
-    )

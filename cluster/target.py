@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from latefleet.addresses import is_address
+from latefleet.credentials import ClientOptions
 from latefleet.errors import InvalidArgument
 from latefleet.status import Status
 
@@ -16,21 +17,27 @@ def is_cluster(target: str) -> bool:
     return is_address(target) and not Path(target).exists()
 
 
-def open_target(target: str, model: str | None = None) -> "Client | Searcher":
+def open_target(
+    target: str, credentials: ClientOptions, model: str | None = None
+) -> "Client | Searcher":
     if not is_cluster(target):
         from coordinator import Searcher
 
         return Searcher.open(target, model=model)
     if model is not None:
         raise InvalidArgument("a running cluster has its model already; leave out --model")
+    return open_cluster(target, credentials)
+
+
+def open_cluster(target: str, credentials: ClientOptions) -> "Client":
     from latefleet.client import Client
 
-    return Client(target)
+    return Client(target, **credentials)
 
 
-def target_status(target: str) -> Status:
+def target_status(target: str, credentials: ClientOptions) -> Status:
     if is_cluster(target):
-        return open_target(target).status()
+        return open_cluster(target, credentials).status()
     from latefleet.index.reader import Index
 
     return Status.of_index(Index.open(target))

@@ -1,17 +1,19 @@
-"""The process that Ray places and restarts for the coordinator."""
+"""The process that Ray places for a coordinator."""
 
 import gc
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
 
+from coordinator.control import Report, Routes
 from coordinator.encoding import QueryEncoding
-from coordinator.server import CoordinatorServer
-from latefleet.errors import LatefleetError, Unavailable
+from coordinator.server import CoordinatorServer, ServerOptions
+from coordinator.sight.logs import Log
 from latefleet.status import Status
+from shard_worker.secret import Secret
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,12 +21,12 @@ class CoordinatorPlan:
     index: Status
     encoder: dict[str, Any] | None  # as the manifest records it
     model: str | None  # where the checkpoint is now, if it has moved
-    device: str  # the encoder's
-    gpu_share: float
-    shards: tuple[str, ...]  # their actors' names
-    host: str
-    port: int
-    secret: str = field(repr=False)
+    options: ServerOptions
+    secret: Secret
+    hold_log: bool  # for the controller to print; Ray would put a prefix on each line
+    # Not in Ray's runtime_env, which its dashboard shows: OpenTelemetry's headers hold keys.
+    environment: Mapping[str, str] = field(repr=False)
+    device: str = "cpu"  # the encoder's
 
 
 class CoordinatorActor:
@@ -32,32 +34,22 @@ class CoordinatorActor:
         self._plan = plan
         self._server: CoordinatorServer | None = None
 
-    def address(self) -> str:
-        """Starts serving on the first call of this process, then says where."""
+    def sync(self, routes: Routes | None, refusals: Mapping[str, str | None]) -> Report:
+        """The first call loads the model: Ray would report an error in `__init__` as a death."""
         if self._server is None:
             plan = self._plan
+            os.environ.update(plan.environment)
             encoding = QueryEncoding(plan.index.dim, plan.encoder, plan.model, device=plan.device)
-            locators = [partial(locate, ray.get_actor(name)) for name in plan.shards]
-            self._server = CoordinatorServer(
-                plan.index, encoding, locators, plan.secret, plan.host, plan.port
-            )
+            log = Log(plan.hold_log)
+            self._server = CoordinatorServer(plan.index, encoding, plan.secret, plan.options, log)
             gc.freeze()  # or full collections would walk every imported module in mid-search
-        return self._server.address
+        return self._server.sync(routes, refusals)
 
+    def recall(self) -> tuple[str, Routes | None, Report]:
+        """For a controller that has restarted: this node's id, and the newest routes."""
+        report = self.sync(None, {})
+        assert self._server is not None
+        return ray.get_runtime_context().get_node_id(), self._server.routes, report
 
-def locate(actor: Any) -> str:
-    """A shard's or coordinator's address, once it is loaded."""
-    return await_address(actor.address.remote())
-
-
-def await_address(pending: ray.ObjectRef) -> str:
-    try:
-        return ray.get(pending)
-    except RayTaskError as error:
-        if isinstance(error.cause, LatefleetError):
-            raise error.cause from None
-        raise LatefleetError(f"loading failed: {error}") from None
-    except RayError as error:
-        raise Unavailable(
-            f"its process ended ({type(error).__name__}); if that goes on, check for free memory"
-        ) from None
+    def drain(self) -> tuple[str, ...]:
+        return self._server.drain() if self._server else ()

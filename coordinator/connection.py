@@ -1,57 +1,82 @@
 """Open streams to one process of a shard."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from queue import SimpleQueue
 
 import grpc
 
 from latefleet import wire
 from latefleet.status import ShardStatus
-from latefleet.transport import CHANNEL_OPTIONS
 from latefleet.v1 import admin_pb2, shard_pb2, shard_pb2_grpc
-from shard_worker.secret import secret_metadata
+from shard_worker.secret import Secret
+
+Inbox = SimpleQueue[tuple["Stream", shard_pb2.ShardReply | None]]  # None: the stream has ended
 
 
 class Stream:
     """Carries one request at a time, so a slow search never holds up another."""
 
     def __init__(self, connection: "Connection") -> None:
-        self._idle = connection.idle
-        requests: SimpleQueue[shard_pb2.ShardRequest | None] = SimpleQueue()
-        self._replies = connection.stub.Exchange(
-            iter(requests.get, None), metadata=connection.metadata
-        )
-        # gRPC reads the queue on a thread of its own, which must end with the call.
-        self._replies.add_done_callback(lambda _: requests.put(None))
-        self.send = requests.put
-        self.has_ended = self._replies.done
+        self._connection = connection
+        self._requests: SimpleQueue[shard_pb2.ShardRequest | None] = SimpleQueue()
+        self._inbox: Inbox | None = None
+        self.rpc = connection.stub.Exchange(self._relay(), metadata=connection.metadata)
+        self.rpc.add_done_callback(self._end)
 
-    def receive(self) -> shard_pb2.ShardReply:
-        reply = next(self._replies)
-        self._idle.append(self)
-        return reply
+    def send(self, request: shard_pb2.ShardRequest, inbox: Inbox) -> None:
+        self._inbox = inbox
+        self._requests.put(request)
+        if self.rpc.done():
+            self._end(self.rpc)
+
+    def release(self) -> None:
+        """After its reply, for the next request."""
+        self._inbox = None
+        self._connection.busy.discard(self)
+        self._connection.idle.append(self)
 
     def cancel(self) -> None:
-        self._replies.cancel()
+        """The shard stops working on the request."""
+        self._inbox = None
+        self._connection.busy.discard(self)
+        self.rpc.cancel()
+
+    def _relay(self) -> Iterator[shard_pb2.ShardRequest]:
+        """gRPC gives this a thread, which may as well wait for each reply too."""
+        with suppress(grpc.RpcError, StopIteration):
+            for request in iter(self._requests.get, None):
+                yield request
+                self._deliver(next(self.rpc))
+
+    def _end(self, rpc: grpc.Future) -> None:
+        self._requests.put(None)
+        self._deliver(None)
+
+    def _deliver(self, reply: shard_pb2.ShardReply | None) -> None:
+        if (inbox := self._inbox) is not None:
+            inbox.put((self, reply))
 
 
 class Connection:
     """Thread-safe. It keeps as many streams as there have been requests at once."""
 
-    def __init__(self, address: str, secret: str) -> None:
-        self.address = address
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(self, address: str, secret: Secret) -> None:
+        self._channel = secret.channel(address)
         self.stub = shard_pb2_grpc.ShardStub(self._channel)
-        self.metadata = secret_metadata(secret)
+        self.metadata = secret.metadata
         self.idle: list[Stream] = []
+        self.busy: set[Stream] = set()
 
-    def send(self, request: shard_pb2.ShardRequest) -> Stream:
-        """Returns at once. The caller must then receive from the stream, or cancel it."""
+    def send(self, request: shard_pb2.ShardRequest, inbox: Inbox) -> Stream:
+        """Returns at once. The caller must in the end release the stream, or cancel it."""
         try:
-            while (stream := self.idle.pop()).has_ended():  # as all do when a connection is reset
+            while (stream := self.idle.pop()).rpc.done():  # as all are when a connection is reset
                 pass
         except IndexError:
             stream = Stream(self)
-        stream.send(request)
+        self.busy.add(stream)
+        stream.send(request, inbox)
         return stream
 
     def status(self, timeout: float) -> ShardStatus:

@@ -1,11 +1,11 @@
 """Shards in other processes, reached over gRPC."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
 
-from coordinator.connection import Stream
-from coordinator.replica import Locate, Replica
+from coordinator.call import Call
+from coordinator.exchange import Exchange
+from coordinator.replica import Replica
+from coordinator.replica_set import ReplicaSet
 from coordinator.shards import Ask, Finalists, Rescored
 from coordinator.shares import ShardSize
 from latefleet import wire
@@ -13,58 +13,38 @@ from latefleet.results import Document, ShardResult
 from latefleet.status import ShardStatus
 from latefleet.v1 import retrieval_pb2, shard_pb2
 
-Work = TypeVar("Work")
-
 
 class RemoteShards:
-    def __init__(
-        self, locators: Sequence[Locate], secret: str, on_change: Callable[[], None]
-    ) -> None:
-        """Waits until every shard answers. `on_change` hears of each loss and recovery."""
-        self._replicas: list[Replica] = []
-        try:
-            for locate in locators:
-                self._replicas.append(Replica(locate, secret, on_change))
-        except BaseException:
-            self.close()
-            raise
-        self.sizes: Sequence[ShardSize] = [
-            ShardSize(status.documents, status.vectors) for status in self.status()
-        ]
+    def __init__(self, sizes: Sequence[ShardSize], replicas: Sequence[Sequence[Replica]]) -> None:
+        self.sizes = sizes
+        self.sets = [ReplicaSet() for _ in sizes]
+        self.assign(replicas)
 
-    def search(self, asks: Mapping[int, Ask], shortlist: bool) -> dict[int, list[ShardResult]]:
-        replies = self._exchange(asks, partial(_search_request, shortlist=shortlist))
+    def assign(self, replicas: Sequence[Sequence[Replica]]) -> None:
+        for replica_set, members in zip(self.sets, replicas, strict=True):
+            replica_set.replicas = tuple(members)
+
+    def search(
+        self, asks: Mapping[int, Ask], shortlist: bool, call: Call
+    ) -> dict[int, list[ShardResult]]:
+        requests = {shard: _search_request(ask, shortlist) for shard, ask in asks.items()}
+        replies = Exchange(self.sets, requests, call).run()
         return {shard: wire.decode_shard_results(reply) for shard, reply in replies.items()}
 
-    def rescore(self, finalists: Mapping[int, Finalists]) -> dict[int, Rescored]:
+    def rescore(self, finalists: Mapping[int, Finalists], call: Call) -> dict[int, Rescored]:
+        requests = {shard: _rescore_request(asked) for shard, asked in finalists.items()}
         return {
             shard: (wire.decode_shard_results(reply), wire.decode_documents(reply.documents))
-            for shard, reply in self._exchange(finalists, _rescore_request).items()
+            for shard, reply in Exchange(self.sets, requests, call).run().items()
         }
 
-    def get(self, ids: Mapping[int, list[str]]) -> dict[int, list[Document | None]]:
-        replies = self._exchange(ids, _get_request)
+    def get(self, ids: Mapping[int, list[str]], call: Call) -> dict[int, list[Document | None]]:
+        requests = {shard: _get_request(wanted) for shard, wanted in ids.items()}
+        replies = Exchange(self.sets, requests, call).run()
         return {shard: wire.decode_documents(reply.documents) for shard, reply in replies.items()}
 
     def status(self) -> tuple[ShardStatus, ...]:
-        return tuple(replica.status for replica in self._replicas)
-
-    def close(self) -> None:
-        for replica in self._replicas:
-            replica.close()
-
-    def _exchange(
-        self, work: Mapping[int, Work], encode: Callable[[Work], shard_pb2.ShardRequest]
-    ) -> dict[int, shard_pb2.ShardReply]:
-        """Sends every request before it waits for any reply, so that the shards work at once."""
-        waiting: dict[int, Stream] = {}
-        try:
-            for shard, item in work.items():
-                waiting[shard] = self._replicas[shard].send(encode(item))
-            return {shard: self._replicas[shard].receive(waiting.pop(shard)) for shard in work}
-        finally:
-            for stream in waiting.values():
-                stream.cancel()
+        return tuple(replica.status for each in self.sets for replica in each.replicas)
 
 
 def _search_request(ask: Ask, shortlist: bool) -> shard_pb2.ShardRequest:

@@ -1,97 +1,100 @@
-"""One replica of a shard, followed by heartbeats through its failures and restarts.
+"""One replica of a shard, followed by heartbeats.
 
-A search has no deadline here, because an exhaustive one may rightly take minutes. Heartbeats
+A search has no deadline of ours, because an exhaustive one may rightly take minutes. Heartbeats
 have one, and a replica that misses it fails every search that waits on it.
 """
 
-import logging
 import threading
 from collections.abc import Callable
 from dataclasses import replace
+from math import inf
+from time import perf_counter
 
 import grpc
 
-from coordinator.connection import Connection, Stream
-from latefleet.errors import LatefleetError, Unavailable
-from latefleet.status import UNAVAILABLE, ShardStatus
-from latefleet.transport import own_error
+from coordinator.connection import Connection, Inbox, Stream
+from coordinator.control import Endpoint
+from latefleet.status import READY, UNAVAILABLE
 from latefleet.v1 import shard_pb2
+from shard_worker.secret import Secret
 
-HEARTBEAT_SECONDS = 0.5
-SILENCE_SECONDS = 3.0
-
-# Waits until the replica is loaded and returns its address, or raises a LatefleetError.
-Locate = Callable[[], str]
-
-_log = logging.getLogger(__name__)
+HEARTBEAT_SECONDS = 0.25
+OVERDUE_SECONDS = 0.2  # searches are then hedged
+SILENCE_SECONDS = 3.0  # and then failed
+AVOID_SECONDS = 2.0
 
 
 class Replica:
-    def __init__(self, locate: Locate, secret: str, on_change: Callable[[], None]) -> None:
-        """Waits until the replica first answers. `on_change` hears of each loss and recovery."""
-        self._locate = locate
-        self._secret = secret
-        self._on_change = on_change
-        self._stopped = threading.Event()
-        self._connection = Connection(locate(), secret)
-        try:
-            self.status: ShardStatus = self._connection.status(SILENCE_SECONDS)
-        except grpc.RpcError as error:
-            self._connection.close()
-            raise Unavailable(
-                f"the shard at {self._connection.address} is loaded, but the coordinator "
-                f"cannot reach it: {error.details()}"
-            ) from None
+    def __init__(self, endpoint: Endpoint, secret: Secret, on_change: Callable[[], None]) -> None:
+        """It is unavailable until its first heartbeat. `on_change` hears of each change."""
+        self.status = replace(endpoint.status, state=UNAVAILABLE)
+        self.down_since = inf
+        self.greeted = threading.Event()  # its first heartbeat has ended, either way
+        self.closed = threading.Event()
+        self._address, self._secret, self._on_change = endpoint.address, secret, on_change
+        self._connection = Connection(self._address, secret)
+        self._asked = inf  # when the heartbeat that is under way began
+        self._avoided_until = 0.0
+        self._retired = False
         threading.Thread(target=self._watch, name="heartbeat", daemon=True).start()
 
-    def send(self, request: shard_pb2.ShardRequest) -> Stream:
-        if self.status.state == UNAVAILABLE:
-            raise self._unavailable()
-        try:
-            return self._connection.send(request)
-        except (ValueError, grpc.RpcError):  # the heartbeat closed the channel meanwhile
-            raise self._unavailable() from None
+    @property
+    def ready(self) -> bool:
+        return self.status.state == READY
 
-    def receive(self, stream: Stream) -> shard_pb2.ShardReply:
+    def overdue(self, now: float) -> bool:
+        return now - self._asked > OVERDUE_SECONDS
+
+    def burden(self, now: float) -> tuple[bool, bool, int]:
+        """The replica for which this is least gets the next request."""
+        return self.overdue(now), now < self._avoided_until, len(self._connection.busy)
+
+    def avoid(self) -> None:
+        self._avoided_until = perf_counter() + AVOID_SECONDS
+
+    def send(self, request: shard_pb2.ShardRequest, inbox: Inbox) -> Stream | None:
         try:
-            return stream.receive()
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.UNKNOWN:  # an exception in its handler
-                failure = f"shard {self.status.shard} failed: {error.details()}"
-                raise LatefleetError(failure) from None
-            raise own_error(error) or self._unavailable(error.details()) from None
+            return self._connection.send(request, inbox)
+        except (ValueError, grpc.RpcError):  # the heartbeat closed the channel meanwhile
+            return None
+
+    def retire(self) -> None:
+        """Closes it once its requests have ended."""
+        self._retired = True
 
     def close(self) -> None:
-        self._stopped.set()
-        self._connection.close()
-
-    def _unavailable(self, details: str = "its connection closed") -> Unavailable:
-        status = self.status
-        reason = status.last_error if status.state == UNAVAILABLE else details
-        return Unavailable(
-            f"shard {status.shard} (pid {status.pid} on {status.node}) is unavailable: {reason}. "
-            "Retry shortly; `latefleet status` shows when it is back"
-        )
+        self.closed.set()
 
     def _watch(self) -> None:
-        while not self._stopped.wait(HEARTBEAT_SECONDS):
-            lost = self.status.state == UNAVAILABLE
-            try:
-                if lost:
-                    self._connection = Connection(self._locate(), self._secret)
-                status = self._connection.status(SILENCE_SECONDS)
-                self.status = replace(status, last_error=self.status.last_error)
-            except grpc.RpcError as error:
-                silent = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-                self._lose(f"no heartbeat for {SILENCE_SECONDS:g} s" if silent else error.details())
-            except LatefleetError as error:
-                self._lose(str(error))
-            if lost != (self.status.state == UNAVAILABLE) and not self._stopped.is_set():
-                news = "is back" if lost else f"is unavailable: {self.status.last_error}"
-                _log.warning("shard %d %s", self.status.shard, news)
+        while not self.closed.is_set():
+            was_ready = self.ready
+            self._beat()
+            self.greeted.set()
+            if self.ready != was_ready:
                 self._on_change()
+            self.closed.wait(HEARTBEAT_SECONDS)
+            if self._retired and not self._connection.busy:
+                self.close()
         self._connection.close()
+
+    def _beat(self) -> None:
+        known = self.status
+        self._asked = perf_counter()
+        try:
+            heard = self._connection.status(SILENCE_SECONDS)
+            if (heard.shard, heard.pid) != (known.shard, known.pid):
+                return self._lose("another shard has its port")
+        except grpc.RpcError as error:
+            silent = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            self._lose(f"no heartbeat for {SILENCE_SECONDS:g} s" if silent else error.details())
+        else:
+            self.status = replace(known, state=READY, memory_bytes=heard.memory_bytes)
+            self.down_since = inf
+        finally:
+            self._asked = inf
 
     def _lose(self, reason: str) -> None:
         self.status = replace(self.status, state=UNAVAILABLE, last_error=reason)
-        self._connection.close()
+        self.down_since = min(self.down_since, perf_counter())
+        lost, self._connection = self._connection, Connection(self._address, self._secret)
+        lost.close()

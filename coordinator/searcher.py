@@ -1,18 +1,18 @@
 """The one search path: encode, broadcast, merge, fetch."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Self, Unpack
 
-import numpy as np
-
+from coordinator.call import Call
 from coordinator.encoding import QueryEncoding
-from coordinator.merge import Round, Winner, finalists, has_estimates, merge, wholly_taken
-from coordinator.scaling import bring_into_range
-from coordinator.shards import Finalists, LocalShards, Shards
-from coordinator.shares import could_do_better, divide, wants_shortlists
+from coordinator.merge import Winner
+from coordinator.norms import bring_into_range
+from coordinator.rounds import LostMidway, Rounds
+from coordinator.shards import LocalShards, Shards
+from coordinator.shares import divide
 from coordinator.traces import Stopwatch, aggregate
 from latefleet.errors import DamagedIndex
 from latefleet.requests import (
@@ -24,11 +24,9 @@ from latefleet.requests import (
     check_query,
     check_query_maxlen,
 )
-from latefleet.results import Document, Hit, SearchResult, ShardResult
+from latefleet.results import Document, Hit, SearchResult
 from latefleet.settings import SearchSettings
 from latefleet.status import Status
-
-_Documents = dict[str, Document]
 
 
 class Searcher:
@@ -94,118 +92,55 @@ class Searcher:
         queries: list[CheckedQuery],
         settings: SearchSettings,
         query_maxlen: int | None = None,
-        arrived: float | None = None,
+        call: Call | None = None,
     ) -> list[SearchResult]:
-        """Searches checked queries. `arrived` is the `perf_counter` at which they were queued."""
+        """Searches checked queries."""
         check_query_maxlen(query_maxlen)
         if not queries:
             return []
-        watch = Stopwatch(arrived)
+        call = call or Call()
+        call.allow_partial, call.missing = settings.allow_partial, {}
+        watch = Stopwatch(call.arrived)
         vectors, factors = [], []
         for encoded in self._encoding.encode(queries, query_maxlen):
             query, factor = bring_into_range(encoded)
             vectors.append(query)
             factors.append(factor)
         watch.lap("encode_query")
-        shares = self._shares(settings)
-        shortlist = wants_shortlists(settings, shares)
-        rounds, winners = self._rank(vectors, settings, shares, shortlist, watch)
-        if shortlist and any(map(has_estimates, rounds)):
-            documents = self._rescore(vectors, rounds, settings.k, watch)
-            winners = [merge(each[-1:], settings.k) for each in rounds]
-            watch.lap("merge")
-        else:
-            documents = self._fetch(winners)
-        hits = [_hits(*each, documents) for each in zip(winners, factors, strict=True)]
+        while True:
+            try:
+                rounds = Rounds(
+                    self._shards, vectors, settings, self._shares(settings), call, watch
+                )
+                documents = rounds.fetch()
+                break
+            except LostMidway:
+                watch.lap("fan_out")
+        hits = [_hits(*each, documents) for each in zip(rounds.winners, factors, strict=True)]
         watch.lap("fetch")
         shards, generation = len(self._shards.sizes), self._index.generation
         return [
-            SearchResult(hits[n], aggregate(rounds[n], shards, len(query), watch), generation)
+            SearchResult(
+                hits[n],
+                aggregate(rounds.answers[n], shards, len(query), watch),
+                generation,
+                sorted(call.missing),
+            )
             for n, query in enumerate(vectors)
         ]
 
-    def get(self, ids: Iterable[str]) -> list[Document | None]:
+    def get(self, ids: Iterable[str], call: Call | None = None) -> list[Document | None]:
         """Each id's document, or None where the index has none."""
         wanted = check_ids(ids)
         holders = [shard for shard, size in enumerate(self._shards.sizes) if size.documents]
-        answers = self._shards.get(dict.fromkeys(holders, wanted)).values()
+        answers = self._shards.get(dict.fromkeys(holders, wanted), call or Call()).values()
         return [next((found[n] for found in answers if found[n]), None) for n in range(len(wanted))]
 
     def status(self) -> Status:
-        return replace(self._index, shards=self._shards.status())
-
-    def _rank(
-        self,
-        vectors: list[np.ndarray],
-        settings: SearchSettings,
-        shares: Mapping[int, SearchSettings],
-        shortlist: bool,
-        watch: Stopwatch,
-    ) -> tuple[list[list[Round]], list[list[Winner]]]:
-        """Each query's rounds of answers, and its winners."""
-        asks = {shard: (vectors, share) for shard, share in shares.items()}
-        replies = self._shards.search(asks, shortlist)
-        watch.lap("fan_out")
-        rounds, winners = [], []
-        again: dict[int, list[int]] = {}  # shard to the queries that it may hold more hits for
-        for n in range(len(vectors)):
-            answers = {shard: results[n] for shard, results in replies.items()}
-            rounds.append([answers])
-            winners.append(merge(rounds[n], settings.k))
-            for shard in wholly_taken(answers, winners[n], shares) if len(shares) > 1 else ():
-                size = self._shards.sizes[shard]
-                if could_do_better(answers[shard], shares[shard], settings, size):
-                    again.setdefault(shard, []).append(n)
-        watch.lap("merge")
-        if again:
-            asks = {shard: ([vectors[n] for n in ns], settings) for shard, ns in again.items()}
-            second = _by_query(again, self._shards.search(asks, shortlist))
-            watch.lap("fan_out")
-            for n, answers in second.items():
-                rounds[n].append(answers)
-                winners[n] = merge(rounds[n], settings.k)
-            watch.lap("merge")
-        return rounds, winners
-
-    def _rescore(
-        self, vectors: list[np.ndarray], rounds: list[list[Round]], k: int, watch: Stopwatch
-    ) -> _Documents:
-        """Adds to each query a round with its finalists' scores. Their documents come along."""
-        asks: dict[int, Finalists] = {}
-        asked: dict[int, list[int]] = {}
-        for n, query in enumerate(vectors):
-            for shard, ids in finalists(rounds[n], k).items():
-                asks.setdefault(shard, []).append((query, ids))
-                asked.setdefault(shard, []).append(n)
-        watch.lap("merge")
-        replies = self._shards.rescore(asks)
-        watch.lap("fan_out")
-        last = _by_query(asked, {shard: results for shard, (results, _) in replies.items()})
-        for n, each in enumerate(rounds):
-            each.append(last[n])
-        return {each.id: each for _, documents in replies.values() for each in documents if each}
-
-    def _fetch(self, winners: list[list[Winner]]) -> _Documents:
-        wanted: dict[int, list[str]] = {}
-        for ranking in winners:
-            for identifier, _, shard in ranking:
-                wanted.setdefault(shard, []).append(identifier)
-        replies = self._shards.get(wanted)
-        return {each.id: each for documents in replies.values() for each in documents if each}
+        return replace(self._index, replicas=1, shards=self._shards.status())
 
 
-def _by_query(
-    asked: dict[int, list[int]], replies: dict[int, list[ShardResult]]
-) -> dict[int, Round]:
-    """`asked` lists, by shard, the queries that its replies are to."""
-    rounds: dict[int, Round] = {}
-    for shard, results in replies.items():
-        for n, result in zip(asked[shard], results, strict=True):
-            rounds.setdefault(n, {})[shard] = result
-    return rounds
-
-
-def _hits(winners: list[Winner], factor: float, documents: _Documents) -> list[Hit]:
+def _hits(winners: list[Winner], factor: float, documents: dict[str, Document]) -> list[Hit]:
     hits = []
     for identifier, score, shard in winners:
         if (document := documents.get(identifier)) is None:

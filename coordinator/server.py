@@ -1,94 +1,141 @@
 """A coordinator on its public port, with health and reflection."""
 
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from time import perf_counter
-from typing import Any
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
 
+import grpc
 import numpy as np
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from coordinator.access import Access
+from coordinator.admission import Gate, SearchThreads
+from coordinator.call import Call
+from coordinator.control import Report, Routes, ScaleDesk
 from coordinator.encoding import QueryEncoding
-from coordinator.remote import RemoteShards
-from coordinator.replica import Locate
-from coordinator.searcher import Searcher
+from coordinator.router import Router
 from coordinator.service import AdminService, RetrievalService
-from latefleet.status import READY, Status
+from coordinator.sight.logs import Log
+from coordinator.sight.metrics import Levels, Metrics
+from coordinator.sight.observer import Observer
+from latefleet.errors import Unavailable
+from latefleet.settings import MAX_CONCURRENT, MAX_QUEUED
+from latefleet.status import Status
 from latefleet.transport import bind_server
 from latefleet.v1 import admin_pb2, admin_pb2_grpc, retrieval_pb2, retrieval_pb2_grpc
+from shard_worker.secret import Secret
 
-CONCURRENT_REQUESTS = 64  # later ones queue
+DRAIN_SECONDS = 25  # under the 30 that Kubernetes allows by default
+_LAST_REPLIES_SECONDS = 1.0
+_OTHER_THREADS = 16
 _RETRIEVAL = retrieval_pb2.DESCRIPTOR.services_by_name["Retrieval"].full_name
 _ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
+_STATES = health_pb2.HealthCheckResponse
+
+
+@dataclass(frozen=True, slots=True)
+class ServerOptions:
+    listen: tuple[str, int]
+    metrics: tuple[str, int] | None = None
+    access: Access = field(default_factory=Access)
+    max_concurrent: int = MAX_CONCURRENT
+    max_queued: int = MAX_QUEUED
+    log_requests: bool = False
 
 
 class CoordinatorServer:
-    """Opens its port only once the model and every shard are loaded and warm."""
+    """Warms the model when it is made, and opens its port when it is first given routes."""
 
     def __init__(
         self,
         index: Status,
         encoding: QueryEncoding,
-        locators: Sequence[Locate],
-        secret: str,
-        host: str,
-        port: int,
+        secret: Secret,
+        options: ServerOptions,
+        log: Log,
     ) -> None:
+        encoding.warm()
+        self.address: str | None = None
+        self._metrics_address: str | None = None
+        self._dim, self._options, self._log = index.dim, options, log
         self._health = health.HealthServicer()
         self._publishing = threading.Lock()
-        self._server = None
-        encoding.warm()  # the shards load meanwhile, in their own processes
-        self._shards = RemoteShards(locators, secret, self._publish_health)
-        try:
-            searcher = Searcher(index, self._shards, encoding)
-            searcher.search(np.eye(1, index.dim, dtype=np.float32))  # opens the first streams
-            threads = _RequestThreads(CONCURRENT_REQUESTS, "request")
-            server, self.address = bind_server(host, port, threads)
-        except BaseException:
-            self._shards.close()
-            raise
-        retrieval = RetrievalService(searcher, threads.arrived)
+        self._router = Router(index, encoding, secret, self._publish_health)
+        self._desk = ScaleDesk()
+        self._threads = SearchThreads(options.max_concurrent, options.max_queued)
+        self._metrics = Metrics(self._levels) if options.metrics else None
+        self._observer = Observer(log, options.log_requests, self._metrics)
+        self._server: grpc.Server | None = None
+        self.routes: Routes | None = None  # the newest that it was given
+
+    def sync(self, routes: Routes | None, refusals: Mapping[str, str | None]) -> Report:
+        """Takes the controller's news, in which None leaves the routes as they are."""
+        self.routes = routes or self.routes
+        if self.routes is not None:
+            self._router.follow(self.routes)
+            self._server = self._server or self._open()
+        self._desk.answer(refusals)
+        return Report(
+            self.address,
+            self._metrics_address,
+            self.routes.version if self.routes else 0,
+            self._router.routes is self.routes,
+            self._router.using(),
+            self._router.down(),
+            self._desk.request,
+            self._log.take(),
+        )
+
+    def drain(self) -> tuple[str, ...]:
+        """Takes no more calls, finishes those that it has, and returns the last of its log."""
+        self._health.enter_graceful_shutdown()
+        self._desk.close()
+        if self._server is not None:
+            stopped = self._server.stop(DRAIN_SECONDS)
+            while self._threads.held and not stopped.wait(0.05):
+                pass
+            stopped.wait(_LAST_REPLIES_SECONDS)  # a health watch would last the whole grace
+            self._server.stop(None)
+        if self._metrics and self._metrics_address:
+            self._metrics.close()
+        self._router.close()
+        self._observer.close()
+        return self._log.take()
+
+    def _open(self) -> grpc.Server:
+        options, call = self._options, Call()
+        with self._router.searcher(call) as searcher, suppress(Unavailable):
+            searcher.search(np.eye(1, self._dim, dtype=np.float32))  # opens the first streams
+        server, address = bind_server(
+            *options.listen,
+            ThreadPoolExecutor(_OTHER_THREADS, "other"),
+            Gate(options.access, self._threads, self._observer.refused),
+            options.access.credentials(),
+        )
+        retrieval = RetrievalService(self._router, self._threads, self._observer)
         retrieval_pb2_grpc.add_RetrievalServicer_to_server(retrieval, server)
-        admin_pb2_grpc.add_AdminServicer_to_server(AdminService(searcher), server)
+        admin_pb2_grpc.add_AdminServicer_to_server(AdminService(self._router, self._desk), server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection(
             (_RETRIEVAL, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME), server
         )
-        self._health.set(_ADMIN, health_pb2.HealthCheckResponse.SERVING)
-        self._server = server
-        self._publish_health()
+        self._health.set(_ADMIN, _STATES.SERVING)
+        if self._metrics and options.metrics:
+            self._metrics_address = self._metrics.serve(*options.metrics)
         server.start()
+        self.address = address
+        return server
 
-    def stop(self) -> None:
-        assert self._server is not None
-        self._server.stop(grace=None).wait()
-        self._shards.close()
+    def _levels(self) -> Levels:
+        assert self._router.routes is not None
+        wanted = self._router.routes.replicas
+        return Levels(self._router.ready_replicas(), wanted, self._threads.held)
 
     def _publish_health(self) -> None:
-        if self._server is None:
-            return
         with self._publishing:
-            ready = all(shard.state == READY for shard in self._shards.status())
-            states = health_pb2.HealthCheckResponse
+            ready = self._router.routes is not None and all(self._router.ready_replicas())
             for service in (health.OVERALL_HEALTH, _RETRIEVAL):
-                self._health.set(service, states.SERVING if ready else states.NOT_SERVING)
-
-
-class _RequestThreads(ThreadPoolExecutor):
-    """Remembers when each request was queued, which gRPC does not tell a handler."""
-
-    _current = threading.local()
-
-    def submit(self, function: Callable, /, *args: Any, **kwargs: Any) -> Future:
-        queued = perf_counter()
-
-        def run() -> Any:
-            self._current.arrived = queued
-            return function(*args, **kwargs)
-
-        return super().submit(run)
-
-    def arrived(self) -> float:
-        return self._current.arrived
+                self._health.set(service, _STATES.SERVING if ready else _STATES.NOT_SERVING)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from coordinator.call import Call
 from coordinator.shares import ShardSize
 from latefleet.results import Document, ShardResult
 from latefleet.settings import SearchSettings
@@ -20,15 +21,21 @@ Rescored = tuple[list[ShardResult], list[Document | None]]  # for each query; fo
 
 
 class Shards(Protocol):
-    """The shards of one generation, by number. If one does not answer, a call raises."""
+    """The shards of one generation, by number.
+
+    If one does not answer, a method raises; or, if the call allows it, adds the shard to
+    `call.missing` and leaves it out.
+    """
 
     sizes: Sequence[ShardSize]
 
-    def search(self, asks: Mapping[int, Ask], shortlist: bool) -> dict[int, list[ShardResult]]: ...
+    def search(
+        self, asks: Mapping[int, Ask], shortlist: bool, call: Call
+    ) -> dict[int, list[ShardResult]]: ...
 
-    def rescore(self, finalists: Mapping[int, Finalists]) -> dict[int, Rescored]: ...
+    def rescore(self, finalists: Mapping[int, Finalists], call: Call) -> dict[int, Rescored]: ...
 
-    def get(self, ids: Mapping[int, list[str]]) -> dict[int, list[Document | None]]: ...
+    def get(self, ids: Mapping[int, list[str]], call: Call) -> dict[int, list[Document | None]]: ...
 
     def status(self) -> tuple[ShardStatus, ...]: ...
 
@@ -43,10 +50,12 @@ class LocalShards:
             ShardSize(shard.documents, shard.vectors) for shard in shards
         ]
 
-    def search(self, asks: Mapping[int, Ask], shortlist: bool) -> dict[int, list[ShardResult]]:
+    def search(
+        self, asks: Mapping[int, Ask], shortlist: bool, call: Call
+    ) -> dict[int, list[ShardResult]]:
         return {n: self._shards[n].search_batch(*ask, None, shortlist) for n, ask in asks.items()}
 
-    def rescore(self, finalists: Mapping[int, Finalists]) -> dict[int, Rescored]:
+    def rescore(self, finalists: Mapping[int, Finalists], call: Call) -> dict[int, Rescored]:
         return {
             number: (
                 [self._shards[number].rescore(*each) for each in asked],
@@ -55,7 +64,7 @@ class LocalShards:
             for number, asked in finalists.items()
         }
 
-    def get(self, ids: Mapping[int, list[str]]) -> dict[int, list[Document | None]]:
+    def get(self, ids: Mapping[int, list[str]], call: Call) -> dict[int, list[Document | None]]:
         return {number: self._shards[number].get(wanted) for number, wanted in ids.items()}
 
     def status(self) -> tuple[ShardStatus, ...]:

@@ -11,6 +11,10 @@ from latefleet.errors import (
     DeadlineExceeded,
     InvalidArgument,
     LatefleetError,
+    LayoutRefused,
+    Overloaded,
+    PermissionDenied,
+    Unauthenticated,
     Unavailable,
 )
 from latefleet.results import Document, Hit, RetrievalTrace, SearchResult
@@ -30,11 +34,15 @@ __all__ = [
     "Hit",
     "InvalidArgument",
     "LatefleetError",
+    "LayoutRefused",
+    "Overloaded",
+    "PermissionDenied",
     "RetrievalTrace",
     "SearchResult",
     "SearchSettings",
     "ShardStatus",
     "Status",
+    "Unauthenticated",
     "Unavailable",
 ]
 

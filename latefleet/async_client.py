@@ -8,19 +8,22 @@ import grpc
 
 from latefleet import wire
 from latefleet.addresses import DEFAULT_ADDRESS, join_address, split_address
+from latefleet.credentials import ClientOptions, Credentials
 from latefleet.requests import Query, SearchOptions, check_ids, check_queries, check_query
 from latefleet.results import Document, SearchResult
 from latefleet.settings import SearchSettings
 from latefleet.status import Status
-from latefleet.transport import CHANNEL_OPTIONS, check_timeout, from_rpc_error
+from latefleet.transport import check_timeout, from_rpc_error, open_channel
 from latefleet.v1 import admin_pb2, admin_pb2_grpc, retrieval_pb2, retrieval_pb2_grpc
 
 
 class AsyncClient:
     """`Client`, with coroutines. It belongs to the event loop that first uses it."""
 
-    def __init__(self, target: str = DEFAULT_ADDRESS) -> None:
-        self.target = join_address(*split_address(target))
+    def __init__(self, target: str = DEFAULT_ADDRESS, **options: Unpack[ClientOptions]) -> None:
+        host, port = split_address(target)
+        self.target = join_address(host, port)
+        self._credentials = Credentials(host, **options)
 
     async def search(
         self,
@@ -58,8 +61,19 @@ class AsyncClient:
         return wire.decode_documents(reply.documents)
 
     async def status(self, *, timeout: float | None = None) -> Status:
-        method = admin_pb2_grpc.AdminStub(self._channel).Status
-        return wire.decode_status(await self._call(method, admin_pb2.StatusRequest(), timeout))
+        request = admin_pb2.StatusRequest()
+        return wire.decode_status(await self._call(self._admin.Status, request, timeout))
+
+    async def scale(
+        self,
+        shards: int | None = None,
+        replicas: int | None = None,
+        *,
+        wait: float | None = None,
+        timeout: float | None = None,
+    ) -> Status:
+        request = wire.encode_scale(shards, replicas, wait)
+        return wire.decode_status(await self._call(self._admin.Scale, request, timeout))
 
     async def close(self) -> None:
         await self._channel.close()
@@ -73,14 +87,19 @@ class AsyncClient:
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
         # A channel takes the loop that is current, and a client may be made before one runs.
-        return grpc.aio.insecure_channel(self.target, CHANNEL_OPTIONS)
+        return open_channel(grpc.aio, self.target, self._credentials.tls)
 
     @cached_property
     def _retrieval(self) -> retrieval_pb2_grpc.RetrievalStub:
         return retrieval_pb2_grpc.RetrievalStub(self._channel)
 
+    @cached_property
+    def _admin(self) -> admin_pb2_grpc.AdminStub:
+        return admin_pb2_grpc.AdminStub(self._channel)
+
     async def _call(self, method: Any, request: Any, timeout: float | None) -> Any:
+        metadata = self._credentials.metadata()
         try:
-            return await method(request, timeout=check_timeout(timeout))
+            return await method(request, timeout=check_timeout(timeout), metadata=metadata)
         except grpc.RpcError as error:
             raise from_rpc_error(error, self.target) from None

@@ -7,11 +7,12 @@ import grpc
 
 from latefleet import wire
 from latefleet.addresses import DEFAULT_ADDRESS, join_address, split_address
+from latefleet.credentials import ClientOptions, Credentials
 from latefleet.requests import Query, SearchOptions, check_ids, check_queries, check_query
 from latefleet.results import Document, SearchResult
 from latefleet.settings import SearchSettings
 from latefleet.status import Status
-from latefleet.transport import CHANNEL_OPTIONS, check_timeout, from_rpc_error
+from latefleet.transport import check_timeout, from_rpc_error, open_channel
 from latefleet.v1 import admin_pb2, admin_pb2_grpc, retrieval_pb2, retrieval_pb2_grpc
 
 
@@ -21,9 +22,11 @@ class Client:
     A `timeout` is in seconds. With none, a call waits for as long as the server is alive.
     """
 
-    def __init__(self, target: str = DEFAULT_ADDRESS) -> None:
-        self.target = join_address(*split_address(target))
-        self._channel = grpc.insecure_channel(self.target, CHANNEL_OPTIONS)
+    def __init__(self, target: str = DEFAULT_ADDRESS, **options: Unpack[ClientOptions]) -> None:
+        host, port = split_address(target)
+        self.target = join_address(host, port)
+        self._credentials = Credentials(host, **options)
+        self._channel = open_channel(grpc, self.target, self._credentials.tls)
         self._retrieval = retrieval_pb2_grpc.RetrievalStub(self._channel)
         self._admin = admin_pb2_grpc.AdminStub(self._channel)
 
@@ -66,6 +69,18 @@ class Client:
         request = admin_pb2.StatusRequest()
         return wire.decode_status(self._call(self._admin.Status, request, timeout))
 
+    def scale(
+        self,
+        shards: int | None = None,
+        replicas: int | None = None,
+        *,
+        wait: float | None = None,
+        timeout: float | None = None,
+    ) -> Status:
+        """Returns when the new layout serves. `wait` is the seconds to wait for new nodes."""
+        request = wire.encode_scale(shards, replicas, wait)
+        return wire.decode_status(self._call(self._admin.Scale, request, timeout))
+
     def close(self) -> None:
         self._channel.close()
 
@@ -76,7 +91,8 @@ class Client:
         self.close()
 
     def _call(self, method: Any, request: Any, timeout: float | None) -> Any:
+        metadata = self._credentials.metadata()
         try:
-            return method(request, timeout=check_timeout(timeout))
+            return method(request, timeout=check_timeout(timeout), metadata=metadata)
         except grpc.RpcError as error:
             raise from_rpc_error(error, self.target) from None

@@ -19,3 +19,19 @@ class Unavailable(LatefleetError):
 
 class DeadlineExceeded(LatefleetError, TimeoutError):
     """The caller's timeout passed before the answer was ready."""
+
+
+class Overloaded(LatefleetError):
+    """The server has more requests than it can take. Retrying after a pause may succeed."""
+
+
+class Unauthenticated(LatefleetError):
+    """The server needs a token, and got none that it knows."""
+
+
+class PermissionDenied(LatefleetError):
+    """The token's role does not cover the call."""
+
+
+class LayoutRefused(LatefleetError):
+    """A number of shards and replicas cannot be served. Any layout before it serves on."""

@@ -2,17 +2,24 @@
 
 from collections.abc import Iterable, Mapping
 from math import isfinite
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from latefleet.errors import InvalidArgument
-from latefleet.settings import MAX_K, MAX_QUERY_CHARACTERS, MAX_QUERY_VECTORS
+from latefleet.settings import (
+    MAX_K,
+    MAX_QUERY_CHARACTERS,
+    MAX_QUERY_VECTORS,
+    MAX_REPLICAS,
+    MAX_SHARDS,
+)
 
 MAX_BATCH_QUERIES = 256  # in one call, where their k may also add up to at most MAX_K
 MAX_IDS = MAX_K
+MAX_WAIT_SECONDS = 86_400
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 Query: TypeAlias = str | ArrayLike
@@ -28,6 +35,7 @@ class SearchOptions(TypedDict, total=False):
     max_vectors: int | None
     effort: float
     exhaustive: bool
+    allow_partial: bool
 
 
 def check_query(query: Query) -> CheckedQuery:
@@ -60,6 +68,18 @@ def check_query_maxlen(query_maxlen: int | None) -> None:
         raise InvalidArgument(
             f"query_maxlen must be a number of tokens that the model takes, not {query_maxlen!r}"
         )
+
+
+def check_scale(shards: int | None, replicas: int | None, wait: float | None) -> None:
+    if shards is None and replicas is None:
+        raise InvalidArgument("give a number of shards, of replicas, or both")
+    for name, value, most in (("shards", shards, MAX_SHARDS), ("replicas", replicas, MAX_REPLICAS)):
+        if value is not None and not (isinstance(value, Integral) and 1 <= value <= most):
+            raise InvalidArgument(
+                f"{name} must be a whole number from 1 to {most:,}, not {value!r}"
+            )
+    if wait is not None and not (isinstance(wait, Real) and 0 <= wait <= MAX_WAIT_SECONDS):
+        raise InvalidArgument(f"wait must be from 0 to {MAX_WAIT_SECONDS:,} seconds, not {wait!r}")
 
 
 def check_ids(ids: Iterable[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """What searches and lookups return. Not frozen, which would make each slower to create."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 
@@ -37,6 +37,9 @@ class RetrievalTrace:
     shards: list["RetrievalTrace"] = field(default_factory=list)
 
 
+TRACE_COUNTERS = tuple(each.name for each in fields(RetrievalTrace) if each.type is int)
+
+
 @dataclass(slots=True)
 class ShardResult:
     """One shard's best documents: best first, ties by id."""
@@ -52,3 +55,5 @@ class SearchResult:
     hits: list[Hit]
     trace: RetrievalTrace
     generation: int
+    missing_shards: list[int] = field(default_factory=list)  # only ever with allow_partial
+    request_id: str = ""  # as in the server's log

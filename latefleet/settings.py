@@ -1,4 +1,4 @@
-"""The per-request search settings and their limits."""
+"""The per-request search settings, and the limits of requests."""
 
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -9,6 +9,8 @@ MAX_K = 100_000
 MAX_QUERY_VECTORS = 8_192
 MAX_QUERY_CHARACTERS = 100_000  # far past any model's tokens; refused before tokenizing
 MIN_EFFORT, MAX_EFFORT = 0.01, 100.0
+MAX_SHARDS, MAX_REPLICAS = 1024, 64
+MAX_CONCURRENT, MAX_QUEUED = 32, 224  # a coordinator's requests, unless it is told otherwise
 _COUNT_LIMITS = {"k": MAX_K, "ncells": 2**24, "ndocs": 2**31 - 1, "max_vectors": 2**62}
 
 
@@ -23,6 +25,7 @@ class SearchSettings:
     max_vectors: int | None = None  # most vectors rescored; exceeded only to reach k hits
     effort: float = 1.0  # scales every depth that adapts
     exhaustive: bool = False
+    allow_partial: bool = False  # answer without the shards that are unavailable
 
     def __post_init__(self) -> None:
         for name, limit in _COUNT_LIMITS.items():
@@ -41,8 +44,9 @@ class SearchSettings:
             raise InvalidArgument(
                 f"effort must be from {MIN_EFFORT} to {MAX_EFFORT:g}, not {self.effort!r}"
             )
-        if self.exhaustive not in (False, True):
-            raise InvalidArgument(f"exhaustive must be True or False, not {self.exhaustive!r}")
+        for name in ("exhaustive", "allow_partial"):
+            if (value := getattr(self, name)) not in (False, True):
+                raise InvalidArgument(f"{name} must be True or False, not {value!r}")
 
 
 def _is_within(value: float, low: float, high: float) -> bool:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from latefleet.index.reader import Index
 
-READY, UNAVAILABLE = "ready", "unavailable"
+PENDING, LOADING, READY, UNAVAILABLE = "pending", "loading", "ready", "unavailable"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +35,7 @@ class Status:
     dim: int
     nbits: int
     model: str  # empty if the index is searched with vectors only
+    replicas: int = 0  # wanted for each shard; 0 if no cluster serves the index
     shards: tuple[ShardStatus, ...] = ()
 
     @classmethod

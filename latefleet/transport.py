@@ -2,7 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Real
-from typing import NoReturn
+from types import ModuleType
+from typing import Any, NoReturn
 
 import grpc
 
@@ -12,6 +13,10 @@ from latefleet.errors import (
     DeadlineExceeded,
     InvalidArgument,
     LatefleetError,
+    LayoutRefused,
+    Overloaded,
+    PermissionDenied,
+    Unauthenticated,
     Unavailable,
 )
 
@@ -35,6 +40,10 @@ _CODES: dict[type[LatefleetError], grpc.StatusCode] = {
     Unavailable: grpc.StatusCode.UNAVAILABLE,
     DeadlineExceeded: grpc.StatusCode.DEADLINE_EXCEEDED,
     DamagedIndex: grpc.StatusCode.DATA_LOSS,
+    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    PermissionDenied: grpc.StatusCode.PERMISSION_DENIED,
+    LayoutRefused: grpc.StatusCode.FAILED_PRECONDITION,
     LatefleetError: grpc.StatusCode.INTERNAL,
 }
 _ERRORS = {code: kind for kind, code in _CODES.items()}
@@ -42,11 +51,22 @@ _OWN_ERROR = ("latefleet-error", "1")  # tells a server's own message from one o
 _LONGEST_MESSAGE = 600  # characters; percent-encoded, they must fit 8 KiB of trailers
 
 
+def open_channel(
+    api: ModuleType, target: str, tls: grpc.ChannelCredentials | None, *more: tuple[str, str]
+) -> Any:
+    """`api` is grpc or grpc.aio."""
+    options = (*CHANNEL_OPTIONS, *more)
+    return (
+        api.secure_channel(target, tls, options) if tls else api.insecure_channel(target, options)
+    )
+
+
 def bind_server(
     host: str,
     port: int,
     threads: ThreadPoolExecutor,
-    interceptors: tuple[grpc.ServerInterceptor, ...] = (),
+    guard: grpc.ServerInterceptor,
+    tls: grpc.ServerCredentials | None,
     max_request_bytes: int = MAX_REQUEST_BYTES,
 ) -> tuple[grpc.Server, str]:
     """A server that is not yet started, and its address. Port 0 takes any free one."""
@@ -55,21 +75,34 @@ def bind_server(
         ("grpc.max_receive_message_length", max_request_bytes),
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     )
-    server = grpc.server(threads, interceptors=interceptors, options=options)
+    server = grpc.server(threads, interceptors=(guard,), options=options)
+    address = join_address(host, port)
     try:
-        return server, join_address(host, server.add_insecure_port(join_address(host, port)))
+        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+        return server, join_address(host, port)
     except RuntimeError:
         raise InvalidArgument(
-            f"cannot listen on {join_address(host, port)}: it is in use, or is not an address "
+            f"cannot listen on {address}: it is in use, or is not an address "
             "of this machine; choose another with --listen"
         ) from None
 
 
-def abort(context: grpc.ServicerContext, error: LatefleetError) -> NoReturn:
-    code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
-    context.set_trailing_metadata((_OWN_ERROR,))
-    context.abort(code, str(error)[:_LONGEST_MESSAGE])
+def code_of(error: Exception) -> grpc.StatusCode:
+    codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
+    return next(codes, grpc.StatusCode.INTERNAL)
+
+
+def abort(
+    context: grpc.ServicerContext, error: LatefleetError, *trailers: tuple[str, str]
+) -> NoReturn:
+    context.set_trailing_metadata((_OWN_ERROR, *trailers))
+    context.abort(code_of(error), str(error)[:_LONGEST_MESSAGE])
     raise AssertionError("abort returned")
+
+
+def refusal(error: LatefleetError) -> grpc.RpcMethodHandler:
+    """Ends a call of any kind with `error`, and reads none of its messages."""
+    return grpc.stream_stream_rpc_method_handler(lambda _, context: abort(context, error))
 
 
 def own_error(error: grpc.RpcError) -> LatefleetError | None:
@@ -86,10 +119,10 @@ def from_rpc_error(error: grpc.RpcError, target: str) -> LatefleetError:
     code, details = error.code(), error.details()
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineExceeded(f"{target} did not answer within the timeout")
-    if code == grpc.StatusCode.UNAVAILABLE:
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):  # as it stops
         return Unavailable(
-            f"no server answers at {target}; check the address, and that `latefleet serve` "
-            f"is running and ready ({details})"
+            f"no server answers at {target}; check the address and the TLS settings, and that "
+            f"`latefleet serve` is running and ready ({details})"
         )
     return LatefleetError(f"the call to {target} failed with {code.name}: {details}")
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from latefleet.errors import InvalidArgument
-from latefleet.requests import MAX_BATCH_QUERIES, CheckedQuery, check_query_maxlen
+from latefleet.requests import MAX_BATCH_QUERIES, CheckedQuery, check_query_maxlen, check_scale
 from latefleet.results import Document, Hit, RetrievalTrace, SearchResult, ShardResult
 from latefleet.settings import MAX_K, SearchSettings
 from latefleet.status import ShardStatus, Status
@@ -85,7 +85,11 @@ def decode_vectors(vectors: retrieval_pb2.TokenVectors) -> np.ndarray:
 
 
 def encode_result(result: SearchResult) -> retrieval_pb2.SearchResponse:
-    response = retrieval_pb2.SearchResponse(generation=result.generation)
+    response = retrieval_pb2.SearchResponse(
+        generation=result.generation,
+        missing_shards=result.missing_shards,
+        request_id=result.request_id,
+    )
     add = response.hits.add
     for hit in result.hits:
         add(id=hit.id, score=hit.score, text=hit.text, metadata_json=_dump(hit.metadata))
@@ -95,7 +99,8 @@ def encode_result(result: SearchResult) -> retrieval_pb2.SearchResponse:
 
 def decode_result(response: retrieval_pb2.SearchResponse) -> SearchResult:
     hits = [Hit(hit.id, hit.score, hit.text, _load(hit.metadata_json)) for hit in response.hits]
-    return SearchResult(hits, _decode_trace(response.trace), response.generation)
+    trace, missing = _decode_trace(response.trace), response.missing_shards[:]
+    return SearchResult(hits, trace, response.generation, missing, response.request_id)
 
 
 def encode_shard_results(results: Iterable[ShardResult]) -> shard_pb2.ShardReply:
@@ -136,6 +141,13 @@ def decode_documents(messages: Iterable[retrieval_pb2.Document]) -> list[Documen
         Document(message.id, message.text, _load(message.metadata_json)) if message.found else None
         for message in messages
     ]
+
+
+def encode_scale(
+    shards: int | None, replicas: int | None, wait: float | None
+) -> admin_pb2.ScaleRequest:
+    check_scale(shards, replicas, wait)
+    return admin_pb2.ScaleRequest(shards=shards, replicas=replicas, wait_seconds=wait)
 
 
 def encode_status(status: Status) -> admin_pb2.StatusResponse:

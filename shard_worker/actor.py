@@ -1,52 +1,47 @@
-"""The process that Ray places and restarts for one shard. Queries do not pass through Ray."""
+"""The process that Ray places for one replica of a shard. Queries do not pass through Ray."""
 
 import gc
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import ray
 
 from latefleet.index.layout import DocumentRange
+from latefleet.status import ShardStatus
+from shard_worker.report import report
+from shard_worker.secret import Secret
 
 
 @dataclass(frozen=True, slots=True)
 class ShardPlan:
-    """All that a restart needs to load the same shard again."""
-
     index: str
     generation: int
     number: int
     ranges: tuple[DocumentRange, ...]
     device: str
     gpu_share: float  # of one GPU; 0 on a CPU
-    secret: str = field(repr=False)
+    secret: Secret
 
 
 class ShardActor:
-    def __init__(self, plan: ShardPlan) -> None:
-        self._plan = plan
-        self._address: str | None = None
+    def node_id(self) -> str:
+        return ray.get_runtime_context().get_node_id()
 
-    def address(self) -> str:
-        """Loads and warms the shard on the first call of this process, then says where it is.
+    def load(self, plan: ShardPlan) -> tuple[str, ShardStatus]:
+        """Loads, warms and serves the shard, then says where."""
+        # Imported here, so that a process that only holds a handle does not load the kernels.
+        from latefleet.index.reader import Index
+        from shard_worker.service import serve_shard
+        from shard_worker.shard import Shard
 
-        Ray would report an error in `__init__` as a death, and would not restart the actor.
-        """
-        if self._address is None:
-            # Imported here, so that a process that only holds a handle does not load the kernels.
-            from latefleet.index.reader import Index
-            from shard_worker.service import serve_shard
-            from shard_worker.shard import Shard
+        index = Index.open(plan.index, plan.generation)
+        shard = Shard(index, plan.ranges, plan.device, plan.gpu_share)
+        if shard.device != "cpu":  # so that a huge query fails alone, not its GPU's neighbours
+            import torch
 
-            plan = self._plan
-            index = Index.open(plan.index, plan.generation)
-            shard = Shard(index, plan.ranges, plan.device, plan.gpu_share)
-            if shard.device != "cpu":  # so that a huge query fails alone, not its GPU's neighbours
-                import torch
-
-                torch.cuda.set_per_process_memory_fraction(float(plan.gpu_share))
-            shard.warm()
-            gc.freeze()  # or full collections would walk every imported module in mid-search
-            self._server, self._address = serve_shard(
-                shard, plan.number, plan.generation, ray.util.get_node_ip_address(), plan.secret
-            )
-        return self._address
+            torch.cuda.set_per_process_memory_fraction(float(plan.gpu_share))
+        shard.warm()
+        gc.freeze()  # or full collections would walk every imported module in mid-search
+        self._server, address = serve_shard(
+            shard, plan.number, plan.generation, ray.util.get_node_ip_address(), plan.secret
+        )
+        return address, report(shard, plan.number, plan.generation)

@@ -11,9 +11,10 @@ from latefleet import wire
 from latefleet.errors import LatefleetError
 from latefleet.transport import abort, bind_server
 from latefleet.v1 import admin_pb2, shard_pb2, shard_pb2_grpc
+from shard_worker import cancellation
 from shard_worker.cascade import DeviceLost
 from shard_worker.report import report
-from shard_worker.secret import RequireSecret
+from shard_worker.secret import RequireSecret, Secret
 from shard_worker.shard import Shard
 
 # An open stream holds a thread, and a heartbeat must never wait for one. They start on demand,
@@ -22,11 +23,12 @@ _THREADS = 4096
 
 
 def serve_shard(
-    shard: Shard, number: int, generation: int, host: str, secret: str
+    shard: Shard, number: int, generation: int, host: str, secret: Secret
 ) -> tuple[grpc.Server, str]:
     """A started server on a free port of `host`, and its address."""
     threads = ThreadPoolExecutor(_THREADS, "shard")
-    server, address = bind_server(host, 0, threads, (RequireSecret(secret),), max_request_bytes=-1)
+    guard, tls = RequireSecret(secret), secret.server_credentials()
+    server, address = bind_server(host, 0, threads, guard, tls, max_request_bytes=-1)
     shard_pb2_grpc.add_ShardServicer_to_server(ShardService(shard, number, generation), server)
     server.start()
     return server, address
@@ -41,11 +43,13 @@ class ShardService(shard_pb2_grpc.ShardServicer):
     def Exchange(
         self, requests: Iterator[shard_pb2.ShardRequest], context: grpc.ServicerContext
     ) -> Iterator[shard_pb2.ShardReply]:
+        flag = cancellation.renew()
+        context.add_callback(lambda: flag.fill(1))
         try:
             for request in requests:
                 yield self._answer(request)
         except DeviceLost:
-            logging.getLogger(__name__).exception("shard %d ends, to be restarted", self._number)
+            logging.getLogger(__name__).exception("shard %d ends, to be replaced", self._number)
             os._exit(1)
         except LatefleetError as error:
             abort(context, error)

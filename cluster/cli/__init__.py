@@ -7,8 +7,11 @@ import typer
 
 from cluster.cli.build import build
 from cluster.cli.eval import evaluate
+from cluster.cli.plan import plan
+from cluster.cli.scale import scale
 from cluster.cli.search import search
 from cluster.cli.serve import serve
+from cluster.cli.services import find, stop
 from cluster.cli.status import status
 from cluster.cli.terminal import print_note
 from cluster.cli.verify import verify
@@ -21,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (build, serve, search, status, verify):
+for command in (build, serve, search, status, scale, find, stop, plan, verify):
     app.command()(command)
 app.command("eval")(evaluate)
 

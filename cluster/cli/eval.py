@@ -38,6 +38,10 @@ def evaluate(
     max_vectors: options.MaxVectors = None,
     effort: options.Effort = 1.0,
     model: options.Model = None,
+    token_file: options.TokenFile = None,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
     json: options.Json = False,
 ) -> None:
     """Measure recall against exhaustive search, relevance and latency."""
@@ -57,7 +61,8 @@ def evaluate(
         _check_writable(run, inputs=[queries, qrels])
 
     query_maxlen = _PAPER_QUERY_TOKENS if truncate_queries else None
-    search = partial(open_target(target, model).search, query_maxlen=query_maxlen)
+    credentials = options.credentials(token_file, tls_ca, tls_cert, tls_key)
+    search = partial(open_target(target, credentials, model).search, query_maxlen=query_maxlen)
     found, latencies = evaluation.run_queries(
         partial(search, **asdict(settings)), _progress(asked, "searching")
     )

@@ -1,8 +1,12 @@
 """Arguments and flags that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from latefleet.credentials import ClientOptions, read_secret
+from latefleet.errors import InvalidArgument
 
 Target = Annotated[str, Argument(help="An index's folder, or a running cluster's HOST:PORT.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -20,3 +24,25 @@ Effort = Annotated[float, Option(help="Scales every depth that is left to adapt.
 QueryMaxlen = Annotated[
     int | None, Option(help="Cut and pad a query to this many tokens. By default all are kept.")
 ]
+Wait = Annotated[
+    float | None,
+    Option(
+        help="Seconds that replicas which fit no node wait for Ray's autoscaler. By default 300 "
+        "with --ray-address, and otherwise 0."
+    ),
+]
+TokenFile = Annotated[Path | None, Option(help="Holds a token. By default, LATEFLEET_TOKEN.")]
+TlsCa = Annotated[
+    str | None, Option(metavar="FILE|system|off", help="Use TLS, and trust these authorities.")
+]
+TlsCert = Annotated[Path | None, Option(help="This client's certificate, for mutual TLS.")]
+TlsKey = Annotated[Path | None, Option(help="Its key.")]
+
+
+def credentials(
+    token_file: Path | None, tls_ca: str | None, tls_cert: Path | None, tls_key: Path | None
+) -> ClientOptions:
+    token = read_secret(token_file).decode("utf-8-sig", "replace").strip() if token_file else None
+    if token == "":
+        raise InvalidArgument(f"{token_file} is empty; put the token in it")
+    return ClientOptions(token=token, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key)

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from cluster.cli import options
-from cluster.cli.terminal import print_json, print_table
+from cluster.cli.terminal import print_json, print_note, print_table
 from cluster.target import is_cluster, open_target
 from latefleet.results import Hit, RetrievalTrace
 from latefleet.settings import SearchSettings
@@ -20,6 +20,9 @@ def search(
     k: Annotated[int, Option("-k", "--k", help="Hits wanted.")] = 10,
     trace: Annotated[bool, Option("--trace", help="Print what each stage did.")] = False,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Score every document.")] = False,
+    allow_partial: Annotated[
+        bool, Option("--allow-partial", help="Answer without the shards that are unavailable.")
+    ] = False,
     ncells: options.Ncells = None,
     centroid_threshold: options.CentroidThreshold = None,
     ndocs: options.Ndocs = None,
@@ -27,18 +30,27 @@ def search(
     effort: options.Effort = 1.0,
     query_maxlen: options.QueryMaxlen = None,
     model: options.Model = None,
+    token_file: options.TokenFile = None,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
     json: options.Json = False,
 ) -> None:
     """Search an index or a running cluster."""
     from latefleet.requests import check_query
 
     # Both are checked before an index is loaded.
-    settings = SearchSettings(k, ncells, centroid_threshold, ndocs, max_vectors, effort, exhaustive)
+    settings = SearchSettings(
+        k, ncells, centroid_threshold, ndocs, max_vectors, effort, exhaustive, allow_partial
+    )
     check_query(query)
-    searcher = open_target(target, model)
+    credentials = options.credentials(token_file, tls_ca, tls_cert, tls_key)
+    searcher = open_target(target, credentials, model)
     if trace and not is_cluster(target):
         searcher.search(query, k=1)  # keeps loading the model and the kernels out of the stages
     result = searcher.search(query, query_maxlen=query_maxlen, **asdict(settings))
+    if result.missing_shards:
+        print_note(f"not searched: shard {', '.join(map(str, result.missing_shards))}")
     if json:
         print_json(asdict(result))
         return

@@ -5,15 +5,30 @@ from dataclasses import asdict
 from cluster.cli import options
 from cluster.cli.terminal import print_json, print_table
 from cluster.target import target_status
+from latefleet.status import Status
 
 
-def status(target: options.Target, json: options.Json = False) -> None:
-    """Show an index's size and, for a running cluster, the state of each shard."""
-    report = asdict(target_status(target))
+def status(
+    target: options.Target,
+    token_file: options.TokenFile = None,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    json: options.Json = False,
+) -> None:
+    """Show an index's size and, for a running cluster, the state of each replica."""
+    credentials = options.credentials(token_file, tls_ca, tls_cert, tls_key)
+    print_status(target_status(target, credentials), json)
+
+
+def print_status(status: Status, json: bool) -> None:
+    report = asdict(status)
     if json:
         print_json(report)
         return
     shards = report.pop("shards")
+    if not shards:
+        del report["replicas"]
     report["model"] = report["model"] or "none: searched with vectors"
     print_table(
         (name, value if name == "model" else f"{value:,}") for name, value in report.items()

@@ -61,6 +61,10 @@ def centroid_count(total_vectors: int) -> int:
     return int(max(1, min(wanted, total_vectors // 4, MAX_CENTROIDS)))
 
 
+def group_count(centroids: int) -> int:
+    return max(1, min(int(centroids**0.5 * 6), centroids // 24))
+
+
 def sample_size(total_vectors: int) -> int:
     return min(total_vectors, SAMPLE_PER_CENTROID * centroid_count(total_vectors))
 
@@ -81,7 +85,7 @@ def train_codebook(
     if not len(sample):
         sample = np.eye(1, dim, dtype=np.float32)
     wanted = min(centroid_count(total_vectors), len(sample))
-    groups = max(1, min(int(wanted**0.5 * 6), wanted // 24))
+    groups = group_count(wanted)
 
     faiss.omp_set_num_threads(threads)
     picked = random.choice(len(sample), min(len(sample), groups * SAMPLE_PER_GROUP), replace=False)

@@ -19,6 +19,45 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class ScaleRequest(_message.Message):
+    """A number that is left out stays as it is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHARDS_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    shards: _builtins.int
+    replicas: _builtins.int
+    wait_seconds: _builtins.float
+    """How long replicas that fit no node may wait for Ray's autoscaler; the server's own if left out."""
+    def __init__(
+        self,
+        *,
+        shards: _builtins.int | None = ...,
+        replicas: _builtins.int | None = ...,
+        wait_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_replicas", b"_replicas", "_shards", b"_shards", "_wait_seconds", b"_wait_seconds", "replicas", b"replicas", "shards", b"shards", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_replicas", b"_replicas", "_shards", b"_shards", "_wait_seconds", b"_wait_seconds", "replicas", b"replicas", "shards", b"shards", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__replicas: _TypeAlias = _typing.Literal["replicas"]  # noqa: Y015
+    _WhichOneofArgType__replicas: _TypeAlias = _typing.Literal["_replicas", b"_replicas"]  # noqa: Y015
+    _WhichOneofReturnType__shards: _TypeAlias = _typing.Literal["shards"]  # noqa: Y015
+    _WhichOneofArgType__shards: _TypeAlias = _typing.Literal["_shards", b"_shards"]  # noqa: Y015
+    _WhichOneofReturnType__wait_seconds: _TypeAlias = _typing.Literal["wait_seconds"]  # noqa: Y015
+    _WhichOneofArgType__wait_seconds: _TypeAlias = _typing.Literal["_wait_seconds", b"_wait_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__replicas) -> _WhichOneofReturnType__replicas | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__shards) -> _WhichOneofReturnType__shards | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__wait_seconds) -> _WhichOneofReturnType__wait_seconds | None: ...
+
+Global___ScaleRequest: _TypeAlias = ScaleRequest  # noqa: Y015
+
+@_typing.final
 class StatusRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -45,6 +84,7 @@ class StatusResponse(_message.Message):
     NBITS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     documents: _builtins.int
     vectors: _builtins.int
@@ -54,6 +94,8 @@ class StatusResponse(_message.Message):
     nbits: _builtins.int
     model: _builtins.str
     """Empty if the index is searched with vectors only."""
+    replicas: _builtins.int
+    """Replicas wanted for each shard."""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardStatus]:
         """One for each replica of each shard."""
@@ -69,10 +111,11 @@ class StatusResponse(_message.Message):
         nbits: _builtins.int = ...,
         model: _builtins.str = ...,
         shards: _abc.Iterable[Global___ShardStatus] | None = ...,
+        replicas: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "dim", b"dim", "documents", b"documents", "generation", b"generation", "model", b"model", "nbits", b"nbits", "shards", b"shards", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "dim", b"dim", "documents", b"documents", "generation", b"generation", "model", b"model", "nbits", b"nbits", "replicas", b"replicas", "shards", b"shards", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -96,7 +139,7 @@ class ShardStatus(_message.Message):
     shard: _builtins.int
     replica: _builtins.int
     state: _builtins.str
-    """"ready" or "unavailable". An unavailable replica shows what it last reported."""
+    """"pending" (for a node), "loading", "ready", or "unavailable" (showing what it last reported)."""
     node: _builtins.str
     pid: _builtins.int
     device: _builtins.str

@@ -27,7 +27,7 @@ if _version_not_supported:
 
 
 class AdminStub:
-    """Reports on a running cluster.
+    """Reports on a running cluster, and changes its layout.
     """
 
     def __init__(self, channel):
@@ -41,14 +41,26 @@ class AdminStub:
                 request_serializer=latefleet_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
                 response_deserializer=latefleet_dot_v1_dot_admin__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/latefleet.v1.Admin/Scale',
+                request_serializer=latefleet_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=latefleet_dot_v1_dot_admin__pb2.StatusResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
-    """Reports on a running cluster.
+    """Reports on a running cluster, and changes its layout.
     """
 
     def Status(self, request, context):
         """Answers even while shards are down.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scale(self, request, context):
+        """Returns when the new layout serves. FAILED_PRECONDITION if it cannot: the old one serves on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -62,6 +74,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=latefleet_dot_v1_dot_admin__pb2.StatusRequest.FromString,
                     response_serializer=latefleet_dot_v1_dot_admin__pb2.StatusResponse.SerializeToString,
             ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=latefleet_dot_v1_dot_admin__pb2.ScaleRequest.FromString,
+                    response_serializer=latefleet_dot_v1_dot_admin__pb2.StatusResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'latefleet.v1.Admin', rpc_method_handlers)
@@ -71,7 +88,7 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin:
-    """Reports on a running cluster.
+    """Reports on a running cluster, and changes its layout.
     """
 
     @staticmethod
@@ -90,6 +107,33 @@ class Admin:
             target,
             '/latefleet.v1.Admin/Status',
             latefleet_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
+            latefleet_dot_v1_dot_admin__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/latefleet.v1.Admin/Scale',
+            latefleet_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
             latefleet_dot_v1_dot_admin__pb2.StatusResponse.FromString,
             options,
             channel_credentials,

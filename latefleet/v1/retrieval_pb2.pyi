@@ -63,6 +63,7 @@ class SearchRequest(_message.Message):
     EFFORT_FIELD_NUMBER: _builtins.int
     EXHAUSTIVE_FIELD_NUMBER: _builtins.int
     QUERY_MAXLEN_FIELD_NUMBER: _builtins.int
+    ALLOW_PARTIAL_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     """Text, which the index's model encodes."""
     k: _builtins.int
@@ -81,6 +82,8 @@ class SearchRequest(_message.Message):
     """Scores every stored document."""
     query_maxlen: _builtins.int
     """Cuts and pads a text to this many tokens. If left out, every token is kept."""
+    allow_partial: _builtins.bool
+    """Answers without the shards that are unavailable, or too slow for the deadline."""
     @_builtins.property
     def vectors(self) -> Global___TokenVectors: ...
     def __init__(
@@ -96,11 +99,14 @@ class SearchRequest(_message.Message):
         effort: _builtins.float | None = ...,
         exhaustive: _builtins.bool | None = ...,
         query_maxlen: _builtins.int | None = ...,
+        allow_partial: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "ncells", b"ncells", "ndocs", b"ndocs", "query", b"query", "query_maxlen", b"query_maxlen", "vectors", b"vectors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "ncells", b"ncells", "ndocs", b"ndocs", "query", b"query", "query_maxlen", b"query_maxlen", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "ncells", b"ncells", "ndocs", b"ndocs", "query", b"query", "query_maxlen", b"query_maxlen", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "ncells", b"ncells", "ndocs", b"ndocs", "query", b"query", "query_maxlen", b"query_maxlen", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__allow_partial: _TypeAlias = _typing.Literal["allow_partial"]  # noqa: Y015
+    _WhichOneofArgType__allow_partial: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial"]  # noqa: Y015
     _WhichOneofReturnType__centroid_threshold: _TypeAlias = _typing.Literal["centroid_threshold"]  # noqa: Y015
     _WhichOneofArgType__centroid_threshold: _TypeAlias = _typing.Literal["_centroid_threshold", b"_centroid_threshold"]  # noqa: Y015
     _WhichOneofReturnType__effort: _TypeAlias = _typing.Literal["effort"]  # noqa: Y015
@@ -119,6 +125,8 @@ class SearchRequest(_message.Message):
     _WhichOneofArgType__query_maxlen: _TypeAlias = _typing.Literal["_query_maxlen", b"_query_maxlen"]  # noqa: Y015
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["query", "vectors"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__allow_partial) -> _WhichOneofReturnType__allow_partial | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__centroid_threshold) -> _WhichOneofReturnType__centroid_threshold | None: ...
     @_typing.overload
@@ -147,22 +155,32 @@ class SearchResponse(_message.Message):
     HITS_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
+    MISSING_SHARDS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     """The generation of the index that answered."""
+    request_id: _builtins.str
+    """The caller's x-request-id header, or one that the server made."""
     @_builtins.property
     def hits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hit]: ...
     @_builtins.property
     def trace(self) -> Global___RetrievalTrace: ...
+    @_builtins.property
+    def missing_shards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The shards whose documents were not searched. Empty without allow_partial."""
+
     def __init__(
         self,
         *,
         hits: _abc.Iterable[Global___Hit] | None = ...,
         trace: Global___RetrievalTrace | None = ...,
         generation: _builtins.int = ...,
+        missing_shards: _abc.Iterable[_builtins.int] | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "hits", b"hits", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "hits", b"hits", "missing_shards", b"missing_shards", "request_id", b"request_id", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

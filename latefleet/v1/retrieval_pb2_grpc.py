@@ -59,7 +59,7 @@ class RetrievalServicer:
 
     def Search(self, request, context):
         """The best min(k, documents) documents, best first, ties by id.
-        UNAVAILABLE if a shard does not answer: the list is never quietly shorter.
+        UNAVAILABLE if no replica of a shard answers: the list is never quietly shorter.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -8,6 +8,7 @@ import numpy as np
 from latefleet.results import RetrievalTrace
 from latefleet.simd.dots import ROW_SCALE
 from latefleet.simd.vectors import LANES
+from shard_worker import cancellation
 from shard_worker.cascade import Found, cascade
 from shard_worker.cpu.gather import gather
 from shard_worker.cpu.probe import load_query, probe
@@ -42,6 +43,7 @@ class CpuBackend:
             cascade(search, plan)
             results += search.found()
             self._give_back(work)
+            cancellation.check()
         return results
 
     def rescore(self, query: np.ndarray, numbers: list[int], plan: Plan) -> Found:
@@ -52,6 +54,7 @@ class CpuBackend:
         search.lap("rescore")
         [found] = search.found()
         self._give_back(work)
+        cancellation.check()
         return found
 
     def borrow(self, blocks: int) -> Scratch:
@@ -142,6 +145,7 @@ class CpuSearch:
             self._count,
             self.scale,
             self._plan.k,
+            cancellation.flag(),
         )
 
     def lap(self, stage: str) -> None:

@@ -39,11 +39,14 @@ def rescore(
     count: int,
     scale: float,
     k: int,
+    cancelled: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The numbers and scores of the best k of keys[:selected], for a query of `count` vectors."""
     blocks = -(-count // LANES)
     size, slack = 0, count * _LANE_SLACK * documents.noise
     for at in range(selected):
+        if cancelled[0]:
+            break
         number = number_of(keys[at])
         document = documents.table[number]
         upcoming = documents.table[number_of(keys[min(at + 1, selected - 1)])]

@@ -8,11 +8,9 @@ from cluster import placement
 from cluster.build.crew import choose_crew
 from cluster.placement import assign_seats, free_gpus
 from cluster.ray_runtime import connect
-from cluster.serving import Deployment
 from latefleet import Client
-from latefleet.errors import InvalidArgument, Unavailable
-from latefleet.index.reader import Index
-from shard_worker.actor import ShardPlan
+from latefleet.errors import InvalidArgument, LayoutRefused, Unavailable
+from tests.serving import Serve
 from tests.topics import write_topics
 from tests.waiting import eventually
 
@@ -62,23 +60,18 @@ def test_cuda_without_gpus_enough_is_refused(gpus, cause):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that only Ray believes in")
 def test_auto_reserves_rays_gpus_and_falls_back_where_torch_cannot_use_them(tmp_path, monkeypatch):
     topics = write_topics(tmp_path / "index")
-    index = Index.open(topics.index)
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(placement, "AUTO_SHARDS_PER_GPU", 1)
     with connect():
         assert choose_crew("auto", 4, 2**20, False).gpus == 0
         eventually(lambda: sum(free_gpus().values()) == 1)
-
-        deployment = Deployment(index, 2, "auto", None, "127.0.0.1", 0)
-        with Client(next(deployment.addresses())) as client:
-            assert [shard.device for shard in client.status().shards] == ["cpu", "cpu"]
-            assert client.search(topics.query(3)).hits[0].text.startswith("topic 3 ")
-        assert ray.available_resources().get("GPU", 0) == 0
-        with pytest.raises(InvalidArgument, match="none free"):
-            Deployment(index, 1, "cuda", None, "127.0.0.1", 0)
-
-        late = placement.place_shard(ShardPlan(str(topics.index), 1, 0, (), "cuda", 1, ""), "late")
+        late = ray.remote(num_gpus=2)(type("Late", (), {})).remote()
         monkeypatch.setattr(placement, "PLACEMENT_SECONDS", 0.2)
         with pytest.raises(Unavailable, match="no GPU"):
             placement.await_placement([late])
+
+    with Serve(topics.index, "--shards", "2") as server, Client(server.address()) as client:
+        assert [shard.device for shard in client.status().shards] == ["cpu", "cpu"]
+        assert client.search(topics.query(3)).hits[0].text.startswith("topic 3 ")
+        with pytest.raises(LayoutRefused, match=r"0\.5 GPU .* Still serving on 2 shards"):
+            client.scale(shards=3)

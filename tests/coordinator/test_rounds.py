@@ -28,7 +28,7 @@ class ScoredShards:
         self.sizes = [ShardSize(len(scores), len(scores)) for scores in shards]
         self.asked, self.fetched = [], []
 
-    def search(self, asks, shortlist):
+    def search(self, asks, shortlist, call):
         self.asked.append({shard: settings for shard, (_, settings) in asks.items()})
         self.shortlisted = shortlist
         answer = self._estimate if shortlist else self._answer
@@ -45,7 +45,7 @@ class ScoredShards:
         exact = self._answer(held, query, k)
         return ShardResult(exact.ids, [s - 0.25 for s in exact.scores], RetrievalTrace(1), 0.5)
 
-    def rescore(self, finalists):
+    def rescore(self, finalists, call):
         return {
             n: (
                 [
@@ -57,7 +57,7 @@ class ScoredShards:
             for n, asked in finalists.items()
         }
 
-    def get(self, ids):
+    def get(self, ids, call=None):
         self.fetched += [name for names in ids.values() for name in names]
         return {n: [Document(name, f"{name} on {n}") for name in ids[n]] for n in ids}
 

@@ -1,70 +1,30 @@
-"""A coordinator and its shards on real gRPC ports, in this process and without Ray."""
+"""The public services, through every interface."""
 
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
+from queue import SimpleQueue
 
 import grpc
 import numpy as np
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from coordinator import Searcher, replica
 from coordinator.connection import Connection
-from coordinator.encoding import QueryEncoding
-from coordinator.server import CoordinatorServer
 from latefleet import (
     AsyncClient,
-    Client,
     DeadlineExceeded,
     InvalidArgument,
     LatefleetError,
-    Status,
-    Unavailable,
 )
 from latefleet.addresses import split_address
-from latefleet.index.layout import split
-from latefleet.index.reader import Index
-from latefleet.v1 import admin_pb2, retrieval_pb2, retrieval_pb2_grpc, shard_pb2, shard_pb2_grpc
-from shard_worker.secret import secret_metadata
-from shard_worker.service import serve_shard
-from shard_worker.shard import Shard
+from latefleet.v1 import retrieval_pb2, retrieval_pb2_grpc, shard_pb2
+from tests.fleet import Fleet
 from tests.topics import DIM, METADATA, TOPICS, ranking, write_topics
-from tests.waiting import eventually
 
-SECRET = "s3cret"
 ONES = np.ones((2, DIM), np.float32)
-
-
-class Fleet:
-    def __init__(self, location):
-        self.index = Index.open(location)
-        self.shards = [Shard(self.index, ranges) for ranges in split(self.index, 2)]
-        self.ports = [self.serve(number) for number in range(2)]
-        self.server = self.coordinator(port=0)
-        self.client = Client(self.server.address)
-        self.channel = grpc.insecure_channel(self.server.address)
-
-    def serve(self, number):
-        return serve_shard(self.shards[number], number, self.index.generation, "127.0.0.1", SECRET)
-
-    def coordinator(self, port):
-        locators = [lambda number=number: self.ports[number][1] for number in range(2)]
-        encoding = QueryEncoding(self.index.dim, None)
-        status = Status.of_index(self.index)
-        return CoordinatorServer(status, encoding, locators, SECRET, "127.0.0.1", port)
-
-    def healthy(self):
-        reply = health_pb2_grpc.HealthStub(self.channel).Check(health_pb2.HealthCheckRequest())
-        return reply.status == reply.SERVING
-
-    def close(self):
-        self.client.close()
-        self.channel.close()
-        self.server.stop()
-        for server, _ in self.ports:
-            server.stop(None).wait()
 
 
 class Blocking:
@@ -85,7 +45,7 @@ class Blocking:
 
 @pytest.fixture(scope="module")
 def fleet(topics):
-    with closing(Fleet(topics.index)) as fleet:
+    with Fleet(topics.index) as fleet:
         yield fleet
 
 
@@ -96,7 +56,7 @@ def local(topics):
 
 @pytest.fixture(params=["Client", "AsyncClient", "Searcher"])
 def api(request, fleet, local):
-    apis = {"Client": fleet.client, "AsyncClient": Blocking(fleet.server.address)}
+    apis = {"Client": fleet.client, "AsyncClient": Blocking(fleet.address)}
     return apis.get(request.param, local)
 
 
@@ -194,7 +154,7 @@ def test_concurrent_searches_get_their_own_answers(fleet, local, topics):
 
 def test_ten_thousand_hits_with_text_pass_four_mebibytes(tmp_path):
     topics = write_topics(tmp_path / "index", documents=10_500, text_bytes=1_000)
-    with closing(Fleet(topics.index)) as fleet:
+    with Fleet(topics.index) as fleet:
         hits = fleet.client.search(topics.query(0), k=10_000).hits
     assert len({hit.id for hit in hits}) == 10_000
     assert {len(hit.text) for hit in hits} == {1_000}
@@ -234,30 +194,18 @@ def test_the_server_checks_what_other_clients_send(fleet, requests, cause):
         assert cause in raised.value.details()
 
 
-@pytest.mark.parametrize("metadata", [(), secret_metadata("wrong")])
-def test_a_shard_port_needs_the_secret(fleet, metadata):
-    with grpc.insecure_channel(fleet.ports[0][1]) as channel:
-        stub = shard_pb2_grpc.ShardStub(channel)
-        get = shard_pb2.ShardRequest(get={"ids": ["d1"]})
-        for call in (
-            lambda: stub.Status(admin_pb2.StatusRequest(), metadata=metadata),
-            lambda: next(stub.Exchange(iter([get]), metadata=metadata)),
-        ):
-            with pytest.raises(grpc.RpcError) as raised:
-                call()
-            assert raised.value.code() == grpc.StatusCode.UNAUTHENTICATED
-
-
 def test_a_second_server_cannot_share_the_port(fleet):
+    second = fleet.coordinator(replace(fleet.options, listen=split_address(fleet.address)))
     with pytest.raises(InvalidArgument, match="in use"):
-        fleet.coordinator(port=split_address(fleet.server.address)[1])
+        second.sync(fleet.routes, {})
+    second.drain()
 
 
 def test_a_slow_search_outlives_the_heartbeat_deadline_but_not_the_callers(fleet, monkeypatch):
-    release, search = threading.Event(), fleet.shards[1].search_batch
+    release, search = threading.Event(), fleet.members[1][0].shard.search_batch
     monkeypatch.setattr(replica, "SILENCE_SECONDS", 1.0)
     monkeypatch.setattr(
-        fleet.shards[1], "search_batch", lambda *ask: release.wait(20) and search(*ask)
+        fleet.members[1][0].shard, "search_batch", lambda *ask: release.wait(20) and search(*ask)
     )
     threading.Timer(2.0, release.set).start()
     with pytest.raises(DeadlineExceeded):
@@ -267,7 +215,7 @@ def test_a_slow_search_outlives_the_heartbeat_deadline_but_not_the_callers(fleet
 
 def test_a_search_that_fails_on_a_shard_fails_alone(fleet, local, topics, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(fleet.shards[0], "search_batch", lambda *ask: 1 / 0)
+        patch.setattr(fleet.members[0][0].shard, "search_batch", lambda *ask: 1 / 0)
         with pytest.raises(LatefleetError, match=r"shard 0 failed: .*division by zero"):
             fleet.client.search(topics.query(19))
     assert fleet.client.search(topics.query(15)).hits == local.search(topics.query(15)).hits
@@ -275,26 +223,15 @@ def test_a_search_that_fails_on_a_shard_fails_alone(fleet, local, topics, monkey
 
 def test_streams_that_ended_while_idle_fail_no_request(fleet):
     request = shard_pb2.ShardRequest(get={"ids": ["d1"]})
-    server, address = fleet.serve(0)
-    with closing(Connection(address, SECRET)) as connection:
-        for stream in [connection.send(request) for _ in range(5)]:
-            expected = stream.receive()
+    inbox = SimpleQueue()
+    with closing(Connection(fleet.members[0][0].endpoint.address, fleet.secret)) as connection:
+        for _ in [connection.send(request, inbox) for _ in range(5)]:
+            stream, expected = inbox.get(timeout=30)
+            stream.release()
         for stream in connection.idle:
             stream.cancel()
-        assert connection.send(request).receive() == expected
-    server.stop(None).wait()
-
-
-def test_a_lost_shard_is_named_and_found_again_on_a_new_port(fleet):
-    before = fleet.client.search(ONES).hits
-    assert fleet.healthy()
-    fleet.ports[1][0].stop(None).wait()
-    for call in (lambda: fleet.client.search(ONES), lambda: fleet.client.get(["d1"])):
-        with pytest.raises(Unavailable, match=r"^shard 1 "):
-            call()
-    eventually(lambda: not fleet.healthy())
-    assert [shard.state for shard in fleet.client.status().shards] == ["ready", "unavailable"]
-    fleet.ports[1] = fleet.serve(1)
-    eventually(fleet.healthy)
-    assert fleet.client.search(ONES).hits == before
-    assert fleet.client.status().shards[1].last_error
+        fresh = connection.send(request, inbox)
+        while (answer := inbox.get(timeout=30))[0] is not fresh:
+            pass
+        assert answer[1] == expected
+        assert len(expected.documents) == 1

@@ -8,6 +8,8 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -110,7 +112,7 @@ def test_help_and_a_remote_search_import_neither_torch_nor_ray(server):
 
 def test_status_shows_shards_that_run_at_full_priority(server, folder):
     status = report("status", server.target)
-    assert {**status, "shards": []} == report("status", folder / "index")
+    assert {**status, "shards": [], "replicas": 0} == report("status", folder / "index")
     assert sum(shard["documents"] for shard in status["shards"]) == len(TEXTS)
     workers = server.named("ray::ShardActor")
     assert {shard["pid"] for shard in status["shards"]} == {worker.pid for worker in workers}
@@ -141,6 +143,9 @@ def test_a_mistake_ends_with_one_message_and_status_2(server, folder):
         (["search", index, QUERY, "-k", "0"], "k must be"),
         (["status", folder / "absent"], "absent"),
         (["serve", index, "--listen", server.target], "in use"),
+        (["serve", index, "--detach"], "needs --ray-address"),
+        (["scale", server.target], "shards, of replicas"),
+        (["scale", server.target, "--shards", "1024", "--replicas", "64"], "no node has room"),
     ]:
         finished = latefleet(*arguments)
         assert (finished.returncode, finished.stdout) == (2, "")
@@ -164,17 +169,16 @@ def test_the_example_runs(server):
     assert "upload part error" in printed
 
 
-def test_a_frozen_shard_is_named_and_serves_again_when_it_wakes(client):
+def test_a_frozen_shard_is_named_and_replaced(client):
     before = client.search(QUERY).hits
     shard = psutil.Process(client.status().shards[1].pid)
     shard.suspend()
-    try:
-        eventually(lambda: shard.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP))
-        with pytest.raises(Unavailable, match=r"^shard 1 .*no heartbeat"):
-            client.search(QUERY, exhaustive=True, timeout=60)
-    finally:
-        shard.resume()
+    eventually(lambda: shard.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP))
+    with pytest.raises(Unavailable, match=r"^shard 1 .*no heartbeat"):
+        client.search(QUERY, exhaustive=True, timeout=60)
     assert eventually(lambda: client.search(QUERY)).hits == before
+    assert "no heartbeat" in client.status().shards[1].last_error
+    shard.wait(60)
 
 
 def test_a_dead_shard_is_named_and_restarted(client):
@@ -226,6 +230,35 @@ def test_a_signal_during_start_leaves_no_process_or_folder(folder, moment, numbe
         assert server.stop(number) == 0
         assert not server.leftovers()
         assert "Traceback" not in server.log()
+
+
+def test_coordinators_share_a_layout_that_outlasts_a_restart_and_drain_on_sigterm(tmp_path):
+    topics, token = write_topics(tmp_path / "index"), "0123456789abcdef"
+    (tmp_path / "tokens").write_text(f"admin:{token}")
+    (tmp_path / "token").write_text(f"{token}\n")
+    flags = ["--coordinators", "2", "--tokens-file", tmp_path / "tokens", "--log-requests"]
+    with Serve(topics.index, *flags) as server, ThreadPoolExecutor(1) as thread:
+        first, second = json.loads(server.process.stdout.readline())["addresses"]
+        assert "needs a token" in latefleet("scale", first, "--shards", 2).stderr
+        report("scale", first, "--shards", 2, "--token-file", tmp_path / "token")
+        with Client(second, token=token) as client:
+            before = client.search(topics.query(3))
+            assert len(before.trace.shards) == 2
+            shard = psutil.Process(client.status().shards[0].pid)
+            shard.suspend()
+            running = thread.submit(client.search, topics.query(3))
+            time.sleep(0.5)
+            server.process.terminate()
+            time.sleep(0.5)
+            shard.resume()
+            assert running.result().hits == before.hits
+        assert server.process.wait(60) == 0
+        events = [json.loads(line) for line in server.log().splitlines() if line.startswith("{")]
+        assert running.result().request_id in {event.get("request_id") for event in events}
+        assert token not in server.log()
+    with Serve(topics.index) as server, Client(server.address()) as client:
+        assert client.search(topics.query(3)).hits == before.hits
+        assert len(client.status().shards) == 2
 
 
 def test_a_shard_that_cannot_load_ends_serve_naming_the_file(tmp_path):

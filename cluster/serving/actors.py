@@ -1,0 +1,68 @@
+"""Starts, finds and hears from a service's Ray actors."""
+
+import uuid
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from cluster.serving.spec import ServiceSpec
+from latefleet.errors import LatefleetError, Unavailable
+
+NAMESPACE = "latefleet"
+
+
+def start_actor(
+    kind: type,
+    spec: ServiceSpec,
+    role: str,
+    *arguments: Any,
+    node: str | None,
+    threads: int = 1,
+    insist: bool = False,
+    **resources: float,
+) -> tuple[str, Any]:
+    """Its name and handle. Unless `insist`, Ray may pass over a `node` that has gone."""
+    name = f"{spec.prefix}{role}/{uuid.uuid4().hex[:8]}"
+    # Left alone, Ray lowers its workers' priority and gives each one thread.
+    environment = {"RAY_worker_niceness": "0", "OMP_NUM_THREADS": str(threads)}
+    remote: Any = ray.remote(kind).options(
+        name=name,
+        namespace=NAMESPACE,
+        lifetime="detached" if spec.detached else None,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node, not insist) if node else "SPREAD",
+        runtime_env={"env_vars": environment},
+        # Actors that each reserve a core never all start on a small machine.
+        **{"num_cpus": 0} | resources,  # type: ignore[arg-type]
+    )
+    return name, remote.remote(*arguments)
+
+
+def find_actors(prefix: str) -> dict[str, Any]:
+    """Those that are alive or on their way, by name."""
+    found = {}
+    for entry in ray.util.list_named_actors(all_namespaces=True):
+        if entry["namespace"] == NAMESPACE and entry["name"].startswith(prefix):  # type: ignore[index]
+            try:
+                found[entry["name"]] = ray.get_actor(entry["name"], NAMESPACE)  # type: ignore[index]
+            except ValueError:
+                continue  # it has just ended
+    return found
+
+
+def has_ended(pending: ray.ObjectRef) -> bool:
+    return bool(ray.wait([pending], timeout=0)[0])
+
+
+def outcome(pending: ray.ObjectRef) -> Any:
+    try:
+        return ray.get(pending)
+    except RayTaskError as error:
+        if isinstance(error.cause, LatefleetError):
+            raise error.cause from None
+        raise LatefleetError(f"an actor failed: {error}") from None
+    except RayError as error:
+        raise Unavailable(
+            f"its process ended ({type(error).__name__}); if that goes on, check for free memory"
+        ) from None

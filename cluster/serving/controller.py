@@ -1,0 +1,216 @@
+"""Brings what runs into line with what is wanted, one step that never waits at a time.
+
+Starting and scaling are both a change: load the new layout beside the old, route to it once all
+of it is warm, and retire the old when every coordinator has switched.
+"""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cluster.placement import ENCODER_SHARE, Seat, assign_seats, await_placement, free_gpus
+from cluster.serving.coordinators import Coordinators
+from cluster.serving.layout import Layout, Slot, save_layout
+from cluster.serving.replicas import Replicas
+from cluster.serving.spec import ServiceSpec
+from coordinator.control import ScaleRequest
+from coordinator.sight.logs import Log
+from latefleet.errors import InvalidArgument, LatefleetError, LayoutRefused, Unavailable
+from latefleet.index.reader import Index
+
+_BUSY_PAUSE, _IDLE_PAUSE = 0.03, 0.25
+_SPREAD_SECONDS = 5.0
+_SETTLE_SECONDS = 2.0  # for the old layout to give its room back, before the next is judged
+
+
+@dataclass(slots=True)
+class _Change:
+    layout: Layout
+    wait_seconds: float
+    request: str | None  # its id; None for the first layout
+    routed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Service:
+    name: str
+    index: str
+    generation: int
+    layout: Layout
+    addresses: tuple[str, ...]
+    metrics: tuple[str, ...]
+
+
+class Controller:
+    def __init__(self, spec: ServiceSpec) -> None:
+        self._spec, self._log = spec, Log()
+        self._replicas = Replicas(spec, Index.open(spec.index, spec.coordinator.index.generation))
+        self._coordinators = Coordinators(spec, self._log)
+        self._refusals: dict[str, str | None] = {}
+        self._spread_at = self._settled_at = 0.0
+        self._change: _Change | None = None
+        self._serving: Layout | None = None
+        self._routes = routes = self._coordinators.adopt() if spec.detached else None
+        if spec.detached:
+            self._replicas.adopt(routes)
+        if routes is None:
+            self._start()
+        else:
+            self._serving = Layout(len(routes.sizes), routes.replicas)
+            if (
+                any(endpoint.gpu_share for endpoint in routes.endpoints)
+                and spec.coordinator.encoder
+            ):
+                self._coordinators.seat = Seat(spec.device, ENCODER_SHARE)
+
+    @property
+    def service(self) -> Service | None:
+        """None until the first layout serves."""
+        if self._serving is None:
+            return None
+        spec, find = self._spec, self._coordinators.addresses
+        addresses = tuple(find()), tuple(find("metrics_address"))
+        generation = spec.coordinator.index.generation
+        return Service(spec.name, spec.index, generation, self._serving, *addresses)
+
+    def step(self) -> None:
+        """Ends with a short pause. Raises only if the first layout cannot be served."""
+        self._check()
+        self._take_requests()
+        if self._change:
+            self._advance(self._change)
+        elif self._serving:
+            self._spread(self._serving)
+        change, serving = self._change, self._serving
+        layouts = [each for each in (serving, change and change.layout) if each]
+        wanted = dict.fromkeys(slot for layout in layouts for slot in layout.slots())
+        self._replicas.fill(wanted, change.wait_seconds if change else 0.0)
+        if routed := change.layout if change and change.routed else serving:
+            routes = self._replicas.routes(routed, self._version)
+            if routes != self._routes:
+                self._routes = replace(routes, version=self._version + 1)
+        self._replicas.retire_all_but(wanted.keys(), self._version)
+        self._replicas.reap(self._coordinators.reports)
+        self._coordinators.send(self._routes, self._refusals)
+        time.sleep(_BUSY_PAUSE if change or self._refusals else _IDLE_PAUSE)
+
+    def drain(self) -> None:
+        self._coordinators.drain()
+
+    @property
+    def _version(self) -> int:
+        return self._routes.version if self._routes else 0
+
+    def _start(self) -> None:
+        spec, slots = self._spec, self._spec.layout.slots()
+        encoder_node = spec.home if spec.coordinator.encoder else None
+        encoder, seats = assign_seats(spec.device, len(slots), free_gpus(), encoder_node)
+        self._replicas.seats = dict(zip(slots, seats, strict=True))
+        if not spec.wait_seconds:
+            self._replicas.check_room(spec.layout)
+        # Ray starts only a few workers at once, and the model takes longest to load.
+        self._coordinators.seat = encoder
+        self._coordinators.send(None, {})
+        if encoder.gpu_share:  # before the shards, which could leave no room on its node
+            await_placement(self._coordinators.actors)
+        self._change = _Change(spec.layout, spec.wait_seconds, None)
+
+    def _check(self) -> None:
+        for number, error in self._coordinators.check().items():
+            if self._serving is None:
+                raise _naming("the coordinator", error)
+            self._log.write("error", "coordinator_failed", coordinator=number, error=str(error))
+        for slot, error in self._replicas.check(self._coordinators.reports).items():
+            named = _naming(f"shard {slot.shard}", error)
+            if self._serving is None:
+                raise named
+            self._log.write("error", "replica_failed", **slot._asdict(), error=str(error))
+            if self._change and slot in self._new_slots(self._change.layout):
+                self._end(self._change, str(named))
+
+    def _take_requests(self) -> None:
+        requests = {each.scale.id: each.scale for each in self._coordinators.reports if each.scale}
+        self._refusals = {id_: why for id_, why in self._refusals.items() if id_ in requests}
+        for id_, request in requests.items():
+            if id_ in self._refusals or (self._change and self._change.request == id_):
+                continue
+            if self._change and self._serving:
+                self._refusals[id_] = "the layout is already changing; try again when that ends"
+            elif self._serving and time.monotonic() > self._settled_at:
+                self._begin(request)
+
+    def _begin(self, request: ScaleRequest) -> None:
+        assert self._serving is not None
+        layout = self._serving.changed(request.shards, request.replicas)
+        wait = self._spec.wait_seconds if request.wait_seconds is None else request.wait_seconds
+        change = self._change = _Change(layout, wait, request.id)
+        self._log.write("info", "scale_began", **layout._asdict())
+        try:
+            self._seat(self._new_slots(layout))
+            if not wait:
+                self._replicas.check_room(layout)
+        except LatefleetError as error:
+            self._end(change, str(error))
+
+    def _seat(self, slots: list[Slot]) -> None:
+        """A layout on GPUs is followed by one on GPUs, even if those have yet to be added."""
+        held = max((seat.gpu_share for seat in self._replicas.seats.values()), default=0.0)
+        device = self._spec.device
+        try:
+            _, seats = assign_seats("cuda" if held else device, len(slots) or 1, free_gpus(), None)
+            seats = [Seat(device, seat.gpu_share) if seat.gpu_share else seat for seat in seats]
+        except InvalidArgument:
+            seats = [Seat(device, held or 1.0)] * len(slots)
+        self._replicas.seats |= zip(slots, seats, strict=False)
+
+    def _advance(self, change: _Change) -> None:
+        reports, routes = self._coordinators.reports, self._routes
+        if refusal := self._replicas.unplaced(self._new_slots(change.layout)):
+            self._end(change, refusal)
+        elif not change.routed:
+            change.routed = self._replicas.loaded(change.layout)
+        elif routes and len(reports) >= (1 if self._serving else self._spec.coordinators):
+            names = {endpoint.name for endpoint in routes.endpoints}
+            switched = all(each.version == routes.version and each.switched for each in reports)
+            if switched and any(names.isdisjoint(each.down) for each in reports):
+                self._end(change, None)
+
+    def _end(self, change: _Change, refusal: str | None) -> None:
+        self._change = None
+        if refusal is None:
+            self._serving = change.layout
+        if change.request is None:
+            if refusal:
+                raise LayoutRefused(refusal)
+            return
+        if refusal:
+            self._refusals[change.request] = f"{refusal}. Still serving on {self._serving}"
+            self._log.write("error", "scale_refused", **change.layout._asdict(), error=refusal)
+            return
+        self._refusals[change.request] = None
+        self._settled_at = time.monotonic() + _SETTLE_SECONDS
+        self._log.write("info", "scale_ended", **change.layout._asdict())
+        try:
+            save_layout(Path(self._spec.index), self._spec.name, change.layout)
+        except OSError as error:
+            self._log.write("warning", "layout_not_saved", error=str(error))
+
+    def _new_slots(self, layout: Layout) -> list[Slot]:
+        old = set(self._serving.slots() if self._serving else ())
+        return [slot for slot in layout.slots() if slot not in old]
+
+    def _spread(self, layout: Layout) -> None:
+        """Moves one replica at a time, and only while all are well."""
+        if layout.replicas == 1 or time.monotonic() < self._spread_at:
+            return
+        self._spread_at = time.monotonic() + _SPREAD_SECONDS
+        is_well = not any(report.down for report in self._coordinators.reports)
+        if is_well and self._replicas.loaded(layout) and (slot := self._replicas.crowded(layout)):
+            self._log.write("info", "replica_moved", **slot._asdict())
+            self._replicas.retire(slot, self._version + 1)
+
+
+def _naming(what: str, error: LatefleetError) -> LatefleetError:
+    if isinstance(error, Unavailable):
+        return Unavailable(f"{what} did not start: {error}")
+    return error

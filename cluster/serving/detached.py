@@ -1,0 +1,114 @@
+"""A service that outlives the command that started it, and is found again by its name."""
+
+import threading
+import time
+import traceback
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from cluster.serving.actors import NAMESPACE, find_actors, outcome
+from cluster.serving.controller import Controller, Service
+from cluster.serving.coordinators import drain
+from cluster.serving.spec import ServiceSpec
+from coordinator.sight.logs import Log
+from latefleet.errors import InvalidArgument, LatefleetError
+
+_RETRY_SECONDS = 5.0
+_CONTROLLER = "controller"
+
+
+class ControllerActor:
+    """Ray restarts it, and it then takes over the actors that it finds."""
+
+    def __init__(self, spec: ServiceSpec) -> None:
+        self._spec = spec
+        self._state: Service | LatefleetError | None = None
+        threading.Thread(target=self._run, name="controller", daemon=True).start()
+
+    def service(self) -> Service | None:
+        if isinstance(state := self._state, LatefleetError):
+            raise state
+        return state
+
+    def _run(self) -> None:
+        while True:
+            try:
+                controller = Controller(self._spec)
+                while True:
+                    controller.step()
+                    self._state = controller.service
+            except Exception as error:
+                Log().write("error", "controller_failed", error=traceback.format_exc())
+                own = isinstance(error, LatefleetError)
+                self._state = error if own else LatefleetError(repr(error))  # type: ignore[assignment]
+                time.sleep(_RETRY_SECONDS)
+
+
+def start(spec: ServiceSpec) -> Service:
+    """Returns when it serves. If it cannot, or the wait is interrupted, nothing is left."""
+    remote = ray.remote(ControllerActor).options(
+        name=spec.prefix + _CONTROLLER,
+        namespace=NAMESPACE,
+        lifetime="detached",
+        num_cpus=0,
+        max_restarts=-1,
+        max_task_retries=-1,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(spec.home, soft=True),
+    )
+    try:
+        controller = remote.remote(spec)
+    except ValueError:
+        raise InvalidArgument(
+            f"a service named {spec.name!r} already runs on this Ray cluster; `latefleet find` "
+            "shows it and `latefleet stop` ends it, or choose another --name"
+        ) from None
+    try:
+        return _await_service(controller)
+    except BaseException:
+        _kill_all(spec.prefix)
+        raise
+
+
+def find(name: str) -> Service:
+    """Waits if it is still starting."""
+    if (controller := _actors(name).get(prefix_of(name) + _CONTROLLER)) is None:
+        raise InvalidArgument(f"{name!r} has lost its controller; stop it, and serve it again")
+    return _await_service(controller)
+
+
+def stop(name: str) -> None:
+    prefix, actors = prefix_of(name), _actors(name)
+    if (controller := actors.get(prefix + _CONTROLLER)) is not None:
+        ray.kill(controller)
+    drain(list(find_actors(f"{prefix}coordinator-").values()), Log())
+    _kill_all(prefix)
+
+
+def prefix_of(name: str) -> str:
+    return f"detached/{name}/"
+
+
+def _actors(name: str) -> dict[str, Any]:
+    if not (actors := find_actors(prefix_of(name))):
+        running = sorted({each.split("/")[1] for each in find_actors("detached/")})
+        raise InvalidArgument(
+            f"no detached service is named {name!r} on this Ray cluster; "
+            f"it has {', '.join(running) or 'none'}"
+        )
+    return actors
+
+
+def _await_service(controller: Any) -> Service:
+    while not ((service := outcome(controller.service.remote())) and service.addresses):
+        time.sleep(0.05)
+    return service
+
+
+def _kill_all(prefix: str) -> None:
+    # Again, since the controller may have started one more as it was killed.
+    for _ in range(3):
+        for actor in find_actors(prefix).values():
+            ray.kill(actor)
+        time.sleep(0.2)

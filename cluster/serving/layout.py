@@ -1,0 +1,58 @@
+"""How many shards and replicas serve an index, and the record of it that outlasts a restart."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from latefleet.errors import InvalidArgument
+from latefleet.index.durable import replacing, sync
+from latefleet.requests import check_scale
+
+_FOLDER = "layouts"
+
+
+class Slot(NamedTuple):
+    """The place of one replica. Layouts with as many shards share their slots."""
+
+    shards: int
+    shard: int
+    replica: int
+
+
+class Layout(NamedTuple):
+    shards: int = 1
+    replicas: int = 1
+
+    def slots(self) -> list[Slot]:
+        """Every shard's first replica comes before any second."""
+        return [Slot(self.shards, s, r) for r in range(self.replicas) for s in range(self.shards)]
+
+    def changed(self, shards: int | None, replicas: int | None) -> "Layout":
+        return Layout(shards or self.shards, replicas or self.replicas)
+
+    def __str__(self) -> str:
+        shards = f"{self.shards:,} shard{'s' * (self.shards > 1)}"
+        return shards if self.replicas == 1 else f"{shards} with {self.replicas} replicas"
+
+
+def load_layout(index: Path, service: str) -> Layout:
+    """The one that the service was last scaled to."""
+    path = index / _FOLDER / f"{service}.json"
+    try:
+        layout = Layout(**json.loads(path.read_bytes()))
+        check_scale(*layout, None)
+    except FileNotFoundError:
+        return Layout()
+    except (OSError, TypeError, ValueError) as error:
+        raise InvalidArgument(
+            f"cannot read the saved layout {path}: {error}; delete it, or give both --shards and "
+            "--replicas"
+        ) from None
+    return Layout().changed(*layout)
+
+
+def save_layout(index: Path, service: str, layout: Layout) -> None:
+    (index / _FOLDER).mkdir(exist_ok=True)
+    sync(index)
+    with replacing(index / _FOLDER / f"{service}.json") as file:
+        file.write(json.dumps(layout._asdict()).encode())

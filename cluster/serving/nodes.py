@@ -1,0 +1,85 @@
+"""Chooses the node for each replica."""
+
+from collections import Counter
+from collections.abc import Container, Mapping
+from typing import NamedTuple
+
+import ray
+from ray._private.state import available_resources_per_node
+
+from cluster.serving.layout import Slot
+
+Resources = Mapping[str, float]  # by Ray's names: CPU, GPU, memory
+
+
+class Node(NamedTuple):
+    address: str
+    total: Resources
+    free: dict[str, float]
+
+
+def survey_nodes() -> dict[str, Node]:
+    """Those that are alive, by id."""
+    free = available_resources_per_node()
+    return {
+        node["NodeID"]: Node(node["NodeManagerAddress"], node["Resources"], dict(free[node_id]))
+        for node in ray.nodes()
+        if node["Alive"] and (node_id := node["NodeID"]) in free
+    }
+
+
+class Floor:
+    """The nodes, and the replicas on them."""
+
+    def __init__(
+        self, nodes: Mapping[str, Node], placed: Mapping[Slot, str], shunned: Container[str]
+    ) -> None:
+        # A head that offers no CPU is meant to run no work.
+        working = {name: node for name, node in nodes.items() if node.total.get("CPU")}
+        self._free = {name: dict(node.free) for name, node in (working or nodes).items()}
+        self._placed, self._shunned = dict(placed), shunned
+
+    def reserve(self, node: str, need: Resources) -> None:
+        if (free := self._free.get(node)) is not None:
+            free |= {name: free.get(name, 0.0) - amount for name, amount in need.items()}
+
+    def place(self, slot: Slot, need: Resources) -> str | None:
+        """Away from its shard's other replicas, then evenly, then where its files are cached."""
+        load = Counter(node for other, node in self._placed.items() if other.shards == slot.shards)
+        cached: Counter[str] = Counter()
+        for other, node in self._placed.items():
+            cached[node] += _overlap(slot, other)  # type: ignore[assignment]
+        siblings = self._siblings(slot)
+        chosen = min(
+            self._roomy(need),
+            key=lambda node: (node in self._shunned, siblings[node], load[node], -cached[node]),
+            default=None,
+        )
+        if chosen is not None:
+            self._placed[slot] = chosen
+            self.reserve(chosen, need)
+        return chosen
+
+    def could_spread(self, slot: Slot, need: Resources) -> bool:
+        """Whether it shares a node with its shard's other replica, and need not."""
+        siblings = self._siblings(slot)
+        apart = (n for n in self._roomy(need) if not siblings[n] and n not in self._shunned)
+        return siblings[self._placed[slot]] > 0 and any(apart)
+
+    def _siblings(self, slot: Slot) -> Counter[str]:
+        placed = self._placed.items()
+        return Counter(node for other, node in placed if other[:2] == slot[:2] and other != slot)
+
+    def _roomy(self, need: Resources) -> list[str]:
+        return [
+            node
+            for node, free in self._free.items()
+            if all(free.get(name, 0.0) + 1e-6 >= amount for name, amount in need.items() if amount)
+        ]
+
+
+def _overlap(one: Slot, other: Slot) -> float:
+    """The share of the index that both hold."""
+    start = max(slot.shard / slot.shards for slot in (one, other))
+    stop = min((slot.shard + 1) / slot.shards for slot in (one, other))
+    return max(0.0, stop - start)

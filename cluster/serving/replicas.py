@@ -1,0 +1,232 @@
+"""The shard actors of a service: one for each wanted slot, replaced when it fails."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from time import monotonic
+from typing import Any
+
+import ray
+
+from cluster.placement import ON_CPU, PLACEMENT_SECONDS, Seat
+from cluster.serving.actors import find_actors, has_ended, outcome, start_actor
+from cluster.serving.layout import Layout, Slot
+from cluster.serving.nodes import Floor, Resources, survey_nodes
+from cluster.serving.spec import ServiceSpec
+from cluster.sizing import private_bytes
+from coordinator.control import Endpoint, Report, Routes
+from coordinator.shares import ShardSize
+from latefleet.errors import LatefleetError, LayoutRefused, Unavailable
+from latefleet.index.layout import DocumentRange, split
+from latefleet.index.reader import Index
+from latefleet.status import LOADING, PENDING, ShardStatus
+from shard_worker.actor import ShardActor, ShardPlan
+
+REPLACE_SECONDS = 2.0  # after every coordinator has given a replica up, unless Ray knows it died
+SHUN_SECONDS = 120.0  # Ray can take a minute to notice that a node has gone
+RETRY_SECONDS = 5.0  # after a load that failed
+DRAIN_SECONDS = 600.0
+
+
+@dataclass(eq=False, slots=True)
+class _Member:
+    name: str
+    actor: Any
+    node: str | None  # the one chosen, and once it is placed the one that Ray took
+    deadline: float = 0.0  # to be placed by
+    placing: ray.ObjectRef | None = None
+    loading: ray.ObjectRef | None = None
+    pinging: ray.ObjectRef | None = None
+    endpoint: Endpoint | None = None
+
+
+class Replicas:
+    def __init__(self, spec: ServiceSpec, index: Index) -> None:
+        self._spec, self._index = spec, index
+        self._split = cache(partial(split, index))
+        self.sizes = cache(self._sizes)
+        self.seats: dict[Slot, Seat] = {}
+        self._members: dict[Slot, _Member] = {}
+        self._draining: dict[_Member, tuple[int, float]] = {}  # from a version, until a time
+        self._errors: dict[Slot, str] = {}
+        self._retry_at: dict[Slot, float] = {}
+        self._shunned: dict[str, float] = {}  # node, until
+
+    def adopt(self, routes: Routes | None) -> None:
+        """Takes over what an earlier controller left."""
+        actors = find_actors(f"{self._spec.prefix}shard")
+        for endpoint in routes.endpoints if routes else ():
+            assert routes is not None
+            slot = Slot(len(routes.sizes), endpoint.status.shard, endpoint.status.replica)
+            if endpoint.gpu_share:
+                self.seats[slot] = Seat(self._spec.device, endpoint.gpu_share)
+            if (actor := actors.pop(endpoint.name, None)) is not None:
+                member = _Member(endpoint.name, actor, endpoint.node_id, endpoint=endpoint)
+                self._members[slot] = member
+        for name, actor in actors.items():
+            version = routes.version if routes else 0
+            self._draining[_Member(name, actor, None)] = version, monotonic() + DRAIN_SECONDS
+
+    def check_room(self, layout: Layout) -> None:
+        floor = self._floor()
+        for slot in layout.slots():
+            if slot not in self._members and floor.place(slot, self._need(slot)) is None:
+                raise LayoutRefused(self._no_room(slot))
+
+    def fill(self, slots: Iterable[Slot], wait_seconds: float) -> None:
+        now = monotonic()
+        empty = [s for s in slots if s not in self._members and now >= self._retry_at.get(s, 0)]
+        floor = self._floor() if empty else None
+        for slot in empty:
+            assert floor is not None
+            need, spec = self._need(slot), self._spec
+            node = floor.place(slot, need)  # with none, it waits for the autoscaler
+            name, actor = start_actor(
+                ShardActor,
+                spec,
+                f"shard-{slot.shard}-of-{slot.shards}",
+                node=node,
+                num_cpus=need["CPU"],
+                num_gpus=need["GPU"],
+                memory=need["memory"],
+            )
+            plan = ShardPlan(
+                spec.index,
+                self._index.generation,
+                slot.shard,
+                tuple(self._split(slot.shards)[slot.shard]),
+                *self.seats.get(slot, ON_CPU),
+                spec.coordinator.secret,
+            )
+            deadline = now + (max(PLACEMENT_SECONDS, wait_seconds) if node else wait_seconds)
+            placing, loading = actor.node_id.remote(), actor.load.remote(plan)
+            self._members[slot] = _Member(name, actor, node, deadline, placing, loading)
+
+    def check(self, reports: Collection[Report]) -> dict[Slot, LatefleetError]:
+        """Notes who has loaded. Ends and returns those that have failed."""
+        failures = {}
+        for slot, member in list(self._members.items()):
+            try:
+                if member.endpoint is None:
+                    self._check_loading(slot, member)
+                else:
+                    self._check_serving(member, reports)
+            except LatefleetError as error:
+                failures[slot] = error
+                self._errors[slot] = str(error)
+                self._retry_at[slot] = monotonic() + RETRY_SECONDS * (member.endpoint is None)
+                ray.kill(self._members.pop(slot).actor)
+        return failures
+
+    def unplaced(self, slots: Iterable[Slot]) -> str | None:
+        """Why one of them is still waiting for a node past its time, if one is."""
+        for slot in slots:
+            member = self._members.get(slot)
+            if member and member.placing is not None and monotonic() > member.deadline:
+                return self._no_room(slot)
+        return None
+
+    def loaded(self, layout: Layout) -> bool:
+        return all(
+            slot in self._members and self._members[slot].endpoint for slot in layout.slots()
+        )
+
+    def routes(self, layout: Layout, version: int) -> Routes:
+        endpoints, awaited = [], []
+        for slot in layout.slots():
+            member = self._members.get(slot)
+            if member and member.endpoint:
+                endpoints.append(member.endpoint)
+                continue
+            state = LOADING if member and member.placing is None else PENDING
+            size, error = self.sizes(slot.shards)[slot.shard], self._errors.get(slot, "")
+            generation = self._index.generation
+            awaited.append(ShardStatus(*slot[1:], state, "", 0, "", *size, generation, 0, error))
+        sizes = self.sizes(layout.shards)
+        return Routes(version, sizes, layout.replicas, tuple(endpoints), tuple(awaited))
+
+    def crowded(self, layout: Layout) -> Slot | None:
+        """A replica to move, since it shares a node with another of its shard and need not."""
+        floor = self._floor()
+        return next((s for s in layout.slots()[::-1] if floor.could_spread(s, self._need(s))), None)
+
+    def retire(self, slot: Slot, version: int) -> None:
+        """`version` is that of the first routes without it."""
+        self._draining[self._members.pop(slot)] = version, monotonic() + DRAIN_SECONDS
+
+    def retire_all_but(self, slots: Collection[Slot], version: int) -> None:
+        for slot in self._members.keys() - slots:
+            self.retire(slot, version)
+        for by_slot in (self.seats, self._errors, self._retry_at):
+            for slot in by_slot.keys() - slots:
+                del by_slot[slot]
+
+    def reap(self, reports: Collection[Report]) -> None:
+        """Ends the retired replicas that no coordinator uses."""
+        for member, (version, deadline) in list(self._draining.items()):
+            used = any(each.version < version or member.name in each.using for each in reports)
+            if not used or monotonic() > deadline:
+                ray.kill(member.actor)
+                del self._draining[member]
+
+    def _check_loading(self, slot: Slot, member: _Member) -> None:
+        if member.placing is not None and has_ended(member.placing):
+            member.node, member.placing = outcome(member.placing), None
+        assert member.loading is not None
+        if member.placing is None and has_ended(member.loading):
+            address, status = outcome(member.loading)
+            status = replace(status, replica=slot.replica, last_error=self._errors.get(slot, ""))
+            gpu_share = self.seats.get(slot, ON_CPU).gpu_share
+            member.endpoint = Endpoint(member.name, address, status, member.node or "", gpu_share)
+
+    def _check_serving(self, member: _Member, reports: Collection[Report]) -> None:
+        verdicts = [each.down.get(member.name) for each in reports if member.name in each.using]
+        if not verdicts or None in verdicts:
+            member.pinging = None
+            return
+        seconds, reason = min(filter(None, verdicts))
+        if member.pinging is None:
+            member.pinging = member.actor.node_id.remote()
+        elif has_ended(member.pinging):
+            outcome(member.pinging)  # raises if it is dead
+        if seconds > REPLACE_SECONDS:
+            self._shunned[member.node or ""] = monotonic() + SHUN_SECONDS
+            assert member.endpoint is not None
+            raise Unavailable(f"no coordinator reaches it at {member.endpoint.address}: {reason}")
+
+    def _floor(self) -> Floor:
+        self._shunned = {node: end for node, end in self._shunned.items() if monotonic() < end}
+        placed = {slot: member.node for slot, member in self._members.items() if member.node}
+        floor = Floor(survey_nodes(), placed, self._shunned)
+        for slot, node in placed.items():
+            if self._members[slot].placing is not None:  # Ray may not have counted it yet
+                floor.reserve(node, self._need(slot))
+        return floor
+
+    def _sizes(self, shards: int) -> tuple[ShardSize, ...]:
+        offsets: Mapping[str, Any] = {
+            segment.name: self._index.offsets(segment.name)
+            for segment in self._index.manifest.segments
+        }
+
+        def size(ranges: list[DocumentRange]) -> ShardSize:
+            vectors = sum(offsets[r.segment][r.stop] - offsets[r.segment][r.start] for r in ranges)
+            return ShardSize(sum(r.stop - r.start for r in ranges), int(vectors))
+
+        return tuple(map(size, self._split(shards)))
+
+    def _need(self, slot: Slot) -> Resources:
+        index, vectors = self._index, self.sizes(slot.shards)[slot.shard].vectors
+        memory, gpus = private_bytes(vectors), self.seats.get(slot, ON_CPU).gpu_share
+        if self._spec.reserves_vectors and not gpus:
+            memory += (index.bytes - index.manifest.text_size()) * vectors // max(1, index.vectors)
+        return {"CPU": self._spec.shard_cpus, "GPU": gpus, "memory": memory}
+
+    def _no_room(self, slot: Slot) -> str:
+        need = self._need(slot)
+        others = [f"{need[name]:g} {name}" for name in ("CPU", "GPU") if need[name]]
+        listed = ", ".join([f"{need['memory'] / 1e9:.2f} GB of memory", *others])
+        return (
+            f"no node has room for replica {slot.replica} of shard {slot.shard} of {slot.shards}, "
+            f"which needs {listed} beside what already runs; add nodes, or choose another layout"
+        )

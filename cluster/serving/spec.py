@@ -1,0 +1,23 @@
+"""All that a controller needs to run a service, and to take it up again after a restart."""
+
+from dataclasses import dataclass
+
+from cluster.serving.layout import Layout
+from coordinator.actor import CoordinatorPlan
+
+
+@dataclass(frozen=True, slots=True)
+class ServiceSpec:
+    name: str
+    prefix: str  # of its actors' names
+    detached: bool
+    index: str
+    layout: Layout  # to start with
+    device: str
+    coordinator: CoordinatorPlan
+    coordinators: int
+    encoder_threads: int  # 0 for the cores of its node
+    home: str  # the id of the node that `serve` ran on
+    shard_cpus: float
+    reserves_vectors: bool  # whether a replica reserves memory for its mapped files too
+    wait_seconds: float  # for the autoscaler

@@ -1,0 +1,87 @@
+"""What an index takes, on disk and in memory, worked out from its counts."""
+
+import re
+from dataclasses import dataclass
+from math import ceil
+
+from latefleet.errors import InvalidArgument
+
+RUNTIME_BYTES = 256 * 2**20  # about what Python, Ray and the kernels take, with no index
+_PRIVATE_BYTES_A_VECTOR = 4
+_ID_BYTES = 8
+_VECTORS_A_CORE_SECOND = 2_300  # ColBERTv2, from text; see docs/performance.md
+_UNITS = ("", "k", "m", "g", "t")
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *([kmgt]?)(i?)b?", re.IGNORECASE | re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    vectors: int
+    centroids: int
+    bytes: int  # on disk
+    text_bytes: int  # of those
+    shards: int
+    shard_memory_bytes: int  # each replica's, with its vectors held in memory
+    build_core_hours: float
+    build_hours: float
+
+
+def private_bytes(vectors: int) -> int:
+    """A replica's memory beside its mapped files."""
+    return RUNTIME_BYTES + _PRIVATE_BYTES_A_VECTOR * vectors
+
+
+def project(
+    documents: int,
+    tokens: float,
+    nbits: int,
+    dim: int,
+    text_bytes: int,
+    shard_memory: int,
+    build_cores: int,
+) -> Projection:
+    """`tokens` and `text_bytes` are a document's means."""
+    from latefleet.index.postings import MAX_SEGMENT_DOCUMENTS
+    from latefleet.index.segment import MAX_SEGMENT_VECTORS
+    from latefleet.index.training import centroid_count, group_count
+
+    vectors = ceil(documents * tokens)
+    centroids = centroid_count(vectors)
+    segments = ceil(max(vectors / MAX_SEGMENT_VECTORS, documents / MAX_SEGMENT_DOCUMENTS))
+    codebook = dim * (centroids + group_count(centroids) + 4 * dim)
+    stored = vectors * ((2 if centroids <= 2**16 else 4) + 2 + ceil(dim * nbits / 8))
+    lists = 2 * vectors * _distinct_cells(tokens) + 4 * centroids * segments
+    mapped = ceil(stored + lists + documents * (16 + _ID_BYTES))
+    text = documents * (text_bytes + 8) if text_bytes else 0
+
+    fixed = private_bytes(0) + codebook
+    if shard_memory <= fixed:
+        raise InvalidArgument(
+            f"a shard needs {fixed / 1e9:.2f} GB before it holds a vector; raise --shard-memory"
+        )
+    divided = mapped + private_bytes(vectors) - private_bytes(0)
+    shards = ceil(divided / (shard_memory - fixed))
+    core_hours = vectors / _VECTORS_A_CORE_SECOND / 3600
+    return Projection(
+        vectors,
+        centroids,
+        codebook + mapped + text,
+        text,
+        shards,
+        fixed + ceil(divided / shards),
+        round(core_hours, 3),
+        round(core_hours / build_cores, 3),
+    )
+
+
+def parse_size(text: str) -> int:
+    """Bytes, from such as 500MB, 16GiB or 16Gi."""
+    if not (match := _SIZE.fullmatch(text.strip())) or (match[3] and not match[2]):
+        raise InvalidArgument(f"{text!r} is not a size; write one such as 16GB or 16GiB")
+    power = _UNITS.index(match[2].lower())
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def _distinct_cells(tokens: float) -> float:
+    """Cells for each vector of a document. Repeated words share one, and long texts repeat more."""
+    return min(1.0, max(0.3, 0.62 * (236 / tokens) ** 0.2))

@@ -1,0 +1,109 @@
+"""Lets a call in or turns it away, before its message is read."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from time import perf_counter
+from typing import Any
+
+import grpc
+
+from coordinator.access import Access
+from coordinator.call import Call
+from latefleet.errors import LatefleetError, Overloaded
+from latefleet.transport import refusal
+
+_SEARCHES = "/latefleet.v1.Retrieval/"
+_BRIEF_WAIT_SECONDS = 0.01
+
+
+class SearchThreads(ThreadPoolExecutor):
+    """Health checks, `Status` and refusals run elsewhere, so that they never wait for these."""
+
+    def __init__(self, concurrent: int, queued: int) -> None:
+        super().__init__(concurrent, "search")
+        self._concurrent, self._limit = concurrent, concurrent + queued
+        self._held: set[object] = set()
+        self._current = threading.local()
+
+    @property
+    def held(self) -> int:
+        """Requests that run or wait."""
+        return len(self._held)
+
+    def check_room(self) -> None:
+        if self.held >= self._limit:
+            raise Overloaded(
+                f"the server is working on {self._limit:,} requests, the most that it takes; "
+                "retry after a pause, or add replicas or coordinators"
+            )
+
+    def submit(self, function: Callable, /, *args: Any, **kwargs: Any) -> Future:
+        arrived, queued, ticket = perf_counter(), self.held >= self._concurrent, object()
+
+        def run() -> Any:
+            self._current.arrived, self._current.queued = arrived, queued
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._held.discard(ticket)
+
+        self._held.add(ticket)
+        return super().submit(run)
+
+    def begin(self, context: grpc.ServicerContext) -> Call:
+        """The call that this thread is to answer."""
+        call = Call(self._current.arrived, perf_counter() + context.time_remaining())
+        if not context.add_callback(call.cancel):
+            call.cancel()
+        return call
+
+    def check_time_left(self, call: Call) -> None:
+        """Without this, a full queue would serve only requests that are about to expire."""
+        now = perf_counter()
+        waited = now - self._current.arrived
+        if self._current.queued and waited > max(_BRIEF_WAIT_SECONDS, call.deadline - now):
+            raise Overloaded(
+                f"the request spent {waited:.2f} s, over half its deadline, in the queue; retry "
+                "after a pause, or add replicas or coordinators"
+            )
+
+
+class Gate(grpc.ServerInterceptor):
+    """Runs on the one thread that accepts calls, so the room that it sees cannot shrink."""
+
+    def __init__(
+        self,
+        access: Access,
+        threads: SearchThreads,
+        on_refusal: Callable[[str, LatefleetError], None],
+    ) -> None:
+        self._access, self._threads, self._on_refusal = access, threads, on_refusal
+        self._searches: dict[str, grpc.RpcMethodHandler] = {}
+
+    def intercept_service(
+        self, continuation: Callable, handler_call_details: grpc.HandlerCallDetails
+    ) -> grpc.RpcMethodHandler | None:
+        if (handler := continuation(handler_call_details)) is None:
+            return None
+        method = handler_call_details.method
+        is_search = method.startswith(_SEARCHES)
+        try:
+            self._access.check(method, dict(handler_call_details.invocation_metadata))
+            if is_search:
+                self._threads.check_room()
+        except LatefleetError as error:
+            self._on_refusal(method.rpartition("/")[2], error)
+            return refusal(error)
+        if is_search and method not in self._searches:
+            self._searches[method] = self._on_search_threads(handler)
+        return self._searches.get(method, handler)
+
+    def _on_search_threads(self, handler: grpc.RpcMethodHandler) -> grpc.RpcMethodHandler:
+        def answer(request: Any, context: grpc.ServicerContext) -> Any:
+            return handler.unary_unary(request, context)
+
+        answer.experimental_thread_pool = self._threads  # type: ignore[attr-defined]
+        return grpc.unary_unary_rpc_method_handler(
+            answer, handler.request_deserializer, handler.response_serializer
+        )

@@ -1,0 +1,31 @@
+"""What a coordinator knows of one request while it works on it."""
+
+from math import inf
+from queue import SimpleQueue
+from typing import Any
+
+
+class Call:
+    __slots__ = (
+        "allow_partial",
+        "arrived",
+        "cancelled",
+        "deadline",
+        "failovers",
+        "hedges",
+        "inbox",
+        "missing",
+    )
+
+    def __init__(self, arrived: float | None = None, deadline: float = inf) -> None:
+        """Both times are by `perf_counter`."""
+        self.arrived, self.deadline = arrived, deadline
+        self.allow_partial = self.cancelled = False
+        self.missing: dict[int, str] = {}  # the shards given up on, and why
+        self.hedges = self.failovers = 0
+        self.inbox: SimpleQueue[Any] = SimpleQueue()  # what its thread waits on
+
+    def cancel(self) -> None:
+        """From any thread: the caller has left, or its deadline has passed."""
+        self.cancelled = True
+        self.inbox.put((None, None))

@@ -1,0 +1,90 @@
+"""What a coordinator and the controller above it tell each other.
+
+The controller asks, several times a second. A coordinator never calls it, and so serves on
+without it.
+"""
+
+import threading
+import uuid
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from coordinator.shares import ShardSize
+from latefleet.errors import LayoutRefused, Unavailable
+from latefleet.status import ShardStatus
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """A loaded replica."""
+
+    name: str  # its actor's
+    address: str
+    status: ShardStatus
+    node_id: str = ""
+    gpu_share: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Routes:
+    version: int
+    sizes: tuple[ShardSize, ...]  # by shard
+    replicas: int
+    endpoints: tuple[Endpoint, ...]
+    awaited: tuple[ShardStatus, ...] = ()  # the replicas that are not loaded yet
+
+
+@dataclass(frozen=True, slots=True)
+class ScaleRequest:
+    """None keeps what there is."""
+
+    shards: int | None
+    replicas: int | None
+    wait_seconds: float | None
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    address: str | None  # None until the port is open
+    metrics_address: str | None
+    version: int  # of the newest routes that it was given
+    switched: bool  # whether searches follow those
+    using: frozenset[str]  # endpoints that it may still send to
+    down: Mapping[str, tuple[float, str]]  # endpoints that do not answer: seconds, and why
+    scale: ScaleRequest | None
+    logs: tuple[str, ...] = ()
+
+
+class ScaleDesk:
+    """Holds a caller's request until the controller has fetched it and answered."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._answer: Future[None] = Future()
+        self.request: ScaleRequest | None = None
+
+    def ask(self, request: ScaleRequest) -> None:
+        with self._lock:
+            if self.request is not None:
+                raise LayoutRefused("the layout is already changing; try again when that ends")
+            answer = self._answer = Future()
+            self.request = request
+        answer.result()
+
+    def answer(self, refusals: Mapping[str, str | None]) -> None:
+        """By request id: why it was refused, or None if it is done."""
+        with self._lock:
+            if self.request is not None and self.request.id in refusals:
+                refusal, self.request = refusals[self.request.id], None
+                if refusal is None:
+                    self._answer.set_result(None)
+                else:
+                    self._answer.set_exception(LayoutRefused(refusal))
+
+    def close(self) -> None:
+        with self._lock:
+            if self.request is not None:
+                self.request = None
+                self._answer.set_exception(Unavailable("the server is stopping"))

@@ -1,0 +1,112 @@
+"""The rounds in which a batch of queries is put to the shards: rank, then rescore or fetch."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+import numpy as np
+
+from coordinator.call import Call
+from coordinator.merge import Round, finalists, has_estimates, merge, wholly_taken
+from coordinator.shards import Finalists, Shards
+from coordinator.shares import could_do_better, wants_shortlists
+from coordinator.traces import Stopwatch
+from latefleet.errors import Unavailable
+from latefleet.results import Document, ShardResult
+from latefleet.settings import SearchSettings
+
+Reply = TypeVar("Reply")
+
+
+class LostMidway(Exception):
+    """A shard whose hits were already merged has gone missing, so the search must start over."""
+
+
+class Rounds:
+    def __init__(
+        self,
+        shards: Shards,
+        vectors: list[np.ndarray],
+        settings: SearchSettings,
+        shares: Mapping[int, SearchSettings],
+        call: Call,
+        watch: Stopwatch,
+    ) -> None:
+        """Broadcasts the queries and merges the answers."""
+        self._shards, self._vectors, self._settings = shards, vectors, settings
+        self._call, self._watch = call, watch
+        self._shortlist = wants_shortlists(settings, shares)
+        asks = {n: (vectors, share) for n, share in shares.items() if n not in call.missing}
+        replies = shards.search(asks, self._shortlist, call)
+        if call.missing and not replies:
+            raise Unavailable(next(iter(call.missing.values())))
+        watch.lap("fan_out")
+        # By query: the rounds so far, and the best of them.
+        self.answers: list[list[Round]] = [
+            [{shard: results[n] for shard, results in replies.items()}] for n in range(len(vectors))
+        ]
+        self.winners = [merge(rounds, settings.k) for rounds in self.answers]
+        if len(shares) > 1:
+            self._ask_again(shares)
+        watch.lap("merge")
+
+    def fetch(self) -> dict[str, Document]:
+        """The winners' documents. Estimates become scores on the way, which may change winners."""
+        if self._shortlist and any(map(has_estimates, self.answers)):
+            found = self._rescore()
+        else:
+            wanted: dict[int, list[str]] = {}
+            for ranking in self.winners:
+                for identifier, _, shard in ranking:
+                    wanted.setdefault(shard, []).append(identifier)
+            found = _whole(wanted, self._shards.get(wanted, self._call))
+        return {each.id: each for documents in found.values() for each in documents if each}
+
+    def _ask_again(self, shares: Mapping[int, SearchSettings]) -> None:
+        """Gives the totals to the shards that may hold more hits than their shares let through."""
+        settings, sizes = self._settings, self._shards.sizes
+        again: dict[int, list[int]] = {}
+        for n, ([first], winners) in enumerate(zip(self.answers, self.winners, strict=True)):
+            for shard in wholly_taken(first, winners, shares):
+                if could_do_better(first[shard], shares[shard], settings, sizes[shard]):
+                    again.setdefault(shard, []).append(n)
+        if not again:
+            return
+        asks = {shard: ([self._vectors[n] for n in ns], settings) for shard, ns in again.items()}
+        self._watch.lap("merge")
+        replies = _whole(asks, self._shards.search(asks, self._shortlist, self._call))
+        self._watch.lap("fan_out")
+        for n in self._add_round(again, replies):
+            self.winners[n] = merge(self.answers[n], settings.k)
+
+    def _rescore(self) -> dict[int, list[Document | None]]:
+        asks: dict[int, Finalists] = {}
+        asked: dict[int, list[int]] = {}
+        for n, query in enumerate(self._vectors):
+            for shard, ids in finalists(self.answers[n], self._settings.k).items():
+                asks.setdefault(shard, []).append((query, ids))
+                asked.setdefault(shard, []).append(n)
+        self._watch.lap("merge")
+        replies = _whole(asks, self._shards.rescore(asks, self._call))
+        self._watch.lap("fan_out")
+        for n in self._add_round(asked, {shard: each for shard, (each, _) in replies.items()}):
+            self.winners[n] = merge(self.answers[n][-1:], self._settings.k)
+        self._watch.lap("merge")
+        return {shard: documents for shard, (_, documents) in replies.items()}
+
+    def _add_round(
+        self, asked: dict[int, list[int]], replies: dict[int, list[ShardResult]]
+    ) -> list[int]:
+        """`asked` lists, by shard, the queries that its replies are to. Returns them all."""
+        added: dict[int, Round] = {}
+        for shard, results in replies.items():
+            for n, result in zip(asked[shard], results, strict=True):
+                added.setdefault(n, {})[shard] = result
+        for n, answers in added.items():
+            self.answers[n].append(answers)
+        return list(added)
+
+
+def _whole(asks: Mapping[int, object], replies: dict[int, Reply]) -> dict[int, Reply]:
+    if len(replies) < len(asks):
+        raise LostMidway
+    return replies

@@ -1,0 +1,1 @@
+"""What operators see of a coordinator: logs, metrics and spans."""

@@ -1,0 +1,121 @@
+# A Ray cluster for latefleet. It needs, in its namespace:
+#   claim latefleet-data      ReadWriteMany: corpora, indexes and the model cache
+#   secret latefleet-ray      auth_token: Ray's own token
+#   secret latefleet-tokens   tokens: ROLE:TOKEN on each line
+#   secret latefleet-tls      of type kubernetes.io/tls, for the name that clients dial
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: latefleet
+spec:
+  rayVersion: "2.61.0"
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    version: v2
+    idleTimeoutSeconds: 300
+    env: &environment
+      - name: RAY_AUTH_MODE
+        value: token
+      - name: RAY_AUTH_TOKEN
+        valueFrom:
+          secretKeyRef: {name: latefleet-ray, key: auth_token}
+      - name: HF_HOME
+        value: /data/models
+  headGroupSpec:
+    # It runs the controller and the coordinator. With no CPUs on offer, it gets no shard.
+    rayStartParams:
+      num-cpus: "0"
+      resources: '"{\"TPU\": 0}"'
+    template:
+      spec:
+        securityContext: &security
+          runAsNonRoot: true
+          runAsUser: 1000
+          fsGroup: 1000
+          fsGroupChangePolicy: OnRootMismatch
+        terminationGracePeriodSeconds: 60
+        containers:
+          - name: ray-head
+            image: latefleet:0.1.0
+            env: *environment
+            ports:
+              - {name: gcs-server, containerPort: 6379}
+              - {name: dashboard, containerPort: 8265}
+              - {name: search, containerPort: 50051}
+              - {name: lir-metrics, containerPort: 9464}
+            resources:
+              requests: {cpu: "8", memory: 16Gi}
+              limits: {cpu: "8", memory: 16Gi}
+            # These probe Ray. The search port opens only once a job has started the service, and
+            # that job needs this pod to be ready.
+            readinessProbe:
+              tcpSocket: {port: 8265}
+              periodSeconds: 5
+            livenessProbe:
+              tcpSocket: {port: 6379}
+              initialDelaySeconds: 60
+              periodSeconds: 10
+              failureThreshold: 6
+            lifecycle:
+              preStop:
+                exec:
+                  command: [latefleet, stop]
+            volumeMounts:
+              - {name: data, mountPath: /data}
+              - {name: tokens, mountPath: /secrets/tokens, readOnly: true}
+              - {name: tls, mountPath: /secrets/tls, readOnly: true}
+        volumes:
+          - &data
+            name: data
+            persistentVolumeClaim: {claimName: latefleet-data}
+          - name: tokens
+            secret: {secretName: latefleet-tokens}
+          - name: tls
+            secret: {secretName: latefleet-tls}
+  workerGroupSpecs:
+    # Workers keep the probes that KubeRay adds, which check the raylet.
+    - groupName: cpu
+      replicas: 2
+      minReplicas: 2
+      maxReplicas: 64
+      rayStartParams: &worker
+        resources: '"{\"TPU\": 0}"'
+      template:
+        spec:
+          securityContext: *security
+          topologySpreadConstraints: &spread
+            - maxSkew: 1
+              topologyKey: kubernetes.io/hostname
+              whenUnsatisfiable: ScheduleAnyway
+              labelSelector:
+                matchLabels: {ray.io/cluster: latefleet}
+          containers:
+            - name: ray-worker
+              image: latefleet:0.1.0
+              env: *environment
+              resources:
+                requests: {cpu: "8", memory: 64Gi}
+                limits: {cpu: "8", memory: 64Gi}
+              volumeMounts: &mounts
+                - {name: data, mountPath: /data}
+          volumes: [*data]
+    - groupName: gpu
+      replicas: 0
+      minReplicas: 0
+      maxReplicas: 16
+      rayStartParams: *worker
+      template:
+        spec:
+          securityContext: *security
+          topologySpreadConstraints: *spread
+          tolerations:
+            - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+          containers:
+            - name: ray-worker
+              image: latefleet:0.1.0-cuda
+              env: *environment
+              resources:
+                requests: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
+                limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
+              volumeMounts: *mounts
+          volumes: [*data]

@@ -1,0 +1,24 @@
+# Builds an index on the cluster's workers. Applied again after a failure, it resumes.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: latefleet-build
+spec:
+  clusterSelector:
+    ray.io/cluster: latefleet
+  entrypoint: >-
+    latefleet build /data/corpus.jsonl --index /data/index --ray-address auto
+  submitterPodTemplate:
+    metadata:
+      labels: {app.kubernetes.io/name: latefleet-job}
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: submitter
+          image: latefleet:0.1.0
+          env:
+            - name: RAY_AUTH_MODE
+              value: token
+            - name: RAY_AUTH_TOKEN
+              valueFrom:
+                secretKeyRef: {name: latefleet-ray, key: auth_token}

@@ -1,0 +1,131 @@
+"""A Ray cluster of several nodes on this machine, each in a network namespace of its own.
+
+The namespaces have no route out, and every process ends with the one that made them.
+"""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from bench.server import COMMAND
+
+HEAD = "10.77.0.1"
+RAY_ADDRESS = f"{HEAD}:6379"
+ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+_RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
+_NODE = ["--memory=3000000000", "--object-store-memory=80000000", '--resources={"TPU": 0}']
+
+
+def isolate() -> None:
+    """Runs this program again as the first process of new namespaces, unless it is that."""
+    if os.getpid() != 1 or set(psutil.net_if_addrs()) != {"lo"}:
+        os.execvp(ISOLATE[0], [*ISOLATE, sys.executable, *sys.argv])
+
+
+class Lab:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._nodes: dict[int, subprocess.Popen] = {}  # the head is 1
+        self._last = 1
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self._environment = os.environ | {
+            "HOME": str(folder),
+            "XDG_CACHE_HOME": str(cache),
+            "RAY_TMPDIR": str(folder),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "disabled",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            "RAY_worker_niceness": "0",
+            "HF_HUB_OFFLINE": "1",
+        }
+        _ip("link set lo up")
+        _ip("link add lab type bridge")
+        _ip(f"address add {HEAD}/24 dev lab")
+        _ip("link set lab up")
+
+    def start(self, workers: int) -> None:
+        head = ["--head", f"--node-ip-address={HEAD}", "--num-cpus=0", "--include-dashboard=false"]
+        self._nodes[1] = self._launch([*_RAY, *_NODE, *head], 1)
+        self._await([1])
+        self._await([self._add_node() for _ in range(workers)])
+
+    def add_node(self) -> None:
+        self._await([self._add_node()])
+
+    def node_of(self, pid: int) -> int:
+        ancestors = {parent.pid for parent in psutil.Process(pid).parents()}
+        return next(node for node, process in self._nodes.items() if process.pid in ancestors)
+
+    def named(self, title: str) -> list[psutil.Process]:
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.NoSuchProcess):
+                if title in "".join(process.cmdline()[:1]):
+                    found.append(process)
+        return found
+
+    def partition(self, node: int) -> None:
+        """Its packets are dropped without a word."""
+        _ip(f"link set node{node} nomaster")
+
+    def kill(self, node: int) -> None:
+        root = psutil.Process(self._nodes[node].pid)
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._nodes.pop(node).wait()
+
+    def kill_all(self) -> None:
+        for node in list(self._nodes):
+            self.kill(node)
+
+    def latefleet(self, *arguments: object) -> Any:
+        command = [*COMMAND, *map(str, arguments), "--json"]
+        return json.loads(subprocess.check_output(command, env=self._environment, timeout=600))
+
+    def _add_node(self) -> int:
+        node = self._last = self._last + 1
+        address = f"10.77.0.{node}"
+        wire = (
+            f"ip link set lo up; ip link add eth0 type veth peer name node{node} netns 1; "
+            f'ip address add {address}/24 dev eth0; ip link set eth0 up; echo; read _; exec "$@"'
+        )
+        ray = [*_RAY, *_NODE, f"--address={RAY_ADDRESS}", f"--node-ip-address={address}"]
+        shell = ["unshare", "--net", "sh", "-ec", wire, "sh", *ray, "--num-cpus=2"]
+        process = self._nodes[node] = self._launch(shell, node)
+        self._await([node], "\n")
+        _ip(f"link set node{node} master lab up")
+        assert process.stdin is not None
+        process.stdin.write(b"\n")
+        process.stdin.close()
+        return node
+
+    def _launch(self, command: list[str], node: int) -> subprocess.Popen:
+        environment = self._environment | {"PYTHONUNBUFFERED": "1"}
+        with (self.folder / f"node{node}.log").open("w") as log:
+            return subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
+            )
+
+    def _await(self, nodes: list[int], text: str = "Ray runtime started") -> None:
+        deadline = time.monotonic() + 300
+        for node in nodes:
+            while text not in (log := (self.folder / f"node{node}.log").read_text()):
+                if self._nodes[node].poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"node {node} did not start:\n{log}")
+                time.sleep(0.1)
+
+
+def _ip(arguments: str) -> None:
+    subprocess.run(["ip", *arguments.split()], check=True)

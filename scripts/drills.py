@@ -1,0 +1,66 @@
+"""Scales, breaks and overloads a cluster of several Ray nodes on this machine, under load.
+
+    python scripts/drills.py INDEX --queries FILE [--drills NAME...]
+
+Prints a line of JSON for each drill. The exit status is 1 if a search failed or was wrong, or a
+drill's own condition did not hold; times are reported, not judged. Needs Linux, `ip` and `unshare`.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from drill.lab import Lab, isolate
+
+DRILLS = (
+    *("scale", "kill", "freeze", "controller", "overload", "soak"),
+    *("remove_node", "partition", "restart", "stop"),
+)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("index", type=Path)
+    add("--queries", type=Path, required=True, help="texts, or vectors in an .npz")
+    add("--drills", nargs="+", choices=DRILLS, default=DRILLS, metavar="NAME", help=str(DRILLS))
+    add("--overload-seconds", type=float, default=20)
+    add("--overload-k", type=int, default=10, help="hits for each of its queries")
+    add("--soak-seconds", type=float, default=1200)
+    options = parser.parse_args()
+    isolate()
+
+    from drill.exercises import Drills
+
+    from cluster.evaluation import load_queries
+
+    queries = list(load_queries(options.queries).values())[:100]
+    passed = True
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short enough for Ray's sockets
+        index = Path(folder, "index")  # links, so that the saved layout stays out of the original
+        index.mkdir()
+        for part in ("manifests", "codebooks", "segments"):
+            (index / part).symlink_to(options.index.resolve() / part)
+        lab = Lab(Path(folder))
+        try:
+            lab.start(workers=3)
+            times = options.overload_seconds, options.soak_seconds
+            drills = Drills(lab, index, queries, *times, options.overload_k)
+            drills.serve()
+            for name in options.drills:
+                figures = getattr(drills, name)()
+                print(json.dumps({"drill": name, **figures}), flush=True)
+                passed &= (
+                    figures["holds"] and not figures.get("failed") and not figures.get("wrong")
+                )
+        finally:
+            lab.kill_all()
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

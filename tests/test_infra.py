@@ -1,0 +1,58 @@
+"""infra/ against the product, and against the validators that are on PATH."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import typer.main
+import yaml
+from prometheus_client import generate_latest
+
+from cluster.cli import app
+from coordinator.sight.metrics import Levels, Metrics
+
+INFRA = Path(__file__).resolve().parents[1] / "infra"
+PANELS = json.loads((INFRA / "grafana" / "dashboard.json").read_text())["panels"]
+QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
+
+
+def validate(program, *arguments):
+    if not shutil.which(program):
+        pytest.skip(f"{program} is not on PATH")
+    finished = subprocess.run([program, *arguments], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+
+
+def test_alerts_and_the_dashboard_use_only_metrics_that_exist():
+    exposed = generate_latest(Metrics(lambda: Levels([1], 1, 0))._registry).decode()
+    text = " ".join([*QUERIES, (INFRA / "prometheus" / "alerts.yaml").read_text()])
+    used = {name.removesuffix("_bucket") for name in re.findall(r"lir_[a-z_]+(?<!_)", text)}
+    assert len(used) > 5
+    assert used <= set(re.findall(r"# TYPE (\w+)", exposed))
+
+
+@pytest.mark.parametrize("job", ["build", "serve"])
+def test_a_jobs_command_line_parses(job):
+    manifest = yaml.safe_load((INFRA / "kuberay" / f"rayjob-{job}.yaml").read_text())
+    words = shlex.split(manifest["spec"]["entrypoint"])
+    command = typer.main.get_command(app).commands[job]
+    given = command.make_context(job, words[words.index(job) + 1 :]).params
+    assert given["ray_address"] == "auto"
+
+
+def test_promtool_accepts_the_alerts_and_the_dashboards_queries(tmp_path):
+    rules = [
+        {"record": f"r{n}", "expr": q.replace("$__rate_interval", "1m")}
+        for n, q in enumerate(QUERIES)
+    ]
+    (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "g", "rules": rules}]}))
+    validate("promtool", "check", "rules", tmp_path / "rules.yaml")
+    validate("promtool", "test", "rules", INFRA / "prometheus" / "alerts.test.yaml")
+
+
+def test_hadolint_accepts_the_dockerfile():
+    validate("hadolint", INFRA / "Dockerfile")
