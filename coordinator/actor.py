@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,8 @@ from coordinator.server import CoordinatorServer, ServerOptions
 from coordinator.sight.logs import Log
 from latefleet.status import Status
 from shard_worker.secret import Secret
+
+_SWITCH_SECONDS = 0.0005  # the thread that accepts and refuses calls must get its turn at the GIL
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,7 @@ class CoordinatorActor:
             encoding = QueryEncoding(plan.index.dim, plan.encoder, plan.model, device=plan.device)
             log = Log(plan.hold_log)
             self._server = CoordinatorServer(plan.index, encoding, plan.secret, plan.options, log)
+            sys.setswitchinterval(_SWITCH_SECONDS)
             gc.freeze()  # or full collections would walk every imported module in mid-search
         return self._server.sync(routes, refusals)
 

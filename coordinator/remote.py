@@ -6,10 +6,10 @@ from coordinator.call import Call
 from coordinator.exchange import Exchange
 from coordinator.replica import Replica
 from coordinator.replica_set import ReplicaSet
-from coordinator.shards import Ask, Finalists, Rescored
+from coordinator.shards import Ask, Finalists
 from coordinator.shares import ShardSize
 from latefleet import wire
-from latefleet.results import Document, ShardResult
+from latefleet.results import Detail, Document, ShardResult
 from latefleet.status import ShardStatus
 from latefleet.v1 import retrieval_pb2, shard_pb2
 
@@ -25,18 +25,16 @@ class RemoteShards:
             replica_set.replicas = tuple(members)
 
     def search(
-        self, asks: Mapping[int, Ask], shortlist: bool, call: Call
+        self, asks: Mapping[int, Ask], detail: Detail, call: Call
     ) -> dict[int, list[ShardResult]]:
-        requests = {shard: _search_request(ask, shortlist) for shard, ask in asks.items()}
-        replies = Exchange(self.sets, requests, call).run()
-        return {shard: wire.decode_shard_results(reply) for shard, reply in replies.items()}
+        requests = {shard: _search_request(ask, detail) for shard, ask in asks.items()}
+        return self._results(requests, call)
 
-    def rescore(self, finalists: Mapping[int, Finalists], call: Call) -> dict[int, Rescored]:
+    def rescore(
+        self, finalists: Mapping[int, Finalists], call: Call
+    ) -> dict[int, list[ShardResult]]:
         requests = {shard: _rescore_request(asked) for shard, asked in finalists.items()}
-        return {
-            shard: (wire.decode_shard_results(reply), wire.decode_documents(reply.documents))
-            for shard, reply in Exchange(self.sets, requests, call).run().items()
-        }
+        return self._results(requests, call)
 
     def get(self, ids: Mapping[int, list[str]], call: Call) -> dict[int, list[Document | None]]:
         requests = {shard: _get_request(wanted) for shard, wanted in ids.items()}
@@ -46,12 +44,18 @@ class RemoteShards:
     def status(self) -> tuple[ShardStatus, ...]:
         return tuple(replica.status for each in self.sets for replica in each.replicas)
 
+    def _results(
+        self, requests: Mapping[int, shard_pb2.ShardRequest], call: Call
+    ) -> dict[int, list[ShardResult]]:
+        replies = Exchange(self.sets, requests, call).run()
+        return {shard: wire.decode_shard_results(reply) for shard, reply in replies.items()}
 
-def _search_request(ask: Ask, shortlist: bool) -> shard_pb2.ShardRequest:
+
+def _search_request(ask: Ask, detail: Detail) -> shard_pb2.ShardRequest:
     queries, settings = ask
     request = shard_pb2.ShardRequest()
     request.search.requests.extend(wire.encode_search(query, settings) for query in queries)
-    request.search.shortlist = shortlist
+    request.search.detail = detail
     return request
 
 

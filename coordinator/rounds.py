@@ -8,10 +8,10 @@ import numpy as np
 from coordinator.call import Call
 from coordinator.merge import Round, finalists, has_estimates, merge, wholly_taken
 from coordinator.shards import Finalists, Shards
-from coordinator.shares import could_do_better, wants_shortlists
+from coordinator.shares import choose_detail, could_do_better
 from coordinator.traces import Stopwatch
 from latefleet.errors import Unavailable
-from latefleet.results import Document, ShardResult
+from latefleet.results import Detail, Document, ShardResult
 from latefleet.settings import SearchSettings
 
 Reply = TypeVar("Reply")
@@ -34,9 +34,9 @@ class Rounds:
         """Broadcasts the queries and merges the answers."""
         self._shards, self._vectors, self._settings = shards, vectors, settings
         self._call, self._watch = call, watch
-        self._shortlist = wants_shortlists(settings, shares)
+        self._detail = choose_detail(settings, shares)
         asks = {n: (vectors, share) for n, share in shares.items() if n not in call.missing}
-        replies = shards.search(asks, self._shortlist, call)
+        replies = shards.search(asks, self._detail, call)
         if call.missing and not replies:
             raise Unavailable(next(iter(call.missing.values())))
         watch.lap("fan_out")
@@ -51,15 +51,17 @@ class Rounds:
 
     def fetch(self) -> dict[str, Document]:
         """The winners' documents. Estimates become scores on the way, which may change winners."""
-        if self._shortlist and any(map(has_estimates, self.answers)):
-            found = self._rescore()
-        else:
+        if self._detail == Detail.ESTIMATES and any(map(has_estimates, self.answers)):
+            self._rescore()
+        elif self._detail != Detail.DOCUMENTS:
             wanted: dict[int, list[str]] = {}
             for ranking in self.winners:
                 for identifier, _, shard in ranking:
                     wanted.setdefault(shard, []).append(identifier)
             found = _whole(wanted, self._shards.get(wanted, self._call))
-        return {each.id: each for documents in found.values() for each in documents if each}
+            return {each.id: each for documents in found.values() for each in documents if each}
+        results = (one for rounds in self.answers for each in rounds for one in each.values())
+        return {each.id: each for result in results for each in result.documents or () if each}
 
     def _ask_again(self, shares: Mapping[int, SearchSettings]) -> None:
         """Gives the totals to the shards that may hold more hits than their shares let through."""
@@ -73,12 +75,12 @@ class Rounds:
             return
         asks = {shard: ([self._vectors[n] for n in ns], settings) for shard, ns in again.items()}
         self._watch.lap("merge")
-        replies = _whole(asks, self._shards.search(asks, self._shortlist, self._call))
+        replies = _whole(asks, self._shards.search(asks, self._detail, self._call))
         self._watch.lap("fan_out")
         for n in self._add_round(again, replies):
             self.winners[n] = merge(self.answers[n], settings.k)
 
-    def _rescore(self) -> dict[int, list[Document | None]]:
+    def _rescore(self) -> None:
         asks: dict[int, Finalists] = {}
         asked: dict[int, list[int]] = {}
         for n, query in enumerate(self._vectors):
@@ -88,10 +90,9 @@ class Rounds:
         self._watch.lap("merge")
         replies = _whole(asks, self._shards.rescore(asks, self._call))
         self._watch.lap("fan_out")
-        for n in self._add_round(asked, {shard: each for shard, (each, _) in replies.items()}):
+        for n in self._add_round(asked, replies):
             self.winners[n] = merge(self.answers[n][-1:], self._settings.k)
         self._watch.lap("merge")
-        return {shard: documents for shard, (_, documents) in replies.items()}
 
     def _add_round(
         self, asked: dict[int, list[int]], replies: dict[int, list[ShardResult]]

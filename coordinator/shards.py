@@ -7,7 +7,7 @@ import numpy as np
 
 from coordinator.call import Call
 from coordinator.shares import ShardSize
-from latefleet.results import Document, ShardResult
+from latefleet.results import Detail, Document, ShardResult
 from latefleet.settings import SearchSettings
 from latefleet.status import ShardStatus
 from shard_worker.report import report
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 Ask = tuple[list[np.ndarray], SearchSettings]  # queries, float32 [tokens, dim] each
 Finalists = list[tuple[np.ndarray, list[str]]]  # queries, each with the ids to rescore
-Rescored = tuple[list[ShardResult], list[Document | None]]  # for each query; for each id
 
 
 class Shards(Protocol):
@@ -30,10 +29,12 @@ class Shards(Protocol):
     sizes: Sequence[ShardSize]
 
     def search(
-        self, asks: Mapping[int, Ask], shortlist: bool, call: Call
+        self, asks: Mapping[int, Ask], detail: Detail, call: Call
     ) -> dict[int, list[ShardResult]]: ...
 
-    def rescore(self, finalists: Mapping[int, Finalists], call: Call) -> dict[int, Rescored]: ...
+    def rescore(
+        self, finalists: Mapping[int, Finalists], call: Call
+    ) -> dict[int, list[ShardResult]]: ...
 
     def get(self, ids: Mapping[int, list[str]], call: Call) -> dict[int, list[Document | None]]: ...
 
@@ -51,18 +52,14 @@ class LocalShards:
         ]
 
     def search(
-        self, asks: Mapping[int, Ask], shortlist: bool, call: Call
+        self, asks: Mapping[int, Ask], detail: Detail, call: Call
     ) -> dict[int, list[ShardResult]]:
-        return {n: self._shards[n].search_batch(*ask, None, shortlist) for n, ask in asks.items()}
+        return {n: self._shards[n].search_batch(*ask, None, detail) for n, ask in asks.items()}
 
-    def rescore(self, finalists: Mapping[int, Finalists], call: Call) -> dict[int, Rescored]:
-        return {
-            number: (
-                [self._shards[number].rescore(*each) for each in asked],
-                self._shards[number].get([id_ for _, ids in asked for id_ in ids]),
-            )
-            for number, asked in finalists.items()
-        }
+    def rescore(
+        self, finalists: Mapping[int, Finalists], call: Call
+    ) -> dict[int, list[ShardResult]]:
+        return {n: [self._shards[n].rescore(*e) for e in asked] for n, asked in finalists.items()}
 
     def get(self, ids: Mapping[int, list[str]], call: Call) -> dict[int, list[Document | None]]:
         return {number: self._shards[number].get(wanted) for number, wanted in ids.items()}

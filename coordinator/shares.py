@@ -10,7 +10,7 @@ from dataclasses import replace
 from math import ceil, sqrt
 from typing import NamedTuple
 
-from latefleet.results import ShardResult
+from latefleet.results import Detail, ShardResult
 from latefleet.settings import SearchSettings
 
 # In standard deviations. Too few hits cost a second round; too small an ndocs only trims the
@@ -46,11 +46,11 @@ def divide(settings: SearchSettings, sizes: Sequence[ShardSize]) -> dict[int, Se
     return shares
 
 
-def wants_shortlists(totals: SearchSettings, shares: Mapping[int, SearchSettings]) -> bool:
-    """Whether shards that each rescored their own share would mostly rescore losers."""
-    if totals.exhaustive or totals.ndocs is not None:
-        return False
-    return sum(share.k for share in shares.values()) > _MOST_ASKED * totals.k
+def choose_detail(totals: SearchSettings, shares: Mapping[int, SearchSettings]) -> Detail:
+    """If most hits will win, their documents come along. If few will, they are not yet rescored."""
+    if sum(share.k for share in shares.values()) <= _MOST_ASKED * totals.k:
+        return Detail.DOCUMENTS
+    return Detail.SCORES if totals.exhaustive or totals.ndocs is not None else Detail.ESTIMATES
 
 
 def could_do_better(

@@ -1,6 +1,7 @@
 """What searches and lookups return. Not frozen, which would make each slower to create."""
 
 from dataclasses import dataclass, field, fields
+from enum import IntEnum
 from typing import Any
 
 
@@ -40,6 +41,14 @@ class RetrievalTrace:
 TRACE_COUNTERS = tuple(each.name for each in fields(RetrievalTrace) if each.type is int)
 
 
+class Detail(IntEnum):
+    """What a shard answers a search with."""
+
+    SCORES = 0
+    ESTIMATES = 1  # where that saves it the rescore
+    DOCUMENTS = 2  # and scores
+
+
 @dataclass(slots=True)
 class ShardResult:
     """One shard's best documents: best first, ties by id."""
@@ -48,6 +57,7 @@ class ShardResult:
     scores: list[float]
     trace: RetrievalTrace
     margin: float | None = None  # if set, the scores are estimates, and may be this much too low
+    documents: list[Document | None] | None = None  # for each id, if they were asked for
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ MAX_QUERY_VECTORS = 8_192
 MAX_QUERY_CHARACTERS = 100_000  # far past any model's tokens; refused before tokenizing
 MIN_EFFORT, MAX_EFFORT = 0.01, 100.0
 MAX_SHARDS, MAX_REPLICAS = 1024, 64
-MAX_CONCURRENT, MAX_QUEUED = 32, 224  # a coordinator's requests, unless it is told otherwise
+MAX_CONCURRENT, MAX_QUEUED = 16, 240  # a coordinator's requests, unless it is told otherwise
 _COUNT_LIMITS = {"k": MAX_K, "ncells": 2**24, "ndocs": 2**31 - 1, "max_vectors": 2**62}
 
 

@@ -1,6 +1,7 @@
 """The gRPC options and the error codes that clients, coordinators and shards agree on."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from numbers import Real
 from types import ModuleType
 from typing import Any, NoReturn
@@ -49,6 +50,18 @@ _CODES: dict[type[LatefleetError], grpc.StatusCode] = {
 _ERRORS = {code: kind for kind, code in _CODES.items()}
 _OWN_ERROR = ("latefleet-error", "1")  # tells a server's own message from one of gRPC's
 _LONGEST_MESSAGE = 600  # characters; percent-encoded, they must fit 8 KiB of trailers
+
+
+class _AtOnce(ThreadPoolExecutor):
+    """Runs a handler that never waits on gRPC's own thread, which saves waking another."""
+
+    def submit(self, function: Callable, /, *args: Any, **kwargs: Any) -> Future:
+        done: Future = Future()
+        done.set_result(function(*args, **kwargs))
+        return done
+
+
+_AT_ONCE = _AtOnce()
 
 
 def open_channel(
@@ -102,7 +115,12 @@ def abort(
 
 def refusal(error: LatefleetError) -> grpc.RpcMethodHandler:
     """Ends a call of any kind with `error`, and reads none of its messages."""
-    return grpc.stream_stream_rpc_method_handler(lambda _, context: abort(context, error))
+
+    def refuse(requests: object, context: grpc.ServicerContext) -> None:
+        abort(context, error)
+
+    refuse.experimental_thread_pool = _AT_ONCE  # type: ignore[attr-defined]
+    return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 def own_error(error: grpc.RpcError) -> LatefleetError | None:

@@ -108,6 +108,8 @@ def encode_shard_results(results: Iterable[ShardResult]) -> shard_pb2.ShardReply
     for result in results:
         message = reply.results.add(ids=result.ids, scores=result.scores, margin=result.margin)
         _fill_trace(message.trace, result.trace)
+        if result.documents:
+            message.documents.extend(encode_documents(result.ids, result.documents))
     return reply
 
 
@@ -118,6 +120,7 @@ def decode_shard_results(reply: shard_pb2.ShardReply) -> list[ShardResult]:
             result.scores[:],
             _decode_trace(result.trace),
             result.margin if result.HasField("margin") else None,
+            decode_documents(result.documents),
         )
         for result in reply.results
     ]

@@ -9,6 +9,7 @@ import grpc
 
 from latefleet import wire
 from latefleet.errors import LatefleetError
+from latefleet.results import Detail
 from latefleet.transport import abort, bind_server
 from latefleet.v1 import admin_pb2, shard_pb2, shard_pb2_grpc
 from shard_worker import cancellation
@@ -64,12 +65,12 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         if request.HasField("search"):
             searches = request.search.requests
             queries = [wire.decode_vectors(search.vectors) for search in searches]
-            settings, shortlist = wire.decode_settings(searches[0]), request.search.shortlist
-            return wire.encode_shard_results(shard.search_batch(queries, settings, None, shortlist))
-        finalists = request.rescore.finalists
-        reply = wire.encode_shard_results(
-            shard.rescore(wire.decode_vectors(each.vectors), each.ids) for each in finalists
-        )
-        ids = [*request.get.ids, *(id_ for each in finalists for id_ in each.ids)]
-        reply.documents.extend(wire.encode_documents(ids, shard.get(ids)))
-        return reply
+            settings, detail = wire.decode_settings(searches[0]), Detail(request.search.detail)
+            return wire.encode_shard_results(shard.search_batch(queries, settings, None, detail))
+        if request.HasField("rescore"):
+            return wire.encode_shard_results(
+                shard.rescore(wire.decode_vectors(each.vectors), each.ids)
+                for each in request.rescore.finalists
+            )
+        ids = request.get.ids[:]
+        return shard_pb2.ShardReply(documents=wire.encode_documents(ids, shard.get(ids)))

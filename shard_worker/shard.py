@@ -11,7 +11,7 @@ from latefleet.errors import InvalidArgument
 from latefleet.index.devices import choose_device
 from latefleet.index.layout import DocumentRange
 from latefleet.index.reader import Index
-from latefleet.results import Document, ShardResult
+from latefleet.results import Detail, Document, ShardResult
 from latefleet.settings import MAX_K, SearchSettings
 from shard_worker.cascade import Backend, Found
 from shard_worker.holding import Holding
@@ -51,11 +51,12 @@ class Shard:
         queries: Sequence[np.ndarray],
         settings: SearchSettings,
         allowed: np.ndarray | None = None,
-        shortlist: bool = False,
+        detail: Detail = Detail.SCORES,
     ) -> list[ShardResult]:
-        """`shortlist` lets it answer with estimates. A GPU does not: it rescores at little cost."""
+        """A GPU gives no estimates: it rescores at little cost."""
         started = perf_counter()
-        plan = make_plan(settings, self._size, shortlist and self.device == "cpu")
+        shortlist = detail == Detail.ESTIMATES and self.device == "cpu"
+        plan = make_plan(settings, self._size, shortlist)
         wanted = min(plan.k, self.documents if allowed is None else int(np.count_nonzero(allowed)))
         results = []
         for query, found in zip(queries, self._backend.search(queries, plan, allowed), strict=True):
@@ -65,13 +66,19 @@ class Shard:
         # A query in a batch is charged the stages in its trace; a lone one everything.
         if len(results) == 1:
             results[0].trace.latency_ms = (perf_counter() - started) * 1e3
+        for result in results if detail == Detail.DOCUMENTS else ():
+            result.documents = self.get(result.ids)
         return results
 
     def rescore(self, query: np.ndarray, ids: Sequence[str]) -> ShardResult:
-        """The scores of those of the ids that this shard holds."""
+        """The scores and documents of those of the ids that this shard holds."""
         numbers = sorted({n for n in map(self.holding.number_of, ids) if n is not None})
         settings = SearchSettings(max(1, min(len(numbers), MAX_K)), exhaustive=True)
-        return self._result(self._backend.rescore(query, numbers, make_plan(settings, self._size)))
+        result = self._result(
+            self._backend.rescore(query, numbers, make_plan(settings, self._size))
+        )
+        result.documents = self.get(result.ids)
+        return result
 
     def get(self, ids: Sequence[str]) -> list[Document | None]:
         return [self.holding.get(id_) for id_ in ids]
@@ -80,7 +87,7 @@ class Shard:
         """Compiles the kernels, or loads them from their cache."""
         query = np.ones((1, self.holding.codebook.dim), np.float32)
         self.search(query, SearchSettings(k=1))
-        self.search_batch([query], SearchSettings(k=1), shortlist=True)
+        self.search_batch([query], SearchSettings(k=1), detail=Detail.ESTIMATES)
         self.rescore(query, [])
 
     def _result(self, found: Found) -> ShardResult:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Mapping
+from math import ceil
 from typing import NamedTuple
 
 import ray
@@ -50,11 +51,13 @@ class Floor:
         for other, node in self._placed.items():
             cached[node] += _overlap(slot, other)  # type: ignore[assignment]
         siblings = self._siblings(slot)
-        chosen = min(
-            self._roomy(need),
-            key=lambda node: (node in self._shunned, siblings[node], load[node], -cached[node]),
-            default=None,
-        )
+        fair = ceil(slot.shards * (slot.replica + 1) / max(1, len(self._free)))
+
+        def cost(node: str) -> tuple[float, ...]:
+            excess = max(0, load[node] + 1 - fair)
+            return node in self._shunned, siblings[node], excess, -cached[node], load[node]
+
+        chosen = min(self._roomy(need), key=cost, default=None)
         if chosen is not None:
             self._placed[slot] = chosen
             self.reserve(chosen, need)

@@ -54,9 +54,9 @@ class ShardSearch(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUESTS_FIELD_NUMBER: _builtins.int
-    SHORTLIST_FIELD_NUMBER: _builtins.int
-    shortlist: _builtins.bool
-    """The shard may answer with estimates, and leave the rescore for a later request."""
+    DETAIL_FIELD_NUMBER: _builtins.int
+    detail: _builtins.int
+    """0: scores. 1: estimates, if that saves the rescore. 2: scores and documents."""
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.SearchRequest]:
         """Vectors that the coordinator has checked, all with the same settings."""
@@ -65,11 +65,11 @@ class ShardSearch(_message.Message):
         self,
         *,
         requests: _abc.Iterable[_retrieval_pb2.SearchRequest] | None = ...,
-        shortlist: _builtins.bool = ...,
+        detail: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests", "shortlist", b"shortlist"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -131,7 +131,7 @@ class ShardReply(_message.Message):
 
     @_builtins.property
     def documents(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.Document]:
-        """For a get or a rescore, one for each id."""
+        """For a get, one for each id."""
 
     def __init__(
         self,
@@ -157,6 +157,7 @@ class ShardResult(_message.Message):
     SCORES_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     MARGIN_FIELD_NUMBER: _builtins.int
+    DOCUMENTS_FIELD_NUMBER: _builtins.int
     margin: _builtins.float
     """If set, the scores are estimates, and may be this much too low."""
     @_builtins.property
@@ -165,6 +166,10 @@ class ShardResult(_message.Message):
     def scores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def trace(self) -> _retrieval_pb2.RetrievalTrace: ...
+    @_builtins.property
+    def documents(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.Document]:
+        """For each id, if they were asked for. A rescore always has them."""
+
     def __init__(
         self,
         *,
@@ -172,10 +177,11 @@ class ShardResult(_message.Message):
         scores: _abc.Iterable[_builtins.float] | None = ...,
         trace: _retrieval_pb2.RetrievalTrace | None = ...,
         margin: _builtins.float | None = ...,
+        documents: _abc.Iterable[_retrieval_pb2.Document] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "margin", b"margin", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "ids", b"ids", "margin", b"margin", "scores", b"scores", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "documents", b"documents", "ids", b"ids", "margin", b"margin", "scores", b"scores", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__margin: _TypeAlias = _typing.Literal["margin"]  # noqa: Y015
     _WhichOneofArgType__margin: _TypeAlias = _typing.Literal["_margin", b"_margin"]  # noqa: Y015

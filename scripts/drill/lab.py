@@ -57,11 +57,9 @@ class Lab:
     def start(self, workers: int) -> None:
         head = ["--head", f"--node-ip-address={HEAD}", "--num-cpus=0", "--include-dashboard=false"]
         self._nodes[1] = self._launch([*_RAY, *_NODE, *head], 1)
-        self._await([1])
-        self._await([self._add_node() for _ in range(workers)])
-
-    def add_node(self) -> None:
-        self._await([self._add_node()])
+        self._await(1)
+        for _ in range(workers):  # in turn, since they choose their sockets' names in one folder
+            self.add_node()
 
     def node_of(self, pid: int) -> int:
         ancestors = {parent.pid for parent in psutil.Process(pid).parents()}
@@ -80,11 +78,13 @@ class Lab:
         _ip(f"link set node{node} nomaster")
 
     def kill(self, node: int) -> None:
-        root = psutil.Process(self._nodes[node].pid)
-        for process in [root, *root.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        self._nodes.pop(node).wait()
+        started = self._nodes.pop(node)
+        if started.poll() is None:
+            root = psutil.Process(started.pid)
+            for process in [root, *root.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            started.wait()
 
     def kill_all(self) -> None:
         for node in list(self._nodes):
@@ -94,7 +94,7 @@ class Lab:
         command = [*COMMAND, *map(str, arguments), "--json"]
         return json.loads(subprocess.check_output(command, env=self._environment, timeout=600))
 
-    def _add_node(self) -> int:
+    def add_node(self) -> None:
         node = self._last = self._last + 1
         address = f"10.77.0.{node}"
         wire = (
@@ -104,12 +104,12 @@ class Lab:
         ray = [*_RAY, *_NODE, f"--address={RAY_ADDRESS}", f"--node-ip-address={address}"]
         shell = ["unshare", "--net", "sh", "-ec", wire, "sh", *ray, "--num-cpus=2"]
         process = self._nodes[node] = self._launch(shell, node)
-        self._await([node], "\n")
+        self._await(node, "\n")
         _ip(f"link set node{node} master lab up")
         assert process.stdin is not None
         process.stdin.write(b"\n")
         process.stdin.close()
-        return node
+        self._await(node)
 
     def _launch(self, command: list[str], node: int) -> subprocess.Popen:
         environment = self._environment | {"PYTHONUNBUFFERED": "1"}
@@ -118,13 +118,12 @@ class Lab:
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment
             )
 
-    def _await(self, nodes: list[int], text: str = "Ray runtime started") -> None:
+    def _await(self, node: int, text: str = "Ray runtime started") -> None:
         deadline = time.monotonic() + 300
-        for node in nodes:
-            while text not in (log := (self.folder / f"node{node}.log").read_text()):
-                if self._nodes[node].poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"node {node} did not start:\n{log}")
-                time.sleep(0.1)
+        while text not in (log := (self.folder / f"node{node}.log").read_text()):
+            if self._nodes[node].poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"node {node} did not start:\n{log}")
+            time.sleep(0.1)
 
 
 def _ip(arguments: str) -> None:

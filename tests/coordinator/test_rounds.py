@@ -11,7 +11,7 @@ from coordinator.encoding import QueryEncoding
 from coordinator.searcher import Searcher
 from coordinator.shares import ShardSize
 from coordinator.traces import Stopwatch, aggregate
-from latefleet.results import Document, RetrievalTrace, ShardResult
+from latefleet.results import Detail, Document, RetrievalTrace, ShardResult
 from latefleet.status import Status
 
 UP, DOWN = np.ones((1, 1), np.float32), -np.ones((1, 1), np.float32)
@@ -28,34 +28,30 @@ class ScoredShards:
         self.sizes = [ShardSize(len(scores), len(scores)) for scores in shards]
         self.asked, self.fetched = [], []
 
-    def search(self, asks, shortlist, call):
+    def search(self, asks, detail, call):
         self.asked.append({shard: settings for shard, (_, settings) in asks.items()})
-        self.shortlisted = shortlist
-        answer = self._estimate if shortlist else self._answer
         return {
-            shard: [answer(self.shards[shard], query, settings.k) for query in queries]
-            for shard, (queries, settings) in asks.items()
+            n: [self._answer(n, self.shards[n], query, settings.k, detail) for query in queries]
+            for n, (queries, settings) in asks.items()
         }
-
-    def _answer(self, held, query, k):
-        ids, scores = zip(*best(held, query, k), strict=True)
-        return ShardResult(list(ids), list(scores), RetrievalTrace(1, rescored_docs=len(ids)))
-
-    def _estimate(self, held, query, k):
-        exact = self._answer(held, query, k)
-        return ShardResult(exact.ids, [s - 0.25 for s in exact.scores], RetrievalTrace(1), 0.5)
 
     def rescore(self, finalists, call):
         return {
-            n: (
-                [
-                    self._answer({i: self.shards[n][i] for i in ids}, q, len(ids))
-                    for q, ids in asked
-                ],
-                self.get({n: [name for _, ids in asked for name in ids]})[n],
-            )
+            n: [
+                self._answer(
+                    n, {i: self.shards[n][i] for i in ids}, query, len(ids), Detail.DOCUMENTS
+                )
+                for query, ids in asked
+            ]
             for n, asked in finalists.items()
         }
+
+    def _answer(self, shard, held, query, k, detail):
+        ids, scores = map(list, zip(*best(held, query, k), strict=True))
+        if detail == Detail.ESTIMATES:
+            return ShardResult(ids, [score - 0.25 for score in scores], RetrievalTrace(1), 0.5)
+        documents = self.get({shard: ids})[shard] if detail == Detail.DOCUMENTS else None
+        return ShardResult(ids, scores, RetrievalTrace(1, rescored_docs=len(ids)), None, documents)
 
     def get(self, ids, call=None):
         self.fetched += [name for names in ids.values() for name in names]
@@ -82,9 +78,10 @@ def test_any_layout_gives_the_true_top_k_with_ties_by_id(scores, cuts, by_topic,
         assert [(hit.id, hit.score) for hit in result.hits] == best(scores, query, k)
         assert all(hit.text.startswith(f"{hit.id} on ") for hit in result.hits)
         assert len(result.trace.shards) == len(held)
-    if not shards.shortlisted:
-        winners = [hit.id for result in results for hit in result.hits]
-        assert sorted(shards.fetched) == sorted(winners)
+    shards.fetched.clear()
+    exact = searcher_over(shards).search(UP, k, exhaustive=True)
+    assert exact.hits == results[0].hits
+    assert len(shards.fetched) <= 2 * k
 
 
 def test_a_shard_that_holds_the_topic_is_asked_again_with_the_totals():

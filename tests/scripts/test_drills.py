@@ -13,7 +13,7 @@ from tests.topics import TOPICS, write_topics
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "drills.py"
 NAMESPACES = (
-    "unshare --map-root-user --net --pid --mount-proc --kill-child ip link add b type bridge"
+    "unshare --map-root-user --net --pid --mount-proc --kill-child ip link add lab type bridge"
 )
 
 
