@@ -45,7 +45,7 @@ def assign_seats(
     check_gpus(device, free)
     if device == "cpu":
         return ON_CPU, [ON_CPU] * shards
-    has_encoder = encoder_node is not None and free.get(encoder_node, 0) > ENCODER_SHARE
+    has_encoder = encoder_node is not None and free.get(encoder_node, 0) >= ENCODER_SHARE
     encoder = Seat(device, ENCODER_SHARE) if has_encoder else ON_CPU
     # Ray chooses the encoder's GPU, so every one leaves room for it.
     reserved = round(encoder.gpu_share * _WHOLE)

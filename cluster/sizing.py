@@ -84,4 +84,4 @@ def parse_size(text: str) -> int:
 
 def _distinct_cells(tokens: float) -> float:
     """Cells for each vector of a document. Repeated words share one, and long texts repeat more."""
-    return min(1.0, max(0.3, 0.62 * (236 / tokens) ** 0.2))
+    return min(1.0, max(0.3, 0.5 * (250 / tokens) ** 0.2))

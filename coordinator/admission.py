@@ -13,7 +13,7 @@ from coordinator.call import Call
 from latefleet.errors import LatefleetError, Overloaded
 from latefleet.transport import refusal
 
-_SEARCHES = "/latefleet.v1.Retrieval/"
+_SEARCHES, _ADMIN = "/latefleet.v1.Retrieval/", "/latefleet.v1.Admin/"
 _BRIEF_WAIT_SECONDS = 0.01
 
 
@@ -79,7 +79,9 @@ class Gate(grpc.ServerInterceptor):
         on_refusal: Callable[[str, LatefleetError], None],
     ) -> None:
         self._access, self._threads, self._on_refusal = access, threads, on_refusal
-        self._searches: dict[str, grpc.RpcMethodHandler] = {}
+        # Callers with no token can hold up the threads that answer health checks.
+        self._admin_threads = ThreadPoolExecutor(8, "admin")
+        self._handlers: dict[str, grpc.RpcMethodHandler] = {}
 
     def intercept_service(
         self, continuation: Callable, handler_call_details: grpc.HandlerCallDetails
@@ -95,15 +97,19 @@ class Gate(grpc.ServerInterceptor):
         except LatefleetError as error:
             self._on_refusal(method.rpartition("/")[2], error)
             return refusal(error)
-        if is_search and method not in self._searches:
-            self._searches[method] = self._on_search_threads(handler)
-        return self._searches.get(method, handler)
+        if method not in self._handlers and (is_search or method.startswith(_ADMIN)):
+            threads = self._threads if is_search else self._admin_threads
+            self._handlers[method] = _on_threads(handler, threads)
+        return self._handlers.get(method, handler)
 
-    def _on_search_threads(self, handler: grpc.RpcMethodHandler) -> grpc.RpcMethodHandler:
-        def answer(request: Any, context: grpc.ServicerContext) -> Any:
-            return handler.unary_unary(request, context)
 
-        answer.experimental_thread_pool = self._threads  # type: ignore[attr-defined]
-        return grpc.unary_unary_rpc_method_handler(
-            answer, handler.request_deserializer, handler.response_serializer
-        )
+def _on_threads(
+    handler: grpc.RpcMethodHandler, threads: ThreadPoolExecutor
+) -> grpc.RpcMethodHandler:
+    def answer(request: Any, context: grpc.ServicerContext) -> Any:
+        return handler.unary_unary(request, context)
+
+    answer.experimental_thread_pool = threads  # type: ignore[attr-defined]
+    return grpc.unary_unary_rpc_method_handler(
+        answer, handler.request_deserializer, handler.response_serializer
+    )

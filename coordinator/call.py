@@ -12,6 +12,7 @@ class Call:
         "cancelled",
         "deadline",
         "failovers",
+        "heard",
         "hedges",
         "inbox",
         "missing",
@@ -22,6 +23,7 @@ class Call:
         self.arrived, self.deadline = arrived, deadline
         self.allow_partial = self.cancelled = False
         self.missing: dict[int, str] = {}  # the shards given up on, and why
+        self.heard: set[int] = set()  # the shards that have answered
         self.hedges = self.failovers = 0
         self.inbox: SimpleQueue[Any] = SimpleQueue()  # what its thread waits on
 

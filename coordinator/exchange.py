@@ -84,6 +84,7 @@ class Exchange:
             replica.avoid()
         self._sets[shard].note_reply(perf_counter() - sent, bool(overtaken))
         self._replies[shard] = reply
+        self._call.heard.add(shard)
         self._stop_waiting(shard)
 
     def _fail_over(self, stream: Stream) -> None:
@@ -103,8 +104,8 @@ class Exchange:
 
     def _chase(self, give_up_at: float) -> None:
         now = perf_counter()
-        # If none has answered, the search is slow rather than a shard, and nothing could be given.
-        others_answer = self._replies or len(self._requests) < len(self._sets)
+        # If no other has answered, it is the search that is slow, and nothing could be given.
+        others_answer = self._call.heard - self._waiting.keys() - self._call.missing.keys()
         for shard, attempts in list(self._waiting.items()):
             replicas = self._sets[shard]
             stalled = all(attempt.replica.overdue(now) for attempt in attempts.values())

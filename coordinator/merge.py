@@ -39,14 +39,19 @@ def has_estimates(rounds: list[Round]) -> bool:
 
 
 def finalists(rounds: list[Round], k: int) -> dict[int, list[str]]:
-    """By shard, the ids of the best `k` estimates, a few more, and all close to the k-th."""
-    leaders = merge(rounds, k + 1 + k // 10)
-    kth, last = leaders[:k][-1][1], leaders[-1][1]
+    """By shard, the ids of the best `k` estimates, a few more, and all close to the k-th.
+
+    Estimates run low, so they are never cut against the exact scores that some shards give.
+    """
+    estimated = [{n: r for n, r in each.items() if r.margin is not None} for each in rounds]
     chosen: dict[int, dict[str, None]] = {}
-    for answers in rounds:
-        for shard, result in answers.items():
+    if leaders := merge(estimated, k + 1 + k // 10):
+        kth, last = leaders[:k][-1][1], leaders[-1][1]
+        for shard, result in (pair for answers in estimated for pair in answers.items()):
             least = min(last, kth - (result.margin or 0.0))
             for id_, score in zip(result.ids, result.scores, strict=True):
                 if score >= least:
                     chosen.setdefault(shard, {})[id_] = None
+    for id_, _, shard in merge(rounds, k):
+        chosen.setdefault(shard, {})[id_] = None
     return {shard: list(ids) for shard, ids in chosen.items()}

@@ -61,7 +61,7 @@ class Rounds:
             found = _whole(wanted, self._shards.get(wanted, self._call))
             return {each.id: each for documents in found.values() for each in documents if each}
         results = (one for rounds in self.answers for each in rounds for one in each.values())
-        return {each.id: each for result in results for each in result.documents or () if each}
+        return {each.id: each for result in results for each in result.documents if each}
 
     def _ask_again(self, shares: Mapping[int, SearchSettings]) -> None:
         """Gives the totals to the shards that may hold more hits than their shares let through."""

@@ -30,7 +30,7 @@ from shard_worker.secret import Secret
 
 DRAIN_SECONDS = 25  # under the 30 that Kubernetes allows by default
 _LAST_REPLIES_SECONDS = 1.0
-_OTHER_THREADS = 16
+_OTHER_THREADS = 64  # for health and reflection
 _RETRIEVAL = retrieval_pb2.DESCRIPTOR.services_by_name["Retrieval"].full_name
 _ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 _STATES = health_pb2.HealthCheckResponse

@@ -1,5 +1,6 @@
 """What searches and lookups return. Not frozen, which would make each slower to create."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from typing import Any
@@ -57,7 +58,7 @@ class ShardResult:
     scores: list[float]
     trace: RetrievalTrace
     margin: float | None = None  # if set, the scores are estimates, and may be this much too low
-    documents: list[Document | None] | None = None  # for each id, if they were asked for
+    documents: Sequence[Document | None] = ()  # for each id, if they were asked for
 
 
 @dataclass(slots=True)

@@ -2,8 +2,8 @@
 
     python scripts/drills.py INDEX --queries FILE [--drills NAME...]
 
-Prints a line of JSON for each drill. The exit status is 1 if a search failed or was wrong, or a
-drill's own condition did not hold; times are reported, not judged. Needs Linux, `ip` and `unshare`.
+Prints a line of JSON for each drill, with what it `missed`. The exit status is 1 if any missed
+something. Needs Linux, `ip` and `unshare`.
 """
 
 import argparse
@@ -15,9 +15,25 @@ from pathlib import Path
 from drill.lab import Lab, isolate
 
 DRILLS = (
-    *("scale", "kill", "freeze", "controller", "overload", "soak"),
+    *("scale", "kill", "freeze", "controller", "both", "overload", "soak"),
     *("remove_node", "partition", "restart", "stop"),
 )
+
+
+def judge(figures: dict, timed: bool) -> list[str]:
+    met = {
+        "its own condition": figures.get("holds", True),
+        "no failed search": not figures.get("failed"),
+        "no wrong answer": not figures.get("wrong"),
+    }
+    if timed:
+        memory = figures.get("memory_bytes", [1])
+        met |= {
+            "none slower than 1 s": figures.get("slowest_s", 0) <= 1,
+            "80% of the peak": figures.get("share_of_peak", 1) >= 0.8,
+            "memory within 2%": memory[-1] <= 1.02 * memory[0],
+        }
+    return [name for name, is_met in met.items() if not is_met]
 
 
 def main() -> int:
@@ -31,6 +47,7 @@ def main() -> int:
     add("--overload-seconds", type=float, default=20)
     add("--overload-k", type=int, default=10, help="hits for each of its queries")
     add("--soak-seconds", type=float, default=1200)
+    add("--untimed", action="store_true", help="judge answers alone, not speed or memory")
     options = parser.parse_args()
     isolate()
 
@@ -53,10 +70,9 @@ def main() -> int:
             drills.serve()
             for name in options.drills:
                 figures = getattr(drills, name)()
-                print(json.dumps({"drill": name, **figures}), flush=True)
-                passed &= (
-                    figures["holds"] and not figures.get("failed") and not figures.get("wrong")
-                )
+                missed = judge(figures, timed=not options.untimed)
+                print(json.dumps({"drill": name, "missed": missed, **figures}), flush=True)
+                passed &= not missed
         finally:
             lab.kill_all()
     return 0 if passed else 1

@@ -77,8 +77,9 @@ class Holding:
         number = bisect_left(self.ids, id_)
         return number if number < len(self.ids) and self.ids[number] == id_ else None
 
-    def get(self, id_: str) -> Document | None:
-        if (number := self.number_of(id_)) is None:
-            return None
-        part, place = self.homes[number].tolist()
-        return Document(id_, *self.parts[part].segment.content(place))
+    def documents(self, numbers: list[int]) -> list[Document]:
+        ids, parts = self.ids, self.parts
+        return [
+            Document(ids[number], *parts[part].segment.content(place))
+            for number, (part, place) in zip(numbers, self.homes[numbers].tolist(), strict=True)
+        ]

@@ -58,30 +58,32 @@ class Shard:
         shortlist = detail == Detail.ESTIMATES and self.device == "cpu"
         plan = make_plan(settings, self._size, shortlist)
         wanted = min(plan.k, self.documents if allowed is None else int(np.count_nonzero(allowed)))
-        results = []
-        for query, found in zip(queries, self._backend.search(queries, plan, allowed), strict=True):
-            if len(found.numbers) < wanted:
-                found = self._widen(query, settings, allowed, wanted, found)
-            results.append(self._result(found))
+        answers = self._backend.search(queries, plan, allowed)
+        for at, query in enumerate(queries):
+            if len(answers[at].numbers) < wanted:
+                answers[at] = self._widen(query, settings, allowed, wanted, answers[at])
+        results = list(map(self._result, answers))
         # A query in a batch is charged the stages in its trace; a lone one everything.
         if len(results) == 1:
             results[0].trace.latency_ms = (perf_counter() - started) * 1e3
-        for result in results if detail == Detail.DOCUMENTS else ():
-            result.documents = self.get(result.ids)
+        if detail == Detail.DOCUMENTS:
+            for result, found in zip(results, answers, strict=True):
+                result.documents = self.holding.documents(found.numbers)
         return results
 
     def rescore(self, query: np.ndarray, ids: Sequence[str]) -> ShardResult:
         """The scores and documents of those of the ids that this shard holds."""
         numbers = sorted({n for n in map(self.holding.number_of, ids) if n is not None})
         settings = SearchSettings(max(1, min(len(numbers), MAX_K)), exhaustive=True)
-        result = self._result(
-            self._backend.rescore(query, numbers, make_plan(settings, self._size))
-        )
-        result.documents = self.get(result.ids)
+        found = self._backend.rescore(query, numbers, make_plan(settings, self._size))
+        result = self._result(found)
+        result.documents = self.holding.documents(found.numbers)
         return result
 
     def get(self, ids: Sequence[str]) -> list[Document | None]:
-        return [self.holding.get(id_) for id_ in ids]
+        numbers = list(map(self.holding.number_of, ids))
+        held = iter(self.holding.documents([n for n in numbers if n is not None]))
+        return [None if number is None else next(held) for number in numbers]
 
     def warm(self) -> None:
         """Compiles the kernels, or loads them from their cache."""

@@ -70,6 +70,9 @@ def serve(
         bool, Option("--detach", help="Return when it serves, and leave it running on Ray.")
     ] = False,
     shard_cpus: Annotated[float, Option(help="CPUs that each replica reserves.")] = 0.0,
+    gpu_share: Annotated[
+        float, Option(help="Of a GPU, for each replica. By default they divide the free ones.")
+    ] = 0.0,
     from_disk: Annotated[
         bool, Option("--from-disk", help="Let a shard be larger than its node's memory.")
     ] = False,
@@ -93,6 +96,8 @@ def serve(
         from shard_worker.secret import Secret
 
         _check_placing(name, detach, ray_address, shard_cpus)
+        if not 0 <= gpu_share <= 1 or (gpu_share and device == "cpu"):
+            raise InvalidArgument("--gpu-share must be from 0 to 1, and not with --device cpu")
         check_scale(1, 1, wait)
         access = Access.read(tokens_file, tls_cert, tls_key, tls_client_ca)
         public = check_listen_address(listen, allow_remote or access.is_safe_remotely)
@@ -101,8 +106,8 @@ def serve(
         if ray_address is None and device == "cuda":
             choose_device(device)  # refuses before Ray starts
         opened = Index.open(index)
-        saved = Layout() if shards and replicas else load_layout(opened.root, name)
-        layout = saved.changed(shards, replicas)
+        saved = None if shards and replicas else load_layout(opened.root, name)
+        layout = (saved or Layout()).changed(shards, replicas)
         if model is not None and Path(model).exists():
             model = str(Path(model).resolve())  # workers may have another working folder
 
@@ -136,6 +141,7 @@ def serve(
                 encoder_threads=int(os.environ.get("OMP_NUM_THREADS") or 0),
                 home=ray.get_runtime_context().get_node_id(),
                 shard_cpus=shard_cpus,
+                gpu_share=gpu_share,
                 # On one machine, all replicas and layouts share one copy of the mapped files.
                 reserves_vectors=bool(ray_address) and not from_disk,
                 wait_seconds=_AUTOSCALER_SECONDS * bool(ray_address) if wait is None else wait,

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cluster.placement import ENCODER_SHARE, Seat, assign_seats, await_placement, free_gpus
+from cluster.placement import Seat, assign_seats, await_placement, free_gpus
 from cluster.serving.coordinators import Coordinators
 from cluster.serving.layout import Layout, Slot, save_layout
 from cluster.serving.replicas import Replicas
@@ -20,6 +20,7 @@ from latefleet.index.reader import Index
 
 _BUSY_PAUSE, _IDLE_PAUSE = 0.03, 0.25
 _SPREAD_SECONDS = 5.0
+_SWITCH_SECONDS = 60.0
 _SETTLE_SECONDS = 2.0  # for the old layout to give its room back, before the next is judged
 
 
@@ -28,7 +29,7 @@ class _Change:
     layout: Layout
     wait_seconds: float
     request: str | None  # its id; None for the first layout
-    routed: bool = False
+    routed: float = 0.0  # when all of it had loaded
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,11 +58,6 @@ class Controller:
             self._start()
         else:
             self._serving = Layout(len(routes.sizes), routes.replicas)
-            if (
-                any(endpoint.gpu_share for endpoint in routes.endpoints)
-                and spec.coordinator.encoder
-            ):
-                self._coordinators.seat = Seat(spec.device, ENCODER_SHARE)
 
     @property
     def service(self) -> Service | None:
@@ -104,14 +100,16 @@ class Controller:
     def _start(self) -> None:
         spec, slots = self._spec, self._spec.layout.slots()
         encoder_node = spec.home if spec.coordinator.encoder else None
-        encoder, seats = assign_seats(spec.device, len(slots), free_gpus(), encoder_node)
+        if spec.gpu_share:
+            seats = [Seat(spec.device, spec.gpu_share)] * len(slots)
+        else:
+            _, seats = assign_seats(spec.device, len(slots), free_gpus(), encoder_node)
         self._replicas.seats = dict(zip(slots, seats, strict=True))
         if not spec.wait_seconds:
             self._replicas.check_room(spec.layout)
         # Ray starts only a few workers at once, and the model takes longest to load.
-        self._coordinators.seat = encoder
         self._coordinators.send(None, {})
-        if encoder.gpu_share:  # before the shards, which could leave no room on its node
+        if self._coordinators.use_gpus:  # before the shards, which could leave them no room
             await_placement(self._coordinators.actors)
         self._change = _Change(spec.layout, spec.wait_seconds, None)
 
@@ -156,6 +154,9 @@ class Controller:
         """A layout on GPUs is followed by one on GPUs, even if those have yet to be added."""
         held = max((seat.gpu_share for seat in self._replicas.seats.values()), default=0.0)
         device = self._spec.device
+        if self._spec.gpu_share:
+            self._replicas.seats |= dict.fromkeys(slots, Seat(device, self._spec.gpu_share))
+            return
         try:
             _, seats = assign_seats("cuda" if held else device, len(slots) or 1, free_gpus(), None)
             seats = [Seat(device, seat.gpu_share) if seat.gpu_share else seat for seat in seats]
@@ -165,10 +166,13 @@ class Controller:
 
     def _advance(self, change: _Change) -> None:
         reports, routes = self._coordinators.reports, self._routes
-        if refusal := self._replicas.unplaced(self._new_slots(change.layout)):
+        serving = self._serving.slots() if self._serving else []
+        if refusal := self._replicas.unplaced(self._new_slots(change.layout), serving):
             self._end(change, refusal)
         elif not change.routed:
-            change.routed = self._replicas.loaded(change.layout)
+            change.routed = time.monotonic() if self._replicas.loaded(change.layout) else 0.0
+        elif serving and time.monotonic() > change.routed + _SWITCH_SECONDS:
+            self._end(change, "not every coordinator reaches the new replicas; check the network")
         elif routes and len(reports) >= (1 if self._serving else self._spec.coordinators):
             names = {endpoint.name for endpoint in routes.endpoints}
             switched = all(each.version == routes.version and each.switched for each in reports)
@@ -182,16 +186,20 @@ class Controller:
         if change.request is None:
             if refusal:
                 raise LayoutRefused(refusal)
-            return
-        if refusal:
+            if self._spec.detached:
+                self._save(change.layout)
+        elif refusal:
             self._refusals[change.request] = f"{refusal}. Still serving on {self._serving}"
             self._log.write("error", "scale_refused", **change.layout._asdict(), error=refusal)
-            return
-        self._refusals[change.request] = None
-        self._settled_at = time.monotonic() + _SETTLE_SECONDS
-        self._log.write("info", "scale_ended", **change.layout._asdict())
+        else:
+            self._save(change.layout)
+            self._refusals[change.request] = None
+            self._settled_at = time.monotonic() + _SETTLE_SECONDS
+            self._log.write("info", "scale_ended", **change.layout._asdict())
+
+    def _save(self, layout: Layout) -> None:
         try:
-            save_layout(Path(self._spec.index), self._spec.name, change.layout)
+            save_layout(Path(self._spec.index), self._spec.name, layout)
         except OSError as error:
             self._log.write("warning", "layout_not_saved", error=str(error))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from cluster.placement import ON_CPU, Seat
+from cluster.placement import ENCODER_SHARE, ON_CPU, Seat
 from cluster.serving.actors import find_actors, has_ended, outcome, start_actor
 from cluster.serving.nodes import Node, survey_nodes
 from cluster.serving.spec import ServiceSpec
@@ -23,7 +23,11 @@ from latefleet.errors import LatefleetError, Unavailable
 
 SILENCE_SECONDS = 20.0
 RETRY_SECONDS = 1.0
-_RECALL_SECONDS = 5.0
+_RECALL_SECONDS = 10.0
+_NO_NODE = (
+    "the node that --listen names an address of has gone; stop the service and serve it again, "
+    "with --listen 0.0.0.0:PORT to let it move"
+)
 
 
 @dataclass(slots=True)
@@ -43,7 +47,7 @@ class Coordinators:
         self._spec, self._log = spec, log
         self._posts = [_Post(number) for number in range(spec.coordinators)]
         self._spread = ip_address(spec.coordinator.options.listen[0]).is_unspecified
-        self.seat: Seat = ON_CPU
+        self.use_gpus = False
 
     @property
     def actors(self) -> list[Any]:
@@ -127,6 +131,8 @@ class Coordinators:
         spec, nodes = self._spec, survey_nodes()
         taken = [other.node for other in self._posts if other.actor is not None]
         if (node := self._choose_node(post, nodes, taken)) is None:
+            self._log.write("error", "coordinator_failed", coordinator=post.number, error=_NO_NODE)
+            post.since = monotonic() + SILENCE_SECONDS
             return
         options = spec.coordinator.options
         given = options.listen[1], options.metrics[1] if options.metrics else 0
@@ -140,8 +146,10 @@ class Coordinators:
             listen=(options.listen[0], port),
             metrics=options.metrics and (options.metrics[0], metrics_port),
         )
-        total = nodes[node].total
-        seat = self.seat if total.get("GPU") and node not in taken else ON_CPU
+        total, seat = nodes[node].total, ON_CPU
+        has_room = nodes[node].free.get("GPU", 0) >= ENCODER_SHARE and node not in taken
+        if has_room and spec.device != "cpu" and spec.coordinator.encoder:
+            seat, self.use_gpus = Seat(spec.device, ENCODER_SHARE), True
         plan = replace(spec.coordinator, options=options, device=seat.device)
         # Ray's count respects a container's limit, but a head may be set to offer none.
         cores = spec.encoder_threads or int(total.get("CPU") or os.cpu_count() or 1)

@@ -3,6 +3,8 @@
 import threading
 import time
 import traceback
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -11,11 +13,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from cluster.serving.actors import NAMESPACE, find_actors, outcome
 from cluster.serving.controller import Controller, Service
 from cluster.serving.coordinators import drain
+from cluster.serving.layout import load_layout
 from cluster.serving.spec import ServiceSpec
 from coordinator.sight.logs import Log
-from latefleet.errors import InvalidArgument, LatefleetError
+from latefleet.errors import InvalidArgument, LatefleetError, Unavailable
 
 _RETRY_SECONDS = 5.0
+_COORDINATOR_SECONDS = 60.0
 _CONTROLLER = "controller"
 
 
@@ -25,6 +29,7 @@ class ControllerActor:
     def __init__(self, spec: ServiceSpec) -> None:
         self._spec = spec
         self._state: Service | LatefleetError | None = None
+        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
         threading.Thread(target=self._run, name="controller", daemon=True).start()
 
     def service(self) -> Service | None:
@@ -33,12 +38,18 @@ class ControllerActor:
         return state
 
     def _run(self) -> None:
+        spec = self._spec
         while True:
             try:
-                controller = Controller(self._spec)
+                if self._restarted:
+                    self._restarted = False
+                    saved = load_layout(Path(spec.index), spec.name)
+                    spec = replace(spec, layout=saved or spec.layout)
+                controller = Controller(spec)
                 while True:
                     controller.step()
-                    self._state = controller.service
+                    self._state = service = controller.service
+                    spec = replace(spec, layout=service.layout) if service else spec
             except Exception as error:
                 Log().write("error", "controller_failed", error=traceback.format_exc())
                 own = isinstance(error, LatefleetError)
@@ -101,7 +112,15 @@ def _actors(name: str) -> dict[str, Any]:
 
 
 def _await_service(controller: Any) -> Service:
+    deadline = time.monotonic() + _COORDINATOR_SECONDS
     while not ((service := outcome(controller.service.remote())) and service.addresses):
+        if service is None:
+            deadline = time.monotonic() + _COORDINATOR_SECONDS
+        elif time.monotonic() > deadline:
+            raise Unavailable(
+                f"{service.name!r} has no coordinator; its controller's log in Ray says why. If "
+                "its node has gone, stop the service and serve it again"
+            )
         time.sleep(0.05)
     return service
 

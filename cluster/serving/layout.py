@@ -35,14 +35,13 @@ class Layout(NamedTuple):
         return shards if self.replicas == 1 else f"{shards} with {self.replicas} replicas"
 
 
-def load_layout(index: Path, service: str) -> Layout:
-    """The one that the service was last scaled to."""
+def load_layout(index: Path, service: str) -> Layout | None:
     path = index / _FOLDER / f"{service}.json"
     try:
         layout = Layout(**json.loads(path.read_bytes()))
         check_scale(*layout, None)
     except FileNotFoundError:
-        return Layout()
+        return None
     except (OSError, TypeError, ValueError) as error:
         raise InvalidArgument(
             f"cannot read the saved layout {path}: {error}; delete it, or give both --shards and "

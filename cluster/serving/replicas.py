@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import ray
@@ -25,6 +25,8 @@ from shard_worker.actor import ShardActor, ShardPlan
 REPLACE_SECONDS = 2.0  # after every coordinator has given a replica up, unless Ray knows it died
 SHUN_SECONDS = 120.0  # Ray can take a minute to notice that a node has gone
 RETRY_SECONDS = 5.0  # after a load that failed
+BAD_NODE_SECONDS = 3600.0  # for which the node that it failed on is the last choice
+LOAD_SILENCE_SECONDS, LOAD_SECONDS = 60.0, 7200.0
 DRAIN_SECONDS = 600.0
 
 
@@ -33,7 +35,8 @@ class _Member:
     name: str
     actor: Any
     node: str | None  # the one chosen, and once it is placed the one that Ray took
-    deadline: float = 0.0  # to be placed by
+    deadline: float = 0.0  # to be placed by, and then to be loaded by
+    pinged: float = 0.0
     placing: ray.ObjectRef | None = None
     loading: ray.ObjectRef | None = None
     pinging: ray.ObjectRef | None = None
@@ -64,8 +67,13 @@ class Replicas:
                 member = _Member(endpoint.name, actor, endpoint.node_id, endpoint=endpoint)
                 self._members[slot] = member
         for name, actor in actors.items():
-            version = routes.version if routes else 0
-            self._draining[_Member(name, actor, None)] = version, monotonic() + DRAIN_SECONDS
+            if routes is None:
+                ray.kill(actor)
+            else:
+                until = monotonic() + DRAIN_SECONDS
+                self._draining[_Member(name, actor, None)] = routes.version, until
+        if actors and routes is None:
+            sleep(RETRY_SECONDS)  # until Ray counts their resources as free
 
     def check_room(self, layout: Layout) -> None:
         floor = self._floor()
@@ -86,7 +94,9 @@ class Replicas:
                 spec,
                 f"shard-{slot.shard}-of-{slot.shards}",
                 node=node,
-                num_cpus=need["CPU"],
+                max_concurrency=2,  # to answer pings while it loads
+                # Asking for some CPU keeps it off a head that offers none.
+                num_cpus=need["CPU"] or (0 if node else 0.001),
                 num_gpus=need["GPU"],
                 memory=need["memory"],
             )
@@ -100,7 +110,7 @@ class Replicas:
             )
             deadline = now + (max(PLACEMENT_SECONDS, wait_seconds) if node else wait_seconds)
             placing, loading = actor.node_id.remote(), actor.load.remote(plan)
-            self._members[slot] = _Member(name, actor, node, deadline, placing, loading)
+            self._members[slot] = _Member(name, actor, node, deadline, now, placing, loading)
 
     def check(self, reports: Collection[Report]) -> dict[Slot, LatefleetError]:
         """Notes who has loaded. Ends and returns those that have failed."""
@@ -114,15 +124,21 @@ class Replicas:
             except LatefleetError as error:
                 failures[slot] = error
                 self._errors[slot] = str(error)
-                self._retry_at[slot] = monotonic() + RETRY_SECONDS * (member.endpoint is None)
+                if member.endpoint is None:
+                    self._retry_at[slot] = monotonic() + RETRY_SECONDS
+                    self._shunned[member.node or ""] = monotonic() + BAD_NODE_SECONDS
                 ray.kill(self._members.pop(slot).actor)
         return failures
 
-    def unplaced(self, slots: Iterable[Slot]) -> str | None:
-        """Why one of them is still waiting for a node past its time, if one is."""
+    def unplaced(self, slots: Iterable[Slot], serving: Iterable[Slot]) -> str | None:
+        """Why one of `slots` may wait for a node no longer, if that is so."""
+        # Whatever room comes free must go to the layout that serves.
+        in_the_way = any(each.node is None for each in map(self._members.get, serving) if each)
         for slot in slots:
             member = self._members.get(slot)
-            if member and member.placing is not None and monotonic() > member.deadline:
+            if member is None or member.placing is None:
+                continue
+            if monotonic() > member.deadline or (in_the_way and member.node is None):
                 return self._no_room(slot)
         return None
 
@@ -170,10 +186,18 @@ class Replicas:
                 del self._draining[member]
 
     def _check_loading(self, slot: Slot, member: _Member) -> None:
-        if member.placing is not None and has_ended(member.placing):
-            member.node, member.placing = outcome(member.placing), None
         assert member.loading is not None
-        if member.placing is None and has_ended(member.loading):
+        now = monotonic()
+        if member.placing is not None:
+            if has_ended(member.placing):
+                member.node, member.placing = outcome(member.placing), None
+                member.deadline, member.pinged = now + LOAD_SECONDS, now
+        elif not has_ended(member.loading):
+            if now > member.pinged + 1 and (member.pinging is None or has_ended(member.pinging)):
+                member.pinging, member.pinged = member.actor.node_id.remote(), now
+            if now > min(member.deadline, member.pinged + LOAD_SILENCE_SECONDS):
+                raise Unavailable("it hung while it was loading; check its node and the storage")
+        else:
             address, status = outcome(member.loading)
             status = replace(status, replica=slot.replica, last_error=self._errors.get(slot, ""))
             gpu_share = self.seats.get(slot, ON_CPU).gpu_share
@@ -226,7 +250,9 @@ class Replicas:
         need = self._need(slot)
         others = [f"{need[name]:g} {name}" for name in ("CPU", "GPU") if need[name]]
         listed = ", ".join([f"{need['memory'] / 1e9:.2f} GB of memory", *others])
+        hint = ". `serve --gpu-share` leaves room on GPUs" if need["GPU"] else ""
         return (
             f"no node has room for replica {slot.replica} of shard {slot.shard} of {slot.shards}, "
             f"which needs {listed} beside what already runs; add nodes, or choose another layout"
+            f"{hint}"
         )

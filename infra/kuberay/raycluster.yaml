@@ -9,18 +9,11 @@ metadata:
   name: latefleet
 spec:
   rayVersion: "2.61.0"
+  authOptions: {mode: token, secretName: latefleet-ray}
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
     idleTimeoutSeconds: 300
-    env: &environment
-      - name: RAY_AUTH_MODE
-        value: token
-      - name: RAY_AUTH_TOKEN
-        valueFrom:
-          secretKeyRef: {name: latefleet-ray, key: auth_token}
-      - name: HF_HOME
-        value: /data/models
   headGroupSpec:
     # It runs the controller and the coordinator. With no CPUs on offer, it gets no shard.
     rayStartParams:
@@ -37,7 +30,8 @@ spec:
         containers:
           - name: ray-head
             image: latefleet:0.1.0
-            env: *environment
+            env: &environment
+              - {name: HF_HOME, value: /data/models}
             ports:
               - {name: gcs-server, containerPort: 6379}
               - {name: dashboard, containerPort: 8265}

@@ -1,4 +1,5 @@
 # Starts the service, and ends once it serves. --allow-remote is for the metrics port.
+# For the GPU group, add: --device cuda --gpu-share 1
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

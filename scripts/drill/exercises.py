@@ -86,6 +86,14 @@ class Drills:
         holds = found["address"] == self._address and self._answers_are_right()
         return load.figures() | {"coordinator_back_s": seconds, "holds": holds}
 
+    def both(self) -> Figures:
+        """With no coordinator to ask, a new controller loads the layout that was last saved."""
+        before = {row.pid for row in self._ready()}
+        for title in ("ray::CoordinatorActor", "ray::ControllerActor"):
+            self.lab.named(title)[0].kill()
+        seconds = _await(lambda: len({row.pid for row in self._ready()} - before) == len(before))
+        return {"recovered_s": seconds, "holds": self._answers_are_right()}
+
     def overload(self) -> Figures:
         flood = Flood(self._address, self.queries, self.k)
         peak = max(flood.closed_loop(clients, self.seconds / 4) for clients in (4, 16, 64))
@@ -113,7 +121,7 @@ class Drills:
             for _ in range(10):
                 time.sleep(self.soak_seconds / 10)
                 samples.append(self._memory())
-        return load.figures() | {"memory_bytes": samples, "holds": True}
+        return load.figures() | {"memory_bytes": samples}
 
     def restart(self) -> Figures:
         """Kills every process. One command on a new Ray then serves the same layout and answers."""
@@ -129,7 +137,7 @@ class Drills:
     def stop(self) -> Figures:
         self.lab.latefleet("stop", "drill", *_RAY)
         titles = ("ray::ShardActor", "ray::CoordinatorActor", "ray::ControllerActor")
-        return {"gone_s": _await(lambda: not any(map(self.lab.named, titles))), "holds": True}
+        return {"gone_s": _await(lambda: not any(map(self.lab.named, titles)))}
 
     def _scale(self, shards: int, replicas: int) -> None:
         self._layouts.add(shards)
@@ -146,7 +154,7 @@ class Drills:
         with self._load() as load:
             harm(victim)
             seconds = _await(is_whole)
-        return load.figures() | {"recovered_s": seconds, "apart": self._apart(), "holds": True}
+        return load.figures() | {"recovered_s": seconds, "holds": self._apart()}
 
     def _load(self) -> SteadyLoad:
         for shards in self._layouts:

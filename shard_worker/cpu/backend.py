@@ -1,6 +1,7 @@
 """Runs the cascade on the calling thread, one query after another."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from time import perf_counter
 
 import numpy as np
@@ -58,15 +59,14 @@ class CpuBackend:
         return found
 
     def borrow(self, blocks: int) -> Scratch:
-        if blocks > _POOLED_BLOCKS:
-            return Scratch(self.cells, self.lists, self._longest, blocks)
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return Scratch(self.cells, self.lists, self._longest, _POOLED_BLOCKS)
+        """Working memory grows with the longest query that it has met."""
+        with suppress(IndexError):
+            if blocks <= _POOLED_BLOCKS and len((work := self._idle.pop()).query.blocks) >= blocks:
+                return work
+        return Scratch(self.cells, self.lists, self._longest, blocks)
 
     def _give_back(self, work: Scratch) -> None:
-        if len(work.query.blocks) == _POOLED_BLOCKS:
+        if len(work.query.blocks) <= _POOLED_BLOCKS:
             self._idle.append(work)
 
 

@@ -61,9 +61,18 @@ def test_a_lost_shard_is_named_until_it_is_replaced(topics):
         assert fleet.client.search(ONES).hits == before
 
 
-@pytest.mark.parametrize("shards", [2, 5])
-@pytest.mark.parametrize("step", ["search_batch", "get"])
-def test_a_partial_search_lists_what_is_missing_and_still_gives_k_hits(topics, shards, step):
+@pytest.mark.parametrize(
+    ("shards", "step", "options"),
+    [
+        (2, "search_batch", {}),
+        (5, "search_batch", {}),
+        (5, "rescore", {}),
+        (5, "get", {"ndocs": 50}),
+    ],
+)
+def test_a_partial_search_lists_what_is_missing_and_still_gives_k_hits(
+    topics, shards, step, options
+):
     with Fleet(topics.index, shards) as fleet:
         lost, query = fleet.members[0][0], topics.query(0)
         everything = ranking(fleet.client.search(query, 600, exhaustive=True))
@@ -71,7 +80,7 @@ def test_a_partial_search_lists_what_is_missing_and_still_gives_k_hits(topics, s
         assert everything[0][0] in held
         assert fleet.client.search(query, allow_partial=True).missing_shards == []
         setattr(lost.shard, step, lambda *_: lost.server.stop(None).wait(1))
-        result = fleet.client.search(query, allow_partial=True)
+        result = fleet.client.search(query, allow_partial=True, **options)
         assert result.missing_shards == [0]
         assert len(result.hits) == 10
         assert set(ranking(result)) <= {hit for hit in everything if hit[0] not in held}

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coordinator.encoding import QueryEncoding
+from coordinator.merge import finalists
 from coordinator.searcher import Searcher
 from coordinator.shares import ShardSize
 from coordinator.traces import Stopwatch, aggregate
@@ -35,7 +36,7 @@ class ScoredShards:
             for n, (queries, settings) in asks.items()
         }
 
-    def rescore(self, finalists, call):
+    def rescore(self, asks, call):
         return {
             n: [
                 self._answer(
@@ -43,14 +44,14 @@ class ScoredShards:
                 )
                 for query, ids in asked
             ]
-            for n, asked in finalists.items()
+            for n, asked in asks.items()
         }
 
     def _answer(self, shard, held, query, k, detail):
         ids, scores = map(list, zip(*best(held, query, k), strict=True))
         if detail == Detail.ESTIMATES:
             return ShardResult(ids, [score - 0.25 for score in scores], RetrievalTrace(1), 0.5)
-        documents = self.get({shard: ids})[shard] if detail == Detail.DOCUMENTS else None
+        documents = self.get({shard: ids})[shard] if detail == Detail.DOCUMENTS else ()
         return ShardResult(ids, scores, RetrievalTrace(1, rescored_docs=len(ids)), None, documents)
 
     def get(self, ids, call=None):
@@ -99,6 +100,12 @@ def test_many_shards_rescore_only_the_finalists_of_all():
     result = searcher_over(shards).search(UP, k=10)
     assert [hit.score for hit in result.hits] == list(range(399, 389, -1))
     assert result.trace.rescored_docs == len(shards.fetched) == 12
+
+
+def test_low_estimates_are_not_cut_against_another_shards_exact_scores():
+    exact = ShardResult(["a", "b", "c"], [9.0, 8.9, 8.8], RetrievalTrace())
+    estimated = ShardResult(["d", "e", "f"], [8.0, 7.0, 6.0], RetrievalTrace(), margin=0.1)
+    assert finalists([{0: exact, 1: estimated}], 1) == {0: ["a"], 1: ["d", "e"]}
 
 
 def test_evenly_spread_winners_take_one_round():

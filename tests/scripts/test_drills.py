@@ -23,12 +23,12 @@ def test_no_search_fails_or_is_wrong_through_scaling_and_faults(tmp_path):
         pytest.skip("needs network namespaces, and ip")
     topics, queries = write_topics(tmp_path / "index"), tmp_path / "queries.npz"
     np.savez(queries, ids=[str(n) for n in range(TOPICS)], q=topics.words[:, :8].astype("f4"))
-    brief = ["--overload-seconds", "2", "--overload-k", "300", "--soak-seconds", "1"]
+    brief = ["--untimed", "--overload-seconds", "2", "--overload-k", "300", "--soak-seconds", "1"]
     command = [sys.executable, SCRIPT, topics.index, "--queries", queries, *brief]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     drills = {each["drill"]: each for each in map(json.loads, finished.stdout.splitlines())}
-    assert len(drills) == 10
+    assert len(drills) == 11
     for name in ("scale", "kill", "freeze", "remove_node", "partition"):
         assert drills[name]["searches"] > 10
         assert (drills[name]["failed"], drills[name]["wrong"]) == (0, 0)

@@ -6,7 +6,7 @@ from latefleet import InvalidArgument
 
 def test_each_service_has_a_saved_layout_of_its_own(tmp_path):
     save_layout(tmp_path, "a", Layout(4, 2))
-    assert (load_layout(tmp_path, "a"), load_layout(tmp_path, "b")) == (Layout(4, 2), Layout(1, 1))
+    assert (load_layout(tmp_path, "a"), load_layout(tmp_path, "b")) == (Layout(4, 2), None)
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"shards": 0}', '{"shards": "2"}', '{"other": 1}'])
