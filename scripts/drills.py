@@ -16,7 +16,7 @@ from drill.lab import Lab, isolate
 
 DRILLS = (
     *("scale", "kill", "freeze", "controller", "both", "overload", "soak"),
-    *("remove_node", "partition", "restart", "stop"),
+    *("remove_node", "partition", "restart", "stop", "grow"),
 )
 
 

@@ -3,6 +3,7 @@
 import threading
 import time
 import traceback
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,8 @@ class ControllerActor:
     def __init__(self, spec: ServiceSpec) -> None:
         self._spec = spec
         self._state: Service | LatefleetError | None = None
-        self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
+        with warnings.catch_warnings(action="ignore"):  # Ray warns of its own deprecated call
+            self._restarted = ray.get_runtime_context().was_current_actor_reconstructed
         threading.Thread(target=self._run, name="controller", daemon=True).start()
 
     def service(self) -> Service | None:

@@ -139,6 +139,16 @@ class Drills:
         titles = ("ray::ShardActor", "ray::CoordinatorActor", "ray::ControllerActor")
         return {"gone_s": _await(lambda: not any(map(self.lab.named, titles)))}
 
+    def grow(self) -> Figures:
+        """After `stop`: the autoscaler is shown a replica that fits no node, until one joins."""
+        self.serve("--shards", 1, "--replicas", self.lab.workers, "--shard-cpus", 2)
+        with self._load() as load, ThreadPoolExecutor(1) as thread:
+            scaling = thread.submit(self._client.scale, replicas=self.lab.workers + 1)
+            _await(lambda: "'CPU': 2.0" in self.lab.demands())
+            self.lab.add_node()
+            scaling.result()
+        return load.figures() | {"holds": len(self._ready()) == self.lab.workers and self._apart()}
+
     def _scale(self, shards: int, replicas: int) -> None:
         self._layouts.add(shards)
         self._client.scale(shards, replicas)

@@ -61,6 +61,10 @@ class Lab:
         for _ in range(workers):  # in turn, since they choose their sockets' names in one folder
             self.add_node()
 
+    @property
+    def workers(self) -> int:
+        return len(self._nodes) - 1
+
     def node_of(self, pid: int) -> int:
         ancestors = {parent.pid for parent in psutil.Process(pid).parents()}
         return next(node for node, process in self._nodes.items() if process.pid in ancestors)
@@ -89,6 +93,12 @@ class Lab:
     def kill_all(self) -> None:
         for node in list(self._nodes):
             self.kill(node)
+
+    def demands(self) -> str:
+        """What Ray's autoscaler sees as waiting."""
+        command = [*_RAY[:3], "status", f"--address={RAY_ADDRESS}"]
+        shown = subprocess.check_output(command, env=self._environment, text=True, timeout=120)
+        return shown.partition("Demands:")[2]
 
     def latefleet(self, *arguments: object) -> Any:
         command = [*COMMAND, *map(str, arguments), "--json"]

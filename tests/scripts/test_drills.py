@@ -28,7 +28,7 @@ def test_no_search_fails_or_is_wrong_through_scaling_and_faults(tmp_path):
     finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     drills = {each["drill"]: each for each in map(json.loads, finished.stdout.splitlines())}
-    assert len(drills) == 11
+    assert len(drills) == 12
     for name in ("scale", "kill", "freeze", "remove_node", "partition"):
         assert drills[name]["searches"] > 10
         assert (drills[name]["failed"], drills[name]["wrong"]) == (0, 0)
