@@ -72,8 +72,8 @@ def _existing_ray(address: str) -> Iterator[None]:
         ray.init(address=address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise Unavailable(
-            f"cannot join the Ray cluster at {address}: {error}. Check --ray-address, "
-            "or leave it out to start a private Ray"
+            f"cannot join the Ray cluster at {address}: {error}. Check --ray-address; "
+            "`build` and `serve` start a private Ray without it"
         ) from error
     try:
         yield

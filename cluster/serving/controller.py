@@ -5,6 +5,7 @@ of it is warm, and retire the old when every coordinator has switched.
 """
 
 import time
+import traceback
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from coordinator.sight.logs import Log
 from latefleet.errors import InvalidArgument, LatefleetError, LayoutRefused, Unavailable
 from latefleet.index.reader import Index
 
-_BUSY_PAUSE, _IDLE_PAUSE = 0.03, 0.25
+_BUSY_PAUSE, _IDLE_PAUSE, _FAILED_PAUSE = 0.03, 0.25, 5.0
 _SPREAD_SECONDS = 5.0
 _SWITCH_SECONDS = 60.0
 _SETTLE_SECONDS = 2.0  # for the old layout to give its room back, before the next is judged
@@ -71,6 +72,19 @@ class Controller:
 
     def step(self) -> None:
         """Ends with a short pause. Raises only if the first layout cannot be served."""
+        try:
+            self._reconcile()
+        except Exception:
+            if self._serving is None:
+                raise
+            self._log.write("error", "controller_failed", error=traceback.format_exc())
+            time.sleep(_FAILED_PAUSE)
+        time.sleep(_BUSY_PAUSE if self._change or self._refusals else _IDLE_PAUSE)
+
+    def drain(self) -> None:
+        self._coordinators.drain()
+
+    def _reconcile(self) -> None:
         self._check()
         self._take_requests()
         if self._change:
@@ -88,10 +102,6 @@ class Controller:
         self._replicas.retire_all_but(wanted.keys(), self._version)
         self._replicas.reap(self._coordinators.reports)
         self._coordinators.send(self._routes, self._refusals)
-        time.sleep(_BUSY_PAUSE if change or self._refusals else _IDLE_PAUSE)
-
-    def drain(self) -> None:
-        self._coordinators.drain()
 
     @property
     def _version(self) -> int:
@@ -144,10 +154,11 @@ class Controller:
         change = self._change = _Change(layout, wait, request.id)
         self._log.write("info", "scale_began", **layout._asdict())
         try:
+            self._replicas.sizes(layout.shards)  # reads the index, which may fail
             self._seat(self._new_slots(layout))
             if not wait:
                 self._replicas.check_room(layout)
-        except LatefleetError as error:
+        except (LatefleetError, OSError) as error:
             self._end(change, str(error))
 
     def _seat(self, slots: list[Slot]) -> None:

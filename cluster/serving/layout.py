@@ -38,16 +38,17 @@ class Layout(NamedTuple):
 def load_layout(index: Path, service: str) -> Layout | None:
     path = index / _FOLDER / f"{service}.json"
     try:
-        layout = Layout(**json.loads(path.read_bytes()))
+        saved = json.loads(path.read_bytes())
+        layout = Layout(*(saved[name] or 0 for name in Layout._fields))
         check_scale(*layout, None)
     except FileNotFoundError:
         return None
-    except (OSError, TypeError, ValueError) as error:
+    except (OSError, KeyError, TypeError, ValueError) as error:
         raise InvalidArgument(
             f"cannot read the saved layout {path}: {error}; delete it, or give both --shards and "
             "--replicas"
         ) from None
-    return Layout().changed(*layout)
+    return layout
 
 
 def save_layout(index: Path, service: str, layout: Layout) -> None:

@@ -9,7 +9,16 @@ def test_each_service_has_a_saved_layout_of_its_own(tmp_path):
     assert (load_layout(tmp_path, "a"), load_layout(tmp_path, "b")) == (Layout(4, 2), None)
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"shards": 0}', '{"shards": "2"}', '{"other": 1}'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "[]",
+        '{"shards": null, "replicas": 1}',
+        '{"shards": "2", "replicas": 1}',
+        '{"shards": 2}',
+    ],
+)
 def test_a_damaged_layout_is_named(tmp_path, text):
     save_layout(tmp_path, "a", Layout())
     (tmp_path / "layouts" / "a.json").write_text(text)
