@@ -52,6 +52,6 @@ def finalists(rounds: list[Round], k: int) -> dict[int, list[str]]:
             for id_, score in zip(result.ids, result.scores, strict=True):
                 if score >= least:
                     chosen.setdefault(shard, {})[id_] = None
-    for id_, _, shard in merge(rounds, k):
+    for id_, _, shard in merge(rounds, k + 1 + k // 10):
         chosen.setdefault(shard, {})[id_] = None
     return {shard: list(ids) for shard, ids in chosen.items()}

@@ -82,7 +82,6 @@ def throughput(address: str, queries: Sequence[Query], seconds: float) -> dict[i
 
 def vector_cost(server: Server, queries: Sequence[Query], seconds: float) -> dict[str, Any]:
     with Client(server.address) as client:
-        shards = len(client.status().shards)
         before = sum(server.coordinator.cpu_times()[:2])
         figures = latency(client.search, queries, seconds)
         cpu_ms = (sum(server.coordinator.cpu_times()[:2]) - before) * 1e3
@@ -90,7 +89,6 @@ def vector_cost(server: Server, queries: Sequence[Query], seconds: float) -> dic
     return figures | {
         "serve_start_s": server.start_seconds,
         "coordinator_cpu_ms_per_query": per_query,
-        "coordinator_cpu_ms_per_query_per_shard": per_query / shards,
     }
 
 
@@ -124,7 +122,11 @@ def benchmark(
                 if texts:
                     report["text_on_2_shards"] = text_cost(server, texts, seconds)
     added = report["grpc"][2]["p50_ms"] - report["in_process"][1]["p50_ms"]
-    return report | {"grpc_2_shards_minus_in_process_ms": added}
+    one, four = (report["grpc"][shards]["coordinator_cpu_ms_per_query"] for shards in (1, 4))
+    return report | {
+        "grpc_2_shards_minus_in_process_ms": added,
+        "coordinator_cpu_ms_per_added_shard": (four - one) / 3,
+    }
 
 
 def main() -> None:

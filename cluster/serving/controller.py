@@ -133,8 +133,10 @@ class Controller:
             if self._serving is None:
                 raise named
             self._log.write("error", "replica_failed", **slot._asdict(), error=str(error))
-            if self._change and slot in self._new_slots(self._change.layout):
-                self._end(self._change, str(named))
+            if (change := self._change) and slot in change.layout.slots():
+                is_new = slot not in self._serving.slots()
+                if is_new or self._replicas.failed_to_load(slot):
+                    self._end(change, str(named))
 
     def _take_requests(self) -> None:
         requests = {each.scale.id: each.scale for each in self._coordinators.reports if each.scale}
@@ -178,7 +180,7 @@ class Controller:
     def _advance(self, change: _Change) -> None:
         reports, routes = self._coordinators.reports, self._routes
         serving = self._serving.slots() if self._serving else []
-        if refusal := self._replicas.unplaced(self._new_slots(change.layout), serving):
+        if refusal := self._replicas.unplaced(change.layout.slots(), serving):
             self._end(change, refusal)
         elif not change.routed:
             change.routed = time.monotonic() if self._replicas.loaded(change.layout) else 0.0

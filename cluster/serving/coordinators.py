@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -21,7 +22,7 @@ from coordinator.sight.logs import Log
 from latefleet.addresses import join_address, split_address
 from latefleet.errors import LatefleetError, Unavailable
 
-SILENCE_SECONDS = 20.0
+SILENCE_SECONDS, LOAD_SECONDS = 20.0, 600.0
 RETRY_SECONDS = 1.0
 _RECALL_SECONDS = 10.0
 _NO_NODE = (
@@ -116,8 +117,10 @@ class Coordinators:
         if post.pending is None:
             return
         if not has_ended(post.pending):
-            if post.report and monotonic() > post.since + SILENCE_SECONDS:
-                raise Unavailable(f"it was silent for {SILENCE_SECONDS:g} s")
+            # The very first may be downloading the model.
+            limit = SILENCE_SECONDS if post.report else LOAD_SECONDS if post.ports else inf
+            if monotonic() > post.since + limit:
+                raise Unavailable(f"it was silent for {limit:g} s")
             return
         report = post.report = outcome(post.pending)
         post.pending = None
@@ -148,7 +151,7 @@ class Coordinators:
         )
         total, seat = nodes[node].total, ON_CPU
         has_room = nodes[node].free.get("GPU", 0) >= ENCODER_SHARE and node not in taken
-        if has_room and spec.device != "cpu" and spec.coordinator.encoder:
+        if has_room and self._shards_leave_room(nodes):
             seat, self.use_gpus = Seat(spec.device, ENCODER_SHARE), True
         plan = replace(spec.coordinator, options=options, device=seat.device)
         # Ray's count respects a container's limit, but a head may be set to offer none.
@@ -164,6 +167,15 @@ class Coordinators:
             num_gpus=seat.gpu_share,
         )
         post.node, post.node_address = node, nodes[node].address
+
+    def _shards_leave_room(self, nodes: Mapping[str, Node]) -> bool:
+        """For an encoder on each GPU. `assign_seats` does if the home node has a GPU."""
+        spec = self._spec
+        if spec.device == "cpu" or not spec.coordinator.encoder:
+            return False
+        if spec.gpu_share:
+            return ENCODER_SHARE <= round(1 % spec.gpu_share, 4) < round(spec.gpu_share, 4)
+        return spec.home in nodes and bool(nodes[spec.home].total.get("GPU"))
 
     def _choose_node(self, post: _Post, nodes: Mapping[str, Node], taken: list[str]) -> str | None:
         """Its own while that lives. An address other than the wildcard belongs to one node."""

@@ -83,7 +83,7 @@ class Replicas:
 
     def fill(self, slots: Iterable[Slot], wait_seconds: float) -> None:
         now = monotonic()
-        empty = [s for s in slots if s not in self._members and now >= self._retry_at.get(s, 0)]
+        empty = [s for s in slots if s not in self._members and not self.failed_to_load(s)]
         floor = self._floor() if empty else None
         for slot in empty:
             assert floor is not None
@@ -129,6 +129,9 @@ class Replicas:
                     self._shunned[member.node or ""] = monotonic() + BAD_NODE_SECONDS
                 ray.kill(self._members.pop(slot).actor)
         return failures
+
+    def failed_to_load(self, slot: Slot) -> bool:
+        return monotonic() < self._retry_at.get(slot, 0)
 
     def unplaced(self, slots: Iterable[Slot], serving: Iterable[Slot]) -> str | None:
         """Why one of `slots` may wait for a node no longer, if that is so."""
@@ -192,6 +195,8 @@ class Replicas:
             if has_ended(member.placing):
                 member.node, member.placing = outcome(member.placing), None
                 member.deadline, member.pinged = now + LOAD_SECONDS, now
+            elif member.node and now > member.deadline:
+                raise Unavailable("the node chosen for it no longer has room")
         elif not has_ended(member.loading):
             if now > member.pinged + 1 and (member.pinging is None or has_ended(member.pinging)):
                 member.pinging, member.pinged = member.actor.node_id.remote(), now

@@ -1,5 +1,5 @@
 # Starts the service, and ends once it serves. --allow-remote is for the metrics port.
-# For the GPU group, add: --device cuda --gpu-share 1
+# For the GPU group, add: --device cuda --gpu-share 0.45
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

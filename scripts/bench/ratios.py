@@ -54,6 +54,7 @@ def build_ratios(builds: Sequence[Row]) -> Iterator[Row]:
     for ours in (build for build in builds if build["engine"] == OURS and peers):
         peer = min(peers, key=lambda build: build["wall_s"])
         yield {
+            "peers": len(peers),
             "fastest_peer": peer["engine"],
             "times_faster": peer["wall_s"] / ours["wall_s"],
             "times_less_cpu": peer["cpu_s"] / ours["cpu_s"],

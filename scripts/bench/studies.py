@@ -88,6 +88,8 @@ def shards(index: str, ids: str, case: dict) -> list[dict[str, Any]]:
                     "settings": settings,
                     "recall": recall(_ids(results), truth, k),
                     "vectors_rescored": mean(each.trace.vectors_rescored for each in results),
+                    "pruned_docs_kept": mean(each.trace.pruned_docs_kept for each in results),
+                    "shard_ms": median(sum(s.latency_ms for s in r.trace.shards) for r in results),
                 }
             )
     return rows

@@ -105,7 +105,7 @@ def test_many_shards_rescore_only_the_finalists_of_all():
 def test_low_estimates_are_not_cut_against_another_shards_exact_scores():
     exact = ShardResult(["a", "b", "c"], [9.0, 8.9, 8.8], RetrievalTrace())
     estimated = ShardResult(["d", "e", "f"], [8.0, 7.0, 6.0], RetrievalTrace(), margin=0.1)
-    assert finalists([{0: exact, 1: estimated}], 1) == {0: ["a"], 1: ["d", "e"]}
+    assert finalists([{0: exact, 1: estimated}], 1) == {0: ["a", "b"], 1: ["d", "e"]}
 
 
 def test_evenly_spread_winners_take_one_round():
