@@ -32,6 +32,7 @@ def start_actor(
         namespace=NAMESPACE,
         lifetime="detached" if spec.detached else None,
         scheduling_strategy=NodeAffinitySchedulingStrategy(node, not insist) if node else "SPREAD",
+        enable_task_events=False,  # or Ray would keep a record of every poll
         runtime_env={"env_vars": environment},
         # Actors that each reserve a core never all start on a small machine.
         **{"num_cpus": 0} | resources,  # type: ignore[arg-type]
