@@ -7,6 +7,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The drills take as long as half of the rest, so they start first."""
+    items.sort(key=lambda item: item.path.name != "test_drills.py")
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(__file__).resolve().parents[2] / "shared"

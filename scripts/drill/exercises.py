@@ -163,8 +163,8 @@ class Drills:
 
         with self._load() as load:
             harm(victim)
-            seconds = _await(is_whole)
-        return load.figures() | {"recovered_s": seconds, "holds": self._apart()}
+            seconds = _await(lambda: is_whole() and self._apart())
+        return load.figures() | {"recovered_s": seconds}
 
     def _load(self) -> SteadyLoad:
         for shards in self._layouts:
