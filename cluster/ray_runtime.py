@@ -19,7 +19,7 @@ from latefleet.errors import Unavailable
 # A socket's path may be 107 bytes long, and Ray's and our own parts of it take up to 86.
 _LONGEST_TEMP_ROOT = 20
 
-_NO_OUTSIDE_CONTACT = {
+NO_OUTSIDE_CONTACT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -43,7 +43,7 @@ def connect(address: str | None = None) -> Iterator[None]:
     `sys.stdout` is standard error, because Ray prints its notices there.
     """
     with (
-        _environment(_NO_OUTSIDE_CONTACT),
+        _environment(NO_OUTSIDE_CONTACT),
         redirect_stdout(sys.stderr),
         handling_stop_signals(interrupt),
         _private_ray() if address is None else _existing_ray(address),

@@ -54,12 +54,12 @@ def project(
     mapped = ceil(stored + lists + documents * (16 + _ID_BYTES))
     text = documents * (text_bytes + 8) if text_bytes else 0
 
-    fixed = private_bytes(0) + codebook
+    fixed = RUNTIME_BYTES + codebook
     if shard_memory <= fixed:
         raise InvalidArgument(
             f"a shard needs {fixed / 1e9:.2f} GB before it holds a vector; raise --shard-memory"
         )
-    divided = mapped + private_bytes(vectors) - private_bytes(0)
+    divided = mapped + _PRIVATE_BYTES_A_VECTOR * vectors
     shards = ceil(divided / (shard_memory - fixed))
     core_hours = vectors / _VECTORS_A_CORE_SECOND / 3600
     return Projection(

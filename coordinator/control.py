@@ -14,6 +14,8 @@ from coordinator.shares import ShardSize
 from latefleet.errors import LayoutRefused, Unavailable
 from latefleet.status import ShardStatus
 
+ALREADY_CHANGING = "the layout is already changing; try again when that ends"
+
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
@@ -68,7 +70,7 @@ class ScaleDesk:
     def ask(self, request: ScaleRequest) -> None:
         with self._lock:
             if self.request is not None:
-                raise LayoutRefused("the layout is already changing; try again when that ends")
+                raise LayoutRefused(ALREADY_CHANGING)
             answer = self._answer = Future()
             self.request = request
         answer.result()

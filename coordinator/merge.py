@@ -45,13 +45,14 @@ def finalists(rounds: list[Round], k: int) -> dict[int, list[str]]:
     """
     estimated = [{n: r for n, r in each.items() if r.margin is not None} for each in rounds]
     chosen: dict[int, dict[str, None]] = {}
-    if leaders := merge(estimated, k + 1 + k // 10):
+    places = k + 1 + k // 10
+    if leaders := merge(estimated, places):
         kth, last = leaders[:k][-1][1], leaders[-1][1]
         for shard, result in (pair for answers in estimated for pair in answers.items()):
             least = min(last, kth - (result.margin or 0.0))
             for id_, score in zip(result.ids, result.scores, strict=True):
                 if score >= least:
                     chosen.setdefault(shard, {})[id_] = None
-    for id_, _, shard in merge(rounds, k + 1 + k // 10):
+    for id_, _, shard in merge(rounds, places):
         chosen.setdefault(shard, {})[id_] = None
     return {shard: list(ids) for shard, ids in chosen.items()}

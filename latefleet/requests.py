@@ -15,6 +15,7 @@ from latefleet.settings import (
     MAX_QUERY_VECTORS,
     MAX_REPLICAS,
     MAX_SHARDS,
+    check_count,
 )
 
 MAX_BATCH_QUERIES = 256  # in one call, where their k may also add up to at most MAX_K
@@ -74,10 +75,12 @@ def check_scale(shards: int | None, replicas: int | None, wait: float | None) ->
     if shards is None and replicas is None:
         raise InvalidArgument("give a number of shards, of replicas, or both")
     for name, value, most in (("shards", shards, MAX_SHARDS), ("replicas", replicas, MAX_REPLICAS)):
-        if value is not None and not (isinstance(value, Integral) and 1 <= value <= most):
-            raise InvalidArgument(
-                f"{name} must be a whole number from 1 to {most:,}, not {value!r}"
-            )
+        if value is not None:
+            check_count(name, value, most)
+    check_wait(wait)
+
+
+def check_wait(wait: float | None) -> None:
     if wait is not None and not (isinstance(wait, Real) and 0 <= wait <= MAX_WAIT_SECONDS):
         raise InvalidArgument(f"wait must be from 0 to {MAX_WAIT_SECONDS:,} seconds, not {wait!r}")
 

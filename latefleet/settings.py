@@ -30,13 +30,8 @@ class SearchSettings:
     def __post_init__(self) -> None:
         for name, limit in _COUNT_LIMITS.items():
             value = getattr(self, name)
-            if value is None and name != "k":
-                continue
-            is_whole = type(value) is int or isinstance(value, Integral)
-            if not is_whole or not 1 <= value <= limit:
-                raise InvalidArgument(
-                    f"{name} must be a whole number from 1 to {limit:,}, not {value!r}"
-                )
+            if value is not None or name == "k":
+                check_count(name, value, limit)
         threshold = self.centroid_threshold
         if threshold is not None and not _is_within(threshold, -1, 1):
             raise InvalidArgument(f"centroid_threshold must be from -1 to 1, not {threshold!r}")
@@ -47,6 +42,12 @@ class SearchSettings:
         for name in ("exhaustive", "allow_partial"):
             if (value := getattr(self, name)) not in (False, True):
                 raise InvalidArgument(f"{name} must be True or False, not {value!r}")
+
+
+def check_count(name: str, value: int, limit: int) -> None:
+    is_whole = type(value) is int or isinstance(value, Integral)
+    if not is_whole or not 1 <= value <= limit:
+        raise InvalidArgument(f"{name} must be a whole number from 1 to {limit:,}, not {value!r}")
 
 
 def _is_within(value: float, low: float, high: float) -> bool:

@@ -91,14 +91,14 @@ def serve(
         from coordinator.server import ServerOptions
         from latefleet.index.devices import choose_device
         from latefleet.index.reader import Index
-        from latefleet.requests import check_scale
+        from latefleet.requests import check_wait
         from latefleet.status import Status
         from shard_worker.secret import Secret
 
         _check_placing(name, detach, ray_address, shard_cpus)
         if not 0 <= gpu_share <= 1 or (gpu_share and device == "cpu"):
             raise InvalidArgument("--gpu-share must be from 0 to 1, and not with --device cpu")
-        check_scale(1, 1, wait)
+        check_wait(wait)
         access = Access.read(tokens_file, tls_cert, tls_key, tls_client_ca)
         public = check_listen_address(listen, allow_remote or access.is_safe_remotely)
         counts = check_listen_address(metrics, allow_remote, "--metrics") if metrics else None

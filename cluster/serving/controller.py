@@ -14,7 +14,7 @@ from cluster.serving.coordinators import Coordinators
 from cluster.serving.layout import Layout, Slot, save_layout
 from cluster.serving.replicas import Replicas
 from cluster.serving.spec import ServiceSpec
-from coordinator.control import ScaleRequest
+from coordinator.control import ALREADY_CHANGING, ScaleRequest
 from coordinator.sight.logs import Log
 from latefleet.errors import InvalidArgument, LatefleetError, LayoutRefused, Unavailable
 from latefleet.index.reader import Index
@@ -145,7 +145,7 @@ class Controller:
             if id_ in self._refusals or (self._change and self._change.request == id_):
                 continue
             if self._change and self._serving:
-                self._refusals[id_] = "the layout is already changing; try again when that ends"
+                self._refusals[id_] = ALREADY_CHANGING
             elif self._serving and time.monotonic() > self._settled_at:
                 self._begin(request)
 

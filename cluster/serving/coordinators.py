@@ -138,12 +138,7 @@ class Coordinators:
             post.since = monotonic() + SILENCE_SECONDS
             return
         options = spec.coordinator.options
-        given = options.listen[1], options.metrics[1] if options.metrics else 0
-        # Coordinators that share a node take the next ports.
-        offset = post.number * (node in taken or not self._spread)
-        port, metrics_port = post.ports or [each and each + offset for each in given]
-        if node in taken and node != post.node and post.ports and given[0]:
-            port, metrics_port = (each and each + post.number for each in given)
+        port, metrics_port = self._choose_ports(post, node, taken)
         options = replace(
             options,
             listen=(options.listen[0], port),
@@ -167,6 +162,16 @@ class Coordinators:
             num_gpus=seat.gpu_share,
         )
         post.node, post.node_address = node, nodes[node].address
+
+    def _choose_ports(self, post: _Post, node: str, taken: list[str]) -> tuple[int, int]:
+        """Its own, unless it moves in beside another. Those on one node take the next ones."""
+        options = self._spec.coordinator.options
+        port, metrics_port = options.listen[1], options.metrics[1] if options.metrics else 0
+        moves_in = node in taken and node != post.node
+        if post.ports and not (moves_in and port):
+            return post.ports
+        offset = post.number if node in taken or not self._spread else 0
+        return port and port + offset, metrics_port and metrics_port + offset  # 0 takes any
 
     def _shards_leave_room(self, nodes: Mapping[str, Node]) -> bool:
         """For an encoder on each GPU. `assign_seats` does if the home node has a GPU."""

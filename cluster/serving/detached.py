@@ -50,8 +50,7 @@ class ControllerActor:
                 controller = Controller(spec)
                 while True:
                     controller.step()
-                    self._state = service = controller.service
-                    spec = replace(spec, layout=service.layout) if service else spec
+                    self._state = controller.service
             except Exception as error:
                 Log().write("error", "controller_failed", error=traceback.format_exc())
                 own = isinstance(error, LatefleetError)

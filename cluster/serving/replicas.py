@@ -47,6 +47,7 @@ class Replicas:
     def __init__(self, spec: ServiceSpec, index: Index) -> None:
         self._spec, self._index = spec, index
         self._split = cache(partial(split, index))
+        self._searched_bytes = index.bytes - index.manifest.text_size()
         self.sizes = cache(self._sizes)
         self.seats: dict[Slot, Seat] = {}
         self._members: dict[Slot, _Member] = {}
@@ -58,8 +59,13 @@ class Replicas:
     def adopt(self, routes: Routes | None) -> None:
         """Takes over what an earlier controller left."""
         actors = find_actors(f"{self._spec.prefix}shard")
-        for endpoint in routes.endpoints if routes else ():
-            assert routes is not None
+        if routes is None:
+            for actor in actors.values():
+                ray.kill(actor)
+            if actors:
+                sleep(RETRY_SECONDS)  # until Ray counts their resources as free
+            return
+        for endpoint in routes.endpoints:
             slot = Slot(len(routes.sizes), endpoint.status.shard, endpoint.status.replica)
             if endpoint.gpu_share:
                 self.seats[slot] = Seat(self._spec.device, endpoint.gpu_share)
@@ -67,13 +73,7 @@ class Replicas:
                 member = _Member(endpoint.name, actor, endpoint.node_id, endpoint=endpoint)
                 self._members[slot] = member
         for name, actor in actors.items():
-            if routes is None:
-                ray.kill(actor)
-            else:
-                until = monotonic() + DRAIN_SECONDS
-                self._draining[_Member(name, actor, None)] = routes.version, until
-        if actors and routes is None:
-            sleep(RETRY_SECONDS)  # until Ray counts their resources as free
+            self._draining[_Member(name, actor, None)] = routes.version, monotonic() + DRAIN_SECONDS
 
     def check_room(self, layout: Layout) -> None:
         floor = self._floor()
@@ -84,9 +84,10 @@ class Replicas:
     def fill(self, slots: Iterable[Slot], wait_seconds: float) -> None:
         now = monotonic()
         empty = [s for s in slots if s not in self._members and not self.failed_to_load(s)]
-        floor = self._floor() if empty else None
+        if not empty:
+            return
+        floor = self._floor()
         for slot in empty:
-            assert floor is not None
             need, spec = self._need(slot), self._spec
             node = floor.place(slot, need)  # with none, it waits for the autoscaler
             name, actor = start_actor(
@@ -245,10 +246,10 @@ class Replicas:
         return tuple(map(size, self._split(shards)))
 
     def _need(self, slot: Slot) -> Resources:
-        index, vectors = self._index, self.sizes(slot.shards)[slot.shard].vectors
+        vectors = self.sizes(slot.shards)[slot.shard].vectors
         memory, gpus = private_bytes(vectors), self.seats.get(slot, ON_CPU).gpu_share
         if self._spec.reserves_vectors and not gpus:
-            memory += (index.bytes - index.manifest.text_size()) * vectors // max(1, index.vectors)
+            memory += self._searched_bytes * vectors // max(1, self._index.vectors)
         return {"CPU": self._spec.shard_cpus, "GPU": gpus, "memory": memory}
 
     def _no_room(self, slot: Slot) -> str:

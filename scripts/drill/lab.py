@@ -16,6 +16,8 @@ from typing import Any
 import psutil
 from bench.server import COMMAND
 
+from cluster.ray_runtime import NO_OUTSIDE_CONTACT
+
 HEAD = "10.77.0.1"
 RAY_ADDRESS = f"{HEAD}:6379"
 ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
@@ -40,8 +42,7 @@ class Lab:
             "HOME": str(folder),
             "XDG_CACHE_HOME": str(cache),
             "RAY_TMPDIR": str(folder),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "disabled",
+            **NO_OUTSIDE_CONTACT,
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_enable_worker_prestart": "0",

@@ -14,9 +14,7 @@ CODES, WEIGHTS, RESIDUALS, LENGTH = range(4)  # the columns of Documents.table
 BEGINS, ENDS, ENTRIES, START, STOP = range(5)  # the columns of Lists.parts
 COARSE_LEVEL = 96  # the largest level as an integer; about as fine as the weights that multiply it
 FINE_LEVEL = 2**15 - 1
-FEW_DIMENSIONS = (
-    16  # with fewer, one component can be a whole vector, and must be clipped to a byte
-)
+FEW_DIMENSIONS = 16  # with fewer, a component can be a whole vector, and is clipped to a byte
 
 
 class Cells(NamedTuple):
