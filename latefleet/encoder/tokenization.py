@@ -1,8 +1,10 @@
 """Text to the token sequences that the model reads. Every ColBERT convention is applied here."""
 
 import string
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress, islice, pairwise
 from numbers import Integral
 
 import numpy as np
@@ -98,7 +100,27 @@ class Tokenizer:
             for text in texts
         ]
 
+    def query_tokens(self, text: str, truncate: int | None = None) -> list[str]:
+        """The token behind each vector of a query. `truncate` is its `query_maxlen`."""
+        window = self.query(text, truncate)
+        return [self._tokenizer.id_to_token(token) for token in window.ids[window.kept].tolist()]
+
+    def document_spans(
+        self, text: str, truncate: int | None = None
+    ) -> list[tuple[int, int] | None]:
+        """The characters `text[start:end]` behind each vector. None for the special tokens."""
+        windows = self.document(text, truncate)
+        offsets = _with_accents(text, self._split(text).offsets)
+        spans: list[tuple[int, int] | None] = []
+        for window in windows:
+            body = islice(offsets, len(window.ids) - FRAME_TOKENS)
+            spans += compress([None, None, *body, None], window.kept)
+        return spans
+
     def _text_ids(self, text: str, subject: str = "the text") -> list[int]:
+        return self._split(text, subject).ids
+
+    def _split(self, text: str, subject: str = "the text") -> tokenizers.Encoding:
         if not isinstance(text, str):
             raise InvalidArgument(f"{subject} must be a string, not {type(text).__name__}")
         try:
@@ -108,7 +130,7 @@ class Tokenizer:
                 f"{subject} is not valid Unicode: character {error.start + 1} is the lone "
                 f"surrogate U+{ord(text[error.start]):04X}; remove it, or decode the text as UTF-8"
             ) from None
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _token_id(self, token: str | dict[str, str]) -> int:
         content = token if isinstance(token, str) else token["content"]
@@ -119,6 +141,14 @@ class Tokenizer:
                 f"its markers as query_token_id and doc_token_id in {hub.CONVENTIONS}"
             )
         return found
+
+
+def _with_accents(text: str, offsets: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Gives a token the combining marks after it, which a normaliser may have stripped."""
+    for (start, end), (following, _) in pairwise([*offsets, (len(text), len(text))]):
+        while end < following and unicodedata.category(text[end]) == "Mn":
+            end += 1
+        yield start, end
 
 
 def _check_length(name: str, value: int | None, limit: int) -> None:

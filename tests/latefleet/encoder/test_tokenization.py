@@ -82,3 +82,28 @@ def test_truncate_counts_the_special_tokens(tokenizer):
     assert tokenizer.count_vectors(["river " * 500, "river"], truncate=20) == [20, 4]
     with pytest.raises(InvalidArgument, match="truncate"):
         tokenizer.document("river", truncate=0)
+
+
+def test_spans_count_characters_whatever_the_accents_and_emoji(tokenizer):
+    text = "🌊 Rivér, \u200btoll: a\u0300 𠀀 water"
+    shown = [span and text[slice(*span)] for span in tokenizer.document_spans(text)]
+    assert shown == [None, None, "🌊", "Rivér", "toll", "a\u0300", "𠀀", "water", None]
+
+
+@given(
+    words=st.lists(st.sampled_from(["river", "Töll", "🌊", ","]), max_size=8),
+    times=st.integers(0, 60),
+    truncate=st.none() | st.integers(4, 300),
+)
+def test_each_vector_has_the_span_of_its_token(tokenizer, words, times, truncate):
+    text = "  ".join(words * times)
+    ids = np.concatenate([window.ids[window.kept] for window in tokenizer.document(text, truncate)])
+    for token, span in zip(ids, tokenizer.document_spans(text, truncate), strict=True):
+        expected = [tokenizer.query(text[slice(*span)]).ids[2]] if span else [CLS, DOCUMENT, SEP]
+        assert token in expected
+
+
+def test_each_query_vector_has_its_token(tokenizer):
+    expected = ["[CLS]", "[unused0]", "river", "x", "##y", "[SEP]", "[MASK]"]
+    assert tokenizer.query_tokens("River xy", 7) == expected
+    assert len(tokenizer.query_tokens("River xy")) == 32
