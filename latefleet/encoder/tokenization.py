@@ -103,7 +103,7 @@ class Tokenizer:
     def query_tokens(self, text: str, truncate: int | None = None) -> list[str]:
         """The token behind each vector of a query. `truncate` is its `query_maxlen`."""
         window = self.query(text, truncate)
-        return [self._tokenizer.id_to_token(token) for token in window.ids[window.kept].tolist()]
+        return [str(self._tokenizer.id_to_token(token)) for token in window.ids[window.kept]]
 
     def document_spans(
         self, text: str, truncate: int | None = None
