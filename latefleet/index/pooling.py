@@ -1,0 +1,40 @@
+"""Merges a document's most similar token vectors, so that an index holds fewer."""
+
+import numpy as np
+
+# Vectors merge only within a window of about this many, which keeps the cost of a document linear.
+WINDOW = 1024
+
+
+def pooled_count(n: int, factor: int) -> int:
+    """How many vectors a document of `n` is left with."""
+    return -(-n // factor)
+
+
+def pool_members(vectors: np.ndarray, factor: int) -> np.ndarray:
+    """int64 [tokens]: each vector's row among the pooled. Rows follow their first members."""
+    # Imported here, because planning a build needs no numba.
+    from latefleet.index.codec import check_unit_vectors
+    from latefleet.index.ward import cluster
+
+    check_unit_vectors(vectors)
+    rows = pooled_count(len(vectors), factor)
+    members = np.arange(len(vectors)) // factor
+    if rows == len(vectors):
+        return members
+    step = -(-rows // -(-len(vectors) // WINDOW))
+    for first in range(0, rows, step):
+        window, count = slice(first * factor, (first + step) * factor), min(step, rows - first)
+        if count > 1:
+            members[window] = first + cluster(vectors[window], count)
+    return members
+
+
+def pool_vectors(vectors: np.ndarray, factor: int) -> np.ndarray:
+    """One document's unit vectors [tokens, dim], as `pooled_count` unit vectors of that dtype."""
+    from latefleet.index.ward import unit_means
+
+    rows = pooled_count(len(vectors), factor)
+    if rows == len(vectors):
+        return vectors
+    return unit_means(vectors, pool_members(vectors, factor), rows).astype(vectors.dtype)
