@@ -5,8 +5,8 @@ import string
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
-from tokenizers import BertWordPieceTokenizer
+from safetensors.numpy import load_file, save_file
+from tokenizers import BertWordPieceTokenizer, Tokenizer
 
 SPECIAL = ["[PAD]", "[unused0]", "[unused1]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 WORDS = "the of and a to in is for on with river bridge toll upload part error search index water"
@@ -39,6 +39,68 @@ def write_tiny_model(
     (folder / "config.json").write_text(json.dumps(config))
     save_file(_random_weights(config, dim, seed), folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def write_tiny_pylate(folder, *, dense=((48, False, False),), **settings) -> Path:
+    """Writes PyLate's format. `dense` is (outputs, bias, residual) for each Dense module."""
+    folder = write_tiny_model(folder, architectures=["BertModel"])
+    weights = _backbone_alone(folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(["[Q] ", "[D] "])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    rng = np.random.default_rng(1)
+    words = "embeddings.word_embeddings.weight"
+    weights[words] = np.vstack([weights[words], rng.normal(size=(2, 32))], dtype=np.float32)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    change_json(folder / "config.json", vocab_size=len(weights[words]))
+    change_json(folder / "config_sentence_transformers.json", **settings)
+    change_json(folder / "sentence_bert_config.json", max_seq_length=179, do_lower_case=False)
+    modules, inputs = [{"path": "", "type": "sentence_transformers.models.Transformer"}], 32
+    for number, (outputs, bias, residual) in enumerate(dense, 1):
+        module = folder / f"{number}_Dense"
+        module.mkdir(exist_ok=True)
+        shapes = {"linear.weight": (outputs, inputs)}
+        shapes |= {"linear.bias": outputs} if bias else {}
+        shapes |= {"residual.weight": (outputs, inputs)} if residual and outputs != inputs else {}
+        tensors = {name: rng.normal(0, 0.2, shape).astype("f4") for name, shape in shapes.items()}
+        save_file(tensors, module / "model.safetensors")
+        change_json(
+            module / "config.json",
+            in_features=inputs,
+            out_features=outputs,
+            bias=bias,
+            use_residual=residual,
+            activation_function="torch.nn.modules.linear.Identity",
+        )
+        modules.append({"path": module.name, "type": "pylate.models.Dense.Dense"})
+        inputs = outputs
+    (folder / "modules.json").write_text(json.dumps(modules))
+    return folder
+
+
+def write_tiny_encoder(folder, *, labels=0) -> Path:
+    """A plain BERT with no projection, or with `labels` a cross-encoder."""
+    architecture = "BertForSequenceClassification" if labels else "BertModel"
+    folder = write_tiny_model(folder, architectures=[architecture], num_labels=labels or 2)
+    weights = _backbone_alone(folder)
+    if labels:
+        rng = np.random.default_rng(2)
+        weights = {f"bert.{name}": values for name, values in weights.items()}
+        for name, outputs in [("bert.pooler.dense", 32), ("classifier", labels)]:
+            weights[f"{name}.weight"] = rng.normal(0, 0.5, (outputs, 32)).astype(np.float32)
+            weights[f"{name}.bias"] = np.zeros(outputs, np.float32)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def change_json(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def _backbone_alone(folder):
+    weights = load_file(folder / "model.safetensors")
+    del weights["linear.weight"]
+    return {name.removeprefix("bert."): values for name, values in weights.items()}
 
 
 def _random_weights(config, dim, seed):

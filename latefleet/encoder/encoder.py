@@ -6,8 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from latefleet.encoder.checkpoint import Checkpoint, locate
+from latefleet.encoder.checkpoint import locate
 from latefleet.encoder.cpu import bert
+from latefleet.encoder.files import Checkpoint
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer, Window
 from latefleet.errors import InvalidArgument
@@ -48,8 +49,8 @@ class Encoder:
         checkpoint = locate(spec, model)
         self.spec = spec
         self.tokenizer = Tokenizer(spec, checkpoint)
-        self.precision = _choose_precision(checkpoint, device, precision)
-        self._model = _load_model(checkpoint, device, self.precision, threads)
+        self.precision = _choose_precision(spec, checkpoint, device, precision)
+        self._model = _load_model(spec, checkpoint, device, self.precision, threads)
 
     @property
     def batch_tokens(self) -> int:
@@ -85,8 +86,10 @@ class Encoder:
         self.encode_queries(["warm"])
 
 
-def _choose_precision(checkpoint: Checkpoint, device: str, precision: str) -> str:
-    has_kernels = device == "cpu" and bert.covers(checkpoint.config)
+def _choose_precision(
+    spec: EncoderSpec, checkpoint: Checkpoint, device: str, precision: str
+) -> str:
+    has_kernels = device == "cpu" and not spec.remote_code and bert.covers(checkpoint.config)
     if precision == "auto":
         return "int16" if has_kernels else "fp32" if device == "cpu" else "fp16"
     if precision == "int16" and not has_kernels:
@@ -96,12 +99,14 @@ def _choose_precision(checkpoint: Checkpoint, device: str, precision: str) -> st
     return precision
 
 
-def _load_model(checkpoint: Checkpoint, device: str, precision: str, threads: int | None) -> Model:
+def _load_model(
+    spec: EncoderSpec, checkpoint: Checkpoint, device: str, precision: str, threads: int | None
+) -> Model:
     if precision == "int16":
         return bert.Bert(checkpoint, threads)
     from latefleet.encoder.torch_model import TorchModel  # takes seconds to import
 
-    return TorchModel(checkpoint, device, precision, threads)
+    return TorchModel(checkpoint, device, precision, threads, spec.remote_code)
 
 
 def _batches(windows: Sequence[Window], budget: int) -> Iterator[Sequence[Window]]:

@@ -1,6 +1,8 @@
 """Finds a checkpoint's files in the Hugging Face cache, downloading only what is not there."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -13,14 +15,32 @@ CONVENTIONS = "artifact.metadata"
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 
 
-def snapshot(name: str, revision: str | None, needs_conventions: bool) -> Path:
-    """The cache folder of a hub model. Its last component is the commit."""
+def snapshot(name: str, revision: str | None) -> Path:
+    """The cache folder of a hub model, with the files that every format has.
+
+    Its last component is the commit.
+    """
+    with _explaining_errors(name):
+        return _cached(name, revision) or _download(name, revision)
+
+
+def fetch(name: str, commit: str, file: str) -> bool:
+    """Brings one more file into a snapshot. False if the model has no such file."""
+    with _explaining_errors(name):
+        from huggingface_hub import try_to_load_from_cache
+
+        known = try_to_load_from_cache(name, file, revision=commit)
+        return _fetch(name, commit, file) if known is None else isinstance(known, str)
+
+
+@contextmanager
+def _explaining_errors(name: str) -> Iterator[None]:
     # The library reads this when it is first imported.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import errors
 
     try:
-        return _cached(name, revision, needs_conventions) or _download(name, revision)
+        yield
     except (
         errors.HFValidationError,
         errors.RepositoryNotFoundError,
@@ -39,7 +59,7 @@ def snapshot(name: str, revision: str | None, needs_conventions: bool) -> Path:
         ) from error
 
 
-def _cached(name: str, revision: str | None, needs_conventions: bool) -> Path | None:
+def _cached(name: str, revision: str | None) -> Path | None:
     """Other programs fill this cache with only the files that they read.
 
     So a file that is not there counts as absent from the model only if the hub has said so.
@@ -47,8 +67,6 @@ def _cached(name: str, revision: str | None, needs_conventions: bool) -> Path | 
     from huggingface_hub import try_to_load_from_cache
 
     look_up = partial(try_to_load_from_cache, name, revision=revision)
-    if needs_conventions and look_up(CONVENTIONS) is None:
-        return None
     for weights in WEIGHTS:
         if (path := look_up(weights)) is None:
             return None
@@ -60,25 +78,27 @@ def _cached(name: str, revision: str | None, needs_conventions: bool) -> Path | 
 
 
 def _download(name: str, revision: str | None) -> Path:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download
 
     folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
-
-    def fetch(file: str) -> bool:
-        try:
-            hf_hub_download(name, file, revision=folder.name)
-        except errors.RemoteEntryNotFoundError:
-            return False
-        except errors.LocalEntryNotFoundError as error:
-            # A mirror answers for an absent file with a bare 404, which arrives as the cause.
-            cause = error.__cause__
-            if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
-                return False
-            raise
-        return True
-
-    for file in (TOKENIZER, SPECIAL_TOKENS, CONVENTIONS):
-        fetch(file)
+    for file in (TOKENIZER, SPECIAL_TOKENS):
+        _fetch(name, folder.name, file)
     # The weights come last, because their presence marks a complete download.
-    any(fetch(file) for file in WEIGHTS)
+    any(_fetch(name, folder.name, file) for file in WEIGHTS)
     return folder
+
+
+def _fetch(name: str, commit: str, file: str) -> bool:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        hf_hub_download(name, file, revision=commit)
+    except errors.RemoteEntryNotFoundError:
+        return False
+    except errors.LocalEntryNotFoundError as error:
+        # A mirror answers for an absent file with a bare 404, which arrives as the cause.
+        cause = error.__cause__
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            return False
+        raise
+    return True

@@ -1,7 +1,7 @@
 """What an index records of its encoder, so that queries are encoded as its documents were."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from latefleet.errors import InvalidArgument
@@ -18,14 +18,29 @@ class EncoderSpec:
     fingerprint: str  # of the weights, configuration and tokenizer, wherever they are kept
     dim: int
     max_tokens: int  # positions in one pass of the model, special tokens included
-    query_marker: str = "[unused0]"
+    query_marker: str = "[unused0]"  # one token after [CLS], or "" for none
     document_marker: str = "[unused1]"
     query_length: int = 32  # shorter queries are padded to it with mask tokens
     attend_to_masks: bool = False
     drop_punctuation: bool = True
 
+    _: KW_ONLY
+    format: str = "colbert-ai"
+    remote_code: bool = False  # the architecture is code that comes with the model
+    expand_queries: bool = True  # otherwise a query is never padded
+    document_length: int | None = None  # of a window, if less than `max_tokens`
+    skip_tokens: tuple[str, ...] = ()  # yield no vector in a document
+    strip_text: bool = False
+    lowercase: bool = False
+
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Leaves out the later conventions that are unused, so any version reads what it can."""
+        stored = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if not field.kw_only or value != field.default:
+                stored[field.name] = list(value) if isinstance(value, tuple) else value
+        return stored
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "EncoderSpec":
@@ -35,4 +50,4 @@ class EncoderSpec:
                 f"the index's encoder uses conventions that this version does not know "
                 f"({', '.join(unknown)}); upgrade latefleet"
             )
-        return cls(**stored)
+        return cls(**{**stored, "skip_tokens": tuple(stored.get("skip_tokens", ()))})

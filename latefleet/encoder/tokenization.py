@@ -1,22 +1,22 @@
 """Text to the token sequences that the model reads. Every ColBERT convention is applied here."""
 
 import string
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress, islice, pairwise
+from itertools import compress, islice
 from numbers import Integral
 
 import numpy as np
-import tokenizers
 
 from latefleet.encoder import hub
-from latefleet.encoder.checkpoint import Checkpoint, damaged, locate
+from latefleet.encoder.checkpoint import locate
+from latefleet.encoder.files import ModelFiles
 from latefleet.encoder.spec import EncoderSpec
+from latefleet.encoder.vocabulary import Span, Vocabulary
 from latefleet.errors import InvalidArgument
 from latefleet.settings import MAX_QUERY_CHARACTERS
 
-FRAME_TOKENS = 3  # [CLS], the marker and [SEP]
+FRAME_TOKENS = 3  # [CLS], the marker if the model has one, and [SEP]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,31 +31,35 @@ class Window:
 class Tokenizer:
     """Thread-safe, and imports no torch."""
 
-    def __init__(self, spec: EncoderSpec, checkpoint: Checkpoint | None = None) -> None:
+    def __init__(self, spec: EncoderSpec, checkpoint: ModelFiles | None = None) -> None:
         self._spec = spec
         checkpoint = checkpoint or locate(spec)
-        path = checkpoint.file(hub.TOKENIZER)
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the library raises nothing narrower
-            raise damaged(path, error) from error
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._tokenizer.encode_special_tokens = True  # "[SEP]" in a user's text is text
+        self._vocabulary = vocabulary = Vocabulary(spec, checkpoint)
+        self._embeddings = checkpoint.config.get("vocab_size", vocabulary.size)
+        cls, sep = vocabulary.special("cls"), vocabulary.special("sep")
+        if spec.format == "pylate" and vocabulary.frame() != [cls, sep]:
+            raise checkpoint.unsupported("post_processor", vocabulary.frame(), hub.TOKENIZER)
+        self._query_head = self._ids_of(cls, spec.query_marker)
+        self._document_head = self._ids_of(cls, spec.document_marker)
+        self._tail = self._ids_of(sep)
+        self._padding = self._ids_of(vocabulary.special("mask")) if spec.expand_queries else []
+        self._window = min(spec.document_length or spec.max_tokens, spec.max_tokens)
+        _check_length("the model's document length", self._window, spec.max_tokens)
+        if spec.expand_queries:
+            _check_length("the model's query length", spec.query_length, spec.max_tokens)
 
-        named = checkpoint.read_json(hub.SPECIAL_TOKENS)
-        self._cls = self._token_id(named.get("cls_token", "[CLS]"))
-        self._sep = self._token_id(named.get("sep_token", "[SEP]"))
-        self._mask = self._token_id(named.get("mask_token", "[MASK]"))
-        self._query_marker = self._token_id(spec.query_marker)
-        self._document_marker = self._token_id(spec.document_marker)
-        self._yields_vector = np.ones(self._tokenizer.get_vocab_size(), bool)
+        self._yields_vector = np.ones(vocabulary.size, bool)
         if spec.drop_punctuation:
             for symbol in string.punctuation:
-                self._yields_vector[self._text_ids(symbol)[:1]] = False
+                self._yields_vector[vocabulary.ids(symbol)[:1]] = False
+        for token in spec.skip_tokens:
+            # PyLate reads a word that the vocabulary lacks as the unknown token, and skips that.
+            known = token if vocabulary.find(token) is not None else vocabulary.special("unk")
+            if (found := vocabulary.find(known)) is not None:
+                self._yields_vector[found] = False
 
     def query(self, text: str, query_maxlen: int | None = None) -> Window:
-        """Keeps every token, or with `query_maxlen` cuts and pads to exactly that many."""
+        """Keeps every token, or with `query_maxlen` cuts to that many and pads to as many."""
         limit = self._spec.max_tokens
         _check_length("query_maxlen", query_maxlen, limit)
         if isinstance(text, str) and len(text) > MAX_QUERY_CHARACTERS:
@@ -63,33 +67,34 @@ class Tokenizer:
                 f"the query has {len(text):,} characters and the limit is "
                 f"{MAX_QUERY_CHARACTERS:,}; shorten it"
             )
-        body = self._text_ids(text, "the query")
+        body = self._vocabulary.ids(text, "the query")
         if not body or text.isspace():
             raise InvalidArgument("the query is empty; give some text to search for")
         if query_maxlen is not None:
-            body = body[: query_maxlen - FRAME_TOKENS]
-        ids = [self._cls, self._query_marker, *body, self._sep]
+            body = body[: query_maxlen - len(self._query_head) - 1]
+        ids = self._query_head + body + self._tail
         if len(ids) > limit:
             raise InvalidArgument(
                 f"the query has {len(ids):,} tokens and the model reads at most {limit:,}; "
                 "shorten it, or set query_maxlen to cut it"
             )
-        padded = ids + [self._mask] * ((query_maxlen or self._spec.query_length) - len(ids))
+        padded = ids + self._padding * ((query_maxlen or self._spec.query_length) - len(ids))
         attended = len(padded if self._spec.attend_to_masks else ids)
         return Window(np.array(padded, np.int32), attended, np.ones(len(padded), bool))
 
     def document(self, text: str, truncate: int | None = None) -> list[Window]:
         """The fewest windows that hold the text, equal in size so that none lacks context."""
         _check_length("truncate", truncate, 2**31 - 1)
-        body = np.array(self._text_ids(text, "a document"), np.int32)
+        body = np.array(self._vocabulary.ids(text, "a document"), np.int32)
+        frame = len(self._document_head) + 1
+        window = self._window
         if truncate is not None:
-            body = body[: truncate - FRAME_TOKENS]
-        count = max(1, -(-len(body) // (self._spec.max_tokens - FRAME_TOKENS)))
+            body = body[: truncate - frame]
+            if truncate <= self._spec.max_tokens:  # it takes the place of the model's own length
+                window = truncate
         windows = []
-        for part in np.array_split(body, count):
-            ids = np.concatenate(
-                ([self._cls, self._document_marker], part, [self._sep]), dtype=np.int32
-            )
+        for part in np.array_split(body, max(1, -(-len(body) // (window - frame)))):
+            ids = np.concatenate((self._document_head, part, self._tail), dtype=np.int32)
             windows.append(Window(ids, len(ids), self._yields_vector[ids]))
         return windows
 
@@ -102,58 +107,40 @@ class Tokenizer:
 
     def query_tokens(self, text: str, truncate: int | None = None) -> list[str]:
         """The token behind each vector of a query. `truncate` is its `query_maxlen`."""
-        window = self.query(text, truncate)
-        return [str(self._tokenizer.id_to_token(token)) for token in window.ids[window.kept]]
+        return [self._vocabulary.token(token) for token in self.query(text, truncate).ids]
 
-    def document_spans(
-        self, text: str, truncate: int | None = None
-    ) -> list[tuple[int, int] | None]:
+    def document_spans(self, text: str, truncate: int | None = None) -> list[Span | None]:
         """The characters `text[start:end]` behind each vector. None for the special tokens."""
-        windows = self.document(text, truncate)
-        offsets = _with_accents(text, self._split(text).offsets)
-        spans: list[tuple[int, int] | None] = []
-        for window in windows:
-            body = islice(offsets, len(window.ids) - FRAME_TOKENS)
-            spans += compress([None, None, *body, None], window.kept)
+        remaining = self._vocabulary.spans(text)
+        head = [None] * len(self._document_head)
+        spans: list[Span | None] = []
+        for window in self.document(text, truncate):
+            body = islice(remaining, len(window.ids) - len(head) - 1)
+            spans += compress([*head, *body, None], window.kept)
         return spans
 
-    def _text_ids(self, text: str, subject: str = "the text") -> list[int]:
-        return self._split(text, subject).ids
+    def skipped_tokens(self) -> list[str]:
+        """Those that yield no vector in a document."""
+        return list(map(self._vocabulary.token, np.flatnonzero(~self._yields_vector).tolist()))
 
-    def _split(self, text: str, subject: str = "the text") -> tokenizers.Encoding:
-        if not isinstance(text, str):
-            raise InvalidArgument(f"{subject} must be a string, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidArgument(
-                f"{subject} is not valid Unicode: character {error.start + 1} is the lone "
-                f"surrogate U+{ord(text[error.start]):04X}; remove it, or decode the text as UTF-8"
-            ) from None
-        return self._tokenizer.encode(text, add_special_tokens=False)
-
-    def _token_id(self, token: str | dict[str, str]) -> int:
-        content = token if isinstance(token, str) else token["content"]
-        found = self._tokenizer.token_to_id(content)
-        if found is None:
-            raise InvalidArgument(
-                f"the vocabulary of model {self._spec.name!r} lacks the token {content}; name "
-                f"its markers as query_token_id and doc_token_id in {hub.CONVENTIONS}"
-            )
-        return found
-
-
-def _with_accents(text: str, offsets: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    """Gives a token the combining marks after it, which a normaliser may have stripped."""
-    for (start, end), (following, _) in pairwise([*offsets, (len(text), len(text))]):
-        while end < following and unicodedata.category(text[end]) == "Mn":
-            end += 1
-        yield start, end
+    def _ids_of(self, *tokens: str) -> list[int]:
+        ids = []
+        for token in filter(None, tokens):
+            found = self._vocabulary.find(token)
+            if found is None or found >= self._embeddings:
+                fix = f"name its markers as query_token_id and doc_token_id in {hub.CONVENTIONS}"
+                if self._spec.format == "pylate":
+                    fix = "a prefix must be one token, saved with the tokenizer and the weights"
+                raise InvalidArgument(
+                    f"the vocabulary of model {self._spec.name!r} lacks the token {token!r}; {fix}"
+                )
+            ids.append(found)
+        return ids
 
 
 def _check_length(name: str, value: int | None, limit: int) -> None:
     if value is not None and not (isinstance(value, Integral) and FRAME_TOKENS < value <= limit):
         raise InvalidArgument(
             f"{name} must be a whole number from {FRAME_TOKENS + 1} to {limit:,} "
-            f"(it counts {FRAME_TOKENS} special tokens), not {value!r}"
+            f"(it counts the special tokens), not {value!r}"
         )

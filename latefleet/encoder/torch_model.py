@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from torch import Tensor
 
-from latefleet.encoder.checkpoint import PROJECTION, Checkpoint
+from latefleet.encoder import hub
+from latefleet.encoder.checkpoint import check_trusted
+from latefleet.encoder.files import Checkpoint, ModelFiles
 from latefleet.encoder.tokenization import Window
 from latefleet.errors import InvalidArgument
 
@@ -17,7 +21,12 @@ _PAD_TO = 32
 
 class TorchModel:
     def __init__(
-        self, checkpoint: Checkpoint, device: str, precision: str, threads: int | None
+        self,
+        checkpoint: Checkpoint,
+        device: str,
+        precision: str,
+        threads: int | None,
+        remote_code: bool,
     ) -> None:
         if device.startswith("cuda") and not torch.cuda.is_available():
             raise InvalidArgument(f"device {device!r} needs a GPU and torch finds none; use cpu")
@@ -25,8 +34,8 @@ class TorchModel:
             torch.set_num_threads(threads)
         self.batch_tokens = 2_048 if device == "cpu" else 32_768
         self._device = device
-        self._backbone = _load_backbone(checkpoint).to(device, _DTYPES[precision]).eval()
-        self._projection = torch.tensor(checkpoint.weights[PROJECTION], device=device)
+        self._backbone = load_pretrained(checkpoint, remote_code).to(device, _DTYPES[precision])
+        self._projection = [torch.tensor(part, device=device) for part in checkpoint.projection()]
         self._max_tokens = checkpoint.max_tokens()
         # One thread makes every pass, since torch keeps GPU memory for each thread that calls it.
         self._thread = ThreadPoolExecutor(1, "encoder")
@@ -47,15 +56,8 @@ class TorchModel:
 
     @torch.inference_mode()
     def _forward_padded(self, windows: Sequence[Window], width: int) -> np.ndarray:
-        ids, attention = np.zeros((2, len(windows), width), np.int64)
-        for row, window in enumerate(windows):
-            ids[row, : len(window.ids)] = window.ids
-            attention[row, : window.attended] = 1
-        hidden = self._backbone(
-            input_ids=torch.from_numpy(ids).to(self._device),
-            attention_mask=torch.from_numpy(attention).to(self._device),
-        )[0]
-        projected = hidden.float() @ self._projection.T
+        hidden = self._backbone(**pad(windows, width, self._device))[0]
+        projected = torch.nn.functional.linear(hidden.float(), *self._projection)
         vectors = torch.nn.functional.normalize(projected, dim=-1)
         if not vectors.isfinite().all():
             raise InvalidArgument(
@@ -65,22 +67,47 @@ class TorchModel:
         return vectors.cpu().numpy()
 
 
-def _load_backbone(checkpoint: Checkpoint) -> torch.nn.Module:
+def pad(windows: Sequence[Window], width: int, device: str | torch.device) -> dict[str, Tensor]:
+    """A backbone's arguments, each int64 [windows, width]."""
+    ids, attention = np.zeros((2, len(windows), width), np.int64)
+    for row, window in enumerate(windows):
+        ids[row, : len(window.ids)] = window.ids
+        attention[row, : window.attended] = 1
+    return {
+        "input_ids": torch.from_numpy(ids).to(device),
+        "attention_mask": torch.from_numpy(attention).to(device),
+    }
+
+
+def load_pretrained(files: ModelFiles, remote_code: bool, kind: str = "AutoModel") -> Any:
+    """A float32 model with no weight made up. `kind` is one of transformers' auto classes."""
+    if remote_code:
+        check_trusted(files)
     # transformers would report the projection as an unexpected weight, under a progress bar.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    from_hub = remote_code and files.revision  # the snapshot lacks the code
     try:
-        backbone, report = transformers.AutoModel.from_pretrained(
-            checkpoint.folder,
+        model, report = getattr(transformers, kind).from_pretrained(
+            files.name if from_hub else files.folder,
+            revision=files.revision,
             dtype=torch.float32,
-            trust_remote_code=False,
+            trust_remote_code=remote_code,
             output_loading_info=True,
         )
-    except (ValueError, RuntimeError) as error:
-        raise InvalidArgument(
-            f"transformers cannot load model {checkpoint.name!r}: {error}"
-        ) from error
+    except (ValueError, RuntimeError, OSError, ImportError) as error:
+        raise InvalidArgument(f"transformers cannot load model {files.name!r}: {error}") from error
     missing = sorted(name for name in report["missing_keys"] if not name.startswith("pooler."))
     if missing:
-        raise checkpoint.lacks(missing[0])
-    return backbone
+        raise files.lacks(missing[0])
+    return model.eval()
+
+
+def load_tokenizer(files: ModelFiles) -> Any:
+    files.file(hub.TOKENIZER)  # without it, transformers makes up an empty vocabulary
+    try:
+        return transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise InvalidArgument(
+            f"transformers cannot load the tokenizer of model {files.name!r}: {error}"
+        ) from error

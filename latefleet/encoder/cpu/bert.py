@@ -9,9 +9,9 @@ from typing import Any
 import numba
 import numpy as np
 
-from latefleet.encoder.checkpoint import PROJECTION, Checkpoint
 from latefleet.encoder.cpu import attention, linear, program
 from latefleet.encoder.cpu.products import CHANNELS, GROUP
+from latefleet.encoder.files import Checkpoint
 from latefleet.encoder.tokenization import Window
 from latefleet.simd.dots import aligned
 from latefleet.simd.vectors import LANES
@@ -81,6 +81,7 @@ class _Network:
     def __init__(self, checkpoint: Checkpoint, tokens: int) -> None:
         config = checkpoint.config
         self._checkpoint = checkpoint
+        self._prefix = "bert." if any(n.startswith("bert.") for n in checkpoint.weights) else ""
         self._tiles = -(-tokens // LANES)
         self._steps: list[np.ndarray] = []
         self._addressed: list[np.ndarray] = []  # keeps alive whatever the steps point into
@@ -92,8 +93,8 @@ class _Network:
             self._read("embeddings.position_embeddings.weight", checkpoint.max_tokens(), width)
             + self._read("embeddings.token_type_embeddings.weight", -1, width)[0]
         )
-        projection = checkpoint.tensor(PROJECTION, (-1, width))
-        self.dim = len(projection)
+        projection = checkpoint.projection()
+        self.dim = len(projection.weight)
         self.hidden, self.output = self._buffer(width), self._buffer(self.dim)
         self._rounded = self._buffer(linear.quantised_rows(max(width, inner_width)))
         heads, mixed, inner = map(self._buffer, (3 * width, width, inner_width))
@@ -108,7 +109,7 @@ class _Network:
             self._project(weight, bias, inner, linear.THEN_GELU)
             self._quantise(inner, inner_width)
             self._add_to_hidden(f"{layer}.output", inner_width)
-        self._project(projection, np.zeros(self.dim, np.float32), self.output)
+        self._project(projection.weight, projection.bias, self.output)
         self.steps = np.concatenate(self._steps)
 
     def _attend(self, name: str, heads: np.ndarray, mixed: np.ndarray) -> None:
@@ -127,13 +128,16 @@ class _Network:
         self._normalise(name)
 
     def _normalise(self, name: str) -> None:
+        # Some versions of transformers save these under TensorFlow's names.
+        is_renamed = f"{self._prefix}{name}.LayerNorm.gamma" in self._checkpoint.weights
+        scales, bias = ("gamma", "beta") if is_renamed else ("weight", "bias")
         self._add(
             program.NORMALISE,
             self.hidden,
             self._rounded,
             features=self.width,
-            scales=self._read(f"{name}.LayerNorm.weight", self.width),
-            bias=self._read(f"{name}.LayerNorm.bias", self.width),
+            scales=self._read(f"{name}.LayerNorm.{scales}", self.width),
+            bias=self._read(f"{name}.LayerNorm.{bias}", self.width),
             epsilon=self._checkpoint.config.get("layer_norm_eps", 1e-12),
         )
 
@@ -176,4 +180,4 @@ class _Network:
         return self._read(f"{name}.weight", outputs, inputs), self._read(f"{name}.bias", outputs)
 
     def _read(self, name: str, *shape: int) -> np.ndarray:
-        return self._checkpoint.tensor(f"bert.{name}", shape)
+        return self._checkpoint.tensor(self._prefix + name, shape)

@@ -1,15 +1,16 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from latefleet.encoder.checkpoint import locate, resolve
+from latefleet.encoder.checkpoint import TRUST_VARIABLE, locate, resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
 from latefleet.errors import InvalidArgument
-from tests.tiny_model import write_tiny_model
+from tests.tiny_model import write_tiny_model, write_tiny_pylate
 
 
 def drop_tensor(folder, name):
@@ -110,17 +111,74 @@ def test_a_cached_hub_model_is_pinned_and_found_without_the_hub(monkeypatch):
     assert locate(spec).folder.name == spec.revision
 
 
-@pytest.mark.parametrize("lacking", ["artifact.metadata", "model.safetensors"])
-def test_a_cache_that_another_program_filled_is_completed(tmp_path, monkeypatch, lacking):
-    whole, commit = write_tiny_model(tmp_path / "hub" / "whole"), "a" * 40
-    (whole / "artifact.metadata").write_text('{"query_maxlen": 16}')
+@pytest.mark.parametrize(
+    ("write", "lacking"),
+    [
+        (write_tiny_model, "artifact.metadata"),
+        (write_tiny_model, "model.safetensors"),
+        (write_tiny_pylate, "modules.json"),
+        (write_tiny_pylate, "1_Dense/model.safetensors"),
+        (write_tiny_pylate, None),
+    ],
+)
+def test_a_cache_that_another_program_filled_is_completed(tmp_path, monkeypatch, write, lacking):
+    whole, commit = write(tmp_path / "whole"), "a" * 40
+    if write is write_tiny_model:
+        (whole / "artifact.metadata").write_text('{"query_maxlen": 16}')
     cached = shutil.copytree(whole, tmp_path / "models--some--model" / "snapshots" / commit)
-    (cached / "pytorch_model.bin").write_bytes(b"other bytes")
-    (cached / lacking).unlink()
+    if lacking:
+        (cached / lacking).unlink()
+        (cached / lacking).with_name("pytorch_model.bin").write_bytes(b"other bytes")
+
+    def download(name, file, revision):
+        assert lacking, "asked the hub"
+        return shutil.copy(whole / file, cached / file)
+
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("latefleet.encoder.hub._download", lambda *_: whole)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     spec = resolve(f"some/model@{commit}")
-    assert (spec.query_length, spec.fingerprint) == (16, resolve(whole).fingerprint)
+    assert spec == replace(resolve(whole), name="some/model", revision=commit)
+
+
+def test_a_colbert_ai_spec_holds_only_what_the_first_version_reads(tiny_spec):
+    assert " ".join(tiny_spec.to_json()) == (
+        "name revision fingerprint dim max_tokens query_marker document_marker query_length "
+        "attend_to_masks drop_punctuation"
+    )
+
+
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [
+        ({"interaction": "flipr"}, "interaction to 'flipr'"),
+        ({"config": {"mask_punctuation": "no"}}, "mask_punctuation to 'no'"),
+        ({"query_maxlen": 4000}, "query length"),
+    ],
+)
+def test_metadata_that_is_not_understood_is_refused_by_name(tmp_path, stored, cause):
+    (write_tiny_model(tmp_path) / "artifact.metadata").write_text(json.dumps(stored))
+    with pytest.raises(InvalidArgument, match=cause):
+        Encoder(resolve(tmp_path))
+
+
+def test_a_models_own_code_runs_only_with_consent(tmp_path, monkeypatch):
+    model = write_tiny_model(tmp_path / "own", auto_map={"AutoModel": "own.Negated"})
+    (model / "own.py").write_text(
+        "from transformers import BertModel\n"
+        "class Negated(BertModel):\n"
+        "    def forward(self, **inputs):\n"
+        "        return [-super().forward(**inputs)[0]]\n"
+    )
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    with monkeypatch.context() as trusting:
+        trusting.setenv(TRUST_VARIABLE, "1")
+        spec = resolve(model)
+        (own,) = Encoder(spec).encode_queries(["river"])
+    (plain,) = Encoder(resolve(write_tiny_model(tmp_path / "plain"))).encode_queries(["river"])
+    np.testing.assert_allclose(own, -plain, atol=0.01)
+    for load in (lambda: resolve(model), lambda: Encoder(spec)):
+        with pytest.raises(InvalidArgument, match=TRUST_VARIABLE):
+            load()
 
 
 def test_a_malformed_model_name_is_refused():

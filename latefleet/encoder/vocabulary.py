@@ -1,0 +1,85 @@
+"""Splits text into a checkpoint's tokens, and says which characters each came from."""
+
+import unicodedata
+from collections.abc import Iterator
+from itertools import pairwise
+
+import tokenizers
+
+from latefleet.encoder import hub
+from latefleet.encoder.files import ModelFiles
+from latefleet.encoder.spec import EncoderSpec
+from latefleet.encoder.weights import damaged
+from latefleet.errors import InvalidArgument
+
+Span = tuple[int, int]
+
+
+class Vocabulary:
+    def __init__(self, spec: EncoderSpec, files: ModelFiles) -> None:
+        self._spec = spec
+        path = files.file(hub.TOKENIZER)
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise damaged(path, error) from error
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        # "[SEP]" or a marker in a user's text is text.
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._added = {number: token.content for number, token in added.items()}
+        markers = {spec.query_marker, spec.document_marker}.intersection(self._added.values())
+        self._tokenizer.add_special_tokens(sorted(markers))
+        self._tokenizer.encode_special_tokens = True
+        self._named = files.read_json(hub.SPECIAL_TOKENS)
+        self.size = self._tokenizer.get_vocab_size()
+
+    def ids(self, text: str, subject: str = "the text") -> list[int]:
+        if not isinstance(text, str):
+            raise InvalidArgument(f"{subject} must be a string, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidArgument(
+                f"{subject} is not valid Unicode: character {error.start + 1} is the lone "
+                f"surrogate U+{ord(text[error.start]):04X}; remove it, or decode the text as UTF-8"
+            ) from None
+        return self._split(text).ids
+
+    def spans(self, text: str) -> Iterator[Span]:
+        """The characters of `text` behind each of its ids."""
+        offsets = self._split(text).offsets
+        first = len(text) - len(text.lstrip()) if self._spec.strip_text else 0
+        origins: range | list[int] = range(first, len(text))
+        if self._spec.lowercase:  # which can make two characters of one
+            origins = [origin for origin in origins for _ in text[origin].lower()]
+        spans = [
+            (origins[min(start, end - 1)], origins[end - 1] + 1) if end else (first, first)
+            for start, end in offsets
+        ]
+        for (start, end), (following, _) in pairwise([*spans, (len(text), len(text))]):
+            # Some tokenizers strip a word's last accent, and others take in the space before it.
+            while end < following and unicodedata.category(text[end]) == "Mn":
+                end += 1
+            yield end - len(text[start:end].lstrip() or text[start:end]), end
+
+    def token(self, token_id: int) -> str:
+        # The library would give an added token in its normalised form.
+        return self._added.get(token_id) or str(self._tokenizer.id_to_token(token_id))
+
+    def find(self, token: str) -> int | None:
+        return self._tokenizer.token_to_id(token)
+
+    def special(self, role: str) -> str:
+        """The token whose role is cls, sep, mask or unk."""
+        token = self._named.get(f"{role}_token") or f"[{role.upper()}]"
+        return token if isinstance(token, str) else token["content"]
+
+    def frame(self) -> list[str]:
+        """The tokens that the tokenizer itself puts around a text."""
+        return self._tokenizer.encode("").tokens
+
+    def _split(self, text: str) -> tokenizers.Encoding:
+        text = text.strip() if self._spec.strip_text else text
+        text = text.lower() if self._spec.lowercase else text
+        return self._tokenizer.encode(text, add_special_tokens=False)
