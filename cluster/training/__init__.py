@@ -1,0 +1,1 @@
+"""Trains a checkpoint: mine negatives, score them with a teacher, and fit, on Ray Train."""

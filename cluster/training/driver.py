@@ -1,0 +1,195 @@
+"""A run from start to end: check, make the starting model, mine, train on workers, publish."""
+
+import json
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cluster.build.driver import build_index
+from cluster.build.progress import Progress
+from cluster.ray_runtime import connect
+from cluster.training.base import Base
+from cluster.training.examples import TRAINING, Examples
+from cluster.training.job import Job
+from cluster.training.judgments import Data, Judgments
+from cluster.training.mining import mine
+from cluster.training.runfolder import RunFolder, write_once
+from cluster.training.settings import Recipe, Resources, flag
+from cluster.training.teacher import Teacher
+from cluster.training.team import Team
+from cluster.training.watch import watching
+from latefleet.encoder.checkpoint import resolve
+from latefleet.encoder.files import ModelFiles
+from latefleet.encoder.spec import EncoderSpec
+from latefleet.encoder.tokenization import Tokenizer
+from latefleet.errors import InvalidArgument, LatefleetError
+from latefleet.index.devices import choose_device
+from latefleet.index.manifest import generations
+from latefleet.index.writer import next_generation
+
+RunWorkers = Callable[[Job, Resources], None]
+
+
+@dataclass(frozen=True, slots=True)
+class TrainingReport:
+    model: str
+    steps: int
+    examples: int
+    validation: list[dict[str, float]]  # each with `step` and `nDCG@10`
+    resumed: bool
+    seconds: float
+
+
+def train_model(
+    base: str,
+    out: Path,
+    data: Data | None,
+    *,
+    teacher: str | None = None,
+    recipe: Recipe,
+    resources: Resources,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+    run_workers: RunWorkers | None = None,
+) -> TrainingReport:
+    """Train a model, or resume training it. Unless `run_workers` is given, workers are Ray's."""
+    began = time.monotonic()
+    progress = progress or Progress()
+    folder = RunFolder(out.resolve())
+    if (resources.workers or 1) > recipe.batch_size:
+        raise InvalidArgument("each worker needs an example; raise --batch-size or lower --workers")
+    if resources.device == "cuda" and resources.ray_address is None:
+        choose_device("cuda")
+    try:
+        with folder.claim(overwrite):
+            run = _Run(Base.find(base, recipe), folder, recipe, resources, progress)
+            if recipe.steps == 0:
+                resumed = run.save_start(overwrite)
+            elif data is None:
+                raise InvalidArgument("training needs --corpus, --queries and --qrels")
+            else:
+                resumed = run.train(data, teacher, overwrite, run_workers or _ray_workers)
+    except OSError as error:
+        raise LatefleetError(
+            f"cannot train into {out}: {error}; check that it can be written and has space, and "
+            "run the same command again"
+        ) from error
+    validation = [
+        {"step": entry["step"], "nDCG@10": entry["nDCG@10"]}
+        for entry in run.log
+        if "nDCG@10" in entry
+    ]
+    steps, seconds = max(0, len(run.log) - 1), round(time.monotonic() - began, 3)
+    return TrainingReport(str(folder.out), steps, run.examples, validation, resumed, seconds)
+
+
+class _Run:
+    def __init__(
+        self,
+        base: Base,
+        folder: RunFolder,
+        recipe: Recipe,
+        resources: Resources,
+        progress: Progress,
+    ) -> None:
+        if base.files.folder.is_relative_to(folder.out):
+            raise InvalidArgument("--out would overwrite --base; choose another folder")
+        self._base, self._folder, self._progress = base, folder, progress
+        self._recipe, self._resources = recipe, resources
+        self._plan: dict[str, Any] = {"--base": _identity(base.files)}
+        self._plan |= {flag(name): value for name, value in asdict(recipe).items()}
+        self.log: list[dict[str, float]] = []
+        self.examples = 0
+
+    def save_start(self, overwrite: bool) -> bool:
+        resumed = self._folder.begin(self._plan, overwrite)
+        self._start()
+        self._folder.publish(self._folder.start, {"settings": self._plan, "log": []})
+        return resumed
+
+    def train(
+        self, data: Data, teacher_name: str | None, overwrite: bool, run_workers: RunWorkers
+    ) -> bool:
+        folder, recipe = self._folder, self._recipe
+        judgments = Judgments.read(data, recipe, self._progress)
+        teacher = None if teacher_name is None else ModelFiles.find(teacher_name)
+        if teacher:
+            Teacher(teacher, Team())  # refuses a wrong one before the mining
+        index = data.negatives_index and data.negatives_index.resolve()
+        self._plan |= judgments.digests | {
+            "--teacher": teacher and _identity(teacher),
+            "--negatives-index": index and str(index),
+        }
+        if resumed := folder.begin(self._plan, overwrite):
+            self._progress.note("Resuming the unfinished run")
+        start = self._start()
+        if not (folder.path / TRAINING).exists():
+            try:
+                _check_queries(judgments, start)
+                mine(self._index(index, data), judgments, recipe, folder.path, self._progress)
+            except InvalidArgument:
+                folder.discard()  # or the corrected command would be refused as a change
+                raise
+        self.examples = len(Examples(folder.path))
+        steps = recipe.steps or -(-self.examples // recipe.batch_size)
+        seconds = self._resources.checkpoint_seconds
+        job = Job(folder, start, teacher, recipe, steps, self._base.truncate, seconds)
+        with watching(job, self.examples, self._progress):
+            run_workers(job, self._resources)
+        self.log = json.loads(folder.log.read_bytes())
+        folder.publish(folder.trained, {"settings": self._plan, "log": self.log})
+        return resumed
+
+    def _start(self) -> EncoderSpec:
+        try:
+            write_once(self._folder.start, partial(self._base.write_start, recipe=self._recipe))
+            start = resolve(self._folder.start)
+            Tokenizer(start)
+        except InvalidArgument:
+            self._folder.discard()
+            raise
+        return start
+
+    def _index(self, named: Path | None, data: Data) -> Path:
+        """The index to mine, built with the starting model if there is none yet."""
+        index, model = named or self._folder.index, self._folder.start
+        if generations(index):
+            return index
+        if named:  # it outlives this run, and needs its model to be searched
+            next_generation(index, overwrite=False)
+            model = index.with_name(f"{index.name}.model")
+            write_once(model, partial(shutil.copytree, self._folder.start))
+        build_index(
+            data.corpus,
+            index,
+            model=str(model),
+            truncate=self._base.truncate,
+            device=self._resources.device,
+            ray_address=self._resources.ray_address,
+            progress=self._progress,
+        )
+        return index
+
+
+def _identity(files: ModelFiles) -> str:
+    return f"{files.name} ({files.fingerprint()[:12]})"
+
+
+def _check_queries(judgments: Judgments, spec: EncoderSpec) -> None:
+    tokenizer = Tokenizer(spec)
+    for name, text in judgments.texts.items():
+        try:
+            tokenizer.query(text)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"query {name!r}: {error}") from None
+
+
+def _ray_workers(job: Job, resources: Resources) -> None:
+    with connect(resources.ray_address):
+        from cluster.training.workers import run_on_ray  # Ray is imported once it is configured
+
+        run_on_ray(job, resources)

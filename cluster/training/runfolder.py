@@ -1,0 +1,121 @@
+"""The hidden folder inside --out where a run keeps its work, until it moves the model out."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from latefleet.encoder.pylate import MODULES
+from latefleet.errors import InvalidArgument
+from latefleet.index.durable import replacing, sync
+
+RECORD = "training.json"
+_WORK = ".training"
+
+
+class RunFolder:
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self.path = out / _WORK
+        self.start = self.path / "start"
+        self.index = self.path / "index"
+        self.teacher_scores = self.path / "teacher.npy"
+        self.state = self.path / "state.pt"
+        self.events = self.path / "events.jsonl"
+        self.trained = self.path / "trained"
+        self.log = self.path / "log.json"
+        self._plan = self.path / "plan.json"
+
+    @contextmanager
+    def claim(self, overwrite: bool) -> Iterator[None]:
+        """Holds --out against other runs. A run that fails before it begins leaves nothing."""
+        if self.out.exists() and not self.out.is_dir():
+            raise InvalidArgument(f"{self.out} is a file; give --out a new or empty folder")
+        is_new = not self.out.exists()
+        self.out.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.out, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InvalidArgument(f"another run is writing to {self.out}") from None
+            self._check_replaceable(overwrite)
+            try:
+                yield
+            finally:
+                if is_new:
+                    with suppress(OSError):  # it is removed only if empty
+                        self.out.rmdir()
+        finally:
+            os.close(descriptor)
+
+    def begin(self, plan: dict[str, Any], overwrite: bool) -> bool:
+        """Returns whether an unfinished run had this plan, and so goes on."""
+        earlier = None
+        with suppress(FileNotFoundError, ValueError):
+            earlier = json.loads(self._plan.read_bytes())
+        if earlier == plan:
+            for partial in self.path.glob("*.tmp"):
+                partial.unlink()
+            return True
+        if earlier and not overwrite:
+            name = next(name for name in plan | earlier if plan.get(name) != earlier.get(name))
+            raise InvalidArgument(
+                f"cannot resume the unfinished run in {self.out}: {name} was {earlier.get(name)} "
+                f"and is now {plan.get(name)}; run it as before, or pass --overwrite to start again"
+            )
+        self.discard()
+        self.path.mkdir()
+        with replacing(self._plan) as file:
+            file.write(json.dumps(plan).encode())
+        return False
+
+    def publish(self, model: Path, record: dict[str, Any]) -> None:
+        """Copies the model's files into --out. It loads only once the last of them is there."""
+        (self.out / MODULES).unlink(missing_ok=True)
+        with replacing(self.out / RECORD) as file:
+            file.write(json.dumps(record).encode())
+        files = [path for path in model.rglob("*") if path.is_file()]
+        for source in sorted(files, key=lambda path: path.name == MODULES):
+            target = self.out / source.relative_to(model)
+            target.parent.mkdir(exist_ok=True)
+            with source.open("rb") as original, replacing(target) as file:
+                shutil.copyfileobj(original, file)
+        self.discard()
+
+    def discard(self) -> None:
+        if self.path.exists():
+            self._plan.unlink(missing_ok=True)  # first, so a half-deleted folder is never resumed
+            shutil.rmtree(self.path)
+
+    def _check_replaceable(self, overwrite: bool) -> None:
+        names = sorted(set(os.listdir(self.out)) - {"lost+found"})
+        visible = [name for name in names if not name.startswith(".")]
+        if not visible or self._plan.exists():
+            return
+        if RECORD not in visible:
+            raise InvalidArgument(
+                f"{self.out} holds other files, such as {visible[0]!r}; give --out a new or empty "
+                "folder"
+            )
+        if not overwrite:
+            raise InvalidArgument(
+                f"{self.out} already holds a trained model; pass --overwrite to replace it, or "
+                "choose another folder"
+            )
+
+
+def write_once(folder: Path, write: Callable[[Path], object]) -> None:
+    """Fills the folder unless it exists, so that a crash leaves it whole or absent."""
+    if folder.exists():
+        return
+    draft = folder.with_name(f".{folder.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    write(draft)
+    for path in draft.rglob("*"):
+        sync(path)
+    draft.rename(folder)

@@ -1,0 +1,81 @@
+"""The model in training: token windows to MaxSim scores, with gradients."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cluster.training.losses import maxsim
+from cluster.training.team import Team
+from latefleet.encoder import hub
+from latefleet.encoder.checkpoint import locate
+from latefleet.encoder.files import Projection
+from latefleet.encoder.pylate import write_modules
+from latefleet.encoder.spec import EncoderSpec
+from latefleet.encoder.tokenization import Tokenizer, Window
+from latefleet.encoder.torch_model import load_pretrained, pad
+
+_GROUP_TOKENS = {"cpu": 1_024, "cuda": 16_384}  # a CPU is fastest on what fits its cache
+
+
+class Student(nn.Module):
+    """Runs without dropout, so that an update does not depend on how workers divide the batch."""
+
+    def __init__(self, spec: EncoderSpec, team: Team) -> None:
+        super().__init__()
+        self._spec, self._team = spec, team
+        self._checkpoint = locate(spec)
+        self.tokenizer = Tokenizer(spec, self._checkpoint)
+        self.backbone = load_pretrained(self._checkpoint, spec.remote_code)
+        weight, bias = map(torch.tensor, self._checkpoint.projection())
+        self.weight = nn.Parameter(weight)
+        self.bias = nn.Parameter(bias, requires_grad=bool(bias.any()))
+        self.to(team.device)
+
+    def forward(self, queries: Sequence[Window], documents: Sequence[Window]) -> Tensor:
+        """[queries, documents]. Every worker passes the same, and encodes its share of both."""
+        team = self._team
+        scores = self.score(self.encode_queries(queries), documents[team.share(len(documents))])
+        return team.join(scores.T, len(documents)).T
+
+    def encode_queries(self, queries: Sequence[Window]) -> Tensor:
+        """[queries, tokens, dim], padded with zero vectors."""
+        width = max(len(window.ids) for window in queries)
+        vectors, kept = self._encode(queries[self._team.share(len(queries))], width)
+        return self._team.join(vectors * kept[..., None], len(queries))
+
+    def score(self, queries: Tensor, documents: Sequence[Window]) -> Tensor:
+        """[queries, documents]. Documents of like length share a pass, which saves padding."""
+        order = np.argsort([-len(window.ids) for window in documents], kind="stable")
+        scores, start = [], 0
+        while start < len(order):
+            width = len(documents[order[start]].ids)
+            count = max(1, _GROUP_TOKENS[self._team.device.type] // width)
+            group = [documents[position] for position in order[start : start + count]]
+            scores.append(maxsim(queries, *self._encode(group, width)))
+            start += count
+        return torch.cat(scores, dim=1)[:, np.argsort(order)]
+
+    def save(self, folder: Path) -> None:
+        """In PyLate's format, which can express the conventions of any base."""
+        self.backbone.save_pretrained(folder)
+        for name in (hub.TOKENIZER, hub.SPECIAL_TOKENS):
+            shutil.copyfile(self._checkpoint.file(name), folder / name)
+        conventions = asdict(self._spec) | {
+            "document_length": self._spec.document_length or self._spec.max_tokens,
+            "skip_tokens": self._spec.skip_tokens or self.tokenizer.skipped_tokens(),
+        }
+        projection = Projection(*(part.numpy(force=True) for part in (self.weight, self.bias)))
+        write_modules(folder, projection, conventions)
+
+    def _encode(self, windows: Sequence[Window], width: int) -> tuple[Tensor, Tensor]:
+        """Unit vectors [windows, width, dim], and which of them are kept."""
+        with self._team.autocast():
+            hidden = self.backbone(**pad(windows, width, self._team.device))[0]
+        projected = nn.functional.linear(hidden.float(), self.weight, self.bias)
+        kept = np.stack([np.pad(each.kept, (0, width - len(each.kept))) for each in windows])
+        return nn.functional.normalize(projected, dim=-1), torch.from_numpy(kept).to(hidden.device)

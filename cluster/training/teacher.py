@@ -1,0 +1,54 @@
+"""The cross-encoder whose scores the student learns to match."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from cluster.training.team import Team
+from latefleet.encoder.files import ModelFiles
+from latefleet.encoder.torch_model import load_pretrained, load_tokenizer
+from latefleet.errors import InvalidArgument
+
+_PAIRS_PER_PASS = {"cpu": 4, "cuda": 64}
+
+
+class Teacher:
+    def __init__(self, files: ModelFiles, team: Team) -> None:
+        architectures = str(files.config.get("architectures"))
+        if "ForSequenceClassification" not in architectures:
+            raise InvalidArgument(
+                f"--teacher must be a cross-encoder, but {files.name!r} is {architectures}; use "
+                "one such as cross-encoder/ms-marco-MiniLM-L6-v2"
+            )
+        self._files, self._team = files, team
+        self._tokenizer = load_tokenizer(files)
+        self._model = load_pretrained(files, files.has_code(), "AutoModelForSequenceClassification")
+        if (labels := self._model.config.num_labels) != 1:
+            raise InvalidArgument(
+                f"--teacher must give a pair one score, but {files.name!r} gives {labels}; use a "
+                "cross-encoder that was trained to rank"
+            )
+        self._model.to(team.device)
+
+    @torch.no_grad()
+    def score(self, pairs: Sequence[tuple[str, str]], truncate: int) -> torch.Tensor:
+        """A logit for each query and document. It reads no more of a document than the student."""
+        encoded = [self._encode(query, document, truncate) for query, document in pairs]
+        order = np.argsort([len(pair["input_ids"]) for pair in encoded])
+        count = _PAIRS_PER_PASS[self._team.device.type]
+        scores = torch.empty(len(pairs), device=self._team.device)
+        for start in range(0, len(order), count):
+            group = order[start : start + count]
+            batch = self._tokenizer.pad([encoded[n] for n in group], return_tensors="pt")
+            with self._team.autocast():
+                scores[group] = self._model(**batch.to(self._team.device)).logits[:, 0].float()
+        return scores
+
+    def _encode(self, query: str, document: str, truncate: int) -> Any:
+        encode = partial(self._tokenizer, truncation=True, split_special_tokens=True)
+        limit = self._files.max_tokens()
+        query_tokens = len(encode(query, max_length=limit)["input_ids"])
+        return encode(query, document or " ", max_length=min(query_tokens + truncate, limit))

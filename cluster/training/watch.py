@@ -1,0 +1,52 @@
+"""Shows the workers' progress while they run."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from statistics import fmean
+
+from cluster.build.progress import Progress
+from cluster.training.job import Job, follow
+
+_LOSS_LINES = 20
+
+
+@contextmanager
+def watching(job: Job, examples: int, progress: Progress) -> Iterator[None]:
+    job.folder.events.write_bytes(b"")
+    ended = threading.Event()
+    thread = threading.Thread(target=_show, args=(job, examples, progress, ended), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+
+
+def _show(job: Job, examples: int, progress: Progress, ended: threading.Event) -> None:
+    stages = {
+        "scoring": ("Scoring with the teacher", "examples", examples),
+        "training": ("Training", "steps", job.steps),
+    }
+    losses = []
+    with ExitStack() as current:
+        advance = current.enter_context(progress.stage("Starting the workers"))
+        for event in follow(job.folder.events, ended):
+            if "stage" in event:
+                current.close()
+                stage = progress.stage(*stages[event["stage"]], done=event["done"])
+                advance = current.enter_context(stage)
+            elif "scored" in event:
+                advance(event["scored"])
+            elif "loss" in event:
+                advance()
+                losses.append(event["loss"])
+            figures = []
+            if losses and ("nDCG@10" in event or len(losses) * _LOSS_LINES >= job.steps):
+                figures.append(f"loss {fmean(losses):.3f}")
+                losses.clear()
+            if "nDCG@10" in event:
+                figures.append(f"validation nDCG@10 {event['nDCG@10']:.3f}")
+            if figures:
+                progress.note(f"Step {event['step']:,}: {', '.join(figures)}")

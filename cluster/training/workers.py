@@ -1,0 +1,123 @@
+"""Runs a job's workers on Ray Train."""
+
+import os
+import socket
+import uuid
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+
+import ray
+import ray.train
+from ray._private.ray_logging import global_worker_stdstream_dispatcher
+from ray._private.state import available_resources_per_node
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from cluster.placement import check_gpus, free_gpus
+from cluster.training.job import Job
+from cluster.training.settings import Resources
+from latefleet.errors import InvalidArgument, LatefleetError, Unavailable
+from latefleet.index.devices import choose_device
+
+_MAX_THREADS = 16
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass(frozen=True, slots=True)
+class Crew:
+    workers: int
+    threads: int
+    on_gpus: bool
+
+
+def size_crew(nodes: list[dict[str, float]], resources: Resources, batch_size: int) -> Crew:
+    """By default a worker for each free GPU, and without any, one on the largest node."""
+    nodes = [node for node in nodes if node.get("CPU", 0) >= 1]
+    gpus = sum(int(min(node.get("GPU", 0), node["CPU"])) for node in nodes)
+    if resources.device == "cuda" or (resources.device == "auto" and gpus):
+        workers = resources.workers or max(1, min(gpus, batch_size))
+        if workers <= gpus:
+            return Crew(workers, 1, on_gpus=True)
+        raise InvalidArgument(
+            f"{workers} workers need a GPU each, and Ray has {gpus} free; lower --workers, or use "
+            "--device cpu"
+        )
+    workers = resources.workers or 1
+    for threads in range(_MAX_THREADS, 0, -1):
+        if sum(node["CPU"] // threads for node in nodes) >= workers:
+            return Crew(workers, threads, on_gpus=False)
+    cpus = sum(int(node["CPU"]) for node in nodes)
+    raise InvalidArgument(
+        f"{workers} workers need a CPU each, and Ray has {cpus} free; lower --workers"
+    )
+
+
+class _Backend(Backend):
+    share_cuda_visible_devices = True  # NCCL needs to see its neighbours' GPUs
+
+
+class _BackendConfig(BackendConfig):
+    """Ray Train's own for torch opens a rendezvous port on every interface, with no password."""
+
+    backend_cls = _Backend
+
+
+def run_on_ray(job: Job, resources: Resources) -> None:
+    """Returns when the workers have ended. Ray must be connected."""
+    # Ray Train logs its every move, and without a dashboard a warning each second.
+    global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # a process we do not use
+    check_gpus(resources.device, free_gpus())
+    nodes = list(available_resources_per_node().values())
+    crew = size_crew(nodes, resources, job.recipe.batch_size)
+    rendezvous = (job.folder.path / f"{uuid.uuid4().hex}.tmp").as_uri()
+    trainer = DataParallelTrainer(
+        partial(_work, job, resources, crew, rendezvous),
+        backend_config=_BackendConfig(),
+        scaling_config=ScalingConfig(
+            num_workers=crew.workers,
+            use_gpu=crew.on_gpus,
+            resources_per_worker={"CPU": crew.threads},
+        ),
+        run_config=RunConfig(  # type: ignore[arg-type]
+            name="ray",
+            storage_path=str(job.folder.path),
+            # By default it would wait for ever for resources that another job has taken.
+            failure_config=FailureConfig(controller_failure_limit=1, max_preemption_failures=0),
+        ),
+    )
+    try:
+        trainer.fit()
+    except SystemExit:  # from the SIGINT handler that `fit` installs
+        raise KeyboardInterrupt from None
+    except ray.train.TrainingFailedError as error:
+        for cause in getattr(error, "worker_failures", {}).values():
+            if isinstance(cause, LatefleetError | OSError):
+                raise cause from None
+        raise Unavailable(f"{error}\nRun the same command again to resume") from error
+
+
+def _work(job: Job, resources: Resources, crew: Crew, rendezvous: str) -> None:
+    import torch
+
+    from cluster.training.loop import work
+    from cluster.training.team import Team
+
+    torch.set_num_threads(crew.threads)
+    device = torch.device("cpu")
+    if crew.on_gpus and choose_device(resources.device) == "cuda":
+        from ray.train.torch import get_device
+
+        torch.cuda.set_device(device := get_device())
+    team = Team(ray.train.get_context().get_world_rank(), crew.workers, device, resources.precision)
+    if team.size > 1:
+        if resources.ray_address is None:
+            loopback = socket.if_indextoname(1)
+            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        torch.distributed.init_process_group(
+            backend, rendezvous, _COLLECTIVE_TIMEOUT, team.size, team.rank
+        )
+    work(job, team)
