@@ -4,6 +4,9 @@ import numpy as np
 
 # Vectors merge only within a window of about this many, which keeps the cost of a document linear.
 WINDOW = 1024
+# A document's first vectors ([CLS] and the marker) sum it up, and rank better when left unmerged.
+_UNMERGED = 2
+_FEW_ROWS = 8  # with fewer, the words need every row
 
 
 def pooled_count(n: int, factor: int) -> int:
@@ -24,9 +27,12 @@ def pool_members(vectors: np.ndarray, factor: int) -> np.ndarray:
         return members
     step = -(-rows // -(-len(vectors) // WINDOW))
     for first in range(0, rows, step):
-        window, count = slice(first * factor, (first + step) * factor), min(step, rows - first)
+        count = min(step, rows - first)
+        alone = _UNMERGED if first == 0 and count >= _FEW_ROWS else 0
+        members[:alone] = range(alone)
         if count > 1:
-            members[window] = first + cluster(vectors[window], count)
+            window = slice(first * factor + alone, (first + step) * factor)
+            members[window] = first + alone + cluster(vectors[window], count - alone)
     return members
 
 

@@ -26,8 +26,9 @@ def test_each_row_is_the_unit_mean_of_its_members(n, factor, dtype):
     assert np.allclose(pooled, sums / np.linalg.norm(sums, axis=1, keepdims=True), atol=2e-3)
 
 
-def test_each_merge_adds_the_least_variance():
+def test_each_merge_spares_the_first_two_and_adds_the_least_variance():
     vectors = tokens(40, 16, 1)
+    vectors[:2] = vectors[2]
     clusters = [[row] for row in range(40)]
 
     def added(pair):
@@ -35,7 +36,7 @@ def test_each_merge_adds_the_least_variance():
         return len(a) * len(b) / (len(a) + len(b)) * np.square(a.mean(0) - b.mean(0)).sum()
 
     while len(clusters) > 10:
-        kept, gone = min(((a, b) for b in range(len(clusters)) for a in range(b)), key=added)
+        kept, gone = min(((a, b) for b in range(len(clusters)) for a in range(2, b)), key=added)
         clusters[kept] += clusters.pop(gone)
     members = pool_members(vectors, 4)
     assert [np.flatnonzero(members == row).tolist() for row in range(10)] == [
