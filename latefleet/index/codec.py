@@ -14,6 +14,7 @@ from latefleet.simd.target import sum_kernel
 
 NBITS = (1, 2, 4)
 UNIT_TOLERANCE = 0.02
+REMAINDER_SCALE = 256
 _BATCH = 2**15
 
 
@@ -33,6 +34,9 @@ class Codebook:
     rotation: np.ndarray  # float32 [dim, dim], orthogonal: rotated = vector @ rotation
     levels: np.ndarray  # float32 [2 ** nbits], ascending
     weights: np.ndarray  # float32 [2, 256], ascending: the values of w_c, and of w_r
+    # int8 [ncentroids, dim]: what rounding took from each centroid, times 256. Residuals that were
+    # made against unrounded centroids need it, in scores but not in the estimates before them.
+    centroid_remainders: np.ndarray | None = None
 
     @property
     def dim(self) -> int:
@@ -63,7 +67,14 @@ class Codebook:
         return Rotation(self.rotation)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        named = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: array for name, array in named.items() if array is not None}
+
+    def fine_centroids(self, codes: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Centroids times 127 as stored vectors use them: float32 with remainders, else int8."""
+        if self.centroid_remainders is None:
+            return self.centroids[codes]
+        return self.centroids[codes] + self.centroid_remainders[codes] / np.float32(REMAINDER_SCALE)
 
     def compress(self, vectors: np.ndarray) -> Compressed:
         """Unit vectors [n, dim], float16 or float32."""
@@ -76,7 +87,7 @@ class Codebook:
             rows = slice(start, start + _BATCH)
             rotated = self.rotate(vectors[rows])
             out.codes[rows] = codes = self.assigner(rotated)
-            tables = (self.centroids, self.levels, self.weights)
+            tables = (self.centroids, self.centroid_remainders, self.levels, self.weights)
             _quantise(rotated, codes, *tables, self.nbits, out.weights[rows], out.residuals[rows])
         return out
 
@@ -85,7 +96,7 @@ class Codebook:
         shifts = range(0, 8, self.nbits)
         planes = [(stored.residuals >> shift) & (len(self.levels) - 1) for shift in shifts]
         residuals = self.levels[np.concatenate(planes, axis=1)[:, : self.dim]]
-        centroids = self.centroids[stored.codes] / np.float32(ROW_SCALE)
+        centroids = self.fine_centroids(stored.codes) / np.float32(ROW_SCALE)
         centroid_weights = self.weights[0, stored.weights[:, :1]]
         residual_weights = self.weights[1, stored.weights[:, 1:]]
         return (centroid_weights * centroids + residual_weights * residuals) @ self.rotation.T
@@ -112,6 +123,7 @@ def _quantise(
     rotated: np.ndarray,
     codes: np.ndarray,
     centroids: np.ndarray,
+    remainders: np.ndarray | None,
     levels: np.ndarray,
     tables: np.ndarray,
     nbits: int,
@@ -128,6 +140,9 @@ def _quantise(
         cc = cv = vv = np.float32(0)
         for at in range(dim):
             centroid[at] = stored[at] * np.float32(1 / ROW_SCALE)
+            if remainders is not None:  # decided when the kernel is compiled
+                remainder = remainders[codes[row], at]
+                centroid[at] += remainder * np.float32(1 / ROW_SCALE / REMAINDER_SCALE)
             cc += centroid[at] * centroid[at]
             cv += centroid[at] * vector[at]
             vv += vector[at] * vector[at]

@@ -18,7 +18,7 @@ class TorchCodec:
             return torch.tensor(np.ascontiguousarray(array), device=device)
 
         self._codebook, self._device = codebook, device
-        self._rotation, self._centroids = put(codebook.rotation), put(codebook.centroids)
+        self._rotation, self._centroids = put(codebook.rotation), put(codebook.fine_centroids())
         self._levels, self._weights = put(codebook.levels), put(codebook.weights)
         self._centres = put(codebook.group_centres).float()
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from latefleet.index.codec import REMAINDER_SCALE
 from latefleet.simd.dots import ROW_BIAS, TILE, score_tile
 from latefleet.simd.target import inner
 from latefleet.simd.vectors import (
@@ -125,6 +126,8 @@ def decode_vector(documents: Documents, document: np.ndarray, token: int, out: i
         _decode_vector(documents, document, token, out, 2, 32)
     else:
         _decode_vector(documents, document, token, out, documents.nbits, documents.residual_bytes)
+    if len(documents.remainder_rows):
+        _add_remainder(documents, document, token, out)
 
 
 @inner
@@ -147,6 +150,17 @@ def _decode_vector(
             store(out + 4 * at, vector + convert(level, np.float32) * residual_weight)
         centroid += width
         out += 4 * width
+
+
+@inner
+def _add_remainder(documents: Documents, document: np.ndarray, token: int, out: int) -> None:
+    centroid, _, _, of_centroid, _ = _locate(documents, document, token)
+    row = address_of(documents.remainder_rows) + centroid - address_of(documents.centroid_rows)
+    weight = splat(documents.fine_weights[0, of_centroid] / REMAINDER_SCALE, np.float32)
+    for at in range(0, documents.dim, LANES):
+        remainder = convert(load(row + at, np.uint8), np.int16) - splat(ROW_BIAS, np.int16)
+        vector = load(out + 4 * at, np.float32)
+        store(out + 4 * at, vector + convert(remainder, np.float32) * weight)
 
 
 @inner

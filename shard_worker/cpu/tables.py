@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latefleet.index.codec import Codebook
-from latefleet.simd.dots import LANE_SCALE, ROW_SCALE, aligned
+from latefleet.simd.dots import LANE_SCALE, ROW_SCALE, aligned, as_rows
 from latefleet.simd.target import inner, kernel
 from latefleet.simd.vectors import LANES, read
 from shard_worker.holding import Holding
@@ -37,6 +37,7 @@ class Documents(NamedTuple):
 
     table: np.ndarray  # int64 [documents, 4], by number: three addresses and a length
     centroid_rows: np.ndarray
+    remainder_rows: np.ndarray  # laid out as centroid_rows; empty if the codebook has none
     levels: np.ndarray  # int8 [3, 32]: look-up tables of coarse levels, and of fine ones' bytes
     coarse_weights: np.ndarray  # int16 [2, 256]: factors that yield a row times 256
     fine_weights: np.ndarray  # float32 [2, 256]: factors that yield the stored vector
@@ -97,9 +98,11 @@ def make_documents(holding: Holding) -> Documents:
     levels = np.array([np.rint(relative * COARSE_LEVEL).astype(np.int16), fine >> 8, fine & 255])
     coarse_factors = [[256], [256 * ROW_SCALE * largest / COARSE_LEVEL]]
     fine_factors = [[1 / ROW_SCALE], [largest / FINE_LEVEL]]
+    remainders = codebook.centroid_remainders
     return Documents(
         table,
         codebook.assigner.centroid_rows,
+        np.zeros((0, 0), np.uint8) if remainders is None else as_rows(remainders),
         levels.astype(np.int8),
         np.rint(codebook.weights * coarse_factors).astype(np.int16),
         (codebook.weights * fine_factors).astype(np.float32),
@@ -113,6 +116,9 @@ def make_documents(holding: Holding) -> Documents:
 
 def _noise(codebook: Codebook) -> int:
     rounding = ((LANE_SCALE**2 + ROW_SCALE**2) / 12) ** 0.5  # both sides become whole numbers
+    if codebook.centroid_remainders is not None:
+        # Integers leave the remainders out, and with w_c near 1 all components round alike.
+        rounding *= 2
     if codebook.dim < FEW_DIMENSIONS:
         return int(3 * rounding)
     # Many dimensions make a residual's components only a step or two long, and one bit makes them

@@ -72,7 +72,7 @@ def device_bytes(codebook: Codebook, extent: Extent, tier: Tier) -> int:
     """The least GPU memory that serves a shard."""
     # A code, two weights, and at most one list entry.
     per_vector = 4 + 2 + 4 + (codebook.residual_bytes if tier is Tier.DEVICE else 0)
-    per_centroid = padded_dim(codebook) + 16
+    per_centroid = padded_dim(codebook) * (1 if codebook.centroid_remainders is None else 5) + 16
     tables = extent.vectors * per_vector + extent.documents * 12
     tables += codebook.ncentroids * per_centroid
     return tables + 2 * _least_workspace(codebook, extent) + _SPARE

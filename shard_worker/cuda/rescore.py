@@ -38,7 +38,7 @@ def _block_max_sim(
         tables.starts,
         tables.lengths,
         *tables.stored,
-        tables.centroids,
+        tables.fine_centroids if exact and tables.fine_centroids is not None else tables.centroids,
         tables.levels,
         tables.weight_values,
         block.high,

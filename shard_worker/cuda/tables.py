@@ -39,6 +39,7 @@ class Tables(NamedTuple):
     lengths: torch.Tensor  # int32 [documents], by number
     stored: Stored
     lists: Lists
+    fine_centroids: torch.Tensor | None = None  # float32, if the codebook has remainders
 
 
 def padded_dim(codebook: Codebook) -> int:
@@ -65,6 +66,9 @@ def make_tables(
         lengths=put(np.diff(offsets)[positions], torch.int32),
         stored=stored,
         lists=_invert(stored.codes, offsets, put(numbers, torch.int64), codebook.ncentroids),
+        fine_centroids=None
+        if codebook.centroid_remainders is None
+        else put(_pad_planes(codebook.fine_centroids(), codebook), torch.float32),
     )
 
 

@@ -50,7 +50,7 @@ def unit(random, *shape):
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
 
-def random_codebook(dim=32, nbits=2, ncentroids=40):
+def random_codebook(dim=32, nbits=2, ncentroids=40, remainders=False):
     random = np.random.default_rng(0)
     centroids = np.rint(unit(random, ncentroids, dim) * 127).astype(np.int8)
     return Codebook(
@@ -60,6 +60,9 @@ def random_codebook(dim=32, nbits=2, ncentroids=40):
         rotation=np.linalg.qr(random.standard_normal((dim, dim)))[0].astype(np.float32),
         levels=np.sort(random.standard_normal(2**nbits, np.float32)),
         weights=np.linspace([0.6, 0], [1, 0.4 / dim**0.5], 256, axis=1, dtype=np.float32),
+        centroid_remainders=random.integers(-128, 128, centroids.shape, np.int8)
+        if remainders
+        else None,
     )
 
 

@@ -46,7 +46,7 @@ def meta(dtype, *shape):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def search(nbits, settings):
+def search(nbits, settings, remainders=False):
     documents, vectors, ncentroids, _ = SIZE
     tables = Tables(
         nbits=nbits,
@@ -66,6 +66,7 @@ def search(nbits, settings):
             meta(torch.int32, vectors),
             meta(torch.int64, ncentroids + 1),
         ),
+        fine_centroids=meta(torch.float32, ncentroids, 128) if remainders else None,
     )
     plan = make_plan(settings, SIZE)
     queries, allowed = meta(torch.float64, 2, 96, 128), meta(torch.bool, documents)
@@ -87,9 +88,11 @@ def test_every_kernel_of_the_cascade_compiles(compiled, architecture):
     assert_built(compiled, architecture)
 
 
-@pytest.mark.parametrize("nbits", [1, 2, 4])
-def test_the_rescore_uses_tensor_cores_and_stores_only_scores(compiled, architecture, nbits):
-    search(nbits, SearchSettings(exhaustive=True))
+@pytest.mark.parametrize(("nbits", "remainders"), [(1, False), (2, False), (4, False), (2, True)])
+def test_the_rescore_uses_tensor_cores_and_stores_only_scores(
+    compiled, architecture, nbits, remainders
+):
+    search(nbits, SearchSettings(exhaustive=True), remainders)
     assert_built(compiled, architecture)
     code = compiled["_max_sim"].asm
     assert "mma" in code["ptx"] and "tf32" not in code["ptx"]

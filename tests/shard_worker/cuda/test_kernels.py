@@ -50,6 +50,14 @@ def test_rescoring_has_the_accuracy_of_float32(dim, nbits, lengths):
 
 
 @interpreted
+def test_rescoring_adds_the_centroids_remainders():
+    shard = random_shard(dim=50, remainders=True)
+    queries = shard.queries(32)
+    scores = max_sim(shard.tables, shard.prepared(queries), everything(shard), exact=True)
+    assert_allclose(scores[0], shard.scores(queries[0]), atol=1e-5)
+
+
+@interpreted
 def test_an_estimate_is_close_but_is_not_the_score():
     shard = random_shard()
     queries = shard.queries(32, 5)
