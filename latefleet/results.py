@@ -11,6 +11,7 @@ class Document:
     id: str
     text: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
+    vectors: Any = field(default=None, compare=False, repr=False)  # [tokens, dim], or None
 
 
 @dataclass(slots=True)
@@ -68,3 +69,10 @@ class SearchResult:
     generation: int
     missing_shards: list[int] = field(default_factory=list)  # only ever with allow_partial
     request_id: str = ""  # as in the server's log
+
+
+@dataclass(slots=True)
+class WriteResult:
+    generation: int  # the first that holds the write
+    existed: int  # of its ids, how many the index had: those replaced, or deleted
+    documents: int  # in the index afterwards

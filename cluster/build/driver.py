@@ -18,8 +18,10 @@ from cluster.build.units import Unit, cut_units
 from cluster.build.workfolder import Plan, claim, discard, read_plan, write_plan
 from latefleet.errors import InvalidArgument, LatefleetError
 from latefleet.index.devices import check_device, choose_device
-from latefleet.index.manifest import WORK, index_root
-from latefleet.index.writer import IndexSettings, next_generation, publish
+from latefleet.index.groups import publish_group
+from latefleet.index.manifest import CODEBOOKS, SEGMENTS, WORK
+from latefleet.index.store import open_store
+from latefleet.index.writer import IndexSettings, check_target, commit_build
 
 # Given the number of units, the bytes a worker process needs, and whether it encodes text.
 StartWorkers = Callable[[int, int, bool], AbstractContextManager[Workers]]
@@ -63,14 +65,15 @@ def build_index(
     if device == "cuda" and ray_address is None:
         choose_device(device)  # refuses before the corpus is read
     start_workers = start_workers or partial(_ray_workers, ray_address, device, progress)
-    root = index_root(location)
+    store = open_store(location)
+    root = store.folder
     settings = IndexSettings(nbits, seed, truncate)
     with _explaining_os_errors(root):
         if not (root / WORK).exists():  # otherwise `claim` may have leftovers to clear first
-            next_generation(root, overwrite)
+            check_target(store, overwrite)
         corpus = Corpus(paths)
         with claim(root):
-            generation = next_generation(root, overwrite)
+            since = check_target(store, overwrite)
             pinned = pin_model(model, truncate, corpus)
             settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
             plan, resumed = _plan(root, corpus, pinned, settings, overwrite, progress)
@@ -86,13 +89,18 @@ def build_index(
                     discard(root)  # or the corrected command would be refused as a change
                 raise
             corpus.check_vectors_unchanged()
-            manifest = publish(
-                root, generation, settings, job.dim, plan.work.path, codebook, segments
-            )
-    size = manifest.size(root)
+            staging = plan.work.path
+            published = [
+                replace(each, group=publish_group(staging, each.group, store, SEGMENTS))
+                for each in segments
+            ]
+            codebook = publish_group(staging, codebook, store, CODEBOOKS)
+            manifest = commit_build(store, since, settings, job.dim, codebook, published)
+            discard(root)
+    size = manifest.size()
     return BuildReport(
         index=str(root),
-        generation=generation,
+        generation=manifest.generation,
         documents=sum(segment.documents for segment in segments),
         vectors=vectors,
         segments=len(segments),

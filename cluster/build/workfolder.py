@@ -20,7 +20,6 @@ from latefleet.errors import DamagedIndex, InvalidArgument
 from latefleet.index.durable import replacing, sync
 from latefleet.index.groups import Group
 from latefleet.index.manifest import WORK
-from latefleet.index.writer import DRAFT_MANIFEST
 
 Kind = Literal["documents", "encoded", "sample", "compressed"]
 _PLAN = "plan.json"
@@ -67,11 +66,6 @@ class WorkFolder:
     def staged(self, name: str) -> Group | None:
         path = self.path / f"{name}.json"
         return Group.from_json(json.loads(path.read_bytes())) if path.exists() else None
-
-    def is_committed(self) -> bool:
-        """The commit links the draft into the index, which gives the file a second name."""
-        draft = self.path / DRAFT_MANIFEST
-        return draft.exists() and draft.stat().st_nlink > 1
 
     def holds_costly_work(self) -> bool:
         return self.staged("codebook") is not None or any(self.path.glob("units-*/*.encoded.npz"))
@@ -169,5 +163,5 @@ def discard(root: Path) -> None:
 def _discard_leftovers(root: Path) -> None:
     """Remove a work folder that was never planned to the end, or whose build has committed."""
     plan = read_plan(root)
-    if plan is None or plan.work.is_committed():
+    if plan is None:
         discard(root)

@@ -106,7 +106,8 @@ def serve(
         if ray_address is None and device == "cuda":
             choose_device(device)  # refuses before Ray starts
         opened = Index.open(index)
-        saved = None if shards and replicas else load_layout(opened.root, name)
+        location = str(Path(index).resolve()) if opened.store.is_local else opened.store.location
+        saved = None if shards and replicas else load_layout(location, name)
         layout = (saved or Layout()).changed(shards, replicas)
         if model is not None and Path(model).exists():
             model = str(Path(model).resolve())  # workers may have another working folder
@@ -133,7 +134,7 @@ def serve(
                 name=name,
                 prefix=detached.prefix_of(name) if detach else f"{uuid.uuid4().hex}/",
                 detached=detach,
-                index=str(opened.root.resolve()),
+                index=location,
                 layout=layout,
                 device=device,
                 coordinator=coordinator,

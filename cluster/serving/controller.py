@@ -7,7 +7,6 @@ of it is warm, and retire the old when every coordinator has switched.
 import time
 import traceback
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from cluster.placement import Seat, assign_seats, await_placement, free_gpus
 from cluster.serving.coordinators import Coordinators
@@ -212,7 +211,7 @@ class Controller:
 
     def _save(self, layout: Layout) -> None:
         try:
-            save_layout(Path(self._spec.index), self._spec.name, layout)
+            save_layout(self._spec.index, self._spec.name, layout)
         except OSError as error:
             self._log.write("warning", "layout_not_saved", error=str(error))
 

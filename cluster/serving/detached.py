@@ -5,7 +5,6 @@ import time
 import traceback
 import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -45,7 +44,7 @@ class ControllerActor:
             try:
                 if self._restarted:
                     self._restarted = False
-                    saved = load_layout(Path(spec.index), spec.name)
+                    saved = load_layout(spec.index, spec.name)
                     spec = replace(spec, layout=saved or spec.layout)
                 controller = Controller(spec)
                 while True:

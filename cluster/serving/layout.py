@@ -1,11 +1,10 @@
 """How many shards and replicas serve an index, and the record of it that outlasts a restart."""
 
 import json
-from pathlib import Path
 from typing import NamedTuple
 
 from latefleet.errors import InvalidArgument
-from latefleet.index.durable import replacing, sync
+from latefleet.index.store import open_store
 from latefleet.requests import check_scale
 
 _FOLDER = "layouts"
@@ -35,24 +34,21 @@ class Layout(NamedTuple):
         return shards if self.replicas == 1 else f"{shards} with {self.replicas} replicas"
 
 
-def load_layout(index: Path, service: str) -> Layout | None:
-    path = index / _FOLDER / f"{service}.json"
+def load_layout(index: str, service: str) -> Layout | None:
+    key = f"{_FOLDER}/{service}.json"
     try:
-        saved = json.loads(path.read_bytes())
+        saved = json.loads(open_store(index).read(key))
         layout = Layout(*(saved[name] or 0 for name in Layout._fields))
         check_scale(*layout, None)
     except FileNotFoundError:
         return None
     except (OSError, KeyError, TypeError, ValueError) as error:
         raise InvalidArgument(
-            f"cannot read the saved layout {path}: {error}; delete it, or give both --shards and "
-            "--replicas"
+            f"cannot read the saved layout {index}/{key}: {error}; delete it, or give both "
+            "--shards and --replicas"
         ) from None
     return layout
 
 
-def save_layout(index: Path, service: str, layout: Layout) -> None:
-    (index / _FOLDER).mkdir(exist_ok=True)
-    sync(index)
-    with replacing(index / _FOLDER / f"{service}.json") as file:
-        file.write(json.dumps(layout._asdict()).encode())
+def save_layout(index: str, service: str, layout: Layout) -> None:
+    open_store(index).write(f"{_FOLDER}/{service}.json", json.dumps(layout._asdict()).encode())

@@ -12,7 +12,8 @@ from typing import Any
 import platformdirs
 import xxhash
 
-from latefleet.errors import DamagedIndex
+from latefleet.errors import DamagedIndex, Unavailable
+from latefleet.index.store import Store
 
 new_hash: Callable[..., Any] = xxhash.xxh3_128
 
@@ -33,7 +34,7 @@ class FileRecord:
 
 
 class DamagedFile(DamagedIndex):
-    def __init__(self, path: Path, fault: str) -> None:
+    def __init__(self, path: Path | str, fault: str) -> None:
         super().__init__(path, fault)
         self.path, self.fault = path, fault
 
@@ -62,6 +63,30 @@ def check_content(path: Path, record: FileRecord) -> None:
         raise DamagedFile(path, f"cannot be read ({error.strerror})") from None
     if checksum != record.checksum:
         raise DamagedFile(path, "does not match its checksum")
+
+
+def checked_file(store: Store, key: str, record: FileRecord, afresh: bool = False) -> Path:
+    """A local file with the recorded content. Unless `afresh`, this node's memory of it counts."""
+    check = check_content if afresh else check_content_once
+    cached = store.folder / key
+    if store.is_local:
+        check(cached, record)
+        return cached
+    with suppress(DamagedFile):
+        if not afresh:
+            check(cached, record)
+            return cached
+    url = f"{store.location}/{key}"
+    try:
+        cached.unlink(missing_ok=True)
+        check(store.fetch(key), record)
+    except FileNotFoundError:
+        raise DamagedFile(url, "is missing") from None
+    except DamagedFile as error:
+        raise DamagedFile(url, error.fault) from None
+    except OSError as error:
+        raise Unavailable(f"cannot copy {url} to {store.folder}: {error.strerror}") from None
+    return cached
 
 
 def check_content_once(path: Path, record: FileRecord) -> None:

@@ -8,7 +8,6 @@ skip an all-zero chunk, need the whole array in memory, and sync nothing.
 import json
 import math
 import mmap
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
@@ -16,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from latefleet.index.checksums import FileRecord, check_content_once, check_size, new_hash
-from latefleet.index.durable import sync, temporary_beside
+from latefleet.index.checksums import FileRecord, check_size, checked_file, new_hash
+from latefleet.index.durable import sync
+from latefleet.index.store import Store
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +46,7 @@ class Group:
     def from_json(cls, stored: Mapping[str, Any]) -> "Group":
         arrays, files = stored["arrays"], stored["files"]
         for key in (stored["path"], *files):
-            if key.startswith("/") or ".." in key.split("/"):
-                raise ValueError(f"{key!r} leads out of the index")
+            check_key(key)
         return cls(
             stored["path"],
             {name: ArrayRecord(a["dtype"], tuple(a["shape"])) for name, a in arrays.items()},
@@ -58,28 +57,32 @@ class Group:
     def name(self) -> str:
         return PurePosixPath(self.path).name
 
-    def located_files(self, root: Path) -> dict[Path, FileRecord]:
-        return {root / self.path / key: record for key, record in self.files.items()}
+    def keyed_files(self) -> dict[str, FileRecord]:
+        return {f"{self.path}/{key}": record for key, record in self.files.items()}
 
-    def map_array(self, root: Path, name: str) -> np.ndarray:
+    def map_array(self, store: Store, name: str) -> np.ndarray:
         """One array, checksummed, as a read-only view of its mapped file."""
         record = self.arrays[name]
         key = record.chunk_key(name)
         content: bytes | mmap.mmap = b""
         if key is not None:
-            path = root / self.path / key
-            check_content_once(path, self.files[key])
-            with path.open("rb") as file:
+            with checked_file(store, f"{self.path}/{key}", self.files[key]).open("rb") as file:
                 content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return record.view(content)
 
-    def map_arrays(self, root: Path) -> dict[str, np.ndarray]:
+    def map_arrays(self, store: Store) -> dict[str, np.ndarray]:
         """Every array, once all of the group's files have passed their checksums."""
         chunks = {record.chunk_key(name) for name, record in self.arrays.items()}
         for key, record in self.files.items():
             if key not in chunks:
-                check_content_once(root / self.path / key, record)
-        return {name: self.map_array(root, name) for name in self.arrays}
+                checked_file(store, f"{self.path}/{key}", record)
+        return {name: self.map_array(store, name) for name in self.arrays}
+
+
+def check_key(key: str) -> str:
+    if key.startswith("/") or ".." in key.split("/"):
+        raise ValueError(f"{key!r} leads out of the index")
+    return key
 
 
 def stage_group(staging: Path, name: str, arrays: Mapping[str, Iterable[np.ndarray]]) -> Group:
@@ -120,32 +123,26 @@ def _write_chunk(path: Path, blocks: Iterable[np.ndarray]) -> tuple[ArrayRecord,
     return record, FileRecord(size, digest.hexdigest())
 
 
-def publish_group(staging: Path, staged: Group, root: Path, kind: str) -> Group:
-    """Link a staged group into the index under `kind`, with its Zarr metadata.
+def publish_group(
+    staging: Path, staged: Group, store: Store, kind: str, name: str | None = None
+) -> Group:
+    """Put a staged group into the index under `kind`, with its Zarr metadata.
 
-    The group is named after its content. So publishing can be repeated, and can replace an older
-    generation's file only with the bytes that it should hold.
+    By default the group is named after its content. So publishing can be repeated, and can replace
+    an older generation's file only with the bytes that it should hold.
     """
-    source = staging / staged.path
     metadata = _zarr_metadata(staged.arrays)
     files = staged.files | {key: FileRecord.of(content) for key, content in metadata.items()}
     files = dict(sorted(files.items()))
     listing = json.dumps({key: asdict(record) for key, record in files.items()})
-    group = Group(f"{kind}/{new_hash(listing.encode()).hexdigest()}", staged.arrays, files)
+    group = Group(f"{kind}/{name or new_hash(listing.encode()).hexdigest()}", staged.arrays, files)
     for key, record in files.items():
-        temporary = temporary_beside(source / "file")
         if key in metadata:
-            temporary.write_bytes(metadata[key])
-            sync(temporary)
+            store.write(f"{group.path}/{key}", metadata[key])
         else:
-            chunk = source / key.partition("/")[0]
+            chunk = staging / staged.path / key.partition("/")[0]
             check_size(chunk, record)
-            os.link(chunk, temporary)
-        target = root / group.path / key
-        target.parent.mkdir(parents=True, exist_ok=True)
-        temporary.replace(target)
-    for folder in {parent for key in files for parent in Path(group.path, key).parents}:
-        sync(root / folder)
+            store.put(f"{group.path}/{key}", chunk)
     return group
 
 

@@ -25,12 +25,12 @@ def split(index: "Index", shards: int) -> list[list[DocumentRange]]:
     if shards < 1:
         raise InvalidArgument(f"shards must be at least 1, not {shards}")
     layout: list[list[DocumentRange]] = [[] for _ in range(shards)]
-    vectors_before = 0
+    vectors_before, stored = 0, sum(segment.vectors for segment in index.manifest.segments)
     for segment in index.manifest.segments:
         offsets = index.offsets(segment.name)
         # A document goes to the shard whose share of the vectors holds its middle.
         doubled_middles = 2 * vectors_before + offsets[:-1] + offsets[1:]
-        owners = np.minimum(doubled_middles * shards // max(1, 2 * index.vectors), shards - 1)
+        owners = np.minimum(doubled_middles * shards // max(1, 2 * stored), shards - 1)
         for shard, start, count in zip(
             *np.unique(owners, return_index=True, return_counts=True), strict=True
         ):

@@ -1,29 +1,30 @@
 """Numbered manifests. Each is one generation of an index, and creating the next is the commit."""
 
 import json
-import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from latefleet.errors import InvalidArgument
+from latefleet.errors import InvalidArgument, Unavailable
 from latefleet.index.checksums import DamagedFile, FileRecord, new_hash
-from latefleet.index.durable import replacing, sync
-from latefleet.index.groups import Group
+from latefleet.index.groups import Group, check_key
+from latefleet.index.store import Store, open_store
 
 FORMAT_VERSION = 1
 # A feature is anything that a reader would give wrong answers by ignoring.
-KNOWN_FEATURES: frozenset[str] = frozenset()
+KNOWN_FEATURES = frozenset({"changes", "deletions", "centroid_remainders"})
 
 MANIFESTS, CODEBOOKS, SEGMENTS = "manifests", "codebooks", "segments"
+DELETIONS, CHANGES, LEASES = "deletions", "changes", "leases"
 WORK = ".latefleet-build"  # an unfinished build; hidden, so that corpus readers pass over it
-_MANIFEST_NAME = re.compile(r"[0-9]{20}\.json")
+_MANIFEST_KEY = re.compile(MANIFESTS + r"/([0-9]{20})\.json")
 
 
 @dataclass(frozen=True, slots=True)
 class SegmentRecord:
-    documents: int
+    documents: int  # these two count what is stored, deleted or not
     vectors: int
     group: Group
     deletions: Group | None = None
@@ -33,9 +34,19 @@ class SegmentRecord:
         return self.group.name
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
+class LogRecord:
+    """One file that the index's history left: written rows, their ids, or an earlier manifest."""
+
+    path: str
+    file: FileRecord
+    generation: int  # the newest in it
+    rows: int = 0
+    vectors: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
-    features: tuple[str, ...] = ()
     generation: int
     dim: int
     nbits: int
@@ -44,31 +55,59 @@ class Manifest:
     search_defaults: dict[str, Any] = field(default_factory=dict)
     codebook: Group
     segments: tuple[SegmentRecord, ...]
+    documents: int  # these two count what a search can find
+    vectors: int
+    trained_on: int  # the vectors that the index had when it got its codebook
+    epoch: int  # the generation that brought this codebook and content
+    base: int  # the generation that brought these segments
+    folded: int  # the segments hold the writes up to this generation, and `changes` the rest
+    changes: tuple[LogRecord, ...] = ()
+    journal: tuple[LogRecord, ...] = ()  # when each id was last written, up to `folded`
+    previous: LogRecord | None = None  # what a rebuild or a switch replaced
 
-    def located_files(self, root: Path) -> dict[Path, FileRecord]:
-        """Every file of this generation but the manifest itself."""
-        files = self.codebook.located_files(root)
-        for segment in self.segments:
-            files |= segment.group.located_files(root)
+    @property
+    def groups(self) -> list[Group]:
+        parts = (group for each in self.segments for group in (each.group, each.deletions))
+        return [self.codebook, *filter(None, parts)]
+
+    @property
+    def logs(self) -> list[LogRecord]:
+        return [*self.changes, *self.journal, *filter(None, [self.previous])]
+
+    @property
+    def paths(self) -> list[str]:
+        return [group.path for group in self.groups] + [log.path for log in self.logs]
+
+    def files(self) -> dict[str, FileRecord]:
+        """Every file of this generation but the manifest itself, by key."""
+        files = {each.path: each.file for each in self.logs}
+        for group in self.groups:
+            files |= group.keyed_files()
         return files
 
-    def size(self, root: Path) -> int:
+    def size(self) -> int:
         """The bytes of this generation's files, the manifest among them."""
-        files = self.located_files(root).values()
-        return (
-            sum(file.size for file in files) + manifest_path(root, self.generation).stat().st_size
-        )
+        return sum(file.size for file in self.files().values()) + len(self.content)
 
     def text_size(self) -> int:
-        """The part of `size` that is the documents' own text and metadata."""
+        """The part of `size` that no search reads: text, metadata and uncompressed vectors."""
         files = [segment.group.files for segment in self.segments]
-        keys = ("text/c/0", "metadata/c/0")
+        keys = ("text/c/0", "metadata/c/0", "raw/c/0/0")
         return sum(each[key].size for each in files for key in keys if key in each)
 
-    def to_bytes(self) -> bytes:
-        fields = {"format": "latefleet-index", "format_version": FORMAT_VERSION, **asdict(self)}
-        body = json.dumps(fields, separators=(",", ":"), allow_nan=False).removeprefix("{")
-        return seal(f"{body}\n".encode())
+    @cached_property
+    def content(self) -> bytes:
+        features = KNOWN_FEATURES & self.codebook.arrays.keys()
+        features |= {"changes"} if self.changes else set()
+        features |= {"deletions" for segment in self.segments if segment.deletions}
+        head = {"format": "latefleet-index", "format_version": FORMAT_VERSION}
+        stored = {**head, "features": sorted(features), **_members(self)}
+        body = json.dumps(stored, separators=(",", ":"), allow_nan=False, default=_members)
+        return seal(f"{body.removeprefix('{')}\n".encode())
+
+
+def _members(record: Any) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in record.__dataclass_fields__}
 
 
 def seal(body: bytes) -> bytes:
@@ -76,49 +115,52 @@ def seal(body: bytes) -> bytes:
     return b'{"checksum":"%s",\n%s' % (new_hash(body).hexdigest().encode(), body)
 
 
-def index_root(location: str | Path) -> Path:
-    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", str(location)):
-        raise InvalidArgument(f"{location} is a URL, but an index must be in a folder")
-    return Path(location).absolute()
+def manifest_key(generation: int) -> str:
+    return f"{MANIFESTS}/{generation:020d}.json"
 
 
-def manifest_path(root: Path, generation: int) -> Path:
-    return root / MANIFESTS / f"{generation:020d}.json"
-
-
-def generations(root: Path) -> list[int]:
-    """The committed generations, oldest first."""
+def commit_times(store: Store) -> dict[int, float]:
+    """When each generation that is kept was committed, oldest first."""
     try:
-        names = os.listdir(root / MANIFESTS)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+        entries = sorted(store.list(MANIFESTS).items())
     except OSError as error:
-        raise InvalidArgument(f"cannot read {root / MANIFESTS}: {error.strerror}") from None
-    return sorted(int(name[:20]) for name in names if _MANIFEST_NAME.fullmatch(name))
+        raise InvalidArgument(f"cannot read {store.location}: {error.strerror}") from None
+    matches = ((_MANIFEST_KEY.fullmatch(key), entry) for key, entry in entries)
+    return {int(match[1]): entry.modified for match, entry in matches if match}
 
 
-def find_generation(root: Path, wanted: int | None = None) -> int:
+def generations(location: str | Path | Store) -> list[int]:
+    """The generations that are kept, oldest first."""
+    return list(commit_times(open_store(location)))
+
+
+def find_generation(store: Store, wanted: int | None = None) -> int:
     """The newest generation, or `wanted` if the index has it."""
-    committed = generations(root)
+    committed, root = generations(store), store.location
     if wanted is None and committed:
         return committed[-1]
     if wanted is not None and wanted in committed:
         return wanted
     if committed:
         raise InvalidArgument(f"{root} has no generation {wanted}; its newest is {committed[-1]}")
-    if (root / WORK).is_dir():
+    if is_building(store):
         raise InvalidArgument(
             f"the build of {root} has not finished; wait for it, or run it again to resume"
         )
-    if (root / CODEBOOKS).is_dir() and (root / SEGMENTS).is_dir():
-        raise DamagedFile(manifest_path(root, wanted or 1), "is missing")
+    if store.list(CODEBOOKS) and store.list(SEGMENTS):
+        raise DamagedFile(f"{root}/{manifest_key(wanted or 1)}", "is missing")
     raise InvalidArgument(f"there is no index at {root}; create one with `latefleet build`")
 
 
-def read_manifest(root: Path, generation: int) -> Manifest:
-    path = manifest_path(root, generation)
+def is_building(store: Store) -> bool:
+    return store.exists(WORK) if store.is_local else bool(store.list(WORK))
+
+
+def read_manifest(store: Store, generation: int, key: str | None = None) -> Manifest:
+    key = key or manifest_key(generation)
+    path = f"{store.location}/{key}"
     try:
-        content = path.read_bytes()
+        content = store.read(key)
     except OSError as error:
         raise DamagedFile(path, f"cannot be read ({error.strerror})") from None
     if content != seal(content.partition(b"\n")[2]):
@@ -133,19 +175,17 @@ def read_manifest(root: Path, generation: int) -> Manifest:
         raise DamagedFile(path, f"is not a valid manifest ({error!r})") from None
     if manifest.generation != generation:
         raise DamagedFile(path, f"holds generation {manifest.generation}")
+    vars(manifest)["content"] = content
     return manifest
 
 
-def _refuse_unknown(path: Path, stored: dict[str, Any]) -> None:
+def _refuse_unknown(path: str, stored: dict[str, Any]) -> None:
     if stored["format_version"] != FORMAT_VERSION:
         raise InvalidArgument(
             f"{path} has format version {stored['format_version']!r}, but this release reads "
             f"version {FORMAT_VERSION}; upgrade latefleet"
         )
-    features = set(stored["features"])
-    if any(segment["deletions"] for segment in stored["segments"]):
-        features.add("deletions")
-    if unknown := sorted(features - KNOWN_FEATURES):
+    if unknown := sorted(set(stored["features"]) - KNOWN_FEATURES):
         raise InvalidArgument(
             f"{path} needs features that this release lacks ({', '.join(map(repr, unknown))}); "
             "upgrade latefleet"
@@ -153,36 +193,37 @@ def _refuse_unknown(path: Path, stored: dict[str, Any]) -> None:
 
 
 def _from_json(stored: dict[str, Any]) -> Manifest:
-    return Manifest(
-        features=tuple(stored["features"]),
-        generation=stored["generation"],
-        dim=stored["dim"],
-        nbits=stored["nbits"],
-        encoder=stored["encoder"],
-        build=stored["build"],
-        search_defaults=stored["search_defaults"],
-        codebook=Group.from_json(stored["codebook"]),
-        segments=tuple(
-            SegmentRecord(each["documents"], each["vectors"], Group.from_json(each["group"]))
-            for each in stored["segments"]
-        ),
-    )
+    def log(each: dict[str, Any]) -> LogRecord:
+        path, file = check_key(each["path"]), FileRecord(**each["file"])
+        return LogRecord(path, file, each["generation"], each["rows"], each["vectors"])
+
+    def segment(each: dict[str, Any]) -> SegmentRecord:
+        deletions = each["deletions"] and Group.from_json(each["deletions"])
+        group = Group.from_json(each["group"])
+        return SegmentRecord(each["documents"], each["vectors"], group, deletions)
+
+    segments = tuple(map(segment, stored["segments"]))
+    # What holds of an index that was built and never written to, whose manifest may omit them.
+    values: dict[str, Any] = {"documents": sum(each.documents for each in segments)}
+    values |= dict.fromkeys(("vectors", "trained_on"), sum(each.vectors for each in segments))
+    values |= dict.fromkeys(("epoch", "base", "folded"), stored["generation"])
+    values |= {each.name: stored[each.name] for each in fields(Manifest) if each.name in stored}
+    values |= {name: tuple(map(log, stored.get(name, ()))) for name in ("changes", "journal")}
+    values |= {"codebook": Group.from_json(stored["codebook"]), "segments": segments}
+    values["previous"] = stored.get("previous") and log(stored["previous"])
+    return Manifest(**values)
 
 
-def commit(root: Path, manifest: Manifest, draft: Path) -> None:
-    """Make `manifest`, whose files are already synced, a generation unless its number is taken.
+def commit(store: Store, manifest: Manifest, since: int) -> bool:
+    """Make `manifest`, whose files are stored, a generation. False if its number is taken.
 
-    It is written to `draft` and then linked: unlike a rename, a link never replaces a file.
+    `since` is the generation that the writer started from, or 0. Clean-up removes manifests oldest
+    first, and before any other file. So while that one is there, no later number has been freed,
+    and the writer's files are there too.
     """
-    with replacing(draft) as file:
-        file.write(manifest.to_bytes())
-    (root / MANIFESTS).mkdir(exist_ok=True)
-    try:
-        os.link(draft, manifest_path(root, manifest.generation))
-    except FileExistsError:
-        raise InvalidArgument(
-            f"another writer committed generation {manifest.generation} of {root} first, and its "
-            "index stands; to replace it, build again with --overwrite"
-        ) from None
-    for folder in (root / MANIFESTS, root):
-        sync(folder)
+    if since and not store.exists(manifest_key(since)):
+        raise Unavailable(
+            f"{store.location} was cleaned up while this writer stood still, and nothing was "
+            "changed; try again"
+        )
+    return store.create(manifest_key(manifest.generation), manifest.content)

@@ -2,61 +2,124 @@
 
 import resource
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
 from latefleet.errors import LatefleetError
 from latefleet.index.checksums import check_size
 from latefleet.index.codec import Codebook
+from latefleet.index.logs import read_log
 from latefleet.index.manifest import (
+    LogRecord,
     Manifest,
+    SegmentRecord,
     find_generation,
-    index_root,
+    manifest_key,
     read_manifest,
 )
+from latefleet.index.rows import Rows
 from latefleet.index.segment import Segment
+from latefleet.index.store import Store, open_store
 
 _OTHER_FILES = 512
+_MOST_STEPS = 16  # generations looked for one by one, before all are listed
+Loaded = TypeVar("Loaded")
 
 
 class Index:
-    """One generation, which never changes. Reading it writes nothing to the index's folder."""
+    """One generation, which never changes. Reading it writes nothing to the index."""
 
-    def __init__(self, root: Path, manifest: Manifest) -> None:
-        for path, record in manifest.located_files(root).items():
-            check_size(path, record)
-        _allow_open_files(sum(len(segment.group.arrays) for segment in manifest.segments))
-        self.root = root
-        self.manifest = manifest
-        self.generation = manifest.generation
-        self.dim = manifest.dim
-        self.nbits = manifest.nbits
-        self.encoder = manifest.encoder
-        self.documents = sum(segment.documents for segment in manifest.segments)
-        self.vectors = sum(segment.vectors for segment in manifest.segments)
-        self.bytes = manifest.size(root)
-        self.codebook = Codebook(**manifest.codebook.map_arrays(root))
+    def __init__(self, store: Store, manifest: Manifest, other: "Index | None" = None) -> None:
+        """What `other` has loaded of the same files is shared."""
+        self.store, self.manifest = store, manifest
+        self.generation, self.encoder = manifest.generation, manifest.encoder
+        self.dim, self.nbits = manifest.dim, manifest.nbits
+        self.documents, self.vectors = manifest.documents, manifest.vectors
         self._groups = {segment.name: segment.group for segment in manifest.segments}
-        self._segments: dict[str, Segment] = {}
-        self._loading = threading.Lock()
+        self._loading = threading.RLock()
+        known = other._loaded if other else {}
+        self._loaded: dict[str, dict[str, Any]] = {p: known.get(p, {}) for p in manifest.paths}
+        for group in manifest.groups:
+            if store.is_local and group.path not in known:
+                for key, record in group.keyed_files().items():
+                    check_size(store.folder / key, record)
+        _allow_open_files(sum(len(group.arrays) for group in manifest.groups))
+        stored = manifest.codebook
+        self.codebook = self.once(stored.path, "", lambda: Codebook(**stored.map_arrays(store)))
 
     @classmethod
-    def open(cls, location: str | Path, generation: int | None = None) -> "Index":
+    def open(cls, location: str | Path | Store, generation: int | None = None) -> "Index":
         """Open the newest generation, or the one given, checking that its files are all there."""
-        root = index_root(location)
-        return cls(root, read_manifest(root, find_generation(root, generation)))
+        store = open_store(location)
+        return cls(store, read_manifest(store, find_generation(store, generation)))
+
+    @property
+    def bytes(self) -> int:
+        return self.manifest.size()
+
+    def at(self, generation: int) -> "Index":
+        if generation == self.generation:
+            return self
+        return Index(self.store, read_manifest(self.store, generation), self)
+
+    def newest(self) -> "Index":
+        found = self.generation
+        while found < self.generation + _MOST_STEPS and self.store.exists(manifest_key(found + 1)):
+            found += 1
+        # Clean-up goes oldest first, so a gap above a manifest that is still there is the end.
+        if found == self.generation + _MOST_STEPS or not self.store.exists(manifest_key(found)):
+            found = find_generation(self.store)
+        return self.at(found)
+
+    def once(self, path: str, name: str, load: Callable[[], Loaded]) -> Loaded:
+        """What is made from the file or group at `path`, kept for as long as that is."""
+        kept = self._loaded[path]
+        if name not in kept:
+            with self._loading:
+                if name not in kept:
+                    kept[name] = load()
+        return kept[name]
 
     def segment(self, name: str) -> Segment:
         """A segment, checksummed and mapped on first use."""
-        with self._loading:
-            if name not in self._segments:
-                self._segments[name] = Segment(name, self._groups[name].map_arrays(self.root))
-            return self._segments[name]
+        group = self._groups[name]
+        return self.once(group.path, "", lambda: Segment(name, group.map_arrays(self.store)))
+
+    def column(self, segment: str, name: str) -> np.ndarray:
+        """One array of a segment, without the cost of checksumming the rest of it."""
+        group = self._groups[segment]
+        return self.once(group.path, name, lambda: group.map_array(self.store, name))
 
     def offsets(self, name: str) -> np.ndarray:
-        """A segment's document offsets, without the cost of checksumming the rest of it."""
-        return self._groups[name].map_array(self.root, "offsets")
+        return self.column(name, "offsets")
+
+    def deleted(self, segment: SegmentRecord) -> np.ndarray:
+        """The positions that were deleted or replaced up to generation `folded`, ascending."""
+        if (group := segment.deletions) is None:
+            return np.zeros(0, np.uint16)
+        return self.once(group.path, "", lambda: np.array(group.map_array(self.store, "positions")))
+
+    def rows(self, record: SegmentRecord | LogRecord) -> Rows:
+        if isinstance(record, LogRecord):
+            return self.once(record.path, "", lambda: read_log(self.store, record, self.codebook))
+        arrays = self.segment(record.name).arrays
+        # With no text at all, a segment was built from vectors.
+        given = np.full(record.documents, "text" not in arrays, np.uint8)
+        return self.once(
+            record.group.path, "rows", lambda: Rows({"given": given, **arrays}, self.codebook)
+        )
+
+    def changes_after(self, generation: int) -> list[Rows]:
+        """What was written since a generation of this epoch, oldest first."""
+        earlier = []
+        if generation < self.manifest.folded:
+            before = self.at(self.manifest.base - 1)
+            earlier, generation = before.changes_after(generation), before.generation
+        later = [self.rows(each) for each in self.manifest.changes if each.generation > generation]
+        return earlier + [rows.take(rows["generations"] > generation) for rows in later]
 
 
 def _allow_open_files(arrays: int) -> None:

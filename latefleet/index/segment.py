@@ -46,7 +46,8 @@ class Segment:
     """Read-only arrays over mapped files. A document is known by its position in the segment."""
 
     def __init__(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
-        self.name = name
+        self.name, self.arrays = name, arrays
+        self.columns: dict[str, Any] = {}  # what filters have made of its metadata, by field
         self.offsets = arrays["offsets"]  # i64 [documents + 1], rows of the next three
         self.codes = arrays["codes"]  # u16 or u32 [vectors]
         self.weights = arrays["weights"]  # u8 [vectors, 2]
@@ -63,9 +64,18 @@ class Segment:
         return self._ids.between(start, stop)
 
     def content(self, position: int) -> tuple[str, dict[str, Any]]:
-        text = "" if self._text is None else self._text[position]
-        metadata = "" if self._metadata is None else self._metadata[position]
-        return text, json.loads(metadata) if metadata else {}
+        return content_at(self._text, self._metadata, position)
+
+    def metadata(self) -> list[str]:
+        """Each document's JSON, or nothing if none has any."""
+        return self._metadata.between(0, self.documents) if self._metadata else []
+
+
+def content_at(
+    text: Strings | None, metadata: Strings | None, position: int
+) -> tuple[str, dict[str, Any]]:
+    fields = "" if metadata is None else metadata[position]
+    return "" if text is None else text[position], json.loads(fields) if fields else {}
 
 
 def stored_fields(document: Document) -> tuple[bytes, bytes, bytes]:
@@ -86,24 +96,37 @@ def pack_documents(documents: Sequence[Document], lengths: Iterable[int]) -> dic
     arrays = {"offsets": _offsets(lengths)}
     columns = zip(*map(stored_fields, documents), strict=True)
     for (column, offsets), values in zip(STRING_COLUMNS.items(), columns, strict=True):
-        arrays[column] = np.frombuffer(b"".join(values), np.uint8)
-        arrays[offsets] = _offsets(map(len, values))
+        arrays[column], arrays[offsets] = pack_strings(values)
     return arrays
 
 
+def pack_strings(values: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    return np.frombuffer(b"".join(values), np.uint8), _offsets(map(len, values))
+
+
+def join_offsets(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    lengths = np.concatenate([block[1:] - block[:-1] for block in blocks])
+    return np.cumulative_sum(lengths, dtype=np.int64, include_initial=True)
+
+
 def stage_segment(
-    staging: Path, name: str, parts: Sequence[Part], ncentroids: int
+    staging: Path,
+    name: str,
+    parts: Sequence[Part],
+    ncentroids: int,
+    raw: bool = False,
+    given: bool = False,
 ) -> SegmentRecord:
-    """Join `parts` into a staged segment, holding no more than the codes and lists in memory."""
+    """Join `parts` into a staged segment, holding no more than the codes and lists in memory.
+
+    `raw` and `given` say whether the parts have those columns, and the segment is to keep them.
+    """
     from latefleet.index.postings import invert  # brings in numba, which build drivers do without
 
     def blocks(column: str) -> Iterator[np.ndarray]:
         return (part[column] for part in parts)
 
-    def joined_offsets(column: str) -> np.ndarray:
-        return _offsets(np.concatenate([np.diff(block) for block in blocks(column)]))
-
-    offsets = joined_offsets("offsets")
+    offsets = join_offsets(blocks("offsets"))
     codes = np.concatenate(list(blocks("codes")))
     cell_offsets, cell_documents = invert(codes, offsets, ncentroids)
     arrays: dict[str, Iterable[np.ndarray]] = {
@@ -114,8 +137,10 @@ def stage_segment(
         "cell_offsets": [cell_offsets],
         "cell_documents": [cell_documents],
     }
-    for column, offsets_name in STRING_COLUMNS.items():
-        bounds = joined_offsets(offsets_name)
+    if given:
+        arrays["given"] = blocks("given")
+    for column, offsets_name in (STRING_COLUMNS | ({"raw": "raw_offsets"} if raw else {})).items():
+        bounds = join_offsets(blocks(offsets_name))
         if column == "ids" or bounds[-1]:
             arrays |= {column: blocks(column), offsets_name: [bounds]}
     return SegmentRecord(len(offsets) - 1, len(codes), stage_group(staging, name, arrays))

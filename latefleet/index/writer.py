@@ -1,19 +1,21 @@
 """Turns staged groups into a generation, and writes a small index in this process."""
 
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from latefleet.errors import InvalidArgument
-from latefleet.index.durable import sync
+from latefleet.index.durable import make_folders
 from latefleet.index.groups import Group, publish_group, stage_group
+from latefleet.index.leases import Lease
 from latefleet.index.manifest import (
     CODEBOOKS,
     MANIFESTS,
@@ -22,7 +24,6 @@ from latefleet.index.manifest import (
     SegmentRecord,
     commit,
     generations,
-    index_root,
 )
 from latefleet.index.sampling import spread_sample
 from latefleet.index.segment import (
@@ -31,13 +32,15 @@ from latefleet.index.segment import (
     pack_documents,
     stage_segment,
 )
+from latefleet.index.store import Store, open_store
 from latefleet.results import Document
 
 if TYPE_CHECKING:
     from latefleet.index.codec import Codebook
 
 MAX_SEED = 2**31 - 1
-DRAFT_MANIFEST = "manifest.json"
+STAGING = ".staging-"
+_MOST_RAW_VECTORS = 2**17
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +51,8 @@ class IndexSettings:
     seed: int = 0
     truncate: int | None = None
     encoder: dict[str, Any] | None = None
+    pool: int = 1
+    source: str | None = None  # a digest of what it was built from
 
     def __post_init__(self) -> None:
         if self.nbits not in (1, 2, 4):
@@ -75,25 +80,43 @@ class SegmentCutter:
         return self._segment
 
 
-def next_generation(root: Path, overwrite: bool) -> int:
-    """The generation that a new index at `root` would be, if one may be written there."""
-    if committed := generations(root):
+def keeps_raw(vectors: int) -> bool:
+    """Whether a build is small enough to keep float16 vectors, for the codebooks it grows into."""
+    return vectors <= _MOST_RAW_VECTORS
+
+
+def check_target(store: Store, overwrite: bool) -> int:
+    """Refuses a place that a new index may not take. Returns its newest generation, or 0."""
+    root = store.location
+    if committed := generations(store):
         if not overwrite:
             raise InvalidArgument(
                 f"{root} already holds an index; pass --overwrite to replace it, or choose "
                 "another folder"
             )
-        return committed[-1] + 1
-    if root.exists() and not root.is_dir():
+        return committed[-1]
+    if store.is_local and store.folder.is_file():
         raise InvalidArgument(f"{root} is a file; name a new or empty folder for the index")
+    if store.is_local:
+        names = os.listdir(root) if store.folder.exists() else []
+    else:
+        names = [key.partition("/")[0] for key in store.list()]
     ours = {MANIFESTS, CODEBOOKS, SEGMENTS, "lost+found"}
-    for name in sorted(os.listdir(root)) if root.exists() else ():
+    for name in sorted(names):
         if name not in ours and not name.startswith("."):
             raise InvalidArgument(
                 f"{root} is not an index and holds other files, such as {name!r}; name a new or "
                 "empty folder"
             )
-    return 1
+    return 0
+
+
+@contextmanager
+def staging_folder(store: Store, since: int) -> Iterator[Path]:
+    """For groups on their way into the index. Clean-up spares what is published meanwhile."""
+    make_folders(store.folder)
+    with Lease(store, since), TemporaryDirectory(prefix=STAGING, dir=store.folder) as name:
+        yield Path(name)
 
 
 def stage_codebook(staging: Path, name: str, codebook: "Codebook") -> Group:
@@ -101,30 +124,58 @@ def stage_codebook(staging: Path, name: str, codebook: "Codebook") -> Group:
     return stage_group(staging, name, arrays)
 
 
-def publish(
-    root: Path,
-    generation: int,
+def commit_build(
+    store: Store,
+    since: int,
     settings: IndexSettings,
     dim: int,
-    staging: Path,
     codebook: Group,
     segments: Iterable[SegmentRecord],
+    discard_writes: bool = False,
 ) -> Manifest:
-    """Link staged groups into the index and commit them. Until the commit it can be repeated."""
+    """Commit published groups, with whatever was written to the index after generation `since`."""
+    segments = tuple(segments)
+    vectors = sum(segment.vectors for segment in segments)
     manifest = Manifest(
-        generation=generation,
+        generation=1,
         dim=dim,
         nbits=settings.nbits,
         encoder=settings.encoder,
-        build={"seed": settings.seed, "truncate": settings.truncate},
-        codebook=publish_group(staging, codebook, root, CODEBOOKS),
-        segments=tuple(
-            replace(segment, group=publish_group(staging, segment.group, root, SEGMENTS))
-            for segment in segments
-        ),
+        build={name: getattr(settings, name) for name in ("seed", "truncate", "pool", "source")},
+        codebook=codebook,
+        segments=segments,
+        documents=sum(segment.documents for segment in segments),
+        vectors=vectors,
+        trained_on=vectors,
+        epoch=1,
+        base=1,
+        folded=0,
     )
-    commit(root, manifest, staging / DRAFT_MANIFEST)
+    if since:
+        from latefleet.index.reader import Index
+        from latefleet.index.updates.replacement import Carry, replace_content
+
+        carry = Carry(since, discard_writes)
+        return replace_content(Index.open(store), manifest, carry, keep_previous=True).manifest
+    if generations(store) or not commit(store, manifest, 0):
+        raise InvalidArgument(
+            f"another writer committed generation 1 of {store.location} first, and its index "
+            "stands; to replace it, build again with --overwrite"
+        )
     return manifest
+
+
+def create_index(location: str | Path, settings: IndexSettings, dim: int) -> Manifest:
+    """An index with no documents. Its codebook gives way to a trained one at the first write."""
+    from latefleet.index.training import train_codebook
+
+    store = open_store(location)
+    check_target(store, False)
+    codebook = train_codebook(np.zeros((0, dim), np.float16), 0, settings.nbits, settings.seed, 1)
+    with staging_folder(store, 0) as staging:
+        staged = stage_codebook(staging, "codebook", codebook)
+        group = publish_group(staging, staged, store, CODEBOOKS)
+    return commit_build(store, 0, settings, dim, group, ())
 
 
 def write_index(
@@ -142,10 +193,10 @@ def write_index(
     from latefleet.index.codec import check_unit_vectors
     from latefleet.index.training import sample_size, train_codebook
 
-    root = index_root(location)
+    store = open_store(location)
     settings = IndexSettings(nbits, seed, encoder=encoder)
     cutter = SegmentCutter(segment_documents)
-    generation = next_generation(root, overwrite)
+    since = check_target(store, overwrite)
     rows = _checked_rows(documents, vectors)
     check_unit_vectors(rows)
     total = len(rows)
@@ -158,18 +209,19 @@ def write_index(
         for number, run in groupby(range(len(lengths)), lambda i: cutter.place(lengths[i])):
             members = list(run)
             part = pack_documents([documents[i] for i in members], (lengths[i] for i in members))
-            compressed = codebook.compress(rows[first_row : first_row + part["offsets"][-1]])
-            part |= {column: getattr(compressed, column) for column in VECTOR_COLUMNS}
-            yield stage_segment(staging, f"segment-{number}", [part], codebook.ncentroids)
-            first_row += part["offsets"][-1]
+            own = rows[first_row : first_row + part["offsets"][-1]]
+            part |= dict(zip(VECTOR_COLUMNS, codebook.compress(own), strict=True))
+            part |= {"raw": own.astype(np.float16), "raw_offsets": part["offsets"]}
+            name, raw = f"segment-{number}", keeps_raw(total)
+            staged = stage_segment(staging, name, [part], codebook.ncentroids, raw)
+            yield replace(staged, group=publish_group(staging, staged.group, store, SEGMENTS))
+            first_row += len(own)
 
-    root.mkdir(parents=True, exist_ok=True)
-    sync(root.parent)
-    with tempfile.TemporaryDirectory(prefix=".staging-", dir=root) as name:
-        staging = Path(name)
+    with staging_folder(store, since) as staging:
         segments = list(stage_segments(staging))
         staged = stage_codebook(staging, "codebook", codebook)
-        publish(root, generation, settings, codebook.dim, staging, staged, segments)
+        group = publish_group(staging, staged, store, CODEBOOKS)
+        commit_build(store, since, settings, codebook.dim, group, segments)
 
 
 def _checked_rows(documents: Sequence[Document], vectors: Sequence[np.ndarray]) -> np.ndarray:

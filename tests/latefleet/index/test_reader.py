@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from latefleet.errors import DamagedIndex, InvalidArgument
 from latefleet.index import checksums
 from latefleet.index.layout import split
-from latefleet.index.manifest import manifest_path, seal
+from latefleet.index.manifest import manifest_key, seal
 from latefleet.index.reader import Index
 from latefleet.index.verification import verify_index
 from latefleet.index.writer import write_index
@@ -31,6 +31,10 @@ def original(tmp_path_factory):
 @pytest.fixture
 def root(original, tmp_path):
     return shutil.copytree(original, tmp_path / "moved é")
+
+
+def manifest_path(root, generation):
+    return root / manifest_key(generation)
 
 
 def flip(path, at=-1):
@@ -93,7 +97,6 @@ def test_verify_lists_every_damaged_file(root):
     [
         (lambda stored: stored.update(format_version=2), "format version 2"),
         (lambda stored: stored.update(features=["holograms"]), "'holograms'"),
-        (lambda stored: stored["segments"][0].update(deletions={"path": "x"}), "'deletions'"),
     ],
 )
 def test_an_unknown_version_or_feature_is_refused(root, edit, message):
@@ -122,7 +125,7 @@ def test_what_is_not_an_index_is_named(tmp_path):
         with pytest.raises(InvalidArgument, match="there is no index at"):
             Index.open(location)
     with pytest.raises(InvalidArgument, match="URL"):
-        Index.open("s3://bucket/index")
+        Index.open("ftp://server/index")
 
 
 @pytest.fixture

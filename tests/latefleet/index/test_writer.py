@@ -13,6 +13,7 @@ from latefleet.errors import InvalidArgument
 from latefleet.index.manifest import commit
 from latefleet.index.reader import Index
 from latefleet.index.sampling import spread_sample
+from latefleet.index.store import open_store
 from latefleet.index.verification import verify_index
 from latefleet.index.writer import SegmentCutter, write_index
 from latefleet.results import Document
@@ -48,7 +49,7 @@ def test_zarr_reads_every_array_even_empty_or_all_zero_ones(tmp_path):
     for group in (manifest.codebook, *(segment.group for segment in manifest.segments)):
         opened = zarr.open_group(tmp_path / group.path, mode="r", zarr_format=3)
         assert sorted(opened.array_keys()) == sorted(group.arrays)
-        for name, mapped in group.map_arrays(tmp_path).items():
+        for name, mapped in group.map_arrays(open_store(tmp_path)).items():
             np.testing.assert_array_equal(opened[name][...], mapped, strict=True)
             assert opened[name].compressors == ()
             assert not mapped.flags.writeable
@@ -98,9 +99,8 @@ def test_writing_the_same_index_again_repairs_it(tmp_path):
 def test_only_one_writer_wins_a_generation(tmp_path):
     write_index(tmp_path / "index", numbered(3), unit_vectors([4] * 3))
     index, before = Index.open(tmp_path / "index"), files_of(tmp_path / "index")
-    with pytest.raises(InvalidArgument, match="another writer committed generation 1"):
-        commit(index.root, replace(index.manifest, segments=()), tmp_path / "draft")
-    assert files_of(index.root) == before
+    assert not commit(index.store, replace(index.manifest, segments=()), 0)
+    assert files_of(tmp_path / "index") == before
 
 
 def test_every_file_and_folder_is_synced_before_the_commit(tmp_path, monkeypatch):

@@ -1,0 +1,134 @@
+"""An index in object storage, with a cache on each node for the files that are mapped."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar
+
+import obstore.store
+import platformdirs
+from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+
+from latefleet.errors import InvalidArgument
+from latefleet.index.checksums import new_hash
+from latefleet.index.durable import replacing
+from latefleet.index.store import Entry
+
+INSTANCE_VARIABLE = "LATEFLEET_INSTANCE_CREDENTIALS"
+# With none of these, obstore would ask the cloud's metadata address for credentials.
+_CREDENTIALS = {
+    "s3": (
+        "AWS_ACCESS_KEY_ID",
+        "AWS_WEB_IDENTITY_TOKEN_FILE",
+        "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
+        "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+    ),
+    "gs": ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_SERVICE_ACCOUNT"),
+    "az": ("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_KEY", "AZURE_FEDERATED_TOKEN_FILE"),
+}
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+
+
+@dataclass(frozen=True)
+class Bucket:
+    location: str
+    is_local: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if self.location.partition(":")[0] not in _CREDENTIALS:
+            raise InvalidArgument(f"{self.location} is not a URL of s3://, gs:// or az:// storage")
+
+    @property
+    def folder(self) -> Path:
+        name = new_hash(f"{_endpoint()} {self.location}".encode()).hexdigest()
+        return platformdirs.user_cache_path("latefleet") / "objects" / name
+
+    def list(self, prefix: str = "") -> dict[str, Entry]:
+        with self._client(prefix) as client:
+            return {
+                each["path"]: Entry(each["size"], each["last_modified"].timestamp())
+                for each in client.list(prefix.rstrip("/") or None).collect()
+            }
+
+    def exists(self, key: str) -> bool:
+        with suppress(FileNotFoundError), self._client(key) as client:
+            return bool(client.head(key))
+        return False
+
+    def read(self, key: str) -> bytes:
+        with self._client(key) as client:
+            return bytes(client.get(key).bytes())
+
+    def write(self, key: str, content: bytes) -> None:
+        with self._client(key) as client:
+            client.put(key, content)
+
+    def create(self, key: str, content: bytes) -> bool:
+        with self._client(key) as client:
+            try:
+                client.put(key, content, mode="create")
+            except (AlreadyExistsError, PreconditionError):
+                # It may be our own request, sent again after its answer was lost.
+                return self.exists(key) and self.read(key) == content
+        return True
+
+    def put(self, key: str, source: Path) -> None:
+        with self._client(key) as client:
+            client.put(key, source)
+
+    def fetch(self, key: str) -> Path:
+        path = self.folder / key
+        if not path.exists():
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with self._client(key) as client, replacing(path) as file:
+                file.writelines(client.get(key))
+        return path
+
+    def delete(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            with suppress(FileNotFoundError), self._client(key) as client:
+                client.delete(key)
+            (self.folder / key).unlink(missing_ok=True)
+
+    def delete_tree(self, prefix: str) -> None:
+        self.delete(self.list(prefix))
+
+    @contextmanager
+    def _client(self, key: str) -> Iterator[Any]:
+        scheme, url = self.location.partition(":")[0], f"{self.location}/{key}"
+        names = (*_CREDENTIALS[scheme], INSTANCE_VARIABLE)
+        is_signed = any(os.environ.get(name) for name in names)
+        try:
+            yield _connect(self.location, _endpoint(), is_signed)
+        except FileNotFoundError:
+            raise FileNotFoundError(errno.ENOENT, "no such object or bucket", url) from None
+        except BaseError as error:
+            cause = str(error).partition("\n")[0]
+            if not is_signed:
+                cause += f" (no credentials were sent; set {names[0]}, or {INSTANCE_VARIABLE}=1)"
+            raise OSError(errno.EIO, cause, url) from None
+
+
+def _endpoint() -> str:
+    return next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
+
+
+@cache
+def _connect(url: str, endpoint: str, is_signed: bool) -> Any:
+    options: Any = {
+        "client_options": {
+            "allow_http": endpoint.startswith("http://"),
+            "timeout": timedelta(minutes=30),  # of a whole request, which may be a gigabyte
+            "read_timeout": timedelta(seconds=60),
+        },
+        "retry_config": {"max_retries": 6, "retry_timeout": timedelta(minutes=3)},
+    }
+    if not is_signed:
+        options["skip_signature"] = True
+    return obstore.store.from_url(url, **options)

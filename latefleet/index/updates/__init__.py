@@ -1,0 +1,1 @@
+"""Changes a stored index: writes, compaction, new codebooks, switches and clean-up."""

@@ -1,0 +1,95 @@
+"""Removes the generations that no reader can need, and the files that only they used."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from latefleet.index import leases
+from latefleet.index.manifest import (
+    CHANGES,
+    CODEBOOKS,
+    DELETIONS,
+    LEASES,
+    MANIFESTS,
+    SEGMENTS,
+    Manifest,
+    commit_times,
+    is_building,
+    manifest_key,
+    read_manifest,
+)
+from latefleet.index.store import Folder, Store
+from latefleet.index.writer import STAGING
+
+_CLOCK = f"{LEASES}/clock"
+_ABANDONED_SECONDS = 7 * 86_400
+_UNCACHED_SECONDS = 3600
+
+
+def clean_up(store: Store) -> int:
+    """Returns the bytes freed."""
+    building = is_building(store)  # asked first, since a build commits before it leaves
+    committed = commit_times(store)
+    oldest = _oldest_needed(store, committed)
+    used = {key for manifest in _landmarks(store, oldest, max(committed)) for key in manifest.paths}
+    doomed: dict[str, int] = {}
+    spared = set()
+    for kind in (CODEBOOKS, SEGMENTS, DELETIONS, CHANGES):
+        for key, entry in store.list(kind).items():
+            name = _group_of(key)
+            # What is newer belongs to a later generation, or to a writer that has yet to commit.
+            is_built = kind != CHANGES and "-" not in name
+            if name in used or entry.modified >= committed[oldest] or (building and is_built):
+                spared.add(name)
+            doomed[name] = doomed.get(name, 0) + entry.size
+    manifests = sorted(store.list(MANIFESTS).items())
+    old = {key: entry.size for key, entry in manifests if key < manifest_key(oldest)}
+    store.delete(old)  # oldest first, and before the rest: see `commit`
+    for name in doomed.keys() - spared:
+        store.delete([name]) if name.startswith(CHANGES) else store.delete_tree(name)
+    for folder in store.folder.glob(f"{STAGING}*"):
+        with suppress(FileNotFoundError):
+            if folder.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                shutil.rmtree(folder)
+    return sum(old.values()) + sum(doomed[name] for name in doomed.keys() - spared)
+
+
+def trim_cache(store: Store, manifest: Manifest) -> None:
+    """Drops this node's copies of objects that the index has stopped using."""
+    if not store.is_local:
+        cache, used = Folder(store.folder), set(manifest.paths)
+        unused = {key: e for key, e in cache.list().items() if _group_of(key) not in used}
+        cache.delete(
+            key for key, e in unused.items() if e.modified < time.time() - _UNCACHED_SECONDS
+        )
+
+
+def _oldest_needed(store: Store, committed: dict[int, float]) -> int:
+    store.write(_CLOCK, b"")  # times are compared by the storage's clock alone
+    held = store.list(LEASES)
+    now = held.pop(_CLOCK).modified
+    past_grace = [n for n, when in committed.items() if when <= now - leases.GRACE_SECONDS]
+    oldest = max(past_grace, default=0)
+    for key, entry in held.items():
+        if entry.modified < now - leases.LEASE_SECONDS:
+            store.delete([key])
+            continue
+        with suppress(FileNotFoundError, ValueError):  # it has just ended, or is being written
+            oldest = min(oldest, int(store.read(key)))
+    return max(oldest, min(committed))
+
+
+def _landmarks(store: Store, oldest: int, newest: int) -> Iterator[Manifest]:
+    """Manifests that between them name every segment of those generations."""
+    while True:
+        yield (manifest := read_manifest(store, newest))
+        if manifest.previous:
+            yield read_manifest(store, manifest.previous.generation, manifest.previous.path)
+        if newest == oldest:
+            return
+        newest = max(oldest, manifest.base - 1)
+
+
+def _group_of(key: str) -> str:
+    return "/".join(key.split("/")[:2])

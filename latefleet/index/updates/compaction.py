@@ -1,0 +1,97 @@
+"""Folds changes into segments, merges small segments, and drops deleted documents."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from latefleet.index.lookup import locate_in_segments
+from latefleet.index.manifest import Manifest, SegmentRecord, is_building
+from latefleet.index.reader import Index
+from latefleet.index.rows import Rows, Run, latest
+from latefleet.index.store import Store
+from latefleet.index.updates import policy
+from latefleet.index.updates.commits import Superseded, commit_next
+from latefleet.index.updates.journal import journal_with_changes
+from latefleet.index.updates.segments import store_deletions, store_segments
+from latefleet.index.writer import staging_folder
+
+
+def compact(index: Index, thorough: bool) -> Index:
+    """No search gives another result afterwards, and writes go on meanwhile."""
+    manifest = index.manifest
+    with staging_folder(index.store, index.generation) as staging:
+        segments = fold(index, index.store, staging, thorough)
+        if segments == manifest.segments and not manifest.changes:
+            return index
+        journal = journal_with_changes(index)
+
+        def change(head: Index) -> Manifest:
+            if head.manifest.base != manifest.base:
+                raise Superseded
+            return replace(
+                head.manifest,
+                segments=segments,
+                base=head.generation + 1,
+                folded=index.generation,
+                changes=tuple(c for c in head.manifest.changes if c.generation > index.generation),
+                journal=journal,
+            )
+
+        return commit_next(index, change)
+
+
+def live_documents(index: Index) -> tuple[list[np.ndarray], Rows]:
+    """Which documents of each segment a search can find, and the written rows that it can."""
+    written = latest(index.changes_after(index.manifest.folded), index.codebook)
+    masks = {each.name: np.ones(each.documents, bool) for each in index.manifest.segments}
+    for segment in index.manifest.segments:
+        masks[segment.name][index.deleted(segment)] = False
+    for record, position, _ in locate_in_segments(index, written.ids).values():
+        assert isinstance(record, SegmentRecord)
+        masks[record.name][position] = False
+    return list(masks.values()), written.take(written["deleted"] == 0)
+
+
+def fold(index: Index, store: Store, staging: Path, thorough: bool) -> tuple[SegmentRecord, ...]:
+    """Segments that hold all of the index. The new ones are put in `store`."""
+    masks, written = live_documents(index)
+    live = dict(zip((each.name for each in index.manifest.segments), masks, strict=True))
+    merged = _choose(index.manifest.segments, live, written, thorough)
+    kept = []
+    for segment in index.manifest.segments:
+        if segment.name not in merged:
+            deleted = np.flatnonzero(~live[segment.name])
+            if len(deleted) > len(index.deleted(segment)):
+                segment = replace(segment, deletions=store_deletions(store, staging, deleted))
+            kept.append(segment)
+
+    def runs() -> Iterator[Run]:
+        for segment in index.manifest.segments:
+            if segment.name in merged and live[segment.name].any():
+                yield from index.rows(segment).runs(live[segment.name])
+        yield from written.runs(np.ones(written.count, bool))
+
+    raw = policy.has_all_raw(index.manifest) or is_building(store)
+    return (*kept, *store_segments(store, staging, runs(), index.codebook, raw))
+
+
+def _choose(
+    segments: tuple[SegmentRecord, ...], live: dict[str, np.ndarray], written: Rows, thorough: bool
+) -> set[str]:
+    """Unless `thorough`, only segments of like size merge, so a vector is copied log n times."""
+    chosen, size = set(), len(written["codes"]) + written.count
+    for segment in segments:
+        deleted = int(np.sum(~live[segment.name]))
+        if deleted and (thorough or policy.is_wasteful(segment, deleted)):
+            chosen.add(segment.name)
+    small = sorted(filter(policy.is_small, segments), key=lambda each: each.vectors)
+    if thorough and len(chosen | {each.name for each in small}) + bool(written.count) > 1:
+        return chosen | {each.name for each in small}
+    for segment in small:
+        if segment.vectors > 2 * size:
+            break
+        chosen.add(segment.name)
+        size += segment.vectors
+    return chosen

@@ -1,0 +1,111 @@
+"""Turns documents into the rows of one index: encoded, pooled and compressed as its own were."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from latefleet.errors import InvalidArgument
+from latefleet.index.codec import Codebook, check_unit_vectors
+from latefleet.index.manifest import Manifest
+from latefleet.index.pooling import pool_vectors
+from latefleet.index.rows import Rows
+from latefleet.index.segment import VECTOR_COLUMNS, pack_documents, pack_strings
+from latefleet.results import Document
+
+if TYPE_CHECKING:
+    from latefleet.encoder.encoder import Encoder
+
+LoadEncoder = Callable[[dict[str, Any]], "Encoder"]  # given the manifest's record of the model
+
+
+class Entry(NamedTuple):
+    document: Document
+    vectors: np.ndarray | None  # as they are to be compressed; None to encode the text
+    given: bool  # whether a caller supplied them, so that the text cannot make them again
+    generation: int = 0
+
+
+def encoder_loader(model: str | None = None) -> LoadEncoder:
+    """Keeps the last that it loaded."""
+    loaded: dict[str, Encoder] = {}
+
+    def load(spec: dict[str, Any]) -> "Encoder":
+        from latefleet.encoder.encoder import Encoder
+        from latefleet.encoder.spec import EncoderSpec
+
+        if (key := repr(spec)) not in loaded:
+            loaded.clear()
+            loaded[key] = Encoder(EncoderSpec.from_json(spec), model=model)
+        return loaded[key]
+
+    return load
+
+
+def model_of(manifest: Manifest) -> tuple[Any, ...]:
+    """Equal for indexes whose vectors mean the same, wherever their checkpoints are kept."""
+    spec = manifest.encoder or {}
+    return manifest.dim, {key: spec[key] for key in spec.keys() - {"name", "revision"}}
+
+
+def given_entry(document: Document, manifest: Manifest) -> Entry:
+    if (vectors := document.vectors) is None:
+        return Entry(document, None, False)
+    if vectors.shape[1] != manifest.dim:
+        raise InvalidArgument(
+            f"document {document.id!r} has vectors of dimension {vectors.shape[1]}, but this "
+            f"index holds dimension {manifest.dim}; encode it with the index's model"
+        )
+    try:
+        check_unit_vectors(vectors)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"document {document.id!r}: {error}") from None
+    return Entry(document, _pooled(vectors, manifest), True)
+
+
+def stored_entry(rows: Rows, position: int) -> Entry:
+    given, generation = bool(rows["given"][position]), int(rows["generations"][position])
+    return Entry(rows.document(position), rows.raw(position), given, generation)
+
+
+def encoded(entries: Sequence[Entry], manifest: Manifest, load: LoadEncoder) -> list[Entry]:
+    """The same entries, all with vectors."""
+    texts = [entry.document for entry in entries if entry.vectors is None]
+    if not texts:
+        return list(entries)
+    if manifest.encoder is None:
+        raise InvalidArgument(
+            f"document {texts[0].id!r} has no vectors, and this index has no model to encode its "
+            "text with; give vectors, or build the index again with --model"
+        )
+    encoder, truncate = load(manifest.encoder), manifest.build.get("truncate")
+    made = iter(encoder.encode_documents([document.text for document in texts], truncate))
+    return [
+        entry._replace(vectors=_pooled(next(made), manifest)) if entry.vectors is None else entry
+        for entry in entries
+    ]
+
+
+def make_rows(entries: Sequence[Entry], codebook: Codebook, all_raw: bool) -> Rows:
+    """Given vectors stay raw in any case, so that a rebuild can take them over."""
+    vectors = [entry.vectors for entry in entries if entry.vectors is not None]
+    joined = np.concatenate(vectors)
+    arrays = pack_documents([entry.document for entry in entries], map(len, vectors))
+    arrays |= zip(VECTOR_COLUMNS, codebook.compress(joined), strict=True)
+    arrays["given"] = np.array([entry.given for entry in entries], np.uint8)
+    arrays["generations"] = np.array([entry.generation for entry in entries], np.int64)
+    is_raw, lengths = arrays["given"].astype(bool) | all_raw, np.diff(arrays["offsets"])
+    arrays["raw"] = joined[np.repeat(is_raw, lengths)]
+    arrays["raw_offsets"] = np.cumulative_sum(lengths * is_raw, include_initial=True)
+    return Rows(arrays, codebook)
+
+
+def deleted_rows(generations: dict[str, int], codebook: Codebook) -> Rows:
+    ids, offsets = pack_strings([id_.encode() for id_ in generations])
+    arrays = {"ids": ids, "id_offsets": offsets, "deleted": np.ones(len(generations), np.uint8)}
+    return Rows({**arrays, "generations": np.fromiter(generations.values(), np.int64)}, codebook)
+
+
+def _pooled(vectors: np.ndarray, manifest: Manifest) -> np.ndarray:
+    # Half precision whether kept or not, as in a build, so that codes do not depend on which.
+    return pool_vectors(vectors.astype(np.float16), manifest.build.get("pool", 1))

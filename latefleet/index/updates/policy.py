@@ -1,0 +1,73 @@
+"""When an index is due a compaction or a new codebook. The manifest alone says."""
+
+from latefleet.index.manifest import Manifest, SegmentRecord
+from latefleet.index.segment import MAX_SEGMENT_VECTORS
+
+SETTLED_VECTORS = 2**21  # a codebook trained on as many needs no raw vectors kept for the next
+MOST_ENCODED_UNASKED = 2**22  # vectors; past them, only `compact` encodes the text again
+_RAW_GROWTH, _TEXT_GROWTH, _URGENT_GROWTH = 1.5, 8, 4
+_PENDING_VECTORS = (2**16, 2**20)
+_PENDING_ROWS = 2**14
+_WASTE = 0.25
+
+
+def has_all_raw(manifest: Manifest) -> bool:
+    """Whether every document has its float16 vectors, and new ones are to keep theirs."""
+    return manifest.trained_on < SETTLED_VECTORS and all(map(_is_raw, manifest.segments))
+
+
+def is_outgrown(manifest: Manifest) -> bool:
+    growth = _RAW_GROWTH if has_all_raw(manifest) else _TEXT_GROWTH
+    return manifest.vectors > growth * manifest.trained_on
+
+
+def is_urgent(manifest: Manifest) -> bool:
+    """Whether scores would be poor until the next codebook, so that a write waits for it."""
+    return has_all_raw(manifest) and manifest.vectors > _URGENT_GROWTH * manifest.trained_on
+
+
+def can_encode_again(manifest: Manifest) -> bool:
+    def is_text(segment: SegmentRecord) -> bool:
+        return "text" in segment.group.arrays and "given" not in segment.group.arrays
+
+    return manifest.encoder is not None and all(is_text(s) or _is_raw(s) for s in manifest.segments)
+
+
+def wants_codebook(manifest: Manifest, asked: bool) -> bool:
+    if not is_outgrown(manifest):
+        return False
+    is_affordable = asked or manifest.vectors <= MOST_ENCODED_UNASKED
+    return has_all_raw(manifest) or (is_affordable and can_encode_again(manifest))
+
+
+def wants_compaction(manifest: Manifest) -> bool:
+    """Shards load again after each, so changes are left to gather in their memory for a while."""
+    least, most = _PENDING_VECTORS
+    pending = sum(each.vectors for each in manifest.changes)
+    stored = pending + sum(each.vectors for each in manifest.segments)
+    return bool(manifest.changes) and (
+        pending >= min(max(least, stored // 16), most)
+        or sum(each.rows for each in manifest.changes) >= _PENDING_ROWS
+        or stored - manifest.vectors >= max(least, _WASTE * stored)
+    )
+
+
+def is_wasteful(segment: SegmentRecord, deleted: int) -> bool:
+    return deleted >= 0.8 * _WASTE * segment.documents
+
+
+def is_small(segment: SegmentRecord) -> bool:
+    return segment.documents < 2**15 and segment.vectors < MAX_SEGMENT_VECTORS // 2
+
+
+def advice(manifest: Manifest) -> str:
+    """What will not happen by itself."""
+    if not is_outgrown(manifest) or wants_codebook(manifest, False):
+        return ""
+    fix = "run `latefleet compact`, or " if wants_codebook(manifest, True) else ""
+    return f"the index has outgrown its codebook; {fix}build it again with --overwrite"
+
+
+def _is_raw(segment: SegmentRecord) -> bool:
+    raw = segment.group.arrays.get("raw")
+    return segment.vectors == (raw.shape[0] if raw else 0)

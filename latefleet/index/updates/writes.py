@@ -1,0 +1,87 @@
+"""Upserts and deletes. Each adds one file of rows, which replace by id whatever came before."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from latefleet.errors import Unavailable
+from latefleet.index.leases import Lease
+from latefleet.index.logs import write_log
+from latefleet.index.lookup import locate
+from latefleet.index.manifest import LogRecord, Manifest
+from latefleet.index.reader import Index
+from latefleet.index.rows import Rows, latest
+from latefleet.index.updates.commits import commit_next
+from latefleet.index.updates.entries import (
+    LoadEncoder,
+    deleted_rows,
+    encoded,
+    given_entry,
+    make_rows,
+    model_of,
+)
+from latefleet.index.updates.policy import has_all_raw
+from latefleet.results import Document, WriteResult
+
+_MOST_JOINED_BYTES = 2**21
+
+
+def upsert(
+    index: Index, documents: Sequence[Document], load: LoadEncoder
+) -> tuple[Index, WriteResult]:
+    """`documents` are checked, and have distinct ids."""
+    first = index.manifest
+    entries = encoded([given_entry(each, first) for each in documents], first, load)
+
+    def rows_for(head: Index) -> Rows:
+        manifest = head.manifest
+        if model_of(manifest) == model_of(first) and manifest.build == first.build:
+            return make_rows(entries, head.codebook, has_all_raw(manifest))
+        if model_of(manifest) != model_of(first) and any(entry.given for entry in entries):
+            raise Unavailable("the index changed its model during the write, which was not made")
+        again = encoded([given_entry(each, manifest) for each in documents], manifest, load)
+        return make_rows(again, head.codebook, has_all_raw(manifest))
+
+    return _write(index.newest(), rows_for)
+
+
+def delete(index: Index, ids: Sequence[str]) -> tuple[Index, WriteResult]:
+    """An unknown id is recorded too, since a rebuild that is under way may hold it."""
+    return _write(index, lambda head: deleted_rows(dict.fromkeys(ids, 0), head.codebook))
+
+
+def applied(index: Index, rows: Rows, changes: Sequence[LogRecord]) -> tuple[Manifest, int]:
+    """The manifest with `changes`, which end in `rows`; and how many of their ids it had."""
+    before, manifest = locate(index, rows.ids), index.manifest
+    documents = manifest.documents - len(before) + int(np.sum(rows["deleted"] == 0))
+    vectors = manifest.vectors - sum(place.vectors for place in before.values())
+    totals = {"documents": documents, "vectors": vectors + len(rows["codes"])}
+    return replace(manifest, changes=tuple(changes), **totals), len(before)  # type: ignore[arg-type]
+
+
+def _write(index: Index, rows_for: Callable[[Index], Rows]) -> tuple[Index, WriteResult]:
+    made: dict[int, Rows] = {}  # by epoch
+    alone: dict[int, LogRecord] = {}
+    found = 0
+
+    def change(head: Index) -> Manifest:
+        nonlocal found
+        epoch, generation = head.manifest.epoch, head.generation + 1
+        rows = made[epoch] = made.get(epoch) or rows_for(head)
+        # Files of like size are joined, so that n writes leave about log n of them.
+        kept, joined = list(head.manifest.changes), [rows]
+        size = sum(array.nbytes for array in rows.arrays.values()) + 1024
+        while kept and kept[-1].file.size <= min(2 * size, _MOST_JOINED_BYTES - size):
+            size += kept[-1].file.size
+            joined.insert(0, head.rows(kept.pop()))
+        if len(joined) > 1:
+            record = write_log(head.store, latest(joined, head.codebook), generation)
+        else:
+            record = alone[epoch] = alone.get(epoch) or write_log(head.store, rows, generation)
+        manifest, found = applied(head, rows, [*kept, replace(record, generation=generation)])
+        return manifest
+
+    with Lease(index.store, index.generation):
+        written = commit_next(index, change)
+    return written, WriteResult(written.generation, found, written.documents)
