@@ -1,0 +1,48 @@
+"""A LangChain retriever. It needs the extra `langchain`."""
+
+import asyncio
+from typing import Any
+
+from langchain_core.callbacks import (
+    AsyncCallbackManagerForRetrieverRun,
+    CallbackManagerForRetrieverRun,
+)
+from langchain_core.documents import Document
+from langchain_core.retrievers import BaseRetriever
+from pydantic import ConfigDict, Field
+
+from latefleet.client import Client
+
+
+class LatefleetRetriever(BaseRetriever):
+    """Searches through a `Client`, or a `Searcher` in this process.
+
+    `search_kwargs` go to every search, and the keywords of `invoke` to one. A document's metadata
+    gains its score, under `score_key`, unless it has that key already.
+    """
+
+    model_config = ConfigDict(extra="forbid")  # a misplaced filter must not be dropped
+
+    client: Any = Field(default_factory=Client, repr=False)
+    k: int = 4
+    search_kwargs: dict[str, Any] = Field(default_factory=dict)
+    score_key: str = "score"
+
+    def _get_relevant_documents(
+        self, query: str, *, run_manager: CallbackManagerForRetrieverRun, **kwargs: Any
+    ) -> list[Document]:
+        return self._search(query, kwargs)
+
+    async def _aget_relevant_documents(
+        self, query: str, *, run_manager: AsyncCallbackManagerForRetrieverRun, **kwargs: Any
+    ) -> list[Document]:
+        # An AsyncClient would tie the retriever to the first event loop that used it.
+        return await asyncio.to_thread(self._search, query, kwargs)
+
+    def _search(self, query: str, given: dict[str, Any]) -> list[Document]:
+        given.pop("verbose", None)  # LangChain's own
+        result = self.client.search(query, **{"k": self.k, **self.search_kwargs, **given})
+        return [
+            Document(hit.text, id=hit.id, metadata={self.score_key: hit.score, **hit.metadata})
+            for hit in result.hits
+        ]

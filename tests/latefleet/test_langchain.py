@@ -1,0 +1,34 @@
+import asyncio
+
+import pytest
+
+from coordinator import Searcher
+from latefleet.langchain import LatefleetRetriever
+from tests.texts import write_texts
+
+
+@pytest.fixture(scope="module")
+def searcher(tmp_path_factory):
+    return Searcher.open(write_texts(tmp_path_factory.mktemp("texts")))
+
+
+def test_hits_become_documents_and_keep_their_own_metadata(searcher):
+    query = "search index of the"
+    documents = LatefleetRetriever(client=searcher, k=100).invoke(query)
+    hits = searcher.search(query, k=100).hits
+    assert [(each.id, each.page_content) for each in documents] == [(h.id, h.text) for h in hits]
+    metadata, scores = {each.id: each.metadata for each in documents}, {h.id: h.score for h in hits}
+    assert metadata["7"] == {"score": "its own", "largest": 2**63 - 1}
+    assert metadata["p3"] == {"score": scores["p3"], "n": 3}
+
+
+def test_the_keywords_of_a_call_win_whether_it_is_awaited_or_not(searcher):
+    retriever = LatefleetRetriever(client=searcher, search_kwargs={"k": 2, "exhaustive": True})
+    assert len(retriever.invoke("river")) == 2
+    for k in (1, 3):  # each in a new event loop
+        assert asyncio.run(retriever.ainvoke("river", k=k)) == retriever.invoke("river", k=3)[:k]
+
+
+def test_a_misplaced_setting_is_refused(searcher):
+    with pytest.raises(ValueError, match="filter"):
+        LatefleetRetriever(client=searcher, filter={"tenant": "acme"})
