@@ -1,0 +1,1 @@
+"""Measures what a search loses, and chooses settings that lose less."""

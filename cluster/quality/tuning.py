@@ -1,0 +1,142 @@
+"""Finds the cheapest settings that reach a recall, and checks them on queries held back."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import ceil, inf
+from statistics import fmean
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cluster.quality.confidence import fewest_queries, lower_bound
+from coordinator.insight.cost import cost
+from coordinator.insight.ladders import counts, efforts, first_enough
+from coordinator.insight.recall import share_kept
+from latefleet.errors import InvalidArgument
+from latefleet.results import SearchResult
+
+Settings = dict[str, Any]
+SearchBatch = Callable[..., list[SearchResult]]  # takes queries, and settings as keywords
+Example = tuple[np.ndarray, list[str]]  # a query, and the ids that exhaustive search gives
+Item = TypeVar("Item")
+
+_HELD_BACK = 1 / 3
+_STEPS = 4  # values tried to each doubling of a setting
+_THRESHOLDS = (0.5, 0.45, 0.4)  # PLAID's
+# With fewer cells the prune walks further, which takes time and which no counter shows.
+_FEWEST_CELLS = 8
+_MOST_CELLS = 1024
+_MOST_NDOCS = 100  # times k
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    settings: Settings
+    recall: float
+    lower_bound: float
+    cost: float  # for a query
+    bytes_read: float
+
+
+@dataclass(frozen=True, slots=True)
+class Tuned:
+    reached: bool
+    best: Trial  # the cheapest that reached the recall, or else the one that came closest
+    held_back: Trial
+    trials: list[Trial]  # in the order tried
+
+
+def split(queries: Sequence[Item], recall: float, k: int) -> tuple[list[Item], list[Item]]:
+    """Those to tune on, and those to hold back. Refuses too few to show the recall."""
+    if not 0 < recall < 1:
+        raise InvalidArgument(
+            f"--recall must be above 0 and below 1, such as 0.95, not {recall:g}; only an "
+            "exhaustive search is sure to lose nothing"
+        )
+    needed = ceil(fewest_queries(recall, k) / (1 - _HELD_BACK))
+    if len(queries) < needed:
+        raise InvalidArgument(
+            f"a recall of {recall:g} is out of reach: it takes at least {needed:,} distinct "
+            f"queries to show it, and there are {len(queries):,}; give more, or lower --recall"
+        )
+    shuffled = random.Random(0).sample(queries, len(queries))
+    held = max(1, int(len(queries) * _HELD_BACK))
+    return shuffled[held:], shuffled[:held]
+
+
+def measure(search: SearchBatch, examples: Sequence[Example], settings: Settings) -> Trial:
+    results = search([query for query, _ in examples], **settings)
+    shares = [
+        share_kept((hit.id for hit in result.hits), best)
+        for result, (_, best) in zip(results, examples, strict=True)
+    ]
+    return Trial(
+        settings,
+        fmean(shares),
+        lower_bound(shares, max(1, *(len(best) for _, best in examples))),
+        fmean(cost(result.trace) for result in results),
+        fmean(result.trace.bytes_read for result in results),
+    )
+
+
+def tune(
+    run: Callable[[Settings], Trial],
+    check: Callable[[Settings], Trial],
+    recall: float,
+    k: int,
+) -> Tuned:
+    """`run` measures settings on the queries to tune on, and `check` on those held back."""
+    explorer = _Explorer(run, k, recall)
+    while best := explorer.cheapest():
+        held_back = check(best.settings)
+        if held_back.recall >= recall:
+            return Tuned(True, best, held_back, explorer.trials)
+        explorer.go_past(best)
+    closest = max(explorer.trials, key=lambda trial: (trial.lower_bound, trial.cost))
+    return Tuned(False, closest, check(closest.settings), explorer.trials)
+
+
+class _Explorer:
+    def __init__(self, run: Callable[[Settings], Trial], k: int, recall: float) -> None:
+        self._run, self._k = run, k
+        self._least_recall, self._least_cost = recall, 0.0
+        self.trials: list[Trial] = []
+
+    def cheapest(self) -> Trial | None:
+        """Moves `ndocs`, the threshold and `ncells` in turn, then lets all three adapt."""
+        ndocs = counts(self._k, _MOST_NDOCS * self._k, _STEPS)
+        settings = self._climb({}, "ndocs", ndocs)
+        cut = [self._try({**settings, "centroid_threshold": value}) for value in _THRESHOLDS]
+        if best := self._best([self._try(settings), *cut]):
+            settings = best.settings
+        settings = self._climb(settings, "ncells", counts(_FEWEST_CELLS, _MOST_CELLS, _STEPS))
+        self._climb(settings, "ndocs", ndocs)  # more cells may need fewer documents
+        self._climb({}, "effort", efforts(1 / 16, _STEPS))
+        return self._best(self.trials)
+
+    def go_past(self, failed: Trial) -> None:
+        self._least_recall, self._least_cost = failed.lower_bound, 1.05 * failed.cost
+
+    def _climb(self, settings: Settings, name: str, values: Sequence[float]) -> Settings:
+        """To the first value that reaches the goal, or that is too dear to be of use."""
+        budget = best.cost if (best := self._best(self.trials)) else inf
+
+        def is_enough(value: float) -> bool:
+            trial = self._try({**settings, name: value})
+            return self._reaches(trial) or trial.cost > 1.5 * budget
+
+        return {**settings, name: first_enough(values, is_enough, _STEPS) or values[-1]}
+
+    def _try(self, settings: Settings) -> Trial:
+        if not (known := [trial for trial in self.trials if trial.settings == settings]):
+            self.trials.append(self._run(settings))
+        return (known or self.trials)[-1]
+
+    def _reaches(self, trial: Trial) -> bool:
+        return trial.lower_bound >= self._least_recall and trial.cost >= self._least_cost
+
+    def _best(self, trials: list[Trial]) -> Trial | None:
+        """A setting that is fixed must save more than the cost's own error."""
+        reaching = filter(self._reaches, trials)
+        return min(reaching, key=lambda t: t.cost * 1.02 ** len(t.settings), default=None)

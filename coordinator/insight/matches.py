@@ -1,0 +1,79 @@
+"""Splits a score into what each query vector adds, and finds the text behind each part."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from latefleet.explanations import Match
+from latefleet.index.pooling import pooled_count
+
+if TYPE_CHECKING:
+    from latefleet.encoder.encoder import Encoder
+
+Span = tuple[int, int] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """How an index makes a text into vectors."""
+
+    encoder: "Encoder"
+    truncate: int | None
+    pool: int
+
+    def spans(
+        self, text: str, stored: np.ndarray, query: np.ndarray, best: np.ndarray
+    ) -> list[Span]:
+        """The characters behind `best`, which holds a row of `stored` for each query vector."""
+        spans = self.encoder.tokenizer.document_spans(text, self.truncate)
+        if pooled_count(len(spans), self.pool) != len(stored):  # the vectors were given
+            return [None] * len(best)
+        if self.pool > 1:
+            [tokens] = self.encoder.encode_documents([text], self.truncate)
+            best = _best_members(tokens, stored, query, best)
+        return [spans[token] for token in best]
+
+
+def find_matches(
+    query: np.ndarray,
+    query_tokens: Sequence[str],
+    text: str,
+    stored: np.ndarray,
+    origin: Origin | None,
+    factor: float = 1.0,
+) -> list[Match]:
+    """Their scores add up to MaxSim times `factor`. A document with no vectors has none."""
+    if not len(stored):
+        return []
+    similarities = query @ stored.T
+    best = similarities.argmax(axis=1)
+    spans = origin.spans(text, stored, query, best) if origin else [None] * len(best)
+    matches = []
+    for token, score, row, span in zip(
+        query_tokens, similarities.max(axis=1).tolist(), best.tolist(), spans, strict=True
+    ):
+        place = (text[span[0] : span[1]], *span) if span else ()
+        matches.append(Match(token, score * factor, row, *place))
+    return matches
+
+
+def _best_members(
+    tokens: np.ndarray, stored: np.ndarray, query: np.ndarray, best: np.ndarray
+) -> np.ndarray:
+    """Of the tokens that each of `best` stands for, the one most like its query vector.
+
+    A token counts for the stored vector nearest to it. Clustering the tokens again would number
+    the vectors differently whenever this machine's encoder rounds differently from the build's.
+    """
+    nearest = np.concatenate(
+        [
+            (part @ stored.T).argmax(axis=1)
+            for part in np.split(tokens, range(256, len(tokens), 256))
+        ]
+    )
+    similarities = query @ tokens.T
+    is_member = nearest == best[:, None]
+    is_member[np.arange(len(best)), (stored[best] @ tokens.T).argmax(axis=1)] = True
+    return np.where(is_member, similarities, -np.inf).argmax(axis=1)
