@@ -1,0 +1,151 @@
+"""What each path answers. Calls pass the gate of gRPC's, and run on the same threads."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from concurrent.futures import Executor
+from functools import cache, partial
+from importlib.resources import files
+from math import inf
+from typing import Any
+
+from aiohttp import web
+from grpc import StatusCode
+
+from coordinator.web import browsers, colbert
+from coordinator.web.bodies import MAX_BODY_BYTES, parse_body
+from coordinator.web.context import Context, Failure
+from coordinator.web.openapi import describe
+from coordinator.web.routes import Route
+from latefleet.errors import InvalidArgument, LatefleetError
+from latefleet.transport import check_timeout, code_of
+
+Admit = Callable[[str, dict[str, str]], Executor]  # a gRPC path and headers; raises to refuse
+Answer = Callable[[Any, Context], dict[str, Any]]
+
+_UPLOAD_SECONDS = 60
+_CONSOLE = {
+    "/": ("index.html", "text/html"),
+    "/console.css": ("console.css", "text/css"),
+    "/console.js": ("console.js", "text/javascript"),
+    "/views.js": ("views.js", "text/javascript"),
+}
+
+
+def make_application(
+    routes: Sequence[Route],
+    admit: Admit,
+    is_healthy: Callable[[], bool],
+    names: Collection[str] | None,
+) -> web.Application:
+    """`names` are the hosts that it answers to, besides addresses. None allows any."""
+    search = next(route for route in routes if route.name == "search")
+    description = cache(lambda: json.dumps(describe(routes, search)))
+
+    async def call(route: Route, answer: Answer, request: web.Request) -> web.Response:
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        browsers.check_site(headers)
+        if names is not None:
+            browsers.check_host(headers, names)
+        timeout = _timeout(request)
+        context = request["context"] = Context(headers, timeout or inf)
+        work = partial(_work, answer, request, context, asyncio.get_running_loop())
+        try:
+            async with asyncio.timeout(timeout):
+                done = asyncio.wrap_future(admit(route.grpc_path, headers).submit(work))
+                # Cancelled in the queue, it would never give its place back.
+                return _json(await asyncio.shield(done))
+        finally:
+            context.end()
+
+    async def health(request: web.Request) -> web.Response:
+        serving = is_healthy()
+        return _json(json.dumps({"serving": serving}), 200 if serving else 503)
+
+    async def openapi(request: web.Request) -> web.Response:
+        return _json(description())
+
+    application = web.Application(middlewares=[_finish], client_max_size=MAX_BODY_BYTES)
+    add = application.router.add_route
+    for route in routes:
+        add(route.verb, route.path, partial(call, route, route.answer))
+    for verb in ("GET", "POST"):
+        add(verb, colbert.PATH, partial(call, search, partial(colbert.answer, search)))
+    add("GET", "/healthz", health)
+    add("GET", "/openapi.json", openapi)
+    for path, (name, kind) in _CONSOLE.items():
+        add("GET", path, partial(_file, (files(__package__) / "console" / name).read_bytes(), kind))
+    return application
+
+
+def _work(
+    answer: Answer, request: web.Request, context: Context, loop: asyncio.AbstractEventLoop
+) -> str:
+    """A body is read only in its turn, so that the queue holds none."""
+    if request.method == "GET":
+        given = colbert.from_url(request.query)
+    else:
+        given = parse_body(asyncio.run_coroutine_threadsafe(_read(request), loop).result())
+    return json.dumps(answer(given, context))
+
+
+async def _read(request: web.Request) -> bytes:
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+    try:
+        async with asyncio.timeout(_UPLOAD_SECONDS):
+            return await request.read()
+    except (OSError, web.RequestPayloadError):
+        raise InvalidArgument(f"the body did not arrive whole in {_UPLOAD_SECONDS} s") from None
+
+
+def _timeout(request: web.Request) -> float | None:
+    if request.method == "POST" and (others := request.query.keys() - {"timeout"}):
+        raise InvalidArgument(f"give {min(others)!r:.60} in the JSON body, not in the URL")
+    try:
+        return check_timeout(float(request.query.get("timeout", inf)))
+    except ValueError:
+        raise InvalidArgument("timeout must be a positive number of seconds") from None
+
+
+async def _file(content: bytes, kind: str, request: web.Request) -> web.Response:
+    return web.Response(body=content, content_type=kind, charset="utf-8")
+
+
+@web.middleware
+async def _finish(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    try:
+        response = await handler(request)
+    except (Failure, LatefleetError, TimeoutError, web.HTTPException) as error:
+        failure = _as_failure(error)
+        body = {"error": {"code": failure.code.name, "message": str(failure)}}
+        response = _json(json.dumps(body), failure.status)
+        if failure.code == StatusCode.UNAUTHENTICATED:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        if isinstance(error, web.HTTPMethodNotAllowed):
+            response.headers["Allow"] = error.headers["Allow"]
+    response.headers.update(browsers.HEADERS)
+    if "context" in request and (request_id := request["context"].trailers.get("x-request-id")):
+        response.headers["X-Request-Id"] = request_id
+    return response
+
+
+def _as_failure(error: Exception) -> Failure:
+    match error:
+        case Failure():
+            return error
+        case LatefleetError():
+            return Failure(code_of(error), str(error))
+        case web.HTTPRequestEntityTooLarge():
+            message = f"the body is over {MAX_BODY_BYTES >> 20} MiB; send less at once"
+            return Failure(StatusCode.RESOURCE_EXHAUSTED, message, error.status)
+        case web.HTTPException():
+            message = f"{error.reason}; /openapi.json lists the routes and their methods"
+            return Failure(StatusCode.UNIMPLEMENTED, message, error.status)
+    return Failure(StatusCode.DEADLINE_EXCEEDED, "the timeout passed before the answer was ready")
+
+
+def _json(text: str, status: int = 200) -> web.Response:
+    return web.Response(text=text, status=status, content_type="application/json")

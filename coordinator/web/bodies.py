@@ -1,0 +1,32 @@
+"""A request's JSON, refused where readers would disagree on what it says."""
+
+import json
+from collections import Counter
+from typing import Any, NoReturn
+
+from latefleet.errors import InvalidArgument
+
+# Under gRPC's limit, since parsed JSON takes up to 25 times its size.
+MAX_BODY_BYTES = 32 * 2**20
+
+
+def parse_body(body: bytes) -> Any:
+    """An empty body is an empty object."""
+    try:
+        return json.loads(body or b"{}", object_pairs_hook=_distinct, parse_constant=_refuse)
+    except RecursionError:
+        raise InvalidArgument("the body is nested too deeply") from None
+    except ValueError as error:
+        raise InvalidArgument(f"the body is not valid JSON: {error}") from None
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Keeping the last of two keys could drop half of a filter."""
+    if len(found := dict(pairs)) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {name!r:.60} twice")
+    return found
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not a number")

@@ -1,0 +1,36 @@
+"""colbert-ai's server route, which DSPy's ColBERTv2 client calls."""
+
+import re
+from collections.abc import Mapping
+from math import exp
+from typing import Any
+
+from coordinator.web.context import Context
+from coordinator.web.routes import Route
+
+PATH = "/api/search"
+_NUMBER = re.compile("0|[1-9][0-9]{0,14}")  # that JavaScript reads exactly
+
+
+def from_url(parameters: Mapping[str, str]) -> dict[str, Any]:
+    """Other parameters are passed on too, so that a filter is refused rather than ignored."""
+    given: dict[str, Any] = {name: value for name, value in parameters.items() if name != "timeout"}
+    if _NUMBER.fullmatch(given.get("k", "")):
+        given["k"] = int(given["k"])
+    return given
+
+
+def answer(search: Route, given: Any, context: Context) -> dict[str, Any]:
+    hits = search.answer(given, context)["hits"]
+    weights = [exp(hit["score"] - hits[0]["score"]) for hit in hits]
+    total = sum(weights)
+    topk = [
+        {**hit, "pid": _pid(hit["id"]), "rank": rank, "prob": weight / total}
+        for rank, (hit, weight) in enumerate(zip(hits, weights, strict=True), 1)
+    ]
+    return {"query": given.get("query"), "topk": topk}
+
+
+def _pid(identifier: str) -> int | str:
+    """colbert-ai's are numbers, which its users index their collections with."""
+    return int(identifier) if _NUMBER.fullmatch(identifier) else identifier

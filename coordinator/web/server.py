@@ -1,0 +1,90 @@
+"""Serves an application on a thread of its own."""
+
+import asyncio
+import logging
+import ssl
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from tempfile import TemporaryFile
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from coordinator.access import Access
+from latefleet.addresses import join_address
+from latefleet.errors import InvalidArgument
+from latefleet.settings import MAX_QUERY_CHARACTERS
+
+_LONGEST_URL = 12 * MAX_QUERY_CHARACTERS + 1024  # each as four percent-encoded bytes
+
+
+class WebServer:
+    def __init__(
+        self, application: web.Application, host: str, port: int, access: Access, grace: float
+    ) -> None:
+        """`grace` is the seconds that `stop` gives the requests that have begun."""
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="http", daemon=True)
+        self._thread.start()
+        self._runner = web.AppRunner(
+            application,
+            access_log=None,  # it would hold queries
+            logger=_LOG,
+            handler_cancellation=True,
+            auto_decompress=False,
+            max_line_size=_LONGEST_URL,
+            shutdown_timeout=grace,
+        )
+        tls = _tls(access)
+        try:
+            self._run(self._listen(host, port, tls)).result()
+        except OSError as error:
+            self.close()
+            raise InvalidArgument(
+                f"cannot listen on {join_address(host, port)}: {error.strerror}; change --http"
+            ) from None
+        address = join_address(host, self._runner.addresses[0][1])
+        self.url = f"{'https' if tls else 'http'}://{address}"
+
+    def stop(self) -> Future[None]:
+        """Takes no more requests. The future is done when all are answered."""
+        return self._run(self._runner.cleanup())
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _listen(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
+        await self._runner.setup()
+        await web.TCPSite(self._runner, host, port, ssl_context=tls, backlog=1024).start()
+
+    def _run(self, work: Coroutine[Any, Any, None]) -> Future[None]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp quotes a malformed request, whose line may hold a query or a token."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+_LOG = logging.getLogger(__name__)
+_LOG.addFilter(_is_our_fault)
+
+
+def _tls(access: Access) -> ssl.SSLContext | None:
+    if access.certificate is None or access.key is None:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    # ssl reads keys only from files. These have no names, so nothing is left behind.
+    with TemporaryFile() as certificate, TemporaryFile() as key:
+        for file, content in ((certificate, access.certificate), (key, access.key)):
+            file.write(content)
+            file.seek(0)
+        context.load_cert_chain(f"/dev/fd/{certificate.fileno()}", f"/dev/fd/{key.fileno()}")
+    if access.client_ca is not None:
+        context.load_verify_locations(cadata=access.client_ca.decode("ascii", "ignore"))
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
