@@ -45,7 +45,7 @@ def _merge(costs: np.ndarray, n: int, count: int) -> np.ndarray:
     left = n
     while left > count:
         # A merge makes no other merge cheaper, so an outdated cost is a lower bound.
-        row = cheapest.argmin()
+        row = int(cheapest.argmin())
         if costs[row, partners[row]] != cheapest[row]:
             partners[row] = costs[row, :n].argmin()
             cheapest[row] = costs[row, partners[row]]

@@ -118,7 +118,7 @@ def _noise(codebook: Codebook) -> int:
     rounding = ((LANE_SCALE**2 + ROW_SCALE**2) / 12) ** 0.5  # both sides become whole numbers
     if codebook.centroid_remainders is not None:
         # Integers leave the remainders out, and with w_c near 1 all components round alike.
-        rounding *= 2
+        rounding *= 3
     if codebook.dim < FEW_DIMENSIONS:
         return int(3 * rounding)
     # Many dimensions make a residual's components only a step or two long, and one bit makes them

@@ -1,0 +1,1 @@
+"""Imports an index that colbert-ai wrote, without encoding or quantising it again."""

@@ -1,0 +1,100 @@
+"""The ids and text of a colbert-ai index, which knows its passages only by position."""
+
+import re
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import zip_longest
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from cluster.plaid.source import Source
+from latefleet.corpus.columns import Column, Schema
+from latefleet.corpus.documents import Row, read_documents
+from latefleet.corpus.lines import read_lines
+from latefleet.corpus.records import format_of, read_records
+from latefleet.errors import InvalidArgument
+from latefleet.results import Document
+
+SAMPLE = 12
+# colbert-ai's own TSV: a position, the text and perhaps a title, which it puts before the text.
+_TITLED = Schema((Column("id"), Column("text"), Column("title")), (("id", "text", "title"),))
+_TITLED_START = re.compile(r"(0\t[^\t]*\t[^\t]*\S|id\ttext\ttitle)\s*")
+
+
+class Collection:
+    """A corpus that has been found to have one row, with an id of its own, for each passage."""
+
+    def __init__(self, path: Path, source: Source, on_row: Callable[[], None]) -> None:
+        self._path, self._first_line = path, _first_line(path)
+        self._hashes = array("Q")
+        step, spread = -(-source.passages // SAMPLE), {}
+        for position, row in enumerate(self._rows()):
+            self._hashes.append(_hash(row))
+            if position % step == 0 and position < source.passages:
+                spread[position] = row
+            on_row()
+        self._refuse_repeated_ids()
+
+        # colbert-ai allows one header, above rows numbered from 1, and indexes it as passage 0.
+        rows = len(self._hashes)
+        may_index_header = rows and self._first_line[:3] == "id\t" and spread[0].document.id == "1"
+        self._headers = source.passages - rows
+        if self._headers != 0 and not (self._headers == 1 and may_index_header):
+            raise InvalidArgument(
+                f"{path} has {rows:,} documents, but {source.folder} has {source.passages:,} "
+                "passages; give every passage that colbert-ai indexed, in that order, with any "
+                "that were added or removed later"
+            )
+        self._is_kept = np.concatenate(source.lengths)[self._headers :] > 0
+        self.kept = int(self._is_kept.sum())
+        self.removed = rows - self.kept
+        self.sample = {  # by passage
+            self._headers + position: row
+            for position, row in spread.items()
+            if self._is_kept[position] and row.document.text
+        }
+
+    def documents(self) -> Iterator[Document | None]:
+        """One for each passage. None stands for the header, or a passage that was removed."""
+        yield from [None] * self._headers
+        for position, (row, known) in enumerate(zip_longest(self._rows(), self._hashes)):
+            if row is None or _hash(row) != known:
+                raise InvalidArgument(f"{self._path} changed during the import; import it again")
+            yield row.document if self._is_kept[position] else None
+
+    def _rows(self) -> Iterator[Row]:
+        if not _TITLED_START.fullmatch(self._first_line):
+            yield from read_documents([self._path])
+            return
+        for record in read_records(self._path, _TITLED):
+            text = " | ".join(filter(None, (record.text("title"), record.text("text"))))
+            yield Row(Document(record.id("id"), text), record.path, record.line)
+
+    def _refuse_repeated_ids(self) -> None:
+        ordered = np.sort(self._hashes)
+        suspects = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
+        places: dict[str, str] = {}
+        for row in self._rows() if suspects else ():
+            name, place = row.document.id, f"{row.path} line {row.line}"
+            if name in places:
+                raise InvalidArgument(
+                    f"duplicate id {name!r} at {places[name]} and {place}; give every passage "
+                    "its own id"
+                )
+            if _hash(row) in suspects:
+                places[name] = place
+
+
+def _first_line(path: Path) -> str:
+    """Of a TSV file; anything else has none that matters."""
+    if not path.is_file() or format_of(path) != ".tsv":
+        return ""
+    with closing(line for _, line in read_lines(path) if line.strip()) as lines:
+        return next(lines, "")
+
+
+def _hash(row: Row) -> int:
+    return xxhash.xxh3_64_intdigest(row.document.id.encode())

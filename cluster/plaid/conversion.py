@@ -1,0 +1,127 @@
+"""Says a colbert-ai vector, `(centroid + buckets) / length`, as `w_c * centroid + w_r * levels`.
+
+Every bucket is kept. Reversing a byte's bits undoes both of colbert-ai's orders at once, and leaves
+neighbouring dimensions in one byte where we want them a plane apart: so the rotation permutes them.
+"""
+
+from statistics import NormalDist
+
+import numpy as np
+
+from cluster.plaid.source import Source, Vectors
+from latefleet.index.codec import REMAINDER_SCALE, Codebook, Compressed
+from latefleet.index.training import CpuClustering, group_count
+from latefleet.simd.dots import ROW_SCALE
+from latefleet.simd.target import sum_kernel
+
+_BYTES = np.arange(256, dtype=np.uint8)
+_REVERSED = np.packbits(np.unpackbits(_BYTES, bitorder="little"))
+_BATCH = 2**15
+
+
+class Normaliser:
+    """Finds the factor that gives each of a source's vectors the length 1."""
+
+    def __init__(self, source: Source) -> None:
+        buckets = _REVERSED[:, None] >> np.arange(0, 8, source.nbits) & 2**source.nbits - 1
+        self._centroids, self._unpacked = source.centroids, source.bucket_weights[buckets]
+
+    def __call__(self, vectors: Vectors) -> np.ndarray:
+        codes, residuals = map(np.ascontiguousarray, vectors)
+        return _factors(codes, residuals, self._centroids, self._unpacked)
+
+
+class Converter:
+    """`least` and `most` bound the source's normalising factors."""
+
+    def __init__(self, source: Source, least: float, most: float) -> None:
+        dim = source.dim
+        dimensions = np.arange(dim).reshape(-1, 8 // source.nbits).T.ravel()
+        scaled = source.centroids[:, dimensions]
+        order, centres, offsets = _group(scaled)
+        scaled = scaled[order] * ROW_SCALE
+        rounded = np.rint(scaled).clip(-ROW_SCALE, ROW_SCALE)
+        remainders = np.rint((scaled - rounded) * REMAINDER_SCALE).clip(-128, 127)
+        levels, self._spread = _standard_levels(source.bucket_weights)
+        # Most of each table is for these vectors, and the rest for those that are added later.
+        of_centroid = [
+            *np.linspace(least, most, 192),
+            *np.linspace(-1, 0.1, 6),
+            *np.linspace(0.04, 1.1, 58) ** 0.5,  # equal steps in a vector's length
+        ]
+        of_residual = [
+            *np.linspace(least, most, 128) * self._spread,
+            *np.linspace(0, 1.4 / dim**0.5, 128),
+        ]
+        self.codebook = Codebook(
+            centroids=rounded.astype(np.int8),
+            group_centres=centres,
+            group_offsets=offsets,
+            rotation=np.eye(dim, dtype=np.float32)[:, dimensions].copy(),
+            levels=levels,
+            weights=np.sort([of_centroid, of_residual]).astype(np.float32),
+            centroid_remainders=remainders.astype(np.int8),
+        )
+        self._codes = np.argsort(order).astype(self.codebook.code_dtype)
+        self._normaliser = Normaliser(source)
+
+    def column(self, name: str, vectors: Vectors) -> np.ndarray:
+        """One field of `Compressed`."""
+        if name == "codes":
+            return self._codes[vectors.codes]
+        if name == "residuals":
+            return _REVERSED[vectors.residuals]
+        factors, tables = self._normaliser(vectors), self.codebook.weights
+        weights = [_nearest(tables[0], factors), _nearest(tables[1], factors * self._spread)]
+        return np.stack(weights, axis=1).astype(np.uint8)
+
+    def restore(self, vectors: Vectors) -> np.ndarray:
+        """float32 [n, dim], as the new index will give them."""
+        columns = (self.column(name, vectors) for name in Compressed._fields)
+        return self.codebook.decompress(Compressed(*columns))
+
+
+def _group(centroids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The order that puts like centroids together, and those groups' centres and offsets."""
+    clustering, centroids = CpuClustering(), np.ascontiguousarray(centroids)
+    centres = clustering.kmeans(centroids, group_count(len(centroids)), 0)
+    centres = np.rint(centres * ROW_SCALE).astype(np.int8)
+    nearest = clustering.nearest(centres)
+    starts = range(0, len(centroids), _BATCH)
+    labels = np.concatenate([nearest(centroids[start : start + _BATCH]) for start in starts])
+    used, sizes = np.unique(labels, return_counts=True)
+    return np.argsort(labels, kind="stable"), centres[used], np.cumsum([0, *sizes])
+
+
+def _standard_levels(bucket_weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """Levels that best fit a unit Gaussian, as `compress` assumes, and their factor to these."""
+    largest = float(np.abs(bucket_weights).max())
+    if largest < 1e-12:  # every vector was its centroid
+        return np.linspace(-1.5, 1.5, len(bucket_weights), dtype=np.float32), 0.0
+    gaussian = np.array([NormalDist().inv_cdf((at + 0.5) / 500) for at in range(500)])
+
+    def error(spread: float) -> float:
+        return float(np.square(gaussian[:, None] - bucket_weights / spread).min(axis=1).sum())
+
+    spread = float(min(largest / np.linspace(0.5, 3, 51), key=error))
+    return bucket_weights / spread, spread
+
+
+def _nearest(table: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.searchsorted((table[:-1] + table[1:]) / 2, values)
+
+
+@sum_kernel
+def _factors(
+    codes: np.ndarray, residuals: np.ndarray, centroids: np.ndarray, unpacked: np.ndarray
+) -> np.ndarray:
+    """`unpacked` is float32 [256, 8 / nbits]: the components that each byte stands for."""
+    factors, fields = np.empty(len(codes), np.float32), unpacked.shape[1]
+    for row in range(len(codes)):
+        centroid, squared = centroids[codes[row]], np.float32(0)
+        for at, byte in enumerate(residuals[row]):
+            for field in range(fields):
+                component = centroid[np.uint64(at * fields + field)] + unpacked[byte, field]
+                squared += component * component
+        factors[row] = 1 / np.sqrt(squared)
+    return factors

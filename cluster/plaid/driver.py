@@ -1,0 +1,172 @@
+"""An import from start to end: check everything, convert a segment at a time, commit."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from cluster.build.progress import Progress
+from cluster.plaid.collection import Collection
+from cluster.plaid.conversion import Converter, Normaliser
+from cluster.plaid.model import check_pairing, pin_model
+from cluster.plaid.source import Chunk, Source
+from latefleet.errors import InvalidArgument, LatefleetError
+from latefleet.index.groups import publish_group
+from latefleet.index.manifest import CODEBOOKS, SEGMENTS, SegmentRecord
+from latefleet.index.segment import VECTOR_COLUMNS, pack_documents, stage_segment
+from latefleet.index.store import Store, open_store
+from latefleet.index.writer import (
+    IndexSettings,
+    SegmentCutter,
+    check_target,
+    commit_build,
+    stage_codebook,
+    staging_folder,
+)
+from latefleet.results import Document
+
+_BATCH = 2**18  # vectors converted at once
+_MOST_FACTOR = 8  # no unit vector is stored as one this many times too short, or too long
+
+
+@dataclass(frozen=True, slots=True)
+class ImportReport:
+    index: str
+    generation: int
+    documents: int
+    removed: int  # passages that colbert-ai had removed, and that are left out
+    vectors: int
+    segments: int
+    dim: int
+    nbits: int
+    model: str | None
+    seconds: float
+
+
+class _Passage(NamedTuple):
+    document: Document
+    chunk: Chunk
+    start: int
+    stop: int
+
+
+class _Part:
+    """Neighbouring passages of one chunk. Their vectors are converted as they are written."""
+
+    def __init__(self, converter: Converter, passages: list[_Passage]) -> None:
+        self._converter = converter
+        self._vectors = passages[0].chunk.vectors.between(passages[0].start, passages[-1].stop)
+        documents = [each.document for each in passages]
+        self._arrays = pack_documents(documents, (each.stop - each.start for each in passages))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name in VECTOR_COLUMNS:
+            return self._converter.column(name, self._vectors)
+        return self._arrays[name]
+
+
+def import_index(
+    folder: Path,
+    collection_path: Path,
+    location: str | Path,
+    *,
+    model: str | None = None,
+    no_model: bool = False,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> ImportReport:
+    """Convert the colbert-ai index in `folder`. Nothing is written until all input has passed."""
+    started, progress = time.monotonic(), progress or Progress()
+    if no_model and model is not None:
+        raise InvalidArgument("--model and --no-model contradict each other; give one")
+    try:
+        store = open_store(location)
+        since = check_target(store, overwrite)
+        source = Source.open(folder)
+        spec = None if no_model else pin_model(source, model)
+        settings = IndexSettings(
+            source.nbits,
+            truncate=source.count("doc_maxlen"),
+            encoder=spec.to_json() if spec else None,
+            pool=source.count("pool_factor") or 1,
+        )
+        with progress.stage("Checking the collection", "documents") as advance:
+            collection = Collection(collection_path, source, advance)
+        bounds = _check_vectors(source, progress)
+        with progress.stage("Grouping the centroids"):
+            converter = Converter(source, *bounds)
+        if spec:
+            with progress.stage("Checking the model"):
+                stored = [converter.restore(source.passage(each)) for each in collection.sample]
+                check_pairing(spec, settings.truncate, [*collection.sample.values()], stored)
+        with staging_folder(store, since) as staging:
+            segments = list(
+                _write_segments(source, collection, converter, staging, store, progress)
+            )
+            staged = stage_codebook(staging, "codebook", converter.codebook)
+            codebook = publish_group(staging, staged, store, CODEBOOKS)
+            manifest = commit_build(store, since, settings, source.dim, codebook, segments)
+    except OSError as error:
+        raise LatefleetError(f"cannot import into {location}: {error}") from error
+    return ImportReport(
+        index=store.location,
+        generation=manifest.generation,
+        documents=collection.kept,
+        removed=collection.removed,
+        vectors=sum(segment.vectors for segment in segments),
+        segments=len(segments),
+        dim=source.dim,
+        nbits=source.nbits,
+        model=spec.name if spec else None,
+        seconds=round(time.monotonic() - started, 3),
+    )
+
+
+def _check_vectors(source: Source, progress: Progress) -> tuple[float, float]:
+    """Reads every chunk. Returns the least and the most factor that normalises a vector."""
+    normaliser, least, most = Normaliser(source), np.inf, 0.0
+    with progress.stage("Checking the index", "vectors", source.vectors) as advance:
+        for chunk in source.chunks():
+            for start in range(0, chunk.offsets[-1], _BATCH):
+                factors = normaliser(chunk.vectors.between(start, start + _BATCH))
+                least, most = min(least, factors.min()), max(most, factors.max())
+                advance(len(factors))
+    if least < 1 / _MOST_FACTOR or most > _MOST_FACTOR:
+        raise InvalidArgument(
+            f"{source.folder} holds vectors of length {1 / most:.3g} to {1 / least:.3g}, which "
+            "should be near 1; check that all its files come from one index"
+        )
+    return float(least), float(most)
+
+
+def _pair(source: Source, collection: Collection) -> Iterator[_Passage]:
+    """The passages that the index will hold, in order."""
+    places = ((chunk, *span) for chunk in source.chunks() for span in pairwise(chunk.offsets.data))
+    for document, place in zip(collection.documents(), places, strict=True):
+        if document:
+            yield _Passage(document, *place)
+
+
+def _write_segments(
+    source: Source,
+    collection: Collection,
+    converter: Converter,
+    staging: Path,
+    store: Store,
+    progress: Progress,
+) -> Iterator[SegmentRecord]:
+    cutter = SegmentCutter()
+    segments = groupby(_pair(source, collection), lambda each: cutter.place(each.stop - each.start))
+    with progress.stage("Converting", "documents", collection.kept) as advance:
+        for number, members in segments:
+            runs = groupby(members, lambda each: (each.chunk, each.start // _BATCH))
+            parts = [_Part(converter, list(run)) for _, run in runs]
+            staged = stage_segment(staging, f"segment-{number}", parts, len(source.centroids))
+            yield replace(staged, group=publish_group(staging, staged.group, store, SEGMENTS))
+            shutil.rmtree(staging / staged.group.path)
+            advance(staged.documents)
