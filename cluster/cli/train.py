@@ -20,7 +20,7 @@ def train(
     base: Annotated[
         str, Option(help="A ColBERT checkpoint or a plain encoder: a hub name or folder.")
     ],
-    out: Annotated[Path, Option(help="The folder to write the model to.")],
+    out: Annotated[str, Option(help="The folder to write the model to.")],
     corpus: Annotated[
         list[Path] | None, Option(help="Documents, as `build` reads them. May be repeated.")
     ] = None,
@@ -38,7 +38,7 @@ def train(
     ] = _RECIPE.batch_size,
     negatives: Annotated[int, Option(help="Hard negatives in an example.")] = _RECIPE.negatives,
     negatives_index: Annotated[
-        Path | None, Option(help="Mine this index of the corpus. If absent, it is built and kept.")
+        str | None, Option(help="Mine this index of the corpus. If absent, it is built and kept.")
     ] = None,
     learning_rate: Annotated[float, Option(help="At its peak.")] = _RECIPE.learning_rate,
     temperature: Annotated[

@@ -29,7 +29,8 @@ from latefleet.encoder.tokenization import Tokenizer
 from latefleet.errors import InvalidArgument, LatefleetError
 from latefleet.index.devices import choose_device
 from latefleet.index.manifest import generations
-from latefleet.index.writer import next_generation
+from latefleet.index.store import Store, is_url, open_store
+from latefleet.index.writer import check_target
 
 RunWorkers = Callable[[Job, Resources], None]
 
@@ -46,7 +47,7 @@ class TrainingReport:
 
 def train_model(
     base: str,
-    out: Path,
+    out: str | Path,
     data: Data | None,
     *,
     teacher: str | None = None,
@@ -59,7 +60,9 @@ def train_model(
     """Train a model, or resume training it. Unless `run_workers` is given, workers are Ray's."""
     began = time.monotonic()
     progress = progress or Progress()
-    folder = RunFolder(out.resolve())
+    if is_url(out):
+        raise InvalidArgument(f"{out} is a URL, but --out must be a folder")
+    folder = RunFolder(Path(out).resolve())
     if (resources.workers or 1) > recipe.batch_size:
         raise InvalidArgument("each worker needs an example; raise --batch-size or lower --workers")
     if resources.device == "cuda" and resources.ray_address is None:
@@ -119,10 +122,12 @@ class _Run:
         teacher = None if teacher_name is None else ModelFiles.find(teacher_name)
         if teacher:
             Teacher(teacher, Team())  # refuses a wrong one before the mining
-        index = data.negatives_index and data.negatives_index.resolve()
+        index = None if data.negatives_index is None else open_store(data.negatives_index)
+        if index and Path(index.location).is_relative_to(folder.out):
+            raise InvalidArgument("--negatives-index must lie outside --out")
         self._plan |= judgments.digests | {
             "--teacher": teacher and _identity(teacher),
-            "--negatives-index": index and str(index),
+            "--negatives-index": index and index.location,
         }
         if resumed := folder.begin(self._plan, overwrite):
             self._progress.note("Resuming the unfinished run")
@@ -136,8 +141,15 @@ class _Run:
                 raise
         self.examples = len(Examples(folder.path))
         steps = recipe.steps or -(-self.examples // recipe.batch_size)
-        seconds = self._resources.checkpoint_seconds
-        job = Job(folder, start, teacher, recipe, steps, self._base.truncate, seconds)
+        job = Job(
+            folder=folder,
+            start=start,
+            teacher=teacher.reference if teacher else None,
+            recipe=recipe,
+            steps=steps,
+            truncate=self._base.truncate,
+            checkpoint_seconds=self._resources.checkpoint_seconds,
+        )
         with watching(job, self.examples, self._progress):
             run_workers(job, self._resources)
         self.log = json.loads(folder.log.read_bytes())
@@ -154,15 +166,21 @@ class _Run:
             raise
         return start
 
-    def _index(self, named: Path | None, data: Data) -> Path:
+    def _index(self, named: Store | None, data: Data) -> str:
         """The index to mine, built with the starting model if there is none yet."""
-        index, model = named or self._folder.index, self._folder.start
+        index, model = named.location if named else str(self._folder.index), self._folder.start
         if generations(index):
             return index
         if named:  # it outlives this run, and needs its model to be searched
-            next_generation(index, overwrite=False)
-            model = index.with_name(f"{index.name}.model")
+            if not named.is_local:
+                raise InvalidArgument(f"there is no index at {index}; a new one must be a folder")
+            check_target(named, overwrite=False)
+            model = Path(f"{index}.model")
             write_once(model, partial(shutil.copytree, self._folder.start))
+            if resolve(model).fingerprint != resolve(self._folder.start).fingerprint:
+                raise InvalidArgument(
+                    f"{model} holds another model; move it, or choose another --negatives-index"
+                )
         build_index(
             data.corpus,
             index,

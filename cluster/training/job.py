@@ -1,7 +1,7 @@
 """What the workers of a run are told, and what they tell back."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from threading import Event
@@ -9,17 +9,18 @@ from typing import Any
 
 from cluster.training.runfolder import RunFolder
 from cluster.training.settings import Recipe
-from latefleet.encoder.files import ModelFiles
 from latefleet.encoder.spec import EncoderSpec
 
 _POLL_SECONDS = 0.1
+
+Tell = Callable[..., None]  # announces an event, if this worker is the first
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
     folder: RunFolder
     start: EncoderSpec
-    teacher: ModelFiles | None
+    teacher: str | None  # by name, since each node has a cache of its own
     recipe: Recipe
     steps: int
     truncate: int

@@ -24,7 +24,7 @@ class Data:
     corpus: Sequence[Path]
     queries: Path
     qrels: Path
-    negatives_index: Path | None = None
+    negatives_index: str | Path | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,37 +2,31 @@
 
 import json
 import time
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from cluster.training.examples import Example, Examples
-from cluster.training.job import Job, announce
+from cluster.training.job import Job, Tell, announce
 from cluster.training.losses import batch_loss
 from cluster.training.state import load_state, save_state
 from cluster.training.student import Student
-from cluster.training.teacher import Teacher
+from cluster.training.teacher import teacher_scores
 from cluster.training.team import Team
 from cluster.training.validation import validate
 from latefleet.errors import InvalidArgument
-from latefleet.index.durable import replacing
 
 VALIDATIONS = 4  # after that of step 0
 _WARMUP_SHARE = 0.1
 _MAX_GRADIENT_NORM = 2.0
-_EXAMPLES_PER_ROUND = 32  # for each worker
-
-Tell = Callable[..., None]
 
 
 def work(job: Job, team: Team) -> None:
     examples = Examples(job.folder.path)
     tell: Tell = partial(announce, job.folder.events) if team.rank == 0 else lambda **_: None
-    teacher_scores = _teacher_scores(job, team, examples, tell) if job.teacher else None
+    targets = teacher_scores(job, team, examples, tell) if job.teacher else None
     student = Student(job.start, team)
     trained = [parameter for parameter in student.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, job.recipe.learning_rate, fused=True)
@@ -61,7 +55,7 @@ def work(job: Job, team: Team) -> None:
             for row in example["documents"]
         ]
         scores = network(queries, documents).reshape(len(batch), len(batch), -1)
-        wanted = None if teacher_scores is None else teacher_scores[numbers]
+        wanted = None if targets is None else targets[numbers]
         loss = batch_loss(scores, wanted, _relevant(batch, scores), job.recipe.temperature)
         loss.backward()
         norm = nn.utils.clip_grad_norm_(trained, _MAX_GRADIENT_NORM)
@@ -82,34 +76,8 @@ def work(job: Job, team: Team) -> None:
         job.folder.log.write_text(json.dumps(log))
 
 
-def _teacher_scores(job: Job, team: Team, examples: Examples, tell: Tell) -> Tensor:
-    """[examples, ways]. They are saved as they come, so a resumed run goes on from there."""
-    assert job.teacher
-    ways, path = 1 + job.recipe.negatives, job.folder.teacher_scores
-    earlier = np.load(path) if path.exists() else np.empty((0, ways), np.float32)
-    rounds, done = [torch.from_numpy(earlier).to(team.device)], len(earlier)
-    if done == len(examples):
-        return rounds[0]
-    teacher = Teacher(job.teacher, team)
-    tell(stage="scoring", done=done)
-    saved = time.monotonic()
-    while done < len(examples):
-        numbers = range(done, min(len(examples), done + _EXAMPLES_PER_ROUND * team.size))
-        share = [examples[number] for number in numbers[team.share(len(numbers))]]
-        pairs = [(each["query"], examples.text(row)) for each in share for row in each["documents"]]
-        rounds.append(team.join(teacher.score(pairs, job.truncate).view(-1, ways), len(numbers)))
-        done = numbers.stop
-        is_due = done == len(examples) or time.monotonic() - saved >= job.checkpoint_seconds
-        if team.rank == 0 and is_due:
-            with replacing(path) as file:
-                np.save(file, torch.cat(rounds).numpy(force=True))
-            saved = time.monotonic()
-        tell(scored=len(numbers))
-    return torch.cat(rounds)
-
-
 def _relevant(batch: list[Example], scores: Tensor) -> Tensor:
-    documents: Any = [example["documents"] for example in batch]
+    documents = np.array([example["documents"] for example in batch])
     judged = np.stack([np.isin(documents, example["relevant"]) for example in batch])
     return torch.from_numpy(judged).to(scores.device)
 

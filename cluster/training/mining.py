@@ -17,7 +17,7 @@ _DEPTH_PER_NEGATIVE = 4  # negatives are drawn from this many times as many hits
 
 
 def mine(
-    index: Path, judgments: Judgments, recipe: Recipe, folder: Path, progress: Progress
+    index: str, judgments: Judgments, recipe: Recipe, folder: Path, progress: Progress
 ) -> None:
     """Writes the files that `Examples` reads."""
     depths = dict.fromkeys(judgments.validation, VALIDATION_CANDIDATES)

@@ -31,6 +31,8 @@ class Student(nn.Module):
         self._checkpoint = locate(spec)
         self.tokenizer = Tokenizer(spec, self._checkpoint)
         self.backbone = load_pretrained(self._checkpoint, spec.remote_code)
+        if team.device.type == "cpu" and self.backbone.config.model_type == "bert":
+            self.backbone.set_attn_implementation("eager")  # the fused backward pass is slower
         weight, bias = map(torch.tensor, self._checkpoint.projection())
         self.weight = nn.Parameter(weight)
         self.bias = nn.Parameter(bias, requires_grad=bool(bias.any()))

@@ -1,18 +1,50 @@
 """The cross-encoder whose scores the student learns to match."""
 
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from cluster.training.examples import Examples
+from cluster.training.job import Job, Tell
 from cluster.training.team import Team
 from latefleet.encoder.files import ModelFiles
 from latefleet.encoder.torch_model import load_pretrained, load_tokenizer
 from latefleet.errors import InvalidArgument
+from latefleet.index.durable import replacing
 
 _PAIRS_PER_PASS = {"cpu": 4, "cuda": 64}
+_EXAMPLES_PER_ROUND = 32  # for each worker
+
+
+def teacher_scores(job: Job, team: Team, examples: Examples, tell: Tell) -> Tensor:
+    """[examples, ways]. They are saved as they come, so a resumed run goes on from there."""
+    assert job.teacher
+    ways, path = 1 + job.recipe.negatives, job.folder.teacher_scores
+    earlier = np.load(path) if path.exists() else np.empty((0, ways), np.float32)
+    rounds, done = [torch.from_numpy(earlier).to(team.device)], len(earlier)
+    if done == len(examples):
+        return rounds[0]
+    teacher = Teacher(ModelFiles.find(job.teacher), team)
+    tell(stage="scoring", done=done)
+    saved = time.monotonic()
+    while done < len(examples):
+        numbers = range(done, min(len(examples), done + _EXAMPLES_PER_ROUND * team.size))
+        share = [examples[number] for number in numbers[team.share(len(numbers))]]
+        pairs = [(each["query"], examples.text(row)) for each in share for row in each["documents"]]
+        rounds.append(team.join(teacher.score(pairs, job.truncate).view(-1, ways), len(numbers)))
+        done = numbers.stop
+        is_due = done == len(examples) or time.monotonic() - saved >= job.checkpoint_seconds
+        if team.rank == 0 and is_due:
+            with replacing(path) as file:
+                np.save(file, torch.cat(rounds).numpy(force=True))
+            saved = time.monotonic()
+        tell(scored=len(numbers))
+    return torch.cat(rounds)
 
 
 class Teacher:
@@ -34,7 +66,7 @@ class Teacher:
         self._model.to(team.device)
 
     @torch.no_grad()
-    def score(self, pairs: Sequence[tuple[str, str]], truncate: int) -> torch.Tensor:
+    def score(self, pairs: Sequence[tuple[str, str]], truncate: int) -> Tensor:
         """A logit for each query and document. It reads no more of a document than the student."""
         encoded = [self._encode(query, document, truncate) for query, document in pairs]
         order = np.argsort([len(pair["input_ids"]) for pair in encoded])

@@ -3,7 +3,7 @@
 import os
 import socket
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 
@@ -70,6 +70,9 @@ def run_on_ray(job: Job, resources: Resources) -> None:
     global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
     os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # a process we do not use
     check_gpus(resources.device, free_gpus())
+    if resources.ray_address is None and any(free_gpus().values()):
+        # Ray counts GPUs whether or not torch can use them.
+        resources = replace(resources, device=choose_device(resources.device))
     nodes = list(available_resources_per_node().values())
     crew = size_crew(nodes, resources, job.recipe.batch_size)
     rendezvous = (job.folder.path / f"{uuid.uuid4().hex}.tmp").as_uri()
@@ -107,9 +110,10 @@ def _work(job: Job, resources: Resources, crew: Crew, rendezvous: str) -> None:
 
     torch.set_num_threads(crew.threads)
     device = torch.device("cpu")
-    if crew.on_gpus and choose_device(resources.device) == "cuda":
+    if crew.on_gpus:
         from ray.train.torch import get_device
 
+        choose_device("cuda")
         torch.cuda.set_device(device := get_device())
     team = Team(ray.train.get_context().get_world_rank(), crew.workers, device, resources.precision)
     if team.size > 1:

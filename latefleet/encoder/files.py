@@ -44,6 +44,11 @@ class ModelFiles:
         folder = hub.snapshot(name, revision or None)
         return cls(name, folder.name, folder)
 
+    @property
+    def reference(self) -> str:
+        """What `find` takes to these same files."""
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
     def has(self, name: str) -> bool:
         """Downloads the file if it is a hub model's and not cached."""
         if (self.folder / name).is_file():
