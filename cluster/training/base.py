@@ -66,8 +66,9 @@ class Base:
         backbone.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         # Of random projections, an orthogonal one best keeps what the encoder already knows.
-        weight = torch.empty(recipe.dim or DEFAULT_DIM, backbone.config.hidden_size)
-        torch.nn.init.orthogonal_(weight)
+        # In float32 its last bits would depend on the number of threads.
+        shape = recipe.dim or DEFAULT_DIM, backbone.config.hidden_size
+        weight = torch.nn.init.orthogonal_(torch.empty(shape, dtype=torch.float64)).float()
         vocabulary = tokenizer.get_vocab()
         conventions = _MARKERS | {
             "query_length": min(32, self.files.max_tokens()),
