@@ -1,6 +1,5 @@
 """The ids and text of a colbert-ai index, which knows its passages only by position."""
 
-import re
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -21,14 +20,16 @@ from latefleet.results import Document
 SAMPLE = 12
 # colbert-ai's own TSV: a position, the text and perhaps a title, which it puts before the text.
 _TITLED = Schema((Column("id"), Column("text"), Column("title")), (("id", "text", "title"),))
-_TITLED_START = re.compile(r"(0\t[^\t]*\t[^\t]*\S|id\ttext\ttitle)\s*")
 
 
 class Collection:
     """A corpus that has been found to have one row, with an id of its own, for each passage."""
 
     def __init__(self, path: Path, source: Source, on_row: Callable[[], None]) -> None:
-        self._path, self._first_line = path, _first_line(path)
+        self._path, first = path, _first_fields(path)
+        self._is_titled = len(first) == 3 and (
+            first[0] == "0" or {*first} == {"id", "text", "title"}
+        )
         self._hashes = array("Q")
         step, spread = -(-source.passages // SAMPLE), {}
         for position, row in enumerate(self._rows()):
@@ -40,7 +41,7 @@ class Collection:
 
         # colbert-ai allows one header, above rows numbered from 1, and indexes it as passage 0.
         rows = len(self._hashes)
-        may_index_header = rows and self._first_line[:3] == "id\t" and spread[0].document.id == "1"
+        may_index_header = rows and "id" in first and spread[0].document.id == "1"
         self._headers = source.passages - rows
         if self._headers != 0 and not (self._headers == 1 and may_index_header):
             raise InvalidArgument(
@@ -66,7 +67,7 @@ class Collection:
             yield row.document if self._is_kept[position] else None
 
     def _rows(self) -> Iterator[Row]:
-        if not _TITLED_START.fullmatch(self._first_line):
+        if not self._is_titled:
             yield from read_documents([self._path])
             return
         for record in read_records(self._path, _TITLED):
@@ -88,12 +89,12 @@ class Collection:
                 places[name] = place
 
 
-def _first_line(path: Path) -> str:
-    """Of a TSV file; anything else has none that matters."""
+def _first_fields(path: Path) -> list[str]:
+    """In lower case, if this is a TSV file."""
     if not path.is_file() or format_of(path) != ".tsv":
-        return ""
+        return []
     with closing(line for _, line in read_lines(path) if line.strip()) as lines:
-        return next(lines, "")
+        return [field.strip(' "') for field in next(lines, "").rstrip().lower().split("\t")]
 
 
 def _hash(row: Row) -> int:

@@ -9,26 +9,29 @@ from statistics import NormalDist
 import numpy as np
 
 from cluster.plaid.source import Source, Vectors
-from latefleet.index.codec import REMAINDER_SCALE, Codebook, Compressed
+from latefleet.index.codec import REMAINDER_SCALE, Codebook, Compressed, weight_positions
 from latefleet.index.training import CpuClustering, group_count
 from latefleet.simd.dots import ROW_SCALE
 from latefleet.simd.target import sum_kernel
+from latefleet.simd.vectors import address_of, prefetch
 
 _BYTES = np.arange(256, dtype=np.uint8)
 _REVERSED = np.packbits(np.unpackbits(_BYTES, bitorder="little"))
 _BATCH = 2**15
+_AHEAD = 4  # vectors between asking for a centroid and reading it
 
 
 class Normaliser:
     """Finds the factor that gives each of a source's vectors the length 1."""
 
     def __init__(self, source: Source) -> None:
-        buckets = _REVERSED[:, None] >> np.arange(0, 8, source.nbits) & 2**source.nbits - 1
+        self._shifts = tuple(range(0, 8, source.nbits))
+        buckets = (_REVERSED[:, None] >> self._shifts) & (2**source.nbits - 1)
         self._centroids, self._unpacked = source.centroids, source.bucket_weights[buckets]
 
     def __call__(self, vectors: Vectors) -> np.ndarray:
         codes, residuals = map(np.ascontiguousarray, vectors)
-        return _factors(codes, residuals, self._centroids, self._unpacked)
+        return _factors(codes, residuals, self._centroids, self._unpacked, self._shifts)
 
 
 class Converter:
@@ -71,9 +74,8 @@ class Converter:
             return self._codes[vectors.codes]
         if name == "residuals":
             return _REVERSED[vectors.residuals]
-        factors, tables = self._normaliser(vectors), self.codebook.weights
-        weights = [_nearest(tables[0], factors), _nearest(tables[1], factors * self._spread)]
-        return np.stack(weights, axis=1).astype(np.uint8)
+        weights = self._normaliser(vectors)[:, None] * np.array([1, self._spread], np.float32)
+        return weight_positions(self.codebook.weights, weights)
 
     def restore(self, vectors: Vectors) -> np.ndarray:
         """float32 [n, dim], as the new index will give them."""
@@ -107,21 +109,31 @@ def _standard_levels(bucket_weights: np.ndarray) -> tuple[np.ndarray, float]:
     return bucket_weights / spread, spread
 
 
-def _nearest(table: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return np.searchsorted((table[:-1] + table[1:]) / 2, values)
-
-
 @sum_kernel
 def _factors(
-    codes: np.ndarray, residuals: np.ndarray, centroids: np.ndarray, unpacked: np.ndarray
+    codes: np.ndarray,
+    residuals: np.ndarray,
+    centroids: np.ndarray,
+    unpacked: np.ndarray,
+    shifts: tuple[int, ...],
 ) -> np.ndarray:
-    """`unpacked` is float32 [256, 8 / nbits]: the components that each byte stands for."""
-    factors, fields = np.empty(len(codes), np.float32), unpacked.shape[1]
+    """`unpacked` is float32 [256, fields]: the components that each byte stands for.
+
+    A tuple's length is known when the kernel is compiled, so the loop over `shifts` unrolls.
+    """
+    dim = centroids.shape[1]
+    factors, residual = np.empty(len(codes), np.float32), np.empty(dim, np.float32)
     for row in range(len(codes)):
-        centroid, squared = centroids[codes[row]], np.float32(0)
-        for at, byte in enumerate(residuals[row]):
-            for field in range(fields):
-                component = centroid[np.uint64(at * fields + field)] + unpacked[byte, field]
-                squared += component * component
+        upcoming = address_of(centroids) + codes[min(row + _AHEAD, len(codes) - 1)] * dim * 4
+        for line in range(upcoming, upcoming + dim * 4, 64):
+            prefetch(line)
+        for at in range(residuals.shape[1]):
+            byte = residuals[row, at]
+            for field in range(len(shifts)):
+                residual[np.uint64(at * len(shifts) + field)] = unpacked[byte, field]
+        code, squared = np.uint64(codes[row]), np.float32(0)
+        for at in range(dim):
+            component = centroids[code, at] + residual[at]
+            squared += component * component
         factors[row] = 1 / np.sqrt(squared)
     return factors

@@ -145,7 +145,7 @@ def _read_centroids(path: Path, dim: int) -> np.ndarray:
         raise InvalidArgument(
             f"{path} has {len(centroids):,} centroids; an index holds 1 to {MAX_CENTROIDS:,}"
         )
-    centroids = centroids.astype(np.float32)
+    centroids = centroids.astype(np.float32, order="C")
     if not (np.abs(np.linalg.norm(centroids, axis=1) - 1) <= UNIT_TOLERANCE).all():
         raise _damaged(path, "its centroids are not all unit vectors")
     return centroids
@@ -185,7 +185,7 @@ def _load(path: Path) -> Any:
     except pickle.UnpicklingError:
         raise _damaged(path, "it holds more than tensors, and is not safe to load") from None
     except Exception as error:  # torch has no class for a file that it cannot parse
-        raise _damaged(path, f"torch cannot read it ({excerpt(str(error), 120)})") from None
+        raise _damaged(path, f"it is not a whole file from torch.save ({excerpt(str(error))})") from None
 
 
 def _array(

@@ -176,6 +176,15 @@ def _quantise(
 
 
 @sum_kernel
+def weight_positions(tables: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """float32 [n, 2] values of w_c and w_r, as the nearest positions in a codebook's tables."""
+    positions = np.empty(weights.shape, np.uint8)
+    for row, column in np.ndindex(weights.shape):
+        positions[row, column] = _nearest(tables[column], weights[row, column])
+    return positions
+
+
+@sum_kernel
 def _nearest(table: np.ndarray, value: float) -> int:
     below = 0
     for step in (128, 64, 32, 16, 8, 4, 2, 1):
