@@ -5,6 +5,7 @@ import numpy as np
 from latefleet.simd.dots import aligned, padded
 from latefleet.simd.rotation import rotate_into, to_float32
 from latefleet.simd.target import kernel
+from latefleet.simd.vectors import LANES
 
 _FAR = np.float32(np.inf)
 
@@ -13,8 +14,8 @@ def cluster(vectors: np.ndarray, count: int) -> np.ndarray:
     """Each unit vector's cluster, of `count` numbered by first member. Memory is quadratic."""
     vectors = to_float32(vectors)
     n, dim = vectors.shape
-    columns = aligned((dim, padded(n)), np.float32)
-    products = aligned((padded(n), padded(n)), np.float32)
+    width = padded(n) | LANES  # rows a power of two apart would fight for the same cache lines
+    columns, products = aligned((dim, width), np.float32), aligned((width, width), np.float32)
     columns[:, :n] = vectors.T
     _multiply(vectors.ctypes.data, n, columns, products.ctypes.data)
     return _merge(products, n, count)
