@@ -185,7 +185,9 @@ def _load(path: Path) -> Any:
     except pickle.UnpicklingError:
         raise _damaged(path, "it holds more than tensors, and is not safe to load") from None
     except Exception as error:  # torch has no class for a file that it cannot parse
-        raise _damaged(path, f"it is not a whole file from torch.save ({excerpt(str(error))})") from None
+        raise _damaged(
+            path, f"it is not a whole file from torch.save ({excerpt(str(error))})"
+        ) from None
 
 
 def _array(

@@ -17,7 +17,11 @@ from latefleet.encoder.encoder import Encoder
 from latefleet.errors import InvalidArgument
 from latefleet.index.reader import Index
 from latefleet.index.torch_codec import TorchCodec
+from latefleet.index.updates.compaction import compact
+from latefleet.index.updates.entries import encoder_loader
+from latefleet.index.updates.writes import upsert
 from latefleet.index.writer import SegmentCutter
+from latefleet.results import Document
 from tests.cluster.plaid.layout import write_plaid
 from tests.shards import tokens, unit
 from tests.tiny_model import WORDS, write_tiny_model
@@ -78,6 +82,16 @@ def test_its_codebook_compresses_new_vectors_better_than_colbert_ai(tmp_path, co
         ours = index.codebook.decompress(codec.compress(vectors))
         assert np.linalg.norm(ours, axis=1) == pytest.approx(1, abs=0.02)
         assert np.square(ours - vectors).sum() < np.square(restored - vectors).sum()
+
+
+def test_documents_can_be_added_to_an_imported_index(tmp_path, convert):
+    *documents, added = passages([40] * 9)
+    write_plaid(tmp_path / "plaid", documents, 4)
+    convert(write_collection(tmp_path / "c.tsv", "abcdefgh"))
+    upsert(Index.open(tmp_path / "index"), [Document("new", vectors=added)], encoder_loader())
+    compact(Index.open(tmp_path / "index"), True)
+    [hit] = Searcher.open(tmp_path / "index").search(added[:10], k=1).hits
+    assert (hit.id, hit.score) == ("new", pytest.approx(10, abs=0.1))
 
 
 def test_an_index_with_no_residuals_imports(tmp_path, convert):
