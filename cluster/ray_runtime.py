@@ -43,7 +43,7 @@ def connect(address: str | None = None) -> Iterator[None]:
     `sys.stdout` is standard error, because Ray prints its notices there.
     """
     with (
-        _environment(NO_OUTSIDE_CONTACT),
+        environment(NO_OUTSIDE_CONTACT),
         redirect_stdout(sys.stderr),
         handling_stop_signals(interrupt),
         _private_ray() if address is None else _existing_ray(address),
@@ -52,8 +52,14 @@ def connect(address: str | None = None) -> Iterator[None]:
         yield
 
 
+def address_of_job() -> str | None:
+    """The cluster whose Jobs server started this process, if one did."""
+    is_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    return os.environ.get("RAY_ADDRESS") if is_job else None
+
+
 @contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
+def environment(variables: dict[str, str]) -> Iterator[None]:
     earlier = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
@@ -83,7 +89,7 @@ def _existing_ray(address: str) -> Iterator[None]:
 
 @contextmanager
 def _private_ray() -> Iterator[None]:
-    with _environment(_PRIVATE):
+    with environment(_PRIVATE):
         _reread_environment()
         cleanup = ExitStack()
         try:
@@ -118,7 +124,7 @@ def _start_head(folder: Path, cleanup: ExitStack) -> None:
     worker_environment = {"HOME": str(Path.home())}  # model caches and credentials
     earlier = set(psutil.Process().children())
     try:
-        with _environment(head_environment):
+        with environment(head_environment):
             ray.init(
                 address="local",
                 include_dashboard=False,

@@ -10,6 +10,7 @@ RUNTIME_BYTES = 256 * 2**20  # about what Python, Ray and the kernels take, with
 _PRIVATE_BYTES_A_VECTOR = 4
 _ID_BYTES = 8
 _VECTORS_A_CORE_SECOND = 2_300  # ColBERTv2, from text; see docs/performance.md
+_GIVEN_VECTORS_A_CORE_SECOND = 220_000
 _UNITS = ("", "k", "m", "g", "t")
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *([kmgt]?)(i?)b?", re.IGNORECASE | re.ASCII)
 
@@ -31,6 +32,10 @@ def private_bytes(vectors: int) -> int:
     return RUNTIME_BYTES + _PRIVATE_BYTES_A_VECTOR * vectors
 
 
+def build_core_seconds(vectors: int, encodes: bool) -> float:
+    return vectors / (_VECTORS_A_CORE_SECOND if encodes else _GIVEN_VECTORS_A_CORE_SECOND)
+
+
 def project(
     documents: int,
     tokens: float,
@@ -42,8 +47,8 @@ def project(
 ) -> Projection:
     """`tokens` and `text_bytes` are a document's means."""
     from latefleet.index.postings import MAX_SEGMENT_DOCUMENTS
+    from latefleet.index.sampling import centroid_count, group_count
     from latefleet.index.segment import MAX_SEGMENT_VECTORS
-    from latefleet.index.training import centroid_count, group_count
 
     vectors = ceil(documents * tokens)
     centroids = centroid_count(vectors)
@@ -61,7 +66,7 @@ def project(
         )
     divided = mapped + _PRIVATE_BYTES_A_VECTOR * vectors
     shards = ceil(divided / (shard_memory - fixed))
-    core_hours = vectors / _VECTORS_A_CORE_SECOND / 3600
+    core_hours = build_core_seconds(vectors, encodes=True) / 3600
     return Projection(
         vectors,
         centroids,

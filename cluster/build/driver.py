@@ -2,57 +2,50 @@
 
 import errno
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+from cluster.build.attempt import Attempt, first_difference, source_of
+from cluster.build.claim import claim
 from cluster.build.corpus import Corpus
+from cluster.build.hiring import StartWorkers, hiring, on_ray
+from cluster.build.job import Job
 from cluster.build.model import Model, pin_model
 from cluster.build.progress import Progress
-from cluster.build.stages import Workers, run_stages
-from cluster.build.steps import Job
-from cluster.build.units import Unit, cut_units
-from cluster.build.workfolder import Plan, claim, discard, read_plan, write_plan
-from latefleet.errors import InvalidArgument, LatefleetError
-from latefleet.index.devices import check_device, choose_device
-from latefleet.index.groups import publish_group
-from latefleet.index.manifest import CODEBOOKS, SEGMENTS, WORK
-from latefleet.index.store import open_store
+from cluster.build.quality import Quality
+from cluster.build.reading import Purpose
+from cluster.build.report import BuildReport, report_on
+from cluster.build.stages import plan_units, run_stages
+from cluster.build.survey import Survey, take_survey
+from cluster.build.tasks import Hire
+from cluster.build.units import Units
+from latefleet.corpus.documents import Columns
+from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError
+from latefleet.index.manifest import WORK, Manifest, generations, read_manifest
+from latefleet.index.store import Store, open_store
+from latefleet.index.verification import verify_index
 from latefleet.index.writer import IndexSettings, check_target, commit_build
 
-# Given the number of units, the bytes a worker process needs, and whether it encodes text.
-StartWorkers = Callable[[int, int, bool], AbstractContextManager[Workers]]
-WORKER_BYTES = 2**29  # besides the model
-
-
-@dataclass(frozen=True, slots=True)
-class BuildReport:
-    index: str
-    generation: int
-    documents: int
-    vectors: int
-    segments: int
-    dim: int
-    nbits: int
-    model: str | None
-    bytes: int
-    bytes_per_vector: float  # text and metadata aside
-    resumed: bool
-    seconds: float
+_UNITS = "units.npz"
 
 
 def build_index(
-    paths: Sequence[Path],
+    paths: Sequence[str | Path],
     location: str | Path,
     *,
     model: str | None = None,
     nbits: int = 2,
     truncate: int | None = None,
+    pool: int = 1,
     seed: int = 0,
+    columns: Columns | None = None,
+    skip_bad_rows: bool = False,
     overwrite: bool = False,
+    discard_writes: bool = False,
     device: str = "cpu",
     ray_address: str | None = None,
     progress: Progress | None = None,
@@ -61,127 +54,158 @@ def build_index(
     """Build an index, or resume building it. Unless `start_workers` is given, workers are Ray's."""
     started = time.monotonic()
     progress = progress or Progress()
-    check_device(device)
-    if device == "cuda" and ray_address is None:
-        choose_device(device)  # refuses before the corpus is read
-    start_workers = start_workers or partial(_ray_workers, ray_address, device, progress)
+    start_workers = start_workers or on_ray(ray_address, device, progress)
     store = open_store(location)
-    root = store.folder
-    settings = IndexSettings(nbits, seed, truncate)
-    with _explaining_os_errors(root):
-        if not (root / WORK).exists():  # otherwise `claim` may have leftovers to clear first
-            check_target(store, overwrite)
-        corpus = Corpus(paths)
-        with claim(root):
-            since = check_target(store, overwrite)
-            pinned = pin_model(model, truncate, corpus)
-            settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
-            plan, resumed = _plan(root, corpus, pinned, settings, overwrite, progress)
-            vectors = sum(unit.vectors for unit in plan.units)
-            folders = tuple(folder.path.absolute() for folder in corpus.folders)
-            memory = WORKER_BYTES + pinned.worker_bytes
+    settings = IndexSettings(nbits, seed, truncate, pool=pool)
+    with _explaining_os_errors(store):
+        check_target(store, overwrite=True)
+        corpus = Corpus(paths, columns, skip_bad_rows)
+        pinned = pin_model(model, settings, corpus)
+        settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
+        build = _Build(store, corpus, pinned, settings, overwrite, discard_writes, progress)
+        with claim(store, progress.note):
             try:
-                with start_workers(len(plan.units), memory, not folders) as workers:
-                    job = Job(plan.work, settings, pinned.dim, vectors, folders, workers.device)
-                    codebook, segments = run_stages(job, plan.units, workers, progress)
-            except LatefleetError:
-                if not plan.work.holds_costly_work():
-                    discard(root)  # or the corrected command would be refused as a change
+                with hiring(start_workers, pinned) as hire:
+                    manifest, survey = build.run(hire)
+            except InvalidArgument:
+                if build.attempt and not build.attempt.holds_costly_work():
+                    build.attempt.end()  # or the corrected command would be refused as a change
                 raise
-            corpus.check_vectors_unchanged()
-            staging = plan.work.path
-            published = [
-                replace(each, group=publish_group(staging, each.group, store, SEGMENTS))
-                for each in segments
-            ]
-            codebook = publish_group(staging, codebook, store, CODEBOOKS)
-            manifest = commit_build(store, since, settings, job.dim, codebook, published)
-            discard(root)
-    size = manifest.size()
-    return BuildReport(
-        index=str(root),
-        generation=manifest.generation,
-        documents=sum(segment.documents for segment in segments),
-        vectors=vectors,
-        segments=len(segments),
-        dim=job.dim,
-        nbits=nbits,
-        model=pinned.spec.name if pinned.spec else None,
-        bytes=size,
-        bytes_per_vector=round((size - manifest.text_size()) / vectors, 3),
-        resumed=resumed,
-        seconds=round(time.monotonic() - started, 3),
-    )
+            if build.attempt:  # only now that no worker can write to it
+                build.attempt.end()
+    seconds = time.monotonic() - started
+    return report_on(store, manifest, survey.bad_rows, build.quality, build.resumed, seconds)
 
 
-def _plan(
-    root: Path,
-    corpus: Corpus,
-    model: Model,
-    settings: IndexSettings,
-    overwrite: bool,
-    progress: Progress,
-) -> tuple[Plan, bool]:
-    """The plan to follow, and whether it is an earlier build's."""
-    with progress.stage("Checking the corpus", "documents") as advance:
-        survey = corpus.survey(advance)
-    named_settings = {
-        "--nbits": settings.nbits,
-        "--truncate": settings.truncate,
-        "--seed": settings.seed,
-        "--model": model.identity,
-        "latefleet": version("latefleet"),
-    }
-    if earlier := read_plan(root):
-        difference = earlier.difference(named_settings, survey.inputs)
-        if difference is None:
-            progress.note("Resuming the unfinished build")
-            return earlier, True
-        if not overwrite:
-            raise InvalidArgument(
-                f"cannot resume the unfinished build in {root}: {difference}; run it as before, "
-                "or pass --overwrite to start again"
-            )
-        discard(root)
-    with progress.stage("Planning", "documents", survey.documents) as advance:
+@dataclass
+class _Build:
+    store: Store
+    corpus: Corpus
+    model: Model
+    settings: IndexSettings
+    overwrite: bool
+    discard_writes: bool
+    progress: Progress
+    attempt: Attempt | None = None  # once it is this command's
+    resumed: bool = False
+    quality: Quality | None = None  # stays None if the index is up to date
 
-        def counted(units: Iterator[tuple[Unit, dict]]) -> Iterator[tuple[Unit, dict]]:
-            for unit, documents in units:
-                yield unit, documents
-                advance(unit.documents)
+    @property
+    def named_settings(self) -> dict[str, Any]:
+        settings, columns = self.settings, self.corpus.columns
+        return {
+            "--nbits": settings.nbits,
+            "--truncate": settings.truncate,
+            "--pool": settings.pool,
+            "--seed": settings.seed,
+            "--model": self.model.identity,
+            "--id-column": columns.id,
+            "--text-column": columns.text,
+            "--title-column": columns.title,
+            "latefleet": version("latefleet"),
+        }
 
-        units = counted(cut_units(corpus, survey, model.count_vectors))
-        return write_plan(root, named_settings, survey.inputs, units), False
+    def run(self, hire: Hire) -> tuple[Manifest, Survey]:
+        named, newest, earlier = self.named_settings, self._newest(), Attempt.find(self.store)
+        is_committed = earlier and newest and _is_commit_of(earlier, newest)
+        if earlier and is_committed:
+            earlier.end()
+            earlier = None
+        elif not earlier:
+            self.store.delete_tree(WORK)  # what a kill left of an attempt that had ended
+        if newest and _source(newest).startswith(source_of(named)):
+            # With --overwrite the same input also repairs an index, and drops what was written.
+            may_stand = is_committed or not self.overwrite or not (earlier or _was_written(newest))
+            if may_stand and self._holds(newest, survey := self._survey(hire), bool(is_committed)):
+                return newest, survey
+        since = check_target(self.store, self.overwrite)
+        self.attempt, survey, units = self._plan(earlier, since, hire)
+        assert self.attempt.inputs is not None
+        settings = replace(self.settings, source=source_of(named, self.attempt.inputs))
+        workers = hire(len(units))
+        folders = tuple(folder.path for folder in self.corpus.folders)
+        vectors = int(units.vectors.sum())
+        job = Job(self.attempt.work, settings, self.model.dim, vectors, folders, workers.device)
+        codebook, segments, self.quality = run_stages(job, units, workers, self.progress)
+        self.corpus.check_vectors_unchanged()
+        content = settings, job.dim, codebook, segments
+        return commit_build(self.store, self.attempt.since, *content, self.discard_writes), survey
+
+    def _newest(self) -> Manifest | None:
+        with suppress(DamagedIndex):
+            if committed := generations(self.store):
+                return read_manifest(self.store, committed[-1])
+        return None
+
+    def _holds(self, newest: Manifest, survey: Survey, is_committed: bool) -> bool:
+        """Whether the index is what this command would build."""
+        if _source(newest) != source_of(self.named_settings, survey.inputs):
+            return False
+        if is_committed or not self.overwrite:
+            return True
+        with self.progress.stage("Verifying the index", "bytes") as advance:
+            is_whole = not verify_index(self.store.location, newest.generation, advance).damaged
+        return is_whole and newest.documents == survey.documents
+
+    def _plan(
+        self, earlier: Attempt | None, since: int, hire: Hire
+    ) -> tuple[Attempt, Survey, Units]:
+        named = self.named_settings
+        difference = earlier and earlier.changed_setting(named)
+        if earlier and earlier.inputs is not None:
+            if not difference:
+                survey = self._survey(hire, earlier)
+                if (changed := first_difference(earlier.inputs, survey.inputs)) is None:
+                    self.progress.note("Resuming the unfinished build")
+                    self.resumed = True
+                    return earlier, survey, Units(**earlier.work.load(_UNITS))
+                difference = f"{changed} differs from what it read"
+            if not self.overwrite:
+                raise InvalidArgument(
+                    f"cannot resume the unfinished build in {self.store.location}: {difference}; "
+                    "run it as before, or pass --overwrite to start again"
+                )
+        if earlier and difference:
+            earlier.abandon()
+            earlier = None
+        self.resumed = earlier is not None
+        self.attempt = attempt = earlier or Attempt.begin(self.store, since, named)
+        survey = self._survey(hire, attempt)
+        survey.check()
+        units = plan_units(attempt.work, survey, self.model, self.settings, hire, self.progress)
+        attempt.work.save(_UNITS, {"batches": units.batches, "table": units.table})
+        return attempt.planned(survey.inputs), survey, units
+
+    def _survey(self, hire: Hire, attempt: Attempt | None = None) -> Survey:
+        saves = attempt is not None and attempt.inputs is None
+        purpose = Purpose(self.corpus.skips, attempt.work if attempt else None, saves)
+        return take_survey(self.corpus, purpose, hire, self.progress)
+
+
+def _source(manifest: Manifest) -> str:
+    return manifest.build.get("source") or ""
+
+
+def _was_written(manifest: Manifest) -> bool:
+    return bool(manifest.changes) or manifest.epoch != manifest.generation
+
+
+def _is_commit_of(attempt: Attempt, newest: Manifest) -> bool:
+    """As after a kill between the commit and the end."""
+    is_alike = attempt.inputs and _source(newest) == source_of(attempt.settings, attempt.inputs)
+    return bool(is_alike) and newest.epoch > attempt.since
 
 
 @contextmanager
-def _ray_workers(
-    address: str | None, device: str, progress: Progress, units: int, memory: int, encodes: bool
-) -> Iterator[Workers]:
-    from cluster.ray_runtime import connect
-
-    with ExitStack() as stack:
-        with progress.stage("Starting Ray" if address is None else "Joining Ray"):
-            stack.enter_context(connect(address))
-        from cluster.build.crew import choose_crew
-        from cluster.build.workers import RayWorkers
-
-        # On a cluster that others use too, a worker of one CPU fits wherever one is free.
-        share = address is None and not encodes
-        crew = choose_crew(device, units, memory, share)
-        if crew.gpus:
-            progress.note(f"Building on GPUs; workers: {crew.processes}")
-        yield stack.enter_context(closing(RayWorkers(crew, progress.note)))
-
-
-@contextmanager
-def _explaining_os_errors(root: Path) -> Iterator[None]:
+def _explaining_os_errors(store: Store) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         fix = "check that the folder can be written, on a file system with hard links"
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             fix = "free some space and run the same command again; finished work is kept"
+        elif not store.is_local:
+            fix = "check the bucket and every Ray node's credentials, then run it again to resume"
         elif error.errno == errno.ENOENT:
             fix = "every Ray node must see the index's folder and any vectors folder at one path"
-        raise LatefleetError(f"cannot build {root}: {error}; {fix}") from error
+        raise LatefleetError(f"cannot build {store.location}: {error}; {fix}") from error

@@ -1,21 +1,24 @@
 """Pins a build's model and checks it against the corpus, without loading it."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from cluster.build.corpus import Corpus
 from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
 from latefleet.errors import InvalidArgument
 from latefleet.index.checksums import new_hash
+from latefleet.index.writer import IndexSettings
+
+WORKER_BYTES = 2**29  # besides the model
+MAX_POOL = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Model:
     dim: int
     spec: EncoderSpec | None = None
-    count_vectors: Callable[[str], int] | None = None  # None when the corpus is vectors
-    worker_bytes: int = 0  # what loading it adds to a worker
+    encodes: bool = False  # the corpus is text
+    worker_bytes: int = WORKER_BYTES
 
     @property
     def identity(self) -> str | None:
@@ -26,8 +29,10 @@ class Model:
         return f"{self.spec.name} ({digest[:12]})"
 
 
-def pin_model(name: str | None, truncate: int | None, corpus: Corpus) -> Model:
-    if corpus.folders and truncate is not None:
+def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> Model:
+    if not 1 <= settings.pool <= MAX_POOL:
+        raise InvalidArgument(f"--pool must be from 1 to {MAX_POOL}, not {settings.pool}")
+    if corpus.folders and settings.truncate is not None:
         raise InvalidArgument(
             f"--truncate cuts text before it is encoded, but {corpus.folders[0].path} holds "
             "vectors; leave it out"
@@ -47,11 +52,6 @@ def pin_model(name: str | None, truncate: int | None, corpus: Corpus) -> Model:
             )
         return Model(spec.dim, spec)
     files = checkpoint.locate(spec)
-    tokenizer = Tokenizer(spec, files)
-
-    def count_vectors(text: str) -> int:
-        return tokenizer.count_vectors([text], truncate)[0]
-
-    count_vectors("")  # refuses a `truncate` that the model cannot use
+    Tokenizer(spec, files).document("", settings.truncate)  # refuses one that it cannot use
     # Loading holds the stored weights and the converted ones at once.
-    return Model(spec.dim, spec, count_vectors, 2 * files.file(*hub.WEIGHTS).stat().st_size)
+    return Model(spec.dim, spec, True, WORKER_BYTES + 2 * files.file(*hub.WEIGHTS).stat().st_size)

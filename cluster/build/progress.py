@@ -38,7 +38,11 @@ class Progress:
         self._console = console or Console(stderr=True)
 
     def note(self, message: str) -> None:
-        self._console.print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        from cluster.cli.terminal import printable  # here, since workers need no command line
+
+        self._console.print(
+            printable(message), markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
 
     @contextmanager
     def stage(
@@ -59,17 +63,17 @@ class Progress:
         def draw() -> None:
             display.update(task, completed=stage.done, description=stage.summary(), refresh=True)
 
-        with display, _every(0.2, draw):
+        with display, every(0.2, draw):
             yield
 
     @contextmanager
     def _lines(self, stage: _Stage) -> Iterator[None]:
-        with _every(LINE_SECONDS, lambda: self.note(f"{stage.label}: {stage.summary()} ...")):
+        with every(LINE_SECONDS, lambda: self.note(f"{stage.label}: {stage.summary()} ...")):
             yield
 
 
 @contextmanager
-def _every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
+def every(seconds: float, action: Callable[[], None]) -> Iterator[None]:
     stopped = threading.Event()
 
     def repeat() -> None:

@@ -1,71 +1,89 @@
 """Cuts a corpus into units: runs of documents that one task encodes or compresses."""
 
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import groupby
 
 import numpy as np
 
-from cluster.build.corpus import Corpus, InputDigests, Survey
-from latefleet.index.segment import pack_documents
+from latefleet.index.pooling import pooled_count
 from latefleet.index.writer import SegmentCutter
-from latefleet.results import Document
 
-# The least and most vectors in a unit. Between them a corpus gets about UNITS_WANTED, so that
-# workers finish together. A core encodes the most text in about 15 seconds.
-TEXT_UNIT_VECTORS = (2**9, 2**13)
-GIVEN_UNIT_VECTORS = (2**15, 2**19)
+# The least and most rows in a unit. Between them a corpus gets about UNITS_WANTED, so that workers
+# finish together. A core encodes the most text in about 4 seconds.
+TEXT_UNIT_ROWS = (2**9, 2**13)
+GIVEN_UNIT_ROWS = (2**15, 2**19)
 UNITS_WANTED = 32
-MAX_UNIT_CHARACTERS = 2**24
-_CHARACTERS_PER_VECTOR = 5
 
 
 @dataclass(frozen=True, slots=True)
 class Unit:
+    """Rows are vectors as they are encoded or given. `vectors` is what pooling leaves of them."""
+
     number: int
+    batch: str
     segment: int
-    documents: int
-    vectors: int
     folder: int  # which vectors folder holds its rows; 0 for text
-    first_row: int  # in that folder
+    first_document: int  # in its batch
+    first_row: int  # in its folder
+    first_vector: int  # in the corpus
+    documents: int
+    rows: int
+    vectors: int
+
+    @property
+    def encoded_file(self) -> str:
+        return f"encoded/{self.number}.npz"
+
+    @property
+    def compressed_file(self) -> str:
+        return f"compressed/{self.segment}/{self.number}.npz"
 
 
-def cut_units(
-    corpus: Corpus, survey: Survey, count_vectors: Callable[[str], int] | None
-) -> Iterator[tuple[Unit, dict[str, np.ndarray]]]:
-    """Each unit with its packed documents. The cuts depend on the corpus alone, not on workers."""
-    if count_vectors is None:
-        total, limits = sum(len(each.vectors) for each in corpus.folders), GIVEN_UNIT_VECTORS
-    else:
-        total, limits = survey.characters // _CHARACTERS_PER_VECTOR, TEXT_UNIT_VECTORS
-    max_vectors = int(np.clip(total // UNITS_WANTED, *limits))
-    given = chain.from_iterable(
-        ((number, int(length)) for length in np.diff(folder.offsets))
-        for number, folder in enumerate(corpus.folders)
-    )
-    cutter, digests = SegmentCutter(), InputDigests()
-    documents: list[Document] = []
-    lengths: list[int] = []
-    number = segment = folder = first_row = vectors = characters = 0
+@dataclass(frozen=True, slots=True)
+class Units:
+    """A table, since a large corpus has half a million."""
 
-    def finished() -> tuple[Unit, dict[str, np.ndarray]]:
-        unit = Unit(number, segment, len(documents), vectors, folder, first_row)
-        return unit, pack_documents(documents, lengths)
+    batches: np.ndarray  # their names
+    table: np.ndarray  # int64 [units, 9]: a batch's number, then the rest of Unit's fields
 
-    for row in corpus.rows():
-        digests.add(row)
-        text = row.document.text
-        its_folder, length = (0, count_vectors(text)) if count_vectors else next(given, (0, 0))
-        its_segment = cutter.place(length)
-        is_full = vectors + length > max_vectors or characters > MAX_UNIT_CHARACTERS
-        if documents and (is_full or (its_segment, its_folder) != (segment, folder)):
-            yield finished()
-            first_row = first_row + vectors if its_folder == folder else 0
-            number, documents, lengths, vectors, characters = number + 1, [], [], 0, 0
-        segment, folder = its_segment, its_folder
-        documents.append(row.document)
-        lengths.append(length)
-        vectors += length
-        characters += len(text) + len(str(row.document.metadata))
-    corpus.check_unchanged(survey, digests)
-    yield finished()
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, number: int) -> Unit:
+        batch, *rest = self.table[number].tolist()
+        return Unit(int(number), str(self.batches[batch]), *rest)
+
+    @property
+    def vectors(self) -> np.ndarray:
+        return self.table[:, -1]
+
+    def segments(self) -> Iterator[list[Unit]]:
+        units = map(self.__getitem__, range(len(self)))
+        return (list(run) for _, run in groupby(units, lambda unit: unit.segment))
+
+
+def unit_rows(total_rows: int, is_text: bool) -> int:
+    least, most = TEXT_UNIT_ROWS if is_text else GIVEN_UNIT_ROWS
+    return max(least, min(total_rows // UNITS_WANTED, most))
+
+
+def cut_units(batches: Sequence[tuple[str, int, np.ndarray]], pool: int, is_text: bool) -> Units:
+    """From each batch's name, folder and documents' rows. Workers have no say in the cuts."""
+    max_rows = unit_rows(sum(int(lengths.sum()) for _, _, lengths in batches), is_text)
+    table, cutter = array("q"), SegmentCutter()
+    row = vector = last_folder = 0
+    for batch, (_, folder, lengths) in enumerate(batches):
+        row, last_folder = row if folder == last_folder else 0, folder
+        for document, rows in enumerate(lengths.tolist()):
+            vectors = pooled_count(rows, pool)
+            segment = cutter.place(vectors)
+            if not document or segment != table[-8] or table[-2] + rows > max_rows:
+                table.extend((batch, segment, folder, document, row, vector, 0, 0, 0))
+            table[-3] += 1
+            table[-2] += rows
+            table[-1] += vectors
+            row, vector = row + rows, vector + vectors
+    names = np.array([name for name, _, _ in batches])
+    return Units(names, np.frombuffer(table, np.int64).reshape(-1, 9))

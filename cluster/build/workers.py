@@ -1,17 +1,18 @@
 """Runs a queue of plain functions on Ray actors."""
 
-from collections import deque
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
-from cluster.build.stages import Task
+from cluster.build.tasks import Queue, Task
 from latefleet.errors import LatefleetError, Unavailable
 
-RETRIES = 3
+RETRIES = 3  # of one task
+NOTICE_SECONDS = 15.0
 # Parallelism comes from running many units at once, not from inside a library call.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
@@ -24,6 +25,11 @@ class Crew:
     training_threads: int
     gpus: float = 0.0  # reserved by each process
 
+    def fitting(self, node: dict[str, float]) -> int:
+        """How many of its processes a node with these resources holds."""
+        needs = {"CPU": self.threads, "memory": self.memory, "GPU": self.gpus}
+        return int(min(node.get(name, 0) // need for name, need in needs.items() if need))
+
 
 class BuildWorker:
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -31,52 +37,100 @@ class BuildWorker:
 
 
 class RayWorkers:
-    """Actors that Ray restarts when they die. One that is not yet placed is given no task."""
+    """Actors that Ray places, and restarts when they die. Only one that answers is given a task.
 
-    def __init__(self, crew: Crew, on_waiting: Callable[[str], None]) -> None:
+    The task of one that died goes to the next that is free: its own node may be gone for good.
+    """
+
+    def __init__(self, crew: Crew, units: int, note: Callable[[str], None]) -> None:
         self.device = "cuda" if crew.gpus else "cpu"
         self.training_threads = crew.training_threads
-        self._crew = crew
-        self._on_waiting = on_waiting
-        remote = ray.remote(BuildWorker).options(
+        self._crew, self._most, self._note = crew, -(-units // crew.threads), note
+        self._remote = ray.remote(BuildWorker).options(
             num_cpus=crew.threads,
             num_gpus=crew.gpus,
             memory=crew.memory,
             max_concurrency=crew.threads,
-            max_restarts=RETRIES,
-            max_task_retries=RETRIES,
+            max_restarts=-1,
             runtime_env={"env_vars": _ONE_THREAD},
         )
-        self._actors: list[Any] = [remote.remote() for _ in range(crew.processes)]
-        self._starting = {actor.run.remote(bool): actor for actor in self._actors}
-        self._idle: list[Any] = []  # an actor once for each of its free threads
+        self._actors: list[Any] = []
+        # These two have an actor once for each of its threads.
+        self._starting: dict[Any, Any] = {}
+        self._idle: list[Any] = []
+        self._nodes = {node["NodeID"] for node in ray.nodes()}
+        self._looked = time.monotonic()
+        self._add(crew.processes)
 
-    def run(self, queue: deque[Task]) -> Iterator[tuple[Task, Any]]:
-        """Yield each task with its result as it ends. The caller may add to `queue` meanwhile."""
-        running: dict[Any, tuple[Any, Task]] = {}
-        while queue or running:
-            while queue and self._idle:
-                actor, task = self._idle.pop(), queue.popleft()
-                running[actor.run.remote(task.step, *task.arguments)] = actor, task
-            ended, _ = ray.wait([*running, *self._starting], timeout=15)
-            if not ended and not running:
-                gpus = f", {self._crew.gpus:g} GPU" if self._crew.gpus else ""
-                self._on_waiting(
-                    f"waiting for Ray to place a worker with {self._crew.threads} CPU{gpus} and "
-                    f"{self._crew.memory / 1e9:.1f} GB of memory"
-                )
+    def run(self, queue: Queue) -> Iterator[tuple[Task, Any]]:
+        running: dict[Any, tuple[Any, Task, int]] = {}  # actor, task, and the deaths it has met
+        due: list[tuple[Task, int]] = []
+        while True:
+            if not due and (self._idle or not running) and (task := queue.pop()):
+                due.append((task, 0))
+            if due and self._idle:
+                actor, (task, deaths) = self._idle.pop(), due.pop()
+                running[actor.run.remote(task.step, *task.arguments)] = actor, task, deaths
+                continue
+            if not due and not running:
+                return
+            ended, _ = ray.wait([*running, *self._starting], timeout=NOTICE_SECONDS)
+            self._look_around(is_working=bool(running or ended))
             for reference in ended:
-                result = result_of(reference)
                 if reference in self._starting:
-                    self._idle += [self._starting.pop(reference)] * self._crew.threads
+                    result_of(reference)
+                    self._idle.append(self._starting.pop(reference))
                     continue
-                actor, task = running.pop(reference)
+                actor, task, deaths = running.pop(reference)
+                if deaths < RETRIES and _died(reference):
+                    self._note(f"A worker died in {task.step.__name__}; that task runs again")
+                    for each in (actor, *self._idle):  # idle ones may have died with it
+                        self._await(each)
+                    self._idle.clear()
+                    due.append((task, deaths + 1))
+                    continue
                 self._idle.append(actor)
-                yield task, result
+                yield task, result_of(reference)
+
+    def _add(self, processes: int) -> None:
+        for _ in range(min(processes, self._most - len(self._actors))):
+            self._actors.append(self._remote.remote())
+            for _ in range(self._crew.threads):
+                self._await(self._actors[-1])
+
+    def _await(self, actor: Any) -> None:
+        self._starting[actor.run.options(max_task_retries=-1).remote(bool)] = actor
+
+    def _look_around(self, is_working: bool) -> None:
+        """Takes on the nodes that have joined, and says what Ray has yet to place."""
+        if is_working and time.monotonic() - self._looked < NOTICE_SECONDS:
+            return
+        self._looked, crew = time.monotonic(), self._crew
+        joined = [n for n in ray.nodes() if n["Alive"] and n["NodeID"] not in self._nodes]
+        self._nodes.update(node["NodeID"] for node in joined)
+        unplaced = len(self._starting) // crew.threads
+        self._add(sum(crew.fitting(node["Resources"]) for node in joined) - unplaced)
+        if not is_working:
+            gpus = f", {crew.gpus:g} GPU" if crew.gpus else ""
+            free = ray.available_resources()
+            self._note(
+                f"waiting for Ray to place a worker with {crew.threads} CPU{gpus} and "
+                f"{crew.memory / 1e9:.1f} GB of memory; all nodes together have free "
+                f"{free.get('CPU', 0):g} CPU, {free.get('GPU', 0):g} GPU and "
+                f"{free.get('memory', 0) / 1e9:.1f} GB"
+            )
 
     def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
+
+
+def _died(reference: Any) -> bool:
+    try:
+        ray.get(reference)
+    except RayError as error:
+        return isinstance(error, RayActorError | OutOfMemoryError)
+    return False
 
 
 def result_of(reference: Any) -> Any:
@@ -89,6 +143,6 @@ def result_of(reference: Any) -> Any:
     except RayError as error:
         cause = str(error).strip().partition("\n")[0]
         raise Unavailable(
-            f"a build worker died and Ray could not bring it back ({cause}); check the machine's "
+            f"build workers keep dying ({cause}); check the machine's "
             "memory, then run the same command again to resume"
         ) from error

@@ -15,9 +15,14 @@ class Column:
     name: str
     aliases: tuple[str, ...] = ()
     required: bool = True
+    chosen: str | None = None  # the user's word, which replaces both
+    flag: str | None = None  # by which to choose
 
     def matches(self, names: Iterable[str]) -> list[str]:
         folded = [(name, _fold(name)) for name in names]
+        if self.chosen is not None:
+            alike = [name for name, key in folded if key == _fold(self.chosen)]
+            return [self.chosen] if self.chosen in alike else alike
         exact = [name for name, key in folded if key == _fold(self.name)]
         return exact or [name for name, key in folded if key in map(_fold, self.aliases)]
 
@@ -33,20 +38,26 @@ class Schema:
 @lru_cache(maxsize=256)
 def assign(schema: Schema, names: tuple[str, ...]) -> dict[str, str]:
     """Map each part of the schema that is present to the name of its column."""
-    assigned = {}
-    for column in schema.columns:
-        found = column.matches(names)
+    assigned: dict[str, str] = {}
+    for column in sorted(schema.columns, key=lambda column: column.chosen is None):
+        found = column.matches(name for name in names if name not in assigned.values())
+        choose = f", or name one with {column.flag}" if column.flag else ""
         if len(found) > 1:
             raise InvalidArgument(
                 f"{found[0]!r} and {found[1]!r} could each be the {column.name} column; "
-                f"leave just one called {column.name!r}"
+                f"leave just one called {column.name!r}{choose}"
             )
         if found:
             assigned[column.name] = found[0]
+        elif column.chosen is not None:
+            raise InvalidArgument(
+                f"{column.flag} is {excerpt(column.chosen)}, but the columns are "
+                f"{excerpt(list(names), 200)}; name one that plays no other part"
+            )
         elif column.required:
             raise InvalidArgument(
                 f"no {column.name} column among {excerpt(list(names), 200)}; "
-                f"call it one of: {', '.join((column.name, *column.aliases))}"
+                f"call it one of: {', '.join((column.name, *column.aliases))}{choose}"
             )
     return assigned
 

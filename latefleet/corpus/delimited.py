@@ -4,13 +4,14 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from pathlib import Path
 
 from latefleet.corpus.columns import Schema, assign, excerpt
-from latefleet.corpus.lines import MAX_ROW_CHARACTERS, BadRow, read_lines
+from latefleet.corpus.files import File
+from latefleet.corpus.lines import MAX_ROW_CHARACTERS, BadRow, Scan, check_encoding, unchecked_lines
 from latefleet.errors import InvalidArgument
 
 Cells = tuple[int, list[str]]  # the line on which a row starts, and its fields
+Named = Iterator[tuple[int, dict[str, str]]]
 
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _SEPARATOR_HINT = re.compile(r"sep=(.)\s*", re.IGNORECASE)  # a first line that Excel understands
@@ -19,52 +20,78 @@ _DIGIT = re.compile(r"\d")
 _HEAD_ROWS = 10
 
 
-def read_tsv(path: Path, schema: Schema) -> Iterator[tuple[int, dict[str, str]]]:
-    return split_at_tabs(path, read_lines(path), schema)
+def read_tsv(path: File, schema: Schema, scan: Scan) -> Named:
+    top = _tab_rows(unchecked_lines(path, Scan())) if scan.stop else None
+    return split_at_tabs(path, unchecked_lines(path, scan), schema, scan, top)
 
 
 def split_at_tabs(
-    path: Path, lines: Iterator[tuple[int, str]], schema: Schema
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """One row a line. A quote never hides a tab or a line break, so a stray one is harmless."""
-    rows = (
-        (number, [_unquote(field) for field in line.rstrip("\r\n").split("\t")])
-        for number, line in lines
-    )
+    path: File,
+    lines: Iterator[tuple[int, str]],
+    schema: Schema,
+    scan: Scan,
+    top: Iterator[Cells] | None = None,
+) -> Named:
     advice = "separate fields by tabs; commas as separators, or line breaks in text, need a .csv"
-    return name_fields(path, rows, schema, advice)
+    return name_fields(path, _tab_rows(lines), schema, advice, scan, top)
 
 
-def read_csv(path: Path, schema: Schema) -> Iterator[tuple[int, dict[str, str]]]:
+def read_csv(path: File, schema: Schema, scan: Scan) -> Named:
     advice = "use one separator throughout, and quote text that holds it or a line break"
-    return name_fields(path, _csv_rows(path, schema), schema, advice)
+    return name_fields(path, _csv_rows(path, schema, scan), schema, advice, scan)
 
 
 def name_fields(
-    path: Path, rows: Iterator[Cells], schema: Schema, advice: str
-) -> Iterator[tuple[int, dict[str, str]]]:
-    """Pair each row's fields with the header's names, or with the schema's if there is none."""
-    rows = (row for row in rows if any(map(str.strip, row[1])))
-    head = list(islice(rows, _HEAD_ROWS))
+    path: File,
+    rows: Iterator[Cells],
+    schema: Schema,
+    advice: str,
+    scan: Scan,
+    top: Iterator[Cells] | None = None,
+) -> Named:
+    """Pair each row's fields with the header's names, or with the schema's if there is none.
+
+    `top` is the file's first rows, if `rows` are only a stretch of it.
+    """
+    rows = filter(_is_filled, rows)
+    head = list(islice(rows if top is None else filter(_is_filled, top), _HEAD_ROWS))
     if not head:
         return
+    check_encoding(path, head[0][0], "".join(head[0][1]))
     try:
         names, has_header = _column_names([fields for _, fields in head], schema, advice)
     except InvalidArgument as error:
         raise BadRow(path, head[0][0], str(error)) from None
+    for line, fields in chain(head if top is None else (), rows):
+        try:
+            _check_row(path, line, fields, names, advice)
+        except BadRow as row:
+            scan.reject(row)
+            continue
+        # Joining files repeats their header.
+        if not has_header or [field.strip() for field in fields[: len(names)]] != names:
+            yield line, {name: field for name, field in zip(names, fields, strict=False) if name}
+
+
+def _check_row(path: File, line: int, fields: list[str], names: list[str], advice: str) -> None:
+    check_encoding(path, line, "".join(fields))
     width = len(names)
-    for line, fields in chain(head[has_header:], rows):
-        if len(fields) < width or any(map(str.strip, fields[width:])):
-            cause = f"expected {width} fields ({', '.join(map(excerpt, names))})"
-            raise BadRow(path, line, f"{cause}, found {len(fields)}; {advice}")
-        if has_header and [field.strip() for field in fields[:width]] == names:
-            continue  # joining files repeats their header
-        # A first column with no name is the row number that pandas and R write.
-        if any(
-            field.strip() for name, field in zip(names[1:], fields[1:], strict=False) if not name
-        ):
-            raise BadRow(path, line, "a value is in a column with no name; name it in the header")
-        yield line, {name: field for name, field in zip(names, fields, strict=False) if name}
+    if len(fields) < width or any(map(str.strip, fields[width:])):
+        cause = f"expected {width} fields ({', '.join(map(excerpt, names))})"
+        raise BadRow(path, line, f"{cause}, found {len(fields)}; {advice}")
+    # A first column with no name is the row number that pandas and R write.
+    if any(field.strip() for name, field in zip(names[1:], fields[1:], strict=False) if not name):
+        raise BadRow(path, line, "a value is in a column with no name; name it in the header")
+
+
+def _is_filled(row: Cells) -> bool:
+    return any(map(str.strip, row[1]))
+
+
+def _tab_rows(lines: Iterator[tuple[int, str]]) -> Iterator[Cells]:
+    """One row a line. A quote never hides a tab or a line break, so a stray one is harmless."""
+    for number, line in lines:
+        yield number, [_unquote(field) for field in line.rstrip("\r\n").split("\t")]
 
 
 def _column_names(head: list[list[str]], schema: Schema, advice: str) -> tuple[list[str], bool]:
@@ -99,6 +126,8 @@ def _could_be_header(fields: list[str], below: list[list[str]]) -> bool:
 
 
 def _is_header(fields: list[str], schema: Schema) -> bool:
+    if any(column.chosen for column in schema.columns):  # only a header has names to choose
+        return True
     known = [bool(column.matches(fields)) for column in schema.columns]
     return known[0] or (any(known) and not _DIGIT.search(fields[0]))
 
@@ -107,11 +136,12 @@ def _unquote(field: str) -> str:
     return field[1:-1].replace('""', '"') if _QUOTED.fullmatch(field) else field
 
 
-def _csv_rows(path: Path, schema: Schema) -> Iterator[Cells]:
-    lines = read_lines(path)
+def _csv_rows(path: File, schema: Schema, scan: Scan) -> Iterator[Cells]:
+    lines = unchecked_lines(path, scan)
     start, first = next(
         ((n, line) for n, line in lines if line.strip(f"{_SEPARATORS} \r\n")), (0, "")
     )
+    check_encoding(path, start, first)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     if hint := _SEPARATOR_HINT.fullmatch(first):
         separator, first = hint[1], "\n"

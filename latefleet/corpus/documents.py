@@ -5,58 +5,85 @@ import decimal
 import logging
 import math
 import uuid
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from latefleet.corpus.columns import Column, Schema, excerpt
-from latefleet.corpus.lines import MAX_ROW_CHARACTERS, BadRow, read_lines, too_long
+from latefleet.corpus.files import File
+from latefleet.corpus.lines import MAX_ROW_CHARACTERS, BadRow, Scan, read_lines, refuse, too_long
 from latefleet.corpus.records import Record, read_records
 from latefleet.corpus.sources import Source, find_sources
-from latefleet.errors import InvalidArgument
 from latefleet.results import Document
 
 MAX_METADATA_DEPTH = 16
 
-_SCHEMA = Schema(
-    columns=(
-        Column("id", ("doc_id", "document_id", "docno", "pid", "passage_id", "corpus_id")),
-        Column("text", ("contents", "content", "body", "passage", "document", "abstract")),
-        Column("title", required=False),
-    ),
-    headerless=(("id", "text"),),
+_COLUMNS = (
+    Column("id", ("doc_id", "document_id", "docno", "pid", "passage_id", "corpus_id")),
+    Column("text", ("contents", "content", "body", "passage", "document", "abstract")),
+    Column("title", required=False),
 )
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, slots=True)
+class Columns:
+    """The columns that a user has named. The usual names are looked for in place of the others."""
+
+    id: str | None = None
+    text: str | None = None
+    title: str | None = None  # empty for none, which leaves a title column to the metadata
+
+    def schema(self) -> Schema:
+        columns = (
+            replace(column, chosen=getattr(self, column.name), flag=f"--{column.name}-column")
+            for column in _COLUMNS
+            if column.required or self.title != ""
+        )
+        return Schema(tuple(columns), headerless=(("id", "text"),))
+
+
 @dataclass(slots=True)
 class Row:
     document: Document
-    path: Path
+    path: File
     line: int
 
 
-def read_documents(paths: Sequence[Path]) -> Iterator[Row]:
-    """Yield the documents in files, folders and globs. Repeated ids are the caller's to find."""
-    sources = find_sources(paths)
-    if len(sources) == 1 and sources[0].is_text:
-        log.warning("Reading %r as one document; a table needs .tsv or .csv", sources[0].name)
-    for source in sources:
-        if source.is_text:
+def read_documents(
+    paths: Sequence[str | File],
+    columns: Columns | None = None,
+    on_bad_row: Callable[[BadRow], None] = refuse,
+) -> Iterator[Row]:
+    """Yield the documents in files, folders, globs and URLs. Repeated ids are the caller's to find.
+
+    A bad row is left out if `on_bad_row` returns.
+    """
+    for source in find_sources(paths):
+        yield from read_source(source, columns or Columns(), Scan(on_bad_row))
+
+
+def read_source(source: Source, columns: Columns, scan: Scan) -> Iterator[Row]:
+    if source.is_text:
+        try:
             yield Row(_text_document(source), source.path, 1)
-            continue
-        record = None
-        for record in read_records(source.path, _SCHEMA):
+        except BadRow as row:
+            scan.reject(row)
+        return
+    record = None
+    for record in read_records(source.path, columns.schema(), scan):
+        try:
             yield Row(_table_document(record), record.path, record.line)
-        if record is None:
-            log.warning("%r holds no documents", str(source.path))
+        except BadRow as row:
+            scan.reject(row)
+    if record is None and scan.stop is None:
+        log.warning("%r holds no documents", str(source.path))
 
 
 def _text_document(source: Source) -> Document:
     if source.name != source.name.encode(errors="replace").decode():
-        raise InvalidArgument(f"the file name {source.name!r} is not UTF-8; rename it")
+        raise BadRow(source.path, 1, "the file's name is not UTF-8; rename it")
     lines, characters = [], 0
     for number, line in read_lines(source.path):
         characters += len(line)

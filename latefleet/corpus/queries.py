@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
-from pathlib import Path
 
 from latefleet.corpus.columns import Column, Schema, excerpt
 from latefleet.corpus.delimited import name_fields, read_tsv, split_at_tabs
-from latefleet.corpus.lines import read_lines
+from latefleet.corpus.files import File, as_file
+from latefleet.corpus.lines import Scan, read_lines
 from latefleet.corpus.records import TABLE_READERS, Record, format_of, read_records, to_records
 from latefleet.errors import InvalidArgument
 
@@ -32,13 +32,13 @@ _QRELS = Schema(
 _MAX_GRADE = 2**31 - 1
 
 
-def read_queries(path: Path) -> dict[str, str]:
+def read_queries(path: str | File) -> dict[str, str]:
     """Query id to text, in the file's order. A file of no known format is read as TSV."""
-    path = Path(path)
+    path = as_file(path)
     if format_of(path) in TABLE_READERS:
         records = read_records(path, _QUERIES)
     else:
-        records = to_records(path, read_tsv(path, _QUERIES), _QUERIES)
+        records = to_records(path, read_tsv(path, _QUERIES, Scan()), _QUERIES, Scan())
     queries: dict[str, str] = {}
     lines: dict[str, int] = {}
     for record in records:
@@ -53,9 +53,9 @@ def read_queries(path: Path) -> dict[str, str]:
     return queries
 
 
-def read_qrels(path: Path) -> dict[str, dict[str, int]]:
+def read_qrels(path: str | File) -> dict[str, dict[str, int]]:
     """Query id to document id to grade."""
-    path = Path(path)
+    path = as_file(path)
     qrels: dict[str, dict[str, int]] = {}
     for record in _judgments(path):
         query, document = record.id("query-id"), record.id("corpus-id")
@@ -78,7 +78,7 @@ def _grade(record: Record) -> int:
     raise record.error(f"the score {excerpt(score)} must be a whole number")
 
 
-def _judgments(path: Path) -> Iterator[Record]:
+def _judgments(path: File) -> Iterator[Record]:
     if format_of(path) in TABLE_READERS.keys() - {".tsv"}:
         return read_records(path, _QRELS)
     # TREC's files are split at any white space, and are often named .tsv all the same.
@@ -86,7 +86,7 @@ def _judgments(path: Path) -> Iterator[Record]:
     number, first = next((each for each in lines if each[1].strip()), (0, ""))
     lines = chain([(number, first)], lines)
     if first.strip().count("\t") >= 2:
-        return to_records(path, split_at_tabs(path, lines, _QRELS), _QRELS)
+        return to_records(path, split_at_tabs(path, lines, _QRELS, Scan()), _QRELS, Scan())
     rows = ((number, line.split()) for number, line in lines)
     advice = "separate fields by spaces, or by tabs if an id holds a space; commas need a .csv"
-    return to_records(path, name_fields(path, rows, _QRELS, advice), _QRELS)
+    return to_records(path, name_fields(path, rows, _QRELS, advice, Scan()), _QRELS, Scan())

@@ -9,7 +9,8 @@ from typing import Any
 
 from latefleet.corpus.columns import Schema, assign, excerpt
 from latefleet.corpus.delimited import read_csv, read_tsv
-from latefleet.corpus.lines import BadRow, read_lines
+from latefleet.corpus.files import File, stamp_of
+from latefleet.corpus.lines import BadRow, Scan, check_encoding, unchecked_lines
 from latefleet.errors import InvalidArgument
 
 Fields = Iterator[tuple[int, dict[str, Any]]]  # line, and column name to value
@@ -20,7 +21,7 @@ _PARQUET_BATCH_ROWS = 1024
 
 @dataclass(slots=True)
 class Record:
-    path: Path
+    path: File
     line: int
     values: dict[str, Any]  # by the schema's names
     others: dict[str, Any]  # the remaining columns, by their own
@@ -47,51 +48,65 @@ class Record:
         return str(value).strip()
 
 
-def format_of(path: Path) -> str:
+def format_of(path: File) -> str:
     """The suffix that names a file's format, in lower case, looking through gzip."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_records(path: Path, schema: Schema) -> Iterator[Record]:
+def is_divisible(path: File) -> bool:
+    """Gzip has no way in but the start, and in CSV a line break may be inside quotes."""
+    return path.suffix.lower() in TABLE_READERS.keys() - {".csv"}
+
+
+def read_records(path: File, schema: Schema, scan: Scan | None = None) -> Iterator[Record]:
+    scan = scan or Scan()
     reader = TABLE_READERS.get(format_of(path))
     if reader is None:
         raise InvalidArgument(
             f"cannot tell the format of {path}; its name must end in {', '.join(TABLE_READERS)}"
         )
-    return to_records(path, reader(path, schema), schema)
+    return to_records(path, reader(path, schema, scan), schema, scan)
 
 
-def to_records(path: Path, rows: Fields, schema: Schema) -> Iterator[Record]:
+def to_records(path: File, rows: Fields, schema: Schema, scan: Scan) -> Iterator[Record]:
     for line, fields in rows:
         try:
             assigned = assign(schema, tuple(fields))
         except InvalidArgument as error:
-            raise BadRow(path, line, str(error)) from None
+            scan.reject(BadRow(path, line, str(error)))
+            continue
         yield Record(
             path, line, {part: fields.pop(name) for part, name in assigned.items()}, fields
         )
 
 
-def _read_json_lines(path: Path, schema: Schema) -> Fields:
-    advice = "write one JSON object a line (jq -c '.[]' does that to an array)"
-    for number, line in read_lines(path):
-        if not line.strip():
-            continue
+def _read_json_lines(path: File, schema: Schema, scan: Scan) -> Fields:
+    for number, line in unchecked_lines(path, scan):
         try:
-            value = _DECODER.decode(line)
-            if "\\ud" in line or "\\uD" in line:
-                json.dumps(value, ensure_ascii=False).encode()
-        except json.JSONDecodeError as error:
-            cause = f"not JSON ({error.msg}, column {error.colno}); {advice}"
-            raise BadRow(path, number, cause) from None
-        except UnicodeEncodeError:
-            cause = "a \\u escape is half of a surrogate pair; complete or remove it"
-            raise BadRow(path, number, cause) from None
-        except (ValueError, RecursionError) as error:
-            raise BadRow(path, number, str(error)) from None
-        if not isinstance(value, dict):
-            raise BadRow(path, number, f"not a JSON object; {advice}")
-        yield number, value
+            if line.strip():
+                yield number, _json_row(path, number, line)
+        except BadRow as row:
+            scan.reject(row)
+
+
+def _json_row(path: File, number: int, line: str) -> dict[str, Any]:
+    advice = "write one JSON object a line (jq -c '.[]' does that to an array)"
+    check_encoding(path, number, line)
+    try:
+        value = _DECODER.decode(line)
+        if "\\ud" in line or "\\uD" in line:
+            json.dumps(value, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        cause = f"not JSON ({error.msg}, column {error.colno}); {advice}"
+        raise BadRow(path, number, cause) from None
+    except UnicodeEncodeError:
+        cause = "a \\u escape is half of a surrogate pair; complete or remove it"
+        raise BadRow(path, number, cause) from None
+    except (ValueError, RecursionError) as error:
+        raise BadRow(path, number, str(error)) from None
+    if not isinstance(value, dict):
+        raise BadRow(path, number, f"not a JSON object; {advice}")
+    return value
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -107,21 +122,29 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None)
 
 
-def _read_parquet(path: Path, schema: Schema) -> Fields:
+def _read_parquet(path: File, schema: Schema, scan: Scan) -> Fields:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        with path.open("rb") as stored:
+            file = pq.ParquetFile(stored, buffer_size=2**20, pre_buffer=False)
             names = [name for name in file.schema_arrow.names if name != "__index_level_0__"]
             assign(schema, tuple(names))
-            batches = file.iter_batches(_PARQUET_BATCH_ROWS, columns=names, use_threads=False)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+            groups = list(range(file.num_row_groups))
+            if scan.stop is not None:  # as if the row groups were of one size
+                size = stamp_of(path).size
+                groups = [n for n in groups if scan.start <= n * size // len(groups) < scan.stop]
+            for group in groups:
+                for batch in file.iter_batches(_PARQUET_BATCH_ROWS, [group], names, False):
+                    for row in batch.to_pylist():
+                        scan.lines += 1
+                        yield scan.lines, row
     except (pa.ArrowException, OSError, ValueError) as error:
         raise InvalidArgument(f"cannot read {path} as a Parquet table: {error}") from None
 
 
-TABLE_READERS: dict[str, Callable[[Path, Schema], Fields]] = {
+TABLE_READERS: dict[str, Callable[[File, Schema, Scan], Fields]] = {
     ".jsonl": _read_json_lines,
     ".ndjson": _read_json_lines,
     ".json": _read_json_lines,

@@ -3,28 +3,34 @@
 import glob
 import logging
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cache
 from itertools import takewhile
-from pathlib import Path
-from typing import NoReturn
+from pathlib import Path, PurePosixPath
+from typing import NoReturn, TypeVar
 
+from latefleet.corpus.files import File, Remote, as_file
 from latefleet.corpus.records import TABLE_READERS, format_of
-from latefleet.corpus.vectors import is_vectors_folder
+from latefleet.corpus.vectors import ARRAYS
 from latefleet.errors import InvalidArgument
 from latefleet.index.manifest import MANIFESTS, WORK, generations
 
 TEXT_FORMATS = (".txt", ".text", ".md", ".markdown", ".rst")
 _FORMATS = (*TABLE_READERS, *TEXT_FORMATS)
 _NOTES = {"readme", "license", "licence", "source"}  # what lies beside a data set's tables
+_IN_INDEX = re.compile(rf"(?:^|/)(?:{MANIFESTS}/[0-9]{{20}}\.json$|{re.escape(WORK)}/)")
+
+AnyFile = TypeVar("AnyFile", Path, Remote)
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Source:
-    path: Path
+    path: File
     name: str  # the path below the folder or glob that led here: a text file's id
 
     @property
@@ -32,12 +38,15 @@ class Source:
         return format_of(self.path) in TEXT_FORMATS
 
 
-def find_sources(paths: Sequence[Path]) -> list[Source]:
-    sources: dict[Path, Source] = {}
-    for path in map(Path, paths):
-        for source in _expand(path):
-            sources.setdefault(source.path.resolve(), source)
-    return list(sources.values())
+def find_sources(paths: Sequence[str | File]) -> list[Source]:
+    found: dict[File, Source] = {}
+    for path in map(as_file, paths):
+        for source in _expand(path) if isinstance(path, Path) else _expand_remote(path):
+            found.setdefault(source.path.resolve(), source)
+    sources = list(found.values())
+    if len(sources) == 1 and sources[0].is_text:
+        log.warning("Reading %r as one document; a table needs .tsv or .csv", sources[0].name)
+    return sources
 
 
 def _expand(path: Path) -> list[Source]:
@@ -60,15 +69,66 @@ def _expand(path: Path) -> list[Source]:
     return [Source(file, file.relative_to(root).as_posix()) for file in files]
 
 
+def _expand_remote(path: Remote) -> list[Source]:
+    parts = PurePosixPath(path.key).parts
+    fixed = list(takewhile(lambda part: glob.escape(part) == part, parts))
+    root = Remote(path.bucket, "/".join(fixed))
+    try:
+        if path.suffix and path.is_file():
+            return [Source(_of_known_format(path), path.name)]
+        objects = root.walk()
+    except OSError as error:
+        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
+    names = {file: file.relative_to(root) for file in objects}
+    signs = filter(None, (_IN_INDEX.search(str(name)) for name in names.values()))
+    indexes = {PurePosixPath(sign.string[: sign.start()]) for sign in signs}
+    if PurePosixPath() in indexes:
+        raise InvalidArgument(f"{root} is an index; name the corpus to read instead")
+    matches: dict[Remote, list[Remote]] = {}  # an object or a prefix, and the objects it stands for
+    for file, name in sorted(names.items(), key=lambda item: item[1]):
+        if any(map(_is_hidden, name.parts)) or indexes.intersection(name.parents):
+            continue
+        depth = _matching_depth(name.parts, parts[len(fixed) :])
+        if depth is not None:
+            match = Remote(root.bucket, "/".join([*fixed, *name.parts[:depth]]))
+            matches.setdefault(match, []).append(file)
+    if not matches:
+        raise InvalidArgument(
+            f"{path} does not exist" if root == path else f"no file matches {path}"
+        )
+    return [
+        Source(file, str(names[file]))
+        for match, files in matches.items()
+        for file in ([_of_known_format(files[0])] if files == [match] else _choose(match, files))
+    ]
+
+
+def _matching_depth(parts: Sequence[str], pattern: Sequence[str]) -> int | None:
+    """The fewest leading parts of a name that a glob's parts match, if any do."""
+    depths = {0}
+    for wanted in pattern:
+        if wanted == "**":
+            depths = set(range(min(depths, default=len(parts)), len(parts)))
+        else:
+            depths = {at + 1 for at in depths if at < len(parts) and fnmatchcase(parts[at], wanted)}
+    return min(depths, default=None)
+
+
 def _files(path: Path) -> list[Path]:
-    if path.is_dir():
-        return [_readable(file) for file in _folder_files(path)]
+    if not path.is_dir():
+        return [_readable(_of_known_format(path))]
+    if generations(path):
+        raise InvalidArgument(f"{path} is an index; name the corpus to read instead")
+    return [_readable(file) for file in _choose(path, _walk(path))]
+
+
+def _of_known_format(path: AnyFile) -> AnyFile:
     if format_of(path) not in _FORMATS:
         raise InvalidArgument(
             f"cannot tell the format of {path}; its name must end in {', '.join(_FORMATS)}, "
             "with .gz after that if it is gzipped"
         )
-    return [_readable(path)]
+    return path
 
 
 def _readable(path: Path) -> Path:
@@ -79,13 +139,11 @@ def _readable(path: Path) -> Path:
     raise InvalidArgument(f"{path} is not a regular file; save its content to one")
 
 
-def _folder_files(folder: Path) -> list[Path]:
-    if generations(folder):
-        raise InvalidArgument(f"{folder} is an index; name the corpus to read instead")
-    files = _walk(folder)
+def _choose(folder: AnyFile, files: list[AnyFile]) -> list[AnyFile]:
+    """The corpus among the files below a folder."""
     tables = [file for file in files if format_of(file) in TABLE_READERS]
     texts = [file for file in files if format_of(file) in TEXT_FORMATS]
-    encoded = sorted(filter(is_vectors_folder, {file.parent for file in files}))
+    encoded = sorted({file.parent for file in files if file.name in ARRAYS})
     if encoded and (not tables or folder in encoded):
         raise InvalidArgument(
             f"{encoded[0]} is a vectors folder, which cannot be read as text; "
@@ -94,7 +152,7 @@ def _folder_files(folder: Path) -> list[Path]:
     if tables:
         texts = [file for file in texts if _stem(file) not in _NOTES and file.parent not in encoded]
 
-    def top(file: Path) -> str:
+    def top(file: AnyFile) -> str:
         return _stem(Path(file.relative_to(folder).parts[0]))
 
     choose = f"name the files to index, or give a glob such as '{folder}/**/*"
@@ -131,12 +189,16 @@ def _walk(folder: Path) -> list[Path]:
 
 
 def _is_entered(folder: Path) -> bool:
-    if folder.name.startswith((".", "__MACOSX")) or _is_index(folder):
+    if _is_hidden(folder.name) or _is_index(folder):
         return False
     if folder.is_symlink():
         log.warning("Left out %r, a link to a folder; name it to index it", str(folder))
         return False
     return True
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX"))
 
 
 def _is_index(path: Path) -> bool:
@@ -145,5 +207,5 @@ def _is_index(path: Path) -> bool:
     return is_committed or os.path.isdir(path / WORK)
 
 
-def _stem(path: Path) -> str:
+def _stem(path: File) -> str:
     return path.name.lower().partition(".")[0]

@@ -2,29 +2,31 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from latefleet.corpus.files import File, as_file, open_array
 from latefleet.corpus.lines import read_lines
 from latefleet.corpus.records import Record
 from latefleet.errors import InvalidArgument
 
+ARRAYS = ("vectors.npy", "lengths.npy")
 
-def is_vectors_folder(path: Path) -> bool:
-    return any(Path(path, name).is_file() for name in ("vectors.npy", "lengths.npy"))
+
+def is_vectors_folder(path: File) -> bool:
+    return any((path / name).is_file() for name in ARRAYS)
 
 
 @dataclass(frozen=True, eq=False)
 class VectorsFolder:
-    path: Path
-    vectors: np.ndarray  # float16 or float32 [vectors, dim], mapped read-only
+    path: File
+    vectors: np.ndarray  # float16 or float32 [vectors, dim], as `open_array` gives it
     offsets: np.ndarray  # int64 [documents + 1]
 
     @classmethod
-    def open(cls, path: Path) -> "VectorsFolder":
+    def open(cls, path: str | File) -> "VectorsFolder":
         """Check shapes and counts, without reading the vectors' values."""
-        path = Path(path)
+        path = as_file(path)
         vectors, lengths = _map(path / "vectors.npy"), _map(path / "lengths.npy")
         if vectors.ndim != 2 or not vectors.shape[1]:
             raise InvalidArgument(
@@ -36,7 +38,7 @@ class VectorsFolder:
                 f"{path / 'vectors.npy'} holds {vectors.dtype}; save it as float16 or float32"
             )
         folder = cls(path, vectors, _offsets(path / "lengths.npy", lengths, len(vectors)))
-        if (path / "ids.txt").exists() and (ids := sum(1 for _ in folder.ids())) != len(lengths):
+        if (path / "ids.txt").is_file() and (ids := sum(1 for _ in folder.ids())) != len(lengths):
             raise InvalidArgument(
                 f"{path / 'ids.txt'} has {ids:,} ids for the {len(lengths):,} documents "
                 "of lengths.npy; write one id a line, with no header"
@@ -53,7 +55,7 @@ class VectorsFolder:
 
     def ids(self) -> Iterator[str]:
         path = self.path / "ids.txt"
-        if not path.exists():
+        if not path.is_file():
             yield from map(str, range(self.documents))
             return
         for number, line in read_lines(path):
@@ -61,9 +63,12 @@ class VectorsFolder:
                 yield Record(path, number, {"id": line}, {}).id("id")
 
 
-def _map(path: Path) -> np.ndarray:
+def _map(path: File) -> np.ndarray:
     try:
-        return np.lib.format.open_memmap(path, mode="r")
+        array = open_array(path)
+        if array.ndim:
+            array[-1:]  # refuses an object that was cut short
+        return array
     except FileNotFoundError:
         raise InvalidArgument(
             f"{path} is missing; a vectors folder holds vectors.npy and lengths.npy"
@@ -74,12 +79,13 @@ def _map(path: Path) -> np.ndarray:
         ) from None
 
 
-def _offsets(path: Path, lengths: np.ndarray, vectors: int) -> np.ndarray:
+def _offsets(path: File, lengths: np.ndarray, vectors: int) -> np.ndarray:
     if lengths.ndim != 1 or lengths.dtype.kind not in "iu":
         raise InvalidArgument(
             f"{path} holds {lengths.dtype} of shape {lengths.shape}; "
             "it must be one integer for each document"
         )
+    lengths = lengths[:]
     if len(wrong := np.flatnonzero((lengths < 0) | (lengths > vectors))):
         raise InvalidArgument(
             f"{path} gives document {wrong[0]} the length {lengths[wrong[0]]}; "

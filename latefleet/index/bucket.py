@@ -49,27 +49,27 @@ class Bucket:
         return platformdirs.user_cache_path("latefleet") / "objects" / name
 
     def list(self, prefix: str = "") -> dict[str, Entry]:
-        with self._client(prefix) as client:
+        with self.client(prefix) as client:
             return {
                 each["path"]: Entry(each["size"], each["last_modified"].timestamp())
                 for each in client.list(prefix.rstrip("/") or None).collect()
             }
 
     def exists(self, key: str) -> bool:
-        with suppress(FileNotFoundError), self._client(key) as client:
+        with suppress(FileNotFoundError), self.client(key) as client:
             return bool(client.head(key))
         return False
 
     def read(self, key: str) -> bytes:
-        with self._client(key) as client:
+        with self.client(key) as client:
             return bytes(client.get(key).bytes())
 
     def write(self, key: str, content: bytes) -> None:
-        with self._client(key) as client:
+        with self.client(key) as client:
             client.put(key, content)
 
     def create(self, key: str, content: bytes) -> bool:
-        with self._client(key) as client:
+        with self.client(key) as client:
             try:
                 client.put(key, content, mode="create")
             except (AlreadyExistsError, PreconditionError):
@@ -78,7 +78,7 @@ class Bucket:
         return True
 
     def put(self, key: str, source: Path) -> None:
-        with self._client(key) as client:
+        with self.client(key) as client:
             client.put(key, source)
 
     def fetch(self, key: str) -> Path:
@@ -86,21 +86,29 @@ class Bucket:
         if not path.exists():
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             path.parent.mkdir(parents=True, exist_ok=True)
-            with self._client(key) as client, replacing(path) as file:
+            with self.client(key) as client, replacing(path) as file:
                 file.writelines(client.get(key))
         return path
 
     def delete(self, keys: Iterable[str]) -> None:
+        keys = list(keys)
+        try:
+            with self.client("") as client:
+                if keys:
+                    client.delete(keys)
+        except FileNotFoundError:  # S3 passes over an absent key, but the others stop at it
+            for key in keys:
+                with suppress(FileNotFoundError), self.client(key) as client:
+                    client.delete(key)
         for key in keys:
-            with suppress(FileNotFoundError), self._client(key) as client:
-                client.delete(key)
             (self.folder / key).unlink(missing_ok=True)
 
     def delete_tree(self, prefix: str) -> None:
         self.delete(self.list(prefix))
 
     @contextmanager
-    def _client(self, key: str) -> Iterator[Any]:
+    def client(self, key: str) -> Iterator[Any]:
+        """obstore's, whose failures become OSErrors that name `key`."""
         scheme, url = self.location.partition(":")[0], f"{self.location}/{key}"
         names = (*_CREDENTIALS[scheme], INSTANCE_VARIABLE)
         is_signed = any(os.environ.get(name) for name in names)

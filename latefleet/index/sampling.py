@@ -1,6 +1,25 @@
-"""Chooses the vectors that train a codebook."""
+"""How many centroids a corpus gets, and which of its vectors train them."""
 
 import numpy as np
+
+MAX_CENTROIDS = 2**22
+SAMPLE_PER_CENTROID = 32
+
+
+def centroid_count(total_vectors: int) -> int:
+    """16 times the square root, as in ColBERTv2; more past 2**24 vectors, to keep cells small."""
+    wanted = 16 * total_vectors**0.5 * max(1, total_vectors / 2**24) ** 0.21
+    if 2**16 < wanted < 1.25 * 2**16:  # a few more centroids are not worth wider codes
+        wanted = 2**16
+    return int(max(1, min(wanted, total_vectors // 4, MAX_CENTROIDS)))
+
+
+def group_count(centroids: int) -> int:
+    return max(1, min(int(centroids**0.5 * 6), centroids // 24))
+
+
+def sample_size(total_vectors: int) -> int:
+    return min(total_vectors, SAMPLE_PER_CENTROID * centroid_count(total_vectors))
 
 
 def spread_sample(total: int, size: int, seed: int, start: int, stop: int) -> np.ndarray:

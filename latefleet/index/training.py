@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from typing import Protocol
 
 import faiss
@@ -9,11 +10,12 @@ import numpy as np
 
 from latefleet.index.assignment import MAX_GROUP_SIZE, Assigner
 from latefleet.index.codec import Codebook
+from latefleet.index.sampling import MAX_CENTROIDS as MAX_CENTROIDS
+from latefleet.index.sampling import centroid_count, group_count
+from latefleet.index.sampling import sample_size as sample_size
 from latefleet.simd.dots import ROW_SCALE, TILE
 from latefleet.simd.rotation import Rotation
 
-MAX_CENTROIDS = 2**22
-SAMPLE_PER_CENTROID = 32
 SAMPLE_PER_GROUP = 96
 ITERATIONS = 8
 _BATCH = 2**15
@@ -53,20 +55,89 @@ class CpuClustering:
         return Assigner(centres, centres[:1], np.array([0, len(centres)]))
 
 
-def centroid_count(total_vectors: int) -> int:
-    """16 times the square root, as in ColBERTv2; more past 2**24 vectors, to keep cells small."""
-    wanted = 16 * total_vectors**0.5 * max(1, total_vectors / 2**24) ** 0.21
-    if 2**16 < wanted < 1.25 * 2**16:  # a few more centroids are not worth wider codes
-        wanted = 2**16
-    return int(max(1, min(wanted, total_vectors // 4, MAX_CENTROIDS)))
+class Training:
+    """The steps of training on a sample of `shape`. However it is divided, they give one result."""
 
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        total_vectors: int,
+        nbits: int,
+        seed: int,
+        clustering: Clustering | None = None,
+    ) -> None:
+        self._size, self._dim = shape
+        self._nbits, self._seed, self._clustering = nbits, seed, clustering or CpuClustering()
+        self._wanted = min(centroid_count(total_vectors), self._size)
+        self.groups = group_count(self._wanted)
+        self._random = np.random.default_rng(seed)
+        square = self._random.standard_normal((self._dim, self._dim))
+        self._rotation = np.linalg.qr(square)[0].astype(np.float32)
+        self._rotate = Rotation(self._rotation)
 
-def group_count(centroids: int) -> int:
-    return max(1, min(int(centroids**0.5 * 6), centroids // 24))
+    def picks(self) -> np.ndarray:
+        """The rows of the sample from which the groups are found, in order."""
+        count = min(self._size, self.groups * SAMPLE_PER_GROUP)
+        return np.sort(deepcopy(self._random).choice(self._size, count, replace=False))
 
+    def centres(self, picked: np.ndarray, threads: int) -> np.ndarray:
+        return self._kmeans(picked, self.groups, threads)
 
-def sample_size(total_vectors: int) -> int:
-    return min(total_vectors, SAMPLE_PER_CENTROID * centroid_count(total_vectors))
+    def by_group(
+        self, vectors: np.ndarray, centres: np.ndarray, threads: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The order that sorts some of the sample by group, and each group's bounds in it."""
+        nearest = self._clustering.nearest(centres)
+
+        def label(start: int) -> np.ndarray:
+            return nearest(self._rotate(vectors[start : start + _BATCH])).astype(np.uint16)
+
+        batches = _map(label, range(0, len(vectors), _BATCH), threads)
+        labels = np.concatenate([np.empty(0, np.uint16), *batches])
+        sizes = np.bincount(labels, minlength=self.groups)
+        return np.argsort(labels, kind="stable"), np.cumulative_sum(sizes, include_initial=True)
+
+    def split(
+        self, members: Callable[[int], np.ndarray], groups: int, threads: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The centroids of some groups, given each one's vectors, and how many each has."""
+        none = np.empty((0, self._dim), np.int8)
+
+        def split_one(group: int) -> np.ndarray:
+            vectors = members(group)
+            # Whole tiles, since a probe pays for whole tiles.
+            count = max(1, round(self._wanted * len(vectors) / self._size / TILE)) * TILE
+            count = min(count, len(vectors), self._wanted, MAX_GROUP_SIZE)
+            return self._kmeans(vectors, count, 1) if count else none
+
+        centroids = _map(split_one, range(groups), threads)
+        return np.concatenate([none, *centroids]), np.array(list(map(len, centroids)), np.int64)
+
+    def codebook(self, centres: np.ndarray, centroids: np.ndarray, counts: np.ndarray) -> Codebook:
+        positive = np.array(_LEVELS[self._nbits])
+        steps = np.arange(256) / 255
+        return Codebook(
+            centroids=centroids,
+            group_centres=centres[counts > 0],
+            group_offsets=np.cumulative_sum(counts[counts > 0], include_initial=True),
+            rotation=self._rotation,
+            levels=np.concatenate([-positive[::-1], positive]).astype(np.float32),
+            weights=np.array(
+                [
+                    1.15 - 2.3 * (1 - steps) ** 2,  # finest near 1, where most of them are
+                    steps * 1.4 / self._dim**0.5,
+                ],
+                np.float32,
+            ),
+        )
+
+    def _kmeans(self, vectors: np.ndarray, count: int, threads: int) -> np.ndarray:
+        """`count` unit centroids, rotated, as int8."""
+        faiss.omp_set_num_threads(threads)
+        rotated = self._rotate(vectors)
+        centroids = self._clustering.kmeans(rotated, count, self._seed)
+        centroids[~centroids.any(axis=1)] = rotated[0]  # opposite vectors can cancel out
+        return np.rint(centroids * ROW_SCALE).astype(np.int8)
 
 
 def train_codebook(
@@ -78,56 +149,20 @@ def train_codebook(
     clustering: Clustering | None = None,
 ) -> Codebook:
     """`sample` is unit vectors [n, dim]. It may be mapped: only slices of it are held."""
-    dim, clustering = sample.shape[1], clustering or CpuClustering()
-    random = np.random.default_rng(seed)
-    rotation = np.linalg.qr(random.standard_normal((dim, dim)))[0].astype(np.float32)
-    rotate = Rotation(rotation)
     if not len(sample):
-        sample = np.eye(1, dim, dtype=np.float32)
-    wanted = min(centroid_count(total_vectors), len(sample))
-    groups = group_count(wanted)
+        sample = np.eye(1, sample.shape[1], dtype=np.float32)
+    training = Training(sample.shape, total_vectors, nbits, seed, clustering)
+    centres = training.centres(sample[training.picks()], threads)
+    order, bounds = training.by_group(sample, centres, threads)
 
-    faiss.omp_set_num_threads(threads)
-    picked = random.choice(len(sample), min(len(sample), groups * SAMPLE_PER_GROUP), replace=False)
-    centres = _kmeans(clustering, rotate(sample[np.sort(picked)]), groups, seed)
-    nearest_group = clustering.nearest(centres)
+    def members(group: int) -> np.ndarray:
+        return sample[order[bounds[group] : bounds[group + 1]]]
 
-    def label(start: int) -> np.ndarray:
-        return nearest_group(rotate(sample[start : start + _BATCH])).astype(np.uint16)
+    return training.codebook(centres, *training.split(members, training.groups, threads))
 
-    def split(rows: np.ndarray) -> np.ndarray:
-        faiss.omp_set_num_threads(1)
-        # Whole tiles, since a probe pays for whole tiles.
-        count = max(1, round(wanted * len(rows) / len(sample) / TILE)) * TILE
-        count = min(count, len(rows), wanted, MAX_GROUP_SIZE)
-        return _kmeans(clustering, rotate(sample[rows]), count, seed)
 
+def _map(function: Callable[[int], np.ndarray], over: range, threads: int) -> list[np.ndarray]:
+    if threads == 1:
+        return list(map(function, over))
     with ThreadPoolExecutor(threads) as pool:
-        labels = np.concatenate(list(pool.map(label, range(0, len(sample), _BATCH))))
-        sizes = np.bincount(labels, minlength=groups)
-        members = np.split(np.argsort(labels, kind="stable"), np.cumsum(sizes)[:-1])
-        centroids = list(pool.map(split, [rows for rows in members if len(rows)]))
-
-    positive = np.array(_LEVELS[nbits])
-    steps = np.arange(256) / 255
-    return Codebook(
-        centroids=np.concatenate(centroids),
-        group_centres=centres[sizes > 0],
-        group_offsets=np.cumsum([0, *map(len, centroids)]),
-        rotation=rotation,
-        levels=np.concatenate([-positive[::-1], positive]).astype(np.float32),
-        weights=np.array(
-            [
-                1.15 - 2.3 * (1 - steps) ** 2,  # finest near 1, where most of them are
-                steps * 1.4 / dim**0.5,
-            ],
-            np.float32,
-        ),
-    )
-
-
-def _kmeans(clustering: Clustering, vectors: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """`count` unit centroids, as int8."""
-    centroids = clustering.kmeans(vectors, count, seed)
-    centroids[~centroids.any(axis=1)] = vectors[0]  # opposite vectors can cancel out
-    return np.rint(centroids * ROW_SCALE).astype(np.int8)
+        return list(pool.map(function, over))

@@ -20,6 +20,7 @@ from cluster.ray_runtime import NO_OUTSIDE_CONTACT
 
 HEAD = "10.77.0.1"
 RAY_ADDRESS = f"{HEAD}:6379"
+JOBS_URL = "http://127.0.0.1:8265"  # in the head's namespace
 ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 _RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block"]
 _NODE = ["--memory=3000000000", "--object-store-memory=80000000", '--resources={"TPU": 0}']
@@ -38,8 +39,9 @@ class Lab:
         self._last = 1
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._environment = os.environ | {
+        self.environment = os.environ | {
             "HOME": str(folder),
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",  # for jobs
             "XDG_CACHE_HOME": str(cache),
             "RAY_TMPDIR": str(folder),
             **NO_OUTSIDE_CONTACT,
@@ -55,8 +57,13 @@ class Lab:
         _ip(f"address add {HEAD}/24 dev lab")
         _ip("link set lab up")
 
-    def start(self, workers: int) -> None:
-        head = ["--head", f"--node-ip-address={HEAD}", "--num-cpus=0", "--include-dashboard=false"]
+    def start(self, workers: int, jobs: bool = False) -> None:
+        head = [
+            "--head",
+            f"--node-ip-address={HEAD}",
+            "--num-cpus=0",
+            f"--include-dashboard={jobs}",
+        ]
         self._nodes[1] = self._launch([*_RAY, *_NODE, *head], 1)
         self._await(1)
         for _ in range(workers):  # in turn, since they choose their sockets' names in one folder
@@ -98,12 +105,12 @@ class Lab:
     def demands(self) -> str:
         """What Ray's autoscaler sees as waiting."""
         command = [*_RAY[:3], "status", f"--address={RAY_ADDRESS}"]
-        shown = subprocess.check_output(command, env=self._environment, text=True, timeout=120)
+        shown = subprocess.check_output(command, env=self.environment, text=True, timeout=120)
         return shown.partition("Demands:")[2]
 
     def latefleet(self, *arguments: object) -> Any:
         command = [*COMMAND, *map(str, arguments), "--json"]
-        return json.loads(subprocess.check_output(command, env=self._environment, timeout=600))
+        return json.loads(subprocess.check_output(command, env=self.environment, timeout=600))
 
     def add_node(self) -> None:
         node = self._last = self._last + 1
@@ -123,7 +130,7 @@ class Lab:
         self._await(node)
 
     def _launch(self, command: list[str], node: int) -> subprocess.Popen:
-        environment = self._environment | {"PYTHONUNBUFFERED": "1"}
+        environment = self.environment | {"PYTHONUNBUFFERED": "1"}
         with (self.folder / f"node{node}.log").open("w") as log:
             return subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment

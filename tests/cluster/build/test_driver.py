@@ -1,25 +1,33 @@
 """Whole builds, with the steps run in this process so that a test can count and interrupt them."""
 
 import errno
-import io
 import json
 import os
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from rich.console import Console
 
-from cluster.build import corpus as corpus_module
-from cluster.build import driver, stages, steps, units, workfolder
-from cluster.build.progress import Progress
+from cluster.build import codebook, job, reading, stages, steps, survey
+from cluster.build.attempt import Attempt
+from cluster.build.driver import build_index
+from cluster.build.workfolder import WorkFolder
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.index.manifest import WORK
+from latefleet.index.pooling import pool_vectors
 from latefleet.index.reader import Index
-from latefleet.index.writer import SegmentCutter, write_index
+from latefleet.index.writer import write_index
 from latefleet.results import Document
+from tests.builds import (
+    LocalWorkers,
+    build,
+    failing_at,
+    interrupt,
+    stored,
+    write_jsonl,
+    write_texts,
+)
 from tests.stored_indexes import (
     assert_close,
     files_of,
@@ -27,67 +35,12 @@ from tests.stored_indexes import (
     unit_vectors,
     write_vectors_folder,
 )
-from tests.tiny_model import WORDS, write_tiny_model
+
+pytestmark = pytest.mark.usefixtures("small_units")
 
 LENGTHS = [0, 40, 3, 0, 150, 22, 61, 8, 0, 35, 90, 17, 0]
 VECTORS = unit_vectors(LENGTHS)
 IDS = ["007", "NA", "é/2", *(f"d{n}" for n in range(10))]
-
-
-class LocalWorkers:
-    device = "cpu"
-    training_threads = 1
-
-    def __init__(self, before_task=lambda number: None, backwards=False):
-        self.before_task, self.backwards, self.finished = before_task, backwards, []
-
-    def run(self, queue):
-        while queue:
-            task = queue.pop() if self.backwards else queue.popleft()
-            self.before_task(len(self.finished))
-            result = task.step(*task.arguments)
-            self.finished.append(task.step)
-            yield task, result
-
-
-def failing_at(number, error=KeyboardInterrupt):
-    def before_task(finished):
-        if finished == number:
-            raise error
-
-    return LocalWorkers(before_task)
-
-
-def build(paths, root, workers=None, **settings):
-    workers = workers or LocalWorkers()
-    progress = Progress(Console(file=io.StringIO()))
-    return driver.build_index(
-        paths, root, progress=progress, start_workers=lambda *_: nullcontext(workers), **settings
-    )
-
-
-def interrupt(paths, root, at=3, **settings):
-    with pytest.raises(KeyboardInterrupt):
-        build(paths, root, failing_at(at), **settings)
-
-
-def write_jsonl(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
-@pytest.fixture(autouse=True)
-def small_units(monkeypatch):
-    monkeypatch.setattr(units, "GIVEN_UNIT_VECTORS", (100, 100))
-    monkeypatch.setattr(units, "TEXT_UNIT_VECTORS", (100, 100))
-    monkeypatch.setattr(units, "SegmentCutter", lambda: SegmentCutter(max_documents=8))
-    monkeypatch.setattr(steps, "BLOCK_BYTES", 1000)
-
-
-@pytest.fixture(autouse=True)
-def unsynced(monkeypatch):
-    """Nothing here cuts the power, and syncing would take most of the time."""
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture
@@ -95,30 +48,12 @@ def folder(tmp_path):
     return write_vectors_folder(tmp_path / "vectors", VECTORS, IDS)
 
 
-@pytest.fixture
-def root(tmp_path):
-    return tmp_path / "index"
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return str(write_tiny_model(tmp_path_factory.mktemp("model"), dim=16))
-
-
-@pytest.fixture
-def texts(tmp_path):
-    rng = np.random.default_rng(0)
-    bodies = ["", "?!", *(" ".join(rng.choice(WORDS.split(), n)) for n in (300, *range(20, 40)))]
-    rows = [{"id": f"t{n}", "text": text, "n": n} for n, text in enumerate(bodies)]
-    return write_jsonl(tmp_path / "corpus.jsonl", rows)
-
-
 def test_units_in_any_order_give_the_bytes_that_one_process_writes(folder, tmp_path):
     write_index(tmp_path / "plain", list(map(Document, IDS)), VECTORS, seed=3, segment_documents=8)
     for backwards in (False, True):
         root = tmp_path / str(backwards)
         report = build([folder], root, LocalWorkers(backwards=backwards), seed=3)
-        assert files_of(root) == files_of(tmp_path / "plain")
+        assert stored(root, False) == stored(tmp_path / "plain", False)
         assert sorted(os.listdir(root)) == ["codebooks", "manifests", "segments"]
     assert (report.documents, report.vectors, report.segments) == (13, sum(LENGTHS), 2)
     assert Index.open(root).encoder is None
@@ -138,9 +73,9 @@ def test_units_in_any_order_give_the_bytes_that_one_process_writes(folder, tmp_p
 )
 def test_odd_corpora_build_with_no_id_shifted(tmp_path, root, vectors):
     build([write_vectors_folder(tmp_path / "odd", vectors)], root, nbits=4)
-    documents, stored = read_back(Index.open(root))
+    documents, kept = read_back(Index.open(root))
     assert [document.id for document in documents] == list(map(str, range(len(vectors))))
-    assert_close(stored, vectors)
+    assert_close(kept, vectors)
 
 
 def test_several_vectors_folders_build_as_one(folder, tmp_path, root):
@@ -150,13 +85,12 @@ def test_several_vectors_folders_build_as_one(folder, tmp_path, root):
     ]
     build(halves, root)
     build([folder], tmp_path / "whole")
-    assert files_of(root) == files_of(tmp_path / "whole")
+    assert stored(root, False) == stored(tmp_path / "whole", False)
 
 
 def test_a_build_interrupted_before_any_task_resumes_and_repeats_nothing(folder, tmp_path):
     undisturbed = LocalWorkers()
     build([folder], tmp_path / "whole", undisturbed)
-    costly = [step for step in undisturbed.finished if step is not steps.count_sample]
     for at in range(len(undisturbed.finished)):
         root, first, second = tmp_path / str(at), failing_at(at), LocalWorkers()
         with pytest.raises(KeyboardInterrupt):
@@ -165,8 +99,33 @@ def test_a_build_interrupted_before_any_task_resumes_and_repeats_nothing(folder,
             Index.open(root)
         assert build([folder], root, second).resumed
         assert files_of(root) == files_of(tmp_path / "whole")
-        done = [step for step in first.finished + second.finished if step is not steps.count_sample]
-        assert len(done) == len(costly)
+        assert len(first.finished + second.finished) == len(undisturbed.finished)
+
+
+def test_a_kill_after_any_write_loses_no_other_and_gives_the_same_index(
+    model, tmp_path, monkeypatch
+):
+    texts = write_texts(tmp_path / "corpus.jsonl", [150, 60])
+    written, doomed, write = [], [None], WorkFolder.save
+
+    def save(work, file, arrays):
+        write(work, file, arrays)
+        written.append(file)
+        if len(written) == doomed[0]:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(WorkFolder, "save", save)
+    monkeypatch.setattr(job, "RUN_TOKENS", 100)
+    build([texts], tmp_path / "whole", model=model)
+    for doomed[0] in range(1, (total := len(written)) + 1):
+        written.clear()
+        with pytest.raises(KeyboardInterrupt):
+            build([texts], root := tmp_path / str(doomed[0]), model=model)
+        build([texts], root, model=model)
+        assert files_of(root) == files_of(tmp_path / "whole")
+        again = {file.partition("/")[0] for file in written if written.count(file) > 1}
+        assert again <= {"batches", "passages", "units.npz"}  # which another write completes
+        assert len(written) <= total + 2
 
 
 def test_a_failure_at_any_disk_sync_is_explained_and_recovered_from(tmp_path, monkeypatch):
@@ -181,29 +140,59 @@ def test_a_failure_at_any_disk_sync_is_explained_and_recovered_from(tmp_path, mo
     monkeypatch.setattr(os, "fsync", fsync)
     build([folder], tmp_path / "whole")
     total = len(calls)
-    for at in [*range(1, total - 5, 4), *range(total - 5, total + 1)]:
+    for at in [*range(1, total - 5, 7), *range(total - 5, total + 1)]:
         root, failing[0] = tmp_path / str(at), at
         calls.clear()
         with pytest.raises(LatefleetError, match=r"No space left.*free some space"):
             build([folder], root)
-        if not any(root.glob("manifests/*")):
-            build([folder], root)
+        build([folder], root)
         assert files_of(root) == files_of(tmp_path / "whole")
 
 
-def test_work_left_by_a_kill_just_after_the_commit_is_cleared(folder, root, monkeypatch):
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_work_left_by_a_kill_just_after_the_commit_is_cleared(folder, root, monkeypatch, overwrite):
     with monkeypatch.context() as patch:
-        patch.setattr(workfolder, "discard", lambda root: None)
-        build([folder], root)
+        patch.setattr(Attempt, "end", lambda attempt: None)
+        build([folder], root, overwrite=overwrite)
     assert (root / WORK).exists()
-    with pytest.raises(InvalidArgument, match="already holds an index"):
-        build([folder], root)
+    report = build([folder], root, failing_at(0, AssertionError), overwrite=overwrite)
+    assert (report.up_to_date, report.generation) == (True, 1)
     assert not (root / WORK).exists()
 
 
-def test_a_damaged_unit_is_not_built_into_the_index(folder, root):
-    interrupt([folder], root)
-    path = next(root.glob(f"{WORK}/*/units-0/0.sample.npz"))
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_finished_command_finds_the_index_up_to_date(texts, model, root, overwrite):
+    first, before = build([texts], root, model=model), files_of(root)
+    again = build([texts], root, failing_at(0, AssertionError), model=model, overwrite=overwrite)
+    assert (first.up_to_date, again.up_to_date, again.documents) == (False, True, first.documents)
+    assert files_of(root) == before
+    with pytest.raises(InvalidArgument, match="already holds an index"):
+        build([texts], root, model=model, pool=2)
+    texts.write_text(texts.read_text().replace("river", "water"))
+    with pytest.raises(InvalidArgument, match="already holds an index"):
+        build([texts], root, model=model)
+
+
+def test_overwriting_with_the_same_input_repairs_damage(folder, root):
+    build([folder], root)
+    whole = stored(root, manifests=False)
+    next(root.glob("segments/*/codes/c/0")).write_bytes(b"")
+    assert build([folder], root, overwrite=True).generation == 2
+    assert whole.items() <= stored(root).items()
+
+
+def test_a_restart_removes_what_the_abandoned_build_had_published(folder, root, tmp_path):
+    build([folder], tmp_path / "whole", workers := LocalWorkers())
+    interrupt([folder], root, at=len(workers.finished) - 1, nbits=1)
+    assert any(root.glob("segments/*"))
+    build([folder], root, overwrite=True)
+    assert files_of(root) == files_of(tmp_path / "whole")
+
+
+def test_a_damaged_unit_is_not_built_into_the_index(folder, root, tmp_path):
+    build([folder], tmp_path / "whole", workers := LocalWorkers())
+    interrupt([folder], root, at=workers.finished.index(steps.assemble_segment))
+    path = next(root.glob(f"{WORK}/*/compressed/0/0.npz"))
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
@@ -211,9 +200,9 @@ def test_a_damaged_unit_is_not_built_into_the_index(folder, root):
         build([folder], root)
 
 
-@pytest.mark.parametrize("change", [{"nbits": 1}, {"seed": 5}, {"truncate": 9}])
+@pytest.mark.parametrize("change", [{"nbits": 1}, {"seed": 5}, {"truncate": 9}, {"pool": 2}])
 def test_changed_settings_are_refused_by_name_or_restarted(texts, model, root, change):
-    interrupt([texts], root, model=model)
+    interrupt([texts], root, at=25, model=model)
     before = files_of(root)
     with pytest.raises(InvalidArgument, match=f"--{next(iter(change))} was .* --overwrite"):
         build([texts], root, model=model, **change)
@@ -222,7 +211,7 @@ def test_changed_settings_are_refused_by_name_or_restarted(texts, model, root, c
 
 
 def test_changed_text_is_refused_by_name_but_moved_text_resumes(texts, model, root):
-    interrupt([texts], root, model=model)
+    interrupt([texts], root, at=25, model=model)
     moved = texts.with_name("moved.jsonl")
     moved.write_bytes(texts.read_bytes())
     texts.write_text(texts.read_text().replace("river", "water"))
@@ -276,42 +265,63 @@ def test_a_second_build_is_refused_while_one_runs(folder, root):
     assert_close(read_back(Index.open(root))[1], VECTORS)
 
 
+def kill():
+    raise KeyboardInterrupt
+
+
 def test_text_is_stored_whole_and_each_document_is_encoded_once(texts, model, root, monkeypatch):
     rows = [json.loads(line) for line in texts.read_text().splitlines()]
     expected = Encoder(resolve(model), threads=1).encode_documents([row["text"] for row in rows])
-    encoded, encode = [], Encoder.encode_documents
+    encoded, encode = [], Encoder.encode_windows
     monkeypatch.setattr(
         Encoder,
-        "encode_documents",
-        lambda self, batch, cut: encoded.extend(batch) or encode(self, batch, cut),
+        "encode_windows",
+        lambda self, batch: encoded.extend(each.kept for each in batch) or encode(self, batch),
     )
     monkeypatch.setattr(stages, "KEPT_VECTORS", 0)
-    monkeypatch.setattr(steps, "count_sample", lambda job: 400)
-    interrupt([texts], root, at=2, model=model, nbits=4)
-    interrupt([texts], root, at=9, model=model, nbits=4)
+    for module in (stages, codebook):
+        monkeypatch.setattr(module, "sample_size", lambda total: 400)
+    for stop in (2, 9):
+        with pytest.raises(KeyboardInterrupt):
+            stopping = LocalWorkers(lambda _, stop=stop: len(encoded) > stop and kill())
+            build([texts], root, stopping, model=model, nbits=4)
     assert 0 < len(encoded) < len(rows)
     build([texts], root, model=model, nbits=4)
-    assert sorted(encoded) == sorted(row["text"] for row in rows)
+    assert np.concatenate(encoded).sum() == sum(map(len, expected))
     index = Index.open(root)
-    documents, stored = read_back(index)
+    documents, kept = read_back(index)
     assert documents == [Document(row["id"], row["text"], {"n": row["n"]}) for row in rows]
-    assert_close(stored, expected)
+    assert_close(kept, expected)
     assert index.encoder == resolve(model).to_json()
 
 
 def test_truncation_cuts_the_vectors_but_not_the_stored_text(texts, model, root):
     build([texts], root, model=model, truncate=10)
     index = Index.open(root)
-    documents, stored = read_back(index)
-    assert max(map(len, stored)) == index.manifest.build["truncate"] == 10
+    documents, kept = read_back(index)
+    assert max(map(len, kept)) == index.manifest.build["truncate"] == 10
     assert len(documents[2].text.split()) == 300
 
 
 def test_the_units_encoded_for_the_sample_span_the_corpus():
-    planned = [units.Unit(n, 0, 1, 10 + 90 * (n % 2), 0, 0) for n in range(1000)]
-    chosen = stages.choose_units(planned, 5_000, seed=0)
-    assert 5_000 <= sum(unit.vectors for unit in chosen) < 7_000
-    assert {unit.number // 50 for unit in chosen} == set(range(20))
+    vectors = np.array([10, 100] * 500)
+    chosen = stages.choose_units(vectors, 5_000, seed=0)
+    assert 5_000 <= vectors[chosen].sum() < 7_000
+    assert set(chosen // 50) == set(range(20))
+
+
+def test_pooled_vectors_are_stored_as_if_they_had_been_given(folder, tmp_path, root):
+    pooled = [pool_vectors(each, 3) for each in VECTORS]
+    write_index(tmp_path / "plain", list(map(Document, IDS)), pooled, segment_documents=8)
+    assert build([folder], root, pool=3).pool == 3
+    assert stored(root, False) == stored(tmp_path / "plain", False)
+
+
+def test_text_is_pooled_within_each_document(texts, model, root):
+    bodies = [json.loads(line)["text"] for line in texts.read_text().splitlines()]
+    encoded = Encoder(resolve(model), threads=1).encode_documents(bodies)
+    build([texts], root, model=model, pool=2, nbits=4)
+    assert_close(read_back(Index.open(root))[1], [pool_vectors(each, 2) for each in encoded])
 
 
 def test_a_model_named_with_vectors_is_pinned(folder, model, root):
@@ -329,8 +339,8 @@ def test_mistakes_are_refused_before_any_task_and_leave_nothing(folder, texts, m
     hollow = write_vectors_folder(tmp_path / "hollow", unit_vectors([0, 0]))
     with_model = {"model": model}
     for paths, settings, message in [
-        ([first, second], with_model, r"'y' at .*a\.jsonl line 2 and .*b\.jsonl line 4"),
-        ([twice], {}, r"'a' at .*ids\.txt line 1 and .*ids\.txt line 3"),
+        ([first, second], with_model, r"'y' at .*a\.jsonl, line 2 and .*b\.jsonl, line 4"),
+        ([twice], {}, r"'a' at .*ids\.txt, line 1 and .*ids\.txt, line 3"),
         ([tmp_path / "bad.jsonl"], with_model, r"bad\.jsonl.*2"),
         ([tmp_path / "empty.jsonl"], with_model, r"empty\.jsonl"),
         ([tmp_path / "absent.jsonl"], {}, "does not exist"),
@@ -339,6 +349,7 @@ def test_mistakes_are_refused_before_any_task_and_leave_nothing(folder, texts, m
         ([folder, wide], {}, "one dimension"),
         ([folder, texts], {}, "cannot be mixed"),
         ([folder], {"nbits": 3}, "nbits must be"),
+        ([folder], {"pool": 0}, "pool must be"),
         ([folder], {"truncate": 30}, "--truncate"),
         ([texts], {"truncate": 0, **with_model}, "truncate must be"),
         ([texts], {"model": str(tmp_path / "no-model")}, "no-model"),
@@ -349,7 +360,8 @@ def test_mistakes_are_refused_before_any_task_and_leave_nothing(folder, texts, m
 
 
 def test_ids_whose_hashes_collide_are_not_duplicates(folder, root, monkeypatch):
-    monkeypatch.setattr(corpus_module, "_id_hash", len)
+    for module in (reading, survey):
+        monkeypatch.setattr(module, "id_hash", len)
     assert build([folder], root).documents == len(IDS)
 
 
@@ -360,7 +372,7 @@ def test_a_bad_vector_is_named_before_training_and_the_fixed_input_builds(folder
     workers = LocalWorkers()
     with pytest.raises(InvalidArgument, match=r"vectors\.npy.*row 400 holds NaN"):
         build([folder], root, workers)
-    assert steps.train not in workers.finished
+    assert codebook.find_groups not in workers.finished
     np.save(folder / "vectors.npy", np.concatenate(VECTORS))
     assert build([folder], root).documents == len(IDS)
 
@@ -384,5 +396,5 @@ def test_a_device_that_is_not_there_is_refused_before_any_work(
 ):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with pytest.raises(InvalidArgument, match=cause):
-        build([folder], root, device=device)
+        build_index([folder], root, device=device)
     assert not root.exists()

@@ -16,7 +16,8 @@ from latefleet.index.manifest import WORK
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
 from latefleet.results import Document
-from tests.stored_indexes import files_of, numbered, unit_vectors, write_vectors_folder
+from tests.builds import stored
+from tests.stored_indexes import numbered, unit_vectors, write_vectors_folder
 from tests.tiny_model import write_tiny_model
 
 COMMAND = [sys.executable, "-c", "from cluster.cli import main; main()"]
@@ -74,7 +75,7 @@ def test_a_build_survives_ctrl_c_and_a_killed_worker_with_the_same_bytes(tmp_pat
     command = ("build", write_vectors_folder(tmp_path / "v", vectors), "--index", root, "--json")
 
     with running(*command) as (process, started):
-        wait_for(process, root, "units-0/*.sample.npz")
+        wait_for(process, root, "training/*.sample")
         assert started()
         os.killpg(process.pid, signal.SIGINT)
         _, errors = process.communicate(timeout=120)
@@ -84,14 +85,14 @@ def test_a_build_survives_ctrl_c_and_a_killed_worker_with_the_same_bytes(tmp_pat
         assert started() == []
 
     with running(*command) as (process, started):
-        wait_for(process, root, "codebook.json")
+        wait_for(process, root, "groups/codebook.json")
         workers = [each for each in started() if "BuildWorker" in " ".join(each.cmdline())]
         assert not any("torch" in mapped.path for mapped in workers[0].memory_maps())
         workers[0].kill()
         output, errors = process.communicate(timeout=300)
         assert process.returncode == 0, errors
     assert json.loads(output)["resumed"]
-    assert files_of(root) == files_of(tmp_path / "plain")
+    assert stored(root, manifests=False) == stored(tmp_path / "plain", manifests=False)
 
 
 @pytest.mark.ray

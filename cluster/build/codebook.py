@@ -1,0 +1,113 @@
+"""The steps that train a codebook, over a sample that lies in chunks and is never held whole.
+
+Chunks are drawn, the groups are found, each chunk is sorted by group, and then each of as many
+tasks gathers a range of groups from all the chunks and clusters them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cluster.build.job import Job, blocks, group_file
+from cluster.build.units import Unit
+from latefleet.index.groups import publish_group
+from latefleet.index.manifest import CODEBOOKS
+from latefleet.index.sampling import sample_size, spread_sample
+from latefleet.index.writer import stage_codebook
+
+if TYPE_CHECKING:
+    from latefleet.index.training import Training
+
+FOLDER = "training"
+CENTRES = f"{FOLDER}/centres.npz"
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The part of the sample that is drawn from some units, which begin at `start`."""
+
+    number: int
+    units: Sequence[Unit]
+    start: int
+    population: int  # the vectors of all chunks' units
+
+
+def chunk_file(number: int, kind: str) -> str:
+    return f"{FOLDER}/{number}.{kind}"
+
+
+def draw_chunk(job: Job, chunk: Chunk) -> None:
+    """Also checks every vector of its units."""
+    stop = chunk.start + sum(unit.vectors for unit in chunk.units)
+    size, first = sample_size(job.vectors), chunk.start
+    rows = spread_sample(chunk.population, size, job.settings.seed, first, stop)
+    sample = np.empty((len(rows), job.dim), np.float16)
+    for unit in chunk.units:
+        for _, block in blocks(job, unit, checked=True):
+            picked = slice(*np.searchsorted(rows, [first, first + len(block)]))
+            sample[picked] = block[rows[picked] - first]
+            first += len(block)
+    job.work.save_rows(chunk_file(chunk.number, "sample"), sample)
+
+
+def find_groups(job: Job, chunks: int, threads: int) -> None:
+    training, first = _training(job), 0
+    picks = training.picks()
+    vectors = np.empty((len(picks), job.dim), np.float16)
+    for number in range(chunks):
+        sample = job.work.rows(chunk_file(number, "sample"))[:]
+        picked = slice(*np.searchsorted(picks, [first, first + len(sample)]))
+        vectors[picked] = sample[picks[picked] - first]
+        first += len(sample)
+    job.work.save(CENTRES, {"centres": training.centres(vectors, threads)})
+
+
+def sort_chunk(job: Job, number: int) -> None:
+    if not job.work.has(chunk_file(number, "bounds")):
+        sample = job.work.rows(chunk_file(number, "sample"))[:]
+        order, bounds = _training(job).by_group(sample, job.work.load(CENTRES)["centres"], 1)
+        job.work.save_rows(chunk_file(number, "sorted"), sample[order])
+        job.work.save(chunk_file(number, "bounds"), {"bounds": bounds})
+    job.work.drop([chunk_file(number, "sample")])
+
+
+def split_groups(job: Job, number: int, chunks: int, threads: int) -> None:
+    training = _training(job)
+    first, last = (at * training.groups // chunks for at in (number, number + 1))
+    parts = []
+    for chunk in range(chunks):
+        bounds = job.work.load(chunk_file(chunk, "bounds"))["bounds"][first : last + 1]
+        rows = np.asarray(job.work.rows(chunk_file(chunk, "sorted"))[bounds[0] : bounds[-1]])
+        parts.append((rows, bounds - bounds[0]))
+
+    def members(group: int) -> np.ndarray:
+        return np.concatenate([rows[bounds[group] : bounds[group + 1]] for rows, bounds in parts])
+
+    centroids, counts = training.split(members, last - first, threads)
+    job.work.save(chunk_file(number, "centroids"), {"centroids": centroids, "counts": counts})
+
+
+def join_codebook(job: Job, chunks: int) -> None:
+    if not job.work.has(group_file("codebook")):
+        parts = [job.work.load(chunk_file(number, "centroids")) for number in range(chunks)]
+        joined = (
+            np.concatenate([each[name] for each in parts]) for name in ("centroids", "counts")
+        )
+        codebook = _training(job).codebook(job.work.load(CENTRES)["centres"], *joined)
+        with job.work.staging() as staging:
+            staged = stage_codebook(staging, "codebook", codebook)
+            job.record_group("codebook", publish_group(staging, staged, job.work.store, CODEBOOKS))
+
+
+def _training(job: Job) -> "Training":
+    from latefleet.index.training import Training
+
+    clustering = None
+    if job.device != "cpu":
+        from latefleet.index.torch_clustering import TorchClustering
+
+        clustering = TorchClustering(job.device)
+    shape = sample_size(job.vectors), job.dim
+    return Training(shape, job.vectors, job.settings.nbits, job.settings.seed, clustering)

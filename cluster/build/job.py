@@ -1,0 +1,142 @@
+"""What every step of a planned build knows, and how a worker comes by a unit's vectors.
+
+The codec and the encoder are imported inside the steps: the driver, which only names them, stays
+small, and a build from vectors never loads the encoder.
+"""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from cluster.build.attempt import GROUPS
+from cluster.build.reading import batch_file, lengths_file
+from cluster.build.units import Unit
+from cluster.build.workfolder import WorkFolder
+from latefleet.corpus.files import File, open_array
+from latefleet.encoder.spec import EncoderSpec
+from latefleet.errors import InvalidArgument
+from latefleet.index.groups import Group
+from latefleet.index.pooling import pool_vectors
+from latefleet.index.segment import Strings
+from latefleet.index.writer import IndexSettings
+
+if TYPE_CHECKING:
+    from latefleet.encoder.encoder import Encoder
+
+BLOCK_BYTES = 2**21
+RUN_TOKENS = 2**14  # a unit with more is saved after each so many: about 7 seconds of a core
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    work: WorkFolder
+    settings: IndexSettings
+    dim: int
+    vectors: int
+    folders: tuple[File, ...]  # none for a corpus of text
+    device: str  # cpu for the CPU kernels; any other is a device of torch
+
+    def record_group(self, name: str, group: Group) -> None:
+        """Marks a group that is in the index as finished."""
+        self.work.record(group_file(name), asdict(group))
+
+
+def group_file(name: str) -> str:
+    return f"{GROUPS}/{name}.json"
+
+
+def recorded_group(work: WorkFolder, name: str) -> Group:
+    return Group.from_json(work.recorded(group_file(name)))
+
+
+def unit_lengths(job: Job, unit: Unit) -> np.ndarray:
+    """Each document's rows."""
+    lengths = _loaded(job.work, lengths_file(unit.batch))["lengths"]
+    return lengths[unit.first_document :][: unit.documents]
+
+
+def keep_encoded(job: Job, unit: Unit) -> None:
+    if not job.work.has(unit.encoded_file):
+        job.work.save(unit.encoded_file, {"vectors": _encode(job, unit)})
+
+
+def blocks(job: Job, unit: Unit, checked: bool = False) -> Iterator[tuple[int, np.ndarray]]:
+    """A unit's vectors as they are to be stored, in blocks, each with its place in the unit."""
+    if not job.folders:
+        is_kept = job.work.has(unit.encoded_file)
+        block = job.work.load(unit.encoded_file)["vectors"] if is_kept else _encode(job, unit)
+        yield 0, _checked(block, 0, "the model") if checked else block
+        return
+    step, pool = max(1, BLOCK_BYTES // (2 * job.dim)), job.settings.pool
+    if pool == 1:
+        cuts = np.array([*range(0, unit.rows, step), unit.rows])
+    else:  # between documents
+        ends = np.cumulative_sum(unit_lengths(job, unit), include_initial=True)
+        cuts = np.unique([*ends[np.searchsorted(ends, range(0, unit.rows, step))], unit.rows])
+    file, place = job.folders[unit.folder] / "vectors.npy", 0
+    for start, stop in zip(cuts[:-1].tolist(), cuts[1:].tolist(), strict=True):
+        # A mapping for each block, so that its pages leave this process when it is done.
+        rows = slice(unit.first_row + start, unit.first_row + stop)
+        block = np.ascontiguousarray(open_array(file)[rows])
+        if checked:
+            _checked(block, rows.start, file)
+        if pool > 1:
+            documents = np.split(block, ends[(start < ends) & (ends < stop)] - start)
+            block = np.concatenate([pool_vectors(each, pool) for each in documents])
+        yield place, block
+        place += len(block)
+
+
+def _checked(block: np.ndarray, first_row: int, source: object) -> np.ndarray:
+    from latefleet.index.codec import check_unit_vectors
+
+    try:
+        check_unit_vectors(block, first_row)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{source}: {error}") from None
+    return block
+
+
+def _encode(job: Job, unit: Unit) -> np.ndarray:
+    assert job.settings.encoder is not None
+    encoder = _encoder(EncoderSpec.from_json(job.settings.encoder), job.device)
+    stop = unit.first_document + unit.documents
+    texts = Strings(_loaded(job.work, batch_file(unit.batch)), "text")
+    windows = [
+        window
+        for text in texts.between(unit.first_document, stop)
+        for window in encoder.tokenizer.document(text, job.settings.truncate)
+    ]
+    ends = iter(np.cumsum([len(window.ids) for window in windows]))
+    *runs, last = (list(run) for _, run in groupby(windows, lambda _: next(ends) // RUN_TOKENS))
+    encoded = []
+    for number, run in enumerate(runs):
+        if not job.work.has(file := f"{runs_folder(unit)}/{number}.npz"):
+            job.work.save(file, {"vectors": np.concatenate(encoder.encode_windows(run))})
+        encoded.append(job.work.load(file)["vectors"])
+    rows = np.concatenate([*encoded, *encoder.encode_windows(last)])
+    assert len(rows) == unit.rows, "miscounted vectors"
+    documents = np.split(rows, np.cumsum(unit_lengths(job, unit))[:-1])
+    # Half precision whether kept or not, so that a document's codes do not depend on which.
+    return np.concatenate([pool_vectors(d, job.settings.pool) for d in documents], dtype=np.float16)
+
+
+def runs_folder(unit: Unit) -> str:
+    return f"encoded/{unit.number}"
+
+
+@lru_cache(maxsize=4)
+def _loaded(work: WorkFolder, file: str) -> dict[str, np.ndarray]:
+    """Neighbouring units share a batch."""
+    return work.load(file)
+
+
+@lru_cache(maxsize=1)
+def _encoder(spec: EncoderSpec, device: str) -> "Encoder":
+    from latefleet.encoder.encoder import Encoder
+
+    return Encoder(spec, device=device, threads=1)

@@ -1,0 +1,103 @@
+"""What a build would find and cost, from a reading of the corpus that writes nothing."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cluster.build.corpus import Corpus
+from cluster.build.hiring import StartWorkers, hiring, on_ray
+from cluster.build.model import pin_model
+from cluster.build.progress import Progress
+from cluster.build.reading import Estimate, Purpose
+from cluster.build.report import rows_as_json
+from cluster.build.stages import KEPT_VECTORS
+from cluster.build.survey import describe_duplicate, take_survey
+from cluster.ray_runtime import address_of_job
+from cluster.sizing import build_core_seconds, project
+from latefleet.corpus.documents import Columns
+from latefleet.index.pooling import pooled_count
+from latefleet.index.sampling import sample_size
+from latefleet.index.segment import MAX_SEGMENT_VECTORS
+from latefleet.index.store import open_store
+from latefleet.index.writer import IndexSettings, check_target, keeps_raw
+
+COUNTED_BYTES = 2**24  # of a larger corpus, about so many are tokenised
+_START_SECONDS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Preview:
+    documents: int
+    tokens: int | None  # that the model reads; None for vectors
+    vectors: int
+    counts_are_exact: bool
+    bad_rows: list[dict[str, Any]]
+    duplicate_ids: list[dict[str, str]]
+    index_bytes: int
+    peak_disk_bytes: int
+    worker_memory_bytes: int
+    serving_memory_bytes: int
+    core_seconds: int
+    seconds: int | None  # on this machine's cores; None for a cluster
+
+
+def preview_build(
+    paths: Sequence[str | Path],
+    location: str | Path,
+    *,
+    model: str | None = None,
+    nbits: int = 2,
+    truncate: int | None = None,
+    pool: int = 1,
+    columns: Columns | None = None,
+    ray_address: str | None = None,
+    progress: Progress | None = None,
+    start_workers: StartWorkers | None = None,
+) -> Preview:
+    progress = progress or Progress()
+    settings = IndexSettings(nbits, truncate=truncate, pool=pool)
+    check_target(open_store(location), overwrite=True)
+    corpus = Corpus(paths, columns, skips=True)
+    pinned = pin_model(model, settings, corpus)
+    stride = max(1, ceil(corpus.bytes / COUNTED_BYTES)) if pinned.encodes else 1
+    spec = pinned.spec if pinned.encodes else None
+    purpose = Purpose(True, estimate=Estimate(spec, truncate, pool, stride) if spec else None)
+    with hiring(start_workers or on_ray(ray_address, "cpu", progress), pinned) as hire:
+        survey = take_survey(corpus, purpose, hire, progress, "bad row")
+    survey.check_not_empty()
+    duplicates = list(survey.duplicates())
+    for duplicate in duplicates:
+        progress.note(describe_duplicate(*duplicate))
+    tokens, rows, vectors = map(round, np.sum([each.counts for each in survey.readings], 0))
+    for lengths in (np.diff(folder.offsets).tolist() for folder in corpus.folders):
+        rows += sum(lengths)
+        vectors += sum(pooled_count(length, pool) for length in lengths)
+
+    documents, raw = survey.documents, 2 * pinned.dim
+    text = survey.bytes // documents if pinned.encodes else 0
+    stored = project(documents, vectors / documents, nbits, pinned.dim, text, 2**62, 1)
+    index_bytes = stored.bytes + raw * vectors * keeps_raw(vectors)
+    sample = raw * sample_size(vectors)
+    kept = max(sample, raw * min(vectors, KEPT_VECTORS)) if pinned.encodes else 0
+    units = index_bytes * min(1, MAX_SEGMENT_VECTORS / vectors)  # of the segment being joined
+    core_seconds = build_core_seconds(rows, pinned.encodes)
+    is_local = (ray_address or address_of_job()) is None
+    return Preview(
+        documents=documents,
+        tokens=tokens if pinned.encodes else None,
+        vectors=vectors,
+        counts_are_exact=stride == 1,
+        bad_rows=rows_as_json(survey.bad_rows),
+        duplicate_ids=[dict(zip(("id", "first", "again"), d, strict=True)) for d in duplicates],
+        index_bytes=index_bytes,
+        peak_disk_bytes=ceil(max(survey.bytes + kept + sample, index_bytes + units)),
+        worker_memory_bytes=pinned.worker_bytes,
+        serving_memory_bytes=stored.shard_memory_bytes,
+        core_seconds=ceil(core_seconds),
+        seconds=ceil(_START_SECONDS + core_seconds / (os.cpu_count() or 1)) if is_local else None,
+    )

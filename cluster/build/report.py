@@ -1,0 +1,65 @@
+"""What a finished build reports."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cluster.build.quality import Quality
+from latefleet.corpus.lines import BadRow
+from latefleet.index.manifest import Manifest
+from latefleet.index.store import Store
+
+
+@dataclass(frozen=True, slots=True)
+class BuildReport:
+    index: str
+    generation: int
+    documents: int
+    vectors: int
+    segments: int
+    dim: int
+    nbits: int
+    pool: int
+    model: str | None
+    bytes: int
+    bytes_per_vector: float  # text and metadata aside
+    reconstruction_error: float | None  # these two are None if nothing was built
+    sampled_recall: float | None
+    skipped_rows: list[dict[str, Any]]
+    resumed: bool
+    up_to_date: bool
+    seconds: float
+
+
+def report_on(
+    store: Store,
+    manifest: Manifest,
+    skipped: Sequence[BadRow],
+    quality: Quality | None,
+    resumed: bool,
+    seconds: float,
+) -> BuildReport:
+    size = manifest.size()
+    return BuildReport(
+        index=store.location,
+        generation=manifest.generation,
+        documents=manifest.documents,
+        vectors=manifest.vectors,
+        segments=len(manifest.segments),
+        dim=manifest.dim,
+        nbits=manifest.nbits,
+        pool=manifest.build["pool"],
+        model=manifest.encoder["name"] if manifest.encoder else None,
+        bytes=size,
+        bytes_per_vector=round((size - manifest.text_size()) / max(1, manifest.vectors), 3),
+        reconstruction_error=quality.reconstruction_error if quality else None,
+        sampled_recall=quality.sampled_recall if quality else None,
+        skipped_rows=rows_as_json(skipped),
+        resumed=resumed,
+        up_to_date=quality is None,
+        seconds=round(seconds, 3),
+    )
+
+
+def rows_as_json(rows: Sequence[BadRow]) -> list[dict[str, Any]]:
+    return [{"file": str(row.path), "line": row.line, "cause": row.cause} for row in rows]

@@ -1,0 +1,27 @@
+"""Arguments and flags of the commands that read a corpus."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+# Strings, since a Path would fold the slashes of a URL.
+Corpus = Annotated[
+    list[str],
+    Argument(
+        help="JSON Lines, TSV, CSV or Parquet files, folders of them or of text files, globs, or "
+        "vectors folders (vectors.npy, lengths.npy and optionally ids.txt). Paths or URLs.",
+        metavar="CORPUS...",
+    ),
+]
+IdColumn = Annotated[
+    str | None, Option(help="The column of ids, if it has no usual name.", metavar="NAME")
+]
+TextColumn = Annotated[
+    str | None, Option(help="The column of text, if it has no usual name.", metavar="NAME")
+]
+TitleColumn = Annotated[
+    str | None, Option(help="The column that leads the text. '' for none.", metavar="NAME")
+]
+SkipBadRows = Annotated[
+    bool, Option("--skip-bad-rows", help="List bad rows and leave them out, rather than stop.")
+]

@@ -1,0 +1,166 @@
+"""Input files, on a disk or in object storage, where they are read by ranges and never copied."""
+
+import io
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from latefleet.index.store import is_url
+
+_BLOCK_BYTES = 2**22
+
+
+class Stamp(NamedTuple):
+    size: int
+    version: str  # differs once the file has been written to
+    touched: int = 0  # also differs where the version was put back, and between copies
+
+
+@dataclass(frozen=True, order=True)
+class Remote:
+    """An object or a prefix, with the methods of Path that readers use. Failures are OSError."""
+
+    bucket: str  # such as s3://name
+    key: str
+    listed: Stamp | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.bucket}/{self.key}"
+
+    def __truediv__(self, name: str) -> "Remote":
+        return Remote(self.bucket, f"{self.key}/{name}".lstrip("/"))
+
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def parent(self) -> "Remote":
+        return Remote(self.bucket, self.key.rpartition("/")[0])
+
+    def relative_to(self, folder: Any) -> PurePosixPath:
+        return PurePosixPath(self.key).relative_to(folder.key)
+
+    def absolute(self) -> "Remote":
+        return self
+
+    resolve = absolute
+
+    def is_file(self) -> bool:
+        with suppress(FileNotFoundError):
+            return bool(self.key and stamp_of(self))
+        return False
+
+    def walk(self) -> list["Remote"]:
+        with self.client() as client:
+            found = client.list(self.key or None).collect()
+        return [Remote(self.bucket, each["path"], _stamp(each)) for each in found]
+
+    def open(self, mode: str) -> IO[bytes]:
+        return io.BufferedReader(_Stream(self))
+
+    def read(self, start: int, stop: int) -> Any:
+        """A buffer of these bytes."""
+        with self.client() as client:
+            return client.get_range(self.key, start=start, end=stop) if start < stop else b""
+
+    def client(self) -> AbstractContextManager[Any]:
+        from latefleet.index.bucket import Bucket
+
+        return Bucket(self.bucket).client(self.key)
+
+
+File = Path | Remote
+
+
+def as_file(location: str | File) -> File:
+    if isinstance(location, Remote):
+        return location
+    if not is_url(location):
+        return Path(location)
+    scheme, _, rest = str(location).partition("://")
+    bucket, _, key = rest.partition("/")
+    return Remote(f"{scheme}://{bucket}", key.strip("/"))
+
+
+def stamp_of(file: File) -> Stamp:
+    if isinstance(file, Path):
+        status = file.stat()
+        return Stamp(status.st_size, str(status.st_mtime_ns), status.st_ctime_ns)
+    with file.client() as client:
+        return _stamp(client.head(file.key))
+
+
+def known_stamp(file: File) -> Stamp:
+    """As of the listing that found the file, if one did, which saves a request."""
+    return file.listed if isinstance(file, Remote) and file.listed else stamp_of(file)
+
+
+def _stamp(described: dict[str, Any]) -> Stamp:
+    return Stamp(described["size"], (described["e_tag"] or "").strip('"'))
+
+
+def open_array(file: File) -> Any:
+    """A .npy file, read-only. Of one in object storage, only slices of rows can be taken."""
+    if isinstance(file, Path):
+        return np.lib.format.open_memmap(file, mode="r")
+    return _RemoteArray(file)
+
+
+class _RemoteArray:
+    def __init__(self, file: Remote) -> None:
+        head = io.BytesIO(file.read(0, 2**14))
+        is_old = np.lib.format.read_magic(head) == (1, 0)
+        read = (
+            np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0
+        )
+        self.shape, by_column, self.dtype = read(head)
+        self.ndim, self._file, self._start = len(self.shape), file, head.tell()
+        self._row_bytes = self.dtype.itemsize * int(np.prod(self.shape[1:]))
+        if by_column or self.dtype.hasobject or not self.shape:
+            raise ValueError("in object storage, it must be rows of numbers in C order")
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        first, last, _ = rows.indices(len(self))
+        content = self._file.read(*(self._start + at * self._row_bytes for at in (first, last)))
+        if len(content) != (last - first) * self._row_bytes:
+            raise ValueError("the file is shorter than its header says")
+        return np.frombuffer(content, self.dtype).reshape(last - first, *self.shape[1:])
+
+
+class _Stream(io.RawIOBase):
+    """Holds a block of its own, since a BufferedReader passes small reads of text straight on."""
+
+    def __init__(self, file: Remote) -> None:
+        self._file, self._size = file, known_stamp(file).size
+        self._position = self._block_start = 0
+        self._block = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start = self._position
+        if not 0 <= start - self._block_start < len(self._block):
+            self._block = memoryview(self._file.read(start, min(start + _BLOCK_BYTES, self._size)))
+            self._block_start = start
+        content = self._block[start - self._block_start :][: len(buffer)]
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)

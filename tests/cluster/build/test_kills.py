@@ -1,0 +1,79 @@
+"""SIGKILL in every stage, and a build that must wait for room, on real Ray."""
+
+import signal
+import subprocess
+import sys
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import ray
+
+from cluster.build import workers
+from cluster.build.tasks import call
+from cluster.ray_runtime import connect, environment
+from latefleet.errors import Unavailable
+from tests.builds import build, stored
+from tests.killing import arrange
+
+pytestmark = pytest.mark.ray
+
+REPOSITORY = str(Path(__file__).parents[3])
+WORKERS = 2
+STEPS = {
+    *("read_if_visible", "count_batch", "keep_encoded", "draw_chunk", "find_groups", "sort_chunk"),
+    *("split_groups", "join_codebook", "compress_unit", "assemble_segment", "measure_quality"),
+}
+
+
+@pytest.fixture(scope="module")
+def address():
+    with environment({"PYTHONPATH": REPOSITORY}), connect():
+        yield ray.get_runtime_context().gcs_address
+
+
+@pytest.mark.parametrize("victim", ["worker", pytest.param("driver", marks=pytest.mark.slow)])
+def test_a_kill_in_every_stage_repeats_little_and_changes_nothing(
+    address, texts, model, tmp_path, monkeypatch, victim
+):
+    arrange(monkeypatch)
+    build([texts], tmp_path / "undisturbed", model=model)
+    command = [sys.executable, "-m", "tests.killing", address, tmp_path, texts, model, victim]
+    (writes := tmp_path / "writes").touch()
+    runs = []
+    while not runs or runs[-1].returncode == -signal.SIGKILL:
+        before = writes.read_text().split()
+        runs.append(subprocess.run(command, capture_output=True, text=True, timeout=600))
+        if victim == "driver":  # a task may write several files, the last of which ends it
+            again = set(before) & set(writes.read_text().split()[len(before) :])
+            assert len([f for f in again if not f.startswith(("batches", "pass"))]) <= WORKERS
+    assert runs[-1].returncode == 0, runs[-1].stderr
+    assert stored(tmp_path / "index") == stored(tmp_path / "undisturbed")
+    kills = {file.name.removeprefix("killed-in-") for file in tmp_path.glob("killed-in-*")}
+    if victim == "driver":
+        assert kills == STEPS | {"planned", "commit_build", "end"}
+    else:
+        assert (kills, len(runs)) == (STEPS, 1)
+        assert sum(n - 1 for n in Counter(writes.read_text().split()).values()) <= len(STEPS)
+
+
+def test_a_build_says_what_it_waits_for_and_gives_up_on_a_task_that_always_kills(
+    address, monkeypatch
+):
+    monkeypatch.setattr(workers, "NOTICE_SECONDS", 0.2)
+    monkeypatch.setattr(workers, "RETRIES", 1)
+    other = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
+    assert other.wait(60)
+    notes = []
+
+    def note(message):
+        if not notes:
+            ray.util.remove_placement_group(other)
+        notes.append(message)
+
+    with closing(workers.RayWorkers(workers.Crew(1, 1, 10**8, 1), 1, note)) as crew:
+        assert call(crew, abs, -3) == 3
+        assert "waiting for Ray to place a worker with 1 CPU and 0.1 GB" in notes[0]
+        with pytest.raises(Unavailable, match="keep dying"):
+            call(crew, signal.raise_signal, signal.SIGKILL)

@@ -1,0 +1,65 @@
+"""Indexes past the sizes at which narrow integers wrap. They need 12 GB of disk, and minutes."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from cluster.build.driver import build_index
+from coordinator import Searcher
+from latefleet.index.reader import Index
+from tests.builds import build
+
+pytestmark = pytest.mark.slow
+
+
+def write_corpus(folder, documents, length, dim):
+    """Each document has a direction of its own, around which its vectors lie."""
+    folder.mkdir()
+    random = np.random.default_rng(0)
+    shape = documents * length, dim
+    vectors = np.lib.format.open_memmap(folder / "vectors.npy", "w+", np.float16, shape)
+    spread = random.standard_normal((length, dim), np.float32)
+    for document in range(documents):
+        rows = 0.5 * spread + random.standard_normal(dim, np.float32)
+        rows /= np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]
+        vectors[document * length :][:length] = rows
+    np.save(folder / "lengths.npy", [length] * documents)
+    return vectors.reshape(documents, length, dim)
+
+
+def assert_found(searcher, vectors, document):
+    query = vectors[document, -16:].astype(np.float32)
+    for exhaustive in (False, True):
+        [hit] = searcher.search(query, k=1, exhaustive=exhaustive).hits
+        assert hit.id == str(document)
+        assert hit.score == pytest.approx(len(query), rel=0.1)
+
+
+@pytest.fixture(autouse=True)
+def cleared(tmp_path):
+    yield
+    shutil.rmtree(tmp_path)
+
+
+def test_offsets_past_2_to_the_31_bytes_are_built_and_searched(tmp_path, root):
+    vectors = write_corpus(tmp_path / "vectors", 8_500, 1000, 512)
+    build([tmp_path / "vectors"], root, nbits=4)
+    index = Index.open(root)
+    segment = index.segment(index.manifest.segments[0].name)
+    first_past = int(np.searchsorted(segment.offsets * segment.residuals.shape[1], 2**31))
+    assert first_past < segment.documents - 1
+    for document in (0, first_past - 1, first_past, segment.documents - 1):
+        assert_found(Searcher.open(root), vectors, document)
+
+
+@pytest.mark.ray
+def test_centroid_ids_above_65535_are_built_and_searched(tmp_path, root):
+    vectors = write_corpus(tmp_path / "vectors", 100_000, 240, 32)
+    assert build_index([tmp_path / "vectors"], root).segments == 2
+    index = Index.open(root)
+    codes = index.segment(index.manifest.segments[0].name).codes.reshape(-1, 240)
+    documents = np.flatnonzero(codes.min(1) > 65_535)
+    assert len(documents) > 100
+    for document in documents[:: len(documents) // 4]:
+        assert_found(Searcher.open(root), vectors, document)
