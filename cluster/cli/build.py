@@ -90,7 +90,10 @@ def build(
     from latefleet.corpus.documents import Columns
 
     shared: dict[str, Any] = {
-        "model": model, "nbits": nbits, "truncate": truncate, "pool": pool,
+        "model": model,
+        "nbits": nbits,
+        "truncate": truncate,
+        "pool": pool,
         "columns": Columns(id_column, text_column, title_column),
         "ray_address": ray_address,
     }
