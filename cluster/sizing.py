@@ -49,6 +49,7 @@ def project(
     from latefleet.index.postings import MAX_SEGMENT_DOCUMENTS
     from latefleet.index.sampling import centroid_count, group_count
     from latefleet.index.segment import MAX_SEGMENT_VECTORS
+    from latefleet.index.writer import keeps_raw
 
     vectors = ceil(documents * tokens)
     centroids = centroid_count(vectors)
@@ -70,7 +71,7 @@ def project(
     return Projection(
         vectors,
         centroids,
-        codebook + mapped + text,
+        codebook + mapped + text + (2 * dim * vectors if keeps_raw(vectors) else 0),
         text,
         shards,
         fixed + ceil(divided / shards),

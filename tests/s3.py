@@ -44,7 +44,7 @@ def seaweed(folder, host="127.0.0.1"):
         "AWS_SECRET_ACCESS_KEY": key["secretKey"],
     }
     log = folder / "weed.log"
-    # A young server waits 15 seconds before it adds the second of a bucket's volumes.
+    # One volume at a time, since a young server waits before it adds a second.
     settings = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with log.open("w") as output:
         server = subprocess.Popen(command, cwd=folder, env=settings, stdout=output, stderr=output)

@@ -24,7 +24,7 @@ from latefleet.index.pooling import pooled_count
 from latefleet.index.sampling import sample_size
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
 from latefleet.index.store import open_store
-from latefleet.index.writer import IndexSettings, check_target, keeps_raw
+from latefleet.index.writer import IndexSettings, check_target
 
 COUNTED_BYTES = 2**24  # of a larger corpus, about so many are tokenised
 _START_SECONDS = 5
@@ -81,10 +81,9 @@ def preview_build(
     documents, raw = survey.documents, 2 * pinned.dim
     text = survey.bytes // documents if pinned.encodes else 0
     stored = project(documents, vectors / documents, nbits, pinned.dim, text, 2**62, 1)
-    index_bytes = stored.bytes + raw * vectors * keeps_raw(vectors)
     sample = raw * sample_size(vectors)
     kept = max(sample, raw * min(vectors, KEPT_VECTORS)) if pinned.encodes else 0
-    units = index_bytes * min(1, MAX_SEGMENT_VECTORS / vectors)  # of the segment being joined
+    units = stored.bytes * min(1, MAX_SEGMENT_VECTORS / vectors)  # of the segment being joined
     core_seconds = build_core_seconds(rows, pinned.encodes)
     is_local = (ray_address or address_of_job()) is None
     return Preview(
@@ -94,8 +93,8 @@ def preview_build(
         counts_are_exact=stride == 1,
         bad_rows=rows_as_json(survey.bad_rows),
         duplicate_ids=[dict(zip(("id", "first", "again"), d, strict=True)) for d in duplicates],
-        index_bytes=index_bytes,
-        peak_disk_bytes=ceil(max(survey.bytes + kept + sample, index_bytes + units)),
+        index_bytes=stored.bytes,
+        peak_disk_bytes=ceil(max(survey.bytes + kept + sample, stored.bytes + units)),
         worker_memory_bytes=pinned.worker_bytes,
         serving_memory_bytes=stored.shard_memory_bytes,
         core_seconds=ceil(core_seconds),
