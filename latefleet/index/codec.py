@@ -179,8 +179,9 @@ def _quantise(
 def weight_positions(tables: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """float32 [n, 2] values of w_c and w_r, as the nearest positions in a codebook's tables."""
     positions = np.empty(weights.shape, np.uint8)
-    for row, column in np.ndindex(weights.shape):
-        positions[row, column] = _nearest(tables[column], weights[row, column])
+    for row in range(len(weights)):
+        for column in range(2):
+            positions[row, column] = _nearest(tables[column], weights[row, column])
     return positions
 
 
