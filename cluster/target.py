@@ -11,6 +11,7 @@ from latefleet.status import Status
 if TYPE_CHECKING:
     from coordinator import Searcher
     from latefleet.client import Client
+    from latefleet.index.updates.editor import Editor
 
 
 def is_cluster(target: str) -> bool:
@@ -24,12 +25,25 @@ def open_target(
         from coordinator import Searcher
 
         return Searcher.open(target, model=model)
+    return open_cluster(target, credentials, model)
+
+
+def open_editor(
+    target: str, credentials: ClientOptions, model: str | None = None
+) -> "Client | Editor":
+    """For changes, which need no shard loaded."""
+    if is_cluster(target):
+        return open_cluster(target, credentials, model)
+    from latefleet.index.reader import Index
+    from latefleet.index.updates.editor import Editor
+    from latefleet.index.updates.entries import encoder_loader
+
+    return Editor(Index.open(target), encoder_loader(model))
+
+
+def open_cluster(target: str, credentials: ClientOptions, model: str | None = None) -> "Client":
     if model is not None:
         raise InvalidArgument("a running cluster has its model already; leave out --model")
-    return open_cluster(target, credentials)
-
-
-def open_cluster(target: str, credentials: ClientOptions) -> "Client":
     from latefleet.client import Client
 
     return Client(target, **credentials)

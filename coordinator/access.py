@@ -20,6 +20,7 @@ SHORTEST_TOKEN = 16
 _ENTRY = re.compile(rf"({'|'.join(ROLES)})\s*[\s:=]\s*({TOKEN.pattern})", re.IGNORECASE | re.ASCII)
 _OPEN = "/grpc.health.v1.Health/"  # probes and load balancers carry no token
 _READ = ("/latefleet.v1.Retrieval/", "/latefleet.v1.Admin/Status", "/grpc.reflection.")
+_WRITE = "/latefleet.v1.Indexing/"
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -69,7 +70,8 @@ class Access:
         # Looking up a digest tells a timing attacker nothing about the token.
         if (role := self.roles.get(_digest(token.strip()))) is None:
             raise Unauthenticated("this server does not know the token; check which one is sent")
-        needed = "read" if method.startswith(_READ) else "admin"
+        higher = "write" if method.startswith(_WRITE) else "admin"
+        needed = "read" if method.startswith(_READ) else higher
         if ROLES.index(role) < ROLES.index(needed):
             raise PermissionDenied(f"this call needs the role {needed}, and the token has {role}")
 

@@ -13,7 +13,9 @@ from coordinator.control import Report, Routes
 from coordinator.encoding import QueryEncoding
 from coordinator.server import CoordinatorServer, ServerOptions
 from coordinator.sight.logs import Log
-from latefleet.status import Status
+from coordinator.view import View
+from latefleet.index.reader import Index
+from latefleet.index.updates.entries import model_identity
 from shard_worker.secret import Secret
 
 _SWITCH_SECONDS = 0.0005  # the thread that accepts and refuses calls must get its turn at the GIL
@@ -21,9 +23,9 @@ _SWITCH_SECONDS = 0.0005  # the thread that accepts and refuses calls must get i
 
 @dataclass(frozen=True, slots=True)
 class CoordinatorPlan:
-    index: Status
-    encoder: dict[str, Any] | None  # as the manifest records it
-    model: str | None  # where the checkpoint is now, if it has moved
+    index: str
+    encoder: dict[str, Any] | None  # as the manifest recorded it when the service began
+    model: str | None  # where that checkpoint is now, if it has moved
     options: ServerOptions
     secret: Secret
     hold_log: bool  # for the controller to print; Ray would put a prefix on each line
@@ -42,9 +44,13 @@ class CoordinatorActor:
         if self._server is None:
             plan = self._plan
             os.environ.update(plan.environment)
-            encoding = QueryEncoding(plan.index.dim, plan.encoder, plan.model, device=plan.device)
-            log = Log(plan.hold_log)
-            self._server = CoordinatorServer(plan.index, encoding, plan.secret, plan.options, log)
+            index, log = Index.open(plan.index), Log(plan.hold_log)
+            is_same = model_identity(index.encoder) == model_identity(plan.encoder)
+            model = plan.model if is_same else None
+            view = View.of(
+                index, QueryEncoding(index.dim, index.encoder, model, device=plan.device)
+            )
+            self._server = CoordinatorServer(view, plan.secret, plan.options, log)
             sys.setswitchinterval(_SWITCH_SECONDS)
             gc.freeze()  # or full collections would walk every imported module in mid-search
         return self._server.sync(routes, refusals)

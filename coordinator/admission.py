@@ -13,7 +13,7 @@ from coordinator.call import Call
 from latefleet.errors import LatefleetError, Overloaded
 from latefleet.transport import refusal
 
-_SEARCHES, _ADMIN = "/latefleet.v1.Retrieval/", "/latefleet.v1.Admin/"
+_SEARCHES, _WRITES, _ADMIN = (f"/latefleet.v1.{n}" for n in ("Retrieval", "Indexing", "Admin"))
 _BRIEF_WAIT_SECONDS = 0.01
 
 
@@ -76,9 +76,11 @@ class Gate(grpc.ServerInterceptor):
         self,
         access: Access,
         threads: SearchThreads,
+        write_threads: SearchThreads,
         on_refusal: Callable[[str, LatefleetError], None],
     ) -> None:
-        self._access, self._threads, self._on_refusal = access, threads, on_refusal
+        self._access, self._on_refusal = access, on_refusal
+        self._bounded = {_SEARCHES: threads, _WRITES: write_threads}
         # Callers with no token can hold up the threads that answer health checks.
         self._admin_threads = ThreadPoolExecutor(8, "admin")
         self._handlers: dict[str, grpc.RpcMethodHandler] = {}
@@ -89,17 +91,17 @@ class Gate(grpc.ServerInterceptor):
         if (handler := continuation(handler_call_details)) is None:
             return None
         method = handler_call_details.method
-        is_search = method.startswith(_SEARCHES)
+        service, _, name = method.rpartition("/")
+        bounded = self._bounded.get(service)
         try:
             self._access.check(method, dict(handler_call_details.invocation_metadata))
-            if is_search:
-                self._threads.check_room()
+            if bounded is not None:
+                bounded.check_room()
         except LatefleetError as error:
-            self._on_refusal(method.rpartition("/")[2], error)
+            self._on_refusal(name, error)
             return refusal(error)
-        if method not in self._handlers and (is_search or method.startswith(_ADMIN)):
-            threads = self._threads if is_search else self._admin_threads
-            self._handlers[method] = _on_threads(handler, threads)
+        if method not in self._handlers and (bounded or service == _ADMIN):
+            self._handlers[method] = _on_threads(handler, bounded or self._admin_threads)
         return self._handlers.get(method, handler)
 
 

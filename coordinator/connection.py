@@ -1,14 +1,13 @@
 """Open streams to one process of a shard."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
 
 import grpc
 
-from latefleet import wire
-from latefleet.status import ShardStatus
-from latefleet.v1 import admin_pb2, shard_pb2, shard_pb2_grpc
+from latefleet.status import ViewKey
+from latefleet.v1 import shard_pb2, shard_pb2_grpc
 from shard_worker.secret import Secret
 
 Inbox = SimpleQueue[tuple["Stream", shard_pb2.ShardReply | None]]  # None: the stream has ended
@@ -79,9 +78,9 @@ class Connection:
         stream.send(request, inbox)
         return stream
 
-    def status(self, timeout: float) -> ShardStatus:
-        reply = self.stub.Status(admin_pb2.StatusRequest(), timeout=timeout, metadata=self.metadata)
-        return wire.decode_shard_status(reply)
+    def heartbeat(self, views: Iterable[ViewKey], timeout: float) -> shard_pb2.Heard:
+        wanted = shard_pb2.Wanted(views=[shard_pb2.ViewKey(**view._asdict()) for view in views])
+        return self.stub.Heartbeat(wanted, timeout=timeout, metadata=self.metadata)
 
     def close(self) -> None:
         """Fails every request that is still waiting."""

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from coordinator.shares import ShardSize
 from latefleet.errors import LayoutRefused, Unavailable
 from latefleet.status import ShardStatus
 
@@ -31,7 +30,7 @@ class Endpoint:
 @dataclass(frozen=True, slots=True)
 class Routes:
     version: int
-    sizes: tuple[ShardSize, ...]  # by shard
+    shards: int
     replicas: int
     endpoints: tuple[Endpoint, ...]
     awaited: tuple[ShardStatus, ...] = ()  # the replicas that are not loaded yet

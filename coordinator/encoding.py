@@ -1,18 +1,22 @@
 """Turns checked queries into the vectors that shards search."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from latefleet.errors import InvalidArgument
 from latefleet.index.devices import choose_device
+from latefleet.index.updates.entries import model_identity
 from latefleet.requests import CheckedQuery
 
 if TYPE_CHECKING:
     from latefleet.encoder.batching import QueryBatcher
     from latefleet.encoder.encoder import Encoder
+    from latefleet.index.reader import Index
+
+_DOCUMENTS_AT_ONCE = 32
 
 
 class QueryEncoding:
@@ -33,7 +37,7 @@ class QueryEncoding:
             )
         self._dim = dim
         self._spec = spec
-        self._model = model
+        self.model = model
         self._threads = threads
         self._device = device
         self._loaded: tuple[Encoder, QueryBatcher] | None = None
@@ -42,6 +46,23 @@ class QueryEncoding:
     def warm(self) -> None:
         if self._spec is not None:
             self._load()[0].warm()
+
+    def following(self, index: "Index") -> "QueryEncoding":
+        """Itself, unless that generation has another model."""
+        if (index.dim, model_identity(index.encoder)) == (self._dim, model_identity(self._spec)):
+            return self
+        return QueryEncoding(index.dim, index.encoder, None, self._threads, self._device)
+
+    def encoder(self, spec: Mapping[str, Any]) -> "Encoder":
+        """For a write, which may be to a generation whose model is not served yet."""
+        if model_identity(spec) == model_identity(self._spec):
+            return self._load()[0]
+        return QueryEncoding(self._dim, spec, None, self._threads, self._device)._load()[0]
+
+    def encode_documents(self, texts: list[str], truncate: int | None) -> Iterator[np.ndarray]:
+        for start in range(0, len(texts), _DOCUMENTS_AT_ONCE):
+            batch = texts[start : start + _DOCUMENTS_AT_ONCE]
+            yield from self._load()[0].encode_documents(batch, truncate)
 
     def encode(self, queries: list[CheckedQuery], query_maxlen: int | None) -> list[np.ndarray]:
         """float32 [tokens, dim] each."""
@@ -81,6 +102,6 @@ class QueryEncoding:
 
                 spec = EncoderSpec.from_json(self._spec)
                 device = choose_device(self._device)
-                encoder = Encoder(spec, model=self._model, device=device, threads=self._threads)
+                encoder = Encoder(spec, model=self.model, device=device, threads=self._threads)
                 self._loaded = encoder, QueryBatcher(encoder)
             return self._loaded

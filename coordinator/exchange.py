@@ -118,8 +118,7 @@ class Exchange:
                 self._call.hedges += 1
 
     def _is_exhaustive(self, shard: int) -> bool:
-        searches = self._requests[shard].search.requests
-        return bool(searches) and searches[0].exhaustive
+        return self._requests[shard].search.request.exhaustive
 
     def _give_up(self, shard: int, reason: str) -> None:
         message = self._sets[shard].describe_loss(shard, reason)

@@ -4,30 +4,27 @@ from collections.abc import Mapping, Sequence
 
 from coordinator.call import Call
 from coordinator.exchange import Exchange
-from coordinator.replica import Replica
 from coordinator.replica_set import ReplicaSet
 from coordinator.shards import Ask, Finalists
 from coordinator.shares import ShardSize
 from latefleet import wire
+from latefleet.requests import Scope, SearchSpec
 from latefleet.results import Detail, Document, ShardResult
-from latefleet.status import ShardStatus
+from latefleet.status import ViewKey
 from latefleet.v1 import retrieval_pb2, shard_pb2
 
 
 class RemoteShards:
-    def __init__(self, sizes: Sequence[ShardSize], replicas: Sequence[Sequence[Replica]]) -> None:
-        self.sizes = sizes
-        self.sets = [ReplicaSet() for _ in sizes]
-        self.assign(replicas)
-
-    def assign(self, replicas: Sequence[Sequence[Replica]]) -> None:
-        for replica_set, members in zip(self.sets, replicas, strict=True):
-            replica_set.replicas = tuple(members)
+    def __init__(
+        self, sets: Sequence[ReplicaSet], key: ViewKey, sizes: Sequence[ShardSize]
+    ) -> None:
+        self.sizes, self._sets = sizes, sets
+        self._view = shard_pb2.ViewKey(base=key.base, generation=key.generation)
 
     def search(
-        self, asks: Mapping[int, Ask], detail: Detail, call: Call
+        self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, call: Call
     ) -> dict[int, list[ShardResult]]:
-        requests = {shard: _search_request(ask, detail) for shard, ask in asks.items()}
+        requests = {shard: _search_request(ask, scope, detail) for shard, ask in asks.items()}
         return self._results(requests, call)
 
     def rescore(
@@ -36,26 +33,33 @@ class RemoteShards:
         requests = {shard: _rescore_request(asked) for shard, asked in finalists.items()}
         return self._results(requests, call)
 
-    def get(self, ids: Mapping[int, list[str]], call: Call) -> dict[int, list[Document | None]]:
-        requests = {shard: _get_request(wanted) for shard, wanted in ids.items()}
-        replies = Exchange(self.sets, requests, call).run()
+    def get(
+        self, ids: Mapping[int, list[str]], call: Call, vectors: bool = False
+    ) -> dict[int, list[Document | None]]:
+        replies = self.exchange({n: _get_request(each, vectors) for n, each in ids.items()}, call)
         return {shard: wire.decode_documents(reply.documents) for shard, reply in replies.items()}
 
-    def status(self) -> tuple[ShardStatus, ...]:
-        return tuple(replica.status for each in self.sets for replica in each.replicas)
+    def exchange(
+        self, requests: Mapping[int, shard_pb2.ShardRequest], call: Call
+    ) -> dict[int, shard_pb2.ShardReply]:
+        for request in requests.values():
+            request.view.CopyFrom(self._view)
+        return Exchange(self._sets, requests, call).run()
 
     def _results(
         self, requests: Mapping[int, shard_pb2.ShardRequest], call: Call
     ) -> dict[int, list[ShardResult]]:
-        replies = Exchange(self.sets, requests, call).run()
+        replies = self.exchange(requests, call)
         return {shard: wire.decode_shard_results(reply) for shard, reply in replies.items()}
 
 
-def _search_request(ask: Ask, detail: Detail) -> shard_pb2.ShardRequest:
+def _search_request(ask: Ask, scope: Scope, detail: Detail) -> shard_pb2.ShardRequest:
     queries, settings = ask
     request = shard_pb2.ShardRequest()
-    request.search.requests.extend(wire.encode_search(query, settings) for query in queries)
+    request.search.request.CopyFrom(wire.encode_search(None, SearchSpec(settings, scope)))
     request.search.detail = detail
+    for query in queries:
+        wire.fill_vectors(request.search.queries.add(), query)
     return request
 
 
@@ -66,5 +70,5 @@ def _rescore_request(finalists: Finalists) -> shard_pb2.ShardRequest:
     return request
 
 
-def _get_request(ids: list[str]) -> shard_pb2.ShardRequest:
-    return shard_pb2.ShardRequest(get=retrieval_pb2.GetRequest(ids=ids))
+def _get_request(ids: list[str], vectors: bool) -> shard_pb2.ShardRequest:
+    return shard_pb2.ShardRequest(get=retrieval_pb2.GetRequest(ids=ids, vectors=vectors))

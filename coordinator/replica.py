@@ -14,7 +14,7 @@ import grpc
 
 from coordinator.connection import Connection, Inbox, Stream
 from coordinator.control import Endpoint
-from latefleet.status import READY, UNAVAILABLE
+from latefleet.status import READY, UNAVAILABLE, ViewKey
 from latefleet.v1 import shard_pb2
 from shard_worker.secret import Secret
 
@@ -22,11 +22,25 @@ HEARTBEAT_SECONDS = 0.25
 OVERDUE_SECONDS = 0.2  # searches are then hedged
 SILENCE_SECONDS = 3.0  # and then failed
 AVOID_SECONDS = 2.0
+_CHANGING = ("device", "documents", "vectors", "generation", "memory_bytes")
 
 
 class Replica:
-    def __init__(self, endpoint: Endpoint, secret: Secret, on_change: Callable[[], None]) -> None:
-        """It is unavailable until its first heartbeat. `on_change` hears of each change."""
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        secret: Secret,
+        on_change: Callable[[], None],
+        wanted: Callable[[], list[ViewKey]],
+    ) -> None:
+        """It is unavailable until its first heartbeat. `on_change` hears of each change.
+
+        Heartbeats tell it the `wanted` views: the one that is searched, and any that will be.
+        """
+        self._wanted, self._poked = wanted, threading.Event()
+        self.bases: frozenset[int] = frozenset()  # those that it has loaded
+        self.fault = ""  # why it cannot make a wanted view
+        self._is_behind = False
         self.status = replace(endpoint.status, state=UNAVAILABLE)
         self.down_since = inf
         self.greeted = threading.Event()  # its first heartbeat has ended, either way
@@ -45,9 +59,14 @@ class Replica:
     def overdue(self, now: float) -> bool:
         return now - self._asked > OVERDUE_SECONDS
 
-    def burden(self, now: float) -> tuple[bool, bool, int]:
+    def burden(self, now: float) -> tuple[bool, bool, bool, int]:
         """The replica for which this is least gets the next request."""
-        return self.overdue(now), now < self._avoided_until, len(self._connection.busy)
+        avoided = now < self._avoided_until
+        return self.overdue(now), self._is_behind, avoided, len(self._connection.busy)
+
+    def poke(self) -> None:
+        """Brings the next heartbeat forward."""
+        self._poked.set()
 
     def avoid(self) -> None:
         self._avoided_until = perf_counter() + AVOID_SECONDS
@@ -64,31 +83,38 @@ class Replica:
 
     def close(self) -> None:
         self.closed.set()
+        self.poke()
 
     def _watch(self) -> None:
         while not self.closed.is_set():
             was_ready = self.ready
+            self._poked.clear()
             self._beat()
             self.greeted.set()
             if self.ready != was_ready:
                 self._on_change()
-            self.closed.wait(HEARTBEAT_SECONDS)
+            self._poked.wait(HEARTBEAT_SECONDS)
             if self._retired and not self._connection.busy:
                 self.close()
         self._connection.close()
 
     def _beat(self) -> None:
-        known = self.status
+        known, wanted = self.status, self._wanted()
         self._asked = perf_counter()
         try:
-            heard = self._connection.status(SILENCE_SECONDS)
+            reply = self._connection.heartbeat(wanted, SILENCE_SECONDS)
+            heard = reply.status
             if (heard.shard, heard.pid) != (known.shard, known.pid):
                 return self._lose("another shard has its port")
         except grpc.RpcError as error:
             silent = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
             self._lose(f"no heartbeat for {SILENCE_SECONDS:g} s" if silent else error.details())
         else:
-            self.status = replace(known, state=READY, memory_bytes=heard.memory_bytes)
+            self.bases, self.fault = frozenset(reply.bases), reply.fault
+            self._is_behind = wanted[0].base not in self.bases
+            news = {name: getattr(heard, name) for name in _CHANGING}
+            fault = reply.fault or known.last_error
+            self.status = replace(known, state=READY, last_error=fault, **news)
             self.down_since = inf
         finally:
             self._asked = inf

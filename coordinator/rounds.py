@@ -10,7 +10,8 @@ from coordinator.merge import Round, finalists, has_estimates, merge, wholly_tak
 from coordinator.shards import Finalists, Shards
 from coordinator.shares import choose_detail, could_do_better
 from coordinator.traces import Stopwatch
-from latefleet.errors import Unavailable
+from latefleet.errors import InvalidArgument, Unavailable
+from latefleet.requests import SearchSpec
 from latefleet.results import Detail, Document, ShardResult
 from latefleet.settings import SearchSettings
 
@@ -27,6 +28,7 @@ class Rounds:
         shards: Shards,
         vectors: list[np.ndarray],
         settings: SearchSettings,
+        spec: SearchSpec,
         shares: Mapping[int, SearchSettings],
         call: Call,
         watch: Stopwatch,
@@ -34,11 +36,14 @@ class Rounds:
         """Broadcasts the queries and merges the answers."""
         self._shards, self._vectors, self._settings = shards, vectors, settings
         self._call, self._watch = call, watch
-        self._detail = choose_detail(settings, shares)
+        self._scope, self._fetches = spec.scope, spec.fields != ()
+        self._detail = choose_detail(settings, shares, self._fetches)
         asks = {n: (vectors, share) for n, share in shares.items() if n not in call.missing}
-        replies = shards.search(asks, self._detail, call)
+        replies = shards.search(asks, spec.scope, self._detail, call)
         if call.missing and not replies:
             raise Unavailable(next(iter(call.missing.values())))
+        if spec.scope.filter is not None and not call.missing:
+            _check_fields(spec.scope.filter.fields, replies)
         watch.lap("fan_out")
         # By query: the rounds so far, and the best of them.
         self.answers: list[list[Round]] = [
@@ -53,7 +58,7 @@ class Rounds:
         """The winners' documents. Estimates become scores on the way, which may change winners."""
         if self._detail == Detail.ESTIMATES and any(map(has_estimates, self.answers)):
             self._rescore()
-        elif self._detail != Detail.DOCUMENTS:
+        elif self._detail != Detail.DOCUMENTS and self._fetches:
             wanted: dict[int, list[str]] = {}
             for ranking in self.winners:
                 for identifier, _, shard in ranking:
@@ -65,17 +70,17 @@ class Rounds:
 
     def _ask_again(self, shares: Mapping[int, SearchSettings]) -> None:
         """Gives the totals to the shards that may hold more hits than their shares let through."""
-        settings, sizes = self._settings, self._shards.sizes
+        settings = self._settings
         again: dict[int, list[int]] = {}
         for n, ([first], winners) in enumerate(zip(self.answers, self.winners, strict=True)):
             for shard in wholly_taken(first, winners, shares):
-                if could_do_better(first[shard], shares[shard], settings, sizes[shard]):
+                if could_do_better(first[shard], shares[shard], settings):
                     again.setdefault(shard, []).append(n)
         if not again:
             return
         asks = {shard: ([self._vectors[n] for n in ns], settings) for shard, ns in again.items()}
         self._watch.lap("merge")
-        replies = _whole(asks, self._shards.search(asks, self._detail, self._call))
+        replies = _whole(asks, self._shards.search(asks, self._scope, self._detail, self._call))
         self._watch.lap("fan_out")
         for n in self._add_round(again, replies):
             self.winners[n] = merge(self.answers[n], settings.k)
@@ -105,6 +110,15 @@ class Rounds:
         for n, answers in added.items():
             self.answers[n].append(answers)
         return list(added)
+
+
+def _check_fields(fields: frozenset[str], replies: dict[int, list[ShardResult]]) -> None:
+    absent = fields.intersection(*(results[0].absent_fields for results in replies.values()))
+    if absent:
+        raise InvalidArgument(
+            f"the filter names {min(absent)!r:.80}, but no document has that field in its "
+            "metadata; check its spelling and letter case"
+        )
 
 
 def _whole(asks: Mapping[int, object], replies: dict[int, Reply]) -> dict[int, Reply]:

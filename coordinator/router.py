@@ -1,4 +1,4 @@
-"""Follows the controller's routes. A request keeps the layout that it began with."""
+"""Follows the controller's routes. A request keeps the layout and the view it began with."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -9,29 +9,30 @@ from time import perf_counter
 
 from coordinator.call import Call
 from coordinator.control import Routes
-from coordinator.encoding import QueryEncoding
 from coordinator.remote import RemoteShards
 from coordinator.replica import Replica
-from coordinator.searcher import Searcher
-from latefleet.status import Status
+from coordinator.replica_set import ReplicaSet
+from coordinator.snapshot import Snapshot
+from coordinator.view import View
+from latefleet.errors import Unavailable
+from latefleet.status import Status, ViewKey
 from shard_worker.secret import Secret
 
 
 @dataclass(eq=False, slots=True)
 class _Layout:
     routes: Routes
-    shards: RemoteShards
-    searcher: Searcher
+    sets: list[ReplicaSet]
+    snapshot: Snapshot | None = None  # of the last view that was searched
     calls: set[Call] = field(default_factory=set)
 
 
 class Router:
     """One thread calls `follow`; any may call the rest, once `routes` is set."""
 
-    def __init__(
-        self, index: Status, encoding: QueryEncoding, secret: Secret, on_change: Callable[[], None]
-    ) -> None:
-        self._index, self._encoding, self._secret = index, encoding, secret
+    def __init__(self, view: View, secret: Secret, on_change: Callable[[], None]) -> None:
+        self.view, self._secret = view, secret
+        self.upcoming: ViewKey | None = None  # which replicas load beside the view
         self._on_change = on_change
         self._lock = threading.Lock()
         self._layouts: list[_Layout] = []  # the last serves, and those before it drain
@@ -44,7 +45,7 @@ class Router:
         return self._layouts[-1].routes if self._layouts else None
 
     def follow(self, routes: Routes) -> None:
-        """Changes to another number of shards only if each answers. Call it again until it has."""
+        """Changes the number of shards only if each is loaded. Call it again until it has."""
         if routes is not self.routes:
             self._connect(routes)
             self._adopt(routes)
@@ -58,26 +59,47 @@ class Router:
             self._retired[-1][1].retire()
         self._retired = [each for each in self._retired if not each[1].closed.is_set()]
 
+    def show(self, view: View) -> None:
+        self.view = view
+        for replica in list(self._replicas.values()):
+            replica.poke()
+
+    def has_loaded(self, view: View) -> bool:
+        """Asks replicas to load a view, and says whether all that answer have."""
+        self.upcoming = view.key
+        sets = self._layouts[-1].sets if self._layouts else []
+        ready = [replica for each in sets for replica in each.replicas if replica.ready]
+        behind = [replica for replica in ready if view.key.base not in replica.bases]
+        # One that cannot load it holds nobody back, if another replica of its shard has.
+        served = {replica.status.shard for replica in ready if replica not in behind}
+        for replica in behind:
+            if replica.fault and replica.status.shard not in served:
+                raise Unavailable(f"shard {replica.status.shard}: {replica.fault}")
+            replica.poke()
+        return all(replica.fault for replica in behind)
+
     @contextmanager
-    def searcher(self, call: Call) -> Iterator[Searcher]:
+    def snapshot(self, call: Call) -> Iterator[Snapshot]:
         with self._lock:
-            layout = self._layouts[-1]
+            layout, view = self._layouts[-1], self.view
             layout.calls.add(call)
         try:
-            yield layout.searcher
+            if (snapshot := layout.snapshot) is None or snapshot.view is not view:
+                shards = RemoteShards(layout.sets, view.key, view.sizes(len(layout.sets)))
+                snapshot = layout.snapshot = Snapshot(view, shards)
+            yield snapshot
         finally:
             layout.calls.discard(call)
 
     def status(self) -> Status:
         layout = self._layouts[-1]
-        rows = [*layout.shards.status(), *layout.routes.awaited]
-        rows.sort(key=lambda row: (row.shard, row.replica))
-        return replace(self._index, replicas=layout.routes.replicas, shards=tuple(rows))
+        rows = [replica.status for each in layout.sets for replica in each.replicas]
+        rows = sorted([*rows, *layout.routes.awaited], key=lambda row: (row.shard, row.replica))
+        return replace(self.view.status, replicas=layout.routes.replicas, shards=tuple(rows))
 
     def ready_replicas(self) -> list[int]:
         """By shard."""
-        sets = self._layouts[-1].shards.sets
-        return [sum(replica.ready for replica in each.replicas) for each in sets]
+        return [sum(replica.ready for replica in each.replicas) for each in self._layouts[-1].sets]
 
     def using(self) -> frozenset[str]:
         return frozenset([*self._replicas, *(name for name, _ in self._retired)])
@@ -96,19 +118,29 @@ class Router:
     def _connect(self, routes: Routes) -> None:
         for endpoint in routes.endpoints:
             if endpoint.name not in self._replicas:
-                self._replicas[endpoint.name] = Replica(endpoint, self._secret, self._on_change)
+                self._replicas[endpoint.name] = Replica(
+                    endpoint, self._secret, self._on_change, self._wanted
+                )
         for endpoint in routes.endpoints:
             self._replicas[endpoint.name].greeted.wait()
 
+    def _wanted(self) -> list[ViewKey]:
+        return [self.view.key, *filter(None, [self.upcoming])]
+
     def _adopt(self, routes: Routes) -> None:
-        by_shard: list[list[Replica]] = [[] for _ in routes.sizes]
+        by_shard: list[list[Replica]] = [[] for _ in range(routes.shards)]
         for endpoint in routes.endpoints:
             by_shard[endpoint.status.shard].append(self._replicas[endpoint.name])
-        if self.routes is not None and self.routes.sizes == routes.sizes:
-            self._layouts[-1].shards.assign(by_shard)
-            self._layouts[-1].routes = routes
-        elif self.routes is None or all(any(r.ready for r in each) for each in by_shard):
-            shards = RemoteShards(routes.sizes, by_shard)
-            searcher = Searcher(self._index, shards, self._encoding)
-            with self._lock:
-                self._layouts = [*self._layouts, _Layout(routes, shards, searcher)]
+        base = self.view.key.base
+        is_loaded = all(any(r.ready and base in r.bases for r in each) for each in by_shard)
+        if self.routes is not None and self.routes.shards == routes.shards:
+            layout = self._layouts[-1]
+        elif self.routes is None or is_loaded:
+            layout = _Layout(routes, [ReplicaSet() for _ in by_shard])
+        else:
+            return
+        for replica_set, members in zip(layout.sets, by_shard, strict=True):
+            replica_set.replicas = tuple(members)
+        layout.routes = routes
+        with self._lock:
+            self._layouts = [*(each for each in self._layouts if each is not layout), layout]

@@ -1,45 +1,44 @@
-"""The one search path: encode, broadcast, merge, fetch."""
+"""An index, searched and changed in this process."""
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache, partial
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
-from coordinator.call import Call
 from coordinator.encoding import QueryEncoding
-from coordinator.merge import Winner
-from coordinator.norms import bring_into_range
-from coordinator.rounds import LostMidway, Rounds
-from coordinator.shards import LocalShards, Shards
-from coordinator.shares import divide
-from coordinator.traces import Stopwatch, aggregate
-from latefleet.errors import DamagedIndex
+from coordinator.shards import LocalShards
+from coordinator.snapshot import Snapshot
+from coordinator.view import View
+from latefleet.index.devices import choose_device
+from latefleet.index.reader import Index
+from latefleet.index.updates.editor import Editor
 from latefleet.requests import (
-    CheckedQuery,
     Query,
+    ResultOptions,
     SearchOptions,
-    check_ids,
+    check_candidates,
     check_queries,
     check_query,
-    check_query_maxlen,
+    check_reached,
+    search_spec,
 )
-from latefleet.results import Document, Hit, SearchResult
-from latefleet.settings import SearchSettings
+from latefleet.results import Compaction, Document, SearchResult, WriteResult
+from latefleet.settings import MAX_K
 from latefleet.status import Status
+from latefleet.writes import NewDocument
+from shard_worker.report import report
+from shard_worker.views import Views
 
 
 class Searcher:
-    """Searches one generation of an index. Thread-safe.
+    """Thread-safe. It stays at one generation until it writes, or is refreshed."""
 
-    `open` puts the shards in this process. A server gives it shards in other processes.
-    """
-
-    def __init__(self, index: Status, shards: Shards, encoding: QueryEncoding) -> None:
-        self._index = index
+    def __init__(self, view: View, shards: list[Views]) -> None:
         self._shards = shards
-        self._encoding = encoding
-        self._shares = lru_cache(maxsize=256)(partial(divide, sizes=shards.sizes))
+        self._editor = Editor(view.index, lambda spec: self.snapshot.view.encoding.encoder(spec))
+        self._refreshing = threading.Lock()
+        self._show(view)
 
     @classmethod
     def open(
@@ -53,97 +52,89 @@ class Searcher:
         threads: int | None = None,
     ) -> Self:
         """`model` says where the index's checkpoint is now, and `threads` is the encoder's."""
-        from latefleet.index.devices import choose_device
-        from latefleet.index.layout import split
-        from latefleet.index.reader import Index
-        from shard_worker.shard import Shard
-
         opened = Index.open(index, generation)
         if choose_device(device) == "cpu":  # warns once, not once a shard
             device = "cpu"
         encoding = QueryEncoding(opened.dim, opened.encoder, model, threads, device)
-        loaded = [Shard(opened, ranges, device, 1 / shards) for ranges in split(opened, shards)]
-        return cls(Status.of_index(opened), LocalShards(loaded, opened.generation), encoding)
+        loaded = [Views(opened, 0, shards, device, 1 / max(1, shards))]
+        loaded += [Views(opened, n, shards, device, 1 / shards) for n in range(1, shards)]
+        return cls(View.of(opened, encoding), loaded)
 
-    def search(
-        self,
-        query: Query,
-        k: int = 10,
-        *,
-        query_maxlen: int | None = None,
-        **options: Unpack[SearchOptions],
-    ) -> SearchResult:
+    def search(self, query: Query, k: int = 10, **options: Unpack[SearchOptions]) -> SearchResult:
         """The best `k` documents for a text, or for a [tokens, dim] array of query vectors."""
-        return self.run([check_query(query)], SearchSettings(k, **options), query_maxlen)[0]
+        spec = search_spec(k, **options)
+        return self._at(spec.min_generation).search([check_query(query)], spec)[0]
 
     def search_batch(
-        self,
-        queries: Iterable[Query],
-        k: int = 10,
-        *,
-        query_maxlen: int | None = None,
-        **options: Unpack[SearchOptions],
+        self, queries: Iterable[Query], k: int = 10, **options: Unpack[SearchOptions]
     ) -> list[SearchResult]:
         """One result for each query."""
-        return self.run(check_queries(queries), SearchSettings(k, **options), query_maxlen)
+        spec = search_spec(k, **options)
+        return self._at(spec.min_generation).search(check_queries(queries), spec)
 
-    def run(
+    def rerank(
         self,
-        queries: list[CheckedQuery],
-        settings: SearchSettings,
-        query_maxlen: int | None = None,
-        call: Call | None = None,
-    ) -> list[SearchResult]:
-        """Searches checked queries."""
-        check_query_maxlen(query_maxlen)
-        if not queries:
-            return []
-        call = call or Call()
-        call.allow_partial, call.missing = settings.allow_partial, {}
-        watch = Stopwatch(call.arrived)
-        vectors, factors = [], []
-        for encoded in self._encoding.encode(queries, query_maxlen):
-            query, factor = bring_into_range(encoded)
-            vectors.append(query)
-            factors.append(factor)
-        watch.lap("encode_query")
-        while True:
-            try:
-                rounds = Rounds(
-                    self._shards, vectors, settings, self._shares(settings), call, watch
-                )
-                documents = rounds.fetch()
-                break
-            except LostMidway:
-                watch.lap("fan_out")
-        hits = [_hits(*each, documents) for each in zip(rounds.winners, factors, strict=True)]
-        watch.lap("fetch")
-        shards, generation = len(self._shards.sizes), self._index.generation
-        return [
-            SearchResult(
-                hits[n],
-                aggregate(rounds.answers[n], shards, len(query), watch),
-                generation,
-                sorted(call.missing),
-            )
-            for n, query in enumerate(vectors)
-        ]
+        query: Query,
+        ids: Iterable[str] | None = None,
+        *,
+        texts: Iterable[str] | None = None,
+        k: int | None = None,
+        **options: Unpack[ResultOptions],
+    ) -> SearchResult:
+        """Orders stored documents, or else texts, by MaxSim."""
+        spec, given = (
+            search_spec(MAX_K if k is None else k, **options),
+            check_candidates(ids, texts),
+        )
+        return self._at(spec.min_generation).rerank(check_query(query), given, spec)
 
-    def get(self, ids: Iterable[str], call: Call | None = None) -> list[Document | None]:
+    def get(self, ids: Iterable[str], *, vectors: bool = False) -> list[Document | None]:
         """Each id's document, or None where the index has none."""
-        wanted = check_ids(ids)
-        holders = [shard for shard, size in enumerate(self._shards.sizes) if size.documents]
-        answers = self._shards.get(dict.fromkeys(holders, wanted), call or Call()).values()
-        return [next((found[n] for found in answers if found[n]), None) for n in range(len(wanted))]
+        return self.snapshot.get(ids, vectors)
+
+    def upsert(self, documents: Iterable[NewDocument]) -> WriteResult:
+        """Adds or replaces all of the documents, or none."""
+        result = self._editor.upsert(documents)
+        self.refresh()
+        return result
+
+    def delete(self, ids: Iterable[str]) -> WriteResult:
+        result = self._editor.delete(ids)
+        self.refresh()
+        return result
+
+    def compact(self, *, drop_previous: bool = False) -> Compaction:
+        result = self._editor.compact(drop_previous=drop_previous)
+        self.refresh()
+        return result
+
+    def set_defaults(self, defaults: Mapping[str, Any]) -> Status:
+        """Stores the settings that searches use where they give none."""
+        self._editor.set_defaults(defaults)
+        self.refresh()
+        return self.status()
+
+    def refresh(self) -> int:
+        """Moves to the newest generation, and returns it."""
+        with self._refreshing:
+            view = self.snapshot.view
+            index = max(view.index, self._editor.index, key=lambda each: each.generation).newest()
+            if index.generation > view.generation:
+                self._show(View.of(index, view.encoding.following(index)))
+            return index.generation
 
     def status(self) -> Status:
-        return replace(self._index, replicas=1, shards=self._shards.status())
+        rows = tuple(map(report, self._shards))
+        return replace(self.snapshot.view.status, replicas=1, shards=rows)
 
+    def _at(self, least: int) -> Snapshot:
+        if least > self.snapshot.view.generation:
+            check_reached(least, self.refresh())
+        return self.snapshot
 
-def _hits(winners: list[Winner], factor: float, documents: dict[str, Document]) -> list[Hit]:
-    hits = []
-    for identifier, score, shard in winners:
-        if (document := documents.get(identifier)) is None:
-            raise DamagedIndex(f"shard {shard} ranked {identifier!r} but does not hold it")
-        hits.append(Hit(identifier, score * factor, document.text, document.metadata))
-    return hits
+    def _show(self, view: View) -> None:
+        self.snapshot = Snapshot(
+            view, LocalShards([s.get(view.key, view.index) for s in self._shards])
+        )
+        for views in self._shards:
+            views.drop_unused(0)

@@ -14,25 +14,36 @@ from grpc_reflection.v1alpha import reflection
 from coordinator.access import Access
 from coordinator.admission import Gate, SearchThreads
 from coordinator.call import Call
+from coordinator.changes import Changes
 from coordinator.control import Report, Routes, ScaleDesk
-from coordinator.encoding import QueryEncoding
+from coordinator.follower import Follower
 from coordinator.router import Router
-from coordinator.service import AdminService, RetrievalService
+from coordinator.service import AdminService, IndexingService, RetrievalService
 from coordinator.sight.logs import Log
 from coordinator.sight.metrics import Levels, Metrics
 from coordinator.sight.observer import Observer
+from coordinator.view import View
 from latefleet.errors import Unavailable
+from latefleet.requests import search_spec
 from latefleet.settings import MAX_CONCURRENT, MAX_QUEUED
-from latefleet.status import Status
 from latefleet.transport import bind_server
-from latefleet.v1 import admin_pb2, admin_pb2_grpc, retrieval_pb2, retrieval_pb2_grpc
+from latefleet.v1 import (
+    admin_pb2,
+    admin_pb2_grpc,
+    indexing_pb2,
+    indexing_pb2_grpc,
+    retrieval_pb2,
+    retrieval_pb2_grpc,
+)
 from shard_worker.secret import Secret
 
 DRAIN_SECONDS = 25  # under the 30 that Kubernetes allows by default
 _LAST_REPLIES_SECONDS = 1.0
+_WRITES_AT_ONCE, _WRITES_QUEUED = 4, 124
 _OTHER_THREADS = 64  # for health and reflection
 _RETRIEVAL = retrieval_pb2.DESCRIPTOR.services_by_name["Retrieval"].full_name
 _ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
+_INDEXING = indexing_pb2.DESCRIPTOR.services_by_name["Indexing"].full_name
 _STATES = health_pb2.HealthCheckResponse
 
 
@@ -51,19 +62,21 @@ class CoordinatorServer:
 
     def __init__(
         self,
-        index: Status,
-        encoding: QueryEncoding,
+        view: View,
         secret: Secret,
         options: ServerOptions,
         log: Log,
     ) -> None:
-        encoding.warm()
+        view.encoding.warm()
         self.address: str | None = None
         self._metrics_address: str | None = None
-        self._dim, self._options, self._log = index.dim, options, log
+        self._options, self._log = options, log
         self._health = health.HealthServicer()
         self._publishing = threading.Lock()
-        self._router = Router(index, encoding, secret, self._publish_health)
+        self._router = Router(view, secret, self._publish_health)
+        self._follower = Follower(self._router, log)
+        self._changes = Changes(self._router, self._follower, log)
+        self._write_threads = SearchThreads(_WRITES_AT_ONCE, _WRITES_QUEUED)
         self._desk = ScaleDesk()
         self._threads = SearchThreads(options.max_concurrent, options.max_queued)
         self._metrics = Metrics(self._levels) if options.metrics else None
@@ -95,34 +108,41 @@ class CoordinatorServer:
         self._desk.close()
         if self._server is not None:
             stopped = self._server.stop(DRAIN_SECONDS)
-            while self._threads.held and not stopped.wait(0.05):
+            while (self._threads.held or self._write_threads.held) and not stopped.wait(0.05):
                 pass
             stopped.wait(_LAST_REPLIES_SECONDS)  # a health watch would last the whole grace
             self._server.stop(None)
         if self._metrics and self._metrics_address:
             self._metrics.close()
+        self._changes.close()
+        self._follower.close()
         self._router.close()
         self._observer.close()
         return self._log.take()
 
     def _open(self) -> grpc.Server:
         options, call = self._options, Call()
-        with self._router.searcher(call) as searcher, suppress(Unavailable):
-            searcher.search(np.eye(1, self._dim, dtype=np.float32))  # opens the first streams
+        with self._router.snapshot(call) as snapshot, suppress(Unavailable):
+            query = np.eye(1, snapshot.view.index.dim, dtype=np.float32)
+            snapshot.search([query], search_spec(10), call)  # opens the first streams
         server, address = bind_server(
             *options.listen,
             ThreadPoolExecutor(_OTHER_THREADS, "other"),
-            Gate(options.access, self._threads, self._observer.refused),
+            Gate(options.access, self._threads, self._write_threads, self._observer.refused),
             options.access.credentials(),
         )
-        retrieval = RetrievalService(self._router, self._threads, self._observer)
+        retrieval = RetrievalService(self._router, self._follower, self._threads, self._observer)
         retrieval_pb2_grpc.add_RetrievalServicer_to_server(retrieval, server)
-        admin_pb2_grpc.add_AdminServicer_to_server(AdminService(self._router, self._desk), server)
+        indexing = IndexingService(self._changes, self._write_threads, self._observer)
+        indexing_pb2_grpc.add_IndexingServicer_to_server(indexing, server)
+        admin = AdminService(self._router, self._desk, self._changes)
+        admin_pb2_grpc.add_AdminServicer_to_server(admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection(
-            (_RETRIEVAL, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME), server
+            (_RETRIEVAL, _INDEXING, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME), server
         )
-        self._health.set(_ADMIN, _STATES.SERVING)
+        for service in (_INDEXING, _ADMIN):
+            self._health.set(service, _STATES.SERVING)
         if self._metrics and options.metrics:
             self._metrics_address = self._metrics.serve(*options.metrics)
         server.start()

@@ -1,4 +1,4 @@
-"""What a Searcher needs of its shards, and the shards that live in its own process."""
+"""What a Snapshot needs of its shards, and the shards that live in its own process."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -7,10 +7,9 @@ import numpy as np
 
 from coordinator.call import Call
 from coordinator.shares import ShardSize
+from latefleet.requests import Scope
 from latefleet.results import Detail, Document, ShardResult
 from latefleet.settings import SearchSettings
-from latefleet.status import ShardStatus
-from shard_worker.report import report
 
 if TYPE_CHECKING:
     from shard_worker.shard import Shard
@@ -29,42 +28,38 @@ class Shards(Protocol):
     sizes: Sequence[ShardSize]
 
     def search(
-        self, asks: Mapping[int, Ask], detail: Detail, call: Call
+        self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, call: Call
     ) -> dict[int, list[ShardResult]]: ...
 
     def rescore(
         self, finalists: Mapping[int, Finalists], call: Call
     ) -> dict[int, list[ShardResult]]: ...
 
-    def get(self, ids: Mapping[int, list[str]], call: Call) -> dict[int, list[Document | None]]: ...
-
-    def status(self) -> tuple[ShardStatus, ...]: ...
+    def get(
+        self, ids: Mapping[int, list[str]], call: Call, vectors: bool = False
+    ) -> dict[int, list[Document | None]]: ...
 
 
 class LocalShards:
     """Searched one after another, on the caller's thread."""
 
-    def __init__(self, shards: Sequence["Shard"], generation: int) -> None:
+    def __init__(self, shards: Sequence["Shard"]) -> None:
         self._shards = shards
-        self._generation = generation
         self.sizes: Sequence[ShardSize] = [
-            ShardSize(shard.documents, shard.vectors) for shard in shards
+            ShardSize(shard.documents, shard.holding.vectors) for shard in shards
         ]
 
     def search(
-        self, asks: Mapping[int, Ask], detail: Detail, call: Call
+        self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, call: Call
     ) -> dict[int, list[ShardResult]]:
-        return {n: self._shards[n].search_batch(*ask, None, detail) for n, ask in asks.items()}
+        return {n: self._shards[n].search_batch(*ask, scope, detail) for n, ask in asks.items()}
 
     def rescore(
         self, finalists: Mapping[int, Finalists], call: Call
     ) -> dict[int, list[ShardResult]]:
         return {n: [self._shards[n].rescore(*e) for e in asked] for n, asked in finalists.items()}
 
-    def get(self, ids: Mapping[int, list[str]], call: Call) -> dict[int, list[Document | None]]:
-        return {number: self._shards[number].get(wanted) for number, wanted in ids.items()}
-
-    def status(self) -> tuple[ShardStatus, ...]:
-        return tuple(
-            report(shard, number, self._generation) for number, shard in enumerate(self._shards)
-        )
+    def get(
+        self, ids: Mapping[int, list[str]], call: Call, vectors: bool = False
+    ) -> dict[int, list[Document | None]]:
+        return {number: self._shards[number].get(wanted, vectors) for number, wanted in ids.items()}

@@ -46,18 +46,18 @@ def divide(settings: SearchSettings, sizes: Sequence[ShardSize]) -> dict[int, Se
     return shares
 
 
-def choose_detail(totals: SearchSettings, shares: Mapping[int, SearchSettings]) -> Detail:
+def choose_detail(
+    totals: SearchSettings, shares: Mapping[int, SearchSettings], fetches: bool
+) -> Detail:
     """If most hits will win, their documents come along. If few will, they are not yet rescored."""
     if sum(share.k for share in shares.values()) <= _MOST_ASKED * totals.k:
-        return Detail.DOCUMENTS
+        return Detail.DOCUMENTS if fetches else Detail.SCORES
     return Detail.SCORES if totals.exhaustive or totals.ndocs is not None else Detail.ESTIMATES
 
 
-def could_do_better(
-    result: ShardResult, share: SearchSettings, totals: SearchSettings, size: ShardSize
-) -> bool:
+def could_do_better(result: ShardResult, share: SearchSettings, totals: SearchSettings) -> bool:
     """Whether a shard has more documents, and its share is what held it back."""
-    if len(result.ids) >= size.documents:
+    if len(result.ids) < share.k:
         return False
     smaller_budget = result.trace.budget_reached and share.max_vectors != totals.max_vectors
     return share.k < totals.k or share.ndocs != totals.ndocs or smaller_budget

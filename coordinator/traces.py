@@ -4,7 +4,7 @@ from operator import attrgetter
 from time import perf_counter
 
 from coordinator.merge import Round
-from latefleet.results import RetrievalTrace
+from latefleet.results import RetrievalTrace, add_counters, add_traces
 
 _LATENCY = attrgetter("latency_ms")
 
@@ -35,9 +35,9 @@ def aggregate(rounds: list[Round], shards: int, tokens: int, watch: Stopwatch) -
         traces = []
         for shard, result in answers.items():
             traces.append(result.trace)
-            by_shard[shard] = _then(by_shard.get(shard), result.trace)
+            by_shard[shard] = add_traces(by_shard.get(shard), result.trace)
         if traces:
-            slowest = _then(slowest, max(traces, key=_LATENCY))
+            slowest = add_traces(slowest, max(traces, key=_LATENCY))
     slowest = slowest or RetrievalTrace()
 
     ms = watch.ms
@@ -49,35 +49,13 @@ def aggregate(rounds: list[Round], shards: int, tokens: int, watch: Stopwatch) -
         "merge": ms["merge"],
         "fetch": ms["fetch"],
     }
+    if "encode_documents" in ms:
+        stages["encode_documents"] = ms["encode_documents"]
     total = RetrievalTrace(tokens, stages=stages)
     for shard in range(shards):
         trace = by_shard.get(shard) or RetrievalTrace(tokens)  # an empty shard is not asked
         total.shards.append(trace)
-        _add_counters(total, trace)
+        add_counters(total, trace)
     total.latency_ms = (perf_counter() - watch.start) * 1e3
     stages["unaccounted"] = total.latency_ms - sum(stages.values())
     return total
-
-
-def _then(first: RetrievalTrace | None, second: RetrievalTrace) -> RetrievalTrace:
-    """The trace of doing one search and then another."""
-    if first is None:
-        return second
-    both = RetrievalTrace(second.query_tokens)
-    for trace in (first, second):
-        _add_counters(both, trace)
-        both.latency_ms += trace.latency_ms
-        for stage, ms in trace.stages.items():
-            both.stages[stage] = both.stages.get(stage, 0.0) + ms
-    return both
-
-
-def _add_counters(total: RetrievalTrace, part: RetrievalTrace) -> None:
-    total.cells_probed += part.cells_probed
-    total.token_hits += part.token_hits
-    total.candidate_docs += part.candidate_docs
-    total.pruned_docs_kept += part.pruned_docs_kept
-    total.rescored_docs += part.rescored_docs
-    total.vectors_rescored += part.vectors_rescored
-    total.bytes_read += part.bytes_read
-    total.budget_reached |= part.budget_reached

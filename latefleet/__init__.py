@@ -17,7 +17,7 @@ from latefleet.errors import (
     Unauthenticated,
     Unavailable,
 )
-from latefleet.results import Document, Hit, RetrievalTrace, SearchResult
+from latefleet.results import Compaction, Document, Hit, RetrievalTrace, SearchResult, WriteResult
 from latefleet.settings import SearchSettings
 from latefleet.status import ShardStatus, Status
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncClient",
     "Client",
+    "Compaction",
     "DamagedIndex",
     "DeadlineExceeded",
     "Document",
@@ -44,6 +45,7 @@ __all__ = [
     "Status",
     "Unauthenticated",
     "Unavailable",
+    "WriteResult",
 ]
 
 _LAZY = {"AsyncClient": "latefleet.async_client", "Client": "latefleet.client"}

@@ -1,20 +1,19 @@
 """The asyncio client of a running cluster."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self, Unpack
 
 import grpc
 
-from latefleet import wire
 from latefleet.addresses import DEFAULT_ADDRESS, join_address, split_address
+from latefleet.calls import Calls, Result, Steps
 from latefleet.credentials import ClientOptions, Credentials
-from latefleet.requests import Query, SearchOptions, check_ids, check_queries, check_query
-from latefleet.results import Document, SearchResult
-from latefleet.settings import SearchSettings
+from latefleet.requests import Query, ResultOptions, SearchOptions
+from latefleet.results import Compaction, Document, SearchResult, WriteResult
 from latefleet.status import Status
 from latefleet.transport import check_timeout, from_rpc_error, open_channel
-from latefleet.v1 import admin_pb2, admin_pb2_grpc, retrieval_pb2, retrieval_pb2_grpc
+from latefleet.writes import NewDocument
 
 
 class AsyncClient:
@@ -30,39 +29,58 @@ class AsyncClient:
         query: Query,
         k: int = 10,
         *,
-        query_maxlen: int | None = None,
         timeout: float | None = None,
         **options: Unpack[SearchOptions],
     ) -> SearchResult:
-        request = wire.encode_search(check_query(query), SearchSettings(k, **options), query_maxlen)
-        return wire.decode_result(await self._call(self._retrieval.Search, request, timeout))
+        return await self._send(self._calls.search(query, k, options), timeout)
 
     async def search_batch(
         self,
         queries: Iterable[Query],
         k: int = 10,
         *,
-        query_maxlen: int | None = None,
         timeout: float | None = None,
         **options: Unpack[SearchOptions],
     ) -> list[SearchResult]:
-        settings = SearchSettings(k, **options)
-        results: list[SearchResult] = []
-        for batch in wire.encode_batches(check_queries(queries), settings, query_maxlen):
-            reply = await self._call(self._retrieval.SearchBatch, batch, timeout)
-            results += map(wire.decode_result, reply.responses)
-        return results
+        return await self._send(self._calls.search_batch(queries, k, options), timeout)
+
+    async def rerank(
+        self,
+        query: Query,
+        ids: Iterable[str] | None = None,
+        *,
+        texts: Iterable[str] | None = None,
+        k: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ResultOptions],
+    ) -> SearchResult:
+        return await self._send(self._calls.rerank(query, ids, texts, k, options), timeout)
 
     async def get(
-        self, ids: Iterable[str], *, timeout: float | None = None
+        self, ids: Iterable[str], *, vectors: bool = False, timeout: float | None = None
     ) -> list[Document | None]:
-        request = retrieval_pb2.GetRequest(ids=check_ids(ids))
-        reply = await self._call(self._retrieval.Get, request, timeout)
-        return wire.decode_documents(reply.documents)
+        return await self._send(self._calls.get(ids, vectors), timeout)
+
+    async def upsert(
+        self, documents: Iterable[NewDocument], *, timeout: float | None = None
+    ) -> WriteResult:
+        return await self._send(self._calls.upsert(documents), timeout)
+
+    async def delete(self, ids: Iterable[str], *, timeout: float | None = None) -> WriteResult:
+        return await self._send(self._calls.delete(ids), timeout)
+
+    async def compact(
+        self, *, drop_previous: bool = False, timeout: float | None = None
+    ) -> Compaction:
+        return await self._send(self._calls.compact(drop_previous), timeout)
+
+    async def set_defaults(
+        self, defaults: Mapping[str, Any], *, timeout: float | None = None
+    ) -> Status:
+        return await self._send(self._calls.set_defaults(defaults), timeout)
 
     async def status(self, *, timeout: float | None = None) -> Status:
-        request = admin_pb2.StatusRequest()
-        return wire.decode_status(await self._call(self._admin.Status, request, timeout))
+        return await self._send(self._calls.status(), timeout)
 
     async def scale(
         self,
@@ -72,8 +90,7 @@ class AsyncClient:
         wait: float | None = None,
         timeout: float | None = None,
     ) -> Status:
-        request = wire.encode_scale(shards, replicas, wait)
-        return wire.decode_status(await self._call(self._admin.Scale, request, timeout))
+        return await self._send(self._calls.scale(shards, replicas, wait), timeout)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -90,16 +107,17 @@ class AsyncClient:
         return open_channel(grpc.aio, self.target, self._credentials.tls)
 
     @cached_property
-    def _retrieval(self) -> retrieval_pb2_grpc.RetrievalStub:
-        return retrieval_pb2_grpc.RetrievalStub(self._channel)
+    def _calls(self) -> Calls:
+        return Calls(self._channel)
 
-    @cached_property
-    def _admin(self) -> admin_pb2_grpc.AdminStub:
-        return admin_pb2_grpc.AdminStub(self._channel)
-
-    async def _call(self, method: Any, request: Any, timeout: float | None) -> Any:
-        metadata = self._credentials.metadata()
+    async def _send(self, steps: Steps[Result], timeout: float | None) -> Result:
+        reply = None
         try:
-            return await method(request, timeout=check_timeout(timeout), metadata=metadata)
+            while True:
+                method, request = steps.send(reply)
+                metadata = self._credentials.metadata()
+                reply = await method(request, timeout=check_timeout(timeout), metadata=metadata)
+        except StopIteration as end:
+            return end.value
         except grpc.RpcError as error:
             raise from_rpc_error(error, self.target) from None

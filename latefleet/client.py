@@ -1,19 +1,18 @@
 """The blocking client of a running cluster."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Self, Unpack
 
 import grpc
 
-from latefleet import wire
 from latefleet.addresses import DEFAULT_ADDRESS, join_address, split_address
+from latefleet.calls import Calls, Result, Steps
 from latefleet.credentials import ClientOptions, Credentials
-from latefleet.requests import Query, SearchOptions, check_ids, check_queries, check_query
-from latefleet.results import Document, SearchResult
-from latefleet.settings import SearchSettings
+from latefleet.requests import Query, ResultOptions, SearchOptions
+from latefleet.results import Compaction, Document, SearchResult, WriteResult
 from latefleet.status import Status
 from latefleet.transport import check_timeout, from_rpc_error, open_channel
-from latefleet.v1 import admin_pb2, admin_pb2_grpc, retrieval_pb2, retrieval_pb2_grpc
+from latefleet.writes import NewDocument
 
 
 class Client:
@@ -27,47 +26,67 @@ class Client:
         self.target = join_address(host, port)
         self._credentials = Credentials(host, **options)
         self._channel = open_channel(grpc, self.target, self._credentials.tls)
-        self._retrieval = retrieval_pb2_grpc.RetrievalStub(self._channel)
-        self._admin = admin_pb2_grpc.AdminStub(self._channel)
+        self._calls = Calls(self._channel)
 
     def search(
         self,
         query: Query,
         k: int = 10,
         *,
-        query_maxlen: int | None = None,
         timeout: float | None = None,
         **options: Unpack[SearchOptions],
     ) -> SearchResult:
         """The best `k` documents for a text, or for a [tokens, dim] array of query vectors."""
-        request = wire.encode_search(check_query(query), SearchSettings(k, **options), query_maxlen)
-        return wire.decode_result(self._call(self._retrieval.Search, request, timeout))
+        return self._send(self._calls.search(query, k, options), timeout)
 
     def search_batch(
         self,
         queries: Iterable[Query],
         k: int = 10,
         *,
-        query_maxlen: int | None = None,
         timeout: float | None = None,
         **options: Unpack[SearchOptions],
     ) -> list[SearchResult]:
         """One result for each query. A long list takes several calls, each with the timeout."""
-        settings = SearchSettings(k, **options)
-        return [
-            wire.decode_result(response)
-            for batch in wire.encode_batches(check_queries(queries), settings, query_maxlen)
-            for response in self._call(self._retrieval.SearchBatch, batch, timeout).responses
-        ]
+        return self._send(self._calls.search_batch(queries, k, options), timeout)
 
-    def get(self, ids: Iterable[str], *, timeout: float | None = None) -> list[Document | None]:
+    def rerank(
+        self,
+        query: Query,
+        ids: Iterable[str] | None = None,
+        *,
+        texts: Iterable[str] | None = None,
+        k: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[ResultOptions],
+    ) -> SearchResult:
+        """Orders stored documents, or else texts, by MaxSim."""
+        return self._send(self._calls.rerank(query, ids, texts, k, options), timeout)
+
+    def get(
+        self, ids: Iterable[str], *, vectors: bool = False, timeout: float | None = None
+    ) -> list[Document | None]:
         """Each id's document, or None where the index has none."""
-        request = retrieval_pb2.GetRequest(ids=check_ids(ids))
-        return wire.decode_documents(self._call(self._retrieval.Get, request, timeout).documents)
+        return self._send(self._calls.get(ids, vectors), timeout)
+
+    def upsert(
+        self, documents: Iterable[NewDocument], *, timeout: float | None = None
+    ) -> WriteResult:
+        """Adds or replaces all of the documents, or none. This client's later reads see them."""
+        return self._send(self._calls.upsert(documents), timeout)
+
+    def delete(self, ids: Iterable[str], *, timeout: float | None = None) -> WriteResult:
+        return self._send(self._calls.delete(ids), timeout)
+
+    def compact(self, *, drop_previous: bool = False, timeout: float | None = None) -> Compaction:
+        return self._send(self._calls.compact(drop_previous), timeout)
+
+    def set_defaults(self, defaults: Mapping[str, Any], *, timeout: float | None = None) -> Status:
+        """Stores the settings that searches use where they give none."""
+        return self._send(self._calls.set_defaults(defaults), timeout)
 
     def status(self, *, timeout: float | None = None) -> Status:
-        request = admin_pb2.StatusRequest()
-        return wire.decode_status(self._call(self._admin.Status, request, timeout))
+        return self._send(self._calls.status(), timeout)
 
     def scale(
         self,
@@ -78,8 +97,7 @@ class Client:
         timeout: float | None = None,
     ) -> Status:
         """Returns when the new layout serves. `wait` is the seconds to wait for new nodes."""
-        request = wire.encode_scale(shards, replicas, wait)
-        return wire.decode_status(self._call(self._admin.Scale, request, timeout))
+        return self._send(self._calls.scale(shards, replicas, wait), timeout)
 
     def close(self) -> None:
         self._channel.close()
@@ -90,9 +108,14 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, method: Any, request: Any, timeout: float | None) -> Any:
-        metadata = self._credentials.metadata()
+    def _send(self, steps: Steps[Result], timeout: float | None) -> Result:
+        reply = None
         try:
-            return method(request, timeout=check_timeout(timeout), metadata=metadata)
+            while True:
+                method, request = steps.send(reply)
+                metadata = self._credentials.metadata()
+                reply = method(request, timeout=check_timeout(timeout), metadata=metadata)
+        except StopIteration as end:
+            return end.value
         except grpc.RpcError as error:
             raise from_rpc_error(error, self.target) from None

@@ -43,6 +43,30 @@ class RetrievalTrace:
 TRACE_COUNTERS = tuple(each.name for each in fields(RetrievalTrace) if each.type is int)
 
 
+def add_traces(first: RetrievalTrace | None, second: RetrievalTrace) -> RetrievalTrace:
+    """The trace of doing one search and then another."""
+    if first is None:
+        return second
+    both = RetrievalTrace(second.query_tokens)
+    for trace in (first, second):
+        add_counters(both, trace)
+        both.latency_ms += trace.latency_ms
+        for stage, ms in trace.stages.items():
+            both.stages[stage] = both.stages.get(stage, 0.0) + ms
+    return both
+
+
+def add_counters(total: RetrievalTrace, part: RetrievalTrace) -> None:
+    total.cells_probed += part.cells_probed
+    total.token_hits += part.token_hits
+    total.candidate_docs += part.candidate_docs
+    total.pruned_docs_kept += part.pruned_docs_kept
+    total.rescored_docs += part.rescored_docs
+    total.vectors_rescored += part.vectors_rescored
+    total.bytes_read += part.bytes_read
+    total.budget_reached |= part.budget_reached
+
+
 class Detail(IntEnum):
     """What a shard answers a search with."""
 
@@ -60,6 +84,7 @@ class ShardResult:
     trace: RetrievalTrace
     margin: float | None = None  # if set, the scores are estimates, and may be this much too low
     documents: Sequence[Document | None] = ()  # for each id, if they were asked for
+    absent_fields: Sequence[str] = ()  # of the filter's, those that no document here has
 
 
 @dataclass(slots=True)
@@ -69,10 +94,20 @@ class SearchResult:
     generation: int
     missing_shards: list[int] = field(default_factory=list)  # only ever with allow_partial
     request_id: str = ""  # as in the server's log
+    unknown_ids: list[str] = field(default_factory=list)  # of those given to rerank
 
 
 @dataclass(slots=True)
 class WriteResult:
-    generation: int  # the first that holds the write
+    generation: int  # one that holds the write
     existed: int  # of its ids, how many the index had: those replaced, or deleted
     documents: int  # in the index afterwards
+
+
+@dataclass(slots=True)
+class Compaction:
+    generation: int
+    segments: int
+    renewed: bool  # whether the index got a new codebook
+    freed_bytes: int
+    advice: str  # as in Status

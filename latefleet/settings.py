@@ -23,7 +23,7 @@ class SearchSettings:
     centroid_threshold: float | None = None  # centroid scores below it count for nothing
     ndocs: int | None = None  # documents rescored
     max_vectors: int | None = None  # most vectors rescored; exceeded only to reach k hits
-    effort: float = 1.0  # scales every depth that adapts
+    effort: float | None = None  # scales every depth that adapts; 1 if left out
     exhaustive: bool = False
     allow_partial: bool = False  # answer without the shards that are unavailable
 
@@ -35,7 +35,7 @@ class SearchSettings:
         threshold = self.centroid_threshold
         if threshold is not None and not _is_within(threshold, -1, 1):
             raise InvalidArgument(f"centroid_threshold must be from -1 to 1, not {threshold!r}")
-        if not _is_within(self.effort, MIN_EFFORT, MAX_EFFORT):
+        if self.effort is not None and not _is_within(self.effort, MIN_EFFORT, MAX_EFFORT):
             raise InvalidArgument(
                 f"effort must be from {MIN_EFFORT} to {MAX_EFFORT:g}, not {self.effort!r}"
             )

@@ -1,12 +1,19 @@
 """What an index, and the shards that serve it, report of themselves."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from latefleet.index.reader import Index
 
 PENDING, LOADING, READY, UNAVAILABLE = "pending", "loading", "ready", "unavailable"
+
+
+class ViewKey(NamedTuple):
+    """A generation, as searched on the segments that generation `base` brought."""
+
+    base: int
+    generation: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +44,13 @@ class Status:
     model: str  # empty if the index is searched with vectors only
     replicas: int = 0  # wanted for each shard; 0 if no cluster serves the index
     shards: tuple[ShardStatus, ...] = ()
+    search_defaults: dict[str, Any] = field(default_factory=dict, hash=False)
+    advice: str = ""  # what the index needs and will not do by itself
 
     @classmethod
     def of_index(cls, index: "Index") -> "Status":
+        from latefleet.index.updates.policy import advice
+
         return cls(
             generation=index.generation,
             documents=index.documents,
@@ -48,4 +59,6 @@ class Status:
             dim=index.dim,
             nbits=index.nbits,
             model=index.encoder["name"] if index.encoder else "",
+            search_defaults=dict(index.manifest.search_defaults),
+            advice=advice(index.manifest),
         )

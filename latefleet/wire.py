@@ -3,35 +3,68 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, fields
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from latefleet.errors import InvalidArgument
-from latefleet.requests import MAX_BATCH_QUERIES, CheckedQuery, check_query_maxlen, check_scale
+from latefleet.filters import parse_filter
+from latefleet.requests import (
+    MAX_BATCH_QUERIES,
+    Candidates,
+    CheckedQuery,
+    SearchSpec,
+    check_candidates,
+    check_scale,
+    search_spec,
+)
 from latefleet.results import Document, Hit, RetrievalTrace, SearchResult, ShardResult
 from latefleet.settings import MAX_K, SearchSettings
 from latefleet.status import ShardStatus, Status
 from latefleet.transport import MAX_REQUEST_BYTES
-from latefleet.v1 import admin_pb2, retrieval_pb2, shard_pb2
+from latefleet.v1 import admin_pb2, indexing_pb2, retrieval_pb2, shard_pb2
 
 # Fields have the same names on both sides, so a new one needs no code here.
 _SETTINGS = tuple(field.name for field in fields(SearchSettings))
 _TRACE_VALUES = tuple(f.name for f in fields(RetrievalTrace) if f.name not in ("stages", "shards"))
 _FLOAT32 = np.dtype("<f4")
+_RESULT_OPTIONS = ("query_maxlen", "normalize", "min_generation")
+_OPTIONS = frozenset({*_SETTINGS, *_RESULT_OPTIONS, "use_defaults"})
+
+Asking = retrieval_pb2.SearchRequest | retrieval_pb2.RerankRequest
+Flat = TypeVar("Flat")
 
 
-def encode_search(
-    query: CheckedQuery, settings: SearchSettings, query_maxlen: int | None = None
-) -> retrieval_pb2.SearchRequest:
-    check_query_maxlen(query_maxlen)
-    given = {name: getattr(settings, name) for name in _SETTINGS}
-    request = retrieval_pb2.SearchRequest(**given, query_maxlen=query_maxlen)
+def encode_search(query: CheckedQuery | None, spec: SearchSpec) -> retrieval_pb2.SearchRequest:
+    request = retrieval_pb2.SearchRequest(**{n: getattr(spec.settings, n) for n in _SETTINGS})
+    if not spec.use_defaults:
+        request.use_defaults = False
+    if spec.scope.filter is not None:
+        request.filter_json = spec.scope.filter.json
+    if spec.scope.ids is not None:
+        request.ids.CopyFrom(retrieval_pb2.Strings(values=spec.scope.ids))
+    _fill_asking(request, query, spec)
+    return request
+
+
+def encode_rerank(
+    query: CheckedQuery, given: Candidates, spec: SearchSpec
+) -> retrieval_pb2.RerankRequest:
+    request = retrieval_pb2.RerankRequest(ids=given.ids, texts=given.texts, k=spec.settings.k)
+    _fill_asking(request, query, spec)
+    return request
+
+
+def _fill_asking(request: Asking, query: CheckedQuery | None, spec: SearchSpec) -> None:
+    request.normalize, request.min_generation = spec.normalize, spec.min_generation
+    if spec.query_maxlen is not None:
+        request.query_maxlen = spec.query_maxlen
+    if spec.fields is not None:
+        request.fields.CopyFrom(retrieval_pb2.Strings(values=spec.fields))
     if isinstance(query, str):
         request.query = query
-    else:
+    elif query is not None:
         fill_vectors(request.vectors, query)
-    return request
 
 
 def fill_vectors(message: retrieval_pb2.TokenVectors, vectors: np.ndarray) -> None:
@@ -40,30 +73,43 @@ def fill_vectors(message: retrieval_pb2.TokenVectors, vectors: np.ndarray) -> No
 
 
 def encode_batches(
-    queries: Sequence[CheckedQuery], settings: SearchSettings, query_maxlen: int | None
+    queries: Sequence[CheckedQuery], spec: SearchSpec
 ) -> Iterable[retrieval_pb2.SearchBatchRequest]:
     """As many calls as a server's limits need."""
     largest = max(
         (q.nbytes if isinstance(q, np.ndarray) else 4 * len(q) for q in queries), default=1
     )
-    size = max(1, min(MAX_BATCH_QUERIES, MAX_K // settings.k, MAX_REQUEST_BYTES // 2 // largest))
+    largest += encode_search(None, spec).ByteSize()
+    size = max(
+        1, min(MAX_BATCH_QUERIES, MAX_K // spec.settings.k, MAX_REQUEST_BYTES // 2 // largest)
+    )
     for start in range(0, len(queries), size):
         batch = queries[start : start + size]
         yield retrieval_pb2.SearchBatchRequest(
-            requests=[encode_search(query, settings, query_maxlen) for query in batch]
+            requests=[encode_search(query, spec) for query in batch]
         )
 
 
-def decode_settings(request: retrieval_pb2.SearchRequest) -> SearchSettings:
-    given: Any = request
-    return SearchSettings(**{n: getattr(given, n) for n in _SETTINGS if given.HasField(n)})
+def decode_spec(request: Asking) -> SearchSpec:
+    is_search = isinstance(request, retrieval_pb2.SearchRequest)
+    given: dict[str, Any] = {"k": 10 if is_search else MAX_K}
+    for field, value in request.ListFields():
+        if (name := field.name) in _OPTIONS:
+            given[name] = value
+        elif name == "fields" or (name == "ids" and is_search):
+            given[name] = value.values
+        elif name == "filter_json":
+            given["filter"] = parse_filter(value)
+    return search_spec(**given)
 
 
-def decode_query_maxlen(request: retrieval_pb2.SearchRequest) -> int | None:
-    return request.query_maxlen if request.HasField("query_maxlen") else None
+def decode_candidates(request: retrieval_pb2.RerankRequest) -> Candidates:
+    """With neither, the list of ids is empty."""
+    ids = request.ids if request.ids or not request.texts else None
+    return check_candidates(ids, request.texts or None)
 
 
-def decode_query(request: retrieval_pb2.SearchRequest) -> str | np.ndarray:
+def decode_query(request: Asking) -> str | np.ndarray:
     return decode_vectors(request.vectors) if request.HasField("vectors") else request.query
 
 
@@ -74,7 +120,7 @@ def decode_vectors(vectors: retrieval_pb2.TokenVectors) -> np.ndarray:
             raise InvalidArgument("vectors has both data and values; give one of them")
         data = np.array(vectors.values, _FLOAT32).tobytes()
     if not vectors.dim:
-        raise InvalidArgument("vectors.dim is missing; give the length of one query vector")
+        raise InvalidArgument("vectors.dim is missing; give the length of one vector")
     if len(data) % (vectors.dim * _FLOAT32.itemsize):
         raise InvalidArgument(
             f"vectors holds {len(data) / _FLOAT32.itemsize:.10g} float32 numbers, "
@@ -89,6 +135,7 @@ def encode_result(result: SearchResult) -> retrieval_pb2.SearchResponse:
         generation=result.generation,
         missing_shards=result.missing_shards,
         request_id=result.request_id,
+        unknown_ids=result.unknown_ids,
     )
     add = response.hits.add
     for hit in result.hits:
@@ -100,7 +147,8 @@ def encode_result(result: SearchResult) -> retrieval_pb2.SearchResponse:
 def decode_result(response: retrieval_pb2.SearchResponse) -> SearchResult:
     hits = [Hit(hit.id, hit.score, hit.text, _load(hit.metadata_json)) for hit in response.hits]
     trace, missing = _decode_trace(response.trace), response.missing_shards[:]
-    return SearchResult(hits, trace, response.generation, missing, response.request_id)
+    unknown = response.unknown_ids[:]
+    return SearchResult(hits, trace, response.generation, missing, response.request_id, unknown)
 
 
 def encode_shard_results(results: Iterable[ShardResult]) -> shard_pb2.ShardReply:
@@ -108,6 +156,7 @@ def encode_shard_results(results: Iterable[ShardResult]) -> shard_pb2.ShardReply
     for result in results:
         message = reply.results.add(ids=result.ids, scores=result.scores, margin=result.margin)
         _fill_trace(message.trace, result.trace)
+        message.absent_fields.extend(result.absent_fields)
         if result.documents:
             message.documents.extend(encode_documents(result.ids, result.documents))
     return reply
@@ -121,6 +170,7 @@ def decode_shard_results(reply: shard_pb2.ShardReply) -> list[ShardResult]:
             _decode_trace(result.trace),
             result.margin if result.HasField("margin") else None,
             decode_documents(result.documents),
+            result.absent_fields,
         )
         for result in reply.results
     ]
@@ -132,18 +182,62 @@ def encode_documents(
     return [
         retrieval_pb2.Document(id=identifier)
         if document is None
-        else retrieval_pb2.Document(
-            id=identifier, found=True, text=document.text, metadata_json=_dump(document.metadata)
-        )
+        else _filled(retrieval_pb2.Document(found=True), document)
         for identifier, document in zip(ids, documents, strict=True)
     ]
 
 
 def decode_documents(messages: Iterable[retrieval_pb2.Document]) -> list[Document | None]:
     return [
-        Document(message.id, message.text, _load(message.metadata_json)) if message.found else None
-        for message in messages
+        Document(each.id, each.text, _load(each.metadata_json), _vectors_of(each))
+        if each.found
+        else None
+        for each in messages
     ]
+
+
+def encode_upsert(documents: Iterable[Document]) -> indexing_pb2.UpsertRequest:
+    request = indexing_pb2.UpsertRequest()
+    for document in documents:
+        _filled(request.documents.add(), document)
+    return request
+
+
+def decode_upsert(request: indexing_pb2.UpsertRequest) -> list[dict[str, Any]]:
+    documents = []
+    for position, each in enumerate(request.documents):
+        where = f"document {position} of the batch"
+        try:
+            metadata, vectors = _load(each.metadata_json), _vectors_of(each)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{where}: {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise InvalidArgument(f"{where}: metadata_json is not valid JSON: {error}") from None
+        text = each.text if each.HasField("text") else None
+        documents.append({"id": each.id, "text": text, "metadata": metadata, "vectors": vectors})
+    return documents
+
+
+def _filled(message: Any, document: Document) -> Any:
+    message.id, message.text = document.id, document.text
+    if document.metadata:
+        message.metadata_json = _dump(document.metadata)
+    if document.vectors is not None:
+        fill_vectors(message.vectors, document.vectors)
+    return message
+
+
+def _vectors_of(message: retrieval_pb2.Document | indexing_pb2.NewDocument) -> np.ndarray | None:
+    return decode_vectors(message.vectors) if message.HasField("vectors") else None
+
+
+def decode_flat(kind: type[Flat], message: Any) -> Flat:
+    """A dataclass whose fields are all scalars of the message."""
+    return kind(*[getattr(message, field.name) for field in fields(kind)])  # type: ignore[arg-type]
+
+
+def given_fields(message: Any) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}
 
 
 def encode_scale(
@@ -159,16 +253,9 @@ def encode_status(status: Status) -> admin_pb2.StatusResponse:
 
 def decode_status(response: admin_pb2.StatusResponse) -> Status:
     values = {field.name: getattr(response, field.name) for field in fields(Status)}
-    values["shards"] = tuple(map(decode_shard_status, response.shards))
+    values["shards"] = tuple(decode_flat(ShardStatus, each) for each in response.shards)
+    values["search_defaults"] = given_fields(response.search_defaults)
     return Status(**values)
-
-
-def encode_shard_status(status: ShardStatus) -> admin_pb2.ShardStatus:
-    return admin_pb2.ShardStatus(**asdict(status))
-
-
-def decode_shard_status(message: admin_pb2.ShardStatus) -> ShardStatus:
-    return ShardStatus(*[getattr(message, field.name) for field in fields(ShardStatus)])
 
 
 def _fill_trace(message: retrieval_pb2.RetrievalTrace, trace: RetrievalTrace) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import ray
 
-from latefleet.index.layout import DocumentRange
 from latefleet.status import ShardStatus
 from shard_worker.report import report
 from shard_worker.secret import Secret
@@ -14,9 +13,8 @@ from shard_worker.secret import Secret
 @dataclass(frozen=True, slots=True)
 class ShardPlan:
     index: str
-    generation: int
     number: int
-    ranges: tuple[DocumentRange, ...]
+    shards: int
     device: str
     gpu_share: float  # of one GPU; 0 on a CPU
     secret: Secret
@@ -32,16 +30,14 @@ class ShardActor:
         from latefleet.index.reader import Index
         from shard_worker.service import serve_shard
         from shard_worker.shard import Shard
+        from shard_worker.views import Views
 
-        index = Index.open(plan.index, plan.generation)
-        shard = Shard(index, plan.ranges, plan.device, plan.gpu_share)
-        if shard.device != "cpu":  # so that a huge query fails alone, not its GPU's neighbours
+        index = Index.open(plan.index)
+        views = Views(index, plan.number, plan.shards, plan.device, plan.gpu_share, Shard.warm)
+        if views.newest.device != "cpu":  # so that a huge query fails alone, not its neighbours
             import torch
 
             torch.cuda.set_per_process_memory_fraction(float(plan.gpu_share))
-        shard.warm()
         gc.freeze()  # or full collections would walk every imported module in mid-search
-        self._server, address = serve_shard(
-            shard, plan.number, plan.generation, ray.util.get_node_ip_address(), plan.secret
-        )
-        return address, report(shard, plan.number, plan.generation)
+        self._server, address = serve_shard(views, ray.util.get_node_ip_address(), plan.secret)
+        return address, report(views)

@@ -7,6 +7,7 @@ import numpy as np
 
 from latefleet.errors import Unavailable
 from latefleet.results import RetrievalTrace
+from shard_worker.holding import Holding
 from shard_worker.plan import Plan
 
 
@@ -74,8 +75,11 @@ class Backend(Protocol):
     ) -> list[Found]:
         """Runs `cascade` on float32 [tokens, dim] queries. Safe to call from many threads.
 
-        `allowed` is bool [documents], by number. The others are never candidates.
+        `allowed` is bool [documents], by position. The others are never candidates.
         """
 
     def rescore(self, query: np.ndarray, numbers: list[int], plan: Plan) -> Found:
         """Scores these distinct documents alone. The plan is an exhaustive one."""
+
+    def extended(self, whole: Holding, added: Holding) -> "Backend":
+        """One for `whole`, which is this one's holding joined with `added`."""

@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 
 @lru_cache(maxsize=256)
 def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> Plan:
-    k, effort = max(1, min(int(settings.k), size.documents)), settings.effort
+    k, effort = max(1, min(int(settings.k), size.documents)), settings.effort or 1.0
     depth = (k / 10) ** 0.35 * effort**0.75
     ncells = settings.ncells or ceil(24 * depth * max(1, size.ncentroids / 2**14) ** 0.3)
     ngroups = max(ceil(12 * depth * max(1, size.groups / 700) ** 0.4), ncells // 3)
@@ -70,6 +70,13 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
         max_vectors=int(settings.max_vectors or max_vectors),
         shortlist=shortlist,
     )
+
+
+def narrowed(plan: Plan, settings: SearchSettings, size: Size, matching: int) -> Plan:
+    """The plan when only `matching` documents may be found."""
+    if matching <= 4 * plan.min_pruned:
+        return plan._replace(exhaustive=True, shortlist=False)
+    return plan
 
 
 def after_probe(plan: Plan, cells_probed: int, query_tokens: int) -> Plan:

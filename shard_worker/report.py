@@ -9,12 +9,13 @@ import psutil
 from latefleet.status import READY, ShardStatus
 
 if TYPE_CHECKING:
-    from shard_worker.shard import Shard
+    from shard_worker.views import Views
 
 
-def report(shard: "Shard", number: int, generation: int) -> ShardStatus:
+def report(views: "Views") -> ShardStatus:
+    shard = views.newest
     return ShardStatus(
-        shard=number,
+        shard=views.number,
         replica=0,
         state=READY,
         node=socket.gethostname(),
@@ -22,6 +23,6 @@ def report(shard: "Shard", number: int, generation: int) -> ShardStatus:
         device=shard.device,
         documents=shard.documents,
         vectors=shard.vectors,
-        generation=generation,
+        generation=views.key.generation,
         memory_bytes=psutil.Process().memory_info().rss,
     )

@@ -4,42 +4,44 @@ import logging
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import grpc
 
 from latefleet import wire
 from latefleet.errors import LatefleetError
 from latefleet.results import Detail
+from latefleet.status import ViewKey
 from latefleet.transport import abort, bind_server
 from latefleet.v1 import admin_pb2, shard_pb2, shard_pb2_grpc
 from shard_worker import cancellation
 from shard_worker.cascade import DeviceLost
 from shard_worker.report import report
 from shard_worker.secret import RequireSecret, Secret
-from shard_worker.shard import Shard
+from shard_worker.views import Views
 
 # An open stream holds a thread, and a heartbeat must never wait for one. They start on demand,
 # and coordinators bound how many streams they open.
 _THREADS = 4096
 
 
-def serve_shard(
-    shard: Shard, number: int, generation: int, host: str, secret: Secret
-) -> tuple[grpc.Server, str]:
+class CannotCatchUp(Exception):
+    """This replica cannot make the generation that was asked for."""
+
+
+def serve_shard(views: Views, host: str, secret: Secret) -> tuple[grpc.Server, str]:
     """A started server on a free port of `host`, and its address."""
     threads = ThreadPoolExecutor(_THREADS, "shard")
     guard, tls = RequireSecret(secret), secret.server_credentials()
     server, address = bind_server(host, 0, threads, guard, tls, max_request_bytes=-1)
-    shard_pb2_grpc.add_ShardServicer_to_server(ShardService(shard, number, generation), server)
+    shard_pb2_grpc.add_ShardServicer_to_server(ShardService(views), server)
     server.start()
     return server, address
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
-    def __init__(self, shard: Shard, number: int, generation: int) -> None:
-        self._shard = shard
-        self._number = number
-        self._generation = generation
+    def __init__(self, views: Views) -> None:
+        self._views = views
 
     def Exchange(
         self, requests: Iterator[shard_pb2.ShardRequest], context: grpc.ServicerContext
@@ -50,27 +52,39 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             for request in requests:
                 yield self._answer(request)
         except DeviceLost:
-            logging.getLogger(__name__).exception("shard %d ends, to be replaced", self._number)
+            logging.getLogger(__name__).exception(
+                "shard %d ends, to be replaced", self._views.number
+            )
             os._exit(1)
+        except CannotCatchUp as error:  # not as our own error, so that another replica is tried
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"{error!s:.600}")
         except LatefleetError as error:
             abort(context, error)
 
-    def Status(
-        self, request: admin_pb2.StatusRequest, context: grpc.ServicerContext
-    ) -> admin_pb2.ShardStatus:
-        return wire.encode_shard_status(report(self._shard, self._number, self._generation))
+    def Heartbeat(self, wanted: shard_pb2.Wanted, context: grpc.ServicerContext) -> shard_pb2.Heard:
+        bases, fault = self._views.prepare(ViewKey(v.base, v.generation) for v in wanted.views)
+        status = admin_pb2.ShardStatus(**asdict(report(self._views)))
+        return shard_pb2.Heard(status=status, bases=bases, fault=fault)
 
     def _answer(self, request: shard_pb2.ShardRequest) -> shard_pb2.ShardReply:
-        shard = self._shard
+        try:
+            shard = self._views.get(ViewKey(request.view.base, request.view.generation))
+        except LatefleetError as error:
+            raise CannotCatchUp(str(error)) from None
         if request.HasField("search"):
-            searches = request.search.requests
-            queries = [wire.decode_vectors(search.vectors) for search in searches]
-            settings, detail = wire.decode_settings(searches[0]), Detail(request.search.detail)
-            return wire.encode_shard_results(shard.search_batch(queries, settings, None, detail))
+            search = request.search
+            queries, spec = (
+                [*map(wire.decode_vectors, search.queries)],
+                wire.decode_spec(search.request),
+            )
+            results = shard.search_batch(queries, spec.settings, spec.scope, Detail(search.detail))
+            return wire.encode_shard_results(results)
         if request.HasField("rescore"):
             return wire.encode_shard_results(
                 shard.rescore(wire.decode_vectors(each.vectors), each.ids)
                 for each in request.rescore.finalists
             )
         ids = request.get.ids[:]
-        return shard_pb2.ShardReply(documents=wire.encode_documents(ids, shard.get(ids)))
+        return shard_pb2.ShardReply(
+            documents=wire.encode_documents(ids, shard.get(ids, request.get.vectors))
+        )

@@ -1,7 +1,8 @@
-"""One shard: some document ranges of an index, and a back end that searches them."""
+"""One shard: some document ranges of an index, the writes since, and a back end for them."""
 
 import logging
 from collections.abc import Sequence
+from copy import copy
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -11,18 +12,24 @@ from latefleet.errors import InvalidArgument
 from latefleet.index.devices import choose_device
 from latefleet.index.layout import DocumentRange
 from latefleet.index.reader import Index
+from latefleet.index.rows import Rows, latest
+from latefleet.requests import EVERYTHING, Scope
 from latefleet.results import Detail, Document, ShardResult
 from latefleet.settings import MAX_K, SearchSettings
+from shard_worker import delta
 from shard_worker.cascade import Backend, Found
 from shard_worker.holding import Holding
-from shard_worker.plan import Size, make_plan, widened
+from shard_worker.plan import Size, make_plan, narrowed, widened
+from shard_worker.subsets import Subset, filtered, listed
 
 if TYPE_CHECKING:
     from shard_worker.cuda.device import Device
 
+_MOST_SUBSETS = 32
+
 
 class Shard:
-    """Safe to search from many threads. On a GPU it plans for `gpu_share` of the memory."""
+    """One generation, for any number of threads. On a GPU it plans for `gpu_share` of it."""
 
     def __init__(
         self,
@@ -31,38 +38,76 @@ class Shard:
         device: str = "cpu",
         gpu_share: float = 1.0,
     ) -> None:
-        self.holding = Holding.open(index, ranges)
-        self.documents = len(self.holding.ids)
-        self.vectors = self.holding.vectors
-        codebook = index.codebook
-        groups = len(codebook.group_centres)
-        self._size = Size(self.documents, self.vectors, codebook.ncentroids, groups)
-        self._bytes_per_vector = self.holding.bytes_per_vector
-        self._backend, self.device = _open_backend(self.holding, index, device, gpu_share)
+        """As of the index's generation `folded`."""
+        self._base = Holding.open(index, ranges)
+        self._base_backend, self.device = _open_backend(self._base, index, device, gpu_share)
+        self._bytes_per_vector = self._base.bytes_per_vector
+        self._subsets: dict[str, Subset]  # by a filter's JSON
+        self._hold(self._base, self._base_backend)
+
+    def changed(self, changes: Sequence[Rows], number: int, shards: int) -> "Shard":
+        """A later generation of shard `number`, which shares what the changes leave alone."""
+        if not changes:
+            return self
+        base, shard = self._base, copy(self)
+        rows = changes[0] if len(changes) == 1 else latest(changes, base.codebook)
+        holding, backend = self.holding.without(rows.ids), self._backend
+        if (own := delta.owned(rows, number, shards)).count:
+            loaded, added = np.split(holding.live, [len(base.ids)])
+            parts, added = delta.extend(holding.parts[len(base.parts) :], added, own, base.codebook)
+            written = Holding.of(base.codebook, parts)
+            holding = base.joined(written, np.concatenate([loaded, added]))
+            backend = self._base_backend.extended(holding, written)
+        if holding is self.holding:
+            return self
+        shard._hold(holding, backend)
+        return shard
+
+    @property
+    def vectors(self) -> int:
+        return self.holding.live_vectors
 
     def search(
-        self, query: np.ndarray, settings: SearchSettings, allowed: np.ndarray | None = None
+        self, query: np.ndarray, settings: SearchSettings, scope: Scope = EVERYTHING
     ) -> ShardResult:
-        """`query` is finite, C-contiguous float32 [tokens, dim]; `allowed` is bool, by number."""
-        return self.search_batch((query,), settings, allowed)[0]
+        """`query` is finite, C-contiguous float32 [tokens, dim]."""
+        return self.search_batch((query,), settings, scope)[0]
+
+    def subset(self, scope: Scope) -> Subset:
+        subset = self._live
+        if scope.filter is not None:
+            if (known := self._subsets.get(scope.filter.json)) is None:
+                if len(self._subsets) >= _MOST_SUBSETS:
+                    self._subsets = {}
+                known = self._subsets[scope.filter.json] = filtered(self.holding, scope.filter)
+            subset = known
+        return subset if scope.ids is None else listed(self.holding, subset, scope.ids)
 
     def search_batch(
         self,
         queries: Sequence[np.ndarray],
         settings: SearchSettings,
-        allowed: np.ndarray | None = None,
+        scope: Scope = EVERYTHING,
         detail: Detail = Detail.SCORES,
     ) -> list[ShardResult]:
         """A GPU gives no estimates: it rescores at little cost."""
         started = perf_counter()
+        allowed, matching, absent_fields = self._live if scope is EVERYTHING else self.subset(scope)
+        filter_ms = (perf_counter() - started) * 1e3
         shortlist = detail == Detail.ESTIMATES and self.device == "cpu"
         plan = make_plan(settings, self._size, shortlist)
-        wanted = min(plan.k, self.documents if allowed is None else int(np.count_nonzero(allowed)))
+        if allowed is not None:
+            plan = narrowed(plan, settings, self._size, matching)
+        wanted = min(plan.k, matching)
         answers = self._backend.search(queries, plan, allowed)
         for at, query in enumerate(queries):
             if len(answers[at].numbers) < wanted:
                 answers[at] = self._widen(query, settings, allowed, wanted, answers[at])
+        if scope is not EVERYTHING:
+            for found in answers:
+                found.trace.stages = {"filter": filter_ms, **found.trace.stages}
         results = list(map(self._result, answers))
+        results[0].absent_fields = absent_fields
         # A query in a batch is charged the stages in its trace; a lone one everything.
         if len(results) == 1:
             results[0].trace.latency_ms = (perf_counter() - started) * 1e3
@@ -73,17 +118,21 @@ class Shard:
 
     def rescore(self, query: np.ndarray, ids: Sequence[str]) -> ShardResult:
         """The scores and documents of those of the ids that this shard holds."""
-        numbers = sorted({n for n in map(self.holding.number_of, ids) if n is not None})
+        numbers = sorted(set(self.holding.numbers_of(ids)))
         settings = SearchSettings(max(1, min(len(numbers), MAX_K)), exhaustive=True)
         found = self._backend.rescore(query, numbers, make_plan(settings, self._size))
         result = self._result(found)
         result.documents = self.holding.documents(found.numbers)
         return result
 
-    def get(self, ids: Sequence[str]) -> list[Document | None]:
+    def get(self, ids: Sequence[str], vectors: bool = False) -> list[Document | None]:
         numbers = list(map(self.holding.number_of, ids))
-        held = iter(self.holding.documents([n for n in numbers if n is not None]))
-        return [None if number is None else next(held) for number in numbers]
+        held = [number for number in numbers if number is not None]
+        documents = self.holding.documents(held)
+        for number, document in zip(held, documents, strict=True) if vectors else ():
+            document.vectors = self.holding.vectors_of(number)
+        found = iter(documents)
+        return [None if number is None else next(found) for number in numbers]
 
     def warm(self) -> None:
         """Compiles the kernels, or loads them from their cache."""
@@ -91,6 +140,14 @@ class Shard:
         self.search(query, SearchSettings(k=1))
         self.search_batch([query], SearchSettings(k=1), detail=Detail.ESTIMATES)
         self.rescore(query, [])
+
+    def _hold(self, holding: Holding, backend: Backend) -> None:
+        self.holding, self._backend, codebook = holding, backend, holding.codebook
+        self._live = Subset.of(holding.live)
+        self._subsets = {}
+        self.documents = self._live.documents
+        groups = len(codebook.group_centres)
+        self._size = Size(len(holding.ids), holding.vectors, codebook.ncentroids, groups)
 
     def _result(self, found: Found) -> ShardResult:
         ids, trace = self.holding.ids, found.trace
@@ -127,9 +184,10 @@ def _open_backend(
         return CpuBackend(holding), "cpu"
     from shard_worker.cuda.loading import load
     from shard_worker.cuda.memory import Extent
+    from shard_worker.cuda.overlay import Overlay
 
     backend, tier = load(holding, Extent(index.documents, index.vectors), gpu)
-    return backend, f"cuda ({tier.value})"
+    return Overlay(backend, holding), f"cuda ({tier.value})"
 
 
 def _open_gpu(device: str, share: float) -> "Device | None":

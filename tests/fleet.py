@@ -10,22 +10,25 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from coordinator.control import Endpoint, Routes
 from coordinator.encoding import QueryEncoding
 from coordinator.server import CoordinatorServer, ServerOptions
-from coordinator.shares import ShardSize
 from coordinator.sight.logs import Log
-from latefleet import Client, Status
-from latefleet.index.layout import split
+from coordinator.view import View
+from latefleet import Client
 from latefleet.index.reader import Index
 from shard_worker.report import report
 from shard_worker.secret import Secret
 from shard_worker.service import serve_shard
-from shard_worker.shard import Shard
+from shard_worker.views import Views
 
 
 @dataclass
 class Member:
-    shard: Shard
+    views: Views
     server: grpc.Server
     endpoint: Endpoint
+
+    @property
+    def shard(self):
+        return self.views.newest
 
     def hold(self):
         """Its searches wait until `release` is set. `entered` counts those that have begun."""
@@ -41,7 +44,7 @@ class Member:
 
 class Fleet:
     def __init__(self, location, shards=2, replicas=1, **options):
-        self.index = Index.open(location)
+        self.location = location
         self.options = ServerOptions(("127.0.0.1", 0), **options)
         self.secret = Secret.make(tls=self.options.access.certificate is not None)
         self._started, self._lines, self.version = [], [], 0
@@ -52,15 +55,16 @@ class Fleet:
         self.channel = grpc.insecure_channel(self.address)
 
     def coordinator(self, options):
-        encoding, status = QueryEncoding(self.index.dim, None), Status.of_index(self.index)
-        return CoordinatorServer(status, encoding, self.secret, options, Log(hold=True))
+        index = Index.open(self.location)
+        view = View.of(index, QueryEncoding(index.dim, index.encoder))
+        return CoordinatorServer(view, self.secret, options, Log(hold=True))
 
     def start(self, shards, number, replica):
-        shard, generation = Shard(self.index, split(self.index, shards)[number]), 1
-        server, address = serve_shard(shard, number, generation, "127.0.0.1", self.secret)
-        status = replace(report(shard, number, generation), replica=replica)
+        views = Views(Index.open(self.location), number, shards)
+        server, address = serve_shard(views, "127.0.0.1", self.secret)
+        status = replace(report(views), replica=replica)
         self._started.append(
-            Member(shard, server, Endpoint(f"m{len(self._started)}", address, status))
+            Member(views, server, Endpoint(f"m{len(self._started)}", address, status))
         )
         return self._started[-1]
 
@@ -70,9 +74,8 @@ class Fleet:
 
     def route(self):
         self.version += 1
-        sizes = tuple(ShardSize(m.shard.documents, m.shard.vectors) for m, *_ in self.members)
         endpoints = tuple(member.endpoint for each in self.members for member in each)
-        self.routes = Routes(self.version, sizes, len(self.members[0]), endpoints)
+        self.routes = Routes(self.version, len(self.members), len(self.members[0]), endpoints)
         return self.sync(self.routes)
 
     def sync(self, routes=None, refusals=None):

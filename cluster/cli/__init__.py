@@ -6,14 +6,19 @@ import sys
 import typer
 
 from cluster.cli.build import build
+from cluster.cli.create import create
 from cluster.cli.eval import evaluate
+from cluster.cli.import_plaid import import_plaid
 from cluster.cli.plan import plan
+from cluster.cli.rerank import rerank
 from cluster.cli.scale import scale
 from cluster.cli.search import search
 from cluster.cli.serve import serve
 from cluster.cli.services import find, stop
 from cluster.cli.status import status
+from cluster.cli.switch import switch
 from cluster.cli.terminal import print_note
+from cluster.cli.train import train
 from cluster.cli.verify import verify
 from latefleet.errors import LatefleetError
 
@@ -24,7 +29,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (build, serve, search, status, scale, find, stop, plan, verify):
+_MAKING = (build, create, import_plaid, train, plan)
+_CHANGING = (switch, verify)
+_SERVING = (serve, search, rerank, status, scale, find, stop)
+for command in (*_MAKING, *_CHANGING, *_SERVING):
     app.command()(command)
 app.command("eval")(evaluate)
 

@@ -8,7 +8,8 @@ from typer import Argument, Option
 from latefleet.credentials import ClientOptions, read_secret
 from latefleet.errors import InvalidArgument
 
-Target = Annotated[str, Argument(help="An index's folder, or a running cluster's HOST:PORT.")]
+Target = Annotated[str, Argument(help="An index's folder or URL, or a cluster's HOST:PORT.")]
+Index = Annotated[str, Argument(help="The index's folder or URL.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Model = Annotated[
     str | None,
@@ -20,10 +21,15 @@ CentroidThreshold = Annotated[
 ]
 Ndocs = Annotated[int | None, Option(help="Documents rescored, over all shards.")]
 MaxVectors = Annotated[int | None, Option(help="The most vectors rescored, over all shards.")]
-Effort = Annotated[float, Option(help="Scales every depth that is left to adapt.")]
+Effort = Annotated[float | None, Option(help="Scales every depth that is left to adapt.")]
 QueryMaxlen = Annotated[
     int | None, Option(help="Cut and pad a query to this many tokens. By default all are kept.")
 ]
+Fields = Annotated[
+    str | None,
+    Option(help="Of text, metadata and metadata.KEY, by commas. By default all."),
+]
+Normalize = Annotated[bool, Option("--normalize", help="Divide scores by the query's vectors.")]
 Wait = Annotated[
     float | None,
     Option(
@@ -37,6 +43,18 @@ TlsCa = Annotated[
 ]
 TlsCert = Annotated[Path | None, Option(help="This client's certificate, for mutual TLS.")]
 TlsKey = Annotated[Path | None, Option(help="Its key.")]
+
+
+def listed_ids(ids: list[str] | None, file: Path | None) -> list[str] | None:
+    if file is None:
+        return ids
+    from latefleet.corpus.lines import read_lines
+
+    return [*(ids or ()), *filter(None, (line.strip() for _, line in read_lines(file)))]
+
+
+def listed_fields(fields: str | None) -> list[str] | None:
+    return None if fields is None else [*filter(None, map(str.strip, fields.split(",")))]
 
 
 def credentials(

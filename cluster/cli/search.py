@@ -1,14 +1,15 @@
 """`latefleet search`."""
 
-from dataclasses import asdict, fields
-from typing import Annotated
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from cluster.cli import options
 from cluster.cli.terminal import print_json, print_note, print_table
 from cluster.target import is_cluster, open_target
-from latefleet.results import Hit, RetrievalTrace
+from latefleet.results import TRACE_COUNTERS, Hit, RetrievalTrace
 from latefleet.settings import SearchSettings
 
 _EXCERPT_CHARACTERS = 100
@@ -23,11 +24,18 @@ def search(
     allow_partial: Annotated[
         bool, Option("--allow-partial", help="Answer without the shards that are unavailable.")
     ] = False,
+    filter: Annotated[
+        str | None, Option(metavar="JSON", help='On metadata, as {"year": {"gte": 2020}}.')
+    ] = None,
+    ids: Annotated[list[str] | None, Option("--id", help="Find only these. Repeat it.")] = None,
+    ids_file: Annotated[Path | None, Option(help="Likewise, with one id on each line.")] = None,
+    fields: options.Fields = None,
+    normalize: options.Normalize = False,
     ncells: options.Ncells = None,
     centroid_threshold: options.CentroidThreshold = None,
     ndocs: options.Ndocs = None,
     max_vectors: options.MaxVectors = None,
-    effort: options.Effort = 1.0,
+    effort: options.Effort = None,
     query_maxlen: options.QueryMaxlen = None,
     model: options.Model = None,
     token_file: options.TokenFile = None,
@@ -37,29 +45,36 @@ def search(
     json: options.Json = False,
 ) -> None:
     """Search an index or a running cluster."""
+    from latefleet.filters import parse_filter
     from latefleet.requests import check_query
 
-    # Both are checked before an index is loaded.
+    # These are checked before an index is loaded.
     settings = SearchSettings(
         k, ncells, centroid_threshold, ndocs, max_vectors, effort, exhaustive, allow_partial
     )
     check_query(query)
+    chosen: dict[str, Any] = {
+        "filter": None if filter is None else parse_filter(filter),
+        "ids": options.listed_ids(ids, ids_file),
+        "fields": options.listed_fields(fields),
+        "normalize": normalize,
+    }
     credentials = options.credentials(token_file, tls_ca, tls_cert, tls_key)
     searcher = open_target(target, credentials, model)
     if trace and not is_cluster(target):
         searcher.search(query, k=1)  # keeps loading the model and the kernels out of the stages
-    result = searcher.search(query, query_maxlen=query_maxlen, **asdict(settings))
+    result = searcher.search(query, query_maxlen=query_maxlen, **chosen, **asdict(settings))
     if result.missing_shards:
         print_note(f"not searched: shard {', '.join(map(str, result.missing_shards))}")
     if json:
         print_json(asdict(result))
         return
-    _print_hits(result.hits)
+    print_hits(result.hits)
     if trace:
         _print_trace(result.trace)
 
 
-def _print_hits(hits: list[Hit]) -> None:
+def print_hits(hits: list[Hit]) -> None:
     rows = [(rank, hit.score, hit.id, _excerpt(hit.text)) for rank, hit in enumerate(hits, 1)]
     print_table([("rank", "score", "id", "text"), *rows])
 
@@ -77,9 +92,8 @@ def _print_trace(trace: RetrievalTrace) -> None:
     print()
     print_table([["stage", "ms", *shards], *stages, latency])
     counters = [
-        [field.name, *(getattr(part, field.name) for part in columns)]
-        for field in fields(trace)
-        if field.name not in ("latency_ms", "stages", "shards")
+        [name, *(getattr(part, name) for part in columns)]
+        for name in (*TRACE_COUNTERS, "budget_reached")
     ]
     print()
     print_table([["counter", "total", *shards], *counters])

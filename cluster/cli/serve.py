@@ -25,7 +25,7 @@ _SAVED = "Left out, what `scale` last set, or 1."
 
 
 def serve(
-    index: Annotated[str, Argument(help="The index's folder.")],
+    index: Annotated[str, Argument(help="The index's folder or URL.")],
     shards: Annotated[
         int | None, Option(min=1, max=MAX_SHARDS, help=f"Parts to divide the index into. {_SAVED}")
     ] = None,
@@ -92,7 +92,6 @@ def serve(
         from latefleet.index.devices import choose_device
         from latefleet.index.reader import Index
         from latefleet.requests import check_wait
-        from latefleet.status import Status
         from shard_worker.secret import Secret
 
         _check_placing(name, detach, ray_address, shard_cpus)
@@ -122,7 +121,7 @@ def serve(
             from coordinator.actor import CoordinatorPlan
 
             coordinator = CoordinatorPlan(
-                index=Status.of_index(opened),
+                index=location,
                 encoder=opened.encoder,
                 model=model,
                 options=server,

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from cluster.cli import options
-from cluster.cli.terminal import print_json, print_table
+from cluster.cli.terminal import print_json, print_note, print_table
 from cluster.target import target_status
 from latefleet.status import Status
 
@@ -26,13 +26,15 @@ def print_status(status: Status, json: bool) -> None:
     if json:
         print_json(report)
         return
-    shards = report.pop("shards")
+    shards, defaults, advice = (report.pop(n) for n in ("shards", "search_defaults", "advice"))
+    if advice:
+        print_note(advice)
     if not shards:
         del report["replicas"]
     report["model"] = report["model"] or "none: searched with vectors"
-    print_table(
-        (name, value if name == "model" else f"{value:,}") for name, value in report.items()
-    )
+    if defaults:
+        report["search_defaults"] = " ".join(f"{name}={value}" for name, value in defaults.items())
+    print_table((name, v if isinstance(v, str) else f"{v:,}") for name, v in report.items())
     if shards:
         print()
         rows = [list({**shard, "pid": str(shard["pid"])}.values()) for shard in shards]

@@ -16,7 +16,6 @@ from cluster.serving.spec import ServiceSpec
 from coordinator.control import ALREADY_CHANGING, ScaleRequest
 from coordinator.sight.logs import Log
 from latefleet.errors import InvalidArgument, LatefleetError, LayoutRefused, Unavailable
-from latefleet.index.reader import Index
 
 _BUSY_PAUSE, _IDLE_PAUSE, _FAILED_PAUSE = 0.03, 0.25, 5.0
 _SPREAD_SECONDS = 5.0
@@ -45,7 +44,7 @@ class Service:
 class Controller:
     def __init__(self, spec: ServiceSpec) -> None:
         self._spec, self._log = spec, Log()
-        self._replicas = Replicas(spec, Index.open(spec.index, spec.coordinator.index.generation))
+        self._replicas = Replicas(spec)
         self._coordinators = Coordinators(spec, self._log)
         self._refusals: dict[str, str | None] = {}
         self._spread_at = self._settled_at = 0.0
@@ -57,7 +56,7 @@ class Controller:
         if routes is None:
             self._start()
         else:
-            self._serving = Layout(len(routes.sizes), routes.replicas)
+            self._serving = Layout(routes.shards, routes.replicas)
 
     @property
     def service(self) -> Service | None:
@@ -66,7 +65,7 @@ class Controller:
             return None
         spec, find = self._spec, self._coordinators.addresses
         addresses = tuple(find()), tuple(find("metrics_address"))
-        generation = spec.coordinator.index.generation
+        generation = self._replicas.index.generation
         return Service(spec.name, spec.index, generation, self._serving, *addresses)
 
     def step(self) -> None:
@@ -155,7 +154,7 @@ class Controller:
         change = self._change = _Change(layout, wait, request.id)
         self._log.write("info", "scale_began", **layout._asdict())
         try:
-            self._replicas.sizes(layout.shards)  # reads the index, which may fail
+            self._replicas.measure(layout.shards)  # reads the index, which may fail
             self._seat(self._new_slots(layout))
             if not wait:
                 self._replicas.check_room(layout)

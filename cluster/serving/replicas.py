@@ -1,8 +1,8 @@
 """The shard actors of a service: one for each wanted slot, replaced when it fails."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
 from time import monotonic, sleep
 from typing import Any
 
@@ -17,7 +17,7 @@ from cluster.sizing import private_bytes
 from coordinator.control import Endpoint, Report, Routes
 from coordinator.shares import ShardSize
 from latefleet.errors import LatefleetError, LayoutRefused, Unavailable
-from latefleet.index.layout import DocumentRange, split
+from latefleet.index.layout import shard_sizes
 from latefleet.index.reader import Index
 from latefleet.status import LOADING, PENDING, ShardStatus
 from shard_worker.actor import ShardActor, ShardPlan
@@ -44,11 +44,9 @@ class _Member:
 
 
 class Replicas:
-    def __init__(self, spec: ServiceSpec, index: Index) -> None:
-        self._spec, self._index = spec, index
-        self._split = cache(partial(split, index))
-        self._searched_bytes = index.bytes - index.manifest.text_size()
-        self.sizes = cache(self._sizes)
+    def __init__(self, spec: ServiceSpec) -> None:
+        self._spec, self.index = spec, Index.open(spec.index)
+        self._sizes: dict[int, list[ShardSize]] = {}  # by the number of shards
         self.seats: dict[Slot, Seat] = {}
         self._members: dict[Slot, _Member] = {}
         self._draining: dict[_Member, tuple[int, float]] = {}  # from a version, until a time
@@ -66,7 +64,7 @@ class Replicas:
                 sleep(RETRY_SECONDS)  # until Ray counts their resources as free
             return
         for endpoint in routes.endpoints:
-            slot = Slot(len(routes.sizes), endpoint.status.shard, endpoint.status.replica)
+            slot = Slot(routes.shards, endpoint.status.shard, endpoint.status.replica)
             if endpoint.gpu_share:
                 self.seats[slot] = Seat(self._spec.device, endpoint.gpu_share)
             if (actor := actors.pop(endpoint.name, None)) is not None:
@@ -74,6 +72,12 @@ class Replicas:
                 self._members[slot] = member
         for name, actor in actors.items():
             self._draining[_Member(name, actor, None)] = routes.version, monotonic() + DRAIN_SECONDS
+
+    def measure(self, shards: int) -> None:
+        """Replicas that start from now on reserve room for the index as it has become."""
+        newest = self.index.newest()
+        sizes = {n: [ShardSize(*s) for s in shard_sizes(newest, n)] for n in {shards, *self._sizes}}
+        self.index, self._sizes = newest, sizes
 
     def check_room(self, layout: Layout) -> None:
         floor = self._floor()
@@ -86,6 +90,8 @@ class Replicas:
         empty = [s for s in slots if s not in self._members and not self.failed_to_load(s)]
         if not empty:
             return
+        with suppress(LatefleetError, OSError):  # a replica that loads will say what is wrong
+            self.measure(empty[0].shards)
         floor = self._floor()
         for slot in empty:
             need, spec = self._need(slot), self._spec
@@ -101,14 +107,8 @@ class Replicas:
                 num_gpus=need["GPU"],
                 memory=need["memory"],
             )
-            plan = ShardPlan(
-                spec.index,
-                self._index.generation,
-                slot.shard,
-                tuple(self._split(slot.shards)[slot.shard]),
-                *self.seats.get(slot, ON_CPU),
-                spec.coordinator.secret,
-            )
+            seat = self.seats.get(slot, ON_CPU)
+            plan = ShardPlan(spec.index, slot.shard, slot.shards, *seat, spec.coordinator.secret)
             deadline = now + (max(PLACEMENT_SECONDS, wait_seconds) if node else wait_seconds)
             placing, loading = actor.node_id.remote(), actor.load.remote(plan)
             self._members[slot] = _Member(name, actor, node, deadline, now, placing, loading)
@@ -159,11 +159,10 @@ class Replicas:
                 endpoints.append(member.endpoint)
                 continue
             state = LOADING if member and member.placing is None else PENDING
-            size, error = self.sizes(slot.shards)[slot.shard], self._errors.get(slot, "")
-            generation = self._index.generation
+            size, error = self._size(slot), self._errors.get(slot, "")
+            generation = self.index.generation
             awaited.append(ShardStatus(*slot[1:], state, "", 0, "", *size, generation, 0, error))
-        sizes = self.sizes(layout.shards)
-        return Routes(version, sizes, layout.replicas, tuple(endpoints), tuple(awaited))
+        return Routes(version, layout.shards, layout.replicas, tuple(endpoints), tuple(awaited))
 
     def crowded(self, layout: Layout) -> Slot | None:
         """A replica to move, since it shares a node with another of its shard and need not."""
@@ -233,23 +232,17 @@ class Replicas:
                 floor.reserve(node, self._need(slot))
         return floor
 
-    def _sizes(self, shards: int) -> tuple[ShardSize, ...]:
-        offsets: Mapping[str, Any] = {
-            segment.name: self._index.offsets(segment.name)
-            for segment in self._index.manifest.segments
-        }
-
-        def size(ranges: list[DocumentRange]) -> ShardSize:
-            vectors = sum(offsets[r.segment][r.stop] - offsets[r.segment][r.start] for r in ranges)
-            return ShardSize(sum(r.stop - r.start for r in ranges), int(vectors))
-
-        return tuple(map(size, self._split(shards)))
+    def _size(self, slot: Slot) -> ShardSize:
+        if slot.shards not in self._sizes:
+            self._sizes[slot.shards] = [ShardSize(*s) for s in shard_sizes(self.index, slot.shards)]
+        return self._sizes[slot.shards][slot.shard]
 
     def _need(self, slot: Slot) -> Resources:
-        vectors = self.sizes(slot.shards)[slot.shard].vectors
+        vectors = self._size(slot).vectors
         memory, gpus = private_bytes(vectors), self.seats.get(slot, ON_CPU).gpu_share
         if self._spec.reserves_vectors and not gpus:
-            memory += self._searched_bytes * vectors // max(1, self._index.vectors)
+            searched = self.index.bytes - self.index.manifest.text_size()
+            memory += searched * vectors // max(1, self.index.vectors, vectors)
         return {"CPU": self._spec.shard_cpus, "GPU": gpus, "memory": memory}
 
     def _no_room(self, slot: Slot) -> str:

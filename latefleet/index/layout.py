@@ -37,3 +37,16 @@ def split(index: "Index", shards: int) -> list[list[DocumentRange]]:
             layout[shard].append(DocumentRange(segment.name, int(start), int(start + count)))
         vectors_before += segment.vectors
     return layout
+
+
+def shard_sizes(index: "Index", shards: int) -> list[tuple[int, int]]:
+    """The documents and vectors that each shard maps."""
+
+    def vectors(each: DocumentRange) -> int:
+        offsets = index.offsets(each.segment)
+        return int(offsets[each.stop] - offsets[each.start])
+
+    return [
+        (sum(each.stop - each.start for each in ranges), sum(map(vectors, ranges)))
+        for ranges in split(index, shards)
+    ]

@@ -24,21 +24,27 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18latefleet/v1/admin.proto\x12\x0clatefleet.v1\"~\n\x0cScaleRequest\x12\x13\n\x06shards\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\x08replicas\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x19\n\x0cwait_seconds\x18\x03 \x01(\x01H\x02\x88\x01\x01\x42\t\n\x07_shardsB\x0b\n\t_replicasB\x0f\n\r_wait_seconds\"\x0f\n\rStatusRequest\"\xbf\x01\n\x0eStatusResponse\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x11\n\tdocuments\x18\x02 \x01(\x04\x12\x0f\n\x07vectors\x18\x03 \x01(\x04\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12\x0b\n\x03\x64im\x18\x05 \x01(\r\x12\r\n\x05nbits\x18\x06 \x01(\r\x12\r\n\x05model\x18\x07 \x01(\t\x12)\n\x06shards\x18\x08 \x03(\x0b\x32\x19.latefleet.v1.ShardStatus\x12\x10\n\x08replicas\x18\t \x01(\r\"\xc9\x01\n\x0bShardStatus\x12\r\n\x05shard\x18\x01 \x01(\r\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x11\n\tdocuments\x18\x07 \x01(\x04\x12\x0f\n\x07vectors\x18\x08 \x01(\x04\x12\x12\n\ngeneration\x18\t \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\n \x01(\x04\x12\x12\n\nlast_error\x18\x0b \x01(\t2\x8f\x01\n\x05\x41\x64min\x12\x43\n\x06Status\x12\x1b.latefleet.v1.StatusRequest\x1a\x1c.latefleet.v1.StatusResponse\x12\x41\n\x05Scale\x12\x1a.latefleet.v1.ScaleRequest\x1a\x1c.latefleet.v1.StatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18latefleet/v1/admin.proto\x12\x0clatefleet.v1\"\'\n\x0e\x43ompactRequest\x12\x15\n\rdrop_previous\x18\x01 \x01(\x08\"m\n\x0f\x43ompactResponse\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x10\n\x08segments\x18\x02 \x01(\x04\x12\x0f\n\x07renewed\x18\x03 \x01(\x08\x12\x13\n\x0b\x66reed_bytes\x18\x04 \x01(\x04\x12\x0e\n\x06\x61\x64vice\x18\x05 \x01(\t\"\xbc\x01\n\x0eSearchDefaults\x12\x0e\n\x01k\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x13\n\x06ncells\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x1f\n\x12\x63\x65ntroid_threshold\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05ndocs\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x13\n\x06\x65\x66\x66ort\x18\x05 \x01(\x01H\x04\x88\x01\x01\x42\x04\n\x02_kB\t\n\x07_ncellsB\x15\n\x13_centroid_thresholdB\x08\n\x06_ndocsB\t\n\x07_effort\"~\n\x0cScaleRequest\x12\x13\n\x06shards\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\x08replicas\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x19\n\x0cwait_seconds\x18\x03 \x01(\x01H\x02\x88\x01\x01\x42\t\n\x07_shardsB\x0b\n\t_replicasB\x0f\n\r_wait_seconds\"\x0f\n\rStatusRequest\"\x86\x02\n\x0eStatusResponse\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x11\n\tdocuments\x18\x02 \x01(\x04\x12\x0f\n\x07vectors\x18\x03 \x01(\x04\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12\x0b\n\x03\x64im\x18\x05 \x01(\r\x12\r\n\x05nbits\x18\x06 \x01(\r\x12\r\n\x05model\x18\x07 \x01(\t\x12)\n\x06shards\x18\x08 \x03(\x0b\x32\x19.latefleet.v1.ShardStatus\x12\x10\n\x08replicas\x18\t \x01(\r\x12\x35\n\x0fsearch_defaults\x18\n \x01(\x0b\x32\x1c.latefleet.v1.SearchDefaults\x12\x0e\n\x06\x61\x64vice\x18\x0b \x01(\t\"\xc9\x01\n\x0bShardStatus\x12\r\n\x05shard\x18\x01 \x01(\r\x12\x0f\n\x07replica\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\x11\n\tdocuments\x18\x07 \x01(\x04\x12\x0f\n\x07vectors\x18\x08 \x01(\x04\x12\x12\n\ngeneration\x18\t \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\n \x01(\x04\x12\x12\n\nlast_error\x18\x0b \x01(\t2\xa2\x02\n\x05\x41\x64min\x12\x43\n\x06Status\x12\x1b.latefleet.v1.StatusRequest\x1a\x1c.latefleet.v1.StatusResponse\x12\x41\n\x05Scale\x12\x1a.latefleet.v1.ScaleRequest\x1a\x1c.latefleet.v1.StatusResponse\x12\x46\n\x07\x43ompact\x12\x1c.latefleet.v1.CompactRequest\x1a\x1d.latefleet.v1.CompactResponse\x12I\n\x0bSetDefaults\x12\x1c.latefleet.v1.SearchDefaults\x1a\x1c.latefleet.v1.StatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'latefleet.v1.admin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SCALEREQUEST']._serialized_start=42
-  _globals['_SCALEREQUEST']._serialized_end=168
-  _globals['_STATUSREQUEST']._serialized_start=170
-  _globals['_STATUSREQUEST']._serialized_end=185
-  _globals['_STATUSRESPONSE']._serialized_start=188
-  _globals['_STATUSRESPONSE']._serialized_end=379
-  _globals['_SHARDSTATUS']._serialized_start=382
-  _globals['_SHARDSTATUS']._serialized_end=583
-  _globals['_ADMIN']._serialized_start=586
-  _globals['_ADMIN']._serialized_end=729
+  _globals['_COMPACTREQUEST']._serialized_start=42
+  _globals['_COMPACTREQUEST']._serialized_end=81
+  _globals['_COMPACTRESPONSE']._serialized_start=83
+  _globals['_COMPACTRESPONSE']._serialized_end=192
+  _globals['_SEARCHDEFAULTS']._serialized_start=195
+  _globals['_SEARCHDEFAULTS']._serialized_end=383
+  _globals['_SCALEREQUEST']._serialized_start=385
+  _globals['_SCALEREQUEST']._serialized_end=511
+  _globals['_STATUSREQUEST']._serialized_start=513
+  _globals['_STATUSREQUEST']._serialized_end=528
+  _globals['_STATUSRESPONSE']._serialized_start=531
+  _globals['_STATUSRESPONSE']._serialized_end=793
+  _globals['_SHARDSTATUS']._serialized_start=796
+  _globals['_SHARDSTATUS']._serialized_end=997
+  _globals['_ADMIN']._serialized_start=1000
+  _globals['_ADMIN']._serialized_end=1290
 # @@protoc_insertion_point(module_scope)

@@ -19,6 +19,112 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class CompactRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DROP_PREVIOUS_FIELD_NUMBER: _builtins.int
+    drop_previous: _builtins.bool
+    """Also gives up the content from before the last rebuild or switch."""
+    def __init__(
+        self,
+        *,
+        drop_previous: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drop_previous", b"drop_previous"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompactRequest: _TypeAlias = CompactRequest  # noqa: Y015
+
+@_typing.final
+class CompactResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    SEGMENTS_FIELD_NUMBER: _builtins.int
+    RENEWED_FIELD_NUMBER: _builtins.int
+    FREED_BYTES_FIELD_NUMBER: _builtins.int
+    ADVICE_FIELD_NUMBER: _builtins.int
+    generation: _builtins.int
+    segments: _builtins.int
+    renewed: _builtins.bool
+    """Whether the index got a new codebook."""
+    freed_bytes: _builtins.int
+    advice: _builtins.str
+    """As in StatusResponse."""
+    def __init__(
+        self,
+        *,
+        generation: _builtins.int = ...,
+        segments: _builtins.int = ...,
+        renewed: _builtins.bool = ...,
+        freed_bytes: _builtins.int = ...,
+        advice: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "freed_bytes", b"freed_bytes", "generation", b"generation", "renewed", b"renewed", "segments", b"segments"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CompactResponse: _TypeAlias = CompactResponse  # noqa: Y015
+
+@_typing.final
+class SearchDefaults(_message.Message):
+    """As in SearchRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    K_FIELD_NUMBER: _builtins.int
+    NCELLS_FIELD_NUMBER: _builtins.int
+    CENTROID_THRESHOLD_FIELD_NUMBER: _builtins.int
+    NDOCS_FIELD_NUMBER: _builtins.int
+    EFFORT_FIELD_NUMBER: _builtins.int
+    k: _builtins.int
+    """The k that the others were chosen for."""
+    ncells: _builtins.int
+    centroid_threshold: _builtins.float
+    ndocs: _builtins.int
+    effort: _builtins.float
+    def __init__(
+        self,
+        *,
+        k: _builtins.int | None = ...,
+        ncells: _builtins.int | None = ...,
+        centroid_threshold: _builtins.float | None = ...,
+        ndocs: _builtins.int | None = ...,
+        effort: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_k", b"_k", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "k", b"k", "ncells", b"ncells", "ndocs", b"ndocs"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_k", b"_k", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "k", b"k", "ncells", b"ncells", "ndocs", b"ndocs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__centroid_threshold: _TypeAlias = _typing.Literal["centroid_threshold"]  # noqa: Y015
+    _WhichOneofArgType__centroid_threshold: _TypeAlias = _typing.Literal["_centroid_threshold", b"_centroid_threshold"]  # noqa: Y015
+    _WhichOneofReturnType__effort: _TypeAlias = _typing.Literal["effort"]  # noqa: Y015
+    _WhichOneofArgType__effort: _TypeAlias = _typing.Literal["_effort", b"_effort"]  # noqa: Y015
+    _WhichOneofReturnType__k: _TypeAlias = _typing.Literal["k"]  # noqa: Y015
+    _WhichOneofArgType__k: _TypeAlias = _typing.Literal["_k", b"_k"]  # noqa: Y015
+    _WhichOneofReturnType__ncells: _TypeAlias = _typing.Literal["ncells"]  # noqa: Y015
+    _WhichOneofArgType__ncells: _TypeAlias = _typing.Literal["_ncells", b"_ncells"]  # noqa: Y015
+    _WhichOneofReturnType__ndocs: _TypeAlias = _typing.Literal["ndocs"]  # noqa: Y015
+    _WhichOneofArgType__ndocs: _TypeAlias = _typing.Literal["_ndocs", b"_ndocs"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__centroid_threshold) -> _WhichOneofReturnType__centroid_threshold | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__effort) -> _WhichOneofReturnType__effort | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__k) -> _WhichOneofReturnType__k | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ncells) -> _WhichOneofReturnType__ncells | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ndocs) -> _WhichOneofReturnType__ndocs | None: ...
+
+Global___SearchDefaults: _TypeAlias = SearchDefaults  # noqa: Y015
+
+@_typing.final
 class ScaleRequest(_message.Message):
     """A number that is left out stays as it is."""
 
@@ -85,6 +191,8 @@ class StatusResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
+    SEARCH_DEFAULTS_FIELD_NUMBER: _builtins.int
+    ADVICE_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     documents: _builtins.int
     vectors: _builtins.int
@@ -96,10 +204,14 @@ class StatusResponse(_message.Message):
     """Empty if the index is searched with vectors only."""
     replicas: _builtins.int
     """Replicas wanted for each shard."""
+    advice: _builtins.str
+    """What the index needs and will not do by itself, if anything."""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardStatus]:
         """One for each replica of each shard."""
 
+    @_builtins.property
+    def search_defaults(self) -> Global___SearchDefaults: ...
     def __init__(
         self,
         *,
@@ -112,10 +224,12 @@ class StatusResponse(_message.Message):
         model: _builtins.str = ...,
         shards: _abc.Iterable[Global___ShardStatus] | None = ...,
         replicas: _builtins.int = ...,
+        search_defaults: Global___SearchDefaults | None = ...,
+        advice: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["search_defaults", b"search_defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "dim", b"dim", "documents", b"documents", "generation", b"generation", "model", b"model", "nbits", b"nbits", "replicas", b"replicas", "shards", b"shards", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["advice", b"advice", "bytes", b"bytes", "dim", b"dim", "documents", b"documents", "generation", b"generation", "model", b"model", "nbits", b"nbits", "replicas", b"replicas", "search_defaults", b"search_defaults", "shards", b"shards", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

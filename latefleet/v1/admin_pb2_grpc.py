@@ -27,7 +27,7 @@ if _version_not_supported:
 
 
 class AdminStub:
-    """Reports on a running cluster, and changes its layout.
+    """Reports on a running cluster, and changes its layout, storage and default settings.
     """
 
     def __init__(self, channel):
@@ -46,10 +46,20 @@ class AdminStub:
                 request_serializer=latefleet_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
                 response_deserializer=latefleet_dot_v1_dot_admin__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.Compact = channel.unary_unary(
+                '/latefleet.v1.Admin/Compact',
+                request_serializer=latefleet_dot_v1_dot_admin__pb2.CompactRequest.SerializeToString,
+                response_deserializer=latefleet_dot_v1_dot_admin__pb2.CompactResponse.FromString,
+                _registered_method=True)
+        self.SetDefaults = channel.unary_unary(
+                '/latefleet.v1.Admin/SetDefaults',
+                request_serializer=latefleet_dot_v1_dot_admin__pb2.SearchDefaults.SerializeToString,
+                response_deserializer=latefleet_dot_v1_dot_admin__pb2.StatusResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
-    """Reports on a running cluster, and changes its layout.
+    """Reports on a running cluster, and changes its layout, storage and default settings.
     """
 
     def Status(self, request, context):
@@ -61,6 +71,20 @@ class AdminServicer:
 
     def Scale(self, request, context):
         """Returns when the new layout serves. FAILED_PRECONDITION if it cannot: the old one serves on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Compact(self, request, context):
+        """Merges small segments, drops deleted documents, and removes the files that no reader needs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetDefaults(self, request, context):
+        """Replaces the settings that searches use where they give none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -79,6 +103,16 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=latefleet_dot_v1_dot_admin__pb2.ScaleRequest.FromString,
                     response_serializer=latefleet_dot_v1_dot_admin__pb2.StatusResponse.SerializeToString,
             ),
+            'Compact': grpc.unary_unary_rpc_method_handler(
+                    servicer.Compact,
+                    request_deserializer=latefleet_dot_v1_dot_admin__pb2.CompactRequest.FromString,
+                    response_serializer=latefleet_dot_v1_dot_admin__pb2.CompactResponse.SerializeToString,
+            ),
+            'SetDefaults': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetDefaults,
+                    request_deserializer=latefleet_dot_v1_dot_admin__pb2.SearchDefaults.FromString,
+                    response_serializer=latefleet_dot_v1_dot_admin__pb2.StatusResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'latefleet.v1.Admin', rpc_method_handlers)
@@ -88,7 +122,7 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin:
-    """Reports on a running cluster, and changes its layout.
+    """Reports on a running cluster, and changes its layout, storage and default settings.
     """
 
     @staticmethod
@@ -134,6 +168,60 @@ class Admin:
             target,
             '/latefleet.v1.Admin/Scale',
             latefleet_dot_v1_dot_admin__pb2.ScaleRequest.SerializeToString,
+            latefleet_dot_v1_dot_admin__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Compact(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/latefleet.v1.Admin/Compact',
+            latefleet_dot_v1_dot_admin__pb2.CompactRequest.SerializeToString,
+            latefleet_dot_v1_dot_admin__pb2.CompactResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetDefaults(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/latefleet.v1.Admin/SetDefaults',
+            latefleet_dot_v1_dot_admin__pb2.SearchDefaults.SerializeToString,
             latefleet_dot_v1_dot_admin__pb2.StatusResponse.FromString,
             options,
             channel_credentials,

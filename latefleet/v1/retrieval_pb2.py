@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1clatefleet/v1/retrieval.proto\x12\x0clatefleet.v1\"9\n\x0cTokenVectors\x12\x0b\n\x03\x64im\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06values\x18\x03 \x03(\x02\"\xb0\x03\n\rSearchRequest\x12\x0f\n\x05query\x18\x01 \x01(\tH\x00\x12-\n\x07vectors\x18\x02 \x01(\x0b\x32\x1a.latefleet.v1.TokenVectorsH\x00\x12\x0e\n\x01k\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x13\n\x06ncells\x18\x04 \x01(\x05H\x02\x88\x01\x01\x12\x1f\n\x12\x63\x65ntroid_threshold\x18\x05 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05ndocs\x18\x06 \x01(\x05H\x04\x88\x01\x01\x12\x18\n\x0bmax_vectors\x18\x07 \x01(\x03H\x05\x88\x01\x01\x12\x13\n\x06\x65\x66\x66ort\x18\x08 \x01(\x01H\x06\x88\x01\x01\x12\x17\n\nexhaustive\x18\t \x01(\x08H\x07\x88\x01\x01\x12\x19\n\x0cquery_maxlen\x18\n \x01(\x05H\x08\x88\x01\x01\x12\x1a\n\rallow_partial\x18\x0b \x01(\x08H\t\x88\x01\x01\x42\x07\n\x05inputB\x04\n\x02_kB\t\n\x07_ncellsB\x15\n\x13_centroid_thresholdB\x08\n\x06_ndocsB\x0e\n\x0c_max_vectorsB\t\n\x07_effortB\r\n\x0b_exhaustiveB\x0f\n\r_query_maxlenB\x10\n\x0e_allow_partial\"\x9e\x01\n\x0eSearchResponse\x12\x1f\n\x04hits\x18\x01 \x03(\x0b\x32\x11.latefleet.v1.Hit\x12+\n\x05trace\x18\x02 \x01(\x0b\x32\x1c.latefleet.v1.RetrievalTrace\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\x16\n\x0emissing_shards\x18\x04 \x03(\r\x12\x12\n\nrequest_id\x18\x05 \x01(\t\"C\n\x12SearchBatchRequest\x12-\n\x08requests\x18\x01 \x03(\x0b\x32\x1b.latefleet.v1.SearchRequest\"F\n\x13SearchBatchResponse\x12/\n\tresponses\x18\x01 \x03(\x0b\x32\x1c.latefleet.v1.SearchResponse\"E\n\x03Hit\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05score\x18\x02 \x01(\x01\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x15\n\rmetadata_json\x18\x04 \x01(\t\"\xc6\x02\n\x0eRetrievalTrace\x12\x14\n\x0cquery_tokens\x18\x01 \x01(\x04\x12\x14\n\x0c\x63\x65lls_probed\x18\x02 \x01(\x04\x12\x12\n\ntoken_hits\x18\x03 \x01(\x04\x12\x16\n\x0e\x63\x61ndidate_docs\x18\x04 \x01(\x04\x12\x18\n\x10pruned_docs_kept\x18\x05 \x01(\x04\x12\x15\n\rrescored_docs\x18\x06 \x01(\x04\x12\x18\n\x10vectors_rescored\x18\x07 \x01(\x04\x12\x12\n\nbytes_read\x18\x08 \x01(\x04\x12\x16\n\x0e\x62udget_reached\x18\t \x01(\x08\x12\x12\n\nlatency_ms\x18\n \x01(\x01\x12#\n\x06stages\x18\x0b \x03(\x0b\x32\x13.latefleet.v1.Stage\x12,\n\x06shards\x18\x0c \x03(\x0b\x32\x1c.latefleet.v1.RetrievalTrace\"!\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02ms\x18\x02 \x01(\x01\"\x19\n\nGetRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\"8\n\x0bGetResponse\x12)\n\tdocuments\x18\x01 \x03(\x0b\x32\x16.latefleet.v1.Document\"J\n\x08\x44ocument\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x66ound\x18\x02 \x01(\x08\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x15\n\rmetadata_json\x18\x04 \x01(\t2\xe0\x01\n\tRetrieval\x12\x43\n\x06Search\x12\x1b.latefleet.v1.SearchRequest\x1a\x1c.latefleet.v1.SearchResponse\x12R\n\x0bSearchBatch\x12 .latefleet.v1.SearchBatchRequest\x1a!.latefleet.v1.SearchBatchResponse\x12:\n\x03Get\x12\x18.latefleet.v1.GetRequest\x1a\x19.latefleet.v1.GetResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1clatefleet/v1/retrieval.proto\x12\x0clatefleet.v1\"9\n\x0cTokenVectors\x12\x0b\n\x03\x64im\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06values\x18\x03 \x03(\x02\"\x19\n\x07Strings\x12\x0e\n\x06values\x18\x01 \x03(\t\"\xe7\x04\n\rSearchRequest\x12\x0f\n\x05query\x18\x01 \x01(\tH\x00\x12-\n\x07vectors\x18\x02 \x01(\x0b\x32\x1a.latefleet.v1.TokenVectorsH\x00\x12\x0e\n\x01k\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x13\n\x06ncells\x18\x04 \x01(\x05H\x02\x88\x01\x01\x12\x1f\n\x12\x63\x65ntroid_threshold\x18\x05 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05ndocs\x18\x06 \x01(\x05H\x04\x88\x01\x01\x12\x18\n\x0bmax_vectors\x18\x07 \x01(\x03H\x05\x88\x01\x01\x12\x13\n\x06\x65\x66\x66ort\x18\x08 \x01(\x01H\x06\x88\x01\x01\x12\x17\n\nexhaustive\x18\t \x01(\x08H\x07\x88\x01\x01\x12\x19\n\x0cquery_maxlen\x18\n \x01(\x05H\x08\x88\x01\x01\x12\x1a\n\rallow_partial\x18\x0b \x01(\x08H\t\x88\x01\x01\x12\x13\n\x0b\x66ilter_json\x18\x0c \x01(\t\x12\"\n\x03ids\x18\r \x01(\x0b\x32\x15.latefleet.v1.Strings\x12%\n\x06\x66ields\x18\x0e \x01(\x0b\x32\x15.latefleet.v1.Strings\x12\x11\n\tnormalize\x18\x0f \x01(\x08\x12\x16\n\x0emin_generation\x18\x10 \x01(\x04\x12\x19\n\x0cuse_defaults\x18\x11 \x01(\x08H\n\x88\x01\x01\x42\x07\n\x05inputB\x04\n\x02_kB\t\n\x07_ncellsB\x15\n\x13_centroid_thresholdB\x08\n\x06_ndocsB\x0e\n\x0c_max_vectorsB\t\n\x07_effortB\r\n\x0b_exhaustiveB\x0f\n\r_query_maxlenB\x10\n\x0e_allow_partialB\x0f\n\r_use_defaults\"\x88\x02\n\rRerankRequest\x12\x0f\n\x05query\x18\x01 \x01(\tH\x00\x12-\n\x07vectors\x18\x02 \x01(\x0b\x32\x1a.latefleet.v1.TokenVectorsH\x00\x12\x0b\n\x03ids\x18\x03 \x03(\t\x12\r\n\x05texts\x18\x04 \x03(\t\x12\x0e\n\x01k\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x19\n\x0cquery_maxlen\x18\x06 \x01(\x05H\x02\x88\x01\x01\x12%\n\x06\x66ields\x18\x07 \x01(\x0b\x32\x15.latefleet.v1.Strings\x12\x11\n\tnormalize\x18\x08 \x01(\x08\x12\x16\n\x0emin_generation\x18\t \x01(\x04\x42\x07\n\x05inputB\x04\n\x02_kB\x0f\n\r_query_maxlen\"\xb3\x01\n\x0eSearchResponse\x12\x1f\n\x04hits\x18\x01 \x03(\x0b\x32\x11.latefleet.v1.Hit\x12+\n\x05trace\x18\x02 \x01(\x0b\x32\x1c.latefleet.v1.RetrievalTrace\x12\x12\n\ngeneration\x18\x03 \x01(\x04\x12\x16\n\x0emissing_shards\x18\x04 \x03(\r\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x13\n\x0bunknown_ids\x18\x06 \x03(\t\"C\n\x12SearchBatchRequest\x12-\n\x08requests\x18\x01 \x03(\x0b\x32\x1b.latefleet.v1.SearchRequest\"F\n\x13SearchBatchResponse\x12/\n\tresponses\x18\x01 \x03(\x0b\x32\x1c.latefleet.v1.SearchResponse\"E\n\x03Hit\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05score\x18\x02 \x01(\x01\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x15\n\rmetadata_json\x18\x04 \x01(\t\"\xc6\x02\n\x0eRetrievalTrace\x12\x14\n\x0cquery_tokens\x18\x01 \x01(\x04\x12\x14\n\x0c\x63\x65lls_probed\x18\x02 \x01(\x04\x12\x12\n\ntoken_hits\x18\x03 \x01(\x04\x12\x16\n\x0e\x63\x61ndidate_docs\x18\x04 \x01(\x04\x12\x18\n\x10pruned_docs_kept\x18\x05 \x01(\x04\x12\x15\n\rrescored_docs\x18\x06 \x01(\x04\x12\x18\n\x10vectors_rescored\x18\x07 \x01(\x04\x12\x12\n\nbytes_read\x18\x08 \x01(\x04\x12\x16\n\x0e\x62udget_reached\x18\t \x01(\x08\x12\x12\n\nlatency_ms\x18\n \x01(\x01\x12#\n\x06stages\x18\x0b \x03(\x0b\x32\x13.latefleet.v1.Stage\x12,\n\x06shards\x18\x0c \x03(\x0b\x32\x1c.latefleet.v1.RetrievalTrace\"!\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02ms\x18\x02 \x01(\x01\"B\n\nGetRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x0f\n\x07vectors\x18\x02 \x01(\x08\x12\x16\n\x0emin_generation\x18\x03 \x01(\x04\"8\n\x0bGetResponse\x12)\n\tdocuments\x18\x01 \x03(\x0b\x32\x16.latefleet.v1.Document\"w\n\x08\x44ocument\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x66ound\x18\x02 \x01(\x08\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x15\n\rmetadata_json\x18\x04 \x01(\t\x12+\n\x07vectors\x18\x05 \x01(\x0b\x32\x1a.latefleet.v1.TokenVectors2\xa5\x02\n\tRetrieval\x12\x43\n\x06Search\x12\x1b.latefleet.v1.SearchRequest\x1a\x1c.latefleet.v1.SearchResponse\x12R\n\x0bSearchBatch\x12 .latefleet.v1.SearchBatchRequest\x1a!.latefleet.v1.SearchBatchResponse\x12\x43\n\x06Rerank\x12\x1b.latefleet.v1.RerankRequest\x1a\x1c.latefleet.v1.SearchResponse\x12:\n\x03Get\x12\x18.latefleet.v1.GetRequest\x1a\x19.latefleet.v1.GetResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,26 +33,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TOKENVECTORS']._serialized_start=46
   _globals['_TOKENVECTORS']._serialized_end=103
-  _globals['_SEARCHREQUEST']._serialized_start=106
-  _globals['_SEARCHREQUEST']._serialized_end=538
-  _globals['_SEARCHRESPONSE']._serialized_start=541
-  _globals['_SEARCHRESPONSE']._serialized_end=699
-  _globals['_SEARCHBATCHREQUEST']._serialized_start=701
-  _globals['_SEARCHBATCHREQUEST']._serialized_end=768
-  _globals['_SEARCHBATCHRESPONSE']._serialized_start=770
-  _globals['_SEARCHBATCHRESPONSE']._serialized_end=840
-  _globals['_HIT']._serialized_start=842
-  _globals['_HIT']._serialized_end=911
-  _globals['_RETRIEVALTRACE']._serialized_start=914
-  _globals['_RETRIEVALTRACE']._serialized_end=1240
-  _globals['_STAGE']._serialized_start=1242
-  _globals['_STAGE']._serialized_end=1275
-  _globals['_GETREQUEST']._serialized_start=1277
-  _globals['_GETREQUEST']._serialized_end=1302
-  _globals['_GETRESPONSE']._serialized_start=1304
-  _globals['_GETRESPONSE']._serialized_end=1360
-  _globals['_DOCUMENT']._serialized_start=1362
-  _globals['_DOCUMENT']._serialized_end=1436
-  _globals['_RETRIEVAL']._serialized_start=1439
-  _globals['_RETRIEVAL']._serialized_end=1663
+  _globals['_STRINGS']._serialized_start=105
+  _globals['_STRINGS']._serialized_end=130
+  _globals['_SEARCHREQUEST']._serialized_start=133
+  _globals['_SEARCHREQUEST']._serialized_end=748
+  _globals['_RERANKREQUEST']._serialized_start=751
+  _globals['_RERANKREQUEST']._serialized_end=1015
+  _globals['_SEARCHRESPONSE']._serialized_start=1018
+  _globals['_SEARCHRESPONSE']._serialized_end=1197
+  _globals['_SEARCHBATCHREQUEST']._serialized_start=1199
+  _globals['_SEARCHBATCHREQUEST']._serialized_end=1266
+  _globals['_SEARCHBATCHRESPONSE']._serialized_start=1268
+  _globals['_SEARCHBATCHRESPONSE']._serialized_end=1338
+  _globals['_HIT']._serialized_start=1340
+  _globals['_HIT']._serialized_end=1409
+  _globals['_RETRIEVALTRACE']._serialized_start=1412
+  _globals['_RETRIEVALTRACE']._serialized_end=1738
+  _globals['_STAGE']._serialized_start=1740
+  _globals['_STAGE']._serialized_end=1773
+  _globals['_GETREQUEST']._serialized_start=1775
+  _globals['_GETREQUEST']._serialized_end=1841
+  _globals['_GETRESPONSE']._serialized_start=1843
+  _globals['_GETRESPONSE']._serialized_end=1899
+  _globals['_DOCUMENT']._serialized_start=1901
+  _globals['_DOCUMENT']._serialized_end=2020
+  _globals['_RETRIEVAL']._serialized_start=2023
+  _globals['_RETRIEVAL']._serialized_end=2316
 # @@protoc_insertion_point(module_scope)

@@ -48,8 +48,30 @@ class TokenVectors(_message.Message):
 Global___TokenVectors: _TypeAlias = TokenVectors  # noqa: Y015
 
 @_typing.final
+class Strings(_message.Message):
+    """A list that can be given empty, which differs from leaving it out."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        values: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Strings: _TypeAlias = Strings  # noqa: Y015
+
+@_typing.final
 class SearchRequest(_message.Message):
-    """A setting that is left out adapts to the query."""
+    """A setting that is left out takes the index's default, or adapts to the query."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -64,6 +86,12 @@ class SearchRequest(_message.Message):
     EXHAUSTIVE_FIELD_NUMBER: _builtins.int
     QUERY_MAXLEN_FIELD_NUMBER: _builtins.int
     ALLOW_PARTIAL_FIELD_NUMBER: _builtins.int
+    FILTER_JSON_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    FIELDS_FIELD_NUMBER: _builtins.int
+    NORMALIZE_FIELD_NUMBER: _builtins.int
+    MIN_GENERATION_FIELD_NUMBER: _builtins.int
+    USE_DEFAULTS_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     """Text, which the index's model encodes."""
     k: _builtins.int
@@ -84,8 +112,24 @@ class SearchRequest(_message.Message):
     """Cuts and pads a text to this many tokens. If left out, every token is kept."""
     allow_partial: _builtins.bool
     """Answers without the shards that are unavailable, or too slow for the deadline."""
+    filter_json: _builtins.str
+    """A JSON object of conditions on metadata, such as {"year": {"gte": 2020}}."""
+    normalize: _builtins.bool
+    """Divides scores by the number of query vectors."""
+    min_generation: _builtins.int
+    """Searches this generation or a later one."""
+    use_defaults: _builtins.bool
+    """False ignores the settings that the index stores."""
     @_builtins.property
     def vectors(self) -> Global___TokenVectors: ...
+    @_builtins.property
+    def ids(self) -> Global___Strings:
+        """Only these documents can be found; none, if the list is empty."""
+
+    @_builtins.property
+    def fields(self) -> Global___Strings:
+        """What hits carry besides id and score: "text", "metadata" or "metadata.KEY". All if left out."""
+
     def __init__(
         self,
         *,
@@ -100,10 +144,16 @@ class SearchRequest(_message.Message):
         exhaustive: _builtins.bool | None = ...,
         query_maxlen: _builtins.int | None = ...,
         allow_partial: _builtins.bool | None = ...,
+        filter_json: _builtins.str = ...,
+        ids: Global___Strings | None = ...,
+        fields: Global___Strings | None = ...,
+        normalize: _builtins.bool = ...,
+        min_generation: _builtins.int = ...,
+        use_defaults: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "ncells", b"ncells", "ndocs", b"ndocs", "query", b"query", "query_maxlen", b"query_maxlen", "vectors", b"vectors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "fields", b"fields", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "ncells", b"ncells", "ndocs", b"ndocs", "query", b"query", "query_maxlen", b"query_maxlen", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "ncells", b"ncells", "ndocs", b"ndocs", "query", b"query", "query_maxlen", b"query_maxlen", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "fields", b"fields", "filter_json", b"filter_json", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "min_generation", b"min_generation", "ncells", b"ncells", "ndocs", b"ndocs", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allow_partial: _TypeAlias = _typing.Literal["allow_partial"]  # noqa: Y015
     _WhichOneofArgType__allow_partial: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial"]  # noqa: Y015
@@ -123,6 +173,8 @@ class SearchRequest(_message.Message):
     _WhichOneofArgType__ndocs: _TypeAlias = _typing.Literal["_ndocs", b"_ndocs"]  # noqa: Y015
     _WhichOneofReturnType__query_maxlen: _TypeAlias = _typing.Literal["query_maxlen"]  # noqa: Y015
     _WhichOneofArgType__query_maxlen: _TypeAlias = _typing.Literal["_query_maxlen", b"_query_maxlen"]  # noqa: Y015
+    _WhichOneofReturnType__use_defaults: _TypeAlias = _typing.Literal["use_defaults"]  # noqa: Y015
+    _WhichOneofArgType__use_defaults: _TypeAlias = _typing.Literal["_use_defaults", b"_use_defaults"]  # noqa: Y015
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["query", "vectors"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     @_typing.overload
@@ -144,9 +196,74 @@ class SearchRequest(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__query_maxlen) -> _WhichOneofReturnType__query_maxlen | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__use_defaults) -> _WhichOneofReturnType__use_defaults | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___SearchRequest: _TypeAlias = SearchRequest  # noqa: Y015
+
+@_typing.final
+class RerankRequest(_message.Message):
+    """Give either `ids` or `texts`. The other fields are as in SearchRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: _builtins.int
+    VECTORS_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    TEXTS_FIELD_NUMBER: _builtins.int
+    K_FIELD_NUMBER: _builtins.int
+    QUERY_MAXLEN_FIELD_NUMBER: _builtins.int
+    FIELDS_FIELD_NUMBER: _builtins.int
+    NORMALIZE_FIELD_NUMBER: _builtins.int
+    MIN_GENERATION_FIELD_NUMBER: _builtins.int
+    query: _builtins.str
+    k: _builtins.int
+    """All if left out."""
+    query_maxlen: _builtins.int
+    normalize: _builtins.bool
+    min_generation: _builtins.int
+    @_builtins.property
+    def vectors(self) -> Global___TokenVectors: ...
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Encoded by the index's model. A hit's id is the text's position, from "0"."""
+
+    @_builtins.property
+    def fields(self) -> Global___Strings: ...
+    def __init__(
+        self,
+        *,
+        query: _builtins.str = ...,
+        vectors: Global___TokenVectors | None = ...,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+        texts: _abc.Iterable[_builtins.str] | None = ...,
+        k: _builtins.int | None = ...,
+        query_maxlen: _builtins.int | None = ...,
+        fields: Global___Strings | None = ...,
+        normalize: _builtins.bool = ...,
+        min_generation: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "fields", b"fields", "input", b"input", "k", b"k", "query", b"query", "query_maxlen", b"query_maxlen", "vectors", b"vectors"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "fields", b"fields", "ids", b"ids", "input", b"input", "k", b"k", "min_generation", b"min_generation", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "texts", b"texts", "vectors", b"vectors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__k: _TypeAlias = _typing.Literal["k"]  # noqa: Y015
+    _WhichOneofArgType__k: _TypeAlias = _typing.Literal["_k", b"_k"]  # noqa: Y015
+    _WhichOneofReturnType__query_maxlen: _TypeAlias = _typing.Literal["query_maxlen"]  # noqa: Y015
+    _WhichOneofArgType__query_maxlen: _TypeAlias = _typing.Literal["_query_maxlen", b"_query_maxlen"]  # noqa: Y015
+    _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["query", "vectors"]  # noqa: Y015
+    _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__k) -> _WhichOneofReturnType__k | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__query_maxlen) -> _WhichOneofReturnType__query_maxlen | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
+
+Global___RerankRequest: _TypeAlias = RerankRequest  # noqa: Y015
 
 @_typing.final
 class SearchResponse(_message.Message):
@@ -157,6 +274,7 @@ class SearchResponse(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     MISSING_SHARDS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    UNKNOWN_IDS_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     """The generation of the index that answered."""
     request_id: _builtins.str
@@ -169,6 +287,10 @@ class SearchResponse(_message.Message):
     def missing_shards(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The shards whose documents were not searched. Empty without allow_partial."""
 
+    @_builtins.property
+    def unknown_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of a Rerank's ids, those that the index does not hold."""
+
     def __init__(
         self,
         *,
@@ -177,10 +299,11 @@ class SearchResponse(_message.Message):
         generation: _builtins.int = ...,
         missing_shards: _abc.Iterable[_builtins.int] | None = ...,
         request_id: _builtins.str = ...,
+        unknown_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "hits", b"hits", "missing_shards", b"missing_shards", "request_id", b"request_id", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "hits", b"hits", "missing_shards", b"missing_shards", "request_id", b"request_id", "trace", b"trace", "unknown_ids", b"unknown_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -354,16 +477,23 @@ class GetRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IDS_FIELD_NUMBER: _builtins.int
+    VECTORS_FIELD_NUMBER: _builtins.int
+    MIN_GENERATION_FIELD_NUMBER: _builtins.int
+    vectors: _builtins.bool
+    """Also returns each document's stored vectors."""
+    min_generation: _builtins.int
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         ids: _abc.Iterable[_builtins.str] | None = ...,
+        vectors: _builtins.bool = ...,
+        min_generation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "min_generation", b"min_generation", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -399,12 +529,15 @@ class Document(_message.Message):
     FOUND_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     METADATA_JSON_FIELD_NUMBER: _builtins.int
+    VECTORS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     found: _builtins.bool
     """False if the index holds no such document."""
     text: _builtins.str
     metadata_json: _builtins.str
     """As in Hit."""
+    @_builtins.property
+    def vectors(self) -> Global___TokenVectors: ...
     def __init__(
         self,
         *,
@@ -412,10 +545,11 @@ class Document(_message.Message):
         found: _builtins.bool = ...,
         text: _builtins.str = ...,
         metadata_json: _builtins.str = ...,
+        vectors: Global___TokenVectors | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["found", b"found", "id", b"id", "metadata_json", b"metadata_json", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["found", b"found", "id", b"id", "metadata_json", b"metadata_json", "text", b"text", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

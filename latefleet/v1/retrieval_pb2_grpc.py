@@ -46,6 +46,11 @@ class RetrievalStub:
                 request_serializer=latefleet_dot_v1_dot_retrieval__pb2.SearchBatchRequest.SerializeToString,
                 response_deserializer=latefleet_dot_v1_dot_retrieval__pb2.SearchBatchResponse.FromString,
                 _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/latefleet.v1.Retrieval/Rerank',
+                request_serializer=latefleet_dot_v1_dot_retrieval__pb2.RerankRequest.SerializeToString,
+                response_deserializer=latefleet_dot_v1_dot_retrieval__pb2.SearchResponse.FromString,
+                _registered_method=True)
         self.Get = channel.unary_unary(
                 '/latefleet.v1.Retrieval/Get',
                 request_serializer=latefleet_dot_v1_dot_retrieval__pb2.GetRequest.SerializeToString,
@@ -58,7 +63,7 @@ class RetrievalServicer:
     """
 
     def Search(self, request, context):
-        """The best min(k, documents) documents, best first, ties by id.
+        """The best min(k, matching) documents, best first, ties by id.
         UNAVAILABLE if no replica of a shard answers: the list is never quietly shorter.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -67,6 +72,13 @@ class RetrievalServicer:
 
     def SearchBatch(self, request, context):
         """Several searches. Neighbours with equal settings are encoded and broadcast together.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Orders given documents, or given texts, by MaxSim.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -91,6 +103,11 @@ def add_RetrievalServicer_to_server(servicer, server):
                     servicer.SearchBatch,
                     request_deserializer=latefleet_dot_v1_dot_retrieval__pb2.SearchBatchRequest.FromString,
                     response_serializer=latefleet_dot_v1_dot_retrieval__pb2.SearchBatchResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=latefleet_dot_v1_dot_retrieval__pb2.RerankRequest.FromString,
+                    response_serializer=latefleet_dot_v1_dot_retrieval__pb2.SearchResponse.SerializeToString,
             ),
             'Get': grpc.unary_unary_rpc_method_handler(
                     servicer.Get,
@@ -153,6 +170,33 @@ class Retrieval:
             '/latefleet.v1.Retrieval/SearchBatch',
             latefleet_dot_v1_dot_retrieval__pb2.SearchBatchRequest.SerializeToString,
             latefleet_dot_v1_dot_retrieval__pb2.SearchBatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/latefleet.v1.Retrieval/Rerank',
+            latefleet_dot_v1_dot_retrieval__pb2.RerankRequest.SerializeToString,
+            latefleet_dot_v1_dot_retrieval__pb2.SearchResponse.FromString,
             options,
             channel_credentials,
             insecure,

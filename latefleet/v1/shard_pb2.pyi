@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from latefleet.v1 import admin_pb2 as _admin_pb2
 from latefleet.v1 import retrieval_pb2 as _retrieval_pb2
 import builtins as _builtins
 import sys
@@ -20,28 +21,108 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class ViewKey(_message.Message):
+    """A generation, as searched on the segments that an earlier one brought."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BASE_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    base: _builtins.int
+    generation: _builtins.int
+    def __init__(
+        self,
+        *,
+        base: _builtins.int = ...,
+        generation: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base", b"base", "generation", b"generation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ViewKey: _TypeAlias = ViewKey  # noqa: Y015
+
+@_typing.final
+class Wanted(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VIEWS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def views(self) -> _containers.RepeatedCompositeFieldContainer[Global___ViewKey]:
+        """The shard makes these in the background, and keeps them."""
+
+    def __init__(
+        self,
+        *,
+        views: _abc.Iterable[Global___ViewKey] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["views", b"views"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Wanted: _TypeAlias = Wanted  # noqa: Y015
+
+@_typing.final
+class Heard(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    BASES_FIELD_NUMBER: _builtins.int
+    FAULT_FIELD_NUMBER: _builtins.int
+    fault: _builtins.str
+    """Why a wanted view cannot be made."""
+    @_builtins.property
+    def status(self) -> _admin_pb2.ShardStatus: ...
+    @_builtins.property
+    def bases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those that are loaded."""
+
+    def __init__(
+        self,
+        *,
+        status: _admin_pb2.ShardStatus | None = ...,
+        bases: _abc.Iterable[_builtins.int] | None = ...,
+        fault: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bases", b"bases", "fault", b"fault", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Heard: _TypeAlias = Heard  # noqa: Y015
+
+@_typing.final
 class ShardRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SEARCH_FIELD_NUMBER: _builtins.int
     GET_FIELD_NUMBER: _builtins.int
     RESCORE_FIELD_NUMBER: _builtins.int
+    VIEW_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def search(self) -> Global___ShardSearch: ...
     @_builtins.property
     def get(self) -> _retrieval_pb2.GetRequest: ...
     @_builtins.property
     def rescore(self) -> Global___ShardRescore: ...
+    @_builtins.property
+    def view(self) -> Global___ViewKey: ...
     def __init__(
         self,
         *,
         search: Global___ShardSearch | None = ...,
         get: _retrieval_pb2.GetRequest | None = ...,
         rescore: Global___ShardRescore | None = ...,
+        view: Global___ViewKey | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "request", b"request", "rescore", b"rescore", "search", b"search"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "request", b"request", "rescore", b"rescore", "search", b"search", "view", b"view"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "request", b"request", "rescore", b"rescore", "search", b"search"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "request", b"request", "rescore", b"rescore", "search", b"search", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["search", "get", "rescore"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
@@ -53,23 +134,29 @@ Global___ShardRequest: _TypeAlias = ShardRequest  # noqa: Y015
 class ShardSearch(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    REQUESTS_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    QUERIES_FIELD_NUMBER: _builtins.int
     detail: _builtins.int
     """0: scores. 1: estimates, if that saves the rescore. 2: scores and documents."""
     @_builtins.property
-    def requests(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.SearchRequest]:
-        """Vectors that the coordinator has checked, all with the same settings."""
+    def request(self) -> _retrieval_pb2.SearchRequest:
+        """The settings, filter and ids of all the queries."""
+
+    @_builtins.property
+    def queries(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.TokenVectors]:
+        """Checked by the coordinator."""
 
     def __init__(
         self,
         *,
-        requests: _abc.Iterable[_retrieval_pb2.SearchRequest] | None = ...,
+        request: _retrieval_pb2.SearchRequest | None = ...,
         detail: _builtins.int = ...,
+        queries: _abc.Iterable[_retrieval_pb2.TokenVectors] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "queries", b"queries", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -158,6 +245,7 @@ class ShardResult(_message.Message):
     TRACE_FIELD_NUMBER: _builtins.int
     MARGIN_FIELD_NUMBER: _builtins.int
     DOCUMENTS_FIELD_NUMBER: _builtins.int
+    ABSENT_FIELDS_FIELD_NUMBER: _builtins.int
     margin: _builtins.float
     """If set, the scores are estimates, and may be this much too low."""
     @_builtins.property
@@ -170,6 +258,10 @@ class ShardResult(_message.Message):
     def documents(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.Document]:
         """For each id, if they were asked for. A rescore always has them."""
 
+    @_builtins.property
+    def absent_fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Of the filter's fields, those that none of this shard's documents has."""
+
     def __init__(
         self,
         *,
@@ -178,10 +270,11 @@ class ShardResult(_message.Message):
         trace: _retrieval_pb2.RetrievalTrace | None = ...,
         margin: _builtins.float | None = ...,
         documents: _abc.Iterable[_retrieval_pb2.Document] | None = ...,
+        absent_fields: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "margin", b"margin", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "documents", b"documents", "ids", b"ids", "margin", b"margin", "scores", b"scores", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "absent_fields", b"absent_fields", "documents", b"documents", "ids", b"ids", "margin", b"margin", "scores", b"scores", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__margin: _TypeAlias = _typing.Literal["margin"]  # noqa: Y015
     _WhichOneofArgType__margin: _TypeAlias = _typing.Literal["_margin", b"_margin"]  # noqa: Y015

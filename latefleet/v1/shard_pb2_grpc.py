@@ -4,7 +4,6 @@
 import grpc
 import warnings
 
-from latefleet.v1 import admin_pb2 as latefleet_dot_v1_dot_admin__pb2
 from latefleet.v1 import shard_pb2 as latefleet_dot_v1_dot_shard__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
@@ -42,10 +41,10 @@ class ShardStub:
                 request_serializer=latefleet_dot_v1_dot_shard__pb2.ShardRequest.SerializeToString,
                 response_deserializer=latefleet_dot_v1_dot_shard__pb2.ShardReply.FromString,
                 _registered_method=True)
-        self.Status = channel.unary_unary(
-                '/latefleet.v1.Shard/Status',
-                request_serializer=latefleet_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
-                response_deserializer=latefleet_dot_v1_dot_admin__pb2.ShardStatus.FromString,
+        self.Heartbeat = channel.unary_unary(
+                '/latefleet.v1.Shard/Heartbeat',
+                request_serializer=latefleet_dot_v1_dot_shard__pb2.Wanted.SerializeToString,
+                response_deserializer=latefleet_dot_v1_dot_shard__pb2.Heard.FromString,
                 _registered_method=True)
 
 
@@ -60,9 +59,8 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Status(self, request, context):
-        """Also the heartbeat.
-        """
+    def Heartbeat(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -75,10 +73,10 @@ def add_ShardServicer_to_server(servicer, server):
                     request_deserializer=latefleet_dot_v1_dot_shard__pb2.ShardRequest.FromString,
                     response_serializer=latefleet_dot_v1_dot_shard__pb2.ShardReply.SerializeToString,
             ),
-            'Status': grpc.unary_unary_rpc_method_handler(
-                    servicer.Status,
-                    request_deserializer=latefleet_dot_v1_dot_admin__pb2.StatusRequest.FromString,
-                    response_serializer=latefleet_dot_v1_dot_admin__pb2.ShardStatus.SerializeToString,
+            'Heartbeat': grpc.unary_unary_rpc_method_handler(
+                    servicer.Heartbeat,
+                    request_deserializer=latefleet_dot_v1_dot_shard__pb2.Wanted.FromString,
+                    response_serializer=latefleet_dot_v1_dot_shard__pb2.Heard.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -120,7 +118,7 @@ class Shard:
             _registered_method=True)
 
     @staticmethod
-    def Status(request,
+    def Heartbeat(request,
             target,
             options=(),
             channel_credentials=None,
@@ -133,9 +131,9 @@ class Shard:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/latefleet.v1.Shard/Status',
-            latefleet_dot_v1_dot_admin__pb2.StatusRequest.SerializeToString,
-            latefleet_dot_v1_dot_admin__pb2.ShardStatus.FromString,
+            '/latefleet.v1.Shard/Heartbeat',
+            latefleet_dot_v1_dot_shard__pb2.Wanted.SerializeToString,
+            latefleet_dot_v1_dot_shard__pb2.Heard.FromString,
             options,
             channel_credentials,
             insecure,

@@ -12,8 +12,7 @@ import grpc
 import numpy as np
 
 from latefleet import Client, LatefleetError, SearchResult
-from latefleet.requests import CheckedQuery
-from latefleet.settings import SearchSettings
+from latefleet.requests import CheckedQuery, search_spec
 from latefleet.transport import open_channel
 from latefleet.wire import encode_search
 
@@ -73,8 +72,8 @@ class Flood:
     def __init__(self, address: str, queries: Sequence[CheckedQuery], k: int) -> None:
         self._channel = open_channel(grpc, address, None)
         self._search = self._channel.unary_unary("/latefleet.v1.Retrieval/Search")
-        settings = SearchSettings(k)
-        self._requests = cycle([encode_search(q, settings).SerializeToString() for q in queries])
+        spec = search_spec(k)
+        self._requests = cycle([encode_search(q, spec).SerializeToString() for q in queries])
 
     def closed_loop(self, clients: int, seconds: float) -> float:
         """Answers a second, when each client waits for its answer and asks again."""

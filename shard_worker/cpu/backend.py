@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from time import perf_counter
 
 import numpy as np
@@ -17,7 +18,7 @@ from shard_worker.cpu.prune import prune
 from shard_worker.cpu.rescore import rescore
 from shard_worker.cpu.scratch import Scratch
 from shard_worker.cpu.select import read_keys, select, select_all
-from shard_worker.cpu.tables import LENGTH, make_cells, make_documents, make_lists
+from shard_worker.cpu.tables import LENGTH, Lists, make_cells, make_documents, make_lists
 from shard_worker.holding import Holding
 from shard_worker.plan import Plan, after_probe
 
@@ -28,8 +29,17 @@ _POOLED_BLOCKS = 4  # a longer query gets working memory of its own, which is no
 class CpuBackend:
     def __init__(self, holding: Holding) -> None:
         self.cells = make_cells(holding.codebook)
-        self.lists, bounds = make_lists(holding)
-        self.documents = make_documents(holding)
+        self._hold(holding, *make_lists(holding))
+
+    def extended(self, whole: Holding, added: Holding) -> "CpuBackend":
+        own, (more, bounds) = self.lists, make_lists(added)
+        parts, sizes = np.concatenate([own.parts, more.parts]), own.cell_sizes + more.cell_sizes
+        backend = copy(self)
+        backend._hold(whole, Lists(parts, sizes, whole.numbers), (self._addressed, bounds))
+        return backend
+
+    def _hold(self, holding: Holding, lists: Lists, bounds: object) -> None:
+        self.lists, self.documents = lists, make_documents(holding)
         self._longest = int(self.documents.table[:, LENGTH].max(initial=0))
         self._addressed = (holding, bounds)  # the tables point into these
         self._idle: list[Scratch] = []

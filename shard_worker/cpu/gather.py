@@ -27,7 +27,7 @@ def gather(
 ) -> tuple[int, int]:
     """Fills out.rough with how far above the floors each document's best cells lie.
 
-    `allowed` is by number; empty, it allows all. Returns the token hits and the distinct documents.
+    `allowed` is by position; empty, it allows all. Returns the token hits and distinct documents.
     """
     out.rough[:] = 0
     best = address_of(out.best)
@@ -44,9 +44,8 @@ def gather(
                 rough[at] += total(load(best + at * LANES, np.uint8))
                 store(best + at * LANES, splat(0, np.uint8))
             position += len(rough)
-    if len(allowed):
-        for position, number in enumerate(lists.numbers):
-            out.rough[position] *= allowed[number]
+    for position in range(len(allowed)):
+        out.rough[position] *= allowed[position]
     documents = 0
     for at in range(len(out.rough)):
         documents += out.rough[at] > 0

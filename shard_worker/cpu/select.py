@@ -36,8 +36,8 @@ def select_all(
 ) -> tuple[int, int]:
     """In storage order, so that the files are read from front to back."""
     selected = vectors = 0
-    for number in numbers:
-        if not len(allowed) or allowed[number]:
+    for position, number in enumerate(numbers):
+        if not len(allowed) or allowed[position]:
             keys[selected] = make_key(0, number)
             selected += 1
             vectors += table[number, LENGTH]

@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 from unittest.mock import patch
 
 import grpc
@@ -13,7 +14,7 @@ from coordinator.access import ROLES, Access, parse_tokens
 from latefleet import AsyncClient, Client, InvalidArgument, Unauthenticated, Unavailable
 from latefleet.addresses import split_address
 from latefleet.credentials import Credentials
-from latefleet.v1 import admin_pb2, retrieval_pb2, shard_pb2
+from latefleet.v1 import admin_pb2, indexing_pb2, retrieval_pb2, shard_pb2
 from shard_worker.secret import Secret, self_signed
 from tests.fleet import Fleet
 from tests.topics import DIM
@@ -35,7 +36,7 @@ def refusal(channel, method, metadata=()):
     try:
         next(call, None)
     except grpc.RpcError:
-        assert call.code() != grpc.StatusCode.UNAVAILABLE
+        assert call.code() != grpc.StatusCode.UNAVAILABLE or "manifests" in call.details()
         return call.code().name if call.code() in REFUSALS else None
     finally:
         call.cancel()
@@ -47,8 +48,9 @@ def bearer(token):
 
 
 @pytest.fixture(scope="module")
-def guarded(topics):
-    with Fleet(topics.index, access=Access(parse_tokens(FILE, "")), log_requests=True) as fleet:
+def guarded(topics, tmp_path_factory):
+    index = shutil.copytree(topics.index, tmp_path_factory.mktemp("guarded") / "index")
+    with Fleet(index, access=Access(parse_tokens(FILE, "")), log_requests=True) as fleet:
         yield fleet
 
 
@@ -61,7 +63,7 @@ def pems(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("method", methods(retrieval_pb2, admin_pb2, reflection_pb2))
+@pytest.mark.parametrize("method", methods(retrieval_pb2, indexing_pb2, admin_pb2, reflection_pb2))
 def test_every_public_method_needs_a_known_token_with_its_role(guarded, method):
     for metadata in (
         (),
@@ -70,9 +72,10 @@ def test_every_public_method_needs_a_known_token_with_its_role(guarded, method):
         guarded.secret.metadata,
     ):
         assert refusal(guarded.channel, method, metadata) == "UNAUTHENTICATED"
-    small = "PERMISSION_DENIED" if method.endswith("/Scale") else None
+    too_small = {"Upsert": 1, "Delete": 1, "Scale": 2, "Compact": 2, "SetDefaults": 2}
+    denied = too_small.get(method.rpartition("/")[2], 0)
     refusals = [refusal(guarded.channel, method, bearer(TOKENS[role])) for role in ROLES]
-    assert refusals == [small, small, None]
+    assert refusals == ["PERMISSION_DENIED"] * denied + [None] * (3 - denied)
 
 
 @pytest.mark.parametrize("method", methods(health_pb2))

@@ -1,6 +1,7 @@
 """The search path over shards whose scores are given, so that the right answer is known."""
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,9 +12,9 @@ from coordinator.encoding import QueryEncoding
 from coordinator.merge import finalists
 from coordinator.searcher import Searcher
 from coordinator.shares import ShardSize
+from coordinator.snapshot import Snapshot
 from coordinator.traces import Stopwatch, aggregate
 from latefleet.results import Detail, Document, RetrievalTrace, ShardResult
-from latefleet.status import Status
 
 UP, DOWN = np.ones((1, 1), np.float32), -np.ones((1, 1), np.float32)
 
@@ -29,7 +30,7 @@ class ScoredShards:
         self.sizes = [ShardSize(len(scores), len(scores)) for scores in shards]
         self.asked, self.fetched = [], []
 
-    def search(self, asks, detail, call):
+    def search(self, asks, scope, detail, call):
         self.asked.append({shard: settings for shard, (_, settings) in asks.items()})
         return {
             n: [self._answer(n, self.shards[n], query, settings.k, detail) for query in queries]
@@ -60,7 +61,10 @@ class ScoredShards:
 
 
 def searcher_over(shards):
-    return Searcher(Status(1, 0, 0, 0, 1, 2, ""), shards, QueryEncoding(1, None))
+    view = SimpleNamespace(generation=1, defaults={}, encoding=QueryEncoding(1, None))
+    searcher = Searcher.__new__(Searcher)
+    searcher.snapshot = Snapshot(view, shards)
+    return searcher
 
 
 @given(

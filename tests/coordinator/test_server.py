@@ -103,7 +103,7 @@ def test_every_interface_gives_the_same_hits_and_counters(api, local, topics, op
         (ONES, {"k": 2**40}, "k must be"),
         (ONES, {"centroid_threshold": np.nan}, "centroid_threshold"),
         (ONES, {"centroid_threshold": "x"}, "centroid_threshold"),
-        (ONES, {"effort": None}, "effort"),
+        (ONES, {"effort": "high"}, "effort"),
         (ONES, {"exhaustive": "no"}, "exhaustive"),
         (ONES, {"query_maxlen": 0}, "query_maxlen"),
     ],
@@ -222,7 +222,7 @@ def test_a_search_that_fails_on_a_shard_fails_alone(fleet, local, topics, monkey
 
 
 def test_streams_that_ended_while_idle_fail_no_request(fleet):
-    request = shard_pb2.ShardRequest(get={"ids": ["d1"]})
+    request = shard_pb2.ShardRequest(get={"ids": ["d1"]}, view={"base": 1, "generation": 1})
     inbox = SimpleQueue()
     with closing(Connection(fleet.members[0][0].endpoint.address, fleet.secret)) as connection:
         for _ in [connection.send(request, inbox) for _ in range(5)]:

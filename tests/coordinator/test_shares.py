@@ -43,14 +43,14 @@ def test_shares_cover_k_and_ndocs_and_stay_within_the_budget(sizes, k, ndocs, bu
 def test_a_shard_is_not_asked_again_for_what_it_already_gave():
     result = ShardResult(["a"], [1.0], RetrievalTrace())
     one = SearchSettings(k=1)
-    assert not could_do_better(result, one, one, EVEN)
-    assert not could_do_better(result, one, SearchSettings(k=5), ShardSize(1, 10))
-    assert could_do_better(result, one, SearchSettings(k=5), EVEN)
-    assert could_do_better(result, SearchSettings(1, ndocs=6), SearchSettings(1, ndocs=9), EVEN)
+    assert not could_do_better(result, one, one)
+    assert not could_do_better(result, SearchSettings(k=2), SearchSettings(k=5))
+    assert could_do_better(result, one, SearchSettings(k=5))
+    assert could_do_better(result, SearchSettings(1, ndocs=6), SearchSettings(1, ndocs=9))
 
 
 def test_a_smaller_budget_counts_only_if_it_was_reached():
     share, totals = SearchSettings(1, max_vectors=50), SearchSettings(1, max_vectors=100)
     for reached in (False, True):
         result = ShardResult(["a"], [1.0], RetrievalTrace(budget_reached=reached))
-        assert could_do_better(result, share, totals, EVEN) == reached
+        assert could_do_better(result, share, totals) == reached

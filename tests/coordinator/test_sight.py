@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from coordinator.sight import observer
 from latefleet import InvalidArgument, LatefleetError, wire
-from latefleet.settings import SearchSettings
+from latefleet.requests import search_spec
 from latefleet.v1 import retrieval_pb2_grpc
 from tests.fleet import Fleet
 from tests.topics import DIM
@@ -51,7 +51,7 @@ def test_a_callers_request_id_comes_back_and_is_logged_as_text(topics):
     given = 'a"b\\n{}'
     with Fleet(topics.index, log_requests=True) as fleet:
         search = retrieval_pb2_grpc.RetrievalStub(fleet.channel).Search
-        request = wire.encode_search(ONES, SearchSettings())
+        request = wire.encode_search(ONES, search_spec(10))
         reply, call = search.with_call(request, metadata=[("x-request-id", given)])
         made = fleet.client.search(ONES).request_id
         assert reply.request_id == dict(call.trailing_metadata())["x-request-id"] == given
@@ -64,7 +64,7 @@ def test_by_default_only_faults_and_heavy_queries_are_logged(topics, monkeypatch
         monkeypatch.setattr(observer, "HEAVY_VECTORS", light.trace.vectors_rescored)
         fleet.client.search(ONES)
         heavy = fleet.client.search(ONES, exhaustive=True)
-        monkeypatch.setattr("coordinator.searcher.aggregate", lambda *_: 1 / 0)
+        monkeypatch.setattr("coordinator.snapshot.aggregate", lambda *_: 1 / 0)
         with pytest.raises(LatefleetError, match="see request") as raised:
             fleet.client.search(ONES)
         warning, error = fleet.log()

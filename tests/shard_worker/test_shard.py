@@ -5,9 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from latefleet.filters import check_filter
 from latefleet.index.layout import split
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
+from latefleet.requests import EVERYTHING, Scope
 from latefleet.results import Document
 from latefleet.settings import SearchSettings
 from shard_worker.shard import Shard
@@ -55,12 +57,14 @@ def optional(values):
     share=st.sampled_from([None, 0, 0.01, 0.5]),
 )
 def test_any_settings_give_enough_distinct_hits_with_true_scores(shard, settings, length, share):
-    allowed = None if share is None else np.random.default_rng(1).random(DOCUMENTS) < share
-    everything = shard.search(query(0, length), SearchSettings(DOCUMENTS, exhaustive=True), allowed)
+    scope = EVERYTHING if share is None else Scope(check_filter({"n": {"lt": share * DOCUMENTS}}))
+    everything = shard.search(query(0, length), SearchSettings(DOCUMENTS, exhaustive=True), scope)
     truth = dict(zip(everything.ids, everything.scores, strict=True))
-    assert len(truth) == (DOCUMENTS if allowed is None else allowed.sum())
+    assert truth.keys() == {
+        f"d{n}" for n in range(int(DOCUMENTS * (1 if share is None else share)))
+    }
 
-    result = shard.search(query(0, length), settings, allowed)
+    result = shard.search(query(0, length), settings, scope)
     assert len(set(result.ids)) == len(result.ids) == min(settings.k, len(truth))
     assert result.scores == [truth[id_] for id_ in result.ids]
     assert result.ids == sorted(result.ids, key=lambda id_: (-truth[id_], id_))

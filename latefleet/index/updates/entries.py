@@ -1,6 +1,6 @@
 """Turns documents into the rows of one index: encoded, pooled and compressed as its own were."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -44,8 +44,11 @@ def encoder_loader(model: str | None = None) -> LoadEncoder:
 
 def model_of(manifest: Manifest) -> tuple[Any, ...]:
     """Equal for indexes whose vectors mean the same, wherever their checkpoints are kept."""
-    spec = manifest.encoder or {}
-    return manifest.dim, {key: spec[key] for key in spec.keys() - {"name", "revision"}}
+    return manifest.dim, model_identity(manifest.encoder)
+
+
+def model_identity(spec: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {key: value for key, value in (spec or {}).items() if key not in ("name", "revision")}
 
 
 def given_entry(document: Document, manifest: Manifest) -> Entry:

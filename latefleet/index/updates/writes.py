@@ -22,15 +22,15 @@ from latefleet.index.updates.entries import (
     model_of,
 )
 from latefleet.index.updates.policy import has_all_raw
-from latefleet.results import Document, WriteResult
+from latefleet.results import Document
 
 _MOST_JOINED_BYTES = 2**21
 
+MakeRows = Callable[[Index], Rows]  # for the generation that the write turns out to follow
 
-def upsert(
-    index: Index, documents: Sequence[Document], load: LoadEncoder
-) -> tuple[Index, WriteResult]:
-    """`documents` are checked, and have distinct ids."""
+
+def upserted(index: Index, documents: Sequence[Document], load: LoadEncoder) -> MakeRows:
+    """Encodes `documents`, which are checked, and have distinct ids."""
     first = index.manifest
     entries = encoded([given_entry(each, first) for each in documents], first, load)
 
@@ -43,12 +43,12 @@ def upsert(
         again = encoded([given_entry(each, manifest) for each in documents], manifest, load)
         return make_rows(again, head.codebook, has_all_raw(manifest))
 
-    return _write(index.newest(), rows_for)
+    return rows_for
 
 
-def delete(index: Index, ids: Sequence[str]) -> tuple[Index, WriteResult]:
+def deleted(ids: Sequence[str]) -> MakeRows:
     """An unknown id is recorded too, since a rebuild that is under way may hold it."""
-    return _write(index, lambda head: deleted_rows(dict.fromkeys(ids, 0), head.codebook))
+    return lambda head: deleted_rows(dict.fromkeys(ids, 0), head.codebook)
 
 
 def applied(index: Index, rows: Rows, changes: Sequence[LogRecord]) -> tuple[Manifest, int]:
@@ -60,7 +60,8 @@ def applied(index: Index, rows: Rows, changes: Sequence[LogRecord]) -> tuple[Man
     return replace(manifest, changes=tuple(changes), **totals), len(before)  # type: ignore[arg-type]
 
 
-def _write(index: Index, rows_for: Callable[[Index], Rows]) -> tuple[Index, WriteResult]:
+def write(index: Index, rows_for: MakeRows) -> tuple[Index, int]:
+    """The generation with the write, and how many of its ids the one before had."""
     made: dict[int, Rows] = {}  # by epoch
     alone: dict[int, LogRecord] = {}
     found = 0
@@ -84,4 +85,4 @@ def _write(index: Index, rows_for: Callable[[Index], Rows]) -> tuple[Index, Writ
 
     with Lease(index.store, index.generation):
         written = commit_next(index, change)
-    return written, WriteResult(written.generation, found, written.documents)
+    return written, found

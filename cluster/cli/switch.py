@@ -1,0 +1,40 @@
+"""`latefleet switch`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from cluster.cli import options
+from cluster.cli.status import print_status
+from cluster.target import is_cluster
+from latefleet.errors import InvalidArgument
+
+
+def switch(
+    index: options.Index,
+    to: Annotated[str | None, Option(metavar="INDEX", help="Take this one's content.")] = None,
+    back: Annotated[bool, Option("--back", help="Undo the last rebuild or switch.")] = False,
+    since: Annotated[
+        int | None, Option(metavar="GENERATION", help="With --to: keep the writes after this.")
+    ] = None,
+    discard_writes: Annotated[
+        bool, Option("--discard-writes", help="Go on without upserts that cannot be carried over.")
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """Replace an index's content and model at once. Clusters that serve it follow."""
+    from latefleet.index.reader import Index
+    from latefleet.index.updates.commits import explaining_os_errors
+    from latefleet.index.updates.switching import switch_back, switch_to
+    from latefleet.status import Status
+
+    if (to is not None) == back or (back and since is not None):
+        raise InvalidArgument("give either --to INDEX, with --since if it is needed, or --back")
+    if is_cluster(index):
+        raise InvalidArgument(f"name the index that {index} serves; the cluster then follows it")
+    with explaining_os_errors(index):
+        if to is None:
+            switched = switch_back(Index.open(index), discard_writes)
+        else:
+            switched = switch_to(Index.open(index), Index.open(to), since, discard_writes)
+    print_status(Status.of_index(switched), json)

@@ -1,0 +1,43 @@
+"""A coordinator's changes to its index. Each returns once its own searches see it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from coordinator.call import Call
+from coordinator.follower import Follower
+from coordinator.router import Router
+from coordinator.sight.logs import Log
+from coordinator.upkeep import Upkeep
+from latefleet.index.updates.editor import Editor
+from latefleet.results import Compaction, WriteResult
+from latefleet.writes import NewDocument
+
+
+class Changes:
+    def __init__(self, router: Router, follower: Follower, log: Log) -> None:
+        view, self._follower = router.view, follower
+        self._upkeep = Upkeep(view.index.store.location, view.encoding.model, log)
+        self._editor = Editor(
+            view.index, lambda spec: router.view.encoding.encoder(spec), self._upkeep.nudge
+        )
+
+    def upsert(self, documents: Iterable[NewDocument], call: Call) -> WriteResult:
+        result = self._editor.upsert(documents)
+        self._follower.reach(result.generation, call, self._editor.index)
+        return result
+
+    def delete(self, ids: Iterable[str], call: Call) -> WriteResult:
+        result = self._editor.delete(ids)
+        self._follower.reach(result.generation, call, self._editor.index)
+        return result
+
+    def set_defaults(self, defaults: Mapping[str, Any], call: Call) -> None:
+        self._follower.reach(self._editor.set_defaults(defaults), call)
+
+    def compact(self, drop_previous: bool, call: Call) -> Compaction:
+        result = self._upkeep.compact(drop_previous)
+        self._follower.reach(result.generation, call)
+        return result
+
+    def close(self) -> None:
+        self._upkeep.close()

@@ -1,0 +1,94 @@
+"""Compacts a served index in a process of its own, at the lowest priority."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from dataclasses import asdict
+
+from coordinator.sight.logs import Log
+from latefleet.errors import LatefleetError, Unavailable
+from latefleet.index import leases
+from latefleet.results import Compaction
+
+_RETRY_SECONDS = 30.0
+
+
+class Upkeep:
+    def __init__(self, location: str, model: str | None, log: Log) -> None:
+        self._location, self._model, self._log = location, model, log
+        self._due, self._closed = threading.Event(), threading.Event()
+        self._turn = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        threading.Thread(target=self._keep, name="upkeep", daemon=True).start()
+
+    def nudge(self) -> None:
+        self._due.set()
+
+    def compact(self, drop_previous: bool) -> Compaction:
+        try:
+            return self._run("drop_previous" if drop_previous else "compact")
+        finally:
+            self._later()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._due.set()
+        if process := self._process:
+            process.kill()
+
+    def _later(self) -> None:
+        """What a compaction replaced can be removed only after the grace."""
+        timer = threading.Timer(leases.GRACE_SECONDS + 10, self.nudge)
+        timer.daemon = True
+        timer.start()
+
+    def _keep(self) -> None:
+        last = 0
+        while self._due.wait() and not self._closed.is_set():
+            self._due.clear()
+            try:
+                if (generation := self._run("tidy").generation) != last:
+                    self._later()
+                last = generation
+            except (LatefleetError, OSError) as error:
+                if not self._closed.is_set():
+                    self._log.write("error", "compaction_failed", error=str(error))
+                self._closed.wait(_RETRY_SECONDS)
+
+    def _run(self, task: str) -> Compaction:
+        command = [sys.executable, "-P", "-m", __name__, task, self._location, self._model or ""]
+        paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
+        with self._turn:
+            process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | paths)
+            self._process = process
+            os.setpriority(os.PRIO_PROCESS, process.pid, 19)
+            output = process.communicate()[0]
+        if process.returncode:
+            raise Unavailable(f"the compaction ended with status {process.returncode}; try again")
+        answer = json.loads(output.splitlines()[-1])
+        if "error" in answer:
+            raise LatefleetError(answer["error"])
+        return Compaction(**answer)
+
+
+def main(task: str, location: str, model: str) -> None:
+    from latefleet.index.reader import Index
+    from latefleet.index.updates.editor import Editor
+    from latefleet.index.updates.entries import encoder_loader
+
+    try:
+        editor = Editor(Index.open(location), encoder_loader(model or None))
+        done = (
+            editor.tidy()
+            if task == "tidy"
+            else editor.compact(drop_previous=task == "drop_previous")
+        )
+        print(json.dumps(asdict(done)))
+    except LatefleetError as error:
+        print(json.dumps({"error": str(error)}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,185 @@
+"""Reads a filter on metadata into a tree. Values stay data: nothing here becomes query text."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from math import isfinite
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from latefleet.errors import InvalidArgument
+
+MAX_FILTER_DEPTH = 16
+MAX_FILTER_CONDITIONS = 1024
+MAX_FILTER_CHARACTERS = 2**22
+_MOST_REMEMBERED_CHARACTERS = 4096
+_LOWER, _UPPER = ("gt", "gte"), ("lt", "lte")
+_OPERATORS = ("eq", "ne", "in", "nin", *_LOWER, *_UPPER, "exists", "contains")
+
+Value: TypeAlias = str | int | float | bool
+
+
+class AnyOf(NamedTuple):
+    field: str
+    values: tuple[Value, ...]
+
+
+class Between(NamedTuple):
+    field: str
+    low: Value | None
+    high: Value | None
+    with_low: bool
+    with_high: bool
+
+
+class Exists(NamedTuple):
+    field: str
+
+
+class Not(NamedTuple):
+    part: "Condition"
+
+
+class Joined(NamedTuple):
+    needs_all: bool
+    parts: tuple["Condition", ...]
+
+
+Condition: TypeAlias = AnyOf | Between | Exists | Not | Joined
+
+
+class Filter(NamedTuple):
+    json: str
+    condition: Condition
+    fields: frozenset[str]
+
+
+def check_filter(given: Mapping[str, Any] | None) -> Filter | None:
+    if given is None:
+        return None
+    try:
+        return parse_filter(json.dumps(given, default=_plain))
+    except InvalidArgument:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgument(f"the filter cannot be written as JSON: {error}") from None
+
+
+def parse_filter(text: str) -> Filter | None:
+    """None for the empty object, which every document passes."""
+    if len(text) > MAX_FILTER_CHARACTERS:
+        raise InvalidArgument(f"the filter is over {MAX_FILTER_CHARACTERS:,} characters of JSON")
+    return (_parse if len(text) > _MOST_REMEMBERED_CHARACTERS else _remembered)(text)
+
+
+def _parse(text: str) -> Filter | None:
+    try:
+        given = json.loads(text, object_pairs_hook=_distinct)
+    except InvalidArgument:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"the filter is not valid JSON: {error}") from None
+    if given == {}:
+        return None
+    condition = _condition(given, 1)
+    fields = list(_fields(condition))
+    if len(fields) > MAX_FILTER_CONDITIONS:
+        raise InvalidArgument(
+            f"the filter has over {MAX_FILTER_CONDITIONS:,} conditions; use `in` for many values"
+        )
+    return Filter(text, condition, frozenset(fields))
+
+
+_remembered = lru_cache(maxsize=256)(_parse)
+
+
+def _condition(given: Any, depth: int) -> Condition:
+    if depth > MAX_FILTER_DEPTH:
+        raise InvalidArgument(f"the filter nests more than {MAX_FILTER_DEPTH} levels deep")
+    if not isinstance(given, dict) or not given:
+        raise InvalidArgument(
+            f'a filter is an object such as {{"year": {{"gte": 2020}}}}, not {_show(given)}'
+        )
+    parts: list[Condition] = []
+    for key, value in given.items():
+        word = key.removeprefix("$")
+        if word == "not":
+            parts.append(Not(_condition(value, depth + 1)))
+        elif word not in ("and", "or"):
+            parts += _on_field(key, value if isinstance(value, dict) else {"eq": value})
+        elif isinstance(value, list) and value:
+            parts.append(Joined(word == "and", tuple(_condition(v, depth + 1) for v in value)))
+        else:
+            raise InvalidArgument(f"{key!r} takes a list of filters, not {_show(value)}")
+    return parts[0] if len(parts) == 1 else Joined(True, tuple(parts))
+
+
+def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
+    tests = _distinct([(name.removeprefix("$"), value) for name, value in given.items()])
+    where = f"the filter on {_show(field)}"
+    if not tests or tests.keys() - _OPERATORS:
+        found = _show(min(tests.keys() - _OPERATORS, default={}))
+        raise InvalidArgument(
+            f"{where} has {found}, but the operators are {', '.join(_OPERATORS)}; name a nested "
+            "field as outer.inner"
+        )
+    for name, value in tests.items():
+        if name == "exists":
+            if not isinstance(value, bool):
+                raise InvalidArgument(f"{where}: exists takes true or false, not {_show(value)}")
+            yield Exists(field) if value else Not(Exists(field))
+        elif name in ("in", "nin") and not isinstance(value, list):
+            raise InvalidArgument(f"{where}: {name} takes a list, not {_show(value)}")
+        elif name not in (*_LOWER, *_UPPER):
+            values = value if name in ("in", "nin") else [value]
+            matches = AnyOf(field, tuple(_value(each, where) for each in values))
+            yield Not(matches) if name in ("ne", "nin") else matches
+    lows, highs = ([_value(tests[n], where) for n in ns if n in tests] for ns in (_LOWER, _UPPER))
+    if bounds := lows + highs:
+        kinds = {isinstance(bound, str) for bound in bounds}
+        if len(lows) > 1 or len(highs) > 1 or len(kinds) > 1 or bool in map(type, bounds):
+            raise InvalidArgument(
+                f"{where}: a range has one bound at each end at most, both numbers or both text"
+            )
+        low, high = (next(iter(end), None) for end in (lows, highs))
+        yield Between(field, low, high, "gte" in tests, "lte" in tests)
+
+
+def _value(value: Any, where: str) -> Value:
+    if isinstance(value, str | int) or (isinstance(value, float) and isfinite(value)):
+        return value
+    hint = {type(None): "; use exists", list: "; use in"}.get(type(value), "")
+    raise InvalidArgument(
+        f"{where}: a value is text, a finite number, true or false, not {_show(value)}{hint}"
+    )
+
+
+def _fields(condition: Condition) -> Iterator[str]:
+    if isinstance(condition, Joined):
+        yield from (field for part in condition.parts for field in _fields(part))
+    elif isinstance(condition, Not):
+        yield from _fields(condition.part)
+    else:
+        yield condition.field
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise InvalidArgument(f"the filter has {_show(key)} twice; join them with `and`")
+        members[key] = value
+    return members
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, set | frozenset | range):
+        return list(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _show(value: Any) -> str:
+    return f"{json.dumps(value):.60}"

@@ -1,0 +1,65 @@
+"""A shard on a GPU, with what was written since it loaded searched on the CPU."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from latefleet.results import add_traces
+from shard_worker.cascade import Backend, Found
+from shard_worker.holding import Holding
+from shard_worker.plan import Plan
+
+if TYPE_CHECKING:
+    from shard_worker.cuda.backend import CudaBackend
+
+
+class Overlay:
+    def __init__(self, gpu: "CudaBackend", base: Holding) -> None:
+        self._gpu, self._base, self._whole = gpu, base, base
+        self._added: tuple[Holding, Backend] | None = None
+        self._last_mask: tuple[np.ndarray, np.ndarray] | None = None
+
+    def extended(self, whole: Holding, added: Holding) -> "Overlay":
+        from shard_worker.cpu.backend import CpuBackend
+
+        overlay = Overlay(self._gpu, self._base)
+        overlay._whole, overlay._added = whole, (added, CpuBackend(added))
+        return overlay
+
+    def search(
+        self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
+    ) -> list[Found]:
+        loaded = len(self._base.ids)
+        fitted = plan._replace(
+            k=max(1, min(plan.k, loaded)),
+            min_pruned=min(plan.min_pruned, loaded),
+            max_pruned=min(plan.max_pruned, loaded),
+        )
+        on_gpu = self._gpu.search(queries, fitted, self._by_number(allowed))
+        if self._added is None:
+            return on_gpu
+        on_cpu = self._added[1].search(queries, plan, None if allowed is None else allowed[loaded:])
+        return [self._merged(*pair, plan.k) for pair in zip(on_gpu, on_cpu, strict=True)]
+
+    def rescore(self, query: np.ndarray, numbers: list[int], plan: Plan) -> Found:
+        allowed = np.zeros(len(self._whole.ids), bool)
+        allowed[self._whole.positions[numbers]] = True
+        return self.search((query,), plan, allowed)[0]
+
+    def _by_number(self, allowed: np.ndarray | None) -> np.ndarray | None:
+        """The same array for the same mask, so that such searches share a batch."""
+        if allowed is None:
+            return None
+        if (last := self._last_mask) is None or last[0] is not allowed:
+            last = self._last_mask = allowed, allowed[self._base.positions]
+        return last[1]
+
+    def _merged(self, on_gpu: Found, on_cpu: Found, k: int) -> Found:
+        assert self._added is not None
+        added = len(self._base.ids) + self._added[0].positions[on_cpu.numbers]
+        numbers = self._whole.numbers[np.concatenate([self._base.positions[on_gpu.numbers], added])]
+        scores = np.array(on_gpu.scores + on_cpu.scores)
+        best = np.lexsort((numbers, -scores))[:k]
+        trace = add_traces(on_gpu.trace, on_cpu.trace)
+        return Found(numbers[best].tolist(), scores[best].tolist(), trace)
