@@ -22,7 +22,10 @@ _PORTS = [
 
 @contextmanager
 def seaweed(folder, host="127.0.0.1"):
-    """Yields the environment variables that lead a client to the server."""
+    """Yields the environment variables that lead a client to the server.
+
+    Version 4.18 holds its second write until it is 15 seconds old.
+    """
     with ExitStack() as stack:
         held = [stack.enter_context(socket.create_server((host, 0))) for _ in _PORTS]
         ports = {flag: each.getsockname()[1] for flag, each in zip(_PORTS, held, strict=True)}
@@ -44,10 +47,8 @@ def seaweed(folder, host="127.0.0.1"):
         "AWS_SECRET_ACCESS_KEY": key["secretKey"],
     }
     log = folder / "weed.log"
-    # One volume at a time, since a young server waits before it adds a second.
-    settings = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     with log.open("w") as output:
-        server = subprocess.Popen(command, cwd=folder, env=settings, stdout=output, stderr=output)
+        server = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
 
     def is_ready():
         assert server.poll() is None, log.read_text()

@@ -1,0 +1,80 @@
+"""`build --submit` and `jobs`, against Ray's own Jobs server."""
+
+import json
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer.main
+
+from cluster.build.submission import Jobs
+from cluster.cli import app
+from cluster.cli import build as command
+from latefleet.errors import InvalidArgument, Unavailable
+
+REPOSITORY = Path(__file__).parents[3]
+ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+
+
+def test_a_job_gets_the_arguments_as_they_were_typed(monkeypatch, tmp_path):
+    sent, build = [], typer.main.get_command(app).commands["build"]
+    monkeypatch.setattr(command, "submit_build", lambda url, arguments, *_: sent.extend(arguments))
+    monkeypatch.chdir(tmp_path)
+    typed = ["a b; $(c)*.csv", "s3://b/k", "--index", "i", "--title-column=", "--text-column=--x"]
+    typed += ["--seed=0", "--pool=2", "--skip-bad-rows"]
+    build.main([*typed, "--submit", "http://head:8265", "--detach"], standalone_mode=False)
+    there = build.make_context("build", shlex.split(shlex.join(sent))).params
+    places = {"corpus": (f"{tmp_path}/a b; $(c)*.csv", "s3://b/k"), "index": f"{tmp_path}/i"}
+    assert there == build.make_context("build", typed).params | places
+
+
+def test_a_wrong_url_is_explained_and_no_variable_overrides_it(monkeypatch):
+    with pytest.raises(InvalidArgument, match="http://head:8265"):
+        Jobs("head:6379")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setenv("RAY_ADDRESS", f"{url}/elsewhere")
+        with pytest.raises(Unavailable, match=rf"address: {url}\).*check the URL"):
+            Jobs(url)
+
+
+def run_drill(corpus, model, query):
+    if not shutil.which("weed") or subprocess.run([*ISOLATE, "ip", "link"]).returncode:
+        pytest.skip("needs SeaweedFS, network namespaces and ip")
+    drill = [*ISOLATE, sys.executable, "-m", "tests.job_drill", corpus, model, query]
+    variables = os.environ | {"PYTHONPATH": f"{REPOSITORY}:{REPOSITORY / 'scripts'}"}
+    finished = subprocess.run(drill, env=variables, capture_output=True, text=True, timeout=1800)
+    assert finished.returncode == 0, finished.stderr
+    seen = json.loads(finished.stdout)
+    assert "detached, and the build goes on" in seen["detached"][0]
+    assert "jobs stop" in seen["another"][0]
+    assert (seen["detached"][1], seen["another"][1]) == (130, 2)
+    assert seen["states"] == ["running", "stopped"]
+    assert seen["report"]["resumed"]
+    assert "is up to date" in seen["again"]
+    assert len({shard["node"] for shard in seen["status"]["shards"]}) == 2
+    assert seen["status"]["documents"] == seen["report"]["documents"]
+    return seen
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_job_builds_into_s3_and_shards_serve_from_there(texts, model):
+    seen = run_drill(texts, model, "river bridge")
+    assert (seen["report"]["documents"], len(seen["hits"])) == (23, 3)
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+@pytest.mark.model
+def test_a_job_builds_cranfield(shared):
+    corpus = shared / "data" / "cranfield" / "corpus.jsonl"
+    query = "experimental investigation of the aerodynamics of a wing in a slipstream"
+    seen = run_drill(corpus, "colbert-ir/colbertv2.0", query)
+    assert (seen["report"]["documents"], seen["hits"][0]["id"]) == (1400, "1")
