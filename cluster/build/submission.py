@@ -133,8 +133,8 @@ class Jobs:
             yield
         except AuthenticationError:
             raise Unauthenticated(
-                f"the Jobs server at {self._url} refused this client; set RAY_AUTH_MODE=token, and "
-                "RAY_AUTH_TOKEN to the cluster's token"
+                f"the Jobs server at {self._url} needs a matching token; set RAY_AUTH_TOKEN to the "
+                "cluster's or, if it has none, RAY_AUTH_MODE=disabled"
             ) from None
         except (OSError, RuntimeError, aiohttp.ClientError) as error:
             cause = str(error).partition("\n")[0].rstrip(".")

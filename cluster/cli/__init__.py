@@ -9,6 +9,7 @@ from cluster.cli.build import build
 from cluster.cli.create import create
 from cluster.cli.eval import evaluate
 from cluster.cli.import_plaid import import_plaid
+from cluster.cli.jobs import jobs
 from cluster.cli.plan import plan
 from cluster.cli.rerank import rerank
 from cluster.cli.scale import scale
@@ -35,6 +36,7 @@ _SERVING = (serve, search, rerank, status, scale, find, stop)
 for command in (*_MAKING, *_CHANGING, *_SERVING):
     app.command()(command)
 app.command("eval")(evaluate)
+app.add_typer(jobs, name="jobs")
 
 
 def main() -> None:

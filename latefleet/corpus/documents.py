@@ -15,8 +15,7 @@ from latefleet.corpus.lines import MAX_ROW_CHARACTERS, BadRow, Scan, read_lines,
 from latefleet.corpus.records import Record, read_records
 from latefleet.corpus.sources import Source, find_sources
 from latefleet.results import Document
-
-MAX_METADATA_DEPTH = 16
+from latefleet.writes import MAX_METADATA_DEPTH
 
 _COLUMNS = (
     Column("id", ("doc_id", "document_id", "docno", "pid", "passage_id", "corpus_id")),

@@ -10,8 +10,9 @@ from typing import IO, Any, NoReturn
 
 from latefleet.corpus.files import File
 from latefleet.errors import InvalidArgument
+from latefleet.writes import MAX_TEXT_CHARACTERS
 
-MAX_ROW_CHARACTERS = 2**24
+MAX_ROW_CHARACTERS = MAX_TEXT_CHARACTERS
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 

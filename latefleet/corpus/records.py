@@ -12,10 +12,10 @@ from latefleet.corpus.delimited import read_csv, read_tsv
 from latefleet.corpus.files import File, stamp_of
 from latefleet.corpus.lines import BadRow, Scan, check_encoding, unchecked_lines
 from latefleet.errors import InvalidArgument
+from latefleet.writes import MAX_ID_CHARACTERS
 
 Fields = Iterator[tuple[int, dict[str, Any]]]  # line, and column name to value
 
-MAX_ID_CHARACTERS = 1024
 _PARQUET_BATCH_ROWS = 1024
 
 

@@ -14,8 +14,7 @@ import typer.main
 
 from cluster.build.submission import Jobs
 from cluster.cli import app
-from cluster.cli import build as command
-from latefleet.errors import InvalidArgument, Unavailable
+from latefleet.errors import InvalidArgument
 
 REPOSITORY = Path(__file__).parents[3]
 ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
@@ -23,7 +22,11 @@ ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--ki
 
 def test_a_job_gets_the_arguments_as_they_were_typed(monkeypatch, tmp_path):
     sent, build = [], typer.main.get_command(app).commands["build"]
-    monkeypatch.setattr(command, "submit_build", lambda url, arguments, *_: sent.extend(arguments))
+    monkeypatch.setattr(
+        sys.modules["cluster.cli.build"],
+        "submit_build",
+        lambda url, arguments, *_: sent.extend(arguments),
+    )
     monkeypatch.chdir(tmp_path)
     typed = ["a b; $(c)*.csv", "s3://b/k", "--index", "i", "--title-column=", "--text-column=--x"]
     typed += ["--seed=0", "--pool=2", "--skip-bad-rows"]
@@ -33,15 +36,24 @@ def test_a_job_gets_the_arguments_as_they_were_typed(monkeypatch, tmp_path):
     assert there == build.make_context("build", typed).params | places
 
 
-def test_a_wrong_url_is_explained_and_no_variable_overrides_it(monkeypatch):
+def test_a_wrong_url_is_explained_and_no_variable_overrides_it():
     with pytest.raises(InvalidArgument, match="http://head:8265"):
         Jobs("head:6379")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        monkeypatch.setenv("RAY_ADDRESS", f"{url}/elsewhere")
-        with pytest.raises(Unavailable, match=rf"address: {url}\).*check the URL"):
-            Jobs(url)
+        variables = os.environ | {"RAY_ADDRESS": f"{url}/elsewhere", "RAY_AUTH_TOKEN": "any"}
+        command = [
+            sys.executable,
+            "-c",
+            "from cluster.cli import main; main()",
+            "jobs",
+            "list",
+            url,
+        ]
+        result = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert f"address: {url}); check the URL" in result.stderr
 
 
 def run_drill(corpus, model, query):
