@@ -2,6 +2,7 @@
 
     python -m tests.job_drill CORPUS MODEL QUERY
 
+On the way the job is detached from and stopped, and a node is lost and two join.
 Run it as the first process of new namespaces. Prints what it saw as JSON.
 """
 
@@ -11,8 +12,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from drill.lab import HEAD, JOBS_URL, RAY_ADDRESS, Lab
 
 from latefleet.index.store import open_store
@@ -47,15 +51,22 @@ def drill(lab, corpus, model, query):
 
     lab.add_node()
     job = lab.latefleet(*submit, "--detach")["job"]
-    eventually(lambda: lab.named("BuildWorker"))
+    lab.kill(lab.node_of(eventually(lambda: lab.named("BuildWorker.run"))[0].pid))
     lab.add_node()
-    seen["report"] = lab.latefleet("jobs", "follow", JOBS_URL, job)
+    lab.add_node()
+    with ThreadPoolExecutor() as pool:
+        following, nodes = pool.submit(lab.latefleet, "jobs", "follow", JOBS_URL, job), set()
+        while not wait([following], timeout=2).done:
+            with suppress(psutil.NoSuchProcess, StopIteration):
+                nodes.update(lab.node_of(worker.pid) for worker in lab.named("BuildWorker.run"))
+    seen["report"], seen["worker_nodes"] = following.result(), len(nodes)
 
     plain = ["ray", "job", "submit", "--address", JOBS_URL, "--", "latefleet", *build]
     seen["again"] = subprocess.check_output(plain, env=lab.environment, text=True)
     serve = ["serve", INDEX, "--shards", 2, "--ray-address", RAY_ADDRESS, "--detach"]
     address = lab.latefleet(*serve, "--listen", "127.0.0.1:0")["address"]
     seen["status"] = lab.latefleet("status", address)
+    seen["shard_nodes"] = len({lab.node_of(shard["pid"]) for shard in seen["status"]["shards"]})
     seen["hits"] = lab.latefleet("search", address, query, "-k", 3)["hits"]
     return seen
 

@@ -26,7 +26,8 @@ class _Stage:
         parts = [f"{elapsed:.1f} s" if elapsed < 60 else str(timedelta(seconds=int(elapsed)))]
         if self.noun:
             whole = "" if self.total in (None, self.done) else f" of {self.total:,}"
-            parts.insert(0, f"{self.done:,}{whole} {self.noun}")
+            noun = self.noun.removesuffix("s") if (self.done, whole) == (1, "") else self.noun
+            parts.insert(0, f"{self.done:,}{whole} {noun}")
         if self.total and self._done_before < self.done < self.total:
             left = elapsed * (self.total - self.done) / (self.done - self._done_before)
             parts.append(f"{timedelta(seconds=round(left))} left")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from latefleet.index.checksums import new_hash
 
 _PREFIX = "latefleet-build-"
 _TIMEOUT_SECONDS = 60
+_COLOUR = re.compile("\x1b\\[[0-9;]*m")  # in Ray's own notices
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,7 @@ class Jobs:
                 f"{url!r} is not the URL of a Ray Jobs server; give one such as http://head:8265"
             )
         self._url = url
+        logging.getLogger(JobSubmissionClient.__module__).setLevel(logging.WARNING)
         # Ray would let either variable override the URL.
         unset = dict.fromkeys(("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"), "")
         with self._explaining(), environment(NO_OUTSIDE_CONTACT | unset):
@@ -105,7 +108,7 @@ class Jobs:
                     if line.startswith("error: "):
                         errors.append(line.removeprefix("error: "))
                     elif (found := _report_in(line)) is None:
-                        note(line)
+                        note(_COLOUR.sub("", line))
                     else:
                         report.update(found)
 

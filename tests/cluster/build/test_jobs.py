@@ -32,7 +32,7 @@ def test_a_job_gets_the_arguments_as_they_were_typed(monkeypatch, tmp_path):
     typed += ["--seed=0", "--pool=2", "--skip-bad-rows"]
     build.main([*typed, "--submit", "http://head:8265", "--detach"], standalone_mode=False)
     there = build.make_context("build", shlex.split(shlex.join(sent))).params
-    places = {"corpus": (f"{tmp_path}/a b; $(c)*.csv", "s3://b/k"), "index": f"{tmp_path}/i"}
+    places = {"corpus": [f"{tmp_path}/a b; $(c)*.csv", "s3://b/k"], "index": f"{tmp_path}/i"}
     assert there == build.make_context("build", typed).params | places
 
 
@@ -63,6 +63,7 @@ def run_drill(corpus, model, query):
     variables = os.environ | {"PYTHONPATH": f"{REPOSITORY}:{REPOSITORY / 'scripts'}"}
     finished = subprocess.run(drill, env=variables, capture_output=True, text=True, timeout=1800)
     assert finished.returncode == 0, finished.stderr
+    print(finished.stderr, finished.stdout)
     seen = json.loads(finished.stdout)
     assert "detached, and the build goes on" in seen["detached"][0]
     assert "jobs stop" in seen["another"][0]
@@ -70,7 +71,7 @@ def run_drill(corpus, model, query):
     assert seen["states"] == ["running", "stopped"]
     assert seen["report"]["resumed"]
     assert "is up to date" in seen["again"]
-    assert len({shard["node"] for shard in seen["status"]["shards"]}) == 2
+    assert seen["shard_nodes"] == 2
     assert seen["status"]["documents"] == seen["report"]["documents"]
     return seen
 
@@ -89,4 +90,5 @@ def test_a_job_builds_cranfield(shared):
     corpus = shared / "data" / "cranfield" / "corpus.jsonl"
     query = "experimental investigation of the aerodynamics of a wing in a slipstream"
     seen = run_drill(corpus, "colbert-ir/colbertv2.0", query)
+    assert seen["worker_nodes"] == 2
     assert (seen["report"]["documents"], seen["hits"][0]["id"]) == (1400, "1")

@@ -1,0 +1,74 @@
+"""How a build scales: its memory with the corpus, and its encoding with the workers.
+
+    python scripts/build_benchmark.py memory VECTORS_FOLDER [--copies 1 10]
+    python scripts/build_benchmark.py workers CORPUS [--documents 300]
+
+Prints a line of JSON for each build. Needs Linux.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+from bench.server import COMMAND
+from bench.usage import watch
+
+from latefleet.corpus.documents import read_documents
+from latefleet.corpus.vectors import ARRAYS, VectorsFolder
+
+
+def memory(source: Path, copies: int, scratch: Path) -> dict:
+    """The corpus is links to one vectors folder, each under ids of its own."""
+    folders = [scratch / str(copy) for copy in range(copies)]
+    given = VectorsFolder.open(source)
+    for folder in folders:
+        folder.mkdir()
+        for name in ARRAYS:
+            (folder / name).symlink_to(source.resolve() / name)
+        ids = (f"{folder.name}-{number}\n" for number in range(given.documents))
+        (folder / "ids.txt").write_text("".join(ids))
+    command = [*COMMAND, "build", *folders, "--index", scratch / "index"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        usage = watch(process)
+    if process.returncode:
+        raise SystemExit(process.returncode)
+    return {"vectors": copies * len(given.vectors), **usage}
+
+
+def workers(source: Path, documents: int, count: int, scratch: Path) -> dict:
+    """So small a corpus is encoded in one stage, which includes loading the model."""
+    corpus = scratch / "corpus.jsonl"
+    rows = (row.document for row in islice(read_documents([source]), documents))
+    corpus.write_text("".join(json.dumps({"id": d.id, "text": d.text}) + "\n" for d in rows))
+    command = [*COMMAND, "build", corpus, "--index", scratch / "index", "--device", "cpu"]
+    variables = os.environ | {"RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": count})}
+    log = subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stderr
+    [(vectors, seconds)] = re.findall(r"^Encoding the sample: (\S+) vectors, (\S+) s$", log, re.M)
+    return {"workers": count, "vectors": int(vectors.replace(",", "")), "seconds": float(seconds)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("study", choices=("memory", "workers"))
+    parser.add_argument("source", type=Path)
+    parser.add_argument("--copies", type=int, nargs="+", default=[1, 10])
+    parser.add_argument("--documents", type=int, default=300, help="under a minute's encoding")
+    options = parser.parse_args()
+    for size in options.copies if options.study == "memory" else (1, 2):
+        with tempfile.TemporaryDirectory() as scratch:
+            if options.study == "memory":
+                figures = memory(options.source, size, Path(scratch))
+            else:
+                figures = workers(options.source, options.documents, size, Path(scratch))
+        print(json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()
