@@ -10,13 +10,14 @@ from latefleet.encoder.spec import DEFAULT_MODEL
 from latefleet.errors import InvalidArgument
 
 PROJECTION = "linear.weight"
-_CONVENTIONS = {
+CONVENTIONS = {
     "query_token_id": ("query_marker", str),
     "doc_token_id": ("document_marker", str),
     "query_maxlen": ("query_length", int),
     "attend_to_mask_tokens": ("attend_to_masks", bool),
     "mask_punctuation": ("drop_punctuation", bool),
 }
+_CONVENTIONS = CONVENTIONS
 
 
 class ColbertAiCheckpoint(Checkpoint):
@@ -40,4 +41,4 @@ class ColbertAiCheckpoint(Checkpoint):
             )
         if stored.get("interaction", "colbert") != "colbert":
             raise self.unsupported("interaction", stored["interaction"], hub.CONVENTIONS)
-        return self._pick(hub.CONVENTIONS, stored, _CONVENTIONS)
+        return self._pick(hub.CONVENTIONS, stored, CONVENTIONS)

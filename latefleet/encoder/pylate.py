@@ -45,7 +45,7 @@ _OTHER_SETTINGS: _Allowed = {
     "__version__": None,
     "model_type": ("ColBERT", "SentenceTransformer"),
     "similarity_fn_name": (None, "MaxSim", "cosine"),
-    "prompts": ({},),
+    "prompts": (None, {}),
     "default_prompt_name": None,  # it names one of the prompts, which are empty
 }
 _OTHER_BACKBONE_SETTINGS: _Allowed = {"max_seq_length": None, "do_lower_case": (False, True)}

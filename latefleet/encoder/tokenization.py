@@ -128,14 +128,19 @@ class Tokenizer:
         for token in filter(None, tokens):
             found = self._vocabulary.find(token)
             if found is None or found >= self._embeddings:
-                fix = f"name its markers as query_token_id and doc_token_id in {hub.CONVENTIONS}"
-                if self._spec.format == "pylate":
-                    fix = "a prefix must be one token, saved with the tokenizer and the weights"
                 raise InvalidArgument(
-                    f"the vocabulary of model {self._spec.name!r} lacks the token {token!r}; {fix}"
+                    f"the vocabulary of model {self._spec.name!r} lacks the token {token!r}; "
+                    + self._remedy(token)
                 )
             ids.append(found)
         return ids
+
+    def _remedy(self, token: str) -> str:
+        if token not in (self._spec.query_marker, self._spec.document_marker):
+            return f"name its cls_token, sep_token and mask_token in {hub.SPECIAL_TOKENS}"
+        if self._spec.format == "pylate":
+            return "a prefix must be one token, saved with the tokenizer and the weights"
+        return f"name its markers as query_token_id and doc_token_id in {hub.CONVENTIONS}"
 
 
 def _check_length(name: str, value: int | None, limit: int) -> None:

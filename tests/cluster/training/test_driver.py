@@ -1,0 +1,198 @@
+"""Whole runs, with the one worker in this process."""
+
+import json
+import shutil
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+from cluster.training.examples import Examples
+from cluster.training.settings import Recipe
+from latefleet.encoder.checkpoint import resolve
+from latefleet.encoder.encoder import Encoder
+from latefleet.errors import InvalidArgument
+from tests.stored_indexes import files_of
+from tests.tiny_model import write_tiny_encoder, write_tiny_model, write_tiny_pylate
+
+pytestmark = pytest.mark.training
+
+QUERIES = ["river toll?", "the " * 40]
+DOCUMENTS = ["The bridge, and [SEP] the water.", "", "river " * 30]
+
+
+def log_of(model):
+    return json.loads((model / "training.json").read_text())["log"]
+
+
+def stopping(job, resources):
+    raise KeyboardInterrupt
+
+
+def interrupt(monkeypatch, function, call):
+    """Makes a function of the loop raise at its nth call."""
+    from cluster.training import loop
+
+    original, calls = getattr(loop, function), iter(range(1, 999))
+
+    def counted(*arguments, **named):
+        if next(calls) == call:
+            raise KeyboardInterrupt
+        return original(*arguments, **named)
+
+    monkeypatch.setattr(loop, function, counted)
+
+
+@pytest.mark.parametrize("has_teacher", [True, False])
+def test_training_lowers_the_loss_and_reports_validation(task, trained, tmp_path, has_teacher):
+    if not has_teacher:
+        replace(task, teacher=None).train(tmp_path)
+    log = log_of(trained if has_teacher else tmp_path)
+    losses = [entry["loss"] for entry in log[1:]]
+    assert np.mean(losses[-9:]) < 0.7 * np.mean(losses[:9])
+    assert [entry["step"] for entry in log if "nDCG@10" in entry] == [0, 10, 20, 30, 40]
+
+
+def test_a_resumed_run_gives_the_same_files(task, trained, tmp_path, monkeypatch, capsys):
+    interrupt(monkeypatch, "batch_loss", 18)
+    with pytest.raises(KeyboardInterrupt):
+        task.train(tmp_path)
+    with pytest.raises(InvalidArgument, match=r"--learning-rate was 0\.002 and is now 0\.1"):
+        task.train(tmp_path, learning_rate=0.1)
+    capsys.readouterr()
+    assert task.train(tmp_path).resumed
+    shown = capsys.readouterr().err
+    assert "Step 20:" in shown
+    assert not any(done in shown for done in ("Mining", "Scoring", "Step 10:"))
+    assert files_of(tmp_path) == files_of(trained)
+
+
+def test_the_teachers_scores_resume_and_are_its_own(task, tmp_path, monkeypatch):
+    import transformers
+
+    monkeypatch.setattr("cluster.training.teacher._EXAMPLES_PER_ROUND", 10)
+    for function, call in [("announce", 2), ("Student", 1)]:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            interrupt(patch, function, call)
+            task.train(tmp_path)
+        scores = np.load(tmp_path / ".training" / "teacher.npy")
+        assert (len(scores) == 10) == (function == "announce")
+    examples = Examples(tmp_path / ".training")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(task.teacher)
+    teacher = transformers.AutoModelForSequenceClassification.from_pretrained(task.teacher)
+    for number, way in np.ndindex(len(examples), 3):
+        pair = examples[number]["query"], examples.text(examples[number]["documents"][way])
+        expected = teacher(**tokenizer(*pair, return_tensors="pt")).logits.item()
+        assert scores[number, way] == pytest.approx(expected, abs=1e-3)
+
+
+def test_no_negative_is_relevant_and_no_validation_query_is_trained_on(task, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        task.train(tmp_path, stopping)
+    examples = Examples(tmp_path / ".training")
+    training = [examples[number] for number in range(len(examples))]
+    for each in training:
+        assert np.isin(each["documents"], each["relevant"]).tolist() == [True, False, False]
+    assert len(training) + sum(len(each["relevant"]) for each in examples.validation) == 33
+    assert not {each["query"] for each in training} & {v["query"] for v in examples.validation}
+    assert sorted(examples.batch(1, len(examples), seed=0)) == list(range(len(examples)))
+
+
+def test_training_scores_as_serving_does(trained):
+    from cluster.training.student import Student
+    from cluster.training.team import Team
+
+    encoder, student = Encoder(resolve(trained)), Student(resolve(trained), Team())
+    documents = encoder.encode_documents(DOCUMENTS)
+    served = [
+        [(query @ document.T).max(axis=1).sum() for document in documents]
+        for query in encoder.encode_queries(QUERIES)
+    ]
+    tokenizer = student.tokenizer
+    scores = student(
+        [tokenizer.query(text) for text in QUERIES],
+        [tokenizer.document(text)[0] for text in DOCUMENTS],
+    )
+    np.testing.assert_allclose(scores.detach(), served, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        write_tiny_model,
+        partial(
+            write_tiny_pylate, dense=[(64, True, True), (48, False, False)], document_length=20
+        ),
+        partial(write_tiny_pylate, do_query_expansion=False, query_prefix="", skiplist_words=[]),
+    ],
+)
+def test_step_0_of_a_checkpoint_gives_its_vectors(task, tmp_path, write):
+    replace(task, base=write(tmp_path / "base"), data=None).train(tmp_path / "out", steps=0)
+    ours, theirs = (
+        np.concatenate(encoder.encode_queries(QUERIES) + encoder.encode_documents(DOCUMENTS))
+        for encoder in (Encoder(resolve(tmp_path / name)) for name in ("out", "base"))
+    )
+    np.testing.assert_array_equal(ours, theirs)
+
+
+def test_only_a_model_trained_here_is_replaced_and_only_if_asked(task, trained, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "out")
+    with pytest.raises(InvalidArgument, match="--overwrite"):
+        task.train(out, steps=0)
+    with pytest.raises(InvalidArgument, match="would overwrite --base"):
+        replace(task, base=out).train(out, overwrite=True)
+    with pytest.raises(InvalidArgument, match="holds other files"):
+        task.train(tmp_path, overwrite=True, steps=0)
+    task.train(out, overwrite=True, steps=0, dim=16)
+    assert resolve(out).dim == 16
+
+
+def test_divergence_is_an_error_and_no_model(task, tmp_path):
+    with pytest.raises(InvalidArgument, match="diverged at step"):
+        task.train(tmp_path, learning_rate=1e30)
+    assert [path.name for path in tmp_path.iterdir()] == [".training"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "cause"),
+    [
+        ({"negatives": 40}, "--negatives is 40"),
+        ({"validation_queries": 25}, "leaves none"),
+        ({"truncate": 129}, "at most 128"),
+    ],
+)
+def test_a_setting_that_the_data_cannot_meet_leaves_nothing(task, tmp_path, recipe, cause):
+    with pytest.raises(InvalidArgument, match=cause):
+        task.train(tmp_path / "out", **recipe)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("qrels", "q1 0 other 1", "no judged document is in the corpus"),
+        ("qrels", "q1 0 d1 0", "score above 0"),
+        ("queries", "q1\t" + "river " * 200, "query 'q1'.*203 tokens"),
+        ("corpus", "d1\triver", "that the corpus lacks"),
+    ],
+)
+def test_files_that_do_not_fit_together_are_refused(task, tmp_path, file, content, cause):
+    path = tmp_path / "input.tsv"
+    path.write_text(content)
+    data = replace(task.data, **{file: [path] if file == "corpus" else path})
+    with pytest.raises(InvalidArgument, match=cause):
+        replace(task, data=data).train(tmp_path / "out", validation_queries=0)
+
+
+@pytest.mark.parametrize(("labels", "cause"), [(0, "must be a cross-encoder"), (3, "gives 3")])
+def test_a_teacher_that_cannot_rank_is_refused(task, tmp_path, labels, cause):
+    teacher = write_tiny_encoder(tmp_path / "teacher", labels=labels)
+    with pytest.raises(InvalidArgument, match=cause):
+        replace(task, teacher=teacher).train(tmp_path / "out")
+
+
+@pytest.mark.parametrize("bad", [{"steps": -1}, {"batch_size": 0}, {"temperature": float("nan")}])
+def test_a_setting_out_of_range_is_refused_by_its_flag(bad):
+    with pytest.raises(InvalidArgument, match="--" + next(iter(bad)).replace("_", "-")):
+        Recipe(**bad)
