@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 MAX_SEED = 2**31 - 1
 STAGING = ".staging-"
-_MOST_RAW_VECTORS = 2**17
+_MOST_RAW_VECTORS = 2**16
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,46 @@
+"""Small synthetic documents to write, and what an index then holds."""
+
+import numpy as np
+
+from latefleet.index import leases
+from latefleet.index.reader import Index
+from latefleet.index.updates import policy
+from latefleet.index.updates.compaction import live_documents
+from latefleet.index.writer import IndexSettings, create_index, write_index
+from latefleet.results import Document
+from tests.shards import tokens
+
+DIM = 16
+
+
+def document(name, version=0, length=6, **metadata):
+    """Its vectors follow from its version alone, so that equal versions tie."""
+    return Document(str(name), f"version {version}", metadata, tokens(length, DIM, version))
+
+
+def built(location, count=40, **options):
+    documents = [document(f"d{n}", n, n=n) for n in range(count)]
+    write_index(location, documents, [each.vectors for each in documents], **options)
+    return location
+
+
+def created(location, **settings):
+    create_index(location, IndexSettings(**settings), DIM)
+    return location
+
+
+def contents(location):
+    """Each id's text, read from storage without a shard."""
+    index = Index.open(location)
+    masks, written = live_documents(index)
+    found = [written.document(at) for at in range(written.count)]
+    for record, mask in zip(index.manifest.segments, masks, strict=True):
+        found += [index.rows(record).document(at) for at in np.flatnonzero(mask)]
+    assert len({each.id for each in found}) == len(found) == index.documents
+    return {each.id: each.text for each in found}
+
+
+def hasten(monkeypatch, pending=100):
+    """Compaction and clean-up come as soon as in an index a thousand times larger."""
+    monkeypatch.setattr(policy, "_PENDING_VECTORS", (pending, pending))
+    monkeypatch.setattr(leases, "GRACE_SECONDS", 0)

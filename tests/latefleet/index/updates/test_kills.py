@@ -1,0 +1,93 @@
+"""A writer is killed with SIGKILL, at random moments and at random steps of its file work."""
+
+import itertools
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from coordinator import Searcher
+from latefleet.index.reader import Index
+from latefleet.index.updates.editor import Editor
+from latefleet.index.verification import verify_index
+from tests.changing import DIM, contents, created, document, hasten
+from tests.shards import tokens
+
+KILLS = 200
+STEPS = ("open", "os.link", "os.rename", "os.remove", "os.mkdir", "os.rmdir")
+
+
+def batch(number):
+    """The ids that write `number` upserts, or deletes if it is a multiple of 4."""
+    return random.Random(number).sample([f"d{n}" for n in range(20 + number // 4)], 5)
+
+
+def after(state, number):
+    if number % 4:
+        return state | dict.fromkeys(batch(number), f"version {number}")
+    return {id_: text for id_, text in state.items() if id_ not in batch(number)}
+
+
+def write(editor, number):
+    if number % 4:
+        editor.upsert([document(id_, number) for id_ in batch(number)])
+    else:
+        editor.delete(batch(number))
+
+
+def write_until_killed(location, first, acknowledgements, steps):
+    editor, counter = Editor(Index.open(location)), itertools.count()
+
+    def die(event, arguments):
+        if event in STEPS and next(counter) == steps:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(die)
+    for number in itertools.count(first):
+        write(editor, number)
+        os.write(acknowledgements, b".")
+
+
+def kill_writers(location):
+    hasten(pytest.MonkeyPatch(), pending=200)
+    chance, state, done, unacknowledged = random.Random(0), {}, 1, 0
+    write(Editor(Index.open(created(location))), done)  # loads the kernels, for every fork
+    state = after(state, done)
+    for kill in range(KILLS):
+        reading, writing = os.pipe()
+        if not (pid := os.fork()):
+            try:
+                steps = int(chance.expovariate(1 / 60)) if kill % 2 else -1
+                write_until_killed(location, done + 1, writing, steps)
+            finally:
+                os._exit(1)
+        os.close(writing)
+        chance.random()
+        if not kill % 2:
+            time.sleep(chance.uniform(0, 0.05))
+            os.kill(pid, signal.SIGKILL)
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+        for _ in os.read(reading, 2**16):
+            state, done = after(state, done + 1), done + 1
+        os.close(reading)
+        if (found := contents(location)) != state:  # then the write in flight landed, whole
+            state, done, unacknowledged = after(state, done + 1), done + 1, unacknowledged + 1
+            assert found == state
+        hits = Searcher.open(location).search(tokens(3, DIM, 0), 10_000).hits
+        assert {hit.id: hit.text for hit in hits} == state
+    assert verify_index(location).damaged == {}
+    print(done, unacknowledged, Index.open(location).manifest.folded)
+
+
+def test_200_kills_lose_no_acknowledged_write_and_leave_the_index_readable(tmp_path):
+    # In a process of its own, since this one has threads that a fork would not survive.
+    program = f"from {__name__} import *; kill_writers(Path(sys.argv[1]))"
+    options = {"cwd": Path(__file__).parents[4], "env": os.environ | {"OMP_NUM_THREADS": "1"}}
+    output = subprocess.check_output([sys.executable, "-c", program, tmp_path], **options)
+    writes, unacknowledged, folded = map(int, output.split())
+    assert writes > 100 and unacknowledged > 0 and folded > 50
