@@ -6,6 +6,7 @@ import sys
 import typer
 
 from cluster.cli.build import build
+from cluster.cli.changes import compact, delete, upsert
 from cluster.cli.create import create
 from cluster.cli.eval import evaluate
 from cluster.cli.import_plaid import import_plaid
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _MAKING = (build, create, import_plaid, train, plan)
-_CHANGING = (switch, verify)
+_CHANGING = (upsert, delete, compact, switch, verify)
 _SERVING = (serve, search, rerank, status, scale, find, stop)
 for command in (*_MAKING, *_CHANGING, *_SERVING):
     app.command()(command)

@@ -1,0 +1,92 @@
+"""`latefleet upsert`, `delete` and `compact`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from cluster.cli import corpus_options, options
+from cluster.cli.terminal import print_json, print_note, print_table
+from cluster.target import open_editor
+from latefleet.errors import InvalidArgument
+
+
+def upsert(
+    target: options.Target,
+    corpus: corpus_options.Corpus,
+    batch: Annotated[
+        int, Option(min=1, max=10_000, help="Documents in each write, which is atomic.")
+    ] = 256,
+    id_column: corpus_options.IdColumn = None,
+    text_column: corpus_options.TextColumn = None,
+    title_column: corpus_options.TitleColumn = None,
+    skip_bad_rows: corpus_options.SkipBadRows = False,
+    model: options.Model = None,
+    token_file: options.TokenFile = None,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    json: options.Json = False,
+) -> None:
+    """Add documents, and replace those whose ids exist. Safe to run again."""
+    from cluster.build.progress import Progress
+    from cluster.upserting import NewCorpus
+    from latefleet.corpus.documents import Columns
+
+    editor = open_editor(target, options.credentials(token_file, tls_ca, tls_cert, tls_key), model)
+    source = NewCorpus(corpus, Columns(id_column, text_column, title_column))
+    count = source.check((lambda row: print_note(f"skipped: {row}")) if skip_bad_rows else None)
+    replaced = 0
+    with Progress().stage("Upserting", "documents", count) as advance:
+        for documents in source.batches(batch):
+            result = editor.upsert(documents)
+            replaced += result.existed
+            advance(len(documents))
+    added = {"added": count - replaced, "replaced": replaced}
+    _report({**added, "generation": result.generation, "documents": result.documents}, json)
+
+
+def delete(
+    target: options.Target,
+    ids: Annotated[list[str] | None, Argument(metavar="ID...")] = None,
+    ids_file: Annotated[Path | None, Option(help="One id on each line.")] = None,
+    token_file: options.TokenFile = None,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    json: options.Json = False,
+) -> None:
+    """Delete documents, all at once. An unknown id is counted, and is no error."""
+    if (wanted := options.listed_ids(ids, ids_file)) is None:
+        raise InvalidArgument("name the ids to delete, or give --ids-file")
+    editor = open_editor(target, options.credentials(token_file, tls_ca, tls_cert, tls_key))
+    result = editor.delete(wanted)
+    deleted = {"deleted": result.existed, "unknown": len(set(wanted)) - result.existed}
+    _report({**deleted, "generation": result.generation, "documents": result.documents}, json)
+
+
+def compact(
+    target: options.Target,
+    drop_previous: Annotated[
+        bool, Option("--drop-previous", help="Give up what `switch --back` would return to.")
+    ] = False,
+    model: options.Model = None,
+    token_file: options.TokenFile = None,
+    tls_ca: options.TlsCa = None,
+    tls_cert: options.TlsCert = None,
+    tls_key: options.TlsKey = None,
+    json: options.Json = False,
+) -> None:
+    """Merge small segments, drop deleted documents, and remove files that no reader needs."""
+    editor = open_editor(target, options.credentials(token_file, tls_ca, tls_cert, tls_key), model)
+    _report(asdict(editor.compact(drop_previous=drop_previous)), json)
+
+
+def _report(report: dict[str, Any], json: bool) -> None:
+    if advice := report.get("advice"):
+        print_note(advice)
+    if json:
+        print_json(report)
+    else:
+        print_table(each for each in report.items() if each[0] != "advice")
