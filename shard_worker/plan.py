@@ -5,9 +5,11 @@ from functools import lru_cache
 from math import ceil, log2
 from typing import NamedTuple
 
-from latefleet.settings import SearchSettings
+from latefleet.settings import MAX_EFFORT, SearchSettings
 
 _USUAL_DISTINCT_CELLS = 0.45  # of those that a sentence's vectors choose
+_FEW_DOCUMENTS = 90  # scoring as many in full costs about what the stages before do
+_FILTERED_EFFORT = 2
 
 
 class Size(NamedTuple):
@@ -72,11 +74,22 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
     )
 
 
+@lru_cache(maxsize=256)
 def narrowed(plan: Plan, settings: SearchSettings, size: Size, matching: int) -> Plan:
-    """The plan when only `matching` documents may be found."""
-    if matching <= 4 * plan.min_pruned:
+    """The plan when a filter or a list of ids leaves only `matching` documents.
+
+    Their best match the query less well than the shard's best, so they lie in further cells, and
+    their scores are closer together.
+    """
+    if matching <= plan.min_pruned + _FEW_DOCUMENTS and settings.max_vectors is None:
         return plan._replace(exhaustive=True, shortlist=False)
-    return plan
+    effort = min(_FILTERED_EFFORT * (settings.effort or 1.0), MAX_EFFORT)
+    deeper = make_plan(replace(settings, effort=effort), size, plan.shortlist)
+    rarity = size.documents / max(1, matching)
+    return deeper._replace(
+        ncells=min(int(settings.ncells or deeper.ncells * rarity**0.25), size.ncentroids),
+        ngroups=min(int(deeper.ngroups * rarity**0.15), size.groups),
+    )
 
 
 def after_probe(plan: Plan, cells_probed: int, query_tokens: int) -> Plan:
