@@ -7,9 +7,13 @@ from ipaddress import ip_address
 from latefleet.addresses import split_address
 from latefleet.errors import InvalidArgument
 
+_OPEN_TO_ALL = (
+    "would let others on the network read the index and change it; give --tls-cert and --tls-key "
+    "with --tokens-file or --tls-client-ca, listen on 127.0.0.1"
+)
 _RISKS = {
-    "--listen": "would let others on the network read the index and change its layout; give "
-    "--tls-cert and --tls-key with --tokens-file or --tls-client-ca, listen on 127.0.0.1",
+    "--listen": _OPEN_TO_ALL,
+    "--http": _OPEN_TO_ALL,
     "--metrics": "shows counts and timings to anyone who can reach it; listen on 127.0.0.1",
 }
 

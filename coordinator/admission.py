@@ -1,7 +1,7 @@
 """Lets a call in or turns it away, before its message is read."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
@@ -70,7 +70,7 @@ class SearchThreads(ThreadPoolExecutor):
 
 
 class Gate(grpc.ServerInterceptor):
-    """Runs on the one thread that accepts calls, so the room that it sees cannot shrink."""
+    """Each port has one thread that accepts calls, so a limit is passed by one call at most."""
 
     def __init__(
         self,
@@ -91,18 +91,26 @@ class Gate(grpc.ServerInterceptor):
         if (handler := continuation(handler_call_details)) is None:
             return None
         method = handler_call_details.method
+        try:
+            threads = self.admit(method, dict(handler_call_details.invocation_metadata))
+        except LatefleetError as error:
+            return refusal(error)
+        if method not in self._handlers and method.startswith((_SEARCHES, _WRITES, _ADMIN)):
+            self._handlers[method] = _on_threads(handler, threads)
+        return self._handlers.get(method, handler)
+
+    def admit(self, method: str, metadata: Mapping[str, str]) -> ThreadPoolExecutor:
+        """The threads that a call is to run on. Raises to refuse it."""
         service, _, name = method.rpartition("/")
         bounded = self._bounded.get(service)
         try:
-            self._access.check(method, dict(handler_call_details.invocation_metadata))
+            self._access.check(method, metadata)
             if bounded is not None:
                 bounded.check_room()
         except LatefleetError as error:
             self._on_refusal(name, error)
-            return refusal(error)
-        if method not in self._handlers and (bounded or service == _ADMIN):
-            self._handlers[method] = _on_threads(handler, bounded or self._admin_threads)
-        return self._handlers.get(method, handler)
+            raise
+        return bounded or self._admin_threads
 
 
 def _on_threads(

@@ -9,9 +9,11 @@ class Call:
     __slots__ = (
         "allow_partial",
         "arrived",
+        "background",
         "cancelled",
         "deadline",
         "failovers",
+        "followed",
         "heard",
         "hedges",
         "inbox",
@@ -22,6 +24,8 @@ class Call:
         """Both times are by `perf_counter`."""
         self.arrived, self.deadline = arrived, deadline
         self.allow_partial = self.cancelled = False
+        self.background = False  # its shards search at the lowest priority
+        self.followed: str | None = None  # an id whose shard says how far it got
         self.missing: dict[int, str] = {}  # the shards given up on, and why
         self.heard: set[int] = set()  # the shards that have answered
         self.hedges = self.failovers = 0

@@ -50,6 +50,7 @@ class ScaleRequest:
 class Report:
     address: str | None  # None until the port is open
     metrics_address: str | None
+    http_address: str | None
     version: int  # of the newest routes that it was given
     switched: bool  # whether searches follow those
     using: frozenset[str]  # endpoints that it may still send to

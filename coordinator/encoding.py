@@ -53,6 +53,11 @@ class QueryEncoding:
             return self
         return QueryEncoding(index.dim, index.encoder, None, self._threads, self._device)
 
+    @property
+    def loaded(self) -> "Encoder | None":
+        """The index's model, if it has one."""
+        return None if self._spec is None else self._load()[0]
+
     def encoder(self, spec: Mapping[str, Any]) -> "Encoder":
         """For a write, which may be to a generation whose model is not served yet."""
         if model_identity(spec) == model_identity(self._spec):

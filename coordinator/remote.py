@@ -24,7 +24,7 @@ class RemoteShards:
     def search(
         self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, call: Call
     ) -> dict[int, list[ShardResult]]:
-        requests = {shard: _search_request(ask, scope, detail) for shard, ask in asks.items()}
+        requests = {shard: _search_request(ask, scope, detail, call) for shard, ask in asks.items()}
         return self._results(requests, call)
 
     def rescore(
@@ -53,11 +53,13 @@ class RemoteShards:
         return {shard: wire.decode_shard_results(reply) for shard, reply in replies.items()}
 
 
-def _search_request(ask: Ask, scope: Scope, detail: Detail) -> shard_pb2.ShardRequest:
+def _search_request(ask: Ask, scope: Scope, detail: Detail, call: Call) -> shard_pb2.ShardRequest:
     queries, settings = ask
     request = shard_pb2.ShardRequest()
     request.search.request.CopyFrom(wire.encode_search(None, SearchSpec(settings, scope)))
-    request.search.detail = detail
+    request.search.detail, request.search.background = detail, call.background
+    if call.followed is not None:
+        request.search.followed = call.followed
     for query in queries:
         wire.fill_vectors(request.search.queries.add(), query)
     return request

@@ -34,7 +34,7 @@ class Rounds:
         watch: Stopwatch,
     ) -> None:
         """Broadcasts the queries and merges the answers."""
-        self._shards, self._vectors, self._settings = shards, vectors, settings
+        self._shards, self._vectors, self.settings = shards, vectors, settings
         self._call, self._watch = call, watch
         self._scope, self._fetches = spec.scope, spec.fields != ()
         self._detail = choose_detail(settings, shares, self._fetches)
@@ -70,7 +70,7 @@ class Rounds:
 
     def _ask_again(self, shares: Mapping[int, SearchSettings]) -> None:
         """Gives the totals to the shards that may hold more hits than their shares let through."""
-        settings = self._settings
+        settings = self.settings
         again: dict[int, list[int]] = {}
         for n, ([first], winners) in enumerate(zip(self.answers, self.winners, strict=True)):
             for shard in wholly_taken(first, winners, shares):
@@ -89,14 +89,14 @@ class Rounds:
         asks: dict[int, Finalists] = {}
         asked: dict[int, list[int]] = {}
         for n, query in enumerate(self._vectors):
-            for shard, ids in finalists(self.answers[n], self._settings.k).items():
+            for shard, ids in finalists(self.answers[n], self.settings.k).items():
                 asks.setdefault(shard, []).append((query, ids))
                 asked.setdefault(shard, []).append(n)
         self._watch.lap("merge")
         replies = _whole(asks, self._shards.rescore(asks, self._call))
         self._watch.lap("fan_out")
         for n in self._add_round(asked, replies):
-            self.winners[n] = merge(self.answers[n][-1:], self._settings.k)
+            self.winners[n] = merge(self.answers[n][-1:], self.settings.k)
         self._watch.lap("merge")
 
     def _add_round(

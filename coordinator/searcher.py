@@ -6,10 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, Unpack
 
+import numpy as np
+
+from coordinator.call import Call
 from coordinator.encoding import QueryEncoding
+from coordinator.insight.why import why
 from coordinator.shards import LocalShards
 from coordinator.snapshot import Snapshot
 from coordinator.view import View
+from latefleet.explanations import Verdict
 from latefleet.index.devices import choose_device
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import Editor
@@ -18,9 +23,12 @@ from latefleet.requests import (
     ResultOptions,
     SearchOptions,
     check_candidates,
+    check_ids,
     check_queries,
     check_query,
+    check_query_maxlen,
     check_reached,
+    check_texts,
     search_spec,
 )
 from latefleet.results import Compaction, Document, SearchResult, WriteResult
@@ -87,6 +95,18 @@ class Searcher:
             check_candidates(ids, texts),
         )
         return self._at(spec.min_generation).rerank(check_query(query), given, spec)
+
+    def why(self, query: Query, id: str, k: int = 10, **options: Unpack[SearchOptions]) -> Verdict:
+        """Which stage of that search loses a document, and what would find it."""
+        spec, [wanted] = search_spec(k, **options), check_ids([id])
+        return why(self._at(spec.min_generation), check_query(query), wanted, spec, Call())
+
+    def encode(
+        self, queries: Iterable[str], *, query_maxlen: int | None = None
+    ) -> list[np.ndarray]:
+        """The float32 [tokens, dim] vectors that each text is searched with."""
+        check_query_maxlen(query_maxlen)
+        return self.snapshot.view.encoding.encode(check_texts(queries), query_maxlen)
 
     def get(self, ids: Iterable[str], *, vectors: bool = False) -> list[Document | None]:
         """Each id's document, or None where the index has none."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import grpc
 import numpy as np
@@ -17,6 +18,7 @@ from coordinator.call import Call
 from coordinator.changes import Changes
 from coordinator.control import Report, Routes, ScaleDesk
 from coordinator.follower import Follower
+from coordinator.insight.audit import Auditor
 from coordinator.router import Router
 from coordinator.service import AdminService, IndexingService, RetrievalService
 from coordinator.sight.logs import Log
@@ -37,6 +39,9 @@ from latefleet.v1 import (
 )
 from shard_worker.secret import Secret
 
+if TYPE_CHECKING:
+    from coordinator.web.server import WebServer
+
 DRAIN_SECONDS = 25  # under the 30 that Kubernetes allows by default
 _LAST_REPLIES_SECONDS = 1.0
 _WRITES_AT_ONCE, _WRITES_QUEUED = 4, 124
@@ -55,6 +60,9 @@ class ServerOptions:
     max_concurrent: int = MAX_CONCURRENT
     max_queued: int = MAX_QUEUED
     log_requests: bool = False
+    http: tuple[str, int] | None = None
+    http_names: tuple[str, ...] = ()  # that it answers to with neither tokens nor TLS
+    audit: float = 0.0  # the share of searches to audit; needs `metrics`
 
 
 class CoordinatorServer:
@@ -81,7 +89,11 @@ class CoordinatorServer:
         self._threads = SearchThreads(options.max_concurrent, options.max_queued)
         self._metrics = Metrics(self._levels) if options.metrics else None
         self._observer = Observer(log, options.log_requests, self._metrics)
+        self._auditor = None
+        if self._metrics and options.audit:
+            self._auditor = Auditor(options.audit, self._router, self._metrics.audited, log)
         self._server: grpc.Server | None = None
+        self.web: WebServer | None = None
         self.routes: Routes | None = None  # the newest that it was given
 
     def sync(self, routes: Routes | None, refusals: Mapping[str, str | None]) -> Report:
@@ -94,6 +106,7 @@ class CoordinatorServer:
         return Report(
             self.address,
             self._metrics_address,
+            self.web.address if self.web else None,
             self.routes.version if self.routes else 0,
             self._router.routes is self.routes,
             self._router.using(),
@@ -106,12 +119,18 @@ class CoordinatorServer:
         """Takes no more calls, finishes those that it has, and returns the last of its log."""
         self._health.enter_graceful_shutdown()
         self._desk.close()
+        if self._auditor:
+            self._auditor.close()
+        if self.web:
+            self.web.stop()
         if self._server is not None:
             stopped = self._server.stop(DRAIN_SECONDS)
             while (self._threads.held or self._write_threads.held) and not stopped.wait(0.05):
                 pass
             stopped.wait(_LAST_REPLIES_SECONDS)  # a health watch would last the whole grace
             self._server.stop(None)
+        if self.web:
+            self.web.close()
         if self._metrics and self._metrics_address:
             self._metrics.close()
         self._changes.close()
@@ -125,13 +144,12 @@ class CoordinatorServer:
         with self._router.snapshot(call) as snapshot, suppress(Unavailable):
             query = np.eye(1, snapshot.view.index.dim, dtype=np.float32)
             snapshot.search([query], search_spec(10), call)  # opens the first streams
-        server, address = bind_server(
-            *options.listen,
-            ThreadPoolExecutor(_OTHER_THREADS, "other"),
-            Gate(options.access, self._threads, self._write_threads, self._observer.refused),
-            options.access.credentials(),
+        gate = Gate(options.access, self._threads, self._write_threads, self._observer.refused)
+        others = ThreadPoolExecutor(_OTHER_THREADS, "other")
+        server, address = bind_server(*options.listen, others, gate, options.access.credentials())
+        retrieval = RetrievalService(
+            self._router, self._follower, self._threads, self._observer, self._auditor
         )
-        retrieval = RetrievalService(self._router, self._follower, self._threads, self._observer)
         retrieval_pb2_grpc.add_RetrievalServicer_to_server(retrieval, server)
         indexing = IndexingService(self._changes, self._write_threads, self._observer)
         indexing_pb2_grpc.add_IndexingServicer_to_server(indexing, server)
@@ -145,9 +163,26 @@ class CoordinatorServer:
             self._health.set(service, _STATES.SERVING)
         if self._metrics and options.metrics:
             self._metrics_address = self._metrics.serve(*options.metrics)
+        if options.http:
+            servicers = {_RETRIEVAL: retrieval, _INDEXING: indexing, _ADMIN: admin}
+            self.web = self._open_web(options.http, servicers, gate)
         server.start()
         self.address = address
         return server
+
+    def _open_web(
+        self, address: tuple[str, int], servicers: Mapping[str, object], gate: Gate
+    ) -> "WebServer":
+        from coordinator.web.application import make_application  # aiohttp is slow to import
+        from coordinator.web.server import WebServer
+
+        access = self._options.access
+        names = None if access.roles or access.certificate else self._options.http_names
+        application = make_application(servicers, gate.admit, self._is_ready, names)
+        return WebServer(application, *address, access, DRAIN_SECONDS)
+
+    def _is_ready(self) -> bool:
+        return self._router.routes is not None and all(self._router.ready_replicas())
 
     def _levels(self) -> Levels:
         assert self._router.routes is not None
@@ -156,6 +191,6 @@ class CoordinatorServer:
 
     def _publish_health(self) -> None:
         with self._publishing:
-            ready = self._router.routes is not None and all(self._router.ready_replicas())
+            ready = self._is_ready()
             for service in (health.OVERALL_HEALTH, _RETRIEVAL):
                 self._health.set(service, _STATES.SERVING if ready else _STATES.NOT_SERVING)

@@ -14,6 +14,8 @@ from coordinator.call import Call
 from coordinator.changes import Changes
 from coordinator.control import ScaleDesk, ScaleRequest
 from coordinator.follower import Follower
+from coordinator.insight.audit import Auditor
+from coordinator.insight.why import why
 from coordinator.router import Router
 from coordinator.sight.observer import Observer
 from coordinator.snapshot import Snapshot
@@ -21,7 +23,9 @@ from latefleet import wire
 from latefleet.errors import InvalidArgument, LatefleetError
 from latefleet.requests import (
     MAX_BATCH_QUERIES,
+    CheckedQuery,
     SearchSpec,
+    check_explained,
     check_queries,
     check_query,
     check_scale,
@@ -76,10 +80,15 @@ class _Observed:
 
 class RetrievalService(_Observed, retrieval_pb2_grpc.RetrievalServicer):
     def __init__(
-        self, router: Router, follower: Follower, threads: SearchThreads, observer: Observer
+        self,
+        router: Router,
+        follower: Follower,
+        threads: SearchThreads,
+        observer: Observer,
+        auditor: Auditor | None,
     ) -> None:
         super().__init__(threads, observer)
-        self._router, self._follower = router, follower
+        self._router, self._follower, self._auditor = router, follower, auditor
 
     def Search(
         self, request: retrieval_pb2.SearchRequest, context: grpc.ServicerContext
@@ -87,7 +96,7 @@ class RetrievalService(_Observed, retrieval_pb2_grpc.RetrievalServicer):
         with self._turn("Search", context) as (call, results):
             query, spec = check_query(wire.decode_query(request)), wire.decode_spec(request)
             with self._snapshot(spec.min_generation, call) as snapshot:
-                results += snapshot.search([query], spec, call)
+                results += self._search(snapshot, [query], spec, call)
         return wire.encode_result(results[0])
 
     def SearchBatch(
@@ -100,7 +109,9 @@ class RetrievalService(_Observed, retrieval_pb2_grpc.RetrievalServicer):
             with self._snapshot(least, call) as snapshot:
                 for _, members in groupby(specs, _sameness):
                     alike = list(members)
-                    results += snapshot.search(list(islice(queries, len(alike))), alike[0], call)
+                    results += self._search(
+                        snapshot, list(islice(queries, len(alike))), alike[0], call
+                    )
         return retrieval_pb2.SearchBatchResponse(responses=map(wire.encode_result, results))
 
     def Rerank(
@@ -122,6 +133,37 @@ class RetrievalService(_Observed, retrieval_pb2_grpc.RetrievalServicer):
         ):
             documents = snapshot.get(request.ids, request.vectors, call)
         return retrieval_pb2.GetResponse(documents=wire.encode_documents(request.ids, documents))
+
+    def Encode(
+        self, request: retrieval_pb2.EncodeRequest, context: grpc.ServicerContext
+    ) -> retrieval_pb2.EncodeResponse:
+        response = retrieval_pb2.EncodeResponse()
+        with self._turn("Encode", context):
+            _check_batch(len(request.queries))
+            maxlen = request.query_maxlen if request.HasField("query_maxlen") else None
+            for vectors in self._router.view.encoding.encode(
+                check_queries(request.queries), maxlen
+            ):
+                wire.fill_vectors(response.vectors.add(), vectors)
+        return response
+
+    def Why(
+        self, request: retrieval_pb2.WhyRequest, context: grpc.ServicerContext
+    ) -> retrieval_pb2.Verdict:
+        with self._turn("Why", context) as (call, _):
+            query = check_query(wire.decode_query(request.search))
+            spec = wire.decode_spec(request.search)
+            with self._snapshot(spec.min_generation, call) as snapshot:
+                verdict = why(snapshot, query, request.id, spec, call)
+        return wire.encode_verdict(verdict)
+
+    def _search(
+        self, snapshot: Snapshot, queries: list[CheckedQuery], spec: SearchSpec, call: Call
+    ) -> list[SearchResult]:
+        results = snapshot.search(queries, spec, call)
+        if self._auditor:
+            self._auditor.offer(queries, spec)
+        return results
 
     def _snapshot(self, least: int, call: Call) -> AbstractContextManager[Snapshot]:
         self._follower.reach(least, call)
@@ -196,12 +238,17 @@ def _sameness(spec: SearchSpec) -> tuple:
     return spec, spec.scope.filter and spec.scope.filter.json
 
 
-def _checked_specs(batch: retrieval_pb2.SearchBatchRequest) -> list[SearchSpec]:
-    if len(batch.requests) > MAX_BATCH_QUERIES:
+def _check_batch(queries: int) -> None:
+    if queries > MAX_BATCH_QUERIES:
         raise InvalidArgument(
-            f"the batch has {len(batch.requests):,} queries; send at most {MAX_BATCH_QUERIES}"
+            f"the batch has {queries:,} queries; send at most {MAX_BATCH_QUERIES}"
         )
+
+
+def _checked_specs(batch: retrieval_pb2.SearchBatchRequest) -> list[SearchSpec]:
+    _check_batch(len(batch.requests))
     specs = [wire.decode_spec(request) for request in batch.requests]
     if (hits := sum(spec.settings.k for spec in specs)) > MAX_K:
         raise InvalidArgument(f"the batch asks for {hits:,} hits; split it into {MAX_K:,} or fewer")
+    check_explained(sum(spec.settings.k for spec in specs if spec.explain))
     return specs

@@ -52,7 +52,10 @@ class LocalShards:
     def search(
         self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, call: Call
     ) -> dict[int, list[ShardResult]]:
-        return {n: self._shards[n].search_batch(*ask, scope, detail) for n, ask in asks.items()}
+        return {
+            n: self._shards[n].search_batch(*ask, scope, detail, call.followed)
+            for n, ask in asks.items()
+        }
 
     def rescore(
         self, finalists: Mapping[int, Finalists], call: Call

@@ -6,6 +6,7 @@ from time import perf_counter
 from coordinator.merge import Round
 from latefleet.results import RetrievalTrace, add_counters, add_traces
 
+_USUAL_STAGES = 5  # of a Stopwatch; others follow them
 _LATENCY = attrgetter("latency_ms")
 
 
@@ -23,7 +24,7 @@ class Stopwatch:
 
     def lap(self, stage: str) -> None:
         now = perf_counter()
-        self.ms[stage] += (now - self._last) * 1e3
+        self.ms[stage] = self.ms.get(stage, 0.0) + (now - self._last) * 1e3
         self._last = now
 
 
@@ -49,8 +50,8 @@ def aggregate(rounds: list[Round], shards: int, tokens: int, watch: Stopwatch) -
         "merge": ms["merge"],
         "fetch": ms["fetch"],
     }
-    if "encode_documents" in ms:
-        stages["encode_documents"] = ms["encode_documents"]
+    if len(ms) > _USUAL_STAGES:
+        stages |= list(ms.items())[_USUAL_STAGES:]
     total = RetrievalTrace(tokens, stages=stages)
     for shard in range(shards):
         trace = by_shard.get(shard) or RetrievalTrace(tokens)  # an empty shard is not asked

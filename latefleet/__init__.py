@@ -17,6 +17,7 @@ from latefleet.errors import (
     Unauthenticated,
     Unavailable,
 )
+from latefleet.explanations import Match, Verdict
 from latefleet.results import Compaction, Document, Hit, RetrievalTrace, SearchResult, WriteResult
 from latefleet.settings import SearchSettings
 from latefleet.status import ShardStatus, Status
@@ -36,6 +37,7 @@ __all__ = [
     "InvalidArgument",
     "LatefleetError",
     "LayoutRefused",
+    "Match",
     "Overloaded",
     "PermissionDenied",
     "RetrievalTrace",
@@ -45,6 +47,7 @@ __all__ = [
     "Status",
     "Unauthenticated",
     "Unavailable",
+    "Verdict",
     "WriteResult",
 ]
 

@@ -5,10 +5,12 @@ from functools import cached_property
 from typing import Any, Self, Unpack
 
 import grpc
+import numpy as np
 
 from latefleet.addresses import DEFAULT_ADDRESS, join_address, split_address
 from latefleet.calls import Calls, Result, Steps
 from latefleet.credentials import ClientOptions, Credentials
+from latefleet.explanations import Verdict
 from latefleet.requests import Query, ResultOptions, SearchOptions
 from latefleet.results import Compaction, Document, SearchResult, WriteResult
 from latefleet.status import Status
@@ -55,6 +57,26 @@ class AsyncClient:
         **options: Unpack[ResultOptions],
     ) -> SearchResult:
         return await self._send(self._calls.rerank(query, ids, texts, k, options), timeout)
+
+    async def why(
+        self,
+        query: Query,
+        id: str,
+        k: int = 10,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> Verdict:
+        return await self._send(self._calls.why(query, id, k, options), timeout)
+
+    async def encode(
+        self,
+        queries: Iterable[str],
+        *,
+        query_maxlen: int | None = None,
+        timeout: float | None = None,
+    ) -> list[np.ndarray]:
+        return await self._send(self._calls.encode(queries, query_maxlen), timeout)
 
     async def get(
         self, ids: Iterable[str], *, vectors: bool = False, timeout: float | None = None

@@ -4,14 +4,20 @@ import threading
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+
 from latefleet import wire
+from latefleet.explanations import Verdict
 from latefleet.requests import (
+    MAX_BATCH_QUERIES,
     Query,
     SearchSpec,
     check_candidates,
     check_ids,
     check_queries,
     check_query,
+    check_query_maxlen,
+    check_texts,
     search_spec,
 )
 from latefleet.results import Compaction, Document, SearchResult, WriteResult
@@ -41,14 +47,16 @@ class Calls:
 
     def search(self, query: Query, k: int, options: Mapping[str, Any]) -> Steps[SearchResult]:
         request = wire.encode_search(check_query(query), self._spec(k, options))
-        return wire.decode_result((yield self._retrieval.Search, request))
+        return wire.decode_result((yield self._retrieval.Search, request), request.explain)
 
     def search_batch(
         self, queries: Iterable[Query], k: int, options: Mapping[str, Any]
     ) -> Steps[list[SearchResult]]:
         results: list[SearchResult] = []
-        for batch in wire.encode_batches(check_queries(queries), self._spec(k, options)):
-            results += map(wire.decode_result, (yield self._retrieval.SearchBatch, batch).responses)
+        spec = self._spec(k, options)
+        for batch in wire.encode_batches(check_queries(queries), spec):
+            reply = yield self._retrieval.SearchBatch, batch
+            results += (wire.decode_result(each, spec.explain) for each in reply.responses)
         return results
 
     def rerank(
@@ -61,7 +69,22 @@ class Calls:
     ) -> Steps[SearchResult]:
         spec = self._spec(MAX_K if k is None else k, options)
         request = wire.encode_rerank(check_query(query), check_candidates(ids, texts), spec)
-        return wire.decode_result((yield self._retrieval.Rerank, request))
+        return wire.decode_result((yield self._retrieval.Rerank, request), spec.explain)
+
+    def why(self, query: Query, id_: str, k: int, options: Mapping[str, Any]) -> Steps[Verdict]:
+        search = wire.encode_search(check_query(query), self._spec(k, options))
+        request = retrieval_pb2.WhyRequest(search=search, id=check_ids([id_])[0])
+        return wire.decode_verdict((yield self._retrieval.Why, request))
+
+    def encode(self, queries: Iterable[str], query_maxlen: int | None) -> Steps[list[np.ndarray]]:
+        check_query_maxlen(query_maxlen)
+        texts = check_texts(queries)
+        encoded: list[np.ndarray] = []
+        for start in range(0, len(texts), MAX_BATCH_QUERIES):
+            batch = map(str, texts[start : start + MAX_BATCH_QUERIES])
+            request = retrieval_pb2.EncodeRequest(queries=batch, query_maxlen=query_maxlen)
+            encoded += map(wire.decode_vectors, (yield self._retrieval.Encode, request).vectors)
+        return encoded
 
     def get(self, ids: Iterable[str], vectors: bool) -> Steps[list[Document | None]]:
         checked, least = check_ids(ids, vectors), self._written

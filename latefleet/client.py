@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self, Unpack
 
 import grpc
+import numpy as np
 
 from latefleet.addresses import DEFAULT_ADDRESS, join_address, split_address
 from latefleet.calls import Calls, Result, Steps
 from latefleet.credentials import ClientOptions, Credentials
+from latefleet.explanations import Verdict
 from latefleet.requests import Query, ResultOptions, SearchOptions
 from latefleet.results import Compaction, Document, SearchResult, WriteResult
 from latefleet.status import Status
@@ -62,6 +64,28 @@ class Client:
     ) -> SearchResult:
         """Orders stored documents, or else texts, by MaxSim."""
         return self._send(self._calls.rerank(query, ids, texts, k, options), timeout)
+
+    def why(
+        self,
+        query: Query,
+        id: str,
+        k: int = 10,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[SearchOptions],
+    ) -> Verdict:
+        """Which stage of that search loses a document, and what would find it."""
+        return self._send(self._calls.why(query, id, k, options), timeout)
+
+    def encode(
+        self,
+        queries: Iterable[str],
+        *,
+        query_maxlen: int | None = None,
+        timeout: float | None = None,
+    ) -> list[np.ndarray]:
+        """The float32 [tokens, dim] vectors that each text is searched with."""
+        return self._send(self._calls.encode(queries, query_maxlen), timeout)
 
     def get(
         self, ids: Iterable[str], *, vectors: bool = False, timeout: float | None = None

@@ -23,9 +23,11 @@ from latefleet.settings import (
 MAX_BATCH_QUERIES = 256  # in one call, where their k may also add up to at most MAX_K
 MAX_IDS = MAX_K
 MAX_IDS_WITH_VECTORS = 1_000
+MAX_EXPLAINED = MAX_IDS_WITH_VECTORS  # hits in one call
 MAX_RERANK_TEXTS, MAX_RERANK_CHARACTERS = 10_000, 2**24
 MAX_FIELDS = 1_000
 MAX_WAIT_SECONDS = 86_400
+_FLAGS = (False, True)
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
 Query: TypeAlias = str | ArrayLike
@@ -39,6 +41,7 @@ class ResultOptions(TypedDict, total=False):
     fields: Iterable[str] | None
     normalize: bool
     min_generation: int
+    explain: bool
 
 
 class SearchOptions(ResultOptions, total=False):
@@ -76,6 +79,7 @@ class SearchSpec(NamedTuple):
     normalize: bool = False
     min_generation: int = 0
     use_defaults: bool = True
+    explain: bool = False
 
 
 class Candidates(NamedTuple):
@@ -95,6 +99,7 @@ def search_spec(
     normalize: bool = False,
     min_generation: int = 0,
     use_defaults: bool = True,
+    explain: bool = False,
     **settings: Any,
 ) -> SearchSpec:
     check_query_maxlen(query_maxlen)
@@ -102,12 +107,12 @@ def search_spec(
     if filter is not None or ids is not None:
         checked = filter if isinstance(filter, Filter) else check_filter(filter)
         scope = Scope(checked, None if ids is None else tuple(check_ids(ids)))
-    if normalize not in (False, True) or use_defaults not in (False, True):
-        raise InvalidArgument("normalize and use_defaults must be True or False")
+    if normalize not in _FLAGS or use_defaults not in _FLAGS or explain not in _FLAGS:
+        raise InvalidArgument("normalize, use_defaults and explain must be True or False")
     if min_generation != 0:
         check_count("min_generation", min_generation, 2**63)
     chosen = None if fields is None else _check_fields(fields)
-    flags = bool(normalize), int(min_generation), bool(use_defaults)
+    flags = bool(normalize), int(min_generation), bool(use_defaults), bool(explain)
     return SearchSpec(SearchSettings(k, **settings), scope, query_maxlen, chosen, *flags)
 
 
@@ -128,6 +133,11 @@ def check_candidates(ids: Iterable[str] | None, texts: Iterable[str] | None) -> 
     if sum(map(len, checked)) > MAX_RERANK_CHARACTERS:
         raise InvalidArgument(f"the texts are over {MAX_RERANK_CHARACTERS:,} characters in all")
     return Candidates(None, checked)
+
+
+def check_explained(hits: int) -> None:
+    if hits > MAX_EXPLAINED:
+        raise InvalidArgument(f"explain takes at most {MAX_EXPLAINED:,} hits a call, not {hits:,}")
 
 
 def check_query(query: Query) -> CheckedQuery:
@@ -151,6 +161,13 @@ def check_queries(queries: Iterable[Query]) -> list[CheckedQuery]:
         except InvalidArgument as error:
             raise InvalidArgument(f"query {position} of the batch: {error}") from None
     return checked
+
+
+def check_texts(queries: Iterable[str]) -> list[CheckedQuery]:
+    texts = as_list(queries, "queries")
+    if not all(isinstance(text, str) for text in texts):
+        raise InvalidArgument("only texts can be encoded")
+    return check_queries(texts)
 
 
 def check_query_maxlen(query_maxlen: int | None) -> None:

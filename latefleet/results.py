@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from typing import Any
 
+from latefleet.explanations import Match
+
 
 @dataclass(slots=True)
 class Document:
@@ -20,6 +22,7 @@ class Hit:
     score: float
     text: str
     metadata: dict[str, Any]
+    matches: list[Match] = field(default_factory=list)  # only with `explain`
 
 
 @dataclass(slots=True)
@@ -85,6 +88,7 @@ class ShardResult:
     margin: float | None = None  # if set, the scores are estimates, and may be this much too low
     documents: Sequence[Document | None] = ()  # for each id, if they were asked for
     absent_fields: Sequence[str] = ()  # of the filter's, those that no document here has
+    last_stage: str = ""  # that a followed document entered before the rescore, if it is here
 
 
 @dataclass(slots=True)

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from latefleet.errors import InvalidArgument
+from latefleet.explanations import Match, Verdict
 from latefleet.filters import parse_filter
 from latefleet.requests import (
     MAX_BATCH_QUERIES,
+    MAX_EXPLAINED,
     Candidates,
     CheckedQuery,
     SearchSpec,
@@ -27,8 +29,9 @@ from latefleet.v1 import admin_pb2, indexing_pb2, retrieval_pb2, shard_pb2
 # Fields have the same names on both sides, so a new one needs no code here.
 _SETTINGS = tuple(field.name for field in fields(SearchSettings))
 _TRACE_VALUES = tuple(f.name for f in fields(RetrievalTrace) if f.name not in ("stages", "shards"))
+_MATCH_VALUES = tuple(field.name for field in fields(Match))
 _FLOAT32 = np.dtype("<f4")
-_RESULT_OPTIONS = ("query_maxlen", "normalize", "min_generation")
+_RESULT_OPTIONS = ("query_maxlen", "normalize", "min_generation", "explain")
 _OPTIONS = frozenset({*_SETTINGS, *_RESULT_OPTIONS, "use_defaults"})
 
 Asking = retrieval_pb2.SearchRequest | retrieval_pb2.RerankRequest
@@ -57,6 +60,7 @@ def encode_rerank(
 
 def _fill_asking(request: Asking, query: CheckedQuery | None, spec: SearchSpec) -> None:
     request.normalize, request.min_generation = spec.normalize, spec.min_generation
+    request.explain = spec.explain
     if spec.query_maxlen is not None:
         request.query_maxlen = spec.query_maxlen
     if spec.fields is not None:
@@ -80,9 +84,8 @@ def encode_batches(
         (q.nbytes if isinstance(q, np.ndarray) else 4 * len(q) for q in queries), default=1
     )
     largest += encode_search(None, spec).ByteSize()
-    size = max(
-        1, min(MAX_BATCH_QUERIES, MAX_K // spec.settings.k, MAX_REQUEST_BYTES // 2 // largest)
-    )
+    by_hits = (MAX_EXPLAINED if spec.explain else MAX_K) // spec.settings.k
+    size = max(1, min(MAX_BATCH_QUERIES, by_hits, MAX_REQUEST_BYTES // 2 // largest))
     for start in range(0, len(queries), size):
         batch = queries[start : start + size]
         yield retrieval_pb2.SearchBatchRequest(
@@ -139,16 +142,39 @@ def encode_result(result: SearchResult) -> retrieval_pb2.SearchResponse:
     )
     add = response.hits.add
     for hit in result.hits:
-        add(id=hit.id, score=hit.score, text=hit.text, metadata_json=_dump(hit.metadata))
+        message = add(id=hit.id, score=hit.score, text=hit.text, metadata_json=_dump(hit.metadata))
+        for match in hit.matches:
+            message.matches.add(**{name: getattr(match, name) for name in _MATCH_VALUES})
     _fill_trace(response.trace, result.trace)
     return response
 
 
-def decode_result(response: retrieval_pb2.SearchResponse) -> SearchResult:
+def decode_result(response: retrieval_pb2.SearchResponse, explain: bool = False) -> SearchResult:
     hits = [Hit(hit.id, hit.score, hit.text, _load(hit.metadata_json)) for hit in response.hits]
+    if explain:
+        for hit, message in zip(hits, response.hits, strict=True):
+            hit.matches = [Match(**_values(match)) for match in message.matches]
     trace, missing = _decode_trace(response.trace), response.missing_shards[:]
     unknown = response.unknown_ids[:]
     return SearchResult(hits, trace, response.generation, missing, response.request_id, unknown)
+
+
+def encode_verdict(verdict: Verdict) -> retrieval_pb2.Verdict:
+    values = asdict(verdict)
+    return retrieval_pb2.Verdict(fix_json=_dump(values.pop("fix")), **values)
+
+
+def decode_verdict(message: retrieval_pb2.Verdict) -> Verdict:
+    values = _values(message)
+    return Verdict(fix=_load(values.pop("fix_json")), **values)
+
+
+def _values(message: Any) -> dict[str, Any]:
+    """None for an optional field that is absent."""
+    return {
+        name: None if field.has_presence and not message.HasField(name) else getattr(message, name)
+        for name, field in message.DESCRIPTOR.fields_by_name.items()
+    }
 
 
 def encode_shard_results(results: Iterable[ShardResult]) -> shard_pb2.ShardReply:
@@ -157,6 +183,7 @@ def encode_shard_results(results: Iterable[ShardResult]) -> shard_pb2.ShardReply
         message = reply.results.add(ids=result.ids, scores=result.scores, margin=result.margin)
         _fill_trace(message.trace, result.trace)
         message.absent_fields.extend(result.absent_fields)
+        message.last_stage = result.last_stage
         if result.documents:
             message.documents.extend(encode_documents(result.ids, result.documents))
     return reply
@@ -171,6 +198,7 @@ def decode_shard_results(reply: shard_pb2.ShardReply) -> list[ShardResult]:
             result.margin if result.HasField("margin") else None,
             decode_documents(result.documents),
             result.absent_fields,
+            result.last_stage,
         )
         for result in reply.results
     ]

@@ -26,6 +26,11 @@ def renew() -> np.ndarray:
     return _flags.flag
 
 
+def share(flag: np.ndarray) -> None:
+    """Gives this thread the flag of one that waits for it."""
+    _flags.flag = flag
+
+
 def check() -> None:
     if _flags.flag[0]:
         raise DeadlineExceeded("the search was cancelled")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 
 import grpc
 
@@ -15,6 +16,7 @@ from latefleet.status import ViewKey
 from latefleet.transport import abort, bind_server
 from latefleet.v1 import admin_pb2, shard_pb2, shard_pb2_grpc
 from shard_worker import cancellation
+from shard_worker.background import in_background
 from shard_worker.cascade import DeviceLost
 from shard_worker.report import report
 from shard_worker.secret import RequireSecret, Secret
@@ -77,8 +79,10 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                 [*map(wire.decode_vectors, search.queries)],
                 wire.decode_spec(search.request),
             )
-            results = shard.search_batch(queries, spec.settings, spec.scope, Detail(search.detail))
-            return wire.encode_shard_results(results)
+            followed = search.followed if search.HasField("followed") else None
+            how = spec.settings, spec.scope, Detail(search.detail), followed
+            work = partial(shard.search_batch, queries, *how)
+            return wire.encode_shard_results(in_background(work) if search.background else work())
         if request.HasField("rescore"):
             return wire.encode_shard_results(
                 shard.rescore(wire.decode_vectors(each.vectors), each.ids)

@@ -18,8 +18,9 @@ from latefleet.results import Detail, Document, ShardResult
 from latefleet.settings import MAX_K, SearchSettings
 from shard_worker import delta
 from shard_worker.cascade import Backend, Found
+from shard_worker.diagnosis import last_stage
 from shard_worker.holding import Holding
-from shard_worker.plan import Size, make_plan, narrowed, widened
+from shard_worker.plan import Plan, Size, make_plan, narrowed, widened
 from shard_worker.subsets import Subset, filtered, listed
 
 if TYPE_CHECKING:
@@ -89,8 +90,12 @@ class Shard:
         settings: SearchSettings,
         scope: Scope = EVERYTHING,
         detail: Detail = Detail.SCORES,
+        followed: str | None = None,
     ) -> list[ShardResult]:
-        """A GPU gives no estimates: it rescores at little cost."""
+        """A GPU gives no estimates: it rescores at little cost.
+
+        `followed` is an id that the scope allows, and needs a lone query.
+        """
         started = perf_counter()
         allowed, matching, absent_fields = self._live if scope is EVERYTHING else self.subset(scope)
         filter_ms = (perf_counter() - started) * 1e3
@@ -102,7 +107,7 @@ class Shard:
         answers = self._backend.search(queries, plan, allowed)
         for at, query in enumerate(queries):
             if len(answers[at].numbers) < wanted:
-                answers[at] = self._widen(query, settings, allowed, wanted, answers[at])
+                answers[at], plan = self._widen(query, settings, allowed, wanted, answers[at])
         if scope is not EVERYTHING:
             for found in answers:
                 found.trace.stages = {"filter": filter_ms, **found.trace.stages}
@@ -114,6 +119,10 @@ class Shard:
         if detail == Detail.DOCUMENTS:
             for result, found in zip(results, answers, strict=True):
                 result.documents = self.holding.documents(found.numbers)
+        if followed is not None and (number := self.holding.number_of(followed)) is not None:
+            plan = plan._replace(shortlist=self.device == "cpu")
+            stage = last_stage(self._backend, self.holding, queries[0], plan, allowed, number)
+            results[0].last_stage = stage
         return results
 
     def rescore(self, query: np.ndarray, ids: Sequence[str]) -> ShardResult:
@@ -162,16 +171,16 @@ class Shard:
         allowed: np.ndarray | None,
         wanted: int,
         found: Found,
-    ) -> Found:
+    ) -> tuple[Found, Plan]:
         """Searches until enough are found. The trace counts the last try and times them all."""
         while len(found.numbers) < wanted:
             settings = widened(settings, self._size)
-            spent = found.trace.stages
-            [found] = self._backend.search((query,), make_plan(settings, self._size), allowed)
+            spent, plan = found.trace.stages, make_plan(settings, self._size)
+            [found] = self._backend.search((query,), plan, allowed)
             for stage, ms in found.trace.stages.items():
                 spent[stage] = spent.get(stage, 0.0) + ms
             found.trace.stages = spent
-        return found
+        return found, plan
 
 
 def _open_backend(

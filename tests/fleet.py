@@ -51,6 +51,8 @@ class Fleet:
         self.server = self.coordinator(self.options)
         self.lay_out(shards, replicas)
         self.address = self.server.address
+        scheme = "https" if self.options.access.certificate else "http"
+        self.url = f"{scheme}://{self.report.http_address}"
         self.client = Client(self.address)
         self.channel = grpc.insecure_channel(self.address)
 

@@ -27,6 +27,11 @@ class Topics:
     def query(self, topic: int) -> np.ndarray:
         return self.words[topic, :8].copy()
 
+    def mixed(self, seed: int, tokens: int = 6) -> np.ndarray:
+        """A query on many topics, so that scores are close and the cascade can err."""
+        rng, words = np.random.default_rng(seed), self.words.reshape(-1, DIM)
+        return _unit(rng.choice(words, tokens) + rng.normal(0, 0.1, (tokens, DIM)))
+
 
 def write_topics(index: Path, documents: int = 600, text_bytes: int = 20) -> Topics:
     rng = np.random.default_rng(0)
@@ -44,6 +49,10 @@ def write_topics(index: Path, documents: int = 600, text_bytes: int = 20) -> Top
 
 def ranking(result) -> list[tuple[str, float]]:
     return [(hit.id, hit.score) for hit in result.hits]
+
+
+def ids(api, query, **settings) -> list[str]:
+    return [hit.id for hit in api.search(query, **settings).hits]
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Arguments and flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -25,6 +25,11 @@ Effort = Annotated[float | None, Option(help="Scales every depth that is left to
 QueryMaxlen = Annotated[
     int | None, Option(help="Cut and pad a query to this many tokens. By default all are kept.")
 ]
+Filter = Annotated[
+    str | None, Option(metavar="JSON", help='On metadata, as {"year": {"gte": 2020}}.')
+]
+Ids = Annotated[list[str] | None, Option("--id", help="Find only these. Repeat it.")]
+IdsFile = Annotated[Path | None, Option(help="Likewise, with one id on each line.")]
 Fields = Annotated[
     str | None,
     Option(help="Of text, metadata and metadata.KEY, by commas. By default all."),
@@ -43,6 +48,16 @@ TlsCa = Annotated[
 ]
 TlsCert = Annotated[Path | None, Option(help="This client's certificate, for mutual TLS.")]
 TlsKey = Annotated[Path | None, Option(help="Its key.")]
+
+
+def scope(filter_: str | None, ids: list[str] | None, file: Path | None) -> dict[str, Any]:
+    """The keywords `filter` and `ids` of a search."""
+    from latefleet.filters import parse_filter
+
+    return {
+        "filter": None if filter_ is None else parse_filter(filter_),
+        "ids": listed_ids(ids, file),
+    }
 
 
 def listed_ids(ids: list[str] | None, file: Path | None) -> list[str] | None:

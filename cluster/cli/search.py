@@ -1,7 +1,6 @@
 """`latefleet search`."""
 
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -20,15 +19,14 @@ def search(
     query: Annotated[str, Argument(help="The text to search for.")],
     k: Annotated[int, Option("-k", "--k", help="Hits wanted.")] = 10,
     trace: Annotated[bool, Option("--trace", help="Print what each stage did.")] = False,
+    explain: Annotated[bool, Option("--explain", help="Print each query token's match.")] = False,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Score every document.")] = False,
     allow_partial: Annotated[
         bool, Option("--allow-partial", help="Answer without the shards that are unavailable.")
     ] = False,
-    filter: Annotated[
-        str | None, Option(metavar="JSON", help='On metadata, as {"year": {"gte": 2020}}.')
-    ] = None,
-    ids: Annotated[list[str] | None, Option("--id", help="Find only these. Repeat it.")] = None,
-    ids_file: Annotated[Path | None, Option(help="Likewise, with one id on each line.")] = None,
+    filter: options.Filter = None,
+    ids: options.Ids = None,
+    ids_file: options.IdsFile = None,
     fields: options.Fields = None,
     normalize: options.Normalize = False,
     ncells: options.Ncells = None,
@@ -45,7 +43,6 @@ def search(
     json: options.Json = False,
 ) -> None:
     """Search an index or a running cluster."""
-    from latefleet.filters import parse_filter
     from latefleet.requests import check_query
 
     # These are checked before an index is loaded.
@@ -54,8 +51,8 @@ def search(
     )
     check_query(query)
     chosen: dict[str, Any] = {
-        "filter": None if filter is None else parse_filter(filter),
-        "ids": options.listed_ids(ids, ids_file),
+        **options.scope(filter, ids, ids_file),
+        "explain": explain,
         "fields": options.listed_fields(fields),
         "normalize": normalize,
     }
@@ -70,6 +67,9 @@ def search(
         print_json(asdict(result))
         return
     print_hits(result.hits)
+    if explain:
+        for hit in result.hits:
+            _print_matches(hit)
     if trace:
         _print_trace(result.trace)
 
@@ -82,6 +82,22 @@ def print_hits(hits: list[Hit]) -> None:
 def _excerpt(text: str) -> str:
     line = " ".join(text.split())
     return line if len(line) <= _EXCERPT_CHARACTERS else line[: _EXCERPT_CHARACTERS - 3] + "..."
+
+
+def _print_matches(hit: Hit) -> None:
+    rows = [
+        (
+            each.query_token,
+            each.score,
+            each.token or "-",
+            f"{each.start}:{each.end}" if each.token else "",
+        )
+        for each in hit.matches
+    ]
+    print()
+    print_table(
+        [("query token", "score", f"in {hit.id}", "span"), *rows, ("sum", hit.score, "", "")]
+    )
 
 
 def _print_trace(trace: RetrievalTrace) -> None:

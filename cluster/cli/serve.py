@@ -40,9 +40,20 @@ def serve(
     listen: Annotated[
         str, Option(metavar="HOST:PORT", help="Port 0 takes any free one.")
     ] = DEFAULT_ADDRESS,
+    http: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Serve the JSON API and the console here.")
+    ] = None,
+    http_name: Annotated[
+        list[str] | None,
+        Option(help="A host name that --http answers to without tokens or TLS. Repeat it."),
+    ] = None,
     metrics: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
     ] = None,
+    audit: Annotated[
+        float,
+        Option(metavar="SHARE", help="Of searches, to repeat exhaustively for a recall metric."),
+    ] = 0.0,
     tokens_file: Annotated[
         Path | None, Option(help="ROLE:TOKEN on each line. By default, LATEFLEET_TOKENS.")
     ] = None,
@@ -99,9 +110,18 @@ def serve(
             raise InvalidArgument("--gpu-share must be from 0 to 1, and not with --device cpu")
         check_wait(wait)
         access = Access.read(tokens_file, tls_cert, tls_key, tls_client_ca)
-        public = check_listen_address(listen, allow_remote or access.is_safe_remotely)
+        if not 0 <= audit <= 1 or (audit and not metrics):
+            raise InvalidArgument("--audit must be from 0 to 1, such as 0.01, and needs --metrics")
+        may_be_remote = allow_remote or access.is_safe_remotely
+        public = check_listen_address(listen, may_be_remote)
+        web = check_listen_address(http, may_be_remote, "--http") if http else None
         counts = check_listen_address(metrics, allow_remote, "--metrics") if metrics else None
-        server = ServerOptions(public, counts, access, max_concurrent, max_queued, log_requests)
+        if web and web[1] and web in (public, counts):
+            raise InvalidArgument(f"--http needs a port of its own, not {web[1]}")
+        names = tuple(each.partition(":")[0].lower() for each in [*(http_name or ()), http or ""])
+        server = ServerOptions(
+            public, counts, access, max_concurrent, max_queued, log_requests, web, names, audit
+        )
         if ray_address is None and device == "cuda":
             choose_device(device)  # refuses before Ray starts
         opened = Index.open(index)

@@ -44,10 +44,10 @@ def stop(
 def print_service(service: "Service", json: bool) -> None:
     if json:
         report = {"address": service.addresses[0], "generation": service.generation}
-        places = {"addresses": service.addresses, "metrics": service.metrics}
+        places = {"addresses": service.addresses, "metrics": service.metrics, "http": service.http}
         print_json(report | places | {"name": service.name} | service.layout._asdict())
     else:
-        where = ", ".join(service.addresses)
+        where = ", ".join([*service.addresses, *service.http])
         print(
             printable(f"ready: serving {service.index} on {service.layout} at {where}"), flush=True
         )

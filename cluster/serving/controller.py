@@ -39,6 +39,7 @@ class Service:
     layout: Layout
     addresses: tuple[str, ...]
     metrics: tuple[str, ...]
+    http: tuple[str, ...]  # URLs
 
 
 class Controller:
@@ -64,7 +65,9 @@ class Controller:
         if self._serving is None:
             return None
         spec, find = self._spec, self._coordinators.addresses
-        addresses = tuple(find()), tuple(find("metrics_address"))
+        scheme = "https" if spec.coordinator.options.access.certificate else "http"
+        urls = tuple(f"{scheme}://{address}" for address in find("http_address"))
+        addresses = tuple(find()), tuple(find("metrics_address")), urls
         generation = self._replicas.index.generation
         return Service(spec.name, spec.index, generation, self._serving, *addresses)
 

@@ -25,6 +25,7 @@ from latefleet.errors import LatefleetError, Unavailable
 SILENCE_SECONDS, LOAD_SECONDS = 20.0, 600.0
 RETRY_SECONDS = 1.0
 _RECALL_SECONDS = 10.0
+_PORTS = ("listen", "metrics", "http")  # of ServerOptions
 _NO_NODE = (
     "the node that --listen names an address of has gone; stop the service and serve it again, "
     "with --listen 0.0.0.0:PORT to let it move"
@@ -36,7 +37,7 @@ class _Post:
     number: int
     node: str = ""
     node_address: str = ""
-    ports: tuple[int, int] | None = None  # public and metrics, once it has had them
+    ports: tuple[int, ...] | None = None  # as in _PORTS, once it has had them
     actor: Any = None
     pending: ray.ObjectRef | None = None
     since: float = 0.0  # when that was asked, or the actor failed
@@ -127,8 +128,8 @@ class Coordinators:
         for line in report.logs:
             self._log.relay(line)
         if report.address:
-            metrics = report.metrics_address or report.address
-            post.ports = split_address(report.address)[1], split_address(metrics)[1]
+            opened = report.address, report.metrics_address, report.http_address
+            post.ports = tuple(split_address(each)[1] if each else 0 for each in opened)
 
     def _start(self, post: _Post) -> None:
         spec, nodes = self._spec, survey_nodes()
@@ -138,12 +139,10 @@ class Coordinators:
             post.since = monotonic() + SILENCE_SECONDS
             return
         options = spec.coordinator.options
-        port, metrics_port = self._choose_ports(post, node, taken)
-        options = replace(
-            options,
-            listen=(options.listen[0], port),
-            metrics=options.metrics and (options.metrics[0], metrics_port),
-        )
+        for name, port in zip(_PORTS, self._choose_ports(post, node, taken), strict=True):
+            if address := getattr(options, name):
+                moved: dict[str, Any] = {name: (address[0], port)}
+                options = replace(options, **moved)
         total, seat = nodes[node].total, ON_CPU
         has_room = nodes[node].free.get("GPU", 0) >= ENCODER_SHARE and node not in taken
         if has_room and self._shards_leave_room(nodes):
@@ -163,15 +162,15 @@ class Coordinators:
         )
         post.node, post.node_address = node, nodes[node].address
 
-    def _choose_ports(self, post: _Post, node: str, taken: list[str]) -> tuple[int, int]:
+    def _choose_ports(self, post: _Post, node: str, taken: list[str]) -> tuple[int, ...]:
         """Its own, unless it moves in beside another. Those on one node take the next ones."""
         options = self._spec.coordinator.options
-        port, metrics_port = options.listen[1], options.metrics[1] if options.metrics else 0
+        given = [(getattr(options, name) or ("", 0))[1] for name in _PORTS]
         moves_in = node in taken and node != post.node
-        if post.ports and not (moves_in and port):
+        if post.ports and not (moves_in and given[0]):
             return post.ports
         offset = post.number if node in taken or not self._spread else 0
-        return port and port + offset, metrics_port and metrics_port + offset  # 0 takes any
+        return tuple(port and port + offset for port in given)  # 0 takes any
 
     def _shards_leave_room(self, nodes: Mapping[str, Node]) -> bool:
         """For an encoder on each GPU. `assign_seats` does if the home node has a GPU."""

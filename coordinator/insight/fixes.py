@@ -1,18 +1,21 @@
 """The smallest change of settings with which a search finds a document."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from math import ceil, inf
 from typing import Any, NamedTuple
 
 from coordinator.insight.cost import cost
 from coordinator.insight.ladders import counts, efforts, first_enough
-from latefleet.explanations import PROBE, PRUNE, SELECT, STAGES
+from coordinator.shares import ShardSize
+from latefleet.explanations import PROBE, SELECT, STAGES
 from latefleet.results import RetrievalTrace
 from latefleet.settings import MAX_K, SearchSettings
 
 Changes = dict[str, Any]
+Ladders = dict[str, Sequence[float]]
 
 _STEPS = 16  # values to each doubling, so that an answer is within 5% of the smallest
+_LIMITS = ("centroid_threshold", "max_vectors")
 _USUAL_CELLS, _MOST_CELLS = 24, 4096
 
 
@@ -26,31 +29,36 @@ class Outcome(NamedTuple):
         return (*STAGES, None).index(self.lost_at)
 
 
-def smallest_change(attempt: Callable[[Changes], Outcome], documents: int) -> Changes:
+def smallest_change(attempt: Callable[[Changes], Outcome], size: ShardSize) -> Changes:
     """One setting if one will do, and the cheapest search of those that do.
 
-    The document must be one that an exhaustive search returns.
+    The document must be one that an exhaustive search of an index of `size` returns.
     """
     changes: Changes = {}
+    climbed: Ladders = {}
     while (lost := attempt(changes)).lost_at is not None:
-        ladders = list(_ladders(lost, documents))
-        for progress in (len(STAGES), lost.progress + 1):
-            if step := _cheapest_step(attempt, changes, ladders, progress):
-                changes = step
-                break
-        else:
+        ladders = _ladders(lost, size)
+        climbed = ladders | climbed
+        step = (
+            _cheapest_step(attempt, changes, ladders, len(STAGES))
+            or _cheapest_step(attempt, changes, ladders, lost.progress + 1)
+            # These cut whatever the others let through, so neither kind may help alone.
+            or {name: ladders[name][-1] for name in _LIMITS if name in ladders}
+        )
+        if not step:
             return {"exhaustive": True}
+        changes |= step
+    for name in [*changes] if len(changes) > 1 else ():  # each may now need less
+        changes |= _cheapest_step(attempt, changes, {name: climbed[name]}, len(STAGES))
     return changes
 
 
 def _cheapest_step(
-    attempt: Callable[[Changes], Outcome],
-    changes: Changes,
-    ladders: list[tuple[str, Sequence[float]]],
-    progress: int,
-) -> Changes | None:
-    best, least = None, inf
-    for name, values in ladders:
+    attempt: Callable[[Changes], Outcome], changes: Changes, ladders: Ladders, progress: int
+) -> Changes:
+    """One more change, with which the document gets that far. Empty if there is none."""
+    best, least = {}, inf
+    for name, values in ladders.items():
 
         def is_enough(value: float, name: str = name, least: float = least) -> bool:
             outcome = attempt({**changes, name: value})
@@ -59,25 +67,27 @@ def _cheapest_step(
         if (value := first_enough(values, is_enough, _STEPS)) is not None:
             outcome = attempt({**changes, name: value})
             if outcome.progress >= progress and cost(outcome.trace) < least:
-                best, least = {**changes, name: value}, cost(outcome.trace)
+                best, least = {name: value}, cost(outcome.trace)
     return best
 
 
-def _ladders(lost: Outcome, documents: int) -> Iterator[tuple[str, Sequence[float]]]:
-    """The settings that bear on the stage, each with its deeper values."""
-    settings, stage, trace = lost.settings, lost.lost_at, lost.trace
-    if stage != PROBE and (threshold := settings.centroid_threshold) is not None:
-        lower = range(ceil(round(100 * threshold, 6)) - 1, -1, -1)
-        yield "centroid_threshold", [*(each / 100 for each in lower), -1.0]
-    if stage == SELECT and trace.budget_reached:
-        budget = settings.max_vectors or trace.vectors_rescored
-        yield "max_vectors", counts(budget + 1, 1024 * max(budget, trace.vectors_rescored), _STEPS)
-    effort = settings.effort or 1.0
-    yield "effort", [each for each in efforts(effort, _STEPS) if each > effort]
-    if stage in (PRUNE, SELECT):
-        yield (
-            "ndocs",
-            counts(max(settings.ndocs or 0, settings.k) + 1, min(documents, MAX_K), _STEPS),
-        )
-    if stage in (PROBE, PRUNE) and (ncells := settings.ncells or _USUAL_CELLS) < _MOST_CELLS:
-        yield "ncells", counts(ncells + 1, _MOST_CELLS, _STEPS)
+def _ladders(lost: Outcome, size: ShardSize) -> Ladders:
+    """The settings that bear on the stage and can go deeper, each with its deeper values."""
+    settings, stage = lost.settings, lost.lost_at
+
+    def above(value: int, most: int) -> list[int]:
+        return counts(value + 1, most, _STEPS) if value < most else []
+
+    ladders: Ladders = {}
+    threshold, effort = settings.centroid_threshold, settings.effort or 1.0
+    if stage != PROBE and threshold is not None and threshold > -1:
+        hundredths = range(ceil(round(100 * threshold, 6)) - 1, -1, -1)
+        ladders["centroid_threshold"] = [*(each / 100 for each in hundredths), -1.0]
+    if stage == SELECT and settings.max_vectors:
+        ladders["max_vectors"] = above(settings.max_vectors, size.vectors)
+    ladders["effort"] = [each for each in efforts(effort, _STEPS) if each > effort]
+    if stage != PROBE:
+        ladders["ndocs"] = above(max(settings.ndocs or 0, settings.k), min(size.documents, MAX_K))
+    if stage != SELECT:
+        ladders["ncells"] = above(settings.ncells or _USUAL_CELLS, _MOST_CELLS)
+    return {name: values for name, values in ladders.items() if values}

@@ -28,9 +28,9 @@ class Origin:
     ) -> list[Span]:
         """The characters behind `best`, which holds a row of `stored` for each query vector."""
         spans = self.encoder.tokenizer.document_spans(text, self.truncate)
-        if pooled_count(len(spans), self.pool) != len(stored):  # the vectors were given
-            return [None] * len(best)
-        if self.pool > 1:
+        if len(spans) != len(stored):
+            if pooled_count(len(spans), self.pool) != len(stored):  # the vectors were given
+                return [None] * len(best)
             [tokens] = self.encoder.encode_documents([text], self.truncate)
             best = _best_members(tokens, stored, query, best)
         return [spans[token] for token in best]

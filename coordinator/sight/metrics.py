@@ -21,6 +21,7 @@ from latefleet.results import TRACE_COUNTERS, SearchResult
 
 _MILLISECONDS = [step * 10.0**power for power in range(-1, 5) for step in (1, 2.5, 5)]
 _COUNTS = [step * 10**power for power in range(1, 9) for step in (1, 2, 5)]
+_SHARES = [0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 1]
 
 
 class Levels(NamedTuple):
@@ -53,6 +54,13 @@ class Metrics(Collector):
         self._failovers = counter("failovers", "Requests repeated because a replica failed")
         self._partial = counter("partial_results", "Results that lack a shard")
         self._budget = counter("budget_reached", "Searches that max_vectors cut short")
+        self._audited = Histogram(
+            "lir_audit_recall",
+            "Of searches repeated exhaustively",
+            registry=registry,
+            buckets=_SHARES,
+        )
+        self._unaudited = counter("audits_skipped", "Searches that were sampled but not audited")
 
     def serve(self, host: str, port: int) -> str:
         try:
@@ -83,6 +91,9 @@ class Metrics(Collector):
                     histogram(shard).observe(getattr(trace, name))
         self._partial.inc(bool(result.missing_shards))
         self._budget.inc(result.trace.budget_reached)
+
+    def audited(self, recall: float | None) -> None:
+        self._unaudited.inc() if recall is None else self._audited.observe(recall)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         levels = self._levels()

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from concurrent.futures import Executor
 from functools import cache, partial
 from importlib.resources import files
@@ -16,7 +16,7 @@ from coordinator.web import browsers, colbert
 from coordinator.web.bodies import MAX_BODY_BYTES, parse_body
 from coordinator.web.context import Context, Failure
 from coordinator.web.openapi import describe
-from coordinator.web.routes import Route
+from coordinator.web.routes import Route, routes_of
 from latefleet.errors import InvalidArgument, LatefleetError
 from latefleet.transport import check_timeout, code_of
 
@@ -33,12 +33,13 @@ _CONSOLE = {
 
 
 def make_application(
-    routes: Sequence[Route],
+    servicers: Mapping[str, object],
     admit: Admit,
     is_healthy: Callable[[], bool],
     names: Collection[str] | None,
 ) -> web.Application:
     """`names` are the hosts that it answers to, besides addresses. None allows any."""
+    routes = routes_of(servicers)
     search = next(route for route in routes if route.name == "search")
     description = cache(lambda: json.dumps(describe(routes, search)))
 

@@ -1,11 +1,12 @@
 """A route for each method of a gRPC service."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf import descriptor_pool
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
@@ -41,5 +42,10 @@ class Route:
         return write_message(self.handler(request, context))
 
 
-def routes_of(service: ServiceDescriptor, servicer: object) -> Iterator[Route]:
-    return (Route(method, getattr(servicer, method.name)) for method in service.methods)
+def routes_of(servicers: Mapping[str, object]) -> list[Route]:
+    """`servicers` are by the full names of their services."""
+    return [
+        Route(method, getattr(servicer, method.name))
+        for name, servicer in servicers.items()
+        for method in descriptor_pool.Default().FindServiceByName(name).methods
+    ]

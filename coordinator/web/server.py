@@ -37,22 +37,26 @@ class WebServer:
             max_line_size=_LONGEST_URL,
             shutdown_timeout=grace,
         )
-        tls = _tls(access)
+        self._stopping: Future[None] | None = None
         try:
-            self._run(self._listen(host, port, tls)).result()
+            self._run(self._listen(host, port, _tls(access))).result()
         except OSError as error:
             self.close()
             raise InvalidArgument(
                 f"cannot listen on {join_address(host, port)}: {error.strerror}; change --http"
             ) from None
-        address = join_address(host, self._runner.addresses[0][1])
-        self.url = f"{'https' if tls else 'http'}://{address}"
+        self.address = join_address(host, self._runner.addresses[0][1])
 
     def stop(self) -> Future[None]:
-        """Takes no more requests. The future is done when all are answered."""
-        return self._run(self._runner.cleanup())
+        """Takes no more requests."""
+        self._stopping = self._stopping or self._run(self._runner.cleanup())
+        return self._stopping
 
     def close(self) -> None:
+        """Waits for the requests that have begun."""
+        self.stop().result()
+        if self._loop.is_closed():
+            return
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()

@@ -89,13 +89,9 @@ def _single(field: FieldDescriptor) -> Shape:
         return _OBJECT if field.name.endswith(_EMBEDDED) else _SCALARS[field.type]
     if message is retrieval_pb2.TokenVectors.DESCRIPTOR:
         return _VECTORS
-    if message.name.endswith("List"):  # a list that may be left out, as an empty one is not
-        [(name, (_, inner))] = fields_of(message).items()
-        return Shape(
-            inner.schema,
-            lambda value, path: {name: inner.read(value, path)},
-            lambda wrapper: inner.write(getattr(wrapper, name)),
-        )
+    if message is retrieval_pb2.Strings.DESCRIPTOR:
+        _, values = fields_of(message)["values"]
+        return Shape(values.schema, lambda *given: {"values": values.read(*given)}, NotImplemented)
     return Shape(reference(message), lambda *given: read_message(message, *given), write_message)
 
 

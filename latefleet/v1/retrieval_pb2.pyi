@@ -92,6 +92,7 @@ class SearchRequest(_message.Message):
     NORMALIZE_FIELD_NUMBER: _builtins.int
     MIN_GENERATION_FIELD_NUMBER: _builtins.int
     USE_DEFAULTS_FIELD_NUMBER: _builtins.int
+    EXPLAIN_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     """Text, which the index's model encodes."""
     k: _builtins.int
@@ -120,6 +121,8 @@ class SearchRequest(_message.Message):
     """Searches this generation or a later one."""
     use_defaults: _builtins.bool
     """False ignores the settings that the index stores."""
+    explain: _builtins.bool
+    """Gives each hit its matches."""
     @_builtins.property
     def vectors(self) -> Global___TokenVectors: ...
     @_builtins.property
@@ -150,10 +153,11 @@ class SearchRequest(_message.Message):
         normalize: _builtins.bool = ...,
         min_generation: _builtins.int = ...,
         use_defaults: _builtins.bool | None = ...,
+        explain: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "fields", b"fields", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "ncells", b"ncells", "ndocs", b"ndocs", "query", b"query", "query_maxlen", b"query_maxlen", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "fields", b"fields", "filter_json", b"filter_json", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "min_generation", b"min_generation", "ncells", b"ncells", "ndocs", b"ndocs", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "explain", b"explain", "fields", b"fields", "filter_json", b"filter_json", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "min_generation", b"min_generation", "ncells", b"ncells", "ndocs", b"ndocs", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allow_partial: _TypeAlias = _typing.Literal["allow_partial"]  # noqa: Y015
     _WhichOneofArgType__allow_partial: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial"]  # noqa: Y015
@@ -217,12 +221,14 @@ class RerankRequest(_message.Message):
     FIELDS_FIELD_NUMBER: _builtins.int
     NORMALIZE_FIELD_NUMBER: _builtins.int
     MIN_GENERATION_FIELD_NUMBER: _builtins.int
+    EXPLAIN_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     k: _builtins.int
     """All if left out."""
     query_maxlen: _builtins.int
     normalize: _builtins.bool
     min_generation: _builtins.int
+    explain: _builtins.bool
     @_builtins.property
     def vectors(self) -> Global___TokenVectors: ...
     @_builtins.property
@@ -245,10 +251,11 @@ class RerankRequest(_message.Message):
         fields: Global___Strings | None = ...,
         normalize: _builtins.bool = ...,
         min_generation: _builtins.int = ...,
+        explain: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "fields", b"fields", "input", b"input", "k", b"k", "query", b"query", "query_maxlen", b"query_maxlen", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "fields", b"fields", "ids", b"ids", "input", b"input", "k", b"k", "min_generation", b"min_generation", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "texts", b"texts", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "explain", b"explain", "fields", b"fields", "ids", b"ids", "input", b"input", "k", b"k", "min_generation", b"min_generation", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "texts", b"texts", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__k: _TypeAlias = _typing.Literal["k"]  # noqa: Y015
     _WhichOneofArgType__k: _TypeAlias = _typing.Literal["_k", b"_k"]  # noqa: Y015
@@ -359,12 +366,17 @@ class Hit(_message.Message):
     SCORE_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     METADATA_JSON_FIELD_NUMBER: _builtins.int
+    MATCHES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     score: _builtins.float
     """MaxSim over the document's stored vectors."""
     text: _builtins.str
     metadata_json: _builtins.str
     """A JSON object, or empty if there is no metadata. A Struct would round 64-bit integers."""
+    @_builtins.property
+    def matches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Match]:
+        """With explain, one for each query vector. Their scores add up to the hit's."""
+
     def __init__(
         self,
         *,
@@ -372,14 +384,62 @@ class Hit(_message.Message):
         score: _builtins.float = ...,
         text: _builtins.str = ...,
         metadata_json: _builtins.str = ...,
+        matches: _abc.Iterable[Global___Match] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "metadata_json", b"metadata_json", "score", b"score", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "matches", b"matches", "metadata_json", b"metadata_json", "score", b"score", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hit: _TypeAlias = Hit  # noqa: Y015
+
+@_typing.final
+class Match(_message.Message):
+    """A query vector, and the best of a document's vectors for it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUERY_TOKEN_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    VECTOR_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    query_token: _builtins.str
+    """Empty if the query was vectors."""
+    score: _builtins.float
+    vector: _builtins.int
+    """Its place among the document's stored vectors."""
+    token: _builtins.str
+    """The characters of the document's text from start to end."""
+    start: _builtins.int
+    """In code points. Absent for a special token, or if the text is not the vectors' source."""
+    end: _builtins.int
+    def __init__(
+        self,
+        *,
+        query_token: _builtins.str = ...,
+        score: _builtins.float = ...,
+        vector: _builtins.int = ...,
+        token: _builtins.str = ...,
+        start: _builtins.int | None = ...,
+        end: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_start", b"_start", "end", b"end", "start", b"start"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_start", b"_start", "end", b"end", "query_token", b"query_token", "score", b"score", "start", b"start", "token", b"token", "vector", b"vector"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__end: _TypeAlias = _typing.Literal["end"]  # noqa: Y015
+    _WhichOneofArgType__end: _TypeAlias = _typing.Literal["_end", b"_end"]  # noqa: Y015
+    _WhichOneofReturnType__start: _TypeAlias = _typing.Literal["start"]  # noqa: Y015
+    _WhichOneofArgType__start: _TypeAlias = _typing.Literal["_start", b"_start"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__end) -> _WhichOneofReturnType__end | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__start) -> _WhichOneofReturnType__start | None: ...
+
+Global___Match: _TypeAlias = Match  # noqa: Y015
 
 @_typing.final
 class RetrievalTrace(_message.Message):
@@ -554,3 +614,131 @@ class Document(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Document: _TypeAlias = Document  # noqa: Y015
+
+@_typing.final
+class EncodeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUERIES_FIELD_NUMBER: _builtins.int
+    QUERY_MAXLEN_FIELD_NUMBER: _builtins.int
+    query_maxlen: _builtins.int
+    """As in SearchRequest."""
+    @_builtins.property
+    def queries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        queries: _abc.Iterable[_builtins.str] | None = ...,
+        query_maxlen: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_query_maxlen", b"_query_maxlen", "query_maxlen", b"query_maxlen"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_query_maxlen", b"_query_maxlen", "queries", b"queries", "query_maxlen", b"query_maxlen"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__query_maxlen: _TypeAlias = _typing.Literal["query_maxlen"]  # noqa: Y015
+    _WhichOneofArgType__query_maxlen: _TypeAlias = _typing.Literal["_query_maxlen", b"_query_maxlen"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__query_maxlen) -> _WhichOneofReturnType__query_maxlen | None: ...
+
+Global___EncodeRequest: _TypeAlias = EncodeRequest  # noqa: Y015
+
+@_typing.final
+class EncodeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VECTORS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def vectors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenVectors]:
+        """For each query, in order."""
+
+    def __init__(
+        self,
+        *,
+        vectors: _abc.Iterable[Global___TokenVectors] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["vectors", b"vectors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncodeResponse: _TypeAlias = EncodeResponse  # noqa: Y015
+
+@_typing.final
+class WhyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEARCH_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The document that the search was expected to find."""
+    @_builtins.property
+    def search(self) -> Global___SearchRequest: ...
+    def __init__(
+        self,
+        *,
+        search: Global___SearchRequest | None = ...,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["search", b"search"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "search", b"search"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WhyRequest: _TypeAlias = WhyRequest  # noqa: Y015
+
+@_typing.final
+class Verdict(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    LOST_AT_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    EXHAUSTIVE_RANK_FIELD_NUMBER: _builtins.int
+    FIX_JSON_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    lost_at: _builtins.str
+    """"filter", "probe", "prune", "select" or "rank". Absent if the search finds the document."""
+    score: _builtins.float
+    rank: _builtins.int
+    """Among the search's hits, from 1."""
+    exhaustive_rank: _builtins.int
+    """Absent if it is past 100,000."""
+    fix_json: _builtins.str
+    """A JSON object: the smallest change of the search that finds it. A null removes that field."""
+    reason: _builtins.str
+    """All of that, in words."""
+    generation: _builtins.int
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        lost_at: _builtins.str | None = ...,
+        score: _builtins.float = ...,
+        rank: _builtins.int | None = ...,
+        exhaustive_rank: _builtins.int | None = ...,
+        fix_json: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        generation: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exhaustive_rank", b"_exhaustive_rank", "_lost_at", b"_lost_at", "_rank", b"_rank", "exhaustive_rank", b"exhaustive_rank", "lost_at", b"lost_at", "rank", b"rank"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exhaustive_rank", b"_exhaustive_rank", "_lost_at", b"_lost_at", "_rank", b"_rank", "exhaustive_rank", b"exhaustive_rank", "fix_json", b"fix_json", "generation", b"generation", "id", b"id", "lost_at", b"lost_at", "rank", b"rank", "reason", b"reason", "score", b"score"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__exhaustive_rank: _TypeAlias = _typing.Literal["exhaustive_rank"]  # noqa: Y015
+    _WhichOneofArgType__exhaustive_rank: _TypeAlias = _typing.Literal["_exhaustive_rank", b"_exhaustive_rank"]  # noqa: Y015
+    _WhichOneofReturnType__lost_at: _TypeAlias = _typing.Literal["lost_at"]  # noqa: Y015
+    _WhichOneofArgType__lost_at: _TypeAlias = _typing.Literal["_lost_at", b"_lost_at"]  # noqa: Y015
+    _WhichOneofReturnType__rank: _TypeAlias = _typing.Literal["rank"]  # noqa: Y015
+    _WhichOneofArgType__rank: _TypeAlias = _typing.Literal["_rank", b"_rank"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__exhaustive_rank) -> _WhichOneofReturnType__exhaustive_rank | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lost_at) -> _WhichOneofReturnType__lost_at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rank) -> _WhichOneofReturnType__rank | None: ...
+
+Global___Verdict: _TypeAlias = Verdict  # noqa: Y015

@@ -56,6 +56,16 @@ class RetrievalStub:
                 request_serializer=latefleet_dot_v1_dot_retrieval__pb2.GetRequest.SerializeToString,
                 response_deserializer=latefleet_dot_v1_dot_retrieval__pb2.GetResponse.FromString,
                 _registered_method=True)
+        self.Encode = channel.unary_unary(
+                '/latefleet.v1.Retrieval/Encode',
+                request_serializer=latefleet_dot_v1_dot_retrieval__pb2.EncodeRequest.SerializeToString,
+                response_deserializer=latefleet_dot_v1_dot_retrieval__pb2.EncodeResponse.FromString,
+                _registered_method=True)
+        self.Why = channel.unary_unary(
+                '/latefleet.v1.Retrieval/Why',
+                request_serializer=latefleet_dot_v1_dot_retrieval__pb2.WhyRequest.SerializeToString,
+                response_deserializer=latefleet_dot_v1_dot_retrieval__pb2.Verdict.FromString,
+                _registered_method=True)
 
 
 class RetrievalServicer:
@@ -91,6 +101,20 @@ class RetrievalServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Encode(self, request, context):
+        """The vectors that queries are searched with, for those who search one many times.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Why(self, request, context):
+        """Which stage of a search lost a document, and what would find it. It searches exhaustively.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RetrievalServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -113,6 +137,16 @@ def add_RetrievalServicer_to_server(servicer, server):
                     servicer.Get,
                     request_deserializer=latefleet_dot_v1_dot_retrieval__pb2.GetRequest.FromString,
                     response_serializer=latefleet_dot_v1_dot_retrieval__pb2.GetResponse.SerializeToString,
+            ),
+            'Encode': grpc.unary_unary_rpc_method_handler(
+                    servicer.Encode,
+                    request_deserializer=latefleet_dot_v1_dot_retrieval__pb2.EncodeRequest.FromString,
+                    response_serializer=latefleet_dot_v1_dot_retrieval__pb2.EncodeResponse.SerializeToString,
+            ),
+            'Why': grpc.unary_unary_rpc_method_handler(
+                    servicer.Why,
+                    request_deserializer=latefleet_dot_v1_dot_retrieval__pb2.WhyRequest.FromString,
+                    response_serializer=latefleet_dot_v1_dot_retrieval__pb2.Verdict.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -224,6 +258,60 @@ class Retrieval:
             '/latefleet.v1.Retrieval/Get',
             latefleet_dot_v1_dot_retrieval__pb2.GetRequest.SerializeToString,
             latefleet_dot_v1_dot_retrieval__pb2.GetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Encode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/latefleet.v1.Retrieval/Encode',
+            latefleet_dot_v1_dot_retrieval__pb2.EncodeRequest.SerializeToString,
+            latefleet_dot_v1_dot_retrieval__pb2.EncodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Why(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/latefleet.v1.Retrieval/Why',
+            latefleet_dot_v1_dot_retrieval__pb2.WhyRequest.SerializeToString,
+            latefleet_dot_v1_dot_retrieval__pb2.Verdict.FromString,
             options,
             channel_credentials,
             insecure,

@@ -137,8 +137,14 @@ class ShardSearch(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     QUERIES_FIELD_NUMBER: _builtins.int
+    FOLLOWED_FIELD_NUMBER: _builtins.int
+    BACKGROUND_FIELD_NUMBER: _builtins.int
     detail: _builtins.int
     """0: scores. 1: estimates, if that saves the rescore. 2: scores and documents."""
+    followed: _builtins.str
+    """The id of a document to follow through the stages."""
+    background: _builtins.bool
+    """Searches at the lowest priority."""
     @_builtins.property
     def request(self) -> _retrieval_pb2.SearchRequest:
         """The settings, filter and ids of all the queries."""
@@ -153,12 +159,16 @@ class ShardSearch(_message.Message):
         request: _retrieval_pb2.SearchRequest | None = ...,
         detail: _builtins.int = ...,
         queries: _abc.Iterable[_retrieval_pb2.TokenVectors] | None = ...,
+        followed: _builtins.str | None = ...,
+        background: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_followed", b"_followed", "followed", b"followed", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "queries", b"queries", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_followed", b"_followed", "background", b"background", "detail", b"detail", "followed", b"followed", "queries", b"queries", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__followed: _TypeAlias = _typing.Literal["followed"]  # noqa: Y015
+    _WhichOneofArgType__followed: _TypeAlias = _typing.Literal["_followed", b"_followed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__followed) -> _WhichOneofReturnType__followed | None: ...
 
 Global___ShardSearch: _TypeAlias = ShardSearch  # noqa: Y015
 
@@ -246,8 +256,11 @@ class ShardResult(_message.Message):
     MARGIN_FIELD_NUMBER: _builtins.int
     DOCUMENTS_FIELD_NUMBER: _builtins.int
     ABSENT_FIELDS_FIELD_NUMBER: _builtins.int
+    LAST_STAGE_FIELD_NUMBER: _builtins.int
     margin: _builtins.float
     """If set, the scores are estimates, and may be this much too low."""
+    last_stage: _builtins.str
+    """If the followed document is here, the last stage that it entered before the rescore."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -271,10 +284,11 @@ class ShardResult(_message.Message):
         margin: _builtins.float | None = ...,
         documents: _abc.Iterable[_retrieval_pb2.Document] | None = ...,
         absent_fields: _abc.Iterable[_builtins.str] | None = ...,
+        last_stage: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "margin", b"margin", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "absent_fields", b"absent_fields", "documents", b"documents", "ids", b"ids", "margin", b"margin", "scores", b"scores", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "absent_fields", b"absent_fields", "documents", b"documents", "ids", b"ids", "last_stage", b"last_stage", "margin", b"margin", "scores", b"scores", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__margin: _TypeAlias = _typing.Literal["margin"]  # noqa: Y015
     _WhichOneofArgType__margin: _TypeAlias = _typing.Literal["_margin", b"_margin"]  # noqa: Y015

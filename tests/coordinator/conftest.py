@@ -1,8 +1,14 @@
 import pytest
 
+from tests.texts import write_texts
 from tests.topics import write_topics
 
 
 @pytest.fixture(scope="session")
 def topics(tmp_path_factory):
     return write_topics(tmp_path_factory.mktemp("topics") / "index")
+
+
+@pytest.fixture(scope="session")
+def texts(tmp_path_factory):
+    return write_texts(tmp_path_factory.mktemp("texts"))

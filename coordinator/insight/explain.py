@@ -1,0 +1,54 @@
+"""Gives hits their matches."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from coordinator.call import Call
+from coordinator.insight.matches import Origin, find_matches
+from coordinator.merge import Winner
+from coordinator.shards import Shards
+from coordinator.view import View
+from latefleet.errors import InvalidArgument
+from latefleet.requests import CheckedQuery, SearchSpec
+from latefleet.results import Document, Hit
+
+_MOST_MATCHES = 512_000
+_FETCHED_AT_ONCE = 32
+
+
+def fetch_vectors(shards: Shards, winners: list[Winner], call: Call) -> Iterator[Document | None]:
+    """A few at a time, since vectors are large. None if a partial search has lost the shard."""
+    for start in range(0, len(winners), _FETCHED_AT_ONCE):
+        some, wanted = winners[start : start + _FETCHED_AT_ONCE], dict[int, list[str]]()
+        for identifier, _, shard in some:
+            wanted.setdefault(shard, []).append(identifier)
+        found = {d.id: d for each in shards.get(wanted, call, True).values() for d in each if d}
+        yield from (found.get(identifier) for identifier, _, _ in some)
+
+
+def explain(
+    view: View,
+    query: CheckedQuery,
+    spec: SearchSpec,
+    vectors: np.ndarray,
+    factor: float,
+    hits: list[Hit],
+    documents: Iterable[Document | None],
+) -> None:
+    """`vectors` were searched, and their scores multiplied by `factor`. A document for each hit."""
+    if len(hits) * len(vectors) > _MOST_MATCHES:
+        raise InvalidArgument(
+            f"explain takes at most {_MOST_MATCHES:,} hits times query vectors; lower k"
+        )
+    tokens, origin = [""] * len(vectors), None
+    if encoder := view.encoding.loaded:
+        build = view.index.manifest.build
+        origin = Origin(encoder, build.get("truncate"), build.get("pool", 1))
+        if isinstance(query, str):
+            tokens = encoder.tokenizer.query_tokens(query, spec.query_maxlen)
+    for hit, document in zip(hits, documents, strict=True):
+        if document:
+            hit.matches = find_matches(
+                vectors, tokens, document.text, document.vectors, origin, factor
+            )

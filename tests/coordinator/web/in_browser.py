@@ -1,0 +1,77 @@
+"""Run by test_console.py, in a network of its own."""
+
+import pytest
+
+from coordinator.access import Access, parse_tokens
+from tests.browser import open_console
+from tests.fleet import Fleet
+from tests.texts import MARKUP, SPECIAL
+
+TOKEN = "0123456789abcdef"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with open_console() as console:
+        yield console
+
+
+@pytest.fixture
+def console(browser, served):
+    browser.driver.get(served.url)
+    return browser
+
+
+def search(console, query, only):
+    console.type("[name=k]", "100")
+    console.type("[name=filter]", only)
+    console.type("#query", f"{query}\n")
+
+
+def test_markup_in_documents_queries_and_errors_stays_text(console):
+    search(console, "<script>window.ran=1</script> bridge", "")
+    assert console.wait_for(".text", "<img") == [MARKUP]
+    assert "<b>markup</b>" in console.texts(".id")
+    assert '{"<i>key</i>":"<script>window.ran=1</script>"}' in console.texts("code")
+    assert any(str(2**63 - 1) in each for each in console.texts("code"))
+    console.find("summary").click()
+    console.wait_for("details td", "<")
+    assert console.driver.get_log("browser") == []
+    console.type("#wanted", "<img src=x onerror=window.ran=1>\n")
+    console.wait_for("#verdict .error", "<img src=x onerror=window.ran=1>")
+    assert console.texts("main :is(img, script, b)") == []
+    assert console.driver.execute_script("return window.ran") is None
+
+
+def test_matches_are_marked_after_emoji_and_deep_in_long_texts(console, served):
+    search(console, "river water upload", "")
+    assert {"R\u00cdVER", "wate\u0301r", "upload"} <= set(console.wait_for("mark"))
+    while console.texts(".more"):
+        console.find(".more").click()
+    assert {document.text for document in SPECIAL} <= set(console.texts(".text"))
+
+
+def test_the_trace_the_shards_and_a_verdict_are_shown(console, served):
+    search(console, "river", '{"n": {"lt": 50}}')
+    expected = served.client.search("river", 100, filter={"n": {"lt": 50}}, explain=True)
+    assert console.wait_for(".id") == [hit.id for hit in expected.hits]
+    lanes = console.texts(".waterfall > :nth-child(3n + 1)")
+    assert lanes == [*expected.trace.stages, "shard 0", "shard 1"]
+    assert f"{expected.trace.bytes_read:,}" in console.texts("#trace tr:last-child td")
+    assert console.wait_for("#shards .state") == ["ready", "ready"]
+    console.type("#wanted", "accents\n")
+    console.wait_for("#verdict", "Lost at filter")
+    search(console, "river", "{")
+    console.wait_for("#hits .error", "not valid JSON")
+    assert console.texts("#trace *, #verdict *") == []
+
+
+def test_a_token_is_asked_for_and_a_lost_shard_shows(browser, served):
+    access = Access(parse_tokens(f"read:{TOKEN}", ""))
+    with Fleet(served.location, http=("127.0.0.1", 0), access=access) as fleet:
+        fleet.members[1][0].server.stop(None).wait()
+        browser.driver.get(fleet.url)
+        browser.wait_for("#shards .error", "needs a token")
+        browser.type("#token", f"{TOKEN}\n")
+        browser.wait_for("#shards .state", "unavailable")
+        assert not browser.find("#token").is_displayed()
