@@ -5,17 +5,32 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
+from cluster.build.progress import Progress
+from coordinator.insight.recall import share_kept
 from latefleet.corpus.queries import read_queries
 from latefleet.errors import InvalidArgument
 from latefleet.requests import Query
 from latefleet.results import SearchResult
 
+if TYPE_CHECKING:
+    from coordinator import Searcher
+    from latefleet.client import Client
+
 DEPTH = 10
 Run = dict[str, dict[str, float]]  # query id to document id to score, best first
 Qrels = Mapping[str, Mapping[str, int]]
+Outcome = TypeVar("Outcome")
+
+
+class Searched(NamedTuple):
+    hits: Run
+    p50_ms: float
+    p95_ms: float
+    bytes_read: float  # the mean
 
 
 def load_queries(path: Path) -> Mapping[str, Query]:
@@ -46,32 +61,63 @@ def judged_queries(queries: Mapping[str, Query], qrels: Qrels) -> dict[str, Quer
     return judged
 
 
-def run_queries(
-    search: Callable[[Query], SearchResult], queries: Iterable[tuple[str, Query]]
-) -> tuple[Run, list[float]]:
-    """Searches one query at a time. Returns the hits, and each one's latency in milliseconds."""
-    run: Run = {}
-    latencies = []
-    for name, query in queries:
-        try:
-            if not run:
-                search(query)  # loads the model and the kernels
-            start = perf_counter()
-            result = search(query)
-        except InvalidArgument as error:
-            raise InvalidArgument(f"query {name!r}: {error}") from None
+def distinct(queries: Mapping[str, Query]) -> dict[str, Query]:
+    """A query that is repeated is no more evidence, and is not held back if its twin is not."""
+    first: dict[str | bytes, str] = {}
+    for name, query in queries.items():
+        first.setdefault(query if isinstance(query, str) else np.asarray(query).tobytes(), name)
+    return {name: queries[name] for name in first.values()}
+
+
+def for_each(
+    queries: Mapping[str, Query], work: Callable[[Query], Outcome], label: str
+) -> dict[str, Outcome]:
+    """One query at a time, with progress, and with its id in any error."""
+    outcomes = {}
+    with Progress().stage(label, "queries", len(queries)) as advance:
+        for name, query in queries.items():
+            try:
+                outcomes[name] = work(query)
+            except InvalidArgument as error:
+                raise InvalidArgument(f"query {name!r}: {error}") from None
+            advance()
+    return outcomes
+
+
+def encode(
+    engine: "Client | Searcher", queries: Mapping[str, Query], query_maxlen: int | None = None
+) -> Mapping[str, Query]:
+    """Vectors, for queries that are searched many times."""
+    if not isinstance(next(iter(queries.values())), str):
+        return queries
+    return for_each(
+        queries, lambda text: engine.encode([str(text)], query_maxlen=query_maxlen)[0], "Encoding"
+    )
+
+
+def search_all(
+    search: Callable[[Query], SearchResult], queries: Mapping[str, Query], label: str
+) -> Searched:
+    latencies: list[float] = []
+    bytes_read = []
+
+    def timed(query: Query) -> dict[str, float]:
+        if not latencies:
+            search(query)  # loads the model and the kernels
+        start = perf_counter()
+        result = search(query)
         latencies.append((perf_counter() - start) * 1e3)
-        run[name] = {hit.id: hit.score for hit in result.hits}
-    return run, latencies
+        bytes_read.append(result.trace.bytes_read)
+        return {hit.id: hit.score for hit in result.hits}
+
+    hits = for_each(queries, timed, label)
+    p50, p95 = np.percentile(latencies, [50, 95]).tolist()
+    return Searched(hits, p50, p95, fmean(bytes_read))
 
 
 def recall(run: Run, truth: Run) -> float:
     """The mean share of each query's true top 10 that its top 10 holds."""
-    shares = []
-    for name, best in truth.items():
-        wanted, found = set(list(best)[:DEPTH]), set(list(run[name])[:DEPTH])
-        shares.append(len(wanted & found) / len(wanted) if wanted else 1.0)
-    return fmean(shares)
+    return fmean(share_kept(list(run[n])[:DEPTH], list(best)[:DEPTH]) for n, best in truth.items())
 
 
 def relevance(run: Run, qrels: Qrels) -> dict[str, float]:

@@ -1,11 +1,11 @@
 """`latefleet eval`."""
 
 import os
-from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -15,12 +15,19 @@ from cluster.target import open_target
 from latefleet.errors import InvalidArgument
 from latefleet.settings import SearchSettings
 
+if TYPE_CHECKING:
+    from cluster.evaluation import Qrels, Run, Searched
+
+Queries = Annotated[Path, Option(help="Query texts, or query vectors in an .npz.")]
+
 _PAPER_QUERY_TOKENS = 32
+_PICTURES = (".png", ".svg", ".pdf")
+_RECALL = "recall_vs_exhaustive@10"
 
 
 def evaluate(
     target: options.Target,
-    queries: Annotated[Path, Option(help="Query texts, or query vectors in an .npz.")],
+    queries: Queries,
     qrels: Annotated[
         Path | None, Option(help="Relevance judgments. Only judged queries are searched.")
     ] = None,
@@ -31,12 +38,25 @@ def evaluate(
     exhaustive: Annotated[
         bool, Option("--exhaustive", help="With --qrels, measure recall against exhaustive too.")
     ] = False,
+    losses: Annotated[
+        bool, Option("--losses", help="Tell apart what the cascade, compression and model lose.")
+    ] = False,
+    sample: Annotated[
+        int, Option(min=1, help="Queries that compression's loss is measured on.")
+    ] = 20,
+    sweep: Annotated[
+        str | None,
+        Option(metavar="SETTING[=VALUE,...]", help="Measure several values of one setting."),
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(help="Draw the sweep in this PNG, SVG or PDF file.")
+    ] = None,
     k: Annotated[int, Option("-k", "--k", min=10, help="Hits for each query.")] = 10,
     ncells: options.Ncells = None,
     centroid_threshold: options.CentroidThreshold = None,
     ndocs: options.Ndocs = None,
     max_vectors: options.MaxVectors = None,
-    effort: options.Effort = 1.0,
+    effort: options.Effort = None,
     model: options.Model = None,
     token_file: options.TokenFile = None,
     tls_ca: options.TlsCa = None,
@@ -45,12 +65,13 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Measure recall against exhaustive search, relevance and latency."""
-    import numpy as np
-
     from cluster import evaluation
+    from cluster.quality.compression import compression_recall
+    from cluster.quality.sweeps import Sweep
     from latefleet.corpus.queries import read_qrels
 
     settings = SearchSettings(k, ncells, centroid_threshold, ndocs, max_vectors, effort)
+    swept = None if sweep is None else Sweep.parse(sweep, k)
     asked = evaluation.load_queries(queries)
     judgments = read_qrels(qrels) if qrels else None
     if judgments:
@@ -58,44 +79,84 @@ def evaluate(
         if missing := len(judgments) - len(asked):
             print_note(f"{missing:,} judged queries are not in {queries}, and are left out")
     if run:
-        _check_writable(run, inputs=[queries, qrels])
+        _check_writable("--run", run, others=[queries, qrels])
+    if plot:
+        _check_plot(plot, has_sweep=bool(swept))
+        _check_writable("--plot", plot, others=[queries, qrels, run])
 
     query_maxlen = _PAPER_QUERY_TOKENS if truncate_queries else None
-    credentials = options.credentials(token_file, tls_ca, tls_cert, tls_key)
-    search = partial(open_target(target, credentials, model).search, query_maxlen=query_maxlen)
-    found, latencies = evaluation.run_queries(
-        partial(search, **asdict(settings)), _progress(asked, "searching")
-    )
-
-    report: dict[str, Any] = {"queries": len(asked)}
-    report |= dict.fromkeys(["recall_vs_exhaustive@10", "nDCG@10", "RR@10"])
-    if exhaustive or not judgments:
-        truth, _ = evaluation.run_queries(
-            partial(search, k=evaluation.DEPTH, exhaustive=True), _progress(asked, "exhaustive")
-        )
-        report["recall_vs_exhaustive@10"] = evaluation.recall(found, truth)
-    if judgments:
-        report |= evaluation.relevance(found, judgments)
-    report["p50_ms"], report["p95_ms"] = np.percentile(latencies, [50, 95]).tolist()
-    if json:
-        print_json(report)
-    else:
-        print_table(item for item in report.items() if item[1] is not None)
+    engine = open_target(target, options.credentials(token_file, tls_ca, tls_cert, tls_key), model)
+    search = partial(engine.search, query_maxlen=query_maxlen, **asdict(settings))
+    found = evaluation.search_all(search, asked, "Searching")
     if run:
-        run.write_text("".join(evaluation.trec_lines(found)), encoding="utf-8")
+        run.write_text("".join(evaluation.trec_lines(found.hits)), encoding="utf-8")
+    if losses or swept:
+        asked = evaluation.encode(engine, asked, query_maxlen)
+    # Before the long pass, since an index may have no text to encode.
+    kept = compression_recall(engine, asked, sample) if losses else None
+    truth = None
+    if exhaustive or losses or swept or not judgments:
+        everything = partial(search, k=evaluation.DEPTH, exhaustive=True)
+        truth = evaluation.search_all(everything, asked, "Exhaustive").hits
+
+    report = {
+        "queries": len(asked),
+        **_figures(found, truth, judgments),
+        "losses": None,
+        "sweep": None,
+    }
+    if truth and kept is not None:
+        report["losses"] = {
+            "cascade": 1 - report[_RECALL],
+            "compression": 1 - kept,
+            "model": 1 - evaluation.relevance(truth, judgments)["nDCG@10"] if judgments else None,
+        }
+    if swept:
+        report["sweep"] = []
+        for value in swept.values:
+            change: dict[str, Any] = {swept.setting: value}
+            found = evaluation.search_all(partial(search, **change), asked, f"At {value:g}")
+            report["sweep"].append(change | _figures(found, truth, judgments))
+    print_json(report) if json else _print_report(report)
+    if plot and swept:
+        from cluster.quality.plot import draw
+
+        draw(swept.setting, report["sweep"], plot)
 
 
-def _check_writable(run: Path, inputs: list[Path | None]) -> None:
-    if run.is_dir() or not os.access(run if run.exists() else run.parent, os.W_OK):
-        raise InvalidArgument(f"cannot write {run}; give --run a file in a writable folder")
-    if run.exists() and any(path and run.samefile(path) for path in inputs):
-        raise InvalidArgument(f"--run would overwrite the input {run}; choose another file")
+def _figures(found: "Searched", truth: "Run | None", judgments: "Qrels | None") -> dict[str, Any]:
+    from cluster.evaluation import recall, relevance
+
+    return {
+        _RECALL: recall(found.hits, truth) if truth else None,
+        **(relevance(found.hits, judgments) if judgments else dict.fromkeys(["nDCG@10", "RR@10"])),
+        "p50_ms": found.p50_ms,
+        "p95_ms": found.p95_ms,
+        "bytes_read": round(found.bytes_read),
+    }
 
 
-def _progress(queries: Mapping[str, Any], description: str) -> Iterable[tuple[str, Any]]:
-    from rich.console import Console
-    from rich.progress import track
+def _print_report(report: dict[str, Any]) -> None:
+    losses = {f"lost by {name}": loss for name, loss in (report["losses"] or {}).items()}
+    print_table(item for item in (report | losses).items() if isinstance(item[1], int | float))
+    if rows := report["sweep"]:
+        names = [name for name, value in rows[0].items() if value is not None]
+        print()
+        print_table([names, *([row[name] for name in names] for row in rows)])
 
-    console = Console(stderr=True)
-    hidden = not console.is_terminal
-    return track(queries.items(), description, console=console, transient=True, disable=hidden)
+
+def _check_plot(plot: Path, has_sweep: bool) -> None:
+    if not has_sweep:
+        raise InvalidArgument("--plot draws a sweep; add one, such as --sweep effort")
+    if plot.suffix.lower() not in _PICTURES:
+        raise InvalidArgument(f"--plot's file must end in one of {', '.join(_PICTURES)}")
+    if find_spec("matplotlib") is None:
+        raise InvalidArgument("--plot needs matplotlib; install it, or the extra `plot`")
+
+
+def _check_writable(flag: str, path: Path, others: list[Path | None]) -> None:
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InvalidArgument(f"cannot write {path}; give {flag} a file in a writable folder")
+    for other in filter(None, others):
+        if path.samefile(other) if path.exists() and other.exists() else path == other:
+            raise InvalidArgument(f"{flag} would overwrite the input {path}; choose another file")

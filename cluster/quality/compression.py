@@ -1,13 +1,41 @@
 """What compression loses: the ranking by stored vectors, against that by freshly encoded ones."""
 
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
+from statistics import fmean
+from typing import TYPE_CHECKING
 
+from cluster.evaluation import DEPTH, for_each
+from coordinator.insight.recall import share_kept
 from latefleet.errors import InvalidArgument
+from latefleet.requests import Query
 from latefleet.results import Hit
 
-CANDIDATES = 100
+if TYPE_CHECKING:
+    from coordinator import Searcher
+    from latefleet.client import Client
+
+_CANDIDATES = 100
 _AT_ONCE = 5
+
+
+def compression_recall(
+    engine: "Client | Searcher", queries: Mapping[str, Query], sample: int
+) -> float:
+    """The share of the uncompressed top 10 that the exhaustive top 10 holds, on a sample."""
+
+    def kept(query: Query) -> float:
+        def score_texts(texts: list[str]) -> list[float]:
+            hits = engine.rerank(query, texts=texts).hits
+            return [hit.score for hit in sorted(hits, key=lambda hit: int(hit.id))]
+
+        hits = engine.search(query, _CANDIDATES, exhaustive=True).hits
+        best = uncompressed_ranking(hits, score_texts, DEPTH)
+        return share_kept((hit.id for hit in hits[:DEPTH]), best)
+
+    chosen = dict(random.Random(0).sample(list(queries.items()), min(sample, len(queries))))
+    return fmean(for_each(chosen, kept, "Encoding the best documents again").values())
 
 
 def uncompressed_ranking(

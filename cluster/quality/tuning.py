@@ -7,18 +7,17 @@ from math import ceil, inf
 from statistics import fmean
 from typing import Any, TypeVar
 
-import numpy as np
-
 from cluster.quality.confidence import fewest_queries, lower_bound
 from coordinator.insight.cost import cost
 from coordinator.insight.ladders import counts, efforts, first_enough
 from coordinator.insight.recall import share_kept
 from latefleet.errors import InvalidArgument
+from latefleet.requests import Query
 from latefleet.results import SearchResult
 
 Settings = dict[str, Any]
 SearchBatch = Callable[..., list[SearchResult]]  # takes queries, and settings as keywords
-Example = tuple[np.ndarray, list[str]]  # a query, and the ids that exhaustive search gives
+Example = tuple[Query, list[str]]  # a query, and the ids that exhaustive search gives
 Item = TypeVar("Item")
 
 _HELD_BACK = 1 / 3

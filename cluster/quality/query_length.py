@@ -1,0 +1,41 @@
+"""What cutting queries short would save, and what it would lose."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean, median
+from typing import Any
+
+from coordinator.insight.recall import share_kept
+from latefleet.requests import Query
+from latefleet.results import SearchResult
+
+_LENGTHS = (64, 32, 24, 16)
+_MOST_QUERIES = 100
+
+
+def compare_lengths(
+    search: Callable[..., SearchResult], queries: Sequence[Query], truths: Sequence[list[str]]
+) -> list[dict[str, Any]]:
+    """A row for whole queries, and for each length under the longest. None for query vectors.
+
+    Recall is against `truths`, the exhaustive hits of the whole queries.
+    """
+    if not isinstance(queries[0], str):
+        return []
+    whole = [search(query) for query in queries[:_MOST_QUERIES]]
+    longest = max(result.trace.query_tokens for result in whole)
+    runs: dict[int | None, list[SearchResult]] = {None: whole}
+    for length in _LENGTHS:
+        if length < longest:
+            runs[length] = [search(query, query_maxlen=length) for query in queries[:_MOST_QUERIES]]
+    return [
+        {
+            "query_maxlen": length,
+            "recall": fmean(
+                share_kept((hit.id for hit in result.hits), best)
+                for result, best in zip(results, truths, strict=False)
+            ),
+            "encode_ms": median(result.trace.stages["encode_query"] for result in results),
+            "p50_ms": median(result.trace.latency_ms for result in results),
+        }
+        for length, results in runs.items()
+    ]

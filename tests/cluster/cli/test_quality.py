@@ -1,0 +1,130 @@
+"""`eval`, `tune`, `why` and `search --explain`, on a stored index and on a running one."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from typer import Typer
+from typer.testing import CliRunner
+
+from cluster.cli.eval import evaluate
+from cluster.cli.search import search
+from cluster.cli.tune import tune
+from cluster.cli.why import why
+from coordinator import Searcher
+from latefleet import InvalidArgument, LatefleetError
+from tests.fleet import Fleet
+from tests.texts import SPECIAL, sentences, write_texts
+from tests.topics import ids
+from tests.waiting import eventually
+
+app = Typer()
+app.command("eval")(evaluate)
+for command in (search, tune, why):
+    app.command()(command)
+QUERIES = sentences(45, seed=1)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quality")
+    write_texts(folder, 400)
+    (folder / "queries.tsv").write_text("".join(f"q{n}\t{q}\n" for n, q in enumerate(QUERIES)))
+    return folder
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).stdout
+
+
+def report(*arguments):
+    return json.loads(run(*arguments, "--json"))
+
+
+def test_each_loss_is_measured_against_its_own_truth(folder, tmp_path):
+    searcher, names = (
+        Searcher.open(folder / "index"),
+        [each.id for each in SPECIAL] + [f"p{n}" for n in range(400)],
+    )
+    texts, kept, qrels = [each.text for each in searcher.get(names)], [], []
+    for n, query in enumerate(QUERIES[:3]):
+        stored = searcher.search(query, exhaustive=True).hits
+        fresh = {names[int(hit.id)] for hit in searcher.rerank(query, texts=texts, k=10).hits}
+        shallow = set(ids(searcher, query, effort=0.01))
+        kept.append([len({hit.id for hit in stored} & other) / 10 for other in (shallow, fresh)])
+        qrels.append(f"q{n} 0 {stored[2].id} 1\n")
+    (tmp_path / "qrels").write_text("".join(qrels))
+    command = ["eval", folder / "index", "--queries", folder / "queries.tsv", "--losses"]
+    command += ["--qrels", tmp_path / "qrels", "--effort", 0.01]
+    cascade, compression = 1 - np.mean(kept, axis=0)
+    assert cascade > 0 and compression > 0
+    expected = {"cascade": cascade, "compression": compression, "model": 0.5}
+    assert report(*command)["losses"] == pytest.approx(expected)
+    assert "lost by model" in run(*command)
+
+
+def test_a_sweep_is_reported_and_drawn(folder, tmp_path):
+    command = ["eval", folder / "index", "--queries", folder / "queries.tsv"]
+    shallow, deep = report(*command, "--sweep", "ndocs=10,404", "--plot", tmp_path / "a.png")[
+        "sweep"
+    ]
+    assert shallow["recall_vs_exhaustive@10"] < deep["recall_vs_exhaustive@10"] == 1
+    assert (shallow["ndocs"], deep["ndocs"]) == (10, 404) and shallow["bytes_read"] < deep[
+        "bytes_read"
+    ]
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    for flags, cause in [
+        (["--sweep", "k"], "takes one of"),
+        (["--sweep", "ndocs=1.5"], "write --sweep ndocs=10,20,40"),
+        (["--sweep", "effort=0"], "effort must be"),
+        (["--plot", tmp_path / "a.png"], "add one"),
+        (["--sweep", "effort", "--plot", tmp_path / "a.doc"], "must end in"),
+    ]:
+        with pytest.raises(InvalidArgument, match=cause):
+            run(*command, *flags)
+
+
+@pytest.mark.parametrize("through", ["index", "cluster"])
+def test_a_running_cluster_picks_up_tuned_settings(folder, tmp_path, through):
+    index = shutil.copytree(folder / "index", tmp_path / "index")
+    with Fleet(index, 1) as fleet:
+        command = ["tune", index if through == "index" else fleet.address]
+        tuned = report(*command, "--queries", folder / "queries.tsv", "--recall", 0.8)
+        assert tuned["reached"] and min(tuned["lower_bound"], tuned["held_back_recall"]) >= 0.8
+        assert tuned["queries"] + tuned["held_back_queries"] == len(set(QUERIES))
+        assert [row["query_maxlen"] for row in tuned["query_maxlen"]] == [None, 24, 16]
+        client = fleet.client
+        eventually(lambda: client.status().generation == tuned["generation"])
+        assert client.status().search_defaults == {**tuned["settings"], "k": 10}
+        stored, given, built_in = (
+            client.search(QUERIES[0], **settings).trace.bytes_read
+            for settings in (
+                {},
+                {"use_defaults": False, **tuned["settings"]},
+                {"use_defaults": False},
+            )
+        )
+        assert stored == given != built_in
+
+
+def test_nothing_is_stored_by_a_dry_run_or_for_a_recall_out_of_reach(folder, monkeypatch):
+    command = ["tune", folder / "index", "--queries", folder / "queries.tsv", "--recall"]
+    assert "stored     no" in run(*command, 0.8, "--dry-run")
+    with pytest.raises(InvalidArgument, match="out of reach: it takes at least 407"):
+        run(*command, 0.999)
+    monkeypatch.setattr("cluster.quality.tuning.share_kept", lambda found, best: 0.5)
+    monkeypatch.setattr("cluster.quality.tuning._STEPS", 1)
+    with pytest.raises(LatefleetError, match="out of reach, so nothing was stored"):
+        run(*command, 0.8)
+    assert Searcher.open(folder / "index").status().generation == 1
+
+
+def test_why_and_explain_print_what_they_found(folder):
+    asked = [folder / "index", "river water"]
+    assert report("why", *asked, "accents", "--filter", '{"n": 1}')["lost_at"] == "filter"
+    assert run("why", *asked, "p0").startswith("lost at rank: ")
+    rows = [
+        line.split() for line in run("search", *asked, "--explain", "--id", "accents").splitlines()
+    ]
+    assert [row[2:] for row in rows if row[:1] == ["river"]] == [["R\u00cdVER", "16:21"]]
