@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from cluster.build import job, reading, stages, units
+from cluster.build import job, reading, sample, units
 from cluster.build.driver import build_index
 from cluster.build.progress import Progress
 from latefleet.index.store import open_store
@@ -60,7 +60,7 @@ def shrink(monkeypatch):
     monkeypatch.setattr(units, "GIVEN_UNIT_ROWS", (100, 100))
     monkeypatch.setattr(units, "TEXT_UNIT_ROWS", (100, 100))
     monkeypatch.setattr(units, "SegmentCutter", lambda: SegmentCutter(max_documents=8))
-    monkeypatch.setattr(stages, "CHUNK_VECTORS", (200, 200))
+    monkeypatch.setattr(sample, "CHUNK_VECTORS", (200, 200))
     monkeypatch.setattr(reading, "BATCH_BYTES", 180)
     monkeypatch.setattr(job, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)

@@ -14,11 +14,12 @@ from pathlib import Path
 
 import pytest
 
-from cluster.build import corpus, driver, stages
+from cluster.build import codebook, corpus, driver, sample
 from cluster.build.attempt import Attempt
 from cluster.build.hiring import on_ray
 from cluster.build.progress import Progress
 from cluster.build.tasks import Task
+from latefleet.index import sampling
 from latefleet.index.manifest import WORK
 from latefleet.index.store import Folder
 from tests.builds import shrink
@@ -28,7 +29,9 @@ def arrange(monkeypatch):
     """So that a small corpus takes every kind of step."""
     shrink(monkeypatch)
     monkeypatch.setattr(corpus, "PIECE_BYTES", 2000)
-    monkeypatch.setattr(stages, "CHUNK_VECTORS", (500, 500))
+    monkeypatch.setattr(sample, "CHUNK_VECTORS", (500, 500))
+    monkeypatch.setattr(sampling, "MOST_PICKS_AT_ONCE", 0)
+    monkeypatch.setattr(codebook, "PICKS_A_TASK", 500)
 
 
 def strike(folder, name, pid):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cluster.build.job import Job, blocks, group_file
-from cluster.build.units import Unit
+from cluster.build.units import Unit, vectors_in
 from latefleet.index.groups import publish_group
 from latefleet.index.manifest import CODEBOOKS
 from latefleet.index.sampling import sample_size, spread_sample
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 FOLDER = "training"
 CENTRES = f"{FOLDER}/centres.npz"
+PICKS_A_TASK = 2**14
+_PICKS = f"{FOLDER}/picks"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +42,7 @@ def chunk_file(number: int, kind: str) -> str:
 
 def draw_chunk(job: Job, chunk: Chunk) -> None:
     """Also checks every vector of its units."""
-    stop = chunk.start + sum(unit.vectors for unit in chunk.units)
+    stop = chunk.start + vectors_in(chunk.units)
     size, first = sample_size(job.vectors), chunk.start
     rows = spread_sample(chunk.population, size, job.settings.seed, first, stop)
     sample = np.empty((len(rows), job.dim), np.float16)
@@ -52,7 +54,12 @@ def draw_chunk(job: Job, chunk: Chunk) -> None:
     job.work.save_rows(chunk_file(chunk.number, "sample"), sample)
 
 
+def centres_file(moves: int, rounds: int) -> str:
+    return CENTRES if moves == rounds else f"{FOLDER}/centres-{moves}.npz"
+
+
 def find_groups(job: Job, chunks: int, threads: int) -> None:
+    """For a large corpus this only starts them, and rounds of the next two steps follow."""
     training, first = _training(job), 0
     picks = training.picks()
     vectors = np.empty((len(picks), job.dim), np.float16)
@@ -61,13 +68,33 @@ def find_groups(job: Job, chunks: int, threads: int) -> None:
         picked = slice(*np.searchsorted(picks, [first, first + len(sample)]))
         vectors[picked] = sample[picks[picked] - first]
         first += len(sample)
-    job.work.save(CENTRES, {"centres": training.centres(vectors, threads)})
+    if training.rounds:
+        job.work.save_rows(_PICKS, vectors)
+    centres = training.first_centres(vectors, threads)
+    job.work.save(centres_file(0, training.rounds), {"centres": centres})
+
+
+def label_picks(job: Job, moves: int, first: int) -> None:
+    training = _training(job)
+    centres = job.work.load(centres_file(moves, training.rounds))["centres"]
+    labels = training.labels(job.work.rows(_PICKS)[first : first + PICKS_A_TASK], centres, 1)
+    job.work.save(chunk_file(first, f"labels-{moves}"), {"labels": labels})
+
+
+def move_centres(job: Job, moves: int) -> None:
+    training, picked = _training(job), np.asarray(job.work.rows(_PICKS)[:])
+    centres = job.work.load(centres_file(moves, training.rounds))["centres"]
+    files = (chunk_file(at, f"labels-{moves}") for at in range(0, len(picked), PICKS_A_TASK))
+    labels = np.concatenate([job.work.load(file)["labels"] for file in files])
+    moved = training.moved(centres, picked, labels)
+    job.work.save(centres_file(moves + 1, training.rounds), {"centres": moved})
 
 
 def sort_chunk(job: Job, number: int) -> None:
     if not job.work.has(chunk_file(number, "bounds")):
-        sample = job.work.rows(chunk_file(number, "sample"))[:]
-        order, bounds = _training(job).by_group(sample, job.work.load(CENTRES)["centres"], 1)
+        training, sample = _training(job), job.work.rows(chunk_file(number, "sample"))[:]
+        labels = training.labels(sample, job.work.load(CENTRES)["centres"], 1)
+        order, bounds = training.by_group(labels)
         job.work.save_rows(chunk_file(number, "sorted"), sample[order])
         job.work.save(chunk_file(number, "bounds"), {"bounds": bounds})
     job.work.drop([chunk_file(number, "sample")])

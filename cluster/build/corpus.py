@@ -67,9 +67,9 @@ class Corpus:
     ) -> None:
         self.name = ", ".join(map(str, paths))
         self.columns, self.skips = columns or Columns(), skips
-        files = [as_file(path).absolute() for path in paths]
+        files = list(map(as_file, paths))
         try:
-            self.folders = [VectorsFolder.open(file) for file in files if is_vectors_folder(file)]
+            self.folders = [VectorsFolder.open(f.absolute()) for f in files if is_vectors_folder(f)]
             if self.folders:
                 self._check_folders(files)
                 self.pieces = list(map(self._folder_piece, self.folders))
@@ -149,6 +149,7 @@ class Corpus:
 
 
 def _parts(source: Source) -> list[Part]:
+    source = Source(source.path.absolute(), source.name)  # for workers
     stamp = known_stamp(source.path)
     if stamp.size <= PIECE_BYTES or not is_divisible(source.path):
         return [Part(source, stamp)]

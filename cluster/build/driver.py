@@ -129,7 +129,9 @@ class _Build:
         codebook, segments, self.quality = run_stages(job, units, workers, self.progress)
         self.corpus.check_vectors_unchanged()
         content = settings, job.dim, codebook, segments
-        return commit_build(self.store, self.attempt.since, *content, self.discard_writes), survey
+        # An index that came while a first build was unfinished is replaced as it now stands.
+        since = min(self.attempt.since or since, since)
+        return commit_build(self.store, since, *content, self.discard_writes), survey
 
     def _newest(self) -> Manifest | None:
         with suppress(DamagedIndex):

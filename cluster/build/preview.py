@@ -15,7 +15,7 @@ from cluster.build.model import pin_model
 from cluster.build.progress import Progress
 from cluster.build.reading import Estimate, Purpose
 from cluster.build.report import rows_as_json
-from cluster.build.stages import KEPT_VECTORS
+from cluster.build.sample import KEPT_VECTORS
 from cluster.build.survey import describe_duplicate, take_survey
 from cluster.ray_runtime import address_of_job
 from cluster.sizing import build_core_seconds, project

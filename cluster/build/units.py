@@ -1,7 +1,7 @@
 """Cuts a corpus into units: runs of documents that one task encodes or compresses."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -62,6 +62,10 @@ class Units:
     def segments(self) -> Iterator[list[Unit]]:
         units = map(self.__getitem__, range(len(self)))
         return (list(run) for _, run in groupby(units, lambda unit: unit.segment))
+
+
+def vectors_in(units: Iterable[Unit]) -> int:
+    return sum(unit.vectors for unit in units)
 
 
 def unit_rows(total_rows: int, is_text: bool) -> int:

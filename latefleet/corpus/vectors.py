@@ -5,15 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latefleet.corpus.files import File, as_file, open_array
+from latefleet.corpus.files import File, Remote, as_file, open_array
 from latefleet.corpus.lines import read_lines
-from latefleet.corpus.records import Record
+from latefleet.corpus.records import TABLE_READERS, Record, format_of
 from latefleet.errors import InvalidArgument
 
 ARRAYS = ("vectors.npy", "lengths.npy")
 
 
 def is_vectors_folder(path: File) -> bool:
+    if isinstance(path, Remote) and format_of(path) in TABLE_READERS:
+        return False  # a reader who may not list is refused an object that is not there
     return any((path / name).is_file() for name in ARRAYS)
 
 

@@ -4,6 +4,9 @@ import numpy as np
 
 MAX_CENTROIDS = 2**22
 SAMPLE_PER_CENTROID = 32
+SAMPLE_PER_GROUP = 96
+ITERATIONS = 8
+MOST_PICKS_AT_ONCE = 2**17  # a few seconds of k-means
 
 
 def centroid_count(total_vectors: int) -> int:
@@ -20,6 +23,16 @@ def group_count(centroids: int) -> int:
 
 def sample_size(total_vectors: int) -> int:
     return min(total_vectors, SAMPLE_PER_CENTROID * centroid_count(total_vectors))
+
+
+def pick_count(size: int, total_vectors: int) -> int:
+    """How many of a sample of `size` are picked to find the groups."""
+    return min(size, SAMPLE_PER_GROUP * group_count(min(centroid_count(total_vectors), size)))
+
+
+def group_rounds(picks: int) -> int:
+    """The rounds of k-means that are taken one by one, so that workers can share each."""
+    return ITERATIONS if picks > MOST_PICKS_AT_ONCE else 0
 
 
 def spread_sample(total: int, size: int, seed: int, start: int, stop: int) -> np.ndarray:

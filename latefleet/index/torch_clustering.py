@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from latefleet.index.training import ITERATIONS
+from latefleet.index.sampling import ITERATIONS
 
 _SCORES = 2**24  # held at once by each thread
 

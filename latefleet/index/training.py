@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from itertools import pairwise
 from typing import Protocol
 
 import faiss
@@ -10,14 +11,18 @@ import numpy as np
 
 from latefleet.index.assignment import MAX_GROUP_SIZE, Assigner
 from latefleet.index.codec import Codebook
+from latefleet.index.sampling import (
+    ITERATIONS,
+    centroid_count,
+    group_count,
+    group_rounds,
+    pick_count,
+)
 from latefleet.index.sampling import MAX_CENTROIDS as MAX_CENTROIDS
-from latefleet.index.sampling import centroid_count, group_count
 from latefleet.index.sampling import sample_size as sample_size
 from latefleet.simd.dots import ROW_SCALE, TILE
-from latefleet.simd.rotation import Rotation
+from latefleet.simd.rotation import Rotation, to_float32
 
-SAMPLE_PER_GROUP = 96
-ITERATIONS = 8
 _BATCH = 2**15
 # The positive levels of the least-squares quantiser of a unit Gaussian (Lloyd-Max), which is what
 # a rotated residual's components are close to.
@@ -70,6 +75,8 @@ class Training:
         self._nbits, self._seed, self._clustering = nbits, seed, clustering or CpuClustering()
         self._wanted = min(centroid_count(total_vectors), self._size)
         self.groups = group_count(self._wanted)
+        self._picks = pick_count(self._size, total_vectors)
+        self.rounds = group_rounds(self._picks)
         self._random = np.random.default_rng(seed)
         square = self._random.standard_normal((self._dim, self._dim))
         self._rotation = np.linalg.qr(square)[0].astype(np.float32)
@@ -77,23 +84,35 @@ class Training:
 
     def picks(self) -> np.ndarray:
         """The rows of the sample from which the groups are found, in order."""
-        count = min(self._size, self.groups * SAMPLE_PER_GROUP)
-        return np.sort(deepcopy(self._random).choice(self._size, count, replace=False))
+        return np.sort(deepcopy(self._random).choice(self._size, self._picks, replace=False))
 
-    def centres(self, picked: np.ndarray, threads: int) -> np.ndarray:
-        return self._kmeans(picked, self.groups, threads)
+    def first_centres(self, picked: np.ndarray, threads: int) -> np.ndarray:
+        """They are final once they have been moved `rounds` times."""
+        if not self.rounds:
+            return self._kmeans(picked, self.groups, threads)
+        rows = np.random.default_rng(self._seed).choice(len(picked), self.groups, replace=False)
+        return self._as_centres(to_float32(picked[rows]))
 
-    def by_group(
-        self, vectors: np.ndarray, centres: np.ndarray, threads: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The order that sorts some of the sample by group, and each group's bounds in it."""
+    def labels(self, vectors: np.ndarray, centres: np.ndarray, threads: int) -> np.ndarray:
         nearest = self._clustering.nearest(centres)
 
         def label(start: int) -> np.ndarray:
             return nearest(self._rotate(vectors[start : start + _BATCH])).astype(np.uint16)
 
         batches = _map(label, range(0, len(vectors), _BATCH), threads)
-        labels = np.concatenate([np.empty(0, np.uint16), *batches])
+        return np.concatenate([np.empty(0, np.uint16), *batches])
+
+    def moved(self, centres: np.ndarray, picked: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Each centre goes to the mean of its vectors, if it has any."""
+        order, bounds = self.by_group(labels)
+        members = (to_float32(picked[order[start:stop]]) for start, stop in pairwise(bounds))
+        sums = np.stack([each.sum(0) for each in members])
+        has_mean, centres = sums.any(1), centres.copy()
+        centres[has_mean] = self._as_centres(sums[has_mean])
+        return centres
+
+    def by_group(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The order that sorts vectors by group, and each group's bounds in it."""
         sizes = np.bincount(labels, minlength=self.groups)
         return np.argsort(labels, kind="stable"), np.cumulative_sum(sizes, include_initial=True)
 
@@ -131,6 +150,10 @@ class Training:
             ),
         )
 
+    def _as_centres(self, directions: np.ndarray) -> np.ndarray:
+        units = directions / np.linalg.norm(directions, axis=1, keepdims=True)
+        return np.rint(self._rotate(units) * ROW_SCALE).astype(np.int8)
+
     def _kmeans(self, vectors: np.ndarray, count: int, threads: int) -> np.ndarray:
         """`count` unit centroids, rotated, as int8."""
         faiss.omp_set_num_threads(threads)
@@ -152,8 +175,11 @@ def train_codebook(
     if not len(sample):
         sample = np.eye(1, sample.shape[1], dtype=np.float32)
     training = Training(sample.shape, total_vectors, nbits, seed, clustering)
-    centres = training.centres(sample[training.picks()], threads)
-    order, bounds = training.by_group(sample, centres, threads)
+    picked = sample[training.picks()]
+    centres = training.first_centres(picked, threads)
+    for _ in range(training.rounds):
+        centres = training.moved(centres, picked, training.labels(picked, centres, threads))
+    order, bounds = training.by_group(training.labels(sample, centres, threads))
 
     def members(group: int) -> np.ndarray:
         return sample[order[bounds[group] : bounds[group + 1]]]

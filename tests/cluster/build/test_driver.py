@@ -7,13 +7,14 @@ import os
 import numpy as np
 import pytest
 
-from cluster.build import codebook, job, reading, stages, steps, survey
+from cluster.build import codebook, job, reading, sample, steps, survey
 from cluster.build.attempt import Attempt
 from cluster.build.driver import build_index
 from cluster.build.workfolder import WorkFolder
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError
+from latefleet.index import sampling
 from latefleet.index.manifest import WORK
 from latefleet.index.pooling import pool_vectors
 from latefleet.index.reader import Index
@@ -76,6 +77,23 @@ def test_odd_corpora_build_with_no_id_shifted(tmp_path, root, vectors):
     documents, kept = read_back(Index.open(root))
     assert [document.id for document in documents] == list(map(str, range(len(vectors))))
     assert_close(kept, vectors)
+
+
+def test_groups_found_in_shared_rounds_are_those_of_one_process_and_as_good(
+    tmp_path, root, monkeypatch
+):
+    vectors = unit_vectors([90] * 40)
+    folder = write_vectors_folder(tmp_path / "vectors", vectors)
+    at_once = build([folder], tmp_path / "at once")
+    monkeypatch.setattr(sampling, "MOST_PICKS_AT_ONCE", 0)
+    monkeypatch.setattr(codebook, "PICKS_A_TASK", 2000)
+    documents = [Document(str(n)) for n in range(40)]
+    write_index(tmp_path / "plain", documents, vectors, segment_documents=8)
+    interrupt([folder], root, at=30)
+    shared = build([folder], root, workers := LocalWorkers(backwards=True))
+    assert 0 < workers.finished.count(codebook.move_centres) < sampling.ITERATIONS
+    assert stored(root, False) == stored(tmp_path / "plain", False)
+    assert shared.reconstruction_error == pytest.approx(at_once.reconstruction_error, rel=0.1)
 
 
 def test_several_vectors_folders_build_as_one(folder, tmp_path, root):
@@ -247,6 +265,17 @@ def test_overwriting_shows_the_old_index_until_the_commit(folder, tmp_path, root
     assert old.items() <= files_of(root).items()
 
 
+def test_a_build_that_lost_the_first_commit_can_replace_the_winner(folder, root):
+    def compete(finished):
+        if finished == 1:
+            write_index(root, [Document("other")], unit_vectors([9]))
+
+    with pytest.raises(InvalidArgument, match=r"another writer committed.*--overwrite"):
+        build([folder], root, LocalWorkers(compete))
+    report = build([folder], root, overwrite=True)
+    assert (report.resumed, report.generation, report.documents) == (True, 2, len(IDS))
+
+
 def test_a_folder_or_file_that_is_not_ours_is_never_written(folder):
     before = files_of(folder)
     with pytest.raises(InvalidArgument, match="holds other files"):
@@ -278,8 +307,8 @@ def test_text_is_stored_whole_and_each_document_is_encoded_once(texts, model, ro
         "encode_windows",
         lambda self, batch: encoded.extend(each.kept for each in batch) or encode(self, batch),
     )
-    monkeypatch.setattr(stages, "KEPT_VECTORS", 0)
-    for module in (stages, codebook):
+    monkeypatch.setattr(sample, "KEPT_VECTORS", 0)
+    for module in (sample, codebook):
         monkeypatch.setattr(module, "sample_size", lambda total: 400)
     for stop in (2, 9):
         with pytest.raises(KeyboardInterrupt):
@@ -305,7 +334,7 @@ def test_truncation_cuts_the_vectors_but_not_the_stored_text(texts, model, root)
 
 def test_the_units_encoded_for_the_sample_span_the_corpus():
     vectors = np.array([10, 100] * 500)
-    chosen = stages.choose_units(vectors, 5_000, seed=0)
+    chosen = sample.choose_units(vectors, 5_000, seed=0)
     assert 5_000 <= vectors[chosen].sum() < 7_000
     assert set(chosen // 50) == set(range(20))
 

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.ray
 REPOSITORY = str(Path(__file__).parents[3])
 WORKERS = 2
 STEPS = {
+    *("label_picks", "move_centres"),
     *("read_if_visible", "count_batch", "keep_encoded", "draw_chunk", "find_groups", "sort_chunk"),
     *("split_groups", "join_codebook", "compress_unit", "assemble_segment", "measure_quality"),
 }

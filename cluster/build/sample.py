@@ -1,0 +1,100 @@
+"""The driver's side of training: which units are sampled, and the order of the steps."""
+
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from cluster.build import codebook
+from cluster.build.codebook import Chunk, centres_file, chunk_file
+from cluster.build.job import Job, keep_encoded
+from cluster.build.progress import Progress
+from cluster.build.tasks import Queue, Task, Workers, call
+from cluster.build.units import Units, vectors_in
+from latefleet.index.sampling import group_rounds, pick_count, sample_size, spread_sample
+
+# Text is encoded in whole units, and neighbouring documents are alike. Sampling from more of them
+# than the sample needs, up to this many vectors, brings more of the corpus into the codebook.
+KEPT_VECTORS = 2**22
+# The least and most sampled vectors in a chunk, between which there are about CHUNKS_WANTED. Every
+# chunk is read by as many tasks as there are chunks, hence the last limit, which comes first.
+CHUNK_VECTORS, CHUNKS_WANTED, MAX_CHUNKS = (2**14, 2**17), 8, 256
+
+
+class _Due(NamedTuple):
+    task: Task
+    file: str  # that it leaves
+    share: int = 1  # of its stage's count
+
+
+def train(job: Job, units: Units, workers: Workers, progress: Progress) -> None:
+    chunks = _chunks(job, units)
+    finished = job.work.files(codebook.FOLDER) | job.work.files("encoded")
+
+    def stage(label: str, noun: str, *waves: Iterable[_Due]) -> None:
+        """A wave begins when the one before has ended."""
+        listed = list(map(list, waves))
+        total = sum(due.share for wave in listed for due in wave)
+        done = sum(due.share for wave in listed for due in wave if due.file in finished)
+        with progress.stage(label, noun, total, done) as advance:
+            for wave in listed:
+                left = {id(due.task): due for due in wave if due.file not in finished}
+                for task, _ in workers.run(Queue(due.task for due in left.values())):
+                    advance(left[id(task)].share)
+
+    def each_chunk(kind: str, step: Callable[..., None], *more: int) -> Iterable[_Due]:
+        return (_Due(Task(step, (job, n, *more)), chunk_file(n, kind)) for n in range(len(chunks)))
+
+    if codebook.CENTRES not in finished:
+        if not job.folders:
+            sampled = (unit for chunk in chunks for unit in chunk.units)
+            kept = (_Due(Task(keep_encoded, (job, u)), u.encoded_file, u.vectors) for u in sampled)
+            stage("Encoding the sample", "vectors", kept)
+        stage("Checking and sampling", "vectors", (_drawing(job, chunk) for chunk in chunks))
+        stage("Finding groups", "parts", *_group_waves(job, len(chunks), workers.training_threads))
+    stage("Sorting the sample", "parts", each_chunk("bounds", codebook.sort_chunk))
+    threads = 1 if job.device == "cpu" else workers.training_threads  # to keep a GPU busy
+    splitting = each_chunk("centroids", codebook.split_groups, len(chunks), threads)
+    stage("Clustering", "parts", splitting)
+    call(workers, codebook.join_codebook, job, len(chunks))
+
+
+def choose_units(vectors: np.ndarray, wanted: int, seed: int) -> np.ndarray:
+    """Given each unit's vectors: units spread over the corpus that hold `wanted`, or else all."""
+    count = -(-wanted * len(vectors) // int(vectors.sum()))
+    while True:
+        chosen = spread_sample(len(vectors), count, seed, 0, len(vectors))
+        if len(chosen) == len(vectors) or vectors[chosen].sum() >= wanted:
+            return chosen
+        count += 1 + count // 50
+
+
+def _chunks(job: Job, units: Units) -> list[Chunk]:
+    size = sample_size(job.vectors)
+    wanted = job.vectors if job.folders else max(size, KEPT_VECTORS)
+    chosen = choose_units(units.vectors, wanted, job.settings.seed)
+    *starts, population = np.cumulative_sum(units.vectors[chosen], include_initial=True).tolist()
+    count = min(-(-size // int(np.clip(size // CHUNKS_WANTED, *CHUNK_VECTORS))), MAX_CHUNKS)
+    runs = groupby(range(len(chosen)), lambda at: starts[at] * count // population)
+    return [
+        Chunk(number, [units[chosen[at]] for at in run], starts[run[0]], population)
+        for number, run in enumerate(list(run) for _, run in runs)
+    ]
+
+
+def _drawing(job: Job, chunk: Chunk) -> _Due:
+    task = Task(codebook.draw_chunk, (job, chunk))
+    return _Due(task, chunk_file(chunk.number, "sample"), vectors_in(chunk.units))
+
+
+def _group_waves(job: Job, chunks: int, threads: int) -> Iterable[list[_Due]]:
+    picks = pick_count(sample_size(job.vectors), job.vectors)
+    rounds = group_rounds(picks)
+    yield [_Due(Task(codebook.find_groups, (job, chunks, threads)), centres_file(0, rounds))]
+    for moves in range(rounds):
+        yield [
+            _Due(Task(codebook.label_picks, (job, moves, at)), chunk_file(at, f"labels-{moves}"))
+            for at in range(0, picks, codebook.PICKS_A_TASK)
+        ]
+        yield [_Due(Task(codebook.move_centres, (job, moves)), centres_file(moves + 1, rounds))]
