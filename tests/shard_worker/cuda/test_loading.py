@@ -4,7 +4,6 @@ import re
 import tempfile
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
@@ -82,7 +81,7 @@ def test_a_stored_shard_shows_its_tier_and_answers_alike_in_both():
             shard, host_arrays = on_gpu(memory)
             assert_equal((shard.device, host_arrays), (f"cuda ({tier.value})", tier is Tier.HOST))
             shard.warm()
-            found = shard.search(query, SearchSettings(k=5), np.ones(cpu.documents, bool))
+            found = shard.search(query, SearchSettings(k=5))
             assert_equal(found.ids, expected.ids)
             assert_allclose(found.scores, expected.scores, atol=0.001)
         with pytest.raises(InvalidArgument, match="--shards 3 would fit"):
