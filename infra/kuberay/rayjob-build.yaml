@@ -1,4 +1,5 @@
 # Builds an index on the cluster's workers. Applied again after a failure, it resumes.
+# Either path may be a URL such as s3://bucket/index, if every pod has the credentials.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
