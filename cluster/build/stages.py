@@ -12,7 +12,7 @@ from cluster.build.reading import count_batch, lengths_file
 from cluster.build.sample import train
 from cluster.build.steps import segment_name
 from cluster.build.survey import Survey
-from cluster.build.tasks import Hire, Queue, Task, Workers
+from cluster.build.tasks import Hire, Queue, Task, Workers, call
 from cluster.build.units import Unit, Units, cut_units, unit_rows, vectors_in
 from cluster.build.workfolder import WorkFolder
 from latefleet.index.groups import Group
@@ -92,9 +92,7 @@ def _compress(job: Job, units: Units, workers: Workers, progress: Progress) -> N
 
     counts = [(len(left), vectors_in(left)) for _, left in unfinished()]
     units_left, done = sum(n for n, _ in counts), job.vectors - sum(n for _, n in counts)
-    queue, measure = Queue(tasks()), Task(steps.measure_quality, (job,))
-    if not units_left and not job.work.has(steps.QUALITY):
-        queue.push(measure)
+    queue = Queue(tasks())
     label = "Compressing" if job.folders else "Encoding and compressing"
     with progress.stage(label, "vectors", job.vectors, done) as advance:
         for task, _ in workers.run(queue):
@@ -105,5 +103,7 @@ def _compress(job: Job, units: Units, workers: Workers, progress: Progress) -> N
             missing[unit.segment] -= 1
             if not missing[unit.segment]:
                 queue.push(Task(steps.assemble_segment, (job, waiting.pop(unit.segment))))
-            if not (units_left := units_left - 1):
-                queue.push(measure)
+            if not (units_left := units_left - 1):  # beside the last assembly
+                queue.push(Task(steps.measure_quality, (job,)))
+    if not job.work.has(steps.QUALITY):
+        call(workers, steps.measure_quality, job)

@@ -6,13 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
+from ray.exceptions import (
+    ActorUnavailableError,
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+    RayTaskError,
+)
 
 from cluster.build.tasks import Queue, Task
 from latefleet.errors import LatefleetError, Unavailable
 
 RETRIES = 3  # of one task
 NOTICE_SECONDS = 15.0
+_POLL_SECONDS = 0.2
 # Parallelism comes from running many units at once, not from inside a library call.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
@@ -55,11 +62,12 @@ class RayWorkers:
             runtime_env={"env_vars": _ONE_THREAD},
         )
         self._actors: list[Any] = []
-        # These two have an actor once for each of its threads.
-        self._starting: dict[Any, Any] = {}
+        # These three have an actor once for each of its threads.
+        self._starting: dict[Any, Any] = {}  # by the call that it is to answer
+        self._away: list[Any] = []  # restarting; Ray's own retry of that call would fill the log
         self._idle: list[Any] = []
         self._nodes = {node["NodeID"] for node in ray.nodes()}
-        self._looked = time.monotonic()
+        self._looked = self._polled = self._worked = time.monotonic()
         self._add(crew.processes)
 
     def run(self, queue: Queue) -> Iterator[tuple[Task, Any]]:
@@ -74,18 +82,18 @@ class RayWorkers:
                 continue
             if not due and not running:
                 return
-            ended, _ = ray.wait([*running, *self._starting], timeout=NOTICE_SECONDS)
-            self._look_around(is_working=bool(running or ended))
+            if not (awaited := [*running, *self._starting]):
+                time.sleep(_POLL_SECONDS)  # a wait for nothing returns at once
+            ended, _ = ray.wait(awaited, timeout=_POLL_SECONDS)
+            self._look_around(is_working=bool(running))
             for reference in ended:
                 if reference in self._starting:
-                    result_of(reference)
-                    self._idle.append(self._starting.pop(reference))
+                    self._greet(reference)
                     continue
                 actor, task, deaths = running.pop(reference)
-                if deaths < RETRIES and _died(reference):
+                if deaths < RETRIES and _failed(reference, RayActorError | OutOfMemoryError):
                     self._note(f"A worker died in {task.step.__name__}; that task runs again")
-                    for each in (actor, *self._idle):  # idle ones may have died with it
-                        self._await(each)
+                    self._away += [actor, *self._idle]  # idle ones may have died with it
                     self._idle.clear()
                     due.append((task, deaths + 1))
                     continue
@@ -99,18 +107,31 @@ class RayWorkers:
                 self._await(self._actors[-1])
 
     def _await(self, actor: Any) -> None:
-        self._starting[actor.run.options(max_task_retries=-1).remote(bool)] = actor
+        self._starting[actor.run.remote(bool)] = actor
+
+    def _greet(self, reference: Any) -> None:
+        if _failed(reference, ActorUnavailableError):
+            self._away.append(self._starting.pop(reference))
+        else:
+            result_of(reference)
+            self._idle.append(self._starting.pop(reference))
 
     def _look_around(self, is_working: bool) -> None:
         """Takes on the nodes that have joined, and says what Ray has yet to place."""
-        if is_working and time.monotonic() - self._looked < NOTICE_SECONDS:
+        now, crew = time.monotonic(), self._crew
+        self._worked = now if is_working else self._worked
+        if now - self._polled >= _POLL_SECONDS:
+            self._polled = now
+            while self._away:
+                self._await(self._away.pop())
+        if now - self._looked < NOTICE_SECONDS:
             return
-        self._looked, crew = time.monotonic(), self._crew
+        self._looked = now
         joined = [n for n in ray.nodes() if n["Alive"] and n["NodeID"] not in self._nodes]
         self._nodes.update(node["NodeID"] for node in joined)
-        unplaced = len(self._starting) // crew.threads
+        unplaced = (len(self._starting) + len(self._away)) // crew.threads
         self._add(sum(crew.fitting(node["Resources"]) for node in joined) - unplaced)
-        if not is_working:
+        if now - self._worked >= NOTICE_SECONDS:
             gpus = f", {crew.gpus:g} GPU" if crew.gpus else ""
             free = ray.available_resources()
             self._note(
@@ -125,11 +146,11 @@ class RayWorkers:
             ray.kill(actor)
 
 
-def _died(reference: Any) -> bool:
+def _failed(reference: Any, kind: Any) -> bool:
     try:
         ray.get(reference)
     except RayError as error:
-        return isinstance(error, RayActorError | OutOfMemoryError)
+        return isinstance(error, kind)
     return False
 
 
