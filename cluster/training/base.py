@@ -51,6 +51,8 @@ class Base:
         if self.spec:
             Student(self.spec, Team()).save(folder)
             return
+        torch.manual_seed(recipe.seed)
+        backbone = load_pretrained(self.files, self.files.has_code())
         tokenizer = load_tokenizer(self.files)
         for role in ("cls", "sep", "mask"):
             if getattr(tokenizer, f"{role}_token") is None:
@@ -58,8 +60,6 @@ class Base:
                     f"the tokenizer of model {self.files.name!r} has no {role}_token in "
                     f"{hub.SPECIAL_TOKENS}; start from an encoder such as BERT or ModernBERT"
                 )
-        torch.manual_seed(recipe.seed)
-        backbone = load_pretrained(self.files, self.files.has_code())
         tokenizer.add_tokens(list(_MARKERS.values()))
         if len(tokenizer) > backbone.config.vocab_size:
             backbone.resize_token_embeddings(len(tokenizer), mean_resizing=False)

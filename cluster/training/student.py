@@ -68,7 +68,7 @@ class Student(nn.Module):
         for name in (hub.TOKENIZER, hub.SPECIAL_TOKENS):
             shutil.copyfile(self._checkpoint.file(name), folder / name)
         conventions = asdict(self._spec) | {
-            "document_length": self._spec.document_length or self._spec.max_tokens,
+            "document_length": self.tokenizer.window_tokens,
             "skip_tokens": self._spec.skip_tokens or self.tokenizer.skipped_tokens(),
         }
         projection = Projection(*(part.numpy(force=True) for part in (self.weight, self.bias)))

@@ -6,6 +6,7 @@ import uuid
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
+from textwrap import shorten
 
 import ray
 import ray.train
@@ -22,6 +23,7 @@ from latefleet.errors import InvalidArgument, LatefleetError, Unavailable
 from latefleet.index.devices import choose_device
 
 _MAX_THREADS = 16
+_REASON_CHARACTERS = 400
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
@@ -96,10 +98,21 @@ def run_on_ray(job: Job, resources: Resources) -> None:
     except SystemExit:  # from the SIGINT handler that `fit` installs
         raise KeyboardInterrupt from None
     except ray.train.TrainingFailedError as error:
-        for cause in getattr(error, "worker_failures", {}).values():
-            if isinstance(cause, LatefleetError | OSError):
-                raise cause from None
-        raise Unavailable(f"{error}\nRun the same command again to resume") from error
+        raise _explained(error) from error
+
+
+def _explained(error: Exception) -> Exception:
+    """Ray's own message holds a traceback from every worker."""
+    failures = getattr(error, "worker_failures", {})
+    for cause in failures.values():
+        if isinstance(cause, LatefleetError | OSError):
+            return cause
+    reasons = [
+        f"worker {rank}: {type(cause).__name__}: {shorten(str(cause), _REASON_CHARACTERS)}"
+        for rank, cause in failures.items()
+    ]
+    advice = "Run the same command again to resume; a lower --batch-size needs less memory"
+    return Unavailable("\n".join(["training stopped", *(reasons or [str(error)]), advice]))
 
 
 def _work(job: Job, resources: Resources, crew: Crew, rendezvous: str) -> None:

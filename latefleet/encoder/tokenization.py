@@ -43,8 +43,8 @@ class Tokenizer:
         self._document_head = self._ids_of(cls, spec.document_marker)
         self._tail = self._ids_of(sep)
         self._padding = self._ids_of(vocabulary.special("mask")) if spec.expand_queries else []
-        self._window = min(spec.document_length or spec.max_tokens, spec.max_tokens)
-        _check_length("the model's document length", self._window, spec.max_tokens)
+        self.window_tokens = min(spec.document_length or spec.max_tokens, spec.max_tokens)
+        _check_length("the model's document length", self.window_tokens, spec.max_tokens)
         if spec.expand_queries:
             _check_length("the model's query length", spec.query_length, spec.max_tokens)
 
@@ -87,7 +87,7 @@ class Tokenizer:
         _check_length("truncate", truncate, 2**31 - 1)
         body = np.array(self._vocabulary.ids(text, "a document"), np.int32)
         frame = len(self._document_head) + 1
-        window = self._window
+        window = self.window_tokens
         if truncate is not None:
             body = body[: truncate - frame]
             if truncate <= self._spec.max_tokens:  # it takes the place of the model's own length

@@ -94,10 +94,14 @@ def load_pretrained(files: ModelFiles, remote_code: bool, kind: str = "AutoModel
             dtype=torch.float32,
             trust_remote_code=remote_code,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # to name them below
         )
     except (ValueError, RuntimeError, OSError, ImportError) as error:
         raise InvalidArgument(f"transformers cannot load model {files.name!r}: {error}") from error
     missing = sorted(name for name in report["missing_keys"] if not name.startswith("pooler."))
+    missing += sorted(
+        f"{name} of shape {(*shape,)}" for name, _, shape in report["mismatched_keys"]
+    )
     if missing:
         raise files.lacks(missing[0])
     return model.eval()

@@ -10,7 +10,7 @@ from latefleet.encoder.checkpoint import TRUST_VARIABLE, locate, resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
 from latefleet.errors import InvalidArgument
-from tests.tiny_model import write_tiny_model, write_tiny_pylate
+from tests.tiny_model import change_json, write_tiny_model, write_tiny_pylate
 
 
 def drop_tensor(folder, name):
@@ -58,6 +58,13 @@ def test_missing_projection_weights_are_refused(tmp_path):
 def test_missing_backbone_weights_are_refused_not_made_up(tmp_path, precision):
     drop_tensor(write_tiny_model(tmp_path), "bert.encoder.layer.1.output.dense.weight")
     with pytest.raises(InvalidArgument, match=r"layer\.1\.output\.dense\.weight"):
+        Encoder(resolve(tmp_path), precision=precision)
+
+
+@pytest.mark.parametrize("precision", ["int16", "fp32"])
+def test_weights_of_another_shape_are_refused_not_made_up(tmp_path, precision):
+    change_json(write_tiny_model(tmp_path) / "config.json", intermediate_size=48)
+    with pytest.raises(InvalidArgument, match=r"intermediate\.dense\.\w+ of shape \(48,"):
         Encoder(resolve(tmp_path), precision=precision)
 
 
