@@ -68,7 +68,7 @@ def train_model(
     if resources.device == "cuda" and resources.ray_address is None:
         choose_device("cuda")
     try:
-        with folder.claim(overwrite):
+        with folder.claim(overwrite, progress.note):
             run = _Run(Base.find(base, recipe), folder, recipe, resources, progress)
             if recipe.steps == 0:
                 resumed = run.save_start(overwrite)
@@ -118,10 +118,10 @@ class _Run:
         self, data: Data, teacher_name: str | None, overwrite: bool, run_workers: RunWorkers
     ) -> bool:
         folder, recipe = self._folder, self._recipe
-        judgments = Judgments.read(data, recipe, self._progress)
         teacher = None if teacher_name is None else ModelFiles.find(teacher_name)
         if teacher:
             Teacher(teacher, Team())  # refuses a wrong one before the mining
+        judgments = Judgments.read(data, recipe, self._progress)
         index = None if data.negatives_index is None else open_store(data.negatives_index)
         if index and Path(index.location).is_relative_to(folder.out):
             raise InvalidArgument("--negatives-index must lie outside --out")
@@ -134,10 +134,12 @@ class _Run:
         start = self._start()
         if not (folder.path / TRAINING).exists():
             try:
-                _check_queries(judgments, start)
-                mine(self._index(index, data), judgments, recipe, folder.path, self._progress)
+                judgments.check_queries(Tokenizer(start))
+                mined = self._index(index, data, overwrite)
+                mine(mined, judgments, recipe, folder.path, self._progress)
             except InvalidArgument:
-                folder.discard()  # or the corrected command would be refused as a change
+                if not folder.index.exists():  # nothing costly is lost
+                    folder.discard()  # or the corrected command would be refused as a change
                 raise
         self.examples = len(Examples(folder.path))
         steps = recipe.steps or -(-self.examples // recipe.batch_size)
@@ -166,26 +168,18 @@ class _Run:
             raise
         return start
 
-    def _index(self, named: Store | None, data: Data) -> str:
+    def _index(self, named: Store | None, data: Data, overwrite: bool) -> str:
         """The index to mine, built with the starting model if there is none yet."""
-        index, model = named.location if named else str(self._folder.index), self._folder.start
+        index = named.location if named else str(self._folder.index)
         if generations(index):
             return index
-        if named:  # it outlives this run, and needs its model to be searched
-            if not named.is_local:
-                raise InvalidArgument(f"there is no index at {index}; a new one must be a folder")
-            check_target(named, overwrite=False)
-            model = Path(f"{index}.model")
-            write_once(model, partial(shutil.copytree, self._folder.start))
-            if resolve(model).fingerprint != resolve(self._folder.start).fingerprint:
-                raise InvalidArgument(
-                    f"{model} holds another model; move it, or choose another --negatives-index"
-                )
+        model = _keep_beside(named, self._folder.start) if named else self._folder.start
         build_index(
             data.corpus,
             index,
             model=str(model),
             truncate=self._base.truncate,
+            overwrite=overwrite,
             device=self._resources.device,
             ray_address=self._resources.ray_address,
             progress=self._progress,
@@ -193,17 +187,20 @@ class _Run:
         return index
 
 
+def _keep_beside(index: Store, start: Path) -> Path:
+    """A named index outlives the run, and needs its model to be searched."""
+    if not index.is_local:
+        raise InvalidArgument(f"there is no index at {index.location}; a new one must be a folder")
+    check_target(index, overwrite=False)
+    model = Path(f"{index.location}.model")
+    write_once(model, partial(shutil.copytree, start))
+    if resolve(model).fingerprint != resolve(start).fingerprint:
+        raise InvalidArgument(f"{model} holds another model; move it, or change --negatives-index")
+    return model
+
+
 def _identity(files: ModelFiles) -> str:
     return f"{files.name} ({files.fingerprint()[:12]})"
-
-
-def _check_queries(judgments: Judgments, spec: EncoderSpec) -> None:
-    tokenizer = Tokenizer(spec)
-    for name, text in judgments.texts.items():
-        try:
-            tokenizer.query(text)
-        except InvalidArgument as error:
-            raise InvalidArgument(f"query {name!r}: {error}") from None
 
 
 def _ray_workers(job: Job, resources: Resources) -> None:

@@ -13,6 +13,7 @@ from cluster.build.corpus import Corpus
 from cluster.build.progress import Progress
 from cluster.training.settings import Recipe
 from latefleet.corpus.queries import read_qrels, read_queries
+from latefleet.encoder.tokenization import Tokenizer
 from latefleet.errors import InvalidArgument
 from latefleet.index.checksums import new_hash
 
@@ -71,6 +72,13 @@ class Judgments:
             "--qrels": _digest(relevant),
         }
         return cls(corpus, texts, relevant, *_split(relevant, recipe), digests)
+
+    def check_queries(self, tokenizer: Tokenizer) -> None:
+        for name, text in self.texts.items():
+            try:
+                tokenizer.query(text)
+            except InvalidArgument as error:
+                raise InvalidArgument(f"query {name!r}: {error}") from None
 
 
 def _split(

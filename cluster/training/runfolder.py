@@ -1,6 +1,5 @@
 """The hidden folder inside --out where a run keeps its work, until it moves the model out."""
 
-import fcntl
 import json
 import os
 import shutil
@@ -9,9 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from cluster.build.claim import claim
 from latefleet.encoder.pylate import MODULES
 from latefleet.errors import InvalidArgument
 from latefleet.index.durable import replacing, sync
+from latefleet.index.store import open_store
 
 RECORD = "training.json"
 _WORK = ".training"
@@ -31,27 +32,13 @@ class RunFolder:
         self._plan = self.path / "plan.json"
 
     @contextmanager
-    def claim(self, overwrite: bool) -> Iterator[None]:
+    def claim(self, overwrite: bool, note: Callable[[str], None]) -> Iterator[None]:
         """Holds --out against other runs. A run that fails before it begins leaves nothing."""
         if self.out.exists() and not self.out.is_dir():
             raise InvalidArgument(f"{self.out} is a file; give --out a new or empty folder")
-        is_new = not self.out.exists()
-        self.out.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.out, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InvalidArgument(f"another run is writing to {self.out}") from None
+        with claim(open_store(self.out), note):
             self._check_replaceable(overwrite)
-            try:
-                yield
-            finally:
-                if is_new:
-                    with suppress(OSError):  # it is removed only if empty
-                        self.out.rmdir()
-        finally:
-            os.close(descriptor)
+            yield
 
     def begin(self, plan: dict[str, Any], overwrite: bool) -> bool:
         """Returns whether an unfinished run had this plan, and so goes on."""

@@ -13,6 +13,7 @@ from cluster.training.settings import Recipe
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.errors import InvalidArgument
+from tests.builds import build
 from tests.stored_indexes import files_of
 from tests.tiny_model import write_tiny_encoder, write_tiny_model, write_tiny_pylate
 
@@ -97,6 +98,22 @@ def test_no_negative_is_relevant_and_no_validation_query_is_trained_on(task, tmp
     assert len(training) + sum(len(each["relevant"]) for each in examples.validation) == 33
     assert not {each["query"] for each in training} & {v["query"] for v in examples.validation}
     assert sorted(examples.batch(1, len(examples), seed=0)) == list(range(len(examples)))
+
+
+def test_a_named_index_is_built_once_and_outlives_its_run(task, tmp_path, monkeypatch):
+    built = []
+
+    def build_here(paths, index, model, truncate, **_):
+        built.append(build(paths, index, model=model, truncate=truncate))
+
+    monkeypatch.setattr("cluster.training.driver.build_index", build_here)
+    named = replace(task, data=replace(task.data, negatives_index=tmp_path / "index"))
+    for seed in (0, 1):
+        named.train(tmp_path / "out", overwrite=True, steps=1, seed=seed)
+    assert [report.model for report in built] == [str(tmp_path / "index.model")]
+    replace(task, data=replace(task.data, negatives_index=None)).train(tmp_path / "own", steps=1)
+    assert len(built) == 2
+    assert not (tmp_path / "own" / ".training").exists()
 
 
 def test_training_scores_as_serving_does(trained):
