@@ -8,7 +8,7 @@ from coordinator.insight.recall import share_kept
 from latefleet.requests import Query
 from latefleet.results import SearchResult
 
-_LENGTHS = (64, 32, 24, 16)
+_LENGTHS = (32, 24, 16)
 _MOST_QUERIES = 100
 
 
@@ -21,12 +21,11 @@ def compare_lengths(
     """
     if not isinstance(queries[0], str):
         return []
-    whole = [search(query) for query in queries[:_MOST_QUERIES]]
-    longest = max(result.trace.query_tokens for result in whole)
-    runs: dict[int | None, list[SearchResult]] = {None: whole}
-    for length in _LENGTHS:
-        if length < longest:
-            runs[length] = [search(query, query_maxlen=length) for query in queries[:_MOST_QUERIES]]
+    runs: dict[int | None, list[SearchResult]] = {length: [] for length in (None, *_LENGTHS)}
+    for query in queries[:_MOST_QUERIES]:
+        for length, results in runs.items():  # in turn, so that other load slows all alike
+            results.append(search(query, query_maxlen=length))
+    longest = max(result.trace.query_tokens for result in runs[None])
     return [
         {
             "query_maxlen": length,
@@ -38,4 +37,5 @@ def compare_lengths(
             "p50_ms": median(result.trace.latency_ms for result in results),
         }
         for length, results in runs.items()
+        if (length or 0) < longest
     ]

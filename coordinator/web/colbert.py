@@ -24,11 +24,10 @@ def answer(search: Route, given: Any, context: Context) -> dict[str, Any]:
     hits = search.answer(given, context)["hits"]
     weights = [exp(hit["score"] - hits[0]["score"]) for hit in hits]
     total = sum(weights)
-    topk = [
-        {**hit, "pid": _pid(hit["id"]), "rank": rank, "prob": weight / total}
-        for rank, (hit, weight) in enumerate(zip(hits, weights, strict=True), 1)
-    ]
-    return {"query": given.get("query"), "topk": topk}
+    for rank, (hit, weight) in enumerate(zip(hits, weights, strict=True), 1):
+        hit.update(pid=_pid(hit["id"]), rank=rank, prob=weight / total)
+        hit["long_text"] = hit["text"]  # DSPy reads it, and fills it in itself only after a GET
+    return {"query": given.get("query"), "topk": hits}
 
 
 def _pid(identifier: str) -> int | str:

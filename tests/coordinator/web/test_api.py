@@ -84,7 +84,7 @@ def test_colbert_s_route_answers_a_get_and_a_post_alike(served, http):
     answer = http("/api/search?" + urlencode({"query": QUERY, "k": 100})).json
     assert answer == http("/api/search", {"query": QUERY, "k": 100}).json
     hits, topk = served.client.search(QUERY, 100).hits, answer["topk"]
-    assert [(each["rank"], each["pid"], each["text"], each["score"]) for each in topk] == [
+    assert [(each["rank"], each["pid"], each["long_text"], each["score"]) for each in topk] == [
         (rank, 7 if hit.id == "7" else hit.id, hit.text, hit.score)
         for rank, hit in enumerate(hits, 1)
     ]

@@ -23,6 +23,7 @@ def test_dspy_s_client_works_unchanged(served, post, monkeypatch, tmp_path):
 
 
 @pytest.mark.asyncio
+@pytest.mark.filterwarnings("ignore:.*is not an async function")
 class TestLangChain(standard.RetrieversIntegrationTests):
     retriever_constructor = LatefleetRetriever
     retriever_query_example = QUERY
