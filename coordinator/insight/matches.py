@@ -47,7 +47,8 @@ def find_matches(
     """Their scores add up to MaxSim times `factor`. A document with no vectors has none."""
     if not len(stored):
         return []
-    similarities = query @ stored.T
+    # Not by BLAS, whose threads go on spinning, and would halve the speed of the next encoding.
+    similarities = np.einsum("qd,sd->qs", query, stored)
     best = similarities.argmax(axis=1)
     spans = origin.spans(text, stored, query, best) if origin else [None] * len(best)
     matches = []
