@@ -16,7 +16,7 @@ from latefleet.writes import NewDocument
 class Changes:
     def __init__(self, router: Router, follower: Follower, log: Log) -> None:
         view, self._follower = router.view, follower
-        self._upkeep = Upkeep(view.index.store.location, view.encoding.model, log)
+        self._upkeep = Upkeep(view.index.store.location, lambda: router.view.encoding.model, log)
         self._editor = Editor(
             view.index, lambda spec: router.view.encoding.encoder(spec), self._upkeep.nudge
         )

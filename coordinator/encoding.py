@@ -38,6 +38,7 @@ class QueryEncoding:
         self._dim = dim
         self._spec = spec
         self.model = model
+        self._moved = (model_identity(spec), model)  # handed on, for a switch back
         self._threads = threads
         self._device = device
         self._loaded: tuple[Encoder, QueryBatcher] | None = None
@@ -51,7 +52,7 @@ class QueryEncoding:
         """Itself, unless that generation has another model."""
         if (index.dim, model_identity(index.encoder)) == (self._dim, model_identity(self._spec)):
             return self
-        return QueryEncoding(index.dim, index.encoder, None, self._threads, self._device)
+        return self._of(index.dim, index.encoder)
 
     @property
     def loaded(self) -> "Encoder | None":
@@ -62,7 +63,7 @@ class QueryEncoding:
         """For a write, which may be to a generation whose model is not served yet."""
         if model_identity(spec) == model_identity(self._spec):
             return self._load()[0]
-        return QueryEncoding(self._dim, spec, None, self._threads, self._device)._load()[0]
+        return self._of(self._dim, spec)._load()[0]
 
     def encode_documents(self, texts: list[str], truncate: int | None) -> Iterator[np.ndarray]:
         for start in range(0, len(texts), _DOCUMENTS_AT_ONCE):
@@ -86,6 +87,12 @@ class QueryEncoding:
             return vectors
         encoded = iter(self._encode_texts(texts, query_maxlen))
         return [next(encoded) if isinstance(query, str) else query for query in queries]
+
+    def _of(self, dim: int, spec: Mapping[str, Any] | None) -> "QueryEncoding":
+        model = self._moved[1] if model_identity(spec) == self._moved[0] else None
+        encoding = QueryEncoding(dim, spec, model, self._threads, self._device)
+        encoding._moved = self._moved
+        return encoding
 
     def _encode_texts(self, texts: list[str], query_maxlen: int | None) -> list[np.ndarray]:
         encoder, batcher = self._load()

@@ -5,19 +5,24 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import asdict
+from math import inf
+from time import monotonic
 
 from coordinator.sight.logs import Log
 from latefleet.errors import LatefleetError, Unavailable
 from latefleet.index import leases
 from latefleet.results import Compaction
 
-_RETRY_SECONDS = 30.0
+_RETRY_SECONDS, _POLL_SECONDS = 30.0, 10.0
 
 
 class Upkeep:
-    def __init__(self, location: str, model: str | None, log: Log) -> None:
+    def __init__(self, location: str, model: Callable[[], str | None], log: Log) -> None:
+        """`model` says where the served checkpoint is now, if it has moved."""
         self._location, self._model, self._log = location, model, log
+        self._again_at = inf
         self._due, self._closed = threading.Event(), threading.Event()
         self._turn = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -27,10 +32,9 @@ class Upkeep:
         self._due.set()
 
     def compact(self, drop_previous: bool) -> Compaction:
-        try:
-            return self._run("drop_previous" if drop_previous else "compact")
-        finally:
-            self._later()
+        result = self._run("drop_previous" if drop_previous else "compact")
+        self._come_back()
+        return result
 
     def close(self) -> None:
         self._closed.set()
@@ -38,19 +42,23 @@ class Upkeep:
         if process := self._process:
             process.kill()
 
-    def _later(self) -> None:
+    def _come_back(self) -> None:
         """What a compaction replaced can be removed only after the grace."""
-        timer = threading.Timer(leases.GRACE_SECONDS + 10, self.nudge)
-        timer.daemon = True
-        timer.start()
+        self._again_at = monotonic() + leases.GRACE_SECONDS + _POLL_SECONDS
 
     def _keep(self) -> None:
         last = 0
-        while self._due.wait() and not self._closed.is_set():
+        while True:
+            is_due = self._due.wait(_POLL_SECONDS) or monotonic() > self._again_at
+            if self._closed.is_set():
+                return
+            if not is_due:
+                continue
             self._due.clear()
+            self._again_at = inf
             try:
                 if (generation := self._run("tidy").generation) != last:
-                    self._later()
+                    self._come_back()
                 last = generation
             except (LatefleetError, OSError) as error:
                 if not self._closed.is_set():
@@ -58,7 +66,7 @@ class Upkeep:
                 self._closed.wait(_RETRY_SECONDS)
 
     def _run(self, task: str) -> Compaction:
-        command = [sys.executable, "-P", "-m", __name__, task, self._location, self._model or ""]
+        command = [sys.executable, "-P", "-m", __name__, task, self._location, self._model() or ""]
         paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
         with self._turn:
             process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | paths)

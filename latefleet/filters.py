@@ -118,6 +118,8 @@ def _condition(given: Any, depth: int) -> Condition:
 def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
     tests = _distinct([(name.removeprefix("$"), value) for name, value in given.items()])
     where = f"the filter on {_show(field)}"
+    if field != field.encode(errors="replace").decode():
+        raise InvalidArgument(f"{where}: that name is not valid Unicode")
     if not tests or tests.keys() - _OPERATORS:
         found = _show(min(tests.keys() - _OPERATORS, default={}))
         raise InvalidArgument(

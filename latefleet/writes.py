@@ -17,6 +17,7 @@ MAX_ID_CHARACTERS = 1024
 MAX_TEXT_CHARACTERS = 2**24
 MAX_METADATA_DEPTH = 16
 STORED_SETTINGS = ("k", "ncells", "centroid_threshold", "ndocs", "effort")
+_MOST_BITS = 1024
 _KEYS = ("id", "text", "metadata", "vectors")
 
 NewDocument: TypeAlias = Document | Mapping[str, Any]
@@ -95,6 +96,8 @@ def _as_json(value: Any, depth: int) -> Any:
         return [_as_json(each, depth + 1) for each in value]
     elif isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         return {_as_json(key, depth): _as_json(each, depth + 1) for key, each in value.items()}
+    elif isinstance(value, int) and value.bit_length() > _MOST_BITS:
+        raise InvalidArgument(f"its metadata holds an integer of over {_MOST_BITS:,} bits")
     elif not (isinstance(value, int | None) or (isinstance(value, float) and np.isfinite(value))):
         raise InvalidArgument(f"its metadata holds {value!r:.60}, which JSON cannot")
     return value

@@ -1,6 +1,7 @@
 """The process that Ray places for one replica of a shard. Queries do not pass through Ray."""
 
 import gc
+import sys
 from dataclasses import dataclass
 
 import ray
@@ -8,6 +9,8 @@ import ray
 from latefleet.status import ShardStatus
 from shard_worker.report import report
 from shard_worker.secret import Secret
+
+_SWITCH_SECONDS = 0.0005  # searches must get their turns at the GIL while new segments load
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +41,7 @@ class ShardActor:
             import torch
 
             torch.cuda.set_per_process_memory_fraction(float(plan.gpu_share))
+        sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # or full collections would walk every imported module in mid-search
         self._server, address = serve_shard(views, ray.util.get_node_ip_address(), plan.secret)
         return address, report(views)

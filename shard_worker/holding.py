@@ -4,15 +4,16 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from latefleet.index.codec import Codebook, Compressed
+from latefleet.index.segment import join_offsets
 from latefleet.results import Document
+from shard_worker.ordering import string_order
 
-if TYPE_CHECKING:  # the kernels import without Zarr
+if TYPE_CHECKING:
     from latefleet.index.layout import DocumentRange
     from latefleet.index.reader import Index
     from latefleet.index.segment import Segment
@@ -36,21 +37,35 @@ class Part(NamedTuple):
         return Compressed(segment.codes[rows], segment.weights[rows], segment.residuals[rows])
 
 
+class _Chained(Sequence[str]):
+    def __init__(self, first: Sequence[str], second: Sequence[str]) -> None:
+        self._first, self._second, self._cut = first, second, len(first)
+
+    def __len__(self) -> int:
+        return self._cut + len(self._second)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._first[at] if at < self._cut else self._second[at - self._cut]
+
+
 @dataclass(frozen=True)
 class Holding:
     """A document has a *position*, in storage order, and a *number*, in the order of the ids.
 
     Kernels break ties by number, which is how ties go by id at every stage. A document that was
-    deleted or replaced keeps both, and is not live.
+    deleted or replaced keeps both, and is not live. Those written since the shard loaded are
+    numbered after the rest, and the rescore breaks their ties by `ranks`.
     """
 
     codebook: Codebook
     parts: list[Part]
-    ids: list[str]  # by number
+    ids: Sequence[str]  # by number
     numbers: np.ndarray  # int32 [documents], by position
     homes: np.ndarray  # int32 [documents, 2], by number: the part, and the place in its segment
     positions: np.ndarray  # int32 [documents], by number
     live: np.ndarray  # bool [documents], by position
+    runs: tuple[Sequence[str], ...]  # of `ids`, each sorted
+    ranks: np.ndarray  # int64: where the ids of a second run fall among all
 
     @classmethod
     def open(cls, index: "Index", ranges: Sequence["DocumentRange"]) -> "Holding":
@@ -67,31 +82,34 @@ class Holding:
     @classmethod
     def of(cls, codebook: Codebook, parts: list[Part]) -> "Holding":
         ids = [id_ for part in parts for id_ in part.segment.ids(part.start, part.stop)]
-        positions = np.array(sorted(range(len(ids)), key=ids.__getitem__), np.int64)
-        numbers = np.argsort(positions).astype(np.int32)
+        positions = _id_order(parts)
+        numbers = np.empty_like(positions)
+        numbers[positions] = np.arange(len(ids), dtype=np.int32)
         homes = np.empty((len(ids), 2), np.int32)
         first = 0
         for at, (_, start, stop) in enumerate(parts):
             held = numbers[first : first + stop - start]
             homes[held, 0], homes[held, 1] = at, np.arange(start, stop)
             first += len(held)
-        live = np.ones(len(ids), bool)
-        return cls(codebook, parts, sorted(ids), numbers, homes, positions.astype(np.int32), live)
+        ordered, live = [ids[at] for at in positions.data], np.ones(len(ids), bool)
+        ranks = np.zeros(0, np.int64)
+        return cls(codebook, parts, ordered, numbers, homes, positions, live, (ordered,), ranks)
 
     def joined(self, added: "Holding", live: np.ndarray) -> "Holding":
-        """With `added` stored after it. Only the added ids are compared."""
-        places = [bisect_left(self.ids, id_) for id_ in added.ids]
-        ids: list[str] = []
-        for at, (start, stop) in enumerate(pairwise(chain([0], places, [len(self.ids)]))):
-            ids += self.ids[start:stop]
-            ids += added.ids[at : at + 1]
-        positions = np.insert(self.positions, places, added.positions + len(self.ids))
-        numbers = np.empty_like(positions)
-        numbers[positions] = np.arange(len(ids), dtype=np.int32)
-        moved = added.homes + np.array([len(self.parts), 0], np.int32)
-        pairs = np.insert(self.homes.view(np.int64)[:, 0], places, moved.view(np.int64)[:, 0])
-        homes, parts = pairs.view(np.int32).reshape(-1, 2), self.parts + added.parts
-        return Holding(self.codebook, parts, ids, numbers, homes, positions, live)
+        """With `added` stored and numbered after it."""
+        first = np.int32(len(self.ids))
+        places = np.array([bisect_left(self.ids, id_) for id_ in added.ids], np.int64)
+        return Holding(
+            self.codebook,
+            self.parts + added.parts,
+            _Chained(self.ids, added.ids),
+            np.concatenate([self.numbers, added.numbers + first]),
+            np.concatenate([self.homes, added.homes + np.array([len(self.parts), 0], np.int32)]),
+            np.concatenate([self.positions, added.positions + first]),
+            live,
+            (self.ids, added.ids),
+            places + np.arange(len(places)),
+        )
 
     def without(self, ids: Iterable[str]) -> "Holding":
         if not (numbers := self.numbers_of(ids)):
@@ -107,19 +125,26 @@ class Holding:
 
     @cached_property
     def live_vectors(self) -> int:
-        lengths = [np.diff(part.offsets) for part in self.parts]
-        return int(np.concatenate([np.zeros(0, np.int64), *lengths])[self.live].sum())
+        vectors, first = self.vectors, 0
+        for part in self.parts:
+            dead = np.flatnonzero(~self.live[first : first + part.stop - part.start])
+            vectors -= int((part.offsets[dead + 1] - part.offsets[dead]).sum())
+            first += part.stop - part.start
+        return vectors
 
     @property
     def bytes_per_vector(self) -> int:
         return self.codebook.code_dtype.itemsize + 2 + self.codebook.residual_bytes
 
     def number_of(self, id_: str) -> int | None:
-        ids, number = self.ids, bisect_left(self.ids, id_)
-        while number < len(ids) and ids[number] == id_:
-            if self.live[self.positions[number]]:
-                return number
-            number += 1
+        first = 0
+        for ids in self.runs:
+            at = bisect_left(ids, id_)
+            while at < len(ids) and ids[at] == id_:
+                if self.live[self.positions[first + at]]:
+                    return first + at
+                at += 1
+            first += len(ids)
         return None
 
     def numbers_of(self, ids: Iterable[str]) -> list[int]:
@@ -136,3 +161,11 @@ class Holding:
             Document(ids[number], *parts[part].segment.content(place))
             for number, (part, place) in zip(numbers, self.homes[numbers].tolist(), strict=True)
         ]
+
+
+def _id_order(parts: list[Part]) -> np.ndarray:
+    contents, bounds = [np.zeros(0, np.uint8)], [np.zeros(1, np.int64)]
+    for segment, start, stop in parts:
+        bounds.append(segment.arrays["id_offsets"][start : stop + 1])
+        contents.append(segment.arrays["ids"][bounds[-1][0] : bounds[-1][-1]])
+    return string_order(np.concatenate(contents), join_offsets(bounds))

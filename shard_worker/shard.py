@@ -101,7 +101,7 @@ class Shard:
         filter_ms = (perf_counter() - started) * 1e3
         shortlist = detail == Detail.ESTIMATES and self.device == "cpu"
         plan = make_plan(settings, self._size, shortlist)
-        if allowed is not None:
+        if allowed is not None and scope is not EVERYTHING:
             plan = narrowed(plan, settings, self._size, matching)
         wanted = min(plan.k, matching)
         answers = self._backend.search(queries, plan, allowed)

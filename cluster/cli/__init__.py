@@ -21,7 +21,9 @@ from cluster.cli.status import status
 from cluster.cli.switch import switch
 from cluster.cli.terminal import print_note
 from cluster.cli.train import train
+from cluster.cli.tune import tune
 from cluster.cli.verify import verify
+from cluster.cli.why import why
 from latefleet.errors import LatefleetError
 
 app = typer.Typer(
@@ -34,7 +36,7 @@ app = typer.Typer(
 _MAKING = (build, create, import_plaid, train, plan)
 _CHANGING = (upsert, delete, compact, switch, verify)
 _SERVING = (serve, search, rerank, status, scale, find, stop)
-for command in (*_MAKING, *_CHANGING, *_SERVING):
+for command in (*_MAKING, *_CHANGING, *_SERVING, tune, why):
     app.command()(command)
 app.command("eval")(evaluate)
 app.add_typer(jobs, name="jobs")

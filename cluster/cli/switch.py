@@ -20,6 +20,7 @@ def switch(
     discard_writes: Annotated[
         bool, Option("--discard-writes", help="Go on without upserts that cannot be carried over.")
     ] = False,
+    model: options.Model = None,
     json: options.Json = False,
 ) -> None:
     """Replace an index's content and model at once. Clusters that serve it follow."""
@@ -34,7 +35,7 @@ def switch(
         raise InvalidArgument(f"name the index that {index} serves; the cluster then follows it")
     with explaining_os_errors(index):
         if to is None:
-            switched = switch_back(Index.open(index), discard_writes)
+            switched = switch_back(Index.open(index), discard_writes, model)
         else:
-            switched = switch_to(Index.open(index), Index.open(to), since, discard_writes)
+            switched = switch_to(Index.open(index), Index.open(to), since, discard_writes, model)
     print_status(Status.of_index(switched), json)

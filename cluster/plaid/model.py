@@ -30,7 +30,7 @@ def pin_model(source: Source, name: str | None) -> EncoderSpec:
             f"makes {spec.dim}; {_OTHERWISE}"
         )
     conventions: dict[str, Any] = {}
-    for theirs, (ours, kind) in colbert_ai._CONVENTIONS.items():
+    for theirs, (ours, kind) in colbert_ai.CONVENTIONS.items():
         if (value := source.config.get(theirs)) is None:
             continue
         if type(value) is not kind:

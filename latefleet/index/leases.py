@@ -30,7 +30,10 @@ class Lease:
     def renew(self) -> None:
         generation = self.generation
         with suppress(OSError):
-            if self._is_written or self._store.exists(manifest_key(generation + 1)):
+            is_newest = not self._store.exists(manifest_key(generation + 1)) and (
+                not generation or self._store.exists(manifest_key(generation))
+            )
+            if self._is_written or not is_newest:
                 self._store.write(self._key, b"%d" % generation)
                 self._is_written = True
 

@@ -152,11 +152,9 @@ def commit_build(
         folded=0,
     )
     if since:
-        from latefleet.index.reader import Index
-        from latefleet.index.updates.replacement import Carry, replace_content
+        from latefleet.index.updates.replacement import Carry, commit_rebuild
 
-        carry = Carry(since, discard_writes)
-        return replace_content(Index.open(store), manifest, carry, keep_previous=True).manifest
+        return commit_rebuild(store, manifest, Carry(since, discard_writes))
     if generations(store) or not commit(store, manifest, 0):
         raise InvalidArgument(
             f"another writer committed generation 1 of {store.location} first, and its index "

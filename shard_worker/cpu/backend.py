@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
+from operator import ge
 from time import perf_counter
 
 import numpy as np
@@ -16,9 +17,16 @@ from shard_worker.cpu.gather import gather
 from shard_worker.cpu.probe import load_query, probe
 from shard_worker.cpu.prune import prune
 from shard_worker.cpu.rescore import rescore
-from shard_worker.cpu.scratch import Scratch
+from shard_worker.cpu.scratch import Room, Scratch
 from shard_worker.cpu.select import read_keys, select, select_all
-from shard_worker.cpu.tables import LENGTH, Lists, make_cells, make_documents, make_lists
+from shard_worker.cpu.tables import (
+    LENGTH,
+    Lists,
+    make_cells,
+    make_documents,
+    make_lists,
+    make_table,
+)
 from shard_worker.holding import Holding
 from shard_worker.plan import Plan, after_probe
 
@@ -29,20 +37,23 @@ _POOLED_BLOCKS = 4  # a longer query gets working memory of its own, which is no
 class CpuBackend:
     def __init__(self, holding: Holding) -> None:
         self.cells = make_cells(holding.codebook)
-        self._hold(holding, *make_lists(holding))
+        self.lists, bounds = make_lists(holding)
+        self.documents = make_documents(holding)
+        self._room = Room.of(self.lists, int(self.documents.table[:, LENGTH].max(initial=0)))
+        self._addressed: object = (holding, bounds)  # the tables point into these
+        self._idle: list[Scratch] = []  # shared with the back ends that extend it
 
     def extended(self, whole: Holding, added: Holding) -> "CpuBackend":
-        own, (more, bounds) = self.lists, make_lists(added)
-        parts, sizes = np.concatenate([own.parts, more.parts]), own.cell_sizes + more.cell_sizes
-        backend = copy(self)
-        backend._hold(whole, Lists(parts, sizes, whole.numbers), (self._addressed, bounds))
+        backend, table = copy(self), make_table(added)
+        more, bounds = make_lists(added)
+        parts, sizes = np.concatenate([self.lists.parts, more.parts]), self.lists.cell_sizes
+        backend.lists = Lists(parts, sizes + more.cell_sizes, whole.numbers)
+        backend.documents = self.documents._replace(added=table, ranks=whole.ranks)
+        backend._room = Room.of(
+            backend.lists, int(table[:, LENGTH].max(initial=self._room.longest))
+        )
+        backend._addressed = (self._addressed, added, bounds)
         return backend
-
-    def _hold(self, holding: Holding, lists: Lists, bounds: object) -> None:
-        self.lists, self.documents = lists, make_documents(holding)
-        self._longest = int(self.documents.table[:, LENGTH].max(initial=0))
-        self._addressed = (holding, bounds)  # the tables point into these
-        self._idle: list[Scratch] = []
 
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
@@ -71,9 +82,11 @@ class CpuBackend:
     def borrow(self, blocks: int) -> Scratch:
         """Working memory grows with the longest query that it has met."""
         with suppress(IndexError):
-            if blocks <= _POOLED_BLOCKS and len((work := self._idle.pop()).query.blocks) >= blocks:
-                return work
-        return Scratch(self.cells, self.lists, self._longest, blocks)
+            if blocks <= _POOLED_BLOCKS:
+                work = self._idle.pop()
+                if len(work.query.blocks) >= blocks and all(map(ge, work.room, self._room)):
+                    return work
+        return Scratch(self.cells, self._room.with_slack(), blocks)
 
     def _give_back(self, work: Scratch) -> None:
         if len(work.query.blocks) <= _POOLED_BLOCKS:
@@ -128,7 +141,7 @@ class CpuSearch:
     def select(self) -> None:
         trace = self.trace
         trace.rescored_docs, trace.vectors_rescored, trace.budget_reached = select(
-            self._shard.documents.table,
+            self._shard.documents,
             self._work.keys,
             trace.pruned_docs_kept,
             self._deviation,
@@ -140,7 +153,7 @@ class CpuSearch:
 
     def select_only(self, numbers: np.ndarray) -> None:
         self.trace.rescored_docs, self.trace.vectors_rescored = select_all(
-            self._shard.documents.table, numbers, self._work.keys, self._allowed
+            self._shard.documents, numbers, self._work.keys, self._allowed
         )
 
     def rescore(self) -> None:

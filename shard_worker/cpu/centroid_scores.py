@@ -20,14 +20,14 @@ from latefleet.simd.vectors import (
     where_at_least,
 )
 from shard_worker.cpu.scratch import RUN, Probe, Pruning
-from shard_worker.cpu.tables import CODES, LENGTH, code_at
+from shard_worker.cpu.tables import CODES, LENGTH, Row, code_at
 
 _NEAR_MAXIMUM = 8  # in table bytes, each about 0.004
 
 
 @inner
 def centroid_score(
-    document: np.ndarray,
+    document: Row,
     upcoming: int,
     code_bytes: int,
     probed: Probe,
@@ -51,7 +51,7 @@ def centroid_score(
 
 @inner
 def _maxima(
-    document: np.ndarray, upcoming: int, code_bytes: int, table: int, row_of: int, peaks: int
+    document: Row, upcoming: int, code_bytes: int, table: int, row_of: int, peaks: int
 ) -> Any:
     """Each lane's best centroid score. Writes the best of each run of tokens to `peaks`."""
     codes, length = document[CODES], document[LENGTH]
@@ -72,7 +72,7 @@ def _maxima(
 
 @inner
 def pick_tokens(
-    document: np.ndarray,
+    document: Row,
     code_bytes: int,
     probed: Probe,
     work: Pruning,

@@ -28,7 +28,7 @@ from shard_worker.cpu.keys import heapify, make_key, number_of, offer, pop, scor
 from shard_worker.cpu.probe import TABLE_SHIFT
 from shard_worker.cpu.rescore import best_total
 from shard_worker.cpu.scratch import Probe, Pruning, Query, Scoring
-from shard_worker.cpu.tables import CODES, LENGTH, Documents
+from shard_worker.cpu.tables import CODES, LENGTH, Documents, row_address, row_of_document
 from shard_worker.plan import Plan
 
 _AHEAD = 4  # candidates between asking for a document's address and reading its codes
@@ -74,7 +74,7 @@ def prune(
             )
         if goes_on:
             upcoming = _look_ahead(documents, queue, queued - at)
-            document = documents.table[number_of(key)]
+            document = row_of_document(documents, number_of(key))
             walked += document[LENGTH]
             score = centroid_score(document, upcoming, code_bytes, probed, work, count, threshold)
             if score and (sure or _could_win(score, work.gaps[1], work.heap, plan)):
@@ -85,7 +85,9 @@ def prune(
             number = number_of(waiting_key)
             scoring.best[:blocks] = -(2**15)
             tokens = work.tokens[~at & 1, :waiting]
-            score_tokens(documents, documents.table[number], tokens, query, blocks, scoring, 0)
+            score_tokens(
+                documents, row_of_document(documents, number), tokens, query, blocks, scoring, 0
+            )
             estimate = best_total(scoring, blocks)
             _note_gap(work.gaps[0], estimate - (score_of(waiting_key) << TABLE_SHIFT))
             _note_gap(work.gaps[1], estimate - (waiting_score << TABLE_SHIFT))
@@ -138,8 +140,8 @@ def _look_ahead(documents: Documents, queue: np.ndarray, remaining: int) -> int:
     """Sorts one more candidate into place. Returns the address of the next one's codes."""
     if remaining > _AHEAD:
         number = number_of(~pop(queue, remaining - _AHEAD))
-        prefetch(address_of(documents.table[number]))
-    return documents.table[number_of(~queue[max(0, remaining - 2)]), CODES]
+        prefetch(row_address(documents, number))
+    return row_of_document(documents, number_of(~queue[max(0, remaining - 2)]))[CODES]
 
 
 @inner

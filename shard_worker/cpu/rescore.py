@@ -20,7 +20,7 @@ from latefleet.simd.vectors import (
 from shard_worker.cpu.decode import decode_vector, prefetch_token, score_tokens
 from shard_worker.cpu.keys import make_key, number_of, offer, score_of, sort_best_first
 from shard_worker.cpu.scratch import CHUNK, Query, Scoring
-from shard_worker.cpu.tables import LENGTH, Documents
+from shard_worker.cpu.tables import LENGTH, Documents, Row, row_of_document
 
 # In units of documents.noise.
 _TOKEN_WINDOW = 8  # 5.7 deviations of the difference of two scores
@@ -48,8 +48,8 @@ def rescore(
         if cancelled[0]:
             break
         number = number_of(keys[at])
-        document = documents.table[number]
-        upcoming = documents.table[number_of(keys[min(at + 1, selected - 1)])]
+        document = row_of_document(documents, number)
+        upcoming = row_of_document(documents, number_of(keys[min(at + 1, selected - 1)]))
         for token in range(min(_AHEAD, upcoming[LENGTH])):
             prefetch_token(documents, upcoming, token)
 
@@ -59,13 +59,43 @@ def rescore(
         ceiling = (best_total(work, blocks) + slack) / (scale * ROW_SCALE)
         if size < k or ceiling >= _as_score(score_of(heap[0])):
             score = _exact_score(documents, document, query, count, work)
-            size = offer(heap, size, k, make_key(_as_integer(score), number))
+            size = offer(heap, size, k, make_key(_as_integer(score), _rank(documents, number)))
 
     sort_best_first(heap, size)
     numbers, scores = np.empty(size, np.int64), np.empty(size, np.float32)
     for at in range(size):
-        numbers[at], scores[at] = number_of(heap[at]), _as_score(score_of(heap[at]))
+        numbers[at] = _ranked(documents, number_of(heap[at]))
+        scores[at] = _as_score(score_of(heap[at]))
     return numbers, scores
+
+
+@inner
+def _rank(documents: Documents, number: int) -> int:
+    """Its place in the order of all ids, those of added documents among them."""
+    if number >= len(documents.table):
+        return documents.ranks[number - len(documents.table)]
+    return number + _count_up_to(documents.ranks, number, 1)
+
+
+@inner
+def _ranked(documents: Documents, rank: int) -> int:
+    added = _count_up_to(documents.ranks, rank, 0)
+    if added and documents.ranks[added - 1] == rank:
+        return len(documents.table) + added - 1
+    return rank - added
+
+
+@inner
+def _count_up_to(ranks: np.ndarray, most: int, slope: int) -> int:
+    """How many have `ranks[at] - slope * at` at or below `most`."""
+    low, high = 0, len(ranks)
+    while low < high:
+        middle = (low + high) // 2
+        if ranks[middle] - slope * middle <= most:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 @inner
@@ -78,7 +108,7 @@ def best_total(work: Scoring, blocks: int) -> int:
 
 @inner
 def _score_chunk(
-    documents: Documents, document: np.ndarray, first: int, query: Query, blocks: int, work: Scoring
+    documents: Documents, document: Row, first: int, query: Query, blocks: int, work: Scoring
 ) -> None:
     tokens = work.tokens[0, : min(CHUNK, document[LENGTH] - first)]
     for at in range(len(tokens)):
@@ -88,7 +118,7 @@ def _score_chunk(
 
 @inner
 def _exact_score(
-    documents: Documents, document: np.ndarray, query: Query, count: int, work: Scoring
+    documents: Documents, document: Row, query: Query, count: int, work: Scoring
 ) -> float:
     """Needs work.best for the whole document. A document with no vectors scores 0."""
     blocks, width = -(-count // LANES), query.rotated.shape[1]

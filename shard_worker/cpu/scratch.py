@@ -65,14 +65,30 @@ class Scoring(NamedTuple):
     exact: np.ndarray  # float32 [blocks * 32]
 
 
+class Room(NamedTuple):
+    """What a shard's searches need room for."""
+
+    documents: int
+    largest_part: int
+    longest: int  # document, in vectors
+
+    @classmethod
+    def of(cls, lists: Lists, longest: int) -> "Room":
+        largest_part = int((lists.parts[:, STOP] - lists.parts[:, START]).max(initial=0))
+        return cls(len(lists.numbers), largest_part, longest)
+
+    def with_slack(self) -> "Room":
+        """So that working memory outlasts many writes."""
+        return Room(*(size + 256 for size in self))
+
+
 class Scratch:
-    def __init__(self, cells: Cells, lists: Lists, longest: int, blocks: int) -> None:
+    def __init__(self, cells: Cells, room: Room, blocks: int) -> None:
+        documents, largest_part, longest = self.room = room
         dim, width = cells.rotation.shape
         sizes = np.diff(cells.group_offsets)
         groups, ncentroids = len(sizes), int(sizes.sum())
         rows = groups + ncentroids + TILE * (groups + 1)
-        documents = len(lists.numbers)
-        largest_part = int((lists.parts[:, STOP] - lists.parts[:, START]).max(initial=0))
         stride = width + 2 * LANES  # decoding writes whole vectors, and may overrun a row
 
         self.query = Query(aligned((blocks * LANES, width), np.float32), empty_blocks(blocks, dim))

@@ -4,13 +4,13 @@ import numpy as np
 
 from latefleet.simd.target import kernel
 from shard_worker.cpu.keys import make_key, number_of, score_of, sort_best_first
-from shard_worker.cpu.tables import LENGTH
+from shard_worker.cpu.tables import LENGTH, Documents, row_of_document
 from shard_worker.plan import Plan
 
 
 @kernel
 def select(
-    table: np.ndarray, keys: np.ndarray, survivors: int, deviation: float, plan: Plan
+    documents: Documents, keys: np.ndarray, survivors: int, deviation: float, plan: Plan
 ) -> tuple[int, int, bool]:
     """Moves the chosen keys to the front. Returns them, their vectors, and if the budget bit."""
     sort_best_first(keys, survivors)
@@ -22,7 +22,7 @@ def select(
 
     selected = vectors = 0
     for at in range(wanted):
-        length = table[number_of(keys[at]), LENGTH]
+        length = row_of_document(documents, number_of(keys[at]))[LENGTH]
         if at < plan.k or vectors + length <= plan.max_vectors:
             keys[selected] = keys[at]
             selected += 1
@@ -32,7 +32,7 @@ def select(
 
 @kernel
 def select_all(
-    table: np.ndarray, numbers: np.ndarray, keys: np.ndarray, allowed: np.ndarray
+    documents: Documents, numbers: np.ndarray, keys: np.ndarray, allowed: np.ndarray
 ) -> tuple[int, int]:
     """In storage order, so that the files are read from front to back."""
     selected = vectors = 0
@@ -40,7 +40,7 @@ def select_all(
         if not len(allowed) or allowed[position]:
             keys[selected] = make_key(0, number)
             selected += 1
-            vectors += table[number, LENGTH]
+            vectors += row_of_document(documents, number)[LENGTH]
     return selected, vectors
 
 

@@ -7,10 +7,12 @@ import numpy as np
 from latefleet.index.codec import Codebook
 from latefleet.simd.dots import LANE_SCALE, ROW_SCALE, aligned, as_rows
 from latefleet.simd.target import inner, kernel
-from latefleet.simd.vectors import LANES, read
+from latefleet.simd.vectors import LANES, address_of, read
 from shard_worker.holding import Holding
 
 CODES, WEIGHTS, RESIDUALS, LENGTH = range(4)  # the columns of Documents.table
+Row = tuple[int, int, int, int]
+_ROW_BYTES = 32
 BEGINS, ENDS, ENTRIES, START, STOP = range(5)  # the columns of Lists.parts
 COARSE_LEVEL = 96  # the largest level as an integer; about as fine as the weights that multiply it
 FINE_LEVEL = 2**15 - 1
@@ -36,6 +38,8 @@ class Documents(NamedTuple):
     """Where each document's vectors are, and how to decode them."""
 
     table: np.ndarray  # int64 [documents, 4], by number: three addresses and a length
+    added: np.ndarray  # the same, for the numbers past those
+    ranks: np.ndarray  # of the added documents, as in Holding
     centroid_rows: np.ndarray
     remainder_rows: np.ndarray  # laid out as centroid_rows; empty if the codebook has none
     levels: np.ndarray  # int8 [3, 32]: look-up tables of coarse levels, and of fine ones' bytes
@@ -79,8 +83,22 @@ def make_lists(holding: Holding) -> tuple[Lists, list[np.ndarray]]:
     return Lists(parts, cell_sizes, holding.numbers), kept
 
 
-def make_documents(holding: Holding) -> Documents:
-    codebook = holding.codebook
+@inner
+def row_address(documents: Documents, number: int) -> int:
+    loaded = len(documents.table)
+    if number < loaded:
+        return address_of(documents.table) + number * _ROW_BYTES
+    return address_of(documents.added) + (number - loaded) * _ROW_BYTES
+
+
+@inner
+def row_of_document(documents: Documents, number: int) -> Row:
+    at = row_address(documents, number)
+    codes, weights = read(at, np.int64), read(at + 8, np.int64)
+    return codes, weights, read(at + 16, np.int64), read(at + 24, np.int64)
+
+
+def make_table(holding: Holding) -> np.ndarray:
     table = aligned((len(holding.ids), 4), np.int64)
     first = 0
     for part in holding.parts:
@@ -91,7 +109,11 @@ def make_documents(holding: Holding) -> Documents:
             table[numbers, column] = array.ctypes.data + tokens * row_bytes
         table[numbers, LENGTH] = np.diff(part.offsets)
         first += len(numbers)
+    return table
 
+
+def make_documents(holding: Holding) -> Documents:
+    codebook, table = holding.codebook, make_table(holding)
     largest = float(np.abs(codebook.levels).max())
     relative = np.resize(codebook.levels / largest, LANES)
     fine = np.rint(relative * FINE_LEVEL).astype(np.int16)
@@ -101,6 +123,8 @@ def make_documents(holding: Holding) -> Documents:
     remainders = codebook.centroid_remainders
     return Documents(
         table,
+        table[:0],
+        holding.ranks,
         codebook.assigner.centroid_rows,
         np.zeros((0, 0), np.uint8) if remainders is None else as_rows(remainders),
         levels.astype(np.int8),

@@ -52,7 +52,10 @@ class Gpu:
 
     def free_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.where)
-        return max(0, min(free, int(total * self._share) - _CONTEXT_BYTES))
+        # A shard that loads beside another in this process has only the rest of the process's cap.
+        cap = total * torch.cuda.get_per_process_memory_fraction(self.where)
+        allowed = min(total * self._share, cap - torch.cuda.memory_reserved(self.where))
+        return max(0, min(free, int(allowed) - _CONTEXT_BYTES))
 
     def host_bytes(self, rows: int, width: int) -> torch.Tensor:
         # Not pin_memory=True, whose allocator rounds every size up to a power of two.

@@ -60,6 +60,7 @@ class Overlay:
         added = len(self._base.ids) + self._added[0].positions[on_cpu.numbers]
         numbers = self._whole.numbers[np.concatenate([self._base.positions[on_gpu.numbers], added])]
         scores = np.array(on_gpu.scores + on_cpu.scores)
-        best = np.lexsort((numbers, -scores))[:k]
+        ids = self._whole.ids
+        best = sorted(range(len(scores)), key=lambda at: (-scores[at], ids[numbers[at]]))[:k]
         trace = add_traces(on_gpu.trace, on_cpu.trace)
         return Found(numbers[best].tolist(), scores[best].tolist(), trace)

@@ -132,6 +132,7 @@ def nested(depth):
         ({"and": []}, "a list of filters"),
         ({"not": {}}, "is an object"),
         ("n = 1", "is an object"),
+        ({"\ud800": 1}, "not valid Unicode"),
         ({"n": b"1"}, "holds a bytes"),
         (nested(16), "16 levels"),
         ({"or": [{"n": n} for n in range(1025)]}, "1,024 conditions"),

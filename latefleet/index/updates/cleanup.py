@@ -29,9 +29,11 @@ _UNCACHED_SECONDS = 3600
 
 def clean_up(store: Store) -> int:
     """Returns the bytes freed."""
-    building = is_building(store)  # asked first, since a build commits before it leaves
+    # These two are asked first, since a build or a lease ends only after its commit.
+    building, (now, leased) = is_building(store), _leased(store)
     committed = commit_times(store)
-    oldest = _oldest_needed(store, committed)
+    past_grace = [n for n, when in committed.items() if when <= now - leases.GRACE_SECONDS]
+    oldest = max(min([max(past_grace, default=0), *leased]), min(committed))
     used = {key for manifest in _landmarks(store, oldest, max(committed)) for key in manifest.paths}
     doomed: dict[str, int] = {}
     spared = set()
@@ -45,7 +47,8 @@ def clean_up(store: Store) -> int:
             doomed[name] = doomed.get(name, 0) + entry.size
     manifests = sorted(store.list(MANIFESTS).items())
     old = {key: entry.size for key, entry in manifests if key < manifest_key(oldest)}
-    store.delete(old)  # oldest first, and before the rest: see `commit`
+    for key in old:  # one at a time, oldest first, and before the rest: see `commit`
+        store.delete([key])
     for name in doomed.keys() - spared:
         store.delete([name]) if name.startswith(CHANGES) else store.delete_tree(name)
     for folder in store.folder.glob(f"{STAGING}*"):
@@ -65,19 +68,18 @@ def trim_cache(store: Store, manifest: Manifest) -> None:
         )
 
 
-def _oldest_needed(store: Store, committed: dict[int, float]) -> int:
-    store.write(_CLOCK, b"")  # times are compared by the storage's clock alone
-    held = store.list(LEASES)
+def _leased(store: Store) -> tuple[float, list[int]]:
+    """The time by the storage's own clock, and the generations that are held."""
+    store.write(_CLOCK, b"")
+    held, leased = store.list(LEASES), []
     now = held.pop(_CLOCK).modified
-    past_grace = [n for n, when in committed.items() if when <= now - leases.GRACE_SECONDS]
-    oldest = max(past_grace, default=0)
     for key, entry in held.items():
         if entry.modified < now - leases.LEASE_SECONDS:
             store.delete([key])
             continue
         with suppress(FileNotFoundError, ValueError):  # it has just ended, or is being written
-            oldest = min(oldest, int(store.read(key)))
-    return max(oldest, min(committed))
+            leased.append(int(store.read(key)))
+    return now, leased
 
 
 def _landmarks(store: Store, oldest: int, newest: int) -> Iterator[Manifest]:

@@ -73,7 +73,8 @@ def fold(index: Index, store: Store, staging: Path, thorough: bool) -> tuple[Seg
                 yield from index.rows(segment).runs(live[segment.name])
         yield from written.runs(np.ones(written.count, bool))
 
-    raw = policy.has_all_raw(index.manifest) or is_building(store)
+    # A rebuild, or a switch back, carries over vectors that were given only if they are raw.
+    raw = policy.has_all_raw(index.manifest) or bool(index.manifest.previous) or is_building(store)
     return (*kept, *store_segments(store, staging, runs(), index.codebook, raw))
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from latefleet.errors import LatefleetError
+from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.index.manifest import Manifest
 from latefleet.index.reader import Index
 from latefleet.index.updates import policy, writes
@@ -20,6 +20,8 @@ from latefleet.results import Compaction, WriteResult
 from latefleet.writes import NewDocument, check_defaults, check_documents
 
 _TIDY_EVERY = 256  # generations, for the clean-up of writes too small to need a compaction
+
+_log = logging.getLogger(__name__)
 
 
 class Editor:
@@ -73,7 +75,10 @@ class Editor:
         if policy.wants_codebook(index.manifest, thorough):
             from latefleet.index.updates.renewal import renew  # Faiss is slow to import
 
-            index = renew(index, self._load)
+            try:
+                index = renew(index, self._load)
+            except (InvalidArgument, DamagedIndex) as error:  # which must not stop the rest
+                _log.warning("the index did not get a new codebook: %s", error)
         if thorough or policy.wants_compaction(index.manifest):
             index = compact(index, thorough)
         return index
@@ -98,5 +103,5 @@ class Editor:
             try:
                 generation = self.tidy().generation
             except LatefleetError as error:  # the write itself stands
-                logging.getLogger(__name__).warning("the index was not compacted: %s", error)
+                _log.warning("the index was not compacted: %s", error)
         return WriteResult(generation, existed, index.documents)

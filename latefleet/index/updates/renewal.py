@@ -22,10 +22,6 @@ from latefleet.index.writer import stage_codebook, staging_folder
 _BATCH = 256
 
 
-class NeedsRebuild(InvalidArgument):
-    """Some document has only compressed vectors, and no text that they were made from."""
-
-
 def renew(index: Index, load: LoadEncoder) -> Index:
     manifest, store = index.manifest, index.store
     masks, written = live_documents(index)
@@ -70,7 +66,7 @@ def _check_source(rows: Rows, live: np.ndarray) -> None:
         live & (rows["given"] == 1) & (np.diff(rows["raw_offsets"]) < np.diff(rows["offsets"]))
     )
     if is_lost.any():
-        raise NeedsRebuild(
+        raise InvalidArgument(
             f"the index has outgrown its codebook, but document {rows.ids[is_lost.argmax()]!r} was "
             "given as vectors, which are kept only compressed; build it again with --overwrite"
         )

@@ -1,16 +1,18 @@
 """Replaces all of an index's content at once, and carries over the writes that came meanwhile."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from latefleet.errors import InvalidArgument
+from latefleet.errors import DamagedIndex, InvalidArgument, Unavailable
 from latefleet.index.checksums import FileRecord
 from latefleet.index.leases import Lease
 from latefleet.index.logs import new_log_key, write_log
 from latefleet.index.lookup import locate
-from latefleet.index.manifest import LogRecord, Manifest
+from latefleet.index.manifest import LogRecord, Manifest, commit, find_generation
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
+from latefleet.index.store import Store
 from latefleet.index.updates.commits import Superseded, commit_next
 from latefleet.index.updates.entries import (
     Entry,
@@ -34,6 +36,25 @@ class Carry:
     since: int  # the new content has the writes up to this generation
     discard: bool = False  # those after it that cannot be carried over, rather than refuse
     load: LoadEncoder = field(default_factory=encoder_loader)
+
+
+def commit_rebuild(store: Store, content: Manifest, carry: Carry) -> Manifest:
+    """An index that is too damaged to read is replaced too, if that loses no write."""
+    Index(store, content)  # so that damage below is the old index's
+    try:
+        return replace_content(Index.open(store), content, carry, keep_previous=True).manifest
+    except DamagedIndex as error:
+        newest = find_generation(store)
+        if newest != carry.since and not carry.discard:
+            raise InvalidArgument(
+                f"the writes since generation {carry.since} cannot be carried over, and nothing "
+                f"was replaced; pass --discard-writes to go on without them. The cause: {error}"
+            ) from None
+        after = newest + 1
+        manifest = replace(content, generation=after, epoch=after, base=after, folded=newest)
+        if not commit(store, manifest, newest):
+            raise Unavailable(f"{store.location} was written to just then; try again") from None
+        return manifest
 
 
 def replace_content(
@@ -80,7 +101,9 @@ def _carried(old: Index, new: Index, since: int, carry: Carry) -> Iterator[Rows]
             stored = stored_entry(old.rows(places[id_].record), places[id_].position)
             if entry := _adapted(stored, old.manifest, new.manifest):
                 entries.append(entry._replace(generation=written[id_]))
-            elif not carry.discard:
+            elif carry.discard:
+                logging.getLogger(__name__).warning("discarded the upsert of %r", id_)
+            else:
                 raise InvalidArgument(
                     f"document {id_!r} was written in generation {written[id_]}, and cannot be "
                     "carried over: it has neither text that the new index can encode, nor "

@@ -8,22 +8,25 @@ from latefleet.index.groups import Group
 from latefleet.index.manifest import read_manifest
 from latefleet.index.reader import Index
 from latefleet.index.updates.compaction import fold
+from latefleet.index.updates.entries import encoder_loader
 from latefleet.index.updates.replacement import Carry, replace_content
 from latefleet.index.updates.segments import new_name
 from latefleet.index.writer import staging_folder
 
 
-def switch_back(index: Index, discard: bool) -> Index:
+def switch_back(index: Index, discard: bool, model: str | None = None) -> Index:
     if (previous := index.manifest.previous) is None:
         raise InvalidArgument(
             f"{index.store.location} has nothing to switch back to: it was never rebuilt or "
             "switched, or `compact --drop-previous` has run since"
         )
     earlier = Index(index.store, read_manifest(index.store, previous.generation, previous.path))
-    return _switch(index, earlier, Carry(previous.generation, discard))
+    return _switch(index, earlier, Carry(previous.generation, discard, encoder_loader(model)))
 
 
-def switch_to(index: Index, other: Index, since: int | None, discard: bool) -> Index:
+def switch_to(
+    index: Index, other: Index, since: int | None, discard: bool, model: str | None = None
+) -> Index:
     manifest = index.manifest
     if since is None and (manifest.changes or manifest.journal):
         raise InvalidArgument(
@@ -33,7 +36,8 @@ def switch_to(index: Index, other: Index, since: int | None, discard: bool) -> I
         )
     if since is not None and not 0 <= since <= index.generation:
         raise InvalidArgument(f"--since must be a generation up to {index.generation}, not {since}")
-    return _switch(index, other, Carry(index.generation if since is None else since, discard))
+    since = index.generation if since is None else since
+    return _switch(index, other, Carry(since, discard, encoder_loader(model)))
 
 
 def _switch(index: Index, other: Index, carry: Carry) -> Index:

@@ -13,7 +13,7 @@ from latefleet.index.leases import Lease
 from latefleet.index.manifest import generations
 from latefleet.index.reader import Index
 from latefleet.index.store import Folder
-from latefleet.index.updates import compaction, policy, writes
+from latefleet.index.updates import cleanup, compaction, policy, writes
 from latefleet.index.updates.editor import Editor
 from latefleet.index.verification import verify_index
 from tests.changing import DIM, built, contents, created, document, hasten
@@ -90,6 +90,7 @@ def test_writes_during_a_compaction_outlast_it(tmp_path, monkeypatch):
         ({"id": "x", "vectors": np.nan * ONE}, "NaN"),
         ({"id": "x", "vectors": ONE, "metadata": {"a": np.inf}}, "JSON cannot"),
         ({"id": "x", "vectors": ONE, "metadata": {1: 2}}, "JSON cannot"),
+        ({"id": "x", "vectors": ONE, "metadata": {"a": [2**2000]}}, "1,024 bits"),
         ({"id": "x", "vectors": ONE, "metadata": []}, "must be an object"),
         ("x", "must be a dict"),
     ],
@@ -141,6 +142,24 @@ def test_a_lease_holds_its_generation_until_it_ends_or_expires(tmp_path, monkeyp
         monkeypatch.setattr("latefleet.index.leases.LEASE_SECONDS", -1)
         own.compact()
         assert generations(tmp_path) == [3]
+
+
+def test_clean_up_spares_a_commit_whose_lease_ends_as_it_looks(tmp_path, monkeypatch):
+    hasten(monkeypatch, pending=10**6)
+    own, commit, leased = editor(built(tmp_path)), compaction.commit_next, cleanup._leased
+    own.delete(["d0"])
+    waiting = []
+
+    def commits_late(*arguments):
+        own.delete(["d1"])  # so that the compaction's files are older than the newest manifest
+        waiting.append(arguments)
+        return arguments[0]
+
+    monkeypatch.setattr(compaction, "commit_next", commits_late)
+    compaction.compact(own.index, True)
+    monkeypatch.setattr(cleanup, "_leased", lambda store: (commit(*waiting[0]), leased(store))[1])
+    cleanup.clean_up(own.index.store)
+    assert len(contents(tmp_path)) == 38 and verify_index(tmp_path).damaged == {}
 
 
 def test_a_number_that_clean_up_freed_is_not_won_again(tmp_path, monkeypatch):

@@ -60,6 +60,7 @@ def test_switching_back_keeps_the_writes_since_and_outlasts_clean_up(tmp_path, m
     own.compact()
     own.upsert([document("since", 6)])
     own.delete(["d0"])
+    own.compact()
     assert switch_back(Index.open(tmp_path), False).nbits == 2
     own.tidy()
     assert versions(tmp_path) == {"d1": 1, "old": 5, "since": 6}
@@ -72,14 +73,31 @@ def test_switching_back_keeps_the_writes_since_and_outlasts_clean_up(tmp_path, m
         switch_back(Index.open(tmp_path), False)
 
 
-def test_a_write_that_cannot_be_carried_over_stops_the_switch(tmp_path):
-    built(built(tmp_path, 2), 3, overwrite=True)
-    editor(tmp_path).upsert([document("since", 6)])
-    editor(tmp_path).compact()
-    with pytest.raises(InvalidArgument, match=r"'since' was written in generation 3.*--discard"):
-        switch_back(Index.open(tmp_path), False)
-    assert "since" in contents(tmp_path)
-    assert switch_back(Index.open(tmp_path), True).documents == 2
+def test_a_write_that_cannot_be_carried_over_stops_the_switch(tmp_path, caplog):
+    other, own = Index.open(built(tmp_path / "other", 2)), editor(built(tmp_path / "index", 3))
+    own.upsert([document("since", 6)])
+    own.compact()
+    with pytest.raises(InvalidArgument, match=r"'since' was written in generation 2.*--discard"):
+        switch_to(own.index, other, 1, False)
+    assert "since" in contents(tmp_path / "index")
+    assert switch_to(own.index, other, 1, True).documents == 2
+    assert "discarded the upsert of 'since'" in caplog.text
+
+
+@pytest.mark.parametrize("damaged", ["manifests/*2.json", "changes/*", "segments/*/codes/c/0"])
+def test_a_rebuild_replaces_a_damaged_index_unless_that_loses_writes(
+    tmp_path, monkeypatch, damaged
+):
+    def write_and_damage():
+        editor(tmp_path).upsert([document("new", 5)])
+        max(tmp_path.glob("changes/*"), key=lambda path: path.stat().st_mtime_ns).write_bytes(b"")
+
+    editor(built(tmp_path, 2)).delete(["d0"])
+    next(tmp_path.glob(damaged)).write_bytes(b"")
+    built(tmp_path, 3, overwrite=True)
+    assert versions(tmp_path) == {"d0": 0, "d1": 1, "d2": 2}
+    with pytest.raises(InvalidArgument, match="since generation 3 cannot be carried over"):
+        rebuild(tmp_path, monkeypatch, write_and_damage)
 
 
 def test_a_switch_to_another_model_encodes_later_writes_again(tmp_path):
