@@ -18,13 +18,13 @@ def draw(setting: str, rows: list[dict[str, Any]], path: Path) -> None:
     ):
         for key in keys:
             axes.plot(read, [row[key] for row in rows], marker="o", label=key.removesuffix("_ms"))
-        for row in rows:
-            point = row["bytes_read"], row[keys[0]]
-            axes.annotate(f"{row[setting]:g}", point, (6, -11), textcoords="offset points")
         axes.set(xlabel="bytes read for a query", ylabel=label)
         axes.xaxis.set_major_formatter(EngFormatter("B"))
         axes.margins(0.08)
         axes.grid(color="0.9")
+    for row in rows:
+        point = row["bytes_read"], row["recall_vs_exhaustive@10"]
+        recall.annotate(f"{row[setting]:g}", point, (6, -11), textcoords="offset points")
     latency.set_ylim(bottom=0)
     latency.legend()
     figure.suptitle(f"Each point is a value of {setting}")

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 Span = tuple[int, int] | None
 
+_POOLING_SLACK = 2  # vectors; colbert-ai, whose indexes can be imported, rounds differently
+
 
 @dataclass(frozen=True, slots=True)
 class Origin:
@@ -29,7 +31,8 @@ class Origin:
         """The characters behind `best`, which holds a row of `stored` for each query vector."""
         spans = self.encoder.tokenizer.document_spans(text, self.truncate)
         if len(spans) != len(stored):
-            if pooled_count(len(spans), self.pool) != len(stored):  # the vectors were given
+            off_by = abs(pooled_count(len(spans), self.pool) - len(stored))
+            if self.pool == 1 or off_by > _POOLING_SLACK:  # the vectors were given
                 return [None] * len(best)
             [tokens] = self.encoder.encode_documents([text], self.truncate)
             best = _best_members(tokens, stored, query, best)
@@ -66,7 +69,7 @@ def _best_members(
     """Of the tokens that each of `best` stands for, the one most like its query vector.
 
     A token counts for the stored vector nearest to it. Clustering the tokens again would number
-    the vectors differently whenever this machine's encoder rounds differently from the build's.
+    the vectors differently if the index was imported, or encoded on another device.
     """
     nearest = np.concatenate(
         [

@@ -54,8 +54,10 @@ def make_application(
         try:
             async with asyncio.timeout(timeout):
                 done = asyncio.wrap_future(admit(route.grpc_path, headers).submit(work))
-                # Cancelled in the queue, it would never give its place back.
-                return _json(await asyncio.shield(done))
+                done.add_done_callback(asyncio.Future.exception)  # or asyncio would log it
+                # Unlike `await done`, this leaves it in the queue, to give its place back in turn.
+                await asyncio.wait([done])
+            return _json(done.result())
         finally:
             context.end()
 
@@ -72,7 +74,7 @@ def make_application(
         add(route.verb, route.path, partial(call, route, route.answer))
     for verb in ("GET", "POST"):
         add(verb, colbert.PATH, partial(call, search, partial(colbert.answer, search)))
-    add("GET", "/healthz", health)
+    application.router.add_get("/healthz", health)  # and HEAD
     add("GET", "/openapi.json", openapi)
     for path, (name, kind) in _CONSOLE.items():
         add("GET", path, partial(_file, (files(__package__) / "console" / name).read_bytes(), kind))
@@ -84,10 +86,12 @@ def _work(
 ) -> str:
     """A body is read only in its turn, so that the queue holds none."""
     if request.method == "GET":
-        given = colbert.from_url(request.query)
-    else:
-        given = parse_body(asyncio.run_coroutine_threadsafe(_read(request), loop).result())
-    return json.dumps(answer(given, context))
+        return json.dumps(answer(colbert.from_url(request.query), context))
+    body = asyncio.run_coroutine_threadsafe(_read(request), loop).result()
+    try:
+        return json.dumps(answer(parse_body(body), context))
+    except RecursionError:
+        raise InvalidArgument("the body is nested too deeply") from None
 
 
 async def _read(request: web.Request) -> bytes:

@@ -14,8 +14,6 @@ def parse_body(body: bytes) -> Any:
     """An empty body is an empty object."""
     try:
         return json.loads(body or b"{}", object_pairs_hook=_distinct, parse_constant=_refuse)
-    except RecursionError:
-        raise InvalidArgument("the body is nested too deeply") from None
     except ValueError as error:
         raise InvalidArgument(f"the body is not valid JSON: {error}") from None
 

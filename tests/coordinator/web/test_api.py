@@ -145,6 +145,12 @@ def test_no_value_of_any_field_is_the_server_s_fault(http, described, data):
     assert http("/v1/search", {"query": "river", **given}).status in (200, 400)
 
 
+def test_no_depth_of_nesting_is_the_server_s_fault(http):
+    for depth in range(900, 1000, 2):
+        body = b'{"query": "a", "k": %b}' % (b"[" * depth + b"]" * depth)
+        assert http("/v1/search", body).status == 400
+
+
 def test_what_is_not_a_call_is_refused_in_json(http):
     assert http("/v1/absent").error == (404, "UNIMPLEMENTED")
     assert http("/v1/delete").error == (405, "UNIMPLEMENTED")

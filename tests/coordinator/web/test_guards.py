@@ -85,7 +85,7 @@ def test_mutual_tls_covers_the_port(topics, tmp_path):
         assert len(call(url, "/v1/search", SEARCH, tls).json["hits"]) == 10
 
 
-def test_both_ports_share_one_limit_and_a_place_is_always_given_back(topics):
+def test_both_ports_share_one_limit_and_a_place_is_always_given_back(topics, caplog):
     with Fleet(topics.index, 1, http=ANY_PORT, max_concurrent=1, max_queued=1) as fleet:
         [[member]], http = fleet.members, partial(call, fleet.url)
         member.hold()
@@ -100,6 +100,8 @@ def test_both_ports_share_one_limit_and_a_place_is_always_given_back(topics):
         eventually(lambda: http("/v1/search", {}).status == 400)  # the shard still holds the first
         member.release.set()
         assert http("/v1/search", SEARCH).status == 200
+        assert http("/v1/search", **{"a b": "secret"}).status == 400
+    assert not caplog.text
 
 
 def test_stopping_finishes_the_requests_that_have_begun(topics):
