@@ -82,10 +82,12 @@ def main(address, folder, texts, model, victim):
 
     def killed_before(owner, name):
         plain = getattr(owner, name)
-        patch.setattr(owner, name, lambda *a: strike(folder, name, os.getpid()) or plain(*a))
+        patch.setattr(
+            owner, name, lambda *a, **k: strike(folder, name, os.getpid()) or plain(*a, **k)
+        )
 
     if victim == "driver":
-        killed_before(Attempt, "planned")
+        killed_before(Attempt, "amended")
         killed_before(driver, "commit_build")
         killed_before(Attempt, "end")
 

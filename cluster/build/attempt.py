@@ -20,13 +20,14 @@ _RECORD = f"{WORK}/plan.json"
 @dataclass(frozen=True, slots=True)
 class Attempt:
     work: WorkFolder
-    since: int  # the index's newest generation when it began
+    began: int  # the index's newest generation then, or 0
+    since: int  # writes after this one are kept; it outlasts restarts
     settings: dict[str, Any]  # by the names that users know
     inputs: Inputs | None = None  # known once it is planned
 
     @classmethod
-    def begin(cls, store: Store, since: int, settings: dict[str, Any]) -> "Attempt":
-        attempt = cls(WorkFolder(store, uuid.uuid4().hex), since, settings)
+    def begin(cls, store: Store, newest: int, settings: dict[str, Any]) -> "Attempt":
+        attempt = cls(WorkFolder(store, uuid.uuid4().hex), newest, newest, settings)
         # As the commit will, so that storage that cannot do this fails now and not at the end.
         store.create(_RECORD, attempt._content())
         return attempt
@@ -39,9 +40,20 @@ class Attempt:
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return None
 
-    def planned(self, inputs: Inputs) -> "Attempt":
-        attempt = replace(self, inputs=inputs)
+    def amended(self, **changes: Any) -> "Attempt":
+        attempt = replace(self, **changes)
         self.work.store.write(_RECORD, attempt._content())
+        return attempt
+
+    def restarted(self, newest: int, settings: dict[str, Any]) -> "Attempt":
+        """In an index, a generation may share the old groups, so they are left to clean-up."""
+        store = self.work.store
+        records = () if generations(store) else self.work.files(GROUPS)
+        groups = [Group.from_json(self.work.recorded(record)) for record in records]
+        work = WorkFolder(store, uuid.uuid4().hex)
+        attempt = self.amended(work=work, began=newest, settings=settings, inputs=None)
+        for prefix in (self.work.key(""), *(group.path for group in groups)):
+            store.delete_tree(prefix)
         return attempt
 
     def changed_setting(self, settings: dict[str, Any]) -> str | None:
@@ -58,17 +70,16 @@ class Attempt:
         self.work.store.delete([_RECORD])
         self.work.store.delete_tree(WORK)
 
-    def abandon(self) -> None:
-        """In an index, a generation may share its groups, so they are left to clean-up."""
-        store = self.work.store
-        records = () if generations(store) else self.work.files(GROUPS)
-        groups = [Group.from_json(self.work.recorded(record)) for record in records]
-        self.end()
-        for group in groups:
-            store.delete_tree(group.path)
+    def give_up(self) -> None:
+        """After a mistake, so that the corrected command is not refused as a change."""
+        newest = max(generations(self.work.store), default=0)
+        if 0 < self.since < newest:  # it must remember which writes to keep
+            self.restarted(newest, self.settings)
+        else:
+            self.end()
 
     def _content(self) -> bytes:
-        stored = {"since": self.since, "settings": self.settings, "inputs": self.inputs}
+        stored = {name: getattr(self, name) for name in ("began", "since", "settings", "inputs")}
         return json.dumps(stored | {"folder": self.work.name}).encode()
 
 

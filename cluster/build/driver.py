@@ -45,6 +45,7 @@ def build_index(
     columns: Columns | None = None,
     skip_bad_rows: bool = False,
     overwrite: bool = False,
+    since: int | None = None,
     discard_writes: bool = False,
     device: str = "cpu",
     ray_address: str | None = None,
@@ -58,18 +59,18 @@ def build_index(
     store = open_store(location)
     settings = IndexSettings(nbits, seed, truncate, pool=pool)
     with _explaining_os_errors(store):
-        check_target(store, overwrite=True)
+        _check_since(since, check_target(store, overwrite=True), overwrite)
         corpus = Corpus(paths, columns, skip_bad_rows)
         pinned = pin_model(model, settings, corpus)
         settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
-        build = _Build(store, corpus, pinned, settings, overwrite, discard_writes, progress)
+        build = _Build(store, corpus, pinned, settings, overwrite, since, discard_writes, progress)
         with claim(store, progress.note):
             try:
                 with hiring(start_workers, pinned) as hire:
                     manifest, survey = build.run(hire)
             except InvalidArgument:
                 if build.attempt and not build.attempt.holds_costly_work():
-                    build.attempt.end()  # or the corrected command would be refused as a change
+                    build.attempt.give_up()
                 raise
             if build.attempt:  # only now that no worker can write to it
                 build.attempt.end()
@@ -84,6 +85,7 @@ class _Build:
     model: Model
     settings: IndexSettings
     overwrite: bool
+    since: int | None
     discard_writes: bool
     progress: Progress
     attempt: Attempt | None = None  # once it is this command's
@@ -118,8 +120,8 @@ class _Build:
             may_stand = is_committed or not self.overwrite or not (earlier or _was_written(newest))
             if may_stand and self._holds(newest, survey := self._survey(hire), bool(is_committed)):
                 return newest, survey
-        since = check_target(self.store, self.overwrite)
-        self.attempt, survey, units = self._plan(earlier, since, hire)
+        generation = check_target(self.store, self.overwrite)
+        self.attempt, survey, units = self._plan(earlier, generation, hire)
         assert self.attempt.inputs is not None
         settings = replace(self.settings, source=source_of(named, self.attempt.inputs))
         workers = hire(len(units))
@@ -130,7 +132,7 @@ class _Build:
         self.corpus.check_vectors_unchanged()
         content = settings, job.dim, codebook, segments
         # An index that came while a first build was unfinished is replaced as it now stands.
-        since = min(self.attempt.since or since, since)
+        since = min(self.attempt.since or generation, generation)
         return commit_build(self.store, since, *content, self.discard_writes), survey
 
     def _newest(self) -> Manifest | None:
@@ -150,7 +152,7 @@ class _Build:
         return is_whole and newest.documents == survey.documents
 
     def _plan(
-        self, earlier: Attempt | None, since: int, hire: Hire
+        self, earlier: Attempt | None, generation: int, hire: Hire
     ) -> tuple[Attempt, Survey, Units]:
         named = self.named_settings
         difference = earlier and earlier.changed_setting(named)
@@ -160,28 +162,40 @@ class _Build:
                 if (changed := first_difference(earlier.inputs, survey.inputs)) is None:
                     self.progress.note("Resuming the unfinished build")
                     self.resumed = True
-                    return earlier, survey, Units(**earlier.work.load(_UNITS))
+                    return self._dated(earlier), survey, Units(**earlier.work.load(_UNITS))
                 difference = f"{changed} differs from what it read"
             if not self.overwrite:
                 raise InvalidArgument(
                     f"cannot resume the unfinished build in {self.store.location}: {difference}; "
                     "run it as before, or pass --overwrite to start again"
                 )
+        self.resumed = earlier is not None and not difference
         if earlier and difference:
-            earlier.abandon()
-            earlier = None
-        self.resumed = earlier is not None
-        self.attempt = attempt = earlier or Attempt.begin(self.store, since, named)
+            earlier = earlier.restarted(generation, named)
+        attempt = self._dated(earlier or Attempt.begin(self.store, generation, named))
+        self.attempt = attempt
         survey = self._survey(hire, attempt)
         survey.check()
         units = plan_units(attempt.work, survey, self.model, self.settings, hire, self.progress)
         attempt.work.save(_UNITS, {"batches": units.batches, "table": units.table})
-        return attempt.planned(survey.inputs), survey, units
+        return attempt.amended(inputs=survey.inputs), survey, units
+
+    def _dated(self, attempt: Attempt) -> Attempt:
+        return attempt if self.since is None else attempt.amended(since=self.since)
 
     def _survey(self, hire: Hire, attempt: Attempt | None = None) -> Survey:
         saves = attempt is not None and attempt.inputs is None
         purpose = Purpose(self.corpus.skips, attempt.work if attempt else None, saves)
         return take_survey(self.corpus, purpose, hire, self.progress)
+
+
+def _check_since(since: int | None, newest: int, overwrite: bool) -> None:
+    if since is not None and not (overwrite and newest):
+        raise InvalidArgument(
+            "--since keeps an index's later writes; it needs one, and --overwrite"
+        )
+    if since is not None and not 1 <= since <= newest:
+        raise InvalidArgument(f"--since must be a generation from 1 to {newest}, not {since}")
 
 
 def _source(manifest: Manifest) -> str:
@@ -195,7 +209,7 @@ def _was_written(manifest: Manifest) -> bool:
 def _is_commit_of(attempt: Attempt, newest: Manifest) -> bool:
     """As after a kill between the commit and the end."""
     is_alike = attempt.inputs and _source(newest) == source_of(attempt.settings, attempt.inputs)
-    return bool(is_alike) and newest.epoch > attempt.since
+    return bool(is_alike) and newest.epoch > attempt.began
 
 
 @contextmanager

@@ -51,6 +51,14 @@ def build(
             help="Replace an index with a new generation, or an unfinished build that differs.",
         ),
     ] = False,
+    since: Annotated[
+        int | None,
+        typer.Option(
+            help="With --overwrite, keep the writes after this generation. By default, those "
+            "since the build first began.",
+            metavar="GENERATION",
+        ),
+    ] = None,
     discard_writes: Annotated[
         bool,
         typer.Option(
@@ -112,6 +120,7 @@ def build(
                 seed=seed,
                 skip_bad_rows=skip_bad_rows,
                 overwrite=overwrite,
+                since=since,
                 discard_writes=discard_writes,
                 device=device,
             )

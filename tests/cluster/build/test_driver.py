@@ -11,6 +11,7 @@ from cluster.build import codebook, job, reading, sample, steps, survey
 from cluster.build.attempt import Attempt
 from cluster.build.driver import build_index
 from cluster.build.workfolder import WorkFolder
+from coordinator import Searcher
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError
@@ -18,6 +19,7 @@ from latefleet.index import sampling
 from latefleet.index.manifest import WORK
 from latefleet.index.pooling import pool_vectors
 from latefleet.index.reader import Index
+from latefleet.index.store import Folder
 from latefleet.index.writer import write_index
 from latefleet.results import Document
 from tests.builds import (
@@ -274,6 +276,46 @@ def test_a_build_that_lost_the_first_commit_can_replace_the_winner(folder, root)
         build([folder], root, LocalWorkers(compete))
     report = build([folder], root, overwrite=True)
     assert (report.resumed, report.generation, report.documents) == (True, 2, len(IDS))
+
+
+def write_to(root, upserted, deleted):
+    searcher = Searcher.open(root)
+    searcher.upsert([{"id": upserted, "vectors": VECTORS[2]}])
+    return searcher.delete([deleted]).generation
+
+
+def present(root, *ids):
+    return [document is not None for document in Searcher.open(root).get(ids)]
+
+
+@pytest.mark.parametrize("detour", ["none", "a kill in the restart", "a mistake"])
+def test_writes_during_a_rebuild_outlast_its_restart(folder, root, tmp_path, monkeypatch, detour):
+    build([folder], root)
+    interrupt([folder], root, overwrite=True, nbits=1)
+    write_to(root, "new", "007")
+    if detour == "a mistake":
+        twice = write_vectors_folder(tmp_path / "twice", unit_vectors([3, 3]), "aa")
+        with pytest.raises(InvalidArgument, match="duplicate id"):
+            build([twice], root, overwrite=True)
+    elif detour != "none":
+        with monkeypatch.context() as patch:
+            patch.setattr(Folder, "delete_tree", lambda *_: kill())
+            interrupt([folder], root, overwrite=True, nbits=4)
+    assert build([folder], root, overwrite=True, nbits=4).nbits == 4
+    assert present(root, "new", "007", "NA") == [True, False, True]
+    assert not (root / WORK).exists()
+
+
+def test_since_keeps_later_writes_through_a_resume_and_must_be_a_generation(folder, root):
+    build([folder], root)
+    exported = write_to(root, "before", "007")
+    newest = write_to(root, "after", "NA")
+    for wrong in [{"since": 1}, *({"since": n, "overwrite": True} for n in (0, newest + 1))]:
+        with pytest.raises(InvalidArgument, match="--since"):
+            build([folder], root, **wrong)
+    interrupt([folder], root, overwrite=True, since=exported)
+    assert build([folder], root, overwrite=True).resumed
+    assert present(root, "before", "007", "after", "NA") == [False, True, True, False]
 
 
 def test_a_folder_or_file_that_is_not_ours_is_never_written(folder):

@@ -53,7 +53,7 @@ def test_a_kill_in_every_stage_repeats_little_and_changes_nothing(
     assert stored(tmp_path / "index") == stored(tmp_path / "undisturbed")
     kills = {file.name.removeprefix("killed-in-") for file in tmp_path.glob("killed-in-*")}
     if victim == "driver":
-        assert kills == STEPS | {"planned", "commit_build", "end"}
+        assert kills == STEPS | {"amended", "commit_build", "end"}
     else:
         assert (kills, len(runs)) == (STEPS, 1)
         assert sum(n - 1 for n in Counter(writes.read_text().split()).values()) <= len(STEPS)
