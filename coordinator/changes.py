@@ -8,6 +8,7 @@ from coordinator.follower import Follower
 from coordinator.router import Router
 from coordinator.sight.logs import Log
 from coordinator.upkeep import Upkeep
+from latefleet.index.updates import writes
 from latefleet.index.updates.editor import Editor
 from latefleet.results import Compaction, WriteResult
 from latefleet.writes import NewDocument
@@ -16,6 +17,7 @@ from latefleet.writes import NewDocument
 class Changes:
     def __init__(self, router: Router, follower: Follower, log: Log) -> None:
         view, self._follower = router.view, follower
+        writes.warm(view.index)
         self._upkeep = Upkeep(view.index.store.location, lambda: router.view.encoding.model, log)
         self._editor = Editor(
             view.index, lambda spec: router.view.encoding.encoder(spec), self._upkeep.nudge

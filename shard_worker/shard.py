@@ -11,6 +11,7 @@ import numpy as np
 from latefleet.errors import InvalidArgument
 from latefleet.index.devices import choose_device
 from latefleet.index.layout import DocumentRange
+from latefleet.index.postings import invert
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
 from latefleet.requests import EVERYTHING, Scope
@@ -149,6 +150,7 @@ class Shard:
         self.search(query, SearchSettings(k=1))
         self.search_batch([query], SearchSettings(k=1), detail=Detail.ESTIMATES)
         self.rescore(query, [])
+        invert(np.zeros(0, self.holding.codebook.code_dtype), np.zeros(1), 1)  # for the first write
 
     def _hold(self, holding: Holding, backend: Backend) -> None:
         self.holding, self._backend, codebook = holding, backend, holding.codebook

@@ -17,7 +17,6 @@ CONVENTIONS = {
     "attend_to_mask_tokens": ("attend_to_masks", bool),
     "mask_punctuation": ("drop_punctuation", bool),
 }
-_CONVENTIONS = CONVENTIONS
 
 
 class ColbertAiCheckpoint(Checkpoint):

@@ -34,7 +34,7 @@ class _Table:
 
 def locate(index: Index, ids: Sequence[str]) -> dict[str, Place]:
     """Where those of the ids are that a search can find."""
-    hashes, places = _hashes_of(ids), locate_in_segments(index, ids)
+    hashes, places = hashes_of(ids), locate_in_segments(index, ids)
     for record in index.manifest.changes:
         rows = index.rows(record)
         table = index.once(record.path, "table", lambda: _Table(rows))  # noqa: B023
@@ -48,7 +48,7 @@ def locate(index: Index, ids: Sequence[str]) -> dict[str, Place]:
 
 def locate_in_segments(index: Index, ids: Sequence[str]) -> dict[str, Place]:
     """The same as of generation `folded`."""
-    hashes, places = _hashes_of(ids), {}
+    hashes, places = hashes_of(ids), {}
     for record in index.manifest.segments:
         table = _segment_table(index, record)
         if found := list(table.find(ids, hashes)):
@@ -71,7 +71,7 @@ def _place(record: SegmentRecord | LogRecord, table: _Table, position: int) -> P
     return Place(record, position, int(table.offsets[position + 1] - table.offsets[position]))
 
 
-def _hashes_of(ids: Sequence[str]) -> np.ndarray:
+def hashes_of(ids: Sequence[str]) -> np.ndarray:
     content, offsets = pack_strings([id_.encode() for id_ in ids])
     return _hash(np.array(content), offsets)
 

@@ -8,7 +8,7 @@ import numpy as np
 from latefleet.errors import Unavailable
 from latefleet.index.leases import Lease
 from latefleet.index.logs import write_log
-from latefleet.index.lookup import locate
+from latefleet.index.lookup import hashes_of, locate
 from latefleet.index.manifest import LogRecord, Manifest
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
@@ -49,6 +49,18 @@ def upserted(index: Index, documents: Sequence[Document], load: LoadEncoder) -> 
 def deleted(ids: Sequence[str]) -> MakeRows:
     """An unknown id is recorded too, since a rebuild that is under way may hold it."""
     return lambda head: deleted_rows(dict.fromkeys(ids, 0), head.codebook)
+
+
+def warm(index: Index) -> None:
+    """Compiles a write's kernels, or loads them, on a codebook of one centroid."""
+    tiny = replace(
+        index.codebook,
+        centroids=index.codebook.centroids[:1],
+        group_centres=index.codebook.group_centres[:1],
+        group_offsets=np.arange(2),
+    )
+    tiny.compress(np.eye(1, index.dim, dtype=np.float16))
+    hashes_of([""])
 
 
 def applied(index: Index, rows: Rows, changes: Sequence[LogRecord]) -> tuple[Manifest, int]:

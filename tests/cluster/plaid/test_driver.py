@@ -17,9 +17,6 @@ from latefleet.encoder.encoder import Encoder
 from latefleet.errors import InvalidArgument
 from latefleet.index.reader import Index
 from latefleet.index.torch_codec import TorchCodec
-from latefleet.index.updates.compaction import compact
-from latefleet.index.updates.entries import encoder_loader
-from latefleet.index.updates.writes import upsert
 from latefleet.index.writer import SegmentCutter
 from latefleet.results import Document
 from tests.cluster.plaid.layout import write_plaid
@@ -88,8 +85,7 @@ def test_documents_can_be_added_to_an_imported_index(tmp_path, convert):
     *documents, added = passages([40] * 9)
     write_plaid(tmp_path / "plaid", documents, 4)
     convert(write_collection(tmp_path / "c.tsv", "abcdefgh"))
-    upsert(Index.open(tmp_path / "index"), [Document("new", vectors=added)], encoder_loader())
-    compact(Index.open(tmp_path / "index"), True)
+    Searcher.open(tmp_path / "index").upsert([Document("new", vectors=added)])
     [hit] = Searcher.open(tmp_path / "index").search(added[:10], k=1).hits
     assert (hit.id, hit.score) == ("new", pytest.approx(10, abs=0.1))
 
