@@ -85,7 +85,7 @@ class Snapshot:
         if given.texts is not None:
             winners, documents, count = self._score_texts(vectors, given.texts, spec.explain)
             watch.lap("encode_documents")
-            answers, unknown = {}, []
+            unknown = []
         else:
             ids = list(dict.fromkeys(given.ids or ()))
             replies = self.shards.rescore({n: [(vectors, ids)] for n in self._holders()}, call)
@@ -98,17 +98,14 @@ class Snapshot:
         winners = winners[: spec.settings.k]
         hits = make_hits(winners, factor, documents, spec.fields)
         if spec.explain:
-            stored = (
-                [documents[hit.id] for hit in hits]
-                if given.texts
-                else fetch_vectors(self.shards, winners, call)
-            )
+            encoded = [documents[hit.id] for hit in hits] if given.texts else None
+            stored = encoded or fetch_vectors(self.shards, winners, call)
             explain(self.view, query, spec, vectors, factor, hits, stored)
             watch.lap("explain")
-        trace = aggregate(
-            [answers], 0 if given.texts is not None else len(self.shards.sizes), len(vectors), watch
-        )
-        if given.texts is not None:
+        if given.texts is None:
+            trace = aggregate([answers], len(self.shards.sizes), len(vectors), watch)
+        else:
+            trace = aggregate([], 0, len(vectors), watch)
             trace.rescored_docs, trace.vectors_rescored = len(given.texts), count
         return SearchResult(hits, trace, self.view.generation, unknown_ids=unknown)
 

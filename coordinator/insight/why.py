@@ -37,13 +37,13 @@ def why(
         )
     inquiry = _Inquiry(snapshot, vectors, id_, call)
     rank = inquiry.rank(spec)
-    fix = {} if rank else inquiry.lifted_limits(spec.scope)
+    fix: Changes = {} if rank else inquiry.lifted_limits(spec.scope)
     lost_at = FILTER if fix else None
     if fix:
         spec = spec._replace(scope=spec.scope._replace(**fix))
     best_rank, k = inquiry.exhaustive_rank(spec), spec.settings.k
     if rank is None and best_rank is None:
-        lost_at = lost_at or RANK
+        lost_at, fix = lost_at or RANK, {}  # no search finds it
     elif rank is None and best_rank is not None:
         if best_rank > k:
             lost_at, fix = lost_at or RANK, {**fix, "k": best_rank}

@@ -9,17 +9,16 @@ _CAUSES = {
     PRUNE: "It was a candidate, but its centroid scores were too low.",
     SELECT: "It survived the prune, but was not among the documents rescored.",
     RANK: "Its score is not among the best {k:,}.",
+    None: "It is hit {rank}.",
 }
 
 
 def reason(verdict: Verdict, k: int) -> str:
-    cause = (
-        _CAUSES[verdict.lost_at].format(k=k) if verdict.lost_at else f"It is hit {verdict.rank:,}."
-    )
+    cause = _CAUSES[verdict.lost_at].format(k=k, rank=verdict.rank)
     rank = f"{verdict.exhaustive_rank:,}" if verdict.exhaustive_rank else f"past {MAX_K:,}"
     how = "would rank" if verdict.lost_at == FILTER else "ranks"
     words = f"{cause} With a score of {verdict.score:.3f}, it {how} {rank} in an exhaustive search."
-    if verdict.fix and verdict.exhaustive_rank:
+    if verdict.fix:
         changes = (
             f"no {n}" if value is None else f"{n}={value}" for n, value in verdict.fix.items()
         )

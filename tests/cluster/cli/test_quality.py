@@ -5,13 +5,9 @@ import shutil
 
 import numpy as np
 import pytest
-from typer import Typer
 from typer.testing import CliRunner
 
-from cluster.cli.eval import evaluate
-from cluster.cli.search import search
-from cluster.cli.tune import tune
-from cluster.cli.why import why
+from cluster.cli import app
 from coordinator import Searcher
 from latefleet import InvalidArgument, LatefleetError
 from tests.fleet import Fleet
@@ -19,10 +15,6 @@ from tests.texts import SPECIAL, sentences, write_texts
 from tests.topics import ids
 from tests.waiting import eventually
 
-app = Typer()
-app.command("eval")(evaluate)
-for command in (search, tune, why):
-    app.command()(command)
 QUERIES = sentences(45, seed=1)
 
 
