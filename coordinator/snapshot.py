@@ -141,7 +141,10 @@ class Snapshot:
             documents[str(at)] = Document(
                 str(at), texts[at], {}, vectors if keeps_vectors else None
             )
-            scores.append(float((vectors @ query.T).max(axis=0).sum()) if len(vectors) else 0.0)
+            similarities = np.einsum(
+                "sd,qd->sq", vectors, query
+            )  # BLAS would leave threads spinning
+            scores.append(float(similarities.max(axis=0).sum()) if len(vectors) else 0.0)
             count += len(vectors)
         order = sorted(range(len(texts)), key=lambda at: -scores[at])
         return [(str(at), scores[at], 0) for at in order], documents, count

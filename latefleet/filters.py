@@ -1,6 +1,7 @@
 """Reads a filter on metadata into a tree. Values stay data: nothing here becomes query text."""
 
 import json
+import reprlib
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from math import isfinite
@@ -184,4 +185,6 @@ def _plain(value: Any) -> Any:
 
 
 def _show(value: Any) -> str:
-    return f"{json.dumps(value):.60}"
+    return (
+        f"{json.dumps(value):.60}" if isinstance(value, str | bool | None) else reprlib.repr(value)
+    )

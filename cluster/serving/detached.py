@@ -17,6 +17,8 @@ from cluster.serving.layout import load_layout
 from cluster.serving.spec import ServiceSpec
 from coordinator.sight.logs import Log
 from latefleet.errors import InvalidArgument, LatefleetError, Unavailable
+from latefleet.index.manifest import find_generation
+from latefleet.index.store import open_store
 
 _RETRY_SECONDS = 5.0
 _COORDINATOR_SECONDS = 60.0
@@ -86,7 +88,8 @@ def find(name: str) -> Service:
     """Waits if it is still starting."""
     if (controller := _actors(name).get(prefix_of(name) + _CONTROLLER)) is None:
         raise InvalidArgument(f"{name!r} has lost its controller; stop it, and serve it again")
-    return _await_service(controller)
+    service = _await_service(controller)
+    return replace(service, generation=find_generation(open_store(service.index)))
 
 
 def stop(name: str) -> None:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from coordinator import Searcher
 from latefleet import InvalidArgument
+from latefleet.filters import parse_filter
 from latefleet.index.writer import write_index
 from tests.changing import DIM, built, document
 from tests.fleet import Fleet
@@ -141,6 +142,12 @@ def nested(depth):
 def test_a_malformed_filter_or_an_unknown_field_is_refused(client, condition, message):
     with pytest.raises(InvalidArgument, match=message):
         client.search(QUERY, filter=condition)
+
+
+def test_json_nested_to_any_depth_is_refused():
+    for depth in range(800, 1100):
+        with pytest.raises(InvalidArgument):
+            parse_filter('{"n": %s}' % ("[" * depth + "]" * depth))
 
 
 def test_a_field_on_one_shard_alone_is_known_and_an_empty_list_matches_nothing(client):

@@ -24,6 +24,7 @@ from tests.serving import Serve, latefleet
 from tests.tiny_model import write_tiny_model
 from tests.topics import write_topics
 from tests.waiting import eventually
+from tests.web import call
 
 pytestmark = [
     pytest.mark.ray,
@@ -57,8 +58,10 @@ def server(folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         listen = f"127.0.0.1:{free.getsockname()[1]}"
     wrapper = strace if works else ()
-    with Serve(folder / "index", "--shards", "2", wrapper=wrapper, listen=listen) as server:
-        server.target, server.traced = server.address(), works
+    flags = ["--shards", "2", "--http", "127.0.0.1:0"]
+    with Serve(folder / "index", *flags, wrapper=wrapper, listen=listen) as server:
+        [server.url] = json.loads(server.process.stdout.readline())["http"]
+        server.target, server.traced = listen, works
         yield server
         # A frozen worker cannot leave by itself.
         server.named("ray::ShardActor")[0].suspend()
@@ -197,6 +200,7 @@ def test_a_dead_coordinator_comes_back_on_its_port(server, client):
     coordinator.kill()
     coordinator.wait(30)
     assert eventually(lambda: client.search(QUERY)).hits == before
+    assert len(call(server.url, "/api/search?query=upload").json["topk"]) == len(TEXTS)
 
 
 def is_loopback(host):
