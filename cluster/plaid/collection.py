@@ -94,7 +94,7 @@ def _first_fields(path: Path) -> list[str]:
     if not path.is_file() or format_of(path) != ".tsv":
         return []
     with closing(line for _, line in read_lines(path) if line.strip()) as lines:
-        return [field.strip(' "') for field in next(lines, "").rstrip().lower().split("\t")]
+        return [field.strip(' "\r\n') for field in next(lines, "").lower().split("\t")]
 
 
 def _hash(row: Row) -> int:

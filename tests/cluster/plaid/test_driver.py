@@ -101,6 +101,7 @@ def test_an_index_with_no_residuals_imports(tmp_path, convert):
     [
         ("c.tsv", "0\tx\n1\ty\n2\tz\n", {"0": "x", "1": "y", "2": "z"}),
         ("c.tsv", "\ufeff0\tx\tX\r\n1\ty\t\r\n2\tz\tZ", {"0": "X | x", "1": "y", "2": "Z | z"}),
+        ("c.tsv", "0\tx\t\n1\ty\tY\n2\tz\tZ\n", {"0": "x", "1": "Y | y", "2": "Z | z"}),
         ("c.tsv", "id\ttext\ttitle\n1\ty\tY\n2\tz\tZ\n", {"1": "Y | y", "2": "Z | z"}),
         ("c.tsv", '"Title"\t"ID"\t"Text"\nY\t1\ty\nZ\t2\tz\n', {"1": "Y | y", "2": "Z | z"}),
         ("c.tsv", "id\ttext\na\tx\nb\ty\nc\tz\n", {"a": "x", "b": "y", "c": "z"}),
