@@ -60,10 +60,11 @@ _DENSE_SETTINGS: _Allowed = {
 
 
 def is_pylate(files: ModelFiles) -> bool:
-    return files.has(MODULES) and any(
-        isinstance(module, dict) and str(module.get("type")).startswith("pylate.")
-        for module in files.read_json(MODULES, list)
-    )
+    """Also if a Dense module of another type projects each token: it is refused, not dropped."""
+    modules = files.read_json(MODULES, list) if files.has(MODULES) else []
+    kinds = [str(module.get("type")) for module in modules if isinstance(module, dict)]
+    projects_tokens = len(kinds) > 1 and kinds[1].endswith(".Dense")
+    return projects_tokens or any(kind.startswith("pylate.") for kind in kinds)
 
 
 class PylateCheckpoint(Checkpoint):

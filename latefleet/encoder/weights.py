@@ -55,4 +55,6 @@ def _read_torch_file(path: Path) -> dict[str, np.ndarray]:
         tensors = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
         raise damaged(path, error) from error
+    if not isinstance(tensors, Mapping) or not all(map(torch.is_tensor, tensors.values())):
+        raise damaged(path, "it should hold only tensors by name, as save_pretrained writes them")
     return {name: tensor.float().numpy() for name, tensor in tensors.items()}

@@ -188,6 +188,16 @@ def test_a_models_own_code_runs_only_with_consent(tmp_path, monkeypatch):
             load()
 
 
+@pytest.mark.parametrize("content", [{"epoch": 1, "model_state_dict": {}}, [1]])
+def test_a_torch_file_that_is_not_weights_is_refused(tmp_path, content):
+    import torch
+
+    (write_tiny_model(tmp_path) / "model.safetensors").unlink()
+    torch.save(content, tmp_path / "pytorch_model.bin")
+    with pytest.raises(InvalidArgument, match="tensors by name"):
+        resolve(tmp_path)
+
+
 def test_a_malformed_model_name_is_refused():
     with pytest.raises(InvalidArgument, match="neither a folder nor a hub model"):
         resolve("models/mine/final")

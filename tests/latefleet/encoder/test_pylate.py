@@ -190,6 +190,13 @@ def test_a_sentence_embedding_model_gets_no_random_projection(tmp_path):
         resolve(tmp_path)
 
 
+def test_token_projections_of_another_type_are_not_taken_for_a_plain_encoder(tmp_path):
+    path = write_tiny_pylate(tmp_path) / "modules.json"
+    path.write_text(path.read_text().replace("pylate.models.Dense", "sentence_transformers.models"))
+    with pytest.raises(InvalidArgument, match=r"a module's type to .*models\.Dense"):
+        resolve(tmp_path)
+
+
 def test_an_index_pins_the_dense_weights_and_the_settings(tmp_path):
     spec = resolve(write_tiny_pylate(tmp_path, do_query_expansion=False))
     assert EncoderSpec.from_json(json.loads(json.dumps(spec.to_json()))) == spec
