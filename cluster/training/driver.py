@@ -15,7 +15,7 @@ from cluster.ray_runtime import connect
 from cluster.training.base import Base
 from cluster.training.examples import TRAINING, Examples
 from cluster.training.job import Job
-from cluster.training.judgments import Data, Judgments
+from cluster.training.judgments import Data, Judgments, digest
 from cluster.training.mining import mine
 from cluster.training.runfolder import RunFolder, write_once
 from cluster.training.settings import Recipe, Resources, flag
@@ -28,7 +28,7 @@ from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer
 from latefleet.errors import InvalidArgument, LatefleetError
 from latefleet.index.devices import choose_device
-from latefleet.index.manifest import generations
+from latefleet.index.manifest import WORK, generations
 from latefleet.index.store import Store, is_url, open_store
 from latefleet.index.writer import check_target
 
@@ -103,7 +103,7 @@ class _Run:
             raise InvalidArgument("--out would overwrite --base; choose another folder")
         self._base, self._folder, self._progress = base, folder, progress
         self._recipe, self._resources = recipe, resources
-        self._plan: dict[str, Any] = {"--base": _identity(base.files)}
+        self._plan: dict[str, Any] = {"--base": _identity(base.files, base.spec)}
         self._plan |= {flag(name): value for name, value in asdict(recipe).items()}
         self.log: list[dict[str, float]] = []
         self.examples = 0
@@ -111,7 +111,7 @@ class _Run:
     def save_start(self, overwrite: bool) -> bool:
         resumed = self._folder.begin(self._plan, overwrite)
         self._start()
-        self._folder.publish(self._folder.start, {"settings": self._plan, "log": []})
+        self._folder.publish(self._folder.start, self._plan, [])
         return resumed
 
     def train(
@@ -155,16 +155,18 @@ class _Run:
         with watching(job, self.examples, self._progress):
             run_workers(job, self._resources)
         self.log = json.loads(folder.log.read_bytes())
-        folder.publish(folder.trained, {"settings": self._plan, "log": self.log})
+        folder.publish(folder.trained, self._plan, self.log)
         return resumed
 
     def _start(self) -> EncoderSpec:
+        is_new = not self._folder.start.exists()
         try:
             write_once(self._folder.start, partial(self._base.write_start, recipe=self._recipe))
             start = resolve(self._folder.start)
             Tokenizer(start)
         except InvalidArgument:
-            self._folder.discard()
+            if is_new:  # otherwise later work may lie beside it
+                self._folder.discard()
             raise
         return start
 
@@ -193,14 +195,20 @@ def _keep_beside(index: Store, start: Path) -> Path:
         raise InvalidArgument(f"there is no index at {index.location}; a new one must be a folder")
     check_target(index, overwrite=False)
     model = Path(f"{index.location}.model")
+    if (index.folder / WORK).exists() and not model.exists():
+        raise InvalidArgument(
+            f"{index.location} holds an unfinished build; finish it, or change --negatives-index"
+        )
     write_once(model, partial(shutil.copytree, start))
     if resolve(model).fingerprint != resolve(start).fingerprint:
         raise InvalidArgument(f"{model} holds another model; move it, or change --negatives-index")
     return model
 
 
-def _identity(files: ModelFiles) -> str:
-    return f"{files.name} ({files.fingerprint()[:12]})"
+def _identity(files: ModelFiles, spec: EncoderSpec | None = None) -> str:
+    """A checkpoint's spec also covers its Dense modules and its conventions."""
+    content = digest(spec.to_json() | {"revision": None}) if spec else files.fingerprint()[:12]
+    return f"{files.name} ({content})"
 
 
 def _ray_workers(job: Job, resources: Resources) -> None:

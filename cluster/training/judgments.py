@@ -67,11 +67,11 @@ class Judgments:
             raise InvalidArgument(f"{data.qrels} gives no document of the corpus a score above 0")
         texts = {query: texts[query] for query in relevant}
         digests = {
-            "--corpus": _digest([digest for _, digest in survey.inputs]),
-            "--queries": _digest(texts),
-            "--qrels": _digest(relevant),
+            "--corpus": digest([each for _, each in survey.inputs]),
+            "--queries": digest(texts),
+            "--qrels": digest(relevant),
         }
-        return cls(corpus, texts, relevant, *_split(relevant, recipe), digests)
+        return cls(corpus, texts, relevant, *_split(texts, relevant, recipe), digests)
 
     def check_queries(self, tokenizer: Tokenizer) -> None:
         for name, text in self.texts.items():
@@ -82,24 +82,28 @@ class Judgments:
 
 
 def _split(
-    relevant: dict[str, dict[str, int]], recipe: Recipe
+    texts: dict[str, str], relevant: dict[str, dict[str, int]], recipe: Recipe
 ) -> tuple[list[tuple[str, str]], list[str]]:
     held = recipe.validation_queries
     if held is None:
         held = min(_DEFAULT_VALIDATION_QUERIES, len(relevant) // 10)
-    if held >= len(relevant):
+    rng = np.random.default_rng(recipe.seed)
+    names = list(relevant)
+    queries = [names[n] for n in rng.permutation(len(names))]
+    # Data that was made from pairs often repeats a query under another id.
+    wording = {query: " ".join(text.casefold().split()) for query, text in texts.items()}
+    unseen = {wording[query] for query in queries[:held]}
+    training = [query for query in queries if wording[query] not in unseen]
+    if not training:
         raise InvalidArgument(
             f"--validation-queries {held} leaves none of the {len(relevant):,} judged queries to "
             "train on; lower it"
         )
-    rng = np.random.default_rng(recipe.seed)
-    names = list(relevant)
-    queries = [names[n] for n in rng.permutation(len(names))]
-    pairs = [(query, document) for query in queries[held:] for document in relevant[query]]
+    pairs = [(query, document) for query in training for document in relevant[query]]
     # Examples that a short run would never reach are not worth mining or scoring.
     wanted = recipe.steps * recipe.batch_size if recipe.steps else len(pairs)
     return [pairs[n] for n in rng.permutation(len(pairs))[:wanted]], queries[:held]
 
 
-def _digest(content: object) -> str:
+def digest(content: object) -> str:
     return new_hash(json.dumps(content).encode()).hexdigest()[:12]

@@ -15,6 +15,7 @@ from latefleet.index.durable import replacing, sync
 from latefleet.index.store import open_store
 
 RECORD = "training.json"
+_RECORD_START = b'{"settings": {"--base": '
 _WORK = ".training"
 
 
@@ -61,11 +62,11 @@ class RunFolder:
             file.write(json.dumps(plan).encode())
         return False
 
-    def publish(self, model: Path, record: dict[str, Any]) -> None:
+    def publish(self, model: Path, plan: dict[str, Any], log: list[dict[str, float]]) -> None:
         """Copies the model's files into --out. It loads only once the last of them is there."""
         (self.out / MODULES).unlink(missing_ok=True)
         with replacing(self.out / RECORD) as file:
-            file.write(json.dumps(record).encode())
+            file.write(json.dumps({"settings": plan, "log": log}).encode())
         files = [path for path in model.rglob("*") if path.is_file()]
         for source in sorted(files, key=lambda path: path.name == MODULES):
             target = self.out / source.relative_to(model)
@@ -84,7 +85,7 @@ class RunFolder:
         visible = [name for name in names if not name.startswith(".")]
         if not visible or self._plan.exists():
             return
-        if RECORD not in visible:
+        if not _is_record(self.out / RECORD):
             raise InvalidArgument(
                 f"{self.out} holds other files, such as {visible[0]!r}; give --out a new or empty "
                 "folder"
@@ -94,6 +95,14 @@ class RunFolder:
                 f"{self.out} already holds a trained model; pass --overwrite to replace it, or "
                 "choose another folder"
             )
+
+
+def _is_record(path: Path) -> bool:
+    """A user's own data may well have the same name."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_RECORD_START)) == _RECORD_START
 
 
 def write_once(folder: Path, write: Callable[[Path], object]) -> None:

@@ -17,6 +17,7 @@ from latefleet.encoder.torch_model import load_pretrained, load_tokenizer
 from latefleet.errors import InvalidArgument
 from latefleet.index.durable import replacing
 
+_AUTO_CLASS = "AutoModelForSequenceClassification"
 _PAIRS_PER_PASS = {"cpu": 4, "cuda": 64}
 _EXAMPLES_PER_ROUND = 32  # for each worker
 
@@ -57,7 +58,7 @@ class Teacher:
             )
         self._files, self._team = files, team
         self._tokenizer = load_tokenizer(files)
-        self._model = load_pretrained(files, files.has_code(), "AutoModelForSequenceClassification")
+        self._model = load_pretrained(files, files.has_code(_AUTO_CLASS), _AUTO_CLASS)
         if (labels := self._model.config.num_labels) != 1:
             raise InvalidArgument(
                 f"--teacher must give a pair one score, but {files.name!r} gives {labels}; use a "

@@ -114,9 +114,9 @@ class ModelFiles:
             return positions - int(self.config.get("pad_token_id", 1)) - 1
         return positions
 
-    def has_code(self) -> bool:
-        """Whether its architecture is Python code that comes with it."""
-        return "AutoModel" in (self.config.get("auto_map") or ())
+    def has_code(self, kind: str = "AutoModel") -> bool:
+        """Whether its backbone, or that auto class of transformers, is code that comes with it."""
+        return not {"AutoModel", kind}.isdisjoint(self.config.get("auto_map") or ())
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128()

@@ -8,14 +8,17 @@ from functools import partial
 import numpy as np
 import pytest
 
+from cluster.build.progress import Progress
 from cluster.training.examples import Examples
+from cluster.training.judgments import Judgments
 from cluster.training.settings import Recipe
-from latefleet.encoder.checkpoint import resolve
+from latefleet.encoder.checkpoint import TRUST_VARIABLE, resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.errors import InvalidArgument
+from latefleet.index.manifest import WORK
 from tests.builds import build
 from tests.stored_indexes import files_of
-from tests.tiny_model import write_tiny_encoder, write_tiny_model, write_tiny_pylate
+from tests.tiny_model import change_json, write_tiny_encoder, write_tiny_model, write_tiny_pylate
 
 pytestmark = pytest.mark.training
 
@@ -69,6 +72,31 @@ def test_a_resumed_run_gives_the_same_files(task, trained, tmp_path, monkeypatch
     assert files_of(tmp_path) == files_of(trained)
 
 
+@pytest.mark.parametrize("change", [{"dense": [(48, True, False)]}, {"query_length": 16}])
+def test_a_base_with_another_projection_or_convention_is_not_resumed(task, tmp_path, change):
+    task = replace(task, base=write_tiny_pylate(tmp_path / "base"))
+    with pytest.raises(KeyboardInterrupt):
+        task.train(tmp_path / "out", stopping)
+    write_tiny_pylate(task.base, **change)
+    with pytest.raises(InvalidArgument, match="--base was"):
+        task.train(tmp_path / "out", lambda *_: pytest.fail("it resumed"))
+
+
+def test_a_resume_that_is_refused_keeps_the_work(task, tmp_path, monkeypatch):
+    base = write_tiny_encoder(tmp_path / "base")
+    change_json(base / "config.json", auto_map={"AutoModel": "own.Own"})
+    (base / "own.py").write_text("from transformers import BertModel\nclass Own(BertModel): ...\n")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    train = partial(replace(task, base=base).train, tmp_path / "out", steps=1)
+    with monkeypatch.context() as trusting, pytest.raises(KeyboardInterrupt):
+        trusting.setenv(TRUST_VARIABLE, "1")
+        train(stopping)
+    with pytest.raises(InvalidArgument, match=TRUST_VARIABLE):
+        train()
+    monkeypatch.setenv(TRUST_VARIABLE, "1")
+    assert train().resumed
+
+
 def test_the_teachers_scores_resume_and_are_its_own(task, tmp_path, monkeypatch):
     import transformers
 
@@ -98,6 +126,27 @@ def test_no_negative_is_relevant_and_no_validation_query_is_trained_on(task, tmp
     assert len(training) + sum(len(each["relevant"]) for each in examples.validation) == 33
     assert not {each["query"] for each in training} & {v["query"] for v in examples.validation}
     assert sorted(examples.batch(1, len(examples), seed=0)) == list(range(len(examples)))
+
+
+def test_a_validation_query_is_not_trained_on_under_another_id(task, tmp_path):
+    path = tmp_path / "queries.tsv"
+    path.write_text("".join(f"q{n}\t{('toll ', 'Toll  ')[n % 2]}{n // 2}\n" for n in range(25)))
+    read = partial(Judgments.read, replace(task.data, queries=path), task.recipe, Progress())
+    judgments = read()
+    held = {int(query[1:]) // 2 for query in judgments.validation}
+    assert {int(query[1:]) // 2 for query, _ in judgments.training} == set(range(13)) - held
+    path.write_text("".join(f"q{n}\ttoll\n" for n in range(25)))
+    with pytest.raises(InvalidArgument, match="leaves none"):
+        read()
+
+
+def test_an_unfinished_build_is_not_replaced_by_an_index_of_negatives(task, tmp_path, monkeypatch):
+    monkeypatch.setattr("cluster.training.driver.build_index", lambda *_, **__: pytest.fail())
+    (tmp_path / "index" / WORK).mkdir(parents=True)
+    named = replace(task, data=replace(task.data, negatives_index=tmp_path / "index"))
+    with pytest.raises(InvalidArgument, match="unfinished build"):
+        named.train(tmp_path / "out", overwrite=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["index"]
 
 
 def test_a_named_index_is_built_once_and_outlives_its_run(task, tmp_path, monkeypatch):
@@ -165,6 +214,16 @@ def test_only_a_model_trained_here_is_replaced_and_only_if_asked(task, trained, 
     assert resolve(out).dim == 16
 
 
+@pytest.mark.parametrize(
+    "content", ['[{"query": "toll"}]', '{"query": "toll"}\n' * 2, '{"log": 1}']
+)
+def test_a_users_own_training_json_is_not_taken_for_a_model(task, tmp_path, content):
+    (tmp_path / "training.json").write_text(content)
+    with pytest.raises(InvalidArgument, match="holds other files"):
+        task.train(tmp_path, overwrite=True, steps=0)
+    assert (tmp_path / "training.json").read_text() == content
+
+
 def test_divergence_is_an_error_and_no_model(task, tmp_path):
     with pytest.raises(InvalidArgument, match="diverged at step"):
         task.train(tmp_path, learning_rate=1e30)
@@ -207,6 +266,13 @@ def test_a_teacher_that_cannot_rank_is_refused(task, tmp_path, labels, cause):
     teacher = write_tiny_encoder(tmp_path / "teacher", labels=labels)
     with pytest.raises(InvalidArgument, match=cause):
         replace(task, teacher=teacher).train(tmp_path / "out")
+
+
+def test_a_teachers_own_code_is_not_passed_over(task, tmp_path):
+    teacher = write_tiny_encoder(tmp_path / "teacher", labels=1)
+    change_json(teacher / "config.json", auto_map={"AutoModelForSequenceClassification": "a.B"})
+    with pytest.raises(InvalidArgument, match=TRUST_VARIABLE):
+        replace(task, teacher=teacher).train(tmp_path / "out", steps=1)
 
 
 @pytest.mark.parametrize("bad", [{"steps": -1}, {"batch_size": 0}, {"temperature": float("nan")}])
