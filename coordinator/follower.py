@@ -11,6 +11,7 @@ from coordinator.view import View
 from latefleet.errors import DeadlineExceeded, LatefleetError, Unavailable
 from latefleet.index.leases import Lease
 from latefleet.index.reader import Index
+from latefleet.index.updates.cleanup import trim_cache
 from latefleet.requests import check_reached
 
 _POLL_SECONDS = {True: 0.25, False: 1.0}  # by whether the index is in a folder
@@ -108,5 +109,6 @@ class Follower:
             with self._moving:
                 self._show(self._next.advanced(self._router.view.index).advanced(self.newest))
                 self._next = self._router.upcoming = None
+            trim_cache(newest.store, newest.manifest)
             if current.index.manifest.epoch != newest.manifest.epoch:
                 self._log.write("info", "switched", generation=self._router.view.generation)

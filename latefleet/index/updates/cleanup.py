@@ -22,6 +22,7 @@ from latefleet.index.manifest import (
 from latefleet.index.store import Folder, Store
 from latefleet.index.writer import STAGING
 
+_KINDS = (CODEBOOKS, SEGMENTS, DELETIONS, CHANGES)
 _CLOCK = f"{LEASES}/clock"
 _ABANDONED_SECONDS = 7 * 86_400
 _UNCACHED_SECONDS = 3600
@@ -37,7 +38,7 @@ def clean_up(store: Store) -> int:
     used = {key for manifest in _landmarks(store, oldest, max(committed)) for key in manifest.paths}
     doomed: dict[str, int] = {}
     spared = set()
-    for kind in (CODEBOOKS, SEGMENTS, DELETIONS, CHANGES):
+    for kind in _KINDS:
         for key, entry in store.list(kind).items():
             name = _group_of(key)
             # What is newer belongs to a later generation, or to a writer that has yet to commit.
@@ -61,11 +62,16 @@ def clean_up(store: Store) -> int:
 def trim_cache(store: Store, manifest: Manifest) -> None:
     """Drops this node's copies of objects that the index has stopped using."""
     if not store.is_local:
-        cache, used = Folder(store.folder), set(manifest.paths)
-        unused = {key: e for key, e in cache.list().items() if _group_of(key) not in used}
-        cache.delete(
-            key for key, e in unused.items() if e.modified < time.time() - _UNCACHED_SECONDS
+        cache, used, old = (
+            Folder(store.folder),
+            set(manifest.paths),
+            time.time() - _UNCACHED_SECONDS,
         )
+        for kind in _KINDS:
+            held = cache.list(kind).items()
+            cache.delete(
+                k for k, entry in held if _group_of(k) not in used and entry.modified < old
+            )
 
 
 def _leased(store: Store) -> tuple[float, list[int]]:

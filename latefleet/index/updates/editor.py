@@ -11,7 +11,7 @@ from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.index.manifest import Manifest
 from latefleet.index.reader import Index
 from latefleet.index.updates import policy, writes
-from latefleet.index.updates.cleanup import clean_up
+from latefleet.index.updates.cleanup import clean_up, trim_cache
 from latefleet.index.updates.commits import Superseded, commit_next, explaining_os_errors
 from latefleet.index.updates.compaction import compact
 from latefleet.index.updates.entries import LoadEncoder, encoder_loader
@@ -66,6 +66,7 @@ class Editor:
                     index = self._tidied(index.newest(), thorough)
                     break
             self.index, freed = index, clean_up(index.store)
+            trim_cache(index.store, index.manifest)
         manifest = index.manifest
         renewed = manifest.codebook != first.manifest.codebook
         segments, advice = len(manifest.segments), policy.advice(manifest)

@@ -131,6 +131,15 @@ def test_clean_up_leaves_what_the_newest_generation_lists(location, monkeypatch)
     assert len(contents(location)) == 39
 
 
+def test_a_node_drops_its_copies_of_objects_that_the_index_has_left(s3, monkeypatch):
+    searcher = Searcher.open(built(s3))
+    searcher.delete(["d0"])
+    monkeypatch.setattr(cleanup, "_UNCACHED_SECONDS", -1)
+    searcher.compact()
+    index = Index.open(s3)
+    assert set() < files_of(index.store.folder).keys() <= index.manifest.files().keys()
+
+
 def test_a_lease_holds_its_generation_until_it_ends_or_expires(tmp_path, monkeypatch):
     hasten(monkeypatch)
     own = editor(built(tmp_path))
