@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from latefleet.index.codec import Codebook, Compressed
-from latefleet.index.segment import join_offsets
 from latefleet.results import Document
 from shard_worker.ordering import string_order
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the kernels import without the storage layer
     from latefleet.index.layout import DocumentRange
     from latefleet.index.reader import Index
     from latefleet.index.segment import Segment
@@ -164,8 +163,9 @@ class Holding:
 
 
 def _id_order(parts: list[Part]) -> np.ndarray:
-    contents, bounds = [np.zeros(0, np.uint8)], [np.zeros(1, np.int64)]
+    contents, lengths = [np.zeros(0, np.uint8)], [np.zeros(1, np.int64)]
     for segment, start, stop in parts:
-        bounds.append(segment.arrays["id_offsets"][start : stop + 1])
-        contents.append(segment.arrays["ids"][bounds[-1][0] : bounds[-1][-1]])
-    return string_order(np.concatenate(contents), join_offsets(bounds))
+        bounds = segment.arrays["id_offsets"][start : stop + 1]
+        contents.append(segment.arrays["ids"][bounds[0] : bounds[-1]])
+        lengths.append(np.diff(bounds))
+    return string_order(np.concatenate(contents), np.concatenate(lengths).cumsum())

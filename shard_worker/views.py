@@ -120,6 +120,6 @@ class Views:
             shard = start.changed(index.changes_after(since), self.number, self._shards)
             base.shards = dict([*base.shards.items(), (key.generation, shard)][-_KEPT_GENERATIONS:])
             self._index = max(self._index, index, key=lambda each: each.generation)
-            if key.generation >= self.key.generation:
+            if (key.generation, key.base) > (self.key.generation, self.key.base):
                 self.key, self.newest = key, shard
             return shard
