@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from cluster.signals import handling_stop_signals, interrupt
-from latefleet.errors import Unavailable
+from latefleet.errors import InvalidArgument, Unavailable
 
 # A socket's path may be 107 bytes long, and Ray's and our own parts of it take up to 86.
 _LONGEST_TEMP_ROOT = 20
@@ -72,6 +72,11 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 
 @contextmanager
 def _existing_ray(address: str) -> Iterator[None]:
+    if address in ("", "local"):  # Ray would start a head with its own defaults
+        raise InvalidArgument(
+            f"--ray-address {address!r} names no cluster; give one such as head:6379, or leave it "
+            "out for a private Ray"
+        )
     import ray
 
     try:

@@ -26,8 +26,8 @@ class Attempt:
     inputs: Inputs | None = None  # known once it is planned
 
     @classmethod
-    def begin(cls, store: Store, newest: int, settings: dict[str, Any]) -> "Attempt":
-        attempt = cls(WorkFolder(store, uuid.uuid4().hex), newest, newest, settings)
+    def begin(cls, store: Store, newest: int, since: int, settings: dict[str, Any]) -> "Attempt":
+        attempt = cls(WorkFolder(store, uuid.uuid4().hex), newest, since, settings)
         # As the commit will, so that storage that cannot do this fails now and not at the end.
         store.create(_RECORD, attempt._content())
         return attempt

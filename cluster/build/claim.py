@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from cluster.build.progress import every
-from latefleet.errors import InvalidArgument
+from latefleet.errors import InvalidArgument, Unavailable
 from latefleet.index.durable import make_folders
 from latefleet.index.manifest import WORK
 from latefleet.index.store import Store
@@ -17,13 +17,15 @@ PULSE_SECONDS = 1.0
 _PULSES_MISSED = 8
 _PULSE = f"{WORK}.pulse"
 
+Check = Callable[[], None]  # raises if the claim has been lost
 
-def claim(store: Store, note: Callable[[str], None]) -> AbstractContextManager[None]:
+
+def claim(store: Store, note: Callable[[str], None]) -> AbstractContextManager[Check]:
     return _locked(store) if store.is_local else _pulsing(store, note)
 
 
 @contextmanager
-def _locked(store: Store) -> Iterator[None]:
+def _locked(store: Store) -> Iterator[Check]:
     """The lock is on the folder itself, so it needs no file and ends with this process."""
     is_new = not store.folder.exists()
     make_folders(store.folder)
@@ -34,7 +36,7 @@ def _locked(store: Store) -> Iterator[None]:
         except BlockingIOError:
             raise _taken(store) from None
         try:
-            yield
+            yield lambda: None
         finally:
             if is_new:
                 with suppress(OSError):  # it is removed only if empty
@@ -44,19 +46,35 @@ def _locked(store: Store) -> Iterator[None]:
 
 
 @contextmanager
-def _pulsing(store: Store, note: Callable[[str], None]) -> Iterator[None]:
-    """The holder keeps changing an object. One that stands still was left by a killed build."""
+def _pulsing(store: Store, note: Callable[[str], None]) -> Iterator[Check]:
+    """The holder keeps changing an object. One that stands still was left by a killed build.
+
+    A holder that was only held up finds another's name in it afterwards, and gives way.
+    """
+    name, checked = uuid.uuid4().bytes, time.time()
+
+    def seen() -> bytes:
+        with suppress(FileNotFoundError):
+            return store.read(_PULSE)
+        return b""
 
     def pulse() -> None:
         with suppress(OSError):
-            store.write(_PULSE, uuid.uuid4().bytes)
+            if seen().startswith(name):
+                store.write(_PULSE, name + uuid.uuid4().bytes)
 
-    def seen() -> bytes | None:
-        with suppress(FileNotFoundError):
-            return store.read(_PULSE)
-        return None
+    def check() -> None:
+        nonlocal checked
+        if abs(time.time() - checked) < PULSE_SECONDS:  # this clock runs while a machine sleeps
+            return
+        if not seen().startswith(name):
+            raise Unavailable(
+                f"another build has taken over {store.location}, as this one was silent for "
+                f"{_PULSES_MISSED * PULSE_SECONDS:g} seconds; if that ends unfinished, run it again"
+            )
+        checked = time.time()
 
-    if not store.create(_PULSE, uuid.uuid4().bytes):
+    if not store.create(_PULSE, name):
         note(f"Checking whether another build is still writing to {store.location}")
         first = seen()
         for _ in range(_PULSES_MISSED):
@@ -64,14 +82,15 @@ def _pulsing(store: Store, note: Callable[[str], None]) -> Iterator[None]:
             if seen() != first:
                 raise _taken(store)
         store.delete([_PULSE])
-        if not store.create(_PULSE, uuid.uuid4().bytes):
+        if not store.create(_PULSE, name):
             raise _taken(store)
     try:
         with every(PULSE_SECONDS, pulse):
-            yield
+            yield check
     finally:
         with suppress(OSError):
-            store.delete([_PULSE])
+            if seen().startswith(name):
+                store.delete([_PULSE])
 
 
 def _taken(store: Store) -> InvalidArgument:

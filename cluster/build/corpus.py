@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from cluster.build.attempt import first_difference
 from latefleet.corpus.documents import Columns, Row, read_source
 from latefleet.corpus.files import File, Stamp, as_file, known_stamp, stamp_of
 from latefleet.corpus.lines import Scan
@@ -75,7 +74,7 @@ class Corpus:
                 self.pieces = list(map(self._folder_piece, self.folders))
             else:
                 self.pieces = list(self._text_pieces(find_sources(files)))
-            self.vector_inputs = self._vector_inputs()
+            self.versions = tuple(vectors_version(folder.path) for folder in self.folders)
         except OSError as error:
             raise InvalidArgument(f"cannot read {error.filename}: {error.strerror}") from None
         self.bytes = sum(piece.size for piece in self.pieces)
@@ -97,9 +96,14 @@ class Corpus:
         survey.check()
         return survey
 
+    def vector_inputs(self) -> Iterator[tuple[str, str]]:
+        for folder, version in zip(self.folders, self.versions, strict=True):
+            yield str(folder.path / "vectors.npy"), version
+            yield str(folder.path / "lengths.npy"), new_hash(folder.offsets.data).hexdigest()
+
     def check_vectors_unchanged(self) -> None:
-        if path := first_difference(self.vector_inputs, self._vector_inputs()):
-            raise changed(path)
+        for folder, version in zip(self.folders, self.versions, strict=True):
+            check_vectors(folder.path, version)
 
     def _check_folders(self, files: list[File]) -> None:
         if others := [file for file in files if not is_vectors_folder(file)]:
@@ -136,16 +140,16 @@ class Corpus:
             size += part.size + _FILE_BYTES
         yield Piece(tuple(parts), self.columns)
 
-    def _vector_inputs(self) -> list[tuple[str, str]]:
-        """vectors.npy is known by size and version, since hashing it would be a long step."""
-        inputs = []
-        for folder in self.folders:
-            stamp = stamp_of(folder.path / "vectors.npy")
-            inputs += [
-                (str(folder.path / "vectors.npy"), f"{stamp.size}:{stamp.version}"),
-                (str(folder.path / "lengths.npy"), new_hash(folder.offsets.data).hexdigest()),
-            ]
-        return inputs
+
+def vectors_version(folder: File) -> str:
+    """Its size and version, since hashing it would be a long step."""
+    stamp = stamp_of(folder / "vectors.npy")
+    return f"{stamp.size}:{stamp.version}"
+
+
+def check_vectors(folder: File, version: str) -> None:
+    if vectors_version(folder) != version:
+        raise changed(folder / "vectors.npy")
 
 
 def _parts(source: Source) -> list[Part]:

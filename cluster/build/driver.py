@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.build.attempt import Attempt, first_difference, source_of
-from cluster.build.claim import claim
+from cluster.build.claim import Check, claim
 from cluster.build.corpus import Corpus
 from cluster.build.hiring import StartWorkers, hiring, on_ray
 from cluster.build.job import Job
@@ -59,21 +59,25 @@ def build_index(
     store = open_store(location)
     settings = IndexSettings(nbits, seed, truncate, pool=pool)
     with _explaining_os_errors(store):
-        _check_since(since, check_target(store, overwrite=True), overwrite)
+        began = check_target(store, overwrite=True)
+        _check_since(since, began, overwrite)
         corpus = Corpus(paths, columns, skip_bad_rows)
         pinned = pin_model(model, settings, corpus)
         settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
-        build = _Build(store, corpus, pinned, settings, overwrite, since, discard_writes, progress)
-        with claim(store, progress.note):
+        choices = overwrite, since, discard_writes
+        build = _Build(store, began, corpus, pinned, settings, *choices, progress)
+        with claim(store, progress.note) as check_claim:
             try:
-                with hiring(start_workers, pinned) as hire:
-                    manifest, survey = build.run(hire)
+                with hiring(start_workers, pinned, check_claim) as hire:
+                    manifest, survey = build.run(hire, check_claim)
             except InvalidArgument:
+                check_claim()
                 if build.attempt and not build.attempt.holds_costly_work():
                     build.attempt.give_up()
                 raise
             if build.attempt:  # only now that no worker can write to it
-                build.attempt.end()
+                with progress.stage("Clearing the work folder"):
+                    build.attempt.end()
     seconds = time.monotonic() - started
     return report_on(store, manifest, survey.bad_rows, build.quality, build.resumed, seconds)
 
@@ -81,6 +85,7 @@ def build_index(
 @dataclass
 class _Build:
     store: Store
+    began: int  # the newest generation when the command started, or 0
     corpus: Corpus
     model: Model
     settings: IndexSettings
@@ -107,7 +112,7 @@ class _Build:
             "latefleet": version("latefleet"),
         }
 
-    def run(self, hire: Hire) -> tuple[Manifest, Survey]:
+    def run(self, hire: Hire, check_claim: Check) -> tuple[Manifest, Survey]:
         named, newest, earlier = self.named_settings, self._newest(), Attempt.find(self.store)
         is_committed = earlier and newest and _is_commit_of(earlier, newest)
         if earlier and is_committed:
@@ -127,13 +132,16 @@ class _Build:
         workers = hire(len(units))
         folders = tuple(folder.path for folder in self.corpus.folders)
         vectors = int(units.vectors.sum())
-        job = Job(self.attempt.work, settings, self.model.dim, vectors, folders, workers.device)
+        given = folders, self.corpus.versions
+        job = Job(self.attempt.work, settings, self.model.dim, vectors, *given, workers.device)
         codebook, segments, self.quality = run_stages(job, units, workers, self.progress)
         self.corpus.check_vectors_unchanged()
         content = settings, job.dim, codebook, segments
         # An index that came while a first build was unfinished is replaced as it now stands.
         since = min(self.attempt.since or generation, generation)
-        return commit_build(self.store, since, *content, self.discard_writes), survey
+        with self.progress.stage("Committing"):
+            check_claim()
+            return commit_build(self.store, since, *content, self.discard_writes), survey
 
     def _newest(self) -> Manifest | None:
         with suppress(DamagedIndex):
@@ -172,7 +180,7 @@ class _Build:
         self.resumed = earlier is not None and not difference
         if earlier and difference:
             earlier = earlier.restarted(generation, named)
-        attempt = self._dated(earlier or Attempt.begin(self.store, generation, named))
+        attempt = self._dated(earlier or Attempt.begin(self.store, generation, self.began, named))
         self.attempt = attempt
         survey = self._survey(hire, attempt)
         survey.check()

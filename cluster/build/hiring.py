@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from typing import Any
 
+from cluster.build.claim import Check
 from cluster.build.model import Model
 from cluster.build.progress import Progress
-from cluster.build.tasks import Hire, Workers
+from cluster.build.tasks import Hire, Queue, Task, Workers
 from cluster.ray_runtime import address_of_job, connect
 from latefleet.index.devices import check_device, choose_device
 
@@ -13,13 +15,27 @@ from latefleet.index.devices import check_device, choose_device
 StartWorkers = Callable[[int, int, bool], AbstractContextManager[Workers]]
 
 
+class _Checked:
+    """Workers that get no more tasks once the check fails."""
+
+    def __init__(self, workers: Workers, check: Check) -> None:
+        self.device, self.training_threads = workers.device, workers.training_threads
+        self._workers, self._check = workers, check
+
+    def run(self, queue: Queue) -> Iterator[tuple[Task, Any]]:
+        for ended in self._workers.run(queue):
+            self._check()
+            yield ended
+
+
 @contextmanager
-def hiring(start: StartWorkers, model: Model) -> Iterator[Hire]:
+def hiring(start: StartWorkers, model: Model, check: Check = lambda: None) -> Iterator[Hire]:
     hired: list[Workers] = []
 
     def hire(units: int) -> Workers:
         if not hired:
-            hired.append(stack.enter_context(start(units, model.worker_bytes, model.encodes)))
+            workers = stack.enter_context(start(units, model.worker_bytes, model.encodes))
+            hired.append(_Checked(workers, check))
         return hired[0]
 
     with ExitStack() as stack:

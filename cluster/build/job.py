@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cluster.build.attempt import GROUPS
+from cluster.build.corpus import check_vectors
 from cluster.build.reading import batch_file, lengths_file
 from cluster.build.units import Unit
 from cluster.build.workfolder import WorkFolder
@@ -38,6 +39,7 @@ class Job:
     dim: int
     vectors: int
     folders: tuple[File, ...]  # none for a corpus of text
+    versions: tuple[str, ...]  # of their vectors, as the build was planned
     device: str  # cpu for the CPU kernels; any other is a device of torch
 
     def record_group(self, name: str, group: Group) -> None:
@@ -71,6 +73,17 @@ def blocks(job: Job, unit: Unit, checked: bool = False) -> Iterator[tuple[int, n
         block = job.work.load(unit.encoded_file)["vectors"] if is_kept else _encode(job, unit)
         yield 0, _checked(block, 0, "the model") if checked else block
         return
+    planned = job.folders[unit.folder], job.versions[unit.folder]
+    check_vectors(*planned)
+    try:
+        yield from _given_blocks(job, unit, checked)
+    except ValueError:  # as from a file that is being written
+        check_vectors(*planned)
+        raise
+    check_vectors(*planned)  # before the caller saves anything
+
+
+def _given_blocks(job: Job, unit: Unit, checked: bool) -> Iterator[tuple[int, np.ndarray]]:
     step, pool = max(1, BLOCK_BYTES // (2 * job.dim)), job.settings.pool
     if pool == 1:
         cuts = np.array([*range(0, unit.rows, step), unit.rows])

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 import shlex
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from latefleet.index.checksums import new_hash
 
 _PREFIX = "latefleet-build-"
 _TIMEOUT_SECONDS = 60
+_POLL_SECONDS = 0.2
 _COLOUR = re.compile("\x1b\\[[0-9;]*m")  # in Ray's own notices
 
 
@@ -100,21 +102,29 @@ class Jobs:
         report: dict[str, Any] = {}
         errors: list[str] = []
 
+        def take(line: str, note: Callable[[str], None]) -> None:
+            if line.startswith("error: "):
+                errors.append(line.removeprefix("error: "))
+            elif (found := _report_in(line)) is None:
+                note(_COLOUR.sub("", line))
+            else:
+                report.update(found)
+
         async def tail() -> None:
             rest = ""
             async for text in self._client.tail_job_logs(name):
                 *lines, rest = (rest + text).split("\n")
                 for line in lines:
-                    if line.startswith("error: "):
-                        errors.append(line.removeprefix("error: "))
-                    elif (found := _report_in(line)) is None:
-                        note(_COLOUR.sub("", line))
-                    else:
-                        report.update(found)
+                    take(line, note)
 
         with self._explaining(f"job {name} goes on without this command; "):
             asyncio.run(tail())
-            ended = self._client.get_job_info(name)
+            # Ray's stream ends quietly at a line of 4 MiB, such as a report of many bad rows.
+            while not (ended := self._client.get_job_info(name)).status.is_terminal():
+                time.sleep(_POLL_SECONDS)
+            if not report and not errors and ended.status != "STOPPED":
+                for line in self._client.get_job_logs(name).split("\n"):
+                    take(line, lambda line: None)
         if ended.status == "SUCCEEDED":
             return report, None
         cause = errors[-1] if errors else (ended.message or "").partition("\n")[0]

@@ -20,7 +20,7 @@ class Survey:
     def __init__(self, corpus: Corpus) -> None:
         self.corpus = corpus
         self.readings: list[Reading] = []  # one for each piece
-        self.inputs = list(corpus.vector_inputs)  # each one's path, and a digest of its content
+        self.inputs = list(corpus.vector_inputs())  # each one's path, and a digest of its content
         self.bad_rows: list[BadRow] = []
         self._lines_above: dict[Part, int] = {}  # for the later stretches of a file
         self._lines = 0  # of the last file, so far

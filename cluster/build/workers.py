@@ -19,6 +19,7 @@ from latefleet.errors import LatefleetError, Unavailable
 
 RETRIES = 3  # of one task
 NOTICE_SECONDS = 15.0
+SILENT_LOOKS = 8  # of that many seconds each, after which a worker counts as frozen
 _POLL_SECONDS = 0.2
 # Parallelism comes from running many units at once, not from inside a library call.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -53,7 +54,8 @@ class RayWorkers:
         self.device = "cuda" if crew.gpus else "cpu"
         self.training_threads = crew.training_threads
         self._crew, self._most, self._note = crew, -(-units // crew.threads), note
-        self._remote = ray.remote(BuildWorker).options(
+        apart: dict[str, Any] = {"concurrency_groups": {"pulse": 1}}  # which Ray's types omit
+        self._remote = ray.remote(**apart)(BuildWorker).options(
             num_cpus=crew.threads,
             num_gpus=crew.gpus,
             memory=crew.memory,
@@ -66,6 +68,7 @@ class RayWorkers:
         self._starting: dict[Any, Any] = {}  # by the call that it is to answer
         self._away: list[Any] = []  # restarting; Ray's own retry of that call would fill the log
         self._idle: list[Any] = []
+        self._pulses: dict[Any, tuple[Any, int]] = {}  # by actor: a call, and the looks it missed
         self._nodes = {node["NodeID"] for node in ray.nodes()}
         self._looked = self._polled = self._worked = time.monotonic()
         self._add(crew.processes)
@@ -85,7 +88,7 @@ class RayWorkers:
             if not (awaited := [*running, *self._starting]):
                 time.sleep(_POLL_SECONDS)  # a wait for nothing returns at once
             ended, _ = ray.wait(awaited, timeout=_POLL_SECONDS)
-            self._look_around(is_working=bool(running))
+            self._look_around({actor for actor, _, _ in running.values()})
             for reference in ended:
                 if reference in self._starting:
                     self._greet(reference)
@@ -116,10 +119,10 @@ class RayWorkers:
             result_of(reference)
             self._idle.append(self._starting.pop(reference))
 
-    def _look_around(self, is_working: bool) -> None:
+    def _look_around(self, working: set[Any]) -> None:
         """Takes on the nodes that have joined, and says what Ray has yet to place."""
         now, crew = time.monotonic(), self._crew
-        self._worked = now if is_working else self._worked
+        self._worked = now if working else self._worked
         if now - self._polled >= _POLL_SECONDS:
             self._polled = now
             while self._away:
@@ -127,6 +130,7 @@ class RayWorkers:
         if now - self._looked < NOTICE_SECONDS:
             return
         self._looked = now
+        self._end_the_frozen(working)
         joined = [n for n in ray.nodes() if n["Alive"] and n["NodeID"] not in self._nodes]
         self._nodes.update(node["NodeID"] for node in joined)
         unplaced = (len(self._starting) + len(self._away)) // crew.threads
@@ -140,6 +144,19 @@ class RayWorkers:
                 f"{free.get('CPU', 0):g} CPU, {free.get('GPU', 0):g} GPU and "
                 f"{free.get('memory', 0) / 1e9:.1f} GB"
             )
+
+    def _end_the_frozen(self, working: set[Any]) -> None:
+        """Ray never notices one. A thread apart answers, so a long task is not taken for one."""
+        asked, self._pulses = self._pulses, {}
+        for actor in working:
+            call, missed = asked.get(actor, (None, 0))
+            if call is None or ray.wait([call], timeout=0)[0]:
+                self._pulses[actor] = actor.run.options(concurrency_group="pulse").remote(bool), 0
+            elif missed + 1 < SILENT_LOOKS:
+                self._pulses[actor] = call, missed + 1
+            else:
+                self._note(f"A worker has been silent for {SILENT_LOOKS * NOTICE_SECONDS:g} s")
+                ray.kill(actor, no_restart=False)
 
     def close(self) -> None:
         for actor in self._actors:

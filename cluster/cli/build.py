@@ -145,6 +145,6 @@ def _for_a_job(given: dict[str, Any]) -> list[str]:
 
 def _from_anywhere(location: str) -> str:
     """A job does not start in this folder."""
-    from latefleet.index.store import is_url
+    from latefleet.index.store import check_url, is_url
 
-    return location.rstrip("/") if is_url(location) else os.path.abspath(location)
+    return check_url(location) if is_url(location) else os.path.abspath(location)

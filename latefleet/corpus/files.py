@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from latefleet.index.store import is_url
+from latefleet.index.store import check_url, is_url
 
 _BLOCK_BYTES = 2**22
 
@@ -61,7 +61,10 @@ class Remote:
     def walk(self) -> list["Remote"]:
         with self.client() as client:
             found = client.list(self.key or None).collect()
-        return [Remote(self.bucket, each["path"], _stamp(each)) for each in found]
+        # Consoles and Hadoop keep an empty object for a folder, and its last slash is not listed.
+        folders = {self.key, *(str(up) for e in found for up in PurePosixPath(e["path"]).parents)}
+        files = (each for each in found if each["size"] or each["path"] not in folders)
+        return [Remote(self.bucket, each["path"], _stamp(each)) for each in files]
 
     def open(self, mode: str) -> IO[bytes]:
         return io.BufferedReader(_Stream(self))
@@ -85,9 +88,9 @@ def as_file(location: str | File) -> File:
         return location
     if not is_url(location):
         return Path(location)
-    scheme, _, rest = str(location).partition("://")
+    scheme, _, rest = check_url(str(location)).partition("://")
     bucket, _, key = rest.partition("/")
-    return Remote(f"{scheme}://{bucket}", key.strip("/"))
+    return Remote(f"{scheme}://{bucket}", key)
 
 
 def stamp_of(file: File) -> Stamp:

@@ -140,7 +140,7 @@ def _read_parquet(path: File, schema: Schema, scan: Scan) -> Fields:
                     for row in batch.to_pylist():
                         scan.lines += 1
                         yield scan.lines, row
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InvalidArgument(f"cannot read {path} as a Parquet table: {error}") from None
 
 

@@ -42,7 +42,10 @@ def find_sources(paths: Sequence[str | File]) -> list[Source]:
     found: dict[File, Source] = {}
     for path in map(as_file, paths):
         for source in _expand(path) if isinstance(path, Path) else _expand_remote(path):
-            found.setdefault(source.path.resolve(), source)
+            # A text file's name is its id, so a link to one is another document.
+            file = source.path
+            key = file.parent.resolve() / file.name if source.is_text else file.resolve()
+            found.setdefault(key, source)
     sources = list(found.values())
     if len(sources) == 1 and sources[0].is_text:
         log.warning("Reading %r as one document; a table needs .tsv or .csv", sources[0].name)

@@ -8,28 +8,32 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
+from urllib.parse import quote
 
 import obstore.store
 import platformdirs
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 
-from latefleet.errors import InvalidArgument
 from latefleet.index.checksums import new_hash
 from latefleet.index.durable import replacing
 from latefleet.index.store import Entry
 
 INSTANCE_VARIABLE = "LATEFLEET_INSTANCE_CREDENTIALS"
-# With none of these, obstore would ask the cloud's metadata address for credentials.
+# With no whole set of these, obstore would ask the cloud's metadata address for credentials.
 _CREDENTIALS = {
     "s3": (
-        "AWS_ACCESS_KEY_ID",
-        "AWS_WEB_IDENTITY_TOKEN_FILE",
-        "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-        "AWS_CONTAINER_CREDENTIALS_FULL_URI",
+        ("AWS_ACCESS_KEY_ID",),
+        ("AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_ARN"),
+        ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
+        ("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"),
     ),
-    "gs": ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_SERVICE_ACCOUNT"),
-    "az": ("AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_KEY", "AZURE_FEDERATED_TOKEN_FILE"),
+    "gs": (("GOOGLE_APPLICATION_CREDENTIALS",), ("GOOGLE_SERVICE_ACCOUNT",)),
+    "az": (
+        ("AZURE_STORAGE_ACCOUNT_KEY",),
+        ("AZURE_STORAGE_SAS_KEY",),
+        ("AZURE_FEDERATED_TOKEN_FILE", "AZURE_CLIENT_ID", "AZURE_TENANT_ID"),
+    ),
 }
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
@@ -38,10 +42,6 @@ _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 class Bucket:
     location: str
     is_local: ClassVar[bool] = False
-
-    def __post_init__(self) -> None:
-        if self.location.partition(":")[0] not in _CREDENTIALS:
-            raise InvalidArgument(f"{self.location} is not a URL of s3://, gs:// or az:// storage")
 
     @property
     def folder(self) -> Path:
@@ -53,6 +53,7 @@ class Bucket:
             return {
                 each["path"]: Entry(each["size"], each["last_modified"].timestamp())
                 for each in client.list(prefix.rstrip("/") or None).collect()
+                if each["path"] != prefix.rstrip("/")  # the object that a console makes as a folder
             }
 
     def exists(self, key: str) -> bool:
@@ -110,8 +111,10 @@ class Bucket:
     def client(self, key: str) -> Iterator[Any]:
         """obstore's, whose failures become OSErrors that name `key`."""
         scheme, url = self.location.partition(":")[0], f"{self.location}/{key}"
-        names = (*_CREDENTIALS[scheme], INSTANCE_VARIABLE)
-        is_signed = any(os.environ.get(name) for name in names)
+        sets = _CREDENTIALS[scheme]
+        is_signed = os.environ.get(INSTANCE_VARIABLE) == "1" or any(
+            all(map(os.environ.get, names)) for names in sets
+        )
         try:
             yield _connect(self.location, _endpoint(), is_signed)
         except FileNotFoundError:
@@ -119,7 +122,9 @@ class Bucket:
         except BaseError as error:
             cause = str(error).partition("\n")[0]
             if not is_signed:
-                cause += f" (no credentials were sent; set {names[0]}, or {INSTANCE_VARIABLE}=1)"
+                begun = next((names for names in sets if os.environ.get(names[0])), sets[0])
+                wanted = " and ".join(begun)
+                cause += f" (no credentials were sent; set {wanted}, or {INSTANCE_VARIABLE}=1)"
             raise OSError(errno.EIO, cause, url) from None
 
 
@@ -139,4 +144,10 @@ def _connect(url: str, endpoint: str, is_signed: bool) -> Any:
     }
     if not is_signed:
         options["skip_signature"] = True
-    return obstore.store.from_url(url, **options)
+        if url.startswith("gs:"):  # whose writes fetch a token all the same
+            options["credential_provider"] = _no_credentials
+    return obstore.store.from_url(quote(url, safe=":/@"), **options)
+
+
+def _no_credentials() -> NoReturn:
+    raise PermissionError("writing needs credentials")

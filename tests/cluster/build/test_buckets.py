@@ -1,6 +1,7 @@
 """Corpora and indexes in object storage, on a real S3 server."""
 
 import gzip
+import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -76,6 +77,11 @@ def test_vectors_build_from_a_bucket(s3, tmp_path, root):
         build([s3], tmp_path / "cut")
 
 
+def test_an_index_lies_at_its_prefix_as_typed(s3, tmp_path):
+    build([write_vectors_folder(tmp_path / "v", unit_vectors([9]))], f"{s3}/é #1%20?")
+    assert {key.partition("/")[0] for key in stored(s3)} == {"é #1%20?"}
+
+
 def test_a_bucket_takes_one_build_at_a_time_and_outlives_a_killed_one(s3, tmp_path, monkeypatch):
     monkeypatch.setattr(claim, "PULSE_SECONDS", 0.1)
     folder = write_vectors_folder(tmp_path / "v", unit_vectors([50]))
@@ -95,3 +101,18 @@ def test_missing_credentials_are_named(s3, texts, model, root, monkeypatch):
     for paths, index in [([texts], s3), ([f"{s3}/corpus.jsonl"], root)]:
         with pytest.raises(LatefleetError, match="AWS_ACCESS_KEY_ID"):
             build(paths, index, model=model)
+
+
+def test_a_build_that_was_taken_for_dead_gives_way(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(claim, "PULSE_SECONDS", 0.05)
+    folder, store = write_vectors_folder(tmp_path / "v", unit_vectors([50])), open_store(s3)
+
+    def take_over(finished):
+        for _ in range(5 if finished == 1 else 0):
+            store.write(claim._PULSE, b"another's")
+            time.sleep(0.1)
+
+    with pytest.raises(LatefleetError, match="another build has taken over"):
+        build([folder], s3, LocalWorkers(take_over))
+    assert store.read(claim._PULSE) == b"another's"
+    assert build([folder], s3).resumed

@@ -241,8 +241,9 @@ def test_changed_text_is_refused_by_name_but_moved_text_resumes(texts, model, ro
 
 
 def test_changed_vectors_are_refused_by_name(folder, root):
-    def rewrite(finished=0):
-        np.save(folder / "vectors.npy", -np.concatenate(VECTORS))
+    def rewrite(finished):
+        if any(root.glob("codebooks/*")):
+            np.save(folder / "vectors.npy", -np.concatenate(VECTORS))
 
     with pytest.raises(InvalidArgument, match=r"vectors\.npy changed during the build"):
         build([folder], root, LocalWorkers(rewrite))
@@ -469,3 +470,35 @@ def test_a_device_that_is_not_there_is_refused_before_any_work(
     with pytest.raises(InvalidArgument, match=cause):
         build_index([folder], root, device=device)
     assert not root.exists()
+
+
+def test_writes_while_a_rebuild_first_compares_its_input_are_kept(
+    folder, root, tmp_path, monkeypatch
+):
+    build([folder], root)
+    other, read = write_vectors_folder(tmp_path / "other", VECTORS[::-1], IDS), survey.read_piece
+
+    def read_slowly(piece, purpose):
+        if not present(root, "new")[0]:
+            write_to(root, "new", "007")
+        return read(piece, purpose)
+
+    monkeypatch.setattr(survey, "read_piece", read_slowly)
+    build([other], root, overwrite=True)
+    assert present(root, "new", "007", "NA") == [True, False, True]
+
+
+@pytest.mark.parametrize("stranger", [-np.concatenate(VECTORS), VECTORS[2]], ids=["other", "cut"])
+def test_vectors_that_were_swapped_and_put_back_are_not_mixed_in(folder, root, tmp_path, stranger):
+    build([folder], tmp_path / "whole", workers := LocalWorkers())
+
+    def swap(finished):
+        if finished == workers.finished.index(steps.compress_unit) + 1:
+            (folder / "vectors.npy").rename(tmp_path / "kept.npy")
+            np.save(folder / "vectors.npy", stranger)
+
+    with pytest.raises(InvalidArgument, match=r"vectors\.npy changed during the build"):
+        build([folder], root, LocalWorkers(swap))
+    (tmp_path / "kept.npy").rename(folder / "vectors.npy")
+    assert build([folder], root).resumed
+    assert files_of(root) == files_of(tmp_path / "whole")

@@ -8,10 +8,13 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import typer.main
+from ray.job_submission import JobStatus
 
+from cluster.build import submission
 from cluster.build.submission import Jobs
 from cluster.cli import app
 from latefleet.errors import InvalidArgument
@@ -34,6 +37,30 @@ def test_a_job_gets_the_arguments_as_they_were_typed(monkeypatch, tmp_path):
     there = build.make_context("build", shlex.split(shlex.join(sent))).params
     places = {"corpus": [f"{tmp_path}/a b; $(c)*.csv", "s3://b/k"], "index": f"{tmp_path}/i"}
     assert there == build.make_context("build", typed).params | places
+
+
+def test_a_url_that_holds_credentials_is_never_submitted(monkeypatch):
+    monkeypatch.setattr(sys.modules["cluster.cli.build"], "submit_build", pytest.fail)
+    build, url = typer.main.get_command(app).commands["build"], "s3://key:secret@b/k"
+    for typed in ([url, "--index", "i"], ["a.csv", "--index", url]):
+        with pytest.raises(InvalidArgument, match="go in the environment"):
+            build.main([*typed, "--submit", "http://head:8265"], standalone_mode=False)
+
+
+def test_a_report_that_the_stream_of_logs_leaves_out_is_fetched(monkeypatch):
+    states, notes = iter([JobStatus.RUNNING, JobStatus.SUCCEEDED]), []
+
+    async def tail_job_logs(name):
+        yield "Committing\n"
+
+    client = SimpleNamespace(
+        tail_job_logs=tail_job_logs,
+        get_job_info=lambda name: SimpleNamespace(status=next(states), message=""),
+        get_job_logs=lambda name: 'Committing\n{"index": "i"}\n',
+    )
+    monkeypatch.setattr(submission, "_Client", lambda url: client)
+    assert Jobs("http://127.0.0.1").follow("job", notes.append) == ({"index": "i"}, None)
+    assert notes == ["Committing"]
 
 
 def test_a_wrong_url_is_explained_and_no_variable_overrides_it():

@@ -1,8 +1,10 @@
 """SIGKILL in every stage, and a build that must wait for room, on real Ray."""
 
+import os
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -13,7 +15,7 @@ import ray
 from cluster.build import workers
 from cluster.build.tasks import call
 from cluster.ray_runtime import connect, environment
-from latefleet.errors import Unavailable
+from latefleet.errors import InvalidArgument, Unavailable
 from tests.builds import build, stored
 from tests.killing import arrange
 
@@ -78,3 +80,28 @@ def test_a_build_says_what_it_waits_for_and_gives_up_on_a_task_that_always_kills
         assert "waiting for Ray to place a worker with 1 CPU and 0.1 GB" in notes[0]
         with pytest.raises(Unavailable, match="keep dying"):
             call(crew, signal.raise_signal, signal.SIGKILL)
+
+
+def test_a_frozen_worker_is_replaced_but_a_slow_one_is_not(address, tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "NOTICE_SECONDS", 0.2)
+    mark, notes = tmp_path / "frozen", []
+
+    def freeze_once():
+        if not mark.exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return os.getpid()
+
+    with closing(workers.RayWorkers(workers.Crew(1, 1, 10**8, 1), 1, notes.append)) as crew:
+        first = call(crew, os.getpid)
+        call(crew, time.sleep, 3)
+        assert call(crew, os.getpid) == first
+        assert call(crew, freeze_once) != first
+    assert any("silent" in note for note in notes)
+
+
+@pytest.mark.parametrize("wrong", ["", "local"])
+def test_an_address_that_would_start_ray_with_its_defaults_is_refused(wrong, monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("Ray was started"))
+    with pytest.raises(InvalidArgument, match="names no cluster"), connect(wrong):
+        pass

@@ -94,3 +94,10 @@ def test_adjoining_stretches_give_each_row_once(tmp_path_factory, texts, endings
         above += scan.lines
     assert found == [(row.document, row.line) for row in read_documents([path])]
     assert len(found) == len(texts)
+
+
+def test_a_parquet_date_past_the_year_9999_is_explained(tmp_path):
+    never = pa.array([2**62], pa.timestamp("us"))
+    pq.write_table(pa.table({"id": [1], "text": ["a"], "until": never}), tmp_path / "a.parquet")
+    with pytest.raises(InvalidArgument, match=r"a\.parquet.*date value out of range"):
+        list(read_documents([tmp_path / "a.parquet"]))

@@ -114,3 +114,10 @@ def test_an_unclear_folder_or_glob_is_refused(tmp_path, files, path, cause):
 
 def test_scifact_reads_whole(shared):
     assert len(dict(texts(shared / "data" / "scifact"))) == 5183
+
+
+def test_a_link_to_a_text_file_does_not_take_its_place(tmp_path):
+    (tmp_path / "v2.md").write_text("a")
+    (tmp_path / "latest.md").symlink_to("v2.md")
+    rows = read_documents([tmp_path, tmp_path / "v2.md"])
+    assert [row.document.id for row in rows] == ["latest.md", "v2.md"]
