@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from functools import cache, partial
 from importlib.resources import files
 from math import inf
@@ -17,6 +17,7 @@ from coordinator.web.bodies import MAX_BODY_BYTES, parse_body
 from coordinator.web.context import Context, Failure
 from coordinator.web.openapi import describe
 from coordinator.web.routes import Route, routes_of
+from coordinator.web.shapes import dump
 from latefleet.errors import InvalidArgument, LatefleetError
 from latefleet.transport import check_timeout, code_of
 
@@ -50,15 +51,20 @@ def make_application(
             browsers.check_host(headers, names)
         timeout = _timeout(request)
         context = request["context"] = Context(headers, timeout or inf)
-        work = partial(_work, answer, request, context, asyncio.get_running_loop())
+        turn, body = Future[None](), Future[bytes]()
+        work = partial(_work, answer, request, context, turn, body)
         try:
             async with asyncio.timeout(timeout):
                 done = asyncio.wrap_future(admit(route.grpc_path, headers).submit(work))
                 done.add_done_callback(asyncio.Future.exception)  # or asyncio would log it
+                if request.method == "POST":
+                    await asyncio.wait([asyncio.wrap_future(turn)])
+                    body.set_result(await _read(request))
                 # Unlike `await done`, this leaves it in the queue, to give its place back in turn.
                 await asyncio.wait([done])
             return _json(done.result())
         finally:
+            body.cancel()
             context.end()
 
     async def health(request: web.Request) -> web.Response:
@@ -82,14 +88,14 @@ def make_application(
 
 
 def _work(
-    answer: Answer, request: web.Request, context: Context, loop: asyncio.AbstractEventLoop
+    answer: Answer, request: web.Request, context: Context, turn: Future[None], body: Future[bytes]
 ) -> str:
     """A body is read only in its turn, so that the queue holds none."""
     if request.method == "GET":
-        return json.dumps(answer(colbert.from_url(request.query), context))
-    body = asyncio.run_coroutine_threadsafe(_read(request), loop).result()
+        return dump(answer(colbert.from_url(request.query), context))
+    turn.set_result(None)
     try:
-        return json.dumps(answer(parse_body(body), context))
+        return dump(answer(parse_body(body.result()), context))
     except RecursionError:
         raise InvalidArgument("the body is nested too deeply") from None
 

@@ -58,6 +58,11 @@ def write_message(message: Message) -> dict[str, Any]:
     }
 
 
+def dump(answer: dict[str, Any]) -> str:
+    """One vector at a time, since the encoder lets no other thread run until it calls Python."""
+    return json.dumps(answer, default=lambda rows: list(rows) if rows.ndim > 1 else rows.tolist())
+
+
 @cache
 def fields_of(descriptor: Descriptor) -> dict[str, tuple[FieldDescriptor, Shape]]:
     """By their names in JSON."""
@@ -154,7 +159,7 @@ _OBJECT = Shape(
 _VECTORS = Shape(
     {"type": "array", "items": {"type": "array", "items": {"type": "number"}}},
     _read_vectors,
-    lambda vectors: wire.decode_vectors(vectors).tolist(),
+    wire.decode_vectors,  # `dump` makes it lists
 )
 _STAGES = Shape(
     {"type": "object", "additionalProperties": {"type": "number"}},

@@ -2,16 +2,21 @@
 
 import json
 import math
+import tracemalloc
 from dataclasses import asdict
 from functools import partial
 from urllib.parse import urlencode
 
 import jsonschema
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coordinator.web.bodies import MAX_BODY_BYTES
+from coordinator.web.shapes import dump, write_message
+from latefleet import wire
+from latefleet.v1 import retrieval_pb2
 from tests.web import call
 
 QUERY = "river water & café"
@@ -156,3 +161,17 @@ def test_what_is_not_a_call_is_refused_in_json(http):
     assert http("/v1/delete").error == (405, "UNIMPLEMENTED")
     assert http("/v1/search", b"", content_length=MAX_BODY_BYTES + 1).error[0] == 413
     assert http("/v1/search", json.dumps({"query": "a"}).encode("utf-8-sig")).status == 200
+
+
+def test_an_answer_s_vectors_are_written_one_at_a_time():
+    vectors = retrieval_pb2.EncodeResponse()
+    for _ in range(50):
+        wire.fill_vectors(vectors.vectors.add(), np.ones((100, 128)))
+    tracemalloc.start()
+    try:
+        text = dump(write_message(vectors))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert json.loads(text) == {"vectors": [[[1] * 128] * 100] * 50}
+    assert peak < 32 * 50 * 100 * 128  # what Python's floats alone would take

@@ -104,6 +104,17 @@ def test_both_ports_share_one_limit_and_a_place_is_always_given_back(topics, cap
     assert not caplog.text
 
 
+def test_a_deadline_ends_an_upload_that_has_stalled(topics, caplog):
+    with (
+        Fleet(topics.index, 1, http=ANY_PORT, max_concurrent=1) as fleet,
+        closing(connect(fleet.url)) as stalled,
+    ):
+        stalled.request("POST", "/v1/search?timeout=0.1", b"{", {"content-length": "2"})
+        assert stalled.getresponse().status == 504
+        assert call(fleet.url, "/v1/search?timeout=5", SEARCH).status == 200
+    assert not caplog.text
+
+
 def test_stopping_finishes_the_requests_that_have_begun(topics):
     with Fleet(topics.index, 1, http=ANY_PORT) as fleet, ThreadPoolExecutor() as threads:
         [[member]], url = fleet.members, fleet.url
