@@ -40,7 +40,7 @@ def load_queries(path: Path) -> Mapping[str, Query]:
     try:
         with np.load(path) as arrays:
             ids, vectors = arrays["ids"], arrays["q"]
-        queries = dict(zip(map(str, ids), vectors, strict=True))
+        queries = dict(zip(map(str, ids.astype(str)), vectors, strict=True))
     except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
         raise InvalidArgument(
             f"cannot read query vectors from {path}: {error}. It must hold the arrays "

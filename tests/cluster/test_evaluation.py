@@ -31,8 +31,9 @@ def test_a_run_refuses_ids_that_would_shift_its_columns():
 
 
 def test_query_vectors_need_their_ids(tmp_path):
-    np.savez(tmp_path / "good.npz", ids=["a", "b"], q=np.ones((2, 3, 4)))
-    assert load_queries(tmp_path / "good.npz")["b"].shape == (3, 4)
+    for ids in (["1", "2"], [b"1", b"2"], [1, 2]):
+        np.savez(tmp_path / "good.npz", ids=ids, q=np.ones((2, 3, 4)))
+        assert load_queries(tmp_path / "good.npz")["2"].shape == (3, 4)
     np.savez(tmp_path / "bad.npz", q=np.ones((2, 3, 4)))
     with pytest.raises(InvalidArgument, match="`ids`"):
         load_queries(tmp_path / "bad.npz")
