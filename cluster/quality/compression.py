@@ -25,38 +25,45 @@ def compression_recall(
 ) -> float:
     """The share of the uncompressed top 10 that the exhaustive top 10 holds, on a sample."""
 
-    def kept(query: Query) -> float:
-        def score_texts(texts: list[str]) -> list[float]:
-            hits = engine.rerank(query, texts=texts).hits
-            return [hit.score for hit in sorted(hits, key=lambda hit: int(hit.id))]
+    def kept(query: Query) -> float | None:
+        def score_anew(hits: Sequence[Hit]) -> dict[str, float]:
+            # Only a text that its vectors were made from has spans.
+            explained = engine.rerank(query, [hit.id for hit in hits], explain=True).hits
+            own = [hit for hit in explained if any(match.token for match in hit.matches)]
+            scored = engine.rerank(query, texts=[hit.text for hit in own]).hits if own else []
+            return {own[int(hit.id)].id: hit.score for hit in scored}
 
-        hits = engine.search(query, _CANDIDATES, exhaustive=True).hits
-        best = uncompressed_ranking(hits, score_texts, DEPTH)
-        return share_kept((hit.id for hit in hits[:DEPTH]), best)
+        hits = engine.search(query, _CANDIDATES, exhaustive=True, fields=[]).hits
+        fresh = uncompressed_scores(hits, score_anew, DEPTH)
+        best = sorted(fresh, key=lambda id_: (-fresh[id_], id_))
+        return share_kept(list(fresh)[:DEPTH], best[:DEPTH]) if fresh else None
 
     chosen = dict(random.Random(0).sample(list(queries.items()), min(sample, len(queries))))
-    return fmean(for_each(chosen, kept, "Encoding the best documents again").values())
+    shares = for_each(chosen, kept, "Encoding the best documents again").values()
+    if not (measured := [share for share in shares if share is not None]):
+        raise InvalidArgument(
+            "compression's loss is measured by encoding documents again, and this index holds "
+            "no text that its vectors were made from; leave out --losses"
+        )
+    return fmean(measured)
 
 
-def uncompressed_ranking(
-    hits: Sequence[Hit], score_texts: Callable[[list[str]], list[float]], k: int
+def uncompressed_scores(
+    hits: Sequence[Hit], score_anew: Callable[[Sequence[Hit]], Mapping[str, float]], k: int
 ) -> dict[str, float]:
-    """The best `k` of an exhaustive search's hits, by their texts encoded anew.
+    """Of those of an exhaustive search's hits that can be encoded anew, in the hits' order.
 
     Encoding is slow, so it stops where no hit would reach the top even with the largest gain seen.
     """
-    if hits and not any(hit.text for hit in hits):
-        raise InvalidArgument(
-            "compression's loss is measured by encoding documents again, and this index holds "
-            "no text; leave out --losses"
-        )
     fresh: dict[str, float] = {}
     gain = -inf
-    while rest := hits[len(fresh) :]:
-        if len(fresh) > k and rest[0].score + gain < sorted(fresh.values())[-k]:
+    for start in range(0, len(hits), _AT_ONCE):
+        batch = hits[start : start + _AT_ONCE]
+        if len(fresh) > k and batch[0].score + gain < sorted(fresh.values())[-k]:
             break
-        batch = rest[:_AT_ONCE]
-        for hit, score in zip(batch, score_texts([hit.text for hit in batch]), strict=True):
-            fresh[hit.id] = score
-            gain = max(gain, score - hit.score)
-    return dict(sorted(fresh.items(), key=lambda item: (-item[1], item[0]))[:k])
+        scores = score_anew(batch)
+        for hit in batch:
+            if hit.id in scores:
+                fresh[hit.id] = scores[hit.id]
+                gain = max(gain, scores[hit.id] - hit.score)
+    return fresh

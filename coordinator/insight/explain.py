@@ -1,6 +1,7 @@
 """Gives hits their matches."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from coordinator.merge import Winner
 from coordinator.shards import Shards
 from coordinator.view import View
 from latefleet.errors import InvalidArgument
+from latefleet.index.lookup import locate
+from latefleet.index.manifest import LogRecord, SegmentRecord
+from latefleet.index.reader import Index
 from latefleet.requests import CheckedQuery, SearchSpec
 from latefleet.results import Document, Hit
 
@@ -47,8 +51,26 @@ def explain(
         origin = Origin(encoder, build.get("truncate"), build.get("pool", 1))
         if isinstance(query, str):
             tokens = encoder.tokenizer.query_tokens(query, spec.query_maxlen)
+    given = _given_as_vectors(view.index, [hit.id for hit in hits]) if origin else set()
     for hit, document in zip(hits, documents, strict=True):
         if document:
+            own = origin and replace(origin, is_given=hit.id in given)
             hit.matches = find_matches(
-                vectors, tokens, document.text, document.vectors, origin, factor
+                vectors, tokens, document.text, document.vectors, own, factor
             )
+
+
+def _given_as_vectors(index: Index, ids: list[str]) -> set[str]:
+    def flags(record: SegmentRecord | LogRecord) -> np.ndarray | None:
+        if isinstance(record, LogRecord):
+            return index.rows(record)["given"]
+        return index.column(record.name, "given") if "given" in record.group.arrays else None
+
+    records: list[SegmentRecord | LogRecord] = [*index.manifest.segments, *index.manifest.changes]
+    if not any(each is not None and each.any() for each in map(flags, records)):
+        return set()  # without the tables that `locate` makes
+    return {
+        id_
+        for id_, place in locate(index, ids).items()
+        if (given := flags(place.record)) is not None and given[place.position]
+    }

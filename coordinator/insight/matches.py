@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 Span = tuple[int, int] | None
 
 _POOLING_SLACK = 2  # vectors; colbert-ai, whose indexes can be imported, rounds differently
+_ALIKE = 0.75  # the least mean similarity of stored vectors to those of their own text
+_COMPARED = 64  # of a document's vectors, to tell that
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,17 +26,20 @@ class Origin:
     encoder: "Encoder"
     truncate: int | None
     pool: int
+    is_given: bool = False  # a caller gave the vectors, perhaps with some other text
 
     def spans(
         self, text: str, stored: np.ndarray, query: np.ndarray, best: np.ndarray
     ) -> list[Span]:
         """The characters behind `best`, which holds a row of `stored` for each query vector."""
         spans = self.encoder.tokenizer.document_spans(text, self.truncate)
-        if len(spans) != len(stored):
+        if len(spans) != len(stored) or self.is_given:
             off_by = abs(pooled_count(len(spans), self.pool) - len(stored))
-            if self.pool == 1 or off_by > _POOLING_SLACK:  # the vectors were given
+            if off_by > (_POOLING_SLACK if self.pool > 1 else 0):
                 return [None] * len(best)
             [tokens] = self.encoder.encode_documents([text], self.truncate)
+            if self.is_given and not _are_alike(tokens, stored):
+                return [None] * len(best)
             best = _best_members(tokens, stored, query, best)
         return [spans[token] for token in best]
 
@@ -61,6 +66,11 @@ def find_matches(
         place = (text[span[0] : span[1]], *span) if span else ()
         matches.append(Match(token, score * factor, row, *place))
     return matches
+
+
+def _are_alike(tokens: np.ndarray, stored: np.ndarray) -> bool:
+    sample = stored[:: 1 + len(stored) // _COMPARED]
+    return bool((sample @ tokens.T).max(axis=1).mean() >= _ALIKE)
 
 
 def _best_members(

@@ -94,3 +94,18 @@ def test_vectors_that_were_given_have_scores_but_no_spans(texts, topics, tmp_pat
         assert [m.vector for m in hit.matches] == np.argmax(query @ stored.vectors.T, 1).tolist()
         assert sum(m.score for m in hit.matches) == pytest.approx(hit.score, rel=1e-4)
         assert {(m.query_token, m.token, m.start) for m in hit.matches} == {("", "", None)}
+
+
+def test_given_vectors_have_spans_only_in_the_text_that_made_them(texts, tmp_path):
+    searcher = Searcher.open(shutil.copytree(texts, tmp_path / "index"))
+    text = "river water upload bridge toll"
+    [own] = searcher.snapshot.view.encoding.encode_documents([text], None)
+    other = own[:, ::-1].copy()
+    searcher.upsert(
+        [{"id": n, "text": text, "vectors": v} for n, v in (("own", own), ("other", other))]
+    )
+    for _ in range(2):
+        hits = {hit.id: hit for hit in searcher.rerank(QUERY, ["own", "other"], explain=True).hits}
+        assert matched(hits["own"])["water"].token == "water"
+        assert {match.start for match in hits["other"].matches} == {None}
+        searcher.compact()
