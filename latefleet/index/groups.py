@@ -97,13 +97,6 @@ def stage_group(staging: Path, name: str, arrays: Mapping[str, Iterable[np.ndarr
     return group
 
 
-def read_staged(staging: Path, staged: Group) -> dict[str, np.ndarray]:
-    return {
-        name: record.view((staging / staged.path / name).read_bytes())
-        for name, record in staged.arrays.items()
-    }
-
-
 def _write_chunk(path: Path, blocks: Iterable[np.ndarray]) -> tuple[ArrayRecord, FileRecord]:
     digest = new_hash()
     record: ArrayRecord | None = None

@@ -1,6 +1,7 @@
 """Turns staged groups into a generation, and writes a small index in this process."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
 MAX_SEED = 2**31 - 1
 STAGING = ".staging-"
 _MOST_RAW_VECTORS = 2**16
+# What an unfinished build leaves: groups named by a digest, or the draft of a manifest.
+_OURS = re.compile(rf"({CODEBOOKS}|{SEGMENTS})/[0-9a-f-]{{32,}}/|{MANIFESTS}/[0-9]{{20}}\.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,9 +104,10 @@ def check_target(store: Store, overwrite: bool) -> int:
         names = os.listdir(root) if store.folder.exists() else []
     else:
         names = [key.partition("/")[0] for key in store.list()]
-    ours = {MANIFESTS, CODEBOOKS, SEGMENTS, "lost+found"}
+    kinds = {MANIFESTS, CODEBOOKS, SEGMENTS}
+    names += [key for kind in kinds for key in store.list(kind) if not _OURS.match(key)]
     for name in sorted(names):
-        if name not in ours and not name.startswith("."):
+        if name not in (*kinds, "lost+found") and not name.startswith("."):
             raise InvalidArgument(
                 f"{root} is not an index and holds other files, such as {name!r}; name a new or "
                 "empty folder"

@@ -1,5 +1,6 @@
 """Removes the generations that no reader can need, and the files that only they used."""
 
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from latefleet.index.store import Folder, Store
 from latefleet.index.writer import STAGING
 
 _KINDS = (CODEBOOKS, SEGMENTS, DELETIONS, CHANGES)
+_OUR_NAME = re.compile(r"[a-z]+/[0-9a-f-]{32,36}(/|\.(safetensors|json)|$)")  # spares users' files
 _CLOCK = f"{LEASES}/clock"
 _ABANDONED_SECONDS = 7 * 86_400
 _UNCACHED_SECONDS = 3600
@@ -43,11 +45,19 @@ def clean_up(store: Store) -> int:
             name = _group_of(key)
             # What is newer belongs to a later generation, or to a writer that has yet to commit.
             is_built = kind != CHANGES and "-" not in name
-            if name in used or entry.modified >= committed[oldest] or (building and is_built):
+            is_ours = _OUR_NAME.match(key) and (kind == CHANGES) == (key == name)
+            if (
+                not is_ours
+                or name in used
+                or entry.modified >= committed[oldest]
+                or (building and is_built)
+            ):
                 spared.add(name)
             doomed[name] = doomed.get(name, 0) + entry.size
     manifests = sorted(store.list(MANIFESTS).items())
-    old = {key: entry.size for key, entry in manifests if key < manifest_key(oldest)}
+    old = {
+        key: entry.size for key, entry in manifests if manifest_key(0) < key < manifest_key(oldest)
+    }
     for key in old:  # one at a time, oldest first, and before the rest: see `commit`
         store.delete([key])
     for name in doomed.keys() - spared:
@@ -80,6 +90,8 @@ def _leased(store: Store) -> tuple[float, list[int]]:
     held, leased = store.list(LEASES), []
     now = held.pop(_CLOCK).modified
     for key, entry in held.items():
+        if not _OUR_NAME.match(key):
+            continue
         if entry.modified < now - leases.LEASE_SECONDS:
             store.delete([key])
             continue

@@ -502,3 +502,10 @@ def test_vectors_that_were_swapped_and_put_back_are_not_mixed_in(folder, root, t
     (tmp_path / "kept.npy").rename(folder / "vectors.npy")
     assert build([folder], root).resumed
     assert files_of(root) == files_of(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("mine", ["segments/talks/a.txt", "codebooks/survey.pdf", "manifests/a"])
+def test_a_folder_that_only_shares_a_name_with_ours_is_refused(folder, root, mine):
+    Folder(root).write(mine, b"mine")
+    with pytest.raises(InvalidArgument, match=f"other files, such as '{mine}'"):
+        build([folder], root)

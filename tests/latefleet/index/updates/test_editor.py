@@ -140,6 +140,19 @@ def test_a_node_drops_its_copies_of_objects_that_the_index_has_left(s3, monkeypa
     assert set() < files_of(index.store.folder).keys() <= index.manifest.files().keys()
 
 
+def test_clean_up_spares_a_users_files_in_the_indexs_folders(tmp_path, monkeypatch):
+    hasten(monkeypatch)
+    monkeypatch.setattr("latefleet.index.leases.LEASE_SECONDS", -1)
+    own = editor(built(tmp_path))
+    folders = ("changes", "segments", "segments/2024", "leases", "manifests")
+    theirs = [tmp_path / folder / "notes.json" for folder in folders]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("1")
+    own.delete(["d0"])
+    assert own.compact().freed_bytes > 0 and all(path.exists() for path in theirs)
+
+
 def test_a_lease_holds_its_generation_until_it_ends_or_expires(tmp_path, monkeypatch):
     hasten(monkeypatch)
     own = editor(built(tmp_path))
