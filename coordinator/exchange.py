@@ -82,7 +82,8 @@ class Exchange:
         overtaken = [each.replica for each in self._waiting[shard].values() if each.sent < sent]
         for replica in overtaken:
             replica.avoid()
-        self._sets[shard].note_reply(perf_counter() - sent, bool(overtaken))
+        if not self._is_exhaustive(shard):  # whose time says nothing of other searches'
+            self._sets[shard].note_reply(perf_counter() - sent, bool(overtaken))
         self._replies[shard] = reply
         self._call.heard.add(shard)
         self._stop_waiting(shard)

@@ -12,7 +12,7 @@ from latefleet.errors import DeadlineExceeded, LatefleetError, Unavailable
 from latefleet.index.leases import Lease
 from latefleet.index.reader import Index
 from latefleet.index.updates.cleanup import trim_cache
-from latefleet.requests import check_reached
+from latefleet.specs import check_reached
 
 _POLL_SECONDS = {True: 0.25, False: 1.0}  # by whether the index is in a folder
 _BRIEF_SECONDS = 0.01

@@ -8,8 +8,8 @@ from coordinator.replica_set import ReplicaSet
 from coordinator.shards import Ask, Finalists
 from coordinator.shares import ShardSize
 from latefleet import wire
-from latefleet.requests import Scope, SearchSpec
 from latefleet.results import Detail, Document, ShardResult
+from latefleet.specs import Scope, SearchSpec
 from latefleet.status import ViewKey
 from latefleet.v1 import retrieval_pb2, shard_pb2
 

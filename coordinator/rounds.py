@@ -11,9 +11,9 @@ from coordinator.shards import Finalists, Shards
 from coordinator.shares import choose_detail, could_do_better
 from coordinator.traces import Stopwatch
 from latefleet.errors import InvalidArgument, Unavailable
-from latefleet.requests import SearchSpec
 from latefleet.results import Detail, Document, ShardResult
 from latefleet.settings import SearchSettings
+from latefleet.specs import SearchSpec
 
 Reply = TypeVar("Reply")
 

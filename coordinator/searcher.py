@@ -20,19 +20,21 @@ from latefleet.index.reader import Index
 from latefleet.index.updates.editor import Editor
 from latefleet.requests import (
     Query,
-    ResultOptions,
-    SearchOptions,
-    check_candidates,
     check_ids,
     check_queries,
     check_query,
     check_query_maxlen,
-    check_reached,
     check_texts,
-    search_spec,
 )
 from latefleet.results import Compaction, Document, SearchResult, WriteResult
 from latefleet.settings import MAX_K
+from latefleet.specs import (
+    ResultOptions,
+    SearchOptions,
+    check_candidates,
+    check_reached,
+    search_spec,
+)
 from latefleet.status import Status
 from latefleet.writes import NewDocument
 from shard_worker.report import report

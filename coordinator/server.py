@@ -15,19 +15,20 @@ from grpc_reflection.v1alpha import reflection
 from coordinator.access import Access
 from coordinator.admission import Gate, SearchThreads
 from coordinator.call import Call
+from coordinator.change_services import AdminService, IndexingService
 from coordinator.changes import Changes
 from coordinator.control import Report, Routes, ScaleDesk
 from coordinator.follower import Follower
 from coordinator.insight.audit import Auditor
 from coordinator.router import Router
-from coordinator.service import AdminService, IndexingService, RetrievalService
+from coordinator.service import RetrievalService
 from coordinator.sight.logs import Log
 from coordinator.sight.metrics import Levels, Metrics
 from coordinator.sight.observer import Observer
 from coordinator.view import View
 from latefleet.errors import Unavailable
-from latefleet.requests import search_spec
 from latefleet.settings import MAX_CONCURRENT, MAX_QUEUED
+from latefleet.specs import search_spec
 from latefleet.transport import bind_server
 from latefleet.v1 import (
     admin_pb2,

@@ -1,84 +1,32 @@
-"""The public gRPC services: thin shells round a Snapshot, and round Changes."""
+"""The public gRPC service that reads: a thin shell round a Snapshot."""
 
-import random
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict
+from contextlib import AbstractContextManager
 from itertools import groupby, islice
-from typing import NamedTuple
 
 import grpc
 
 from coordinator.admission import SearchThreads
 from coordinator.call import Call
-from coordinator.changes import Changes
-from coordinator.control import ScaleDesk, ScaleRequest
 from coordinator.follower import Follower
 from coordinator.insight.audit import Auditor
 from coordinator.insight.why import why
 from coordinator.router import Router
 from coordinator.sight.observer import Observer
 from coordinator.snapshot import Snapshot
+from coordinator.turns import Observed
 from latefleet import wire
-from latefleet.errors import InvalidArgument, LatefleetError
-from latefleet.requests import (
-    MAX_BATCH_QUERIES,
-    CheckedQuery,
-    SearchSpec,
-    check_explained,
-    check_queries,
-    check_query,
-    check_scale,
-)
+from latefleet.errors import InvalidArgument
+from latefleet.requests import MAX_BATCH_QUERIES, CheckedQuery, check_queries, check_query
 from latefleet.results import SearchResult
 from latefleet.settings import MAX_K
-from latefleet.transport import abort
+from latefleet.specs import SearchSpec, check_explained
 from latefleet.v1 import (
-    admin_pb2,
-    admin_pb2_grpc,
-    indexing_pb2,
-    indexing_pb2_grpc,
     retrieval_pb2,
     retrieval_pb2_grpc,
 )
 
-_REQUEST_ID = "x-request-id"
-_LONGEST_REQUEST_ID = 128
 
-
-class _Turn(NamedTuple):
-    call: Call
-    results: list[SearchResult]  # the handler adds its own, for the observer
-
-
-class _Observed:
-    """A service whose calls have a place among `threads`, an id, and a line in the log."""
-
-    def __init__(self, threads: SearchThreads, observer: Observer) -> None:
-        self._threads, self._observer = threads, observer
-
-    @contextmanager
-    def _turn(self, method: str, context: grpc.ServicerContext) -> Iterator[_Turn]:
-        call, metadata = self._threads.begin(context), dict(context.invocation_metadata())
-        given = metadata.get(_REQUEST_ID, "")[:_LONGEST_REQUEST_ID]
-        is_plain = given and given.isascii() and given.isprintable()
-        request_id = given if is_plain else f"{random.getrandbits(64):016x}"
-        trailer = (_REQUEST_ID, request_id)
-        results: list[SearchResult] = []
-        try:
-            self._threads.check_time_left(call)
-            yield _Turn(call, results)
-        except Exception as error:
-            self._observer.ended(method, request_id, metadata, call, (), error)
-            bug = LatefleetError(f"the coordinator failed; see request {request_id} in its log")
-            abort(context, error if isinstance(error, LatefleetError) else bug, trailer)
-        for result in results:
-            result.request_id = request_id
-        context.set_trailing_metadata((trailer,))
-        self._observer.ended(method, request_id, metadata, call, results)
-
-
-class RetrievalService(_Observed, retrieval_pb2_grpc.RetrievalServicer):
+class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
     def __init__(
         self,
         router: Router,
@@ -168,69 +116,6 @@ class RetrievalService(_Observed, retrieval_pb2_grpc.RetrievalServicer):
     def _snapshot(self, least: int, call: Call) -> AbstractContextManager[Snapshot]:
         self._follower.reach(least, call)
         return self._router.snapshot(call)
-
-
-class IndexingService(_Observed, indexing_pb2_grpc.IndexingServicer):
-    def __init__(self, changes: Changes, threads: SearchThreads, observer: Observer) -> None:
-        super().__init__(threads, observer)
-        self._changes = changes
-
-    def Upsert(
-        self, request: indexing_pb2.UpsertRequest, context: grpc.ServicerContext
-    ) -> indexing_pb2.WriteResponse:
-        with self._turn("Upsert", context) as (call, _):
-            result = self._changes.upsert(wire.decode_upsert(request), call)
-        return indexing_pb2.WriteResponse(**asdict(result))
-
-    def Delete(
-        self, request: indexing_pb2.DeleteRequest, context: grpc.ServicerContext
-    ) -> indexing_pb2.WriteResponse:
-        with self._turn("Delete", context) as (call, _):
-            result = self._changes.delete(request.ids, call)
-        return indexing_pb2.WriteResponse(**asdict(result))
-
-
-class AdminService(admin_pb2_grpc.AdminServicer):
-    def __init__(self, router: Router, desk: ScaleDesk, changes: Changes) -> None:
-        self._router, self._desk, self._changes = router, desk, changes
-
-    def Status(
-        self, request: admin_pb2.StatusRequest, context: grpc.ServicerContext
-    ) -> admin_pb2.StatusResponse:
-        return wire.encode_status(self._router.status())
-
-    def Scale(
-        self, request: admin_pb2.ScaleRequest, context: grpc.ServicerContext
-    ) -> admin_pb2.StatusResponse:
-        asked = [wire.given_fields(request).get(n) for n in ("shards", "replicas", "wait_seconds")]
-        with _reported(context):
-            check_scale(*asked)
-            self._desk.ask(ScaleRequest(*asked))  # type: ignore[arg-type]
-        return wire.encode_status(self._router.status())
-
-    def Compact(
-        self, request: admin_pb2.CompactRequest, context: grpc.ServicerContext
-    ) -> admin_pb2.CompactResponse:
-        with _reported(context) as call:
-            result = self._changes.compact(request.drop_previous, call)
-        return admin_pb2.CompactResponse(**asdict(result))
-
-    def SetDefaults(
-        self, request: admin_pb2.SearchDefaults, context: grpc.ServicerContext
-    ) -> admin_pb2.StatusResponse:
-        with _reported(context) as call:
-            self._changes.set_defaults(wire.given_fields(request), call)
-        return wire.encode_status(self._router.status())
-
-
-@contextmanager
-def _reported(context: grpc.ServicerContext) -> Iterator[Call]:
-    call = Call()
-    context.add_callback(call.cancel)
-    try:
-        yield call
-    except LatefleetError as error:
-        abort(context, error)
 
 
 def _sameness(spec: SearchSpec) -> tuple:

@@ -7,9 +7,9 @@ import numpy as np
 
 from coordinator.call import Call
 from coordinator.shares import ShardSize
-from latefleet.requests import Scope
 from latefleet.results import Detail, Document, ShardResult
 from latefleet.settings import SearchSettings
+from latefleet.specs import Scope
 
 if TYPE_CHECKING:
     from shard_worker.shard import Shard

@@ -17,9 +17,10 @@ from coordinator.shards import Shards
 from coordinator.shares import ShardSize, divide
 from coordinator.traces import Stopwatch, aggregate
 from coordinator.view import View
-from latefleet.requests import Candidates, CheckedQuery, SearchSpec, check_explained, check_ids
+from latefleet.requests import CheckedQuery, check_ids
 from latefleet.results import Document, SearchResult
 from latefleet.settings import SearchSettings
+from latefleet.specs import Candidates, SearchSpec, check_explained
 
 
 class Snapshot:

@@ -11,8 +11,9 @@ from latefleet.addresses import DEFAULT_ADDRESS, join_address, split_address
 from latefleet.calls import Calls, Result, Steps
 from latefleet.credentials import ClientOptions, Credentials
 from latefleet.explanations import Verdict
-from latefleet.requests import Query, ResultOptions, SearchOptions
+from latefleet.requests import Query
 from latefleet.results import Compaction, Document, SearchResult, WriteResult
+from latefleet.specs import ResultOptions, SearchOptions
 from latefleet.status import Status
 from latefleet.transport import check_timeout, from_rpc_error, open_channel
 from latefleet.writes import NewDocument

@@ -11,17 +11,15 @@ from latefleet.explanations import Verdict
 from latefleet.requests import (
     MAX_BATCH_QUERIES,
     Query,
-    SearchSpec,
-    check_candidates,
     check_ids,
     check_queries,
     check_query,
     check_query_maxlen,
     check_texts,
-    search_spec,
 )
 from latefleet.results import Compaction, Document, SearchResult, WriteResult
 from latefleet.settings import MAX_K
+from latefleet.specs import SearchSpec, check_candidates, search_spec
 from latefleet.status import Status
 from latefleet.v1 import (
     admin_pb2,

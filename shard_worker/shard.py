@@ -14,9 +14,9 @@ from latefleet.index.layout import DocumentRange
 from latefleet.index.postings import invert
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
-from latefleet.requests import EVERYTHING, Scope
 from latefleet.results import Detail, Document, ShardResult
 from latefleet.settings import MAX_K, SearchSettings
+from latefleet.specs import EVERYTHING, Scope
 from shard_worker import delta
 from shard_worker.cascade import Backend, Found
 from shard_worker.diagnosis import last_stage

@@ -9,9 +9,11 @@ from typer import Argument, Option
 from cluster.cli import corpus_options, options
 from cluster.cli.terminal import print_json, print_note, print_table
 from cluster.target import open_editor
+from latefleet.credentials import ClientOptions
 from latefleet.errors import InvalidArgument
 
 
+@options.calls_a_cluster
 def upsert(
     target: options.Target,
     corpus: corpus_options.Corpus,
@@ -23,18 +25,16 @@ def upsert(
     title_column: corpus_options.TitleColumn = None,
     skip_bad_rows: corpus_options.SkipBadRows = False,
     model: options.Model = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
     json: options.Json = False,
+    *,
+    credentials: ClientOptions,
 ) -> None:
     """Add documents, and replace those whose ids exist. Safe to run again."""
     from cluster.build.progress import Progress
     from cluster.upserting import NewCorpus
     from latefleet.corpus.documents import Columns
 
-    editor = open_editor(target, options.credentials(token_file, tls_ca, tls_cert, tls_key), model)
+    editor = open_editor(target, credentials, model)
     source = NewCorpus(corpus, Columns(id_column, text_column, title_column))
     count = source.check((lambda row: print_note(f"skipped: {row}")) if skip_bad_rows else None)
     replaced = 0
@@ -47,39 +47,37 @@ def upsert(
     _report({**added, "generation": result.generation, "documents": result.documents}, json)
 
 
+@options.calls_a_cluster
 def delete(
     target: options.Target,
     ids: Annotated[list[str] | None, Argument(metavar="ID...")] = None,
     ids_file: Annotated[Path | None, Option(help="One id on each line.")] = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
     json: options.Json = False,
+    *,
+    credentials: ClientOptions,
 ) -> None:
     """Delete documents, all at once. An unknown id is counted, and is no error."""
     if (wanted := options.listed_ids(ids, ids_file)) is None:
         raise InvalidArgument("name the ids to delete, or give --ids-file")
-    editor = open_editor(target, options.credentials(token_file, tls_ca, tls_cert, tls_key))
+    editor = open_editor(target, credentials)
     result = editor.delete(wanted)
     deleted = {"deleted": result.existed, "unknown": len(set(wanted)) - result.existed}
     _report({**deleted, "generation": result.generation, "documents": result.documents}, json)
 
 
+@options.calls_a_cluster
 def compact(
     target: options.Target,
     drop_previous: Annotated[
         bool, Option("--drop-previous", help="Give up what `switch --back` would return to.")
     ] = False,
     model: options.Model = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
     json: options.Json = False,
+    *,
+    credentials: ClientOptions,
 ) -> None:
     """Merge small segments, drop deleted documents, and remove files that no reader needs."""
-    editor = open_editor(target, options.credentials(token_file, tls_ca, tls_cert, tls_key), model)
+    editor = open_editor(target, credentials, model)
     _report(asdict(editor.compact(drop_previous=drop_previous)), json)
 
 

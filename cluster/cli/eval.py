@@ -12,6 +12,7 @@ from typer import Option
 from cluster.cli import options
 from cluster.cli.terminal import print_json, print_note, print_table
 from cluster.target import open_target
+from latefleet.credentials import ClientOptions
 from latefleet.errors import InvalidArgument
 from latefleet.settings import SearchSettings
 
@@ -25,6 +26,7 @@ _PICTURES = (".png", ".svg", ".pdf")
 _RECALL = "recall_vs_exhaustive@10"
 
 
+@options.calls_a_cluster
 def evaluate(
     target: options.Target,
     queries: Queries,
@@ -58,11 +60,9 @@ def evaluate(
     max_vectors: options.MaxVectors = None,
     effort: options.Effort = None,
     model: options.Model = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
     json: options.Json = False,
+    *,
+    credentials: ClientOptions,
 ) -> None:
     """Measure recall against exhaustive search, relevance and latency."""
     from cluster import evaluation
@@ -85,7 +85,7 @@ def evaluate(
         _check_writable("--plot", plot, others=[queries, qrels, run])
 
     query_maxlen = _PAPER_QUERY_TOKENS if truncate_queries else None
-    engine = open_target(target, options.credentials(token_file, tls_ca, tls_cert, tls_key), model)
+    engine = open_target(target, credentials, model)
     search = partial(engine.search, query_maxlen=query_maxlen, **asdict(settings))
     found = evaluation.search_all(search, asked, "Searching")
     if run:

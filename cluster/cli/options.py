@@ -1,5 +1,8 @@
 """Arguments and flags that several commands share."""
 
+from collections.abc import Callable
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -72,8 +75,27 @@ def listed_fields(fields: str | None) -> list[str] | None:
     return None if fields is None else [*filter(None, map(str.strip, fields.split(",")))]
 
 
-def credentials(
-    token_file: Path | None, tls_ca: str | None, tls_cert: Path | None, tls_key: Path | None
+def calls_a_cluster(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags of `_credentials` in place of its keyword `credentials`."""
+    flags = signature(_credentials).parameters
+    own = [each for each in signature(command).parameters.values() if each.name != "credentials"]
+
+    @wraps(command)
+    def with_flags(**given: Any) -> None:
+        credentials = _credentials(**{name: given.pop(name) for name in flags})
+        command(**given, credentials=credentials)
+
+    parameters = [*own, *flags.values()]
+    with_flags.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_flags
+
+
+def _credentials(
+    token_file: TokenFile = None,
+    tls_ca: TlsCa = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
 ) -> ClientOptions:
     token = read_secret(token_file).decode("utf-8-sig", "replace").strip() if token_file else None
     if token == "":

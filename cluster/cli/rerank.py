@@ -10,9 +10,12 @@ from cluster.cli import options
 from cluster.cli.search import print_hits
 from cluster.cli.terminal import print_json, print_note
 from cluster.target import open_target
-from latefleet.requests import check_candidates, check_query
+from latefleet.credentials import ClientOptions
+from latefleet.requests import check_query
+from latefleet.specs import check_candidates
 
 
+@options.calls_a_cluster
 def rerank(
     target: options.Target,
     query: Annotated[str, Argument(help="The text to score against.")],
@@ -23,18 +26,14 @@ def rerank(
     fields: options.Fields = None,
     normalize: options.Normalize = False,
     model: options.Model = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
     json: options.Json = False,
+    *,
+    credentials: ClientOptions,
 ) -> None:
     """Order stored documents, or texts, by MaxSim."""
     check_query(query)
     given = check_candidates(options.listed_ids(ids, ids_file), text)
-    searcher = open_target(
-        target, options.credentials(token_file, tls_ca, tls_cert, tls_key), model
-    )
+    searcher = open_target(target, credentials, model)
     chosen = options.listed_fields(fields)
     result = searcher.rerank(
         query, given.ids, texts=given.texts, k=k, fields=chosen, normalize=normalize

@@ -8,12 +8,14 @@ from typer import Argument, Option
 from cluster.cli import options
 from cluster.cli.terminal import print_json, print_note, print_table
 from cluster.target import is_cluster, open_target
+from latefleet.credentials import ClientOptions
 from latefleet.results import TRACE_COUNTERS, Hit, RetrievalTrace
 from latefleet.settings import SearchSettings
 
 _EXCERPT_CHARACTERS = 100
 
 
+@options.calls_a_cluster
 def search(
     target: options.Target,
     query: Annotated[str, Argument(help="The text to search for.")],
@@ -36,11 +38,9 @@ def search(
     effort: options.Effort = None,
     query_maxlen: options.QueryMaxlen = None,
     model: options.Model = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
     json: options.Json = False,
+    *,
+    credentials: ClientOptions,
 ) -> None:
     """Search an index or a running cluster."""
     from latefleet.requests import check_query
@@ -56,7 +56,6 @@ def search(
         "fields": options.listed_fields(fields),
         "normalize": normalize,
     }
-    credentials = options.credentials(token_file, tls_ca, tls_cert, tls_key)
     searcher = open_target(target, credentials, model)
     if trace and not is_cluster(target):
         searcher.search(query, k=1)  # keeps loading the model and the kernels out of the stages

@@ -5,19 +5,18 @@ from dataclasses import asdict
 from cluster.cli import options
 from cluster.cli.terminal import print_json, print_note, print_table
 from cluster.target import target_status
+from latefleet.credentials import ClientOptions
 from latefleet.status import Status
 
 
+@options.calls_a_cluster
 def status(
     target: options.Target,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
     json: options.Json = False,
+    *,
+    credentials: ClientOptions,
 ) -> None:
     """Show an index's size and, for a running cluster, the state of each replica."""
-    credentials = options.credentials(token_file, tls_ca, tls_cert, tls_key)
     print_status(target_status(target, credentials), json)
 
 

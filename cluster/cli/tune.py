@@ -10,6 +10,7 @@ from cluster.cli import options
 from cluster.cli.eval import Queries
 from cluster.cli.terminal import print_json, print_table
 from cluster.target import open_target
+from latefleet.credentials import ClientOptions
 from latefleet.errors import LatefleetError
 from latefleet.settings import SearchSettings
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from cluster.quality.tuning import Trial
 
 
+@options.calls_a_cluster
 def tune(
     target: options.Target,
     queries: Queries,
@@ -26,11 +28,9 @@ def tune(
     k: Annotated[int, Option("-k", "--k", help="The number of hits to tune for.")] = 10,
     dry_run: Annotated[bool, Option("--dry-run", help="Store nothing.")] = False,
     model: options.Model = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
     json: options.Json = False,
+    *,
+    credentials: ClientOptions,
 ) -> None:
     """Find the cheapest settings that reach a recall, and store them as the index's defaults."""
     from cluster import evaluation
@@ -41,7 +41,7 @@ def tune(
     SearchSettings(k)
     asked = evaluation.distinct(evaluation.load_queries(queries))
     names, held_names = tuning.split(list(asked), recall, k)
-    engine = open_target(target, options.credentials(token_file, tls_ca, tls_cert, tls_key), model)
+    engine = open_target(target, credentials, model)
     plain: dict[str, Any] = {"k": k, "fields": [], "use_defaults": False}
     search, batch = partial(engine.search, **plain), partial(engine.search_batch, **plain)
 

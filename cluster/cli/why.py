@@ -8,9 +8,11 @@ from typer import Argument, Option
 from cluster.cli import options
 from cluster.cli.terminal import print_json, printable
 from cluster.target import open_target
+from latefleet.credentials import ClientOptions
 from latefleet.settings import SearchSettings
 
 
+@options.calls_a_cluster
 def why(
     target: options.Target,
     query: Annotated[str, Argument(help="The text that was searched for.")],
@@ -26,11 +28,9 @@ def why(
     effort: options.Effort = None,
     query_maxlen: options.QueryMaxlen = None,
     model: options.Model = None,
-    token_file: options.TokenFile = None,
-    tls_ca: options.TlsCa = None,
-    tls_cert: options.TlsCert = None,
-    tls_key: options.TlsKey = None,
     json: options.Json = False,
+    *,
+    credentials: ClientOptions,
 ) -> None:
     """Say which stage of a search lost a document, and what would find it."""
     from latefleet.requests import check_query
@@ -38,7 +38,7 @@ def why(
     settings = SearchSettings(k, ncells, centroid_threshold, ndocs, max_vectors, effort)
     check_query(query)
     chosen = options.scope(filter, ids, ids_file) | asdict(settings)
-    engine = open_target(target, options.credentials(token_file, tls_ca, tls_cert, tls_key), model)
+    engine = open_target(target, credentials, model)
     verdict = engine.why(query, id, query_maxlen=query_maxlen, **chosen)
     if json:
         print_json(asdict(verdict))

@@ -14,7 +14,8 @@ from coordinator.router import Router
 from coordinator.sight.logs import Log
 from coordinator.snapshot import Snapshot
 from latefleet.errors import LatefleetError
-from latefleet.requests import CheckedQuery, SearchSpec
+from latefleet.requests import CheckedQuery
+from latefleet.specs import SearchSpec
 
 _WAITING = 16
 _REST = 9  # times as long as an audit took, so that one runs a tenth of the time at most

@@ -14,8 +14,9 @@ from latefleet.errors import InvalidArgument
 from latefleet.index.lookup import locate
 from latefleet.index.manifest import LogRecord, SegmentRecord
 from latefleet.index.reader import Index
-from latefleet.requests import CheckedQuery, SearchSpec
+from latefleet.requests import CheckedQuery
 from latefleet.results import Document, Hit
+from latefleet.specs import SearchSpec
 
 _MOST_MATCHES = 512_000
 _FETCHED_AT_ONCE = 32

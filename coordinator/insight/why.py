@@ -14,8 +14,9 @@ from coordinator.shares import ShardSize
 from coordinator.traces import Stopwatch, aggregate
 from latefleet.errors import InvalidArgument
 from latefleet.explanations import FILTER, RANK, STAGES, Verdict
-from latefleet.requests import Candidates, CheckedQuery, Scope, SearchSpec
+from latefleet.requests import CheckedQuery
 from latefleet.settings import MAX_K, SearchSettings
+from latefleet.specs import Candidates, Scope, SearchSpec
 
 if TYPE_CHECKING:
     from coordinator.snapshot import Snapshot

@@ -12,7 +12,8 @@ import grpc
 import numpy as np
 
 from latefleet import Client, LatefleetError, SearchResult
-from latefleet.requests import CheckedQuery, search_spec
+from latefleet.requests import CheckedQuery
+from latefleet.specs import search_spec
 from latefleet.transport import open_channel
 from latefleet.wire import encode_search
 

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from coordinator.sight import observer
 from latefleet import InvalidArgument, LatefleetError, wire
-from latefleet.requests import search_spec
+from latefleet.specs import search_spec
 from latefleet.v1 import retrieval_pb2_grpc
 from tests.fleet import Fleet
 from tests.topics import DIM

@@ -9,9 +9,9 @@ from latefleet.filters import check_filter
 from latefleet.index.layout import split
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
-from latefleet.requests import EVERYTHING, Scope
 from latefleet.results import Document
 from latefleet.settings import SearchSettings
+from latefleet.specs import EVERYTHING, Scope
 from shard_worker.shard import Shard
 from tests.shards import tokens
 

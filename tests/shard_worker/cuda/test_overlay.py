@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import Editor
-from latefleet.requests import search_spec
+from latefleet.specs import search_spec
 from shard_worker.cuda.device import Interpreter
 from shard_worker.views import Views
 from tests.changing import DIM, built, created, document

@@ -1,0 +1,88 @@
+"""The public gRPC services that change an index or a cluster."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+import grpc
+
+from coordinator.admission import SearchThreads
+from coordinator.call import Call
+from coordinator.changes import Changes
+from coordinator.control import ScaleDesk, ScaleRequest
+from coordinator.router import Router
+from coordinator.sight.observer import Observer
+from coordinator.turns import Observed
+from latefleet import wire
+from latefleet.errors import LatefleetError
+from latefleet.requests import check_scale
+from latefleet.transport import abort
+from latefleet.v1 import (
+    admin_pb2,
+    admin_pb2_grpc,
+    indexing_pb2,
+    indexing_pb2_grpc,
+)
+
+
+class IndexingService(Observed, indexing_pb2_grpc.IndexingServicer):
+    def __init__(self, changes: Changes, threads: SearchThreads, observer: Observer) -> None:
+        super().__init__(threads, observer)
+        self._changes = changes
+
+    def Upsert(
+        self, request: indexing_pb2.UpsertRequest, context: grpc.ServicerContext
+    ) -> indexing_pb2.WriteResponse:
+        with self._turn("Upsert", context) as (call, _):
+            result = self._changes.upsert(wire.decode_upsert(request), call)
+        return indexing_pb2.WriteResponse(**asdict(result))
+
+    def Delete(
+        self, request: indexing_pb2.DeleteRequest, context: grpc.ServicerContext
+    ) -> indexing_pb2.WriteResponse:
+        with self._turn("Delete", context) as (call, _):
+            result = self._changes.delete(request.ids, call)
+        return indexing_pb2.WriteResponse(**asdict(result))
+
+
+class AdminService(admin_pb2_grpc.AdminServicer):
+    def __init__(self, router: Router, desk: ScaleDesk, changes: Changes) -> None:
+        self._router, self._desk, self._changes = router, desk, changes
+
+    def Status(
+        self, request: admin_pb2.StatusRequest, context: grpc.ServicerContext
+    ) -> admin_pb2.StatusResponse:
+        return wire.encode_status(self._router.status())
+
+    def Scale(
+        self, request: admin_pb2.ScaleRequest, context: grpc.ServicerContext
+    ) -> admin_pb2.StatusResponse:
+        asked = [wire.given_fields(request).get(n) for n in ("shards", "replicas", "wait_seconds")]
+        with _reported(context):
+            check_scale(*asked)
+            self._desk.ask(ScaleRequest(*asked))  # type: ignore[arg-type]
+        return wire.encode_status(self._router.status())
+
+    def Compact(
+        self, request: admin_pb2.CompactRequest, context: grpc.ServicerContext
+    ) -> admin_pb2.CompactResponse:
+        with _reported(context) as call:
+            result = self._changes.compact(request.drop_previous, call)
+        return admin_pb2.CompactResponse(**asdict(result))
+
+    def SetDefaults(
+        self, request: admin_pb2.SearchDefaults, context: grpc.ServicerContext
+    ) -> admin_pb2.StatusResponse:
+        with _reported(context) as call:
+            self._changes.set_defaults(wire.given_fields(request), call)
+        return wire.encode_status(self._router.status())
+
+
+@contextmanager
+def _reported(context: grpc.ServicerContext) -> Iterator[Call]:
+    call = Call()
+    context.add_callback(call.cancel)
+    try:
+        yield call
+    except LatefleetError as error:
+        abort(context, error)

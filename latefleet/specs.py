@@ -1,0 +1,136 @@
+"""All that a search or a rerank is given besides its query, checked."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypedDict
+
+from latefleet.errors import InvalidArgument
+from latefleet.filters import Filter, check_filter
+from latefleet.requests import (
+    MAX_IDS_WITH_VECTORS,
+    check_ids,
+    check_query_maxlen,
+    check_strings,
+)
+from latefleet.settings import (
+    SearchSettings,
+    check_count,
+)
+
+MAX_EXPLAINED = MAX_IDS_WITH_VECTORS  # hits in one call
+MAX_RERANK_TEXTS, MAX_RERANK_CHARACTERS = 10_000, 2**24
+MAX_FIELDS = 1_000
+_FLAGS = (False, True)
+
+
+class ResultOptions(TypedDict, total=False):
+    """The keywords of `rerank`."""
+
+    query_maxlen: int | None
+    fields: Iterable[str] | None
+    normalize: bool
+    min_generation: int
+    explain: bool
+
+
+class SearchOptions(ResultOptions, total=False):
+    """The keywords of every search method; see SearchSettings."""
+
+    ncells: int | None
+    centroid_threshold: float | None
+    ndocs: int | None
+    max_vectors: int | None
+    effort: float | None
+    exhaustive: bool
+    allow_partial: bool
+    filter: Mapping[str, Any] | None
+    ids: Iterable[str] | None
+    use_defaults: bool
+
+
+class Scope(NamedTuple):
+    """The documents that a search may find. None allows all."""
+
+    filter: Filter | None = None
+    ids: tuple[str, ...] | None = None
+
+
+EVERYTHING = Scope()
+
+
+class SearchSpec(NamedTuple):
+    """All of a checked search but its queries."""
+
+    settings: SearchSettings
+    scope: Scope = EVERYTHING
+    query_maxlen: int | None = None
+    fields: tuple[str, ...] | None = None
+    normalize: bool = False
+    min_generation: int = 0
+    use_defaults: bool = True
+    explain: bool = False
+
+
+class Candidates(NamedTuple):
+    """What to rerank: one of the two."""
+
+    ids: list[str] | None
+    texts: list[str] | None
+
+
+def search_spec(
+    k: int,
+    *,
+    filter: Mapping[str, Any] | Filter | None = None,
+    ids: Iterable[str] | None = None,
+    query_maxlen: int | None = None,
+    fields: Iterable[str] | None = None,
+    normalize: bool = False,
+    min_generation: int = 0,
+    use_defaults: bool = True,
+    explain: bool = False,
+    **settings: Any,
+) -> SearchSpec:
+    check_query_maxlen(query_maxlen)
+    scope = EVERYTHING
+    if filter is not None or ids is not None:
+        checked = filter if isinstance(filter, Filter) else check_filter(filter)
+        scope = Scope(checked, None if ids is None else tuple(check_ids(ids)))
+    if normalize not in _FLAGS or use_defaults not in _FLAGS or explain not in _FLAGS:
+        raise InvalidArgument("normalize, use_defaults and explain must be True or False")
+    if min_generation != 0:
+        check_count("min_generation", min_generation, 2**63)
+    chosen = None if fields is None else _check_fields(fields)
+    flags = bool(normalize), int(min_generation), bool(use_defaults), bool(explain)
+    return SearchSpec(SearchSettings(k, **settings), scope, query_maxlen, chosen, *flags)
+
+
+def check_reached(wanted: int, newest: int) -> None:
+    if newest < wanted:
+        raise InvalidArgument(
+            f"generation {wanted} is needed, but the index's newest is {newest}. If it was made "
+            "anew or restored from a copy since this client wrote to it, make a new client"
+        )
+
+
+def check_candidates(ids: Iterable[str] | None, texts: Iterable[str] | None) -> Candidates:
+    if (ids is None) == (texts is None):
+        raise InvalidArgument("give either ids or texts to rerank")
+    if texts is None:
+        return Candidates(check_ids(ids), None)  # type: ignore[arg-type]
+    checked = check_strings(texts, "texts", MAX_RERANK_TEXTS)
+    if sum(map(len, checked)) > MAX_RERANK_CHARACTERS:
+        raise InvalidArgument(f"the texts are over {MAX_RERANK_CHARACTERS:,} characters in all")
+    return Candidates(None, checked)
+
+
+def check_explained(hits: int) -> None:
+    if hits > MAX_EXPLAINED:
+        raise InvalidArgument(f"explain takes at most {MAX_EXPLAINED:,} hits a call, not {hits:,}")
+
+
+def _check_fields(fields: Iterable[str]) -> tuple[str, ...]:
+    checked = check_strings(fields, "fields", MAX_FIELDS)
+    for field in checked:
+        if field not in ("id", "score", "text", "metadata") and not field.startswith("metadata."):
+            raise InvalidArgument(f"a field is text, metadata or metadata.KEY, not {field!r:.60}")
+    return tuple(field for field in checked if field not in ("id", "score"))

@@ -1,0 +1,59 @@
+"""Converts between the package's types and protobuf messages."""
+
+from latefleet.wire.admin import (
+    decode_flat,
+    decode_status,
+    encode_scale,
+    encode_status,
+    given_fields,
+)
+from latefleet.wire.answers import (
+    decode_result,
+    decode_shard_results,
+    decode_verdict,
+    encode_result,
+    encode_shard_results,
+    encode_verdict,
+)
+from latefleet.wire.asking import (
+    decode_candidates,
+    decode_query,
+    decode_spec,
+    encode_batches,
+    encode_rerank,
+    encode_search,
+)
+from latefleet.wire.documents import (
+    decode_documents,
+    decode_upsert,
+    decode_vectors,
+    encode_documents,
+    encode_upsert,
+    fill_vectors,
+)
+
+__all__ = [
+    "decode_candidates",
+    "decode_documents",
+    "decode_flat",
+    "decode_query",
+    "decode_result",
+    "decode_shard_results",
+    "decode_spec",
+    "decode_status",
+    "decode_upsert",
+    "decode_vectors",
+    "decode_verdict",
+    "encode_batches",
+    "encode_documents",
+    "encode_rerank",
+    "encode_result",
+    "encode_scale",
+    "encode_search",
+    "encode_shard_results",
+    "encode_status",
+    "encode_upsert",
+    "encode_verdict",
+    "fill_vectors",
+    "given_fields",
+]

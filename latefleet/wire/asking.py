@@ -1,0 +1,97 @@
+"""Searches and reranks, as they are asked for."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from latefleet.filters import parse_filter
+from latefleet.requests import MAX_BATCH_QUERIES, CheckedQuery
+from latefleet.settings import MAX_K, SearchSettings
+from latefleet.specs import MAX_EXPLAINED, Candidates, SearchSpec, check_candidates, search_spec
+from latefleet.transport import MAX_REQUEST_BYTES
+from latefleet.v1 import retrieval_pb2
+from latefleet.wire.documents import (
+    decode_vectors,
+    fill_vectors,
+)
+
+# Fields have the same names on both sides, so a new one needs no code here.
+_SETTINGS = tuple(field.name for field in fields(SearchSettings))
+_RESULT_OPTIONS = ("query_maxlen", "normalize", "min_generation", "explain")
+_OPTIONS = frozenset({*_SETTINGS, *_RESULT_OPTIONS, "use_defaults"})
+Asking = retrieval_pb2.SearchRequest | retrieval_pb2.RerankRequest
+
+
+def encode_search(query: CheckedQuery | None, spec: SearchSpec) -> retrieval_pb2.SearchRequest:
+    request = retrieval_pb2.SearchRequest(**{n: getattr(spec.settings, n) for n in _SETTINGS})
+    if not spec.use_defaults:
+        request.use_defaults = False
+    if spec.scope.filter is not None:
+        request.filter_json = spec.scope.filter.json
+    if spec.scope.ids is not None:
+        request.ids.CopyFrom(retrieval_pb2.Strings(values=spec.scope.ids))
+    _fill_asking(request, query, spec)
+    return request
+
+
+def encode_rerank(
+    query: CheckedQuery, given: Candidates, spec: SearchSpec
+) -> retrieval_pb2.RerankRequest:
+    request = retrieval_pb2.RerankRequest(ids=given.ids, texts=given.texts, k=spec.settings.k)
+    _fill_asking(request, query, spec)
+    return request
+
+
+def _fill_asking(request: Asking, query: CheckedQuery | None, spec: SearchSpec) -> None:
+    request.normalize, request.min_generation = spec.normalize, spec.min_generation
+    request.explain = spec.explain
+    if spec.query_maxlen is not None:
+        request.query_maxlen = spec.query_maxlen
+    if spec.fields is not None:
+        request.fields.CopyFrom(retrieval_pb2.Strings(values=spec.fields))
+    if isinstance(query, str):
+        request.query = query
+    elif query is not None:
+        fill_vectors(request.vectors, query)
+
+
+def encode_batches(
+    queries: Sequence[CheckedQuery], spec: SearchSpec
+) -> Iterable[retrieval_pb2.SearchBatchRequest]:
+    """As many calls as a server's limits need."""
+    largest = max(
+        (q.nbytes if isinstance(q, np.ndarray) else 4 * len(q) for q in queries), default=1
+    )
+    largest += encode_search(None, spec).ByteSize()
+    by_hits = (MAX_EXPLAINED if spec.explain else MAX_K) // spec.settings.k
+    size = max(1, min(MAX_BATCH_QUERIES, by_hits, MAX_REQUEST_BYTES // 2 // largest))
+    for start in range(0, len(queries), size):
+        batch = queries[start : start + size]
+        yield retrieval_pb2.SearchBatchRequest(
+            requests=[encode_search(query, spec) for query in batch]
+        )
+
+
+def decode_spec(request: Asking) -> SearchSpec:
+    is_search = isinstance(request, retrieval_pb2.SearchRequest)
+    given: dict[str, Any] = {"k": 10 if is_search else MAX_K}
+    for field, value in request.ListFields():
+        if (name := field.name) in _OPTIONS:
+            given[name] = value
+        elif name == "fields" or (name == "ids" and is_search):
+            given[name] = value.values
+        elif name == "filter_json":
+            given["filter"] = parse_filter(value)
+    return search_spec(**given)
+
+
+def decode_candidates(request: retrieval_pb2.RerankRequest) -> Candidates:
+    """With neither, the list of ids is empty."""
+    ids = request.ids if request.ids or not request.texts else None
+    return check_candidates(ids, request.texts or None)
+
+
+def decode_query(request: Asking) -> str | np.ndarray:
+    return decode_vectors(request.vectors) if request.HasField("vectors") else request.query
