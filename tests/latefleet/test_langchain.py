@@ -1,8 +1,11 @@
 import asyncio
+import runpy
+import sys
 
 import pytest
 
 from coordinator import Searcher
+from latefleet import langchain
 from latefleet.langchain import LatefleetRetriever
 from tests.texts import write_texts
 
@@ -32,3 +35,9 @@ def test_the_keywords_of_a_call_win_whether_it_is_awaited_or_not(searcher):
 def test_a_misplaced_setting_is_refused(searcher):
     with pytest.raises(ValueError, match="filter"):
         LatefleetRetriever(client=searcher, filter={"tenant": "acme"})
+
+
+def test_without_langchain_the_import_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "langchain_core.callbacks", None)
+    with pytest.raises(ModuleNotFoundError, match="needs the extra `langchain`"):
+        runpy.run_path(langchain.__file__)
