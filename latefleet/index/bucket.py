@@ -84,11 +84,10 @@ class Bucket:
 
     def fetch(self, key: str) -> Path:
         path = self.folder / key
-        if not path.exists():
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with self.client(key) as client, replacing(path) as file:
-                file.writelines(client.get(key))
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with self.client(key) as client, replacing(path) as file:
+            file.writelines(client.get(key))
         return path
 
     def delete(self, keys: Iterable[str]) -> None:

@@ -78,7 +78,6 @@ def checked_file(store: Store, key: str, record: FileRecord, afresh: bool = Fals
             return cached
     url = f"{store.location}/{key}"
     try:
-        cached.unlink(missing_ok=True)
         check(store.fetch(key), record)
     except FileNotFoundError:
         raise DamagedFile(url, "is missing") from None

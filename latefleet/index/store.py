@@ -46,7 +46,7 @@ class Store(Protocol):
         """Stores a local file that is synced, and will not change."""
 
     def fetch(self, key: str) -> Path:
-        """A file that never changes, in `folder`."""
+        """Puts a copy in `folder`, at once and over any other, which others may be reading."""
 
     def delete(self, keys: Iterable[str]) -> None:
         """Those that are absent are passed over."""

@@ -116,13 +116,17 @@ def test_a_deadline_ends_an_upload_that_has_stalled(topics, caplog):
 
 
 def test_stopping_finishes_the_requests_that_have_begun(topics):
+    def knock():  # a request that met the stop would wait for the end of the held one
+        with closing(connect(url)) as connection:
+            connection.connect()
+
     with Fleet(topics.index, 1, http=ANY_PORT) as fleet, ThreadPoolExecutor() as threads:
         [[member]], url = fleet.members, fleet.url
         member.hold()
         reply = threads.submit(call, url, "/v1/search", SEARCH)
         eventually(lambda: member.entered)
         drained = threads.submit(fleet.server.drain)
-        eventually(lambda: threads.submit(call, url, "/healthz").exception())
+        eventually(lambda: threads.submit(knock).exception())
         member.release.set()
         assert len(reply.result().json["hits"]) == 10
         drained.result()

@@ -131,6 +131,13 @@ def test_clean_up_leaves_what_the_newest_generation_lists(location, monkeypatch)
     assert len(contents(location)) == 39
 
 
+def test_readers_that_fill_one_cache_at_once_do_not_disturb_each_other(s3):
+    store = Index.open(built(s3, segment_documents=10)).store
+    shutil.rmtree(store.folder)
+    with ThreadPoolExecutor(6) as threads:
+        assert [len(each) for each in threads.map(contents, [s3] * 6)] == [40] * 6
+
+
 def test_a_node_drops_its_copies_of_objects_that_the_index_has_left(s3, monkeypatch):
     searcher = Searcher.open(built(s3))
     searcher.delete(["d0"])
