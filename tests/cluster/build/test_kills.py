@@ -90,6 +90,7 @@ def test_a_frozen_worker_is_replaced_but_a_slow_one_is_not(address, tmp_path, mo
         if not mark.exists():
             mark.touch()
             os.kill(os.getpid(), signal.SIGSTOP)
+            time.sleep(60)  # another thread may take the signal, and this one run on for a moment
         return os.getpid()
 
     with closing(workers.RayWorkers(workers.Crew(1, 1, 10**8, 1), 1, notes.append)) as crew:
