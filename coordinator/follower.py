@@ -29,6 +29,7 @@ class Follower:
         self._moving = threading.Condition()
         self._wake, self._closed = threading.Event(), threading.Event()
         self._next: View | None = None
+        self._began = 0.0  # when replicas were first asked to load that
         self._faults: dict[str, str] = {}  # by what failed
         threading.Thread(target=self._run, name="follower", daemon=True).start()
 
@@ -57,8 +58,7 @@ class Follower:
 
     def _catch_up(self, known: Index | None = None) -> None:
         with self._moving:
-            start = max(self.newest, known or self.newest, key=lambda index: index.generation)
-            self.newest = start.newest()
+            self.newest = self.newest.later(known or self.newest).newest()
             self._show(self._router.view.advanced(self.newest))
         if self.newest.manifest.base != self._router.view.key.base and self._next is None:
             self._wake.set()

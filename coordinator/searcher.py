@@ -140,7 +140,7 @@ class Searcher:
         """Moves to the newest generation, and returns it."""
         with self._refreshing:
             view = self.snapshot.view
-            index = max(view.index, self._editor.index, key=lambda each: each.generation).newest()
+            index = view.index.later(self._editor.index).newest()
             if index.generation > view.generation:
                 self._show(View.of(index, view.encoding.following(index)))
             return index.generation

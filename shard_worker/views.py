@@ -106,7 +106,7 @@ class Views:
                 root = Shard(index, ranges, self._device, self._gpu_share)
                 self._on_load(root)
             logging.getLogger(__name__).info("shard %d loaded base %d", self.number, key.base)
-            self._index = max(self._index, index, key=lambda each: each.generation)
+            self._index = self._index.later(index)
             base = self._bases[key.base] = _Base(root, index.manifest.folded)
             return base
 
@@ -119,7 +119,7 @@ class Views:
             start = base.shards.get(since, base.root)
             shard = start.changed(index.changes_after(since), self.number, self._shards)
             base.shards = dict([*base.shards.items(), (key.generation, shard)][-_KEPT_GENERATIONS:])
-            self._index = max(self._index, index, key=lambda each: each.generation)
+            self._index = self._index.later(index)
             if (key.generation, key.base) > (self.key.generation, self.key.base):
                 self.key, self.newest = key, shard
             return shard

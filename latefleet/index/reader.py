@@ -65,6 +65,10 @@ class Index:
             return self
         return Index(self.store, read_manifest(self.store, generation), self)
 
+    def later(self, other: "Index") -> "Index":
+        """Whichever of the two is the later generation."""
+        return other if other.generation > self.generation else self
+
     def newest(self) -> "Index":
         found = self.generation
         while found < self.generation + _MOST_STEPS and self.store.exists(manifest_key(found + 1)):

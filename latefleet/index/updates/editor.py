@@ -36,7 +36,7 @@ class Editor:
         """Without `tidy_elsewhere`, a write that makes upkeep due does it before it ends."""
         self.index = index  # the newest that it knows of
         self._load, self._tidy_elsewhere = load or encoder_loader(), tidy_elsewhere
-        self._writing, self._tidying = threading.Lock(), threading.RLock()
+        self._writing, self._tidying = threading.Lock(), threading.Lock()
 
     def upsert(self, documents: Iterable[NewDocument]) -> WriteResult:
         if not (checked := check_documents(documents)):
@@ -97,12 +97,17 @@ class Editor:
             self.index = index
         manifest, generation = index.manifest, index.generation
         is_due = policy.wants_compaction(manifest) or policy.wants_codebook(manifest, False)
-        if self._tidy_elsewhere and not policy.is_urgent(manifest):
-            if is_due or generation % _TIDY_EVERY == 0:
-                self._tidy_elsewhere()
-        elif is_due or generation % _TIDY_EVERY == 0:
-            try:
-                generation = self.tidy().generation
-            except LatefleetError as error:  # the write itself stands
-                _log.warning("the index was not compacted: %s", error)
+        if is_due or generation % _TIDY_EVERY == 0:
+            generation = self._keep_up(index)
         return WriteResult(generation, existed, index.documents)
+
+    def _keep_up(self, index: Index) -> int:
+        """Returns the generation that a write to `index` is to report."""
+        if self._tidy_elsewhere and not policy.is_urgent(index.manifest):
+            self._tidy_elsewhere()
+            return index.generation
+        try:
+            return self.tidy().generation
+        except LatefleetError as error:  # the write itself stands
+            _log.warning("the index was not compacted: %s", error)
+            return index.generation
