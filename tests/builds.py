@@ -14,7 +14,12 @@ from cluster.build.driver import build_index
 from cluster.build.progress import Progress
 from latefleet.index.store import open_store
 from latefleet.index.writer import SegmentCutter
+from tests.stored_indexes import unit_vectors
 from tests.tiny_model import WORDS
+
+LENGTHS = [0, 40, 3, 0, 150, 22, 61, 8, 0, 35, 90, 17, 0]
+VECTORS = unit_vectors(LENGTHS)
+IDS = ["007", "NA", "é/2", *(f"d{n}" for n in range(10))]
 
 
 class LocalWorkers:
@@ -48,6 +53,10 @@ def build(paths, root, workers=None, log=None, command=build_index, **settings):
     return command(
         paths, root, progress=progress, start_workers=lambda *_: nullcontext(workers), **settings
     )
+
+
+def kill():
+    raise KeyboardInterrupt
 
 
 def interrupt(paths, root, at=3, **settings):

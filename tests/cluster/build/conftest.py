@@ -1,6 +1,7 @@
 import pytest
 
-from tests.builds import shrink, write_texts
+from tests.builds import IDS, VECTORS, shrink, write_texts
+from tests.stored_indexes import write_vectors_folder
 from tests.tiny_model import write_tiny_model
 
 
@@ -22,3 +23,8 @@ def model(tmp_path_factory):
 @pytest.fixture
 def texts(tmp_path):
     return write_texts(tmp_path / "corpus.jsonl")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_vectors_folder(tmp_path / "vectors", VECTORS, IDS)

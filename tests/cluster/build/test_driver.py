@@ -1,35 +1,32 @@
-"""Whole builds, with the steps run in this process so that a test can count and interrupt them."""
+"""What whole builds store and refuse, with the steps run in this process."""
 
-import errno
 import json
 import os
 
 import numpy as np
 import pytest
 
-from cluster.build import codebook, job, reading, sample, steps, survey
-from cluster.build.attempt import Attempt
+from cluster.build import codebook, reading, sample, survey
 from cluster.build.driver import build_index
-from cluster.build.workfolder import WorkFolder
-from coordinator import Searcher
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
-from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError
+from latefleet.errors import InvalidArgument
 from latefleet.index import sampling
-from latefleet.index.manifest import WORK
 from latefleet.index.pooling import pool_vectors
 from latefleet.index.reader import Index
-from latefleet.index.store import Folder
 from latefleet.index.writer import write_index
 from latefleet.results import Document
 from tests.builds import (
+    IDS,
+    LENGTHS,
+    VECTORS,
     LocalWorkers,
     build,
     failing_at,
     interrupt,
+    kill,
     stored,
     write_jsonl,
-    write_texts,
 )
 from tests.stored_indexes import (
     assert_close,
@@ -40,15 +37,6 @@ from tests.stored_indexes import (
 )
 
 pytestmark = pytest.mark.usefixtures("small_units")
-
-LENGTHS = [0, 40, 3, 0, 150, 22, 61, 8, 0, 35, 90, 17, 0]
-VECTORS = unit_vectors(LENGTHS)
-IDS = ["007", "NA", "é/2", *(f"d{n}" for n in range(10))]
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return write_vectors_folder(tmp_path / "vectors", VECTORS, IDS)
 
 
 def test_units_in_any_order_give_the_bytes_that_one_process_writes(folder, tmp_path):
@@ -106,239 +94,6 @@ def test_several_vectors_folders_build_as_one(folder, tmp_path, root):
     build(halves, root)
     build([folder], tmp_path / "whole")
     assert stored(root, False) == stored(tmp_path / "whole", False)
-
-
-def test_a_build_interrupted_before_any_task_resumes_and_repeats_nothing(folder, tmp_path):
-    undisturbed = LocalWorkers()
-    build([folder], tmp_path / "whole", undisturbed)
-    for at in range(len(undisturbed.finished)):
-        root, first, second = tmp_path / str(at), failing_at(at), LocalWorkers()
-        with pytest.raises(KeyboardInterrupt):
-            build([folder], root, first)
-        with pytest.raises(InvalidArgument, match="has not finished"):
-            Index.open(root)
-        assert build([folder], root, second).resumed
-        assert files_of(root) == files_of(tmp_path / "whole")
-        assert len(first.finished + second.finished) == len(undisturbed.finished)
-
-
-def test_a_kill_after_any_write_loses_no_other_and_gives_the_same_index(
-    model, tmp_path, monkeypatch
-):
-    texts = write_texts(tmp_path / "corpus.jsonl", [150, 60])
-    written, doomed, write = [], [None], WorkFolder.save
-
-    def save(work, file, arrays):
-        write(work, file, arrays)
-        written.append(file)
-        if len(written) == doomed[0]:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(WorkFolder, "save", save)
-    monkeypatch.setattr(job, "RUN_TOKENS", 100)
-    build([texts], tmp_path / "whole", model=model)
-    for doomed[0] in range(1, (total := len(written)) + 1):
-        written.clear()
-        with pytest.raises(KeyboardInterrupt):
-            build([texts], root := tmp_path / str(doomed[0]), model=model)
-        build([texts], root, model=model)
-        assert files_of(root) == files_of(tmp_path / "whole")
-        again = {file.partition("/")[0] for file in written if written.count(file) > 1}
-        assert again <= {"batches", "passages", "units.npz"}  # which another write completes
-        assert len(written) <= total + 2
-
-
-def test_a_failure_at_any_disk_sync_is_explained_and_recovered_from(tmp_path, monkeypatch):
-    folder = write_vectors_folder(tmp_path / "vectors", unit_vectors([70, 70]))
-    calls, failing = [], [None]
-
-    def fsync(descriptor):
-        calls.append(descriptor)
-        if len(calls) == failing[0]:
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(os, "fsync", fsync)
-    build([folder], tmp_path / "whole")
-    total = len(calls)
-    for at in [*range(1, total - 5, 7), *range(total - 5, total + 1)]:
-        root, failing[0] = tmp_path / str(at), at
-        calls.clear()
-        with pytest.raises(LatefleetError, match=r"No space left.*free some space"):
-            build([folder], root)
-        build([folder], root)
-        assert files_of(root) == files_of(tmp_path / "whole")
-
-
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_work_left_by_a_kill_just_after_the_commit_is_cleared(folder, root, monkeypatch, overwrite):
-    with monkeypatch.context() as patch:
-        patch.setattr(Attempt, "end", lambda attempt: None)
-        build([folder], root, overwrite=overwrite)
-    assert (root / WORK).exists()
-    report = build([folder], root, failing_at(0, AssertionError), overwrite=overwrite)
-    assert (report.up_to_date, report.generation) == (True, 1)
-    assert not (root / WORK).exists()
-
-
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_a_finished_command_finds_the_index_up_to_date(texts, model, root, overwrite):
-    first, before = build([texts], root, model=model), files_of(root)
-    again = build([texts], root, failing_at(0, AssertionError), model=model, overwrite=overwrite)
-    assert (first.up_to_date, again.up_to_date, again.documents) == (False, True, first.documents)
-    assert files_of(root) == before
-    with pytest.raises(InvalidArgument, match="already holds an index"):
-        build([texts], root, model=model, pool=2)
-    texts.write_text(texts.read_text().replace("river", "water"))
-    with pytest.raises(InvalidArgument, match="already holds an index"):
-        build([texts], root, model=model)
-
-
-def test_overwriting_with_the_same_input_repairs_damage(folder, root):
-    build([folder], root)
-    whole = stored(root, manifests=False)
-    next(root.glob("segments/*/codes/c/0")).write_bytes(b"")
-    assert build([folder], root, overwrite=True).generation == 2
-    assert whole.items() <= stored(root).items()
-
-
-def test_a_restart_removes_what_the_abandoned_build_had_published(folder, root, tmp_path):
-    build([folder], tmp_path / "whole", workers := LocalWorkers())
-    interrupt([folder], root, at=len(workers.finished) - 1, nbits=1)
-    assert any(root.glob("segments/*"))
-    build([folder], root, overwrite=True)
-    assert files_of(root) == files_of(tmp_path / "whole")
-
-
-def test_a_damaged_unit_is_not_built_into_the_index(folder, root, tmp_path):
-    build([folder], tmp_path / "whole", workers := LocalWorkers())
-    interrupt([folder], root, at=workers.finished.index(steps.assemble_segment))
-    path = next(root.glob(f"{WORK}/*/compressed/0/0.npz"))
-    content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
-    path.write_bytes(content)
-    with pytest.raises(DamagedIndex, match=path.name):
-        build([folder], root)
-
-
-@pytest.mark.parametrize("change", [{"nbits": 1}, {"seed": 5}, {"truncate": 9}, {"pool": 2}])
-def test_changed_settings_are_refused_by_name_or_restarted(texts, model, root, change):
-    interrupt([texts], root, at=25, model=model)
-    before = files_of(root)
-    with pytest.raises(InvalidArgument, match=f"--{next(iter(change))} was .* --overwrite"):
-        build([texts], root, model=model, **change)
-    assert files_of(root) == before
-    assert not build([texts], root, model=model, overwrite=True, **change).resumed
-
-
-def test_changed_text_is_refused_by_name_but_moved_text_resumes(texts, model, root):
-    interrupt([texts], root, at=25, model=model)
-    moved = texts.with_name("moved.jsonl")
-    moved.write_bytes(texts.read_bytes())
-    texts.write_text(texts.read_text().replace("river", "water"))
-    with pytest.raises(InvalidArgument, match=r"corpus\.jsonl differs"):
-        build([texts], root, model=model)
-    assert build([moved], root, model=model).resumed
-
-
-def test_changed_vectors_are_refused_by_name(folder, root):
-    def rewrite(finished):
-        if any(root.glob("codebooks/*")):
-            np.save(folder / "vectors.npy", -np.concatenate(VECTORS))
-
-    with pytest.raises(InvalidArgument, match=r"vectors\.npy changed during the build"):
-        build([folder], root, LocalWorkers(rewrite))
-    with pytest.raises(InvalidArgument, match=r"vectors\.npy differs"):
-        build([folder], root)
-
-
-def test_overwriting_shows_the_old_index_until_the_commit(folder, tmp_path, root):
-    build([folder], root)
-    (root / "notes.txt").write_text("mine")
-    old = files_of(root)
-    other = write_vectors_folder(tmp_path / "other", unit_vectors([60] * 3, seed=1))
-    with pytest.raises(InvalidArgument, match=r"already holds an index.*--overwrite"):
-        build([other], root)
-    assert files_of(root) == old
-    interrupt([other], root, overwrite=True)
-    seen = []
-    watching = LocalWorkers(lambda _: seen.append(Index.open(root).documents))
-    assert build([other], root, watching, overwrite=True).resumed
-    assert set(seen) == {13}
-    assert Index.open(root).documents == 3
-    assert old.items() <= files_of(root).items()
-
-
-def test_a_build_that_lost_the_first_commit_can_replace_the_winner(folder, root):
-    def compete(finished):
-        if finished == 1:
-            write_index(root, [Document("other")], unit_vectors([9]))
-
-    with pytest.raises(InvalidArgument, match=r"another writer committed.*--overwrite"):
-        build([folder], root, LocalWorkers(compete))
-    report = build([folder], root, overwrite=True)
-    assert (report.resumed, report.generation, report.documents) == (True, 2, len(IDS))
-
-
-def write_to(root, upserted, deleted):
-    searcher = Searcher.open(root)
-    searcher.upsert([{"id": upserted, "vectors": VECTORS[2]}])
-    return searcher.delete([deleted]).generation
-
-
-def present(root, *ids):
-    return [document is not None for document in Searcher.open(root).get(ids)]
-
-
-@pytest.mark.parametrize("detour", ["none", "a kill in the restart", "a mistake"])
-def test_writes_during_a_rebuild_outlast_its_restart(folder, root, tmp_path, monkeypatch, detour):
-    build([folder], root)
-    interrupt([folder], root, overwrite=True, nbits=1)
-    write_to(root, "new", "007")
-    if detour == "a mistake":
-        twice = write_vectors_folder(tmp_path / "twice", unit_vectors([3, 3]), "aa")
-        with pytest.raises(InvalidArgument, match="duplicate id"):
-            build([twice], root, overwrite=True)
-    elif detour != "none":
-        with monkeypatch.context() as patch:
-            patch.setattr(Folder, "delete_tree", lambda *_: kill())
-            interrupt([folder], root, overwrite=True, nbits=4)
-    assert build([folder], root, overwrite=True, nbits=4).nbits == 4
-    assert present(root, "new", "007", "NA") == [True, False, True]
-    assert not (root / WORK).exists()
-
-
-def test_since_keeps_later_writes_through_a_resume_and_must_be_a_generation(folder, root):
-    build([folder], root)
-    exported = write_to(root, "before", "007")
-    newest = write_to(root, "after", "NA")
-    for wrong in [{"since": 1}, *({"since": n, "overwrite": True} for n in (0, newest + 1))]:
-        with pytest.raises(InvalidArgument, match="--since"):
-            build([folder], root, **wrong)
-    interrupt([folder], root, overwrite=True, since=exported)
-    assert build([folder], root, overwrite=True).resumed
-    assert present(root, "before", "007", "after", "NA") == [False, True, True, False]
-
-
-def test_a_folder_or_file_that_is_not_ours_is_never_written(folder):
-    before = files_of(folder)
-    with pytest.raises(InvalidArgument, match="holds other files"):
-        build([folder], folder, overwrite=True)
-    with pytest.raises(InvalidArgument, match="is a file"):
-        build([folder], folder / "ids.txt", overwrite=True)
-    assert files_of(folder) == before
-
-
-def test_a_second_build_is_refused_while_one_runs(folder, root):
-    def compete(finished):
-        with pytest.raises(InvalidArgument, match="another build is writing"):
-            build([folder], root, overwrite=True, nbits=1)
-
-    build([folder], root, LocalWorkers(compete), nbits=4)
-    assert_close(read_back(Index.open(root))[1], VECTORS)
-
-
-def kill():
-    raise KeyboardInterrupt
 
 
 def test_text_is_stored_whole_and_each_document_is_encoded_once(texts, model, root, monkeypatch):
@@ -470,42 +225,3 @@ def test_a_device_that_is_not_there_is_refused_before_any_work(
     with pytest.raises(InvalidArgument, match=cause):
         build_index([folder], root, device=device)
     assert not root.exists()
-
-
-def test_writes_while_a_rebuild_first_compares_its_input_are_kept(
-    folder, root, tmp_path, monkeypatch
-):
-    build([folder], root)
-    other, read = write_vectors_folder(tmp_path / "other", VECTORS[::-1], IDS), survey.read_piece
-
-    def read_slowly(piece, purpose):
-        if not present(root, "new")[0]:
-            write_to(root, "new", "007")
-        return read(piece, purpose)
-
-    monkeypatch.setattr(survey, "read_piece", read_slowly)
-    build([other], root, overwrite=True)
-    assert present(root, "new", "007", "NA") == [True, False, True]
-
-
-@pytest.mark.parametrize("stranger", [-np.concatenate(VECTORS), VECTORS[2]], ids=["other", "cut"])
-def test_vectors_that_were_swapped_and_put_back_are_not_mixed_in(folder, root, tmp_path, stranger):
-    build([folder], tmp_path / "whole", workers := LocalWorkers())
-
-    def swap(finished):
-        if finished == workers.finished.index(steps.compress_unit) + 1:
-            (folder / "vectors.npy").rename(tmp_path / "kept.npy")
-            np.save(folder / "vectors.npy", stranger)
-
-    with pytest.raises(InvalidArgument, match=r"vectors\.npy changed during the build"):
-        build([folder], root, LocalWorkers(swap))
-    (tmp_path / "kept.npy").rename(folder / "vectors.npy")
-    assert build([folder], root).resumed
-    assert files_of(root) == files_of(tmp_path / "whole")
-
-
-@pytest.mark.parametrize("mine", ["segments/talks/a.txt", "codebooks/survey.pdf", "manifests/a"])
-def test_a_folder_that_only_shares_a_name_with_ours_is_refused(folder, root, mine):
-    Folder(root).write(mine, b"mine")
-    with pytest.raises(InvalidArgument, match=f"other files, such as '{mine}'"):
-        build([folder], root)
