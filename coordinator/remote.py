@@ -19,7 +19,7 @@ class RemoteShards:
         self, sets: Sequence[ReplicaSet], key: ViewKey, sizes: Sequence[ShardSize]
     ) -> None:
         self.sizes, self._sets = sizes, sets
-        self._view = shard_pb2.ViewKey(base=key.base, generation=key.generation)
+        self._view = shard_pb2.ViewKey(**key._asdict())
 
     def search(
         self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, call: Call

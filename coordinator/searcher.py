@@ -27,12 +27,12 @@ from latefleet.requests import (
     check_texts,
 )
 from latefleet.results import Compaction, Document, SearchResult, WriteResult
-from latefleet.settings import MAX_K
 from latefleet.specs import (
     ResultOptions,
     SearchOptions,
     check_candidates,
     check_reached,
+    rerank_spec,
     search_spec,
 )
 from latefleet.status import Status
@@ -92,10 +92,7 @@ class Searcher:
         **options: Unpack[ResultOptions],
     ) -> SearchResult:
         """Orders stored documents, or else texts, by MaxSim."""
-        spec, given = (
-            search_spec(MAX_K if k is None else k, **options),
-            check_candidates(ids, texts),
-        )
+        spec, given = rerank_spec(k, **options), check_candidates(ids, texts)
         return self._at(spec.min_generation).rerank(check_query(query), given, spec)
 
     def why(self, query: Query, id: str, k: int = 10, **options: Unpack[SearchOptions]) -> Verdict:

@@ -18,8 +18,7 @@ from latefleet.requests import (
     check_texts,
 )
 from latefleet.results import Compaction, Document, SearchResult, WriteResult
-from latefleet.settings import MAX_K
-from latefleet.specs import SearchSpec, check_candidates, search_spec
+from latefleet.specs import SearchSpec, check_candidates, rerank_spec, search_spec
 from latefleet.status import Status
 from latefleet.v1 import (
     admin_pb2,
@@ -44,14 +43,14 @@ class Calls:
         self._noting = threading.Lock()
 
     def search(self, query: Query, k: int, options: Mapping[str, Any]) -> Steps[SearchResult]:
-        request = wire.encode_search(check_query(query), self._spec(k, options))
+        request = wire.encode_search(check_query(query), self._spec(search_spec(k, **options)))
         return wire.decode_result((yield self._retrieval.Search, request), request.explain)
 
     def search_batch(
         self, queries: Iterable[Query], k: int, options: Mapping[str, Any]
     ) -> Steps[list[SearchResult]]:
         results: list[SearchResult] = []
-        spec = self._spec(k, options)
+        spec = self._spec(search_spec(k, **options))
         for batch in wire.encode_batches(check_queries(queries), spec):
             reply = yield self._retrieval.SearchBatch, batch
             results += (wire.decode_result(each, spec.explain) for each in reply.responses)
@@ -65,12 +64,12 @@ class Calls:
         k: int | None,
         options: Mapping[str, Any],
     ) -> Steps[SearchResult]:
-        spec = self._spec(MAX_K if k is None else k, options)
+        spec = self._spec(rerank_spec(k, **options))
         request = wire.encode_rerank(check_query(query), check_candidates(ids, texts), spec)
         return wire.decode_result((yield self._retrieval.Rerank, request), spec.explain)
 
     def why(self, query: Query, id_: str, k: int, options: Mapping[str, Any]) -> Steps[Verdict]:
-        search = wire.encode_search(check_query(query), self._spec(k, options))
+        search = wire.encode_search(check_query(query), self._spec(search_spec(k, **options)))
         request = retrieval_pb2.WhyRequest(search=search, id=check_ids([id_])[0])
         return wire.decode_verdict((yield self._retrieval.Why, request))
 
@@ -112,8 +111,8 @@ class Calls:
         request = wire.encode_scale(shards, replicas, wait)
         return wire.decode_status((yield self._admin.Scale, request))
 
-    def _spec(self, k: int, options: Mapping[str, Any]) -> SearchSpec:
-        spec, least = search_spec(k, **options), self._written
+    def _spec(self, spec: SearchSpec) -> SearchSpec:
+        least = self._written
         return spec._replace(min_generation=least) if least > spec.min_generation else spec
 
     def _noted(self, reply: Any) -> Any:

@@ -99,6 +99,7 @@ class SearchResult:
     missing_shards: list[int] = field(default_factory=list)  # only ever with allow_partial
     request_id: str = ""  # as in the server's log
     unknown_ids: list[str] = field(default_factory=list)  # of those given to rerank
+    warnings: list[str] = field(default_factory=list)  # what the caller may not have meant
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from latefleet.requests import (
     check_strings,
 )
 from latefleet.settings import (
+    MAX_K,
     SearchSettings,
     check_count,
 )
@@ -104,11 +105,15 @@ def search_spec(
     return SearchSpec(SearchSettings(k, **settings), scope, query_maxlen, chosen, *flags)
 
 
+def rerank_spec(k: int | None, **options: Any) -> SearchSpec:
+    return search_spec(MAX_K if k is None else k, **options)
+
+
 def check_reached(wanted: int, newest: int) -> None:
     if newest < wanted:
         raise InvalidArgument(
-            f"generation {wanted} is needed, but the index's newest is {newest}. If it was made "
-            "anew or restored from a copy since this client wrote to it, make a new client"
+            f"min_generation is {wanted}, but the index's newest is {newest}. If a write returned "
+            "that number, the index was since restored or replaced, and lacks the write"
         )
 
 

@@ -14,6 +14,7 @@ class ViewKey(NamedTuple):
 
     base: int
     generation: int
+    checksum: int = 0
 
 
 @dataclass(frozen=True, slots=True)

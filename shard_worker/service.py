@@ -64,13 +64,13 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             abort(context, error)
 
     def Heartbeat(self, wanted: shard_pb2.Wanted, context: grpc.ServicerContext) -> shard_pb2.Heard:
-        bases, fault = self._views.prepare(ViewKey(v.base, v.generation) for v in wanted.views)
+        bases, fault = self._views.prepare(map(_view_key, wanted.views))
         status = admin_pb2.ShardStatus(**asdict(report(self._views)))
         return shard_pb2.Heard(status=status, bases=bases, fault=fault)
 
     def _answer(self, request: shard_pb2.ShardRequest) -> shard_pb2.ShardReply:
         try:
-            shard = self._views.get(ViewKey(request.view.base, request.view.generation))
+            shard = self._views.get(_view_key(request.view))
         except LatefleetError as error:
             raise CannotCatchUp(str(error)) from None
         if request.HasField("search"):
@@ -92,3 +92,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         return shard_pb2.ShardReply(
             documents=wire.encode_documents(ids, shard.get(ids, request.get.vectors))
         )
+
+
+def _view_key(message: shard_pb2.ViewKey) -> ViewKey:
+    return ViewKey(message.base, message.generation, message.checksum)

@@ -19,6 +19,7 @@ from latefleet.errors import InvalidArgument, LatefleetError
 from latefleet.index.groups import publish_group
 from latefleet.index.manifest import CODEBOOKS, SEGMENTS, SegmentRecord
 from latefleet.index.segment import VECTOR_COLUMNS, pack_documents, stage_segment
+from latefleet.index.staging import staging_folder
 from latefleet.index.store import Store, open_store
 from latefleet.index.writer import (
     IndexSettings,
@@ -26,7 +27,6 @@ from latefleet.index.writer import (
     check_target,
     commit_build,
     stage_codebook,
-    staging_folder,
 )
 from latefleet.results import Document
 

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -56,14 +56,19 @@ class Bucket:
                 if each["path"] != prefix.rstrip("/")  # the object that a console makes as a folder
             }
 
+    def keys(self, prefix: str, after: str = "") -> Sequence[str]:
+        with self.client(prefix) as client:
+            found = (each["path"] for each in client.list(prefix, offset=after or None).collect())
+            return sorted(key for key in found if key.rpartition("/")[0] == prefix)
+
     def exists(self, key: str) -> bool:
         with suppress(FileNotFoundError), self.client(key) as client:
             return bool(client.head(key))
         return False
 
-    def read(self, key: str) -> bytes:
+    def read(self, key: str, limit: int | None = None) -> bytes:
         with self.client(key) as client:
-            return bytes(client.get(key).bytes())
+            return bytes(client.get(key, options={"range": (0, limit)} if limit else {}).bytes())
 
     def write(self, key: str, content: bytes) -> None:
         with self.client(key) as client:

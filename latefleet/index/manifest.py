@@ -214,7 +214,7 @@ def _from_json(stored: dict[str, Any]) -> Manifest:
     return Manifest(**values)
 
 
-def commit(store: Store, manifest: Manifest, since: int) -> bool:
+def commit(store: Store, manifest: Manifest, since: int = 0) -> bool:
     """Make `manifest`, whose files are stored, a generation. False if its number is taken.
 
     `since` is the generation that the writer started from, or 0. Clean-up removes manifests oldest

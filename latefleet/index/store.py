@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,9 +33,13 @@ class Store(Protocol):
     def list(self, prefix: str = "") -> dict[str, Entry]:
         """Every key below the folder `prefix`."""
 
+    def keys(self, prefix: str, after: str = "") -> Sequence[str]:
+        """Those directly in the folder `prefix` that sort after `after`, in order."""
+
     def exists(self, key: str) -> bool: ...
 
-    def read(self, key: str) -> bytes: ...
+    def read(self, key: str, limit: int | None = None) -> bytes:
+        """All of it, or its first `limit` bytes."""
 
     def write(self, key: str, content: bytes) -> None: ...
 
@@ -105,11 +109,19 @@ class Folder:
                         found[key] = Entry(entry.stat().st_size, entry.stat().st_ctime)
         return found
 
+    def keys(self, prefix: str, after: str = "") -> Sequence[str]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            first = after.removeprefix(f"{prefix}/")
+            names = sorted(name for name in os.listdir(self.folder / prefix) if name > first)
+            return [f"{prefix}/{name}" for name in names]
+        return []
+
     def exists(self, key: str) -> bool:
         return (self.folder / key).exists()
 
-    def read(self, key: str) -> bytes:
-        return (self.folder / key).read_bytes()
+    def read(self, key: str, limit: int | None = None) -> bytes:
+        with (self.folder / key).open("rb") as file:
+            return file.read(limit)
 
     def write(self, key: str, content: bytes) -> None:
         with replacing(self._prepared(key)) as file:

@@ -4,19 +4,15 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from latefleet.errors import InvalidArgument
-from latefleet.index.durable import make_folders
 from latefleet.index.groups import Group, publish_group, stage_group
-from latefleet.index.leases import Lease
 from latefleet.index.manifest import (
     CODEBOOKS,
     MANIFESTS,
@@ -33,6 +29,7 @@ from latefleet.index.segment import (
     pack_documents,
     stage_segment,
 )
+from latefleet.index.staging import staging_folder
 from latefleet.index.store import Store, open_store
 from latefleet.results import Document
 
@@ -40,7 +37,6 @@ if TYPE_CHECKING:
     from latefleet.index.codec import Codebook
 
 MAX_SEED = 2**31 - 1
-STAGING = ".staging-"
 _MOST_RAW_VECTORS = 2**16
 # What an unfinished build leaves: groups named by a digest, or the draft of a manifest.
 _OURS = re.compile(rf"({CODEBOOKS}|{SEGMENTS})/[0-9a-f-]{{32,}}/|{MANIFESTS}/[0-9]{{20}}\.")
@@ -115,14 +111,6 @@ def check_target(store: Store, overwrite: bool) -> int:
     return 0
 
 
-@contextmanager
-def staging_folder(store: Store, since: int) -> Iterator[Path]:
-    """For groups on their way into the index. Clean-up spares what is published meanwhile."""
-    make_folders(store.folder)
-    with Lease(store, since), TemporaryDirectory(prefix=STAGING, dir=store.folder) as name:
-        yield Path(name)
-
-
 def stage_codebook(staging: Path, name: str, codebook: "Codebook") -> Group:
     arrays = {array: [np.asarray(values)] for array, values in codebook.arrays().items()}
     return stage_group(staging, name, arrays)
@@ -159,7 +147,7 @@ def commit_build(
         from latefleet.index.updates.replacement import Carry, commit_rebuild
 
         return commit_rebuild(store, manifest, Carry(since, discard_writes))
-    if generations(store) or not commit(store, manifest, 0):
+    if generations(store) or not commit(store, manifest):
         raise InvalidArgument(
             f"another writer committed generation 1 of {store.location} first, and its index "
             "stands; to replace it, build again with --overwrite"

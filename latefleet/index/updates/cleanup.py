@@ -20,8 +20,8 @@ from latefleet.index.manifest import (
     manifest_key,
     read_manifest,
 )
+from latefleet.index.staging import STAGING
 from latefleet.index.store import Folder, Store
-from latefleet.index.writer import STAGING
 
 _KINDS = (CODEBOOKS, SEGMENTS, DELETIONS, CHANGES)
 _OUR_NAME = re.compile(r"[a-z]+/[0-9a-f-]{32,36}(/|\.(safetensors|json)|$)")  # spares users' files

@@ -11,13 +11,14 @@ from latefleet.index.manifest import CODEBOOKS
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
+from latefleet.index.staging import staging_folder
 from latefleet.index.training import sample_size, train_codebook
 from latefleet.index.updates.compaction import live_documents
 from latefleet.index.updates.entries import Entry, LoadEncoder, encoded, make_rows, stored_entry
 from latefleet.index.updates.policy import SETTLED_VECTORS
 from latefleet.index.updates.replacement import Carry, replace_content
 from latefleet.index.updates.segments import new_name, publish, store_segments
-from latefleet.index.writer import stage_codebook, staging_folder
+from latefleet.index.writer import stage_codebook
 
 _BATCH = 256
 

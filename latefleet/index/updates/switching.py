@@ -7,11 +7,11 @@ from latefleet.index.checksums import checked_file
 from latefleet.index.groups import Group
 from latefleet.index.manifest import read_manifest
 from latefleet.index.reader import Index
+from latefleet.index.staging import staging_folder
 from latefleet.index.updates.compaction import fold
 from latefleet.index.updates.entries import encoder_loader
 from latefleet.index.updates.replacement import Carry, replace_content
 from latefleet.index.updates.segments import new_name
-from latefleet.index.writer import staging_folder
 
 
 def switch_back(index: Index, discard: bool, model: str | None = None) -> Index:
