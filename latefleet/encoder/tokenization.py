@@ -98,6 +98,10 @@ class Tokenizer:
             windows.append(Window(ids, len(ids), self._yields_vector[ids]))
         return windows
 
+    def is_readable(self, text: str) -> bool:
+        """Whether the model knows any token of the text, other than punctuation."""
+        return any(map(self._vocabulary.is_word, self._vocabulary.ids(text)))
+
     def count_vectors(self, texts: Sequence[str], truncate: int | None = None) -> list[int]:
         """How many vectors encoding gives each document."""
         return [

@@ -1,5 +1,6 @@
 """Splits text into a checkpoint's tokens, and says which characters each came from."""
 
+import string
 import unicodedata
 from collections.abc import Iterator
 from itertools import pairwise
@@ -33,6 +34,7 @@ class Vocabulary:
         self._tokenizer.encode_special_tokens = True
         self._named = files.read_json(hub.SPECIAL_TOKENS)
         self.size = self._tokenizer.get_vocab_size()
+        self.unknown = self.find(self.special("unk"))
 
     def ids(self, text: str, subject: str = "the text") -> list[int]:
         if not isinstance(text, str):
@@ -67,6 +69,10 @@ class Vocabulary:
         # The library would give an added token in its normalised form.
         return self._added.get(token_id) or str(self._tokenizer.id_to_token(token_id))
 
+    def is_word(self, token_id: int) -> bool:
+        """Whether a token stands for text that the model knows, other than punctuation."""
+        return token_id != self.unknown and any(map(_is_meant, self._tokenizer.decode([token_id])))
+
     def find(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
 
@@ -83,3 +89,8 @@ class Vocabulary:
         text = text.strip() if self._spec.strip_text else text
         text = text.lower() if self._spec.lowercase else text
         return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def _is_meant(character: str) -> bool:
+    """Neither punctuation, nor a space, nor a control character."""
+    return character not in string.punctuation and unicodedata.category(character)[0] not in "PZC"

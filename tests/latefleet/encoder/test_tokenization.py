@@ -107,3 +107,10 @@ def test_each_query_vector_has_its_token(tokenizer):
     expected = ["[CLS]", "[unused0]", "river", "x", "##y", "[SEP]", "[MASK]"]
     assert tokenizer.query_tokens("River xy", 7) == expected
     assert len(tokenizer.query_tokens("River xy")) == 32
+
+
+@pytest.mark.parametrize("text", ["", " \n", "\u200b", "?!...", "🍕", "สวัสดี", "“สวัสดี”, 🍕!"])
+def test_unknown_tokens_and_punctuation_are_not_readable(tokenizer, text):
+    assert not tokenizer.is_readable(text)
+    assert tokenizer.is_readable(f"{text} 7")
+    assert tokenizer.is_readable(f"river {text}")
