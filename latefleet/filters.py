@@ -2,23 +2,37 @@
 
 import json
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from functools import lru_cache
 from math import isfinite
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from latefleet.errors import InvalidArgument
+from latefleet.metadata import plain
+from latefleet.readings import Period, read_period
 
 MAX_FILTER_DEPTH = 16
 MAX_FILTER_CONDITIONS = 1024
 MAX_FILTER_CHARACTERS = 2**22
 _MOST_REMEMBERED_CHARACTERS = 4096
+_MOST_WARNINGS = 8
+_MOST_NAMED_FIELDS = 20
 _LOWER, _UPPER = ("gt", "gte"), ("lt", "lte")
 _OPERATORS = ("eq", "ne", "in", "nin", *_LOWER, *_UPPER, "exists", "contains")
 
-Value: TypeAlias = str | int | float | bool
+Value: TypeAlias = str | int | float | bool | Period
+# `select_paths` and `values_at`, in latefleet/metadata.py, say what a field's path names.
+TYPE_NAMES: dict[type, str] = {
+    str: "text",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    Period: "timestamp",
+    dict: "object",
+    list: "list",
+    type(None): "null",
+}
 
 
 class AnyOf(NamedTuple):
@@ -32,6 +46,10 @@ class Between(NamedTuple):
     high: Value | None
     with_low: bool
     with_high: bool
+
+    @property
+    def type_name(self) -> str:
+        return TYPE_NAMES[type(self.high if self.low is None else self.low)]
 
 
 class Exists(NamedTuple):
@@ -74,6 +92,42 @@ def parse_filter(text: str) -> Filter | None:
     return (_parse if len(text) > _MOST_REMEMBERED_CHARACTERS else _remembered)(text)
 
 
+def filter_warnings(
+    filter: Filter, field_types: Mapping[str, Collection[str]], known_fields: Iterable[str]
+) -> list[str]:
+    """Conditions that no live document could meet, by the `TYPE_NAMES` that each field has."""
+    warnings: dict[str, None] = {}
+    known = sorted(set(known_fields))
+    for test in _tests(filter.condition):
+        field, stored = _show(test.field), field_types.get(test.field, ())
+        if not stored:
+            hint = _spelling_hint(test.field, known)
+            warnings[f"the filter names {field}, but no document has that field{hint}"] = None
+        elif missing := _compared_types(test).difference(stored):
+            warnings[
+                f"the filter compares {field} with a value of type {' or '.join(sorted(missing))}, "
+                f"but its stored values are of type {' or '.join(sorted(stored))}"
+            ] = None
+        if len(warnings) == _MOST_WARNINGS:
+            break
+    return list(warnings)
+
+
+def _spelling_hint(field: str, known: list[str]) -> str:
+    if not known:
+        return ""
+    by_folded = {name.casefold(): name for name in known}
+    close = [by_folded[name] for name in get_close_matches(field[:256].casefold(), by_folded)]
+    named = list(dict.fromkeys(close + known))[:_MOST_NAMED_FIELDS]
+    return f"; check its spelling and letter case. Fields include {', '.join(map(_show, named))}"
+
+
+def _compared_types(test: AnyOf | Between | Exists) -> set[str]:
+    if isinstance(test, AnyOf):
+        return {TYPE_NAMES[kind] for kind in set(map(type, test.values))}
+    return {test.type_name} if isinstance(test, Between) else set()
+
+
 def _parse(text: str) -> Filter | None:
     try:
         given = json.loads(text, object_pairs_hook=_distinct)
@@ -84,7 +138,7 @@ def _parse(text: str) -> Filter | None:
     if given == {}:
         return None
     condition = _condition(given, 1)
-    fields = list(_fields(condition))
+    fields = [test.field for test in _tests(condition)]
     if len(fields) > MAX_FILTER_CONDITIONS:
         raise InvalidArgument(
             f"the filter has over {MAX_FILTER_CONDITIONS:,} conditions; use `in` for many values"
@@ -140,17 +194,23 @@ def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
             yield Not(matches) if name in ("ne", "nin") else matches
     lows, highs = ([_value(tests[n], where) for n in ns if n in tests] for ns in (_LOWER, _UPPER))
     if bounds := lows + highs:
-        kinds = {isinstance(bound, str) for bound in bounds}
+        kinds = {isinstance(bound, str | Period) for bound in bounds}
         if len(lows) > 1 or len(highs) > 1 or len(kinds) > 1 or bool in map(type, bounds):
             raise InvalidArgument(
                 f"{where}: a range has one bound at each end at most, both numbers or both text"
             )
         low, high = (next(iter(end), None) for end in (lows, highs))
-        yield Between(field, low, high, "gte" in tests, "lte" in tests)
+        between = Between(field, low, high, "gte" in tests, "lte" in tests)
+        if {type(low), type(high)} == {str, Period}:  # such as from 2025-03-01 to "2026"
+            yield from (between._replace(low=None), between._replace(high=None))
+        else:
+            yield between
 
 
 def _value(value: Any, where: str) -> Value:
-    if isinstance(value, str | int) or (isinstance(value, float) and isfinite(value)):
+    if isinstance(value, str):
+        return read_period(value) or value
+    if isinstance(value, int) or (isinstance(value, float) and isfinite(value)):
         return value
     hint = {type(None): "; use exists", list: "; use in"}.get(type(value), "")
     raise InvalidArgument(
@@ -158,13 +218,13 @@ def _value(value: Any, where: str) -> Value:
     )
 
 
-def _fields(condition: Condition) -> Iterator[str]:
+def _tests(condition: Condition) -> Iterator[AnyOf | Between | Exists]:
     if isinstance(condition, Joined):
-        yield from (field for part in condition.parts for field in _fields(part))
+        yield from (test for part in condition.parts for test in _tests(part))
     elif isinstance(condition, Not):
-        yield from _fields(condition.part)
+        yield from _tests(condition.part)
     else:
-        yield condition.field
+        yield condition
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -177,8 +237,8 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
+    if (written := plain(value)) is not value:
+        return written
     if isinstance(value, set | frozenset | range):
         return list(value)
     raise TypeError(f"it holds a {type(value).__name__}")

@@ -1,24 +1,25 @@
 """Which of a segment's documents pass a filter. A field is indexed when it is first filtered on."""
 
 import json
-import re
 import threading
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from latefleet.filters import AnyOf, Between, Condition, Exists, Joined, Not, Value
+from latefleet.filters import TYPE_NAMES, AnyOf, Between, Condition, Exists, Joined, Not
+from latefleet.metadata import values_at
+from latefleet.readings import Period, read_boolean, read_month, read_number, read_period
 
 if TYPE_CHECKING:
     from latefleet.index.segment import Segment
 
 _MOST_COLUMNS = 64  # of one segment
 _CHUNK = 1024  # documents parsed at once, which holds the GIL
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
+_BITS = {name: 1 << at for at, name in enumerate(dict.fromkeys(TYPE_NAMES.values()))}
 _indexing = threading.Lock()
 
 
@@ -29,32 +30,52 @@ class _Postings:
         self._values = sorted(by_value)  # Python compares integers and floats exactly
         lists = [by_value[value] for value in self._values]
         self._starts = np.cumsum([0, *map(len, lists)], dtype=np.int64)
-        self._positions = np.fromiter(chain.from_iterable(lists), np.uint16)
+        self.positions = np.fromiter(chain.from_iterable(lists), np.uint16)
 
     def between(self, low: Any, high: Any, with_low: bool, with_high: bool) -> np.ndarray:
+        if isinstance(low, Period):
+            low = low.first if with_low else low.last
+        if isinstance(high, Period):
+            high = high.last if with_high else high.first
         values = self._values
         first = 0 if low is None else (bisect_left if with_low else bisect_right)(values, low)
         last = len(values)
         if high is not None:
             last = (bisect_right if with_high else bisect_left)(values, high)
-        return self._positions[self._starts[first] : self._starts[last]]
+        return self.positions[self._starts[first] : self._starts[last]]
 
 
 class Column:
     def __init__(self, documents: int, values: list[tuple[int, Any]]) -> None:
         """`values` has the position and the value of each document that has the field."""
-        self.has_key, self.exists = np.zeros((2, documents), bool)
-        self.has_key[[position for position, _ in values]] = True
-        self.exists[[position for position, value in values if value is not None]] = True
-        lists: dict[type, dict[Any, list[int]]] = {k: defaultdict(list) for k in (str, bool, float)}
+        self.exists = np.zeros(documents, bool)
+        # An empty cell of a CSV file is stored as empty text.
+        self.exists[[position for position, value in values if value not in (None, "")]] = True
+        lists: dict[str, dict[Any, list[int]]] = {n: defaultdict(list) for n in (*_BITS, "month")}
         for position, value in values:
-            for item in value if isinstance(value, list) else (value,):
-                if isinstance(item, str | int | float):
-                    lists[_kind(item)][item].append(position)
-        for text, positions in lists[str].items():  # a CSV file has only text
-            if _NUMBER.fullmatch(text):
-                lists[float][json.loads(text)] += positions
-        self.postings = {kind: _Postings(by_value) for kind, by_value in lists.items()}
+            for item in value if isinstance(value, list) and value else (value,):
+                # Older indexes may hold NaN, which has no place in an order.
+                name = TYPE_NAMES[type(item)] if item == item else "null"
+                lists[name][0 if name in ("object", "list", "null") else item].append(position)
+        for text, positions in lists["text"].items():
+            text = text.strip()
+            if (number := read_number(text)) is not None:
+                lists["number"][number] += positions
+            elif period := read_period(text):
+                lists["timestamp"][period.first] += positions
+            elif (boolean := read_boolean(text)) is not None:
+                lists["boolean"][boolean] += positions
+            if len(text) <= len("2025-03") and (period := read_month(text)):
+                lists["month"][period.first] += positions
+        self.postings = {name: _Postings(by_value) for name, by_value in lists.items()}
+        self._types = np.zeros(documents, np.uint8)
+        for name, postings in self.postings.items():
+            self._types[postings.positions] |= _BITS.get(name, _BITS["timestamp"])
+
+    def types(self, start: int, live: np.ndarray) -> set[str]:
+        """Of the values of the live documents, which are those from `start` on."""
+        bits = np.bitwise_or.reduce(self._types[start : start + len(live)] * live)
+        return {name for name, bit in _BITS.items() if bits & bit}
 
 
 def columns_of(segment: "Segment", fields: Collection[str]) -> dict[str, Column]:
@@ -85,15 +106,12 @@ def matches(condition: Condition, columns: Mapping[str, Column]) -> np.ndarray:
     mask = np.zeros(len(column.exists), bool)
     if isinstance(condition, AnyOf):
         for value in condition.values:
-            mask[column.postings[_kind(value)].between(value, value, True, True)] = True
+            mask[column.postings[TYPE_NAMES[type(value)]].between(value, value, True, True)] = True
     else:
-        bound = condition.high if condition.low is None else condition.low
-        mask[column.postings[_kind(bound)].between(*condition[1:])] = True
+        mask[column.postings[condition.type_name].between(*condition[1:])] = True
+        if condition.type_name == "timestamp":  # a month has a place among dates, but equals none
+            mask[column.postings["month"].between(*condition[1:])] = True
     return mask
-
-
-def _kind(value: Value | None) -> type:
-    return float if type(value) is int else type(value)
 
 
 def _index(segment: "Segment", fields: list[str]) -> dict[str, Column]:
@@ -106,19 +124,7 @@ def _index(segment: "Segment", fields: list[str]) -> dict[str, Column]:
         for field, values in found.items():
             if "." in field:
                 nested = enumerate(objects, start)
-                values += [(at, value) for at, each in nested for value in _values_at(each, field)]
+                values += [(at, value) for at, each in nested for value in values_at(each, field)]
             else:
                 values += [(at, e[field]) for at, e in enumerate(objects, start) if field in e]
     return {field: Column(segment.documents, values) for field, values in found.items()}
-
-
-def _values_at(value: Any, path: str) -> Iterator[Any]:
-    """A key may itself hold dots, and a path goes through lists of objects."""
-    if isinstance(value, list):
-        yield from (found for item in value for found in _values_at(item, path))
-    elif isinstance(value, dict):
-        for key, inner in value.items():
-            if key == path:
-                yield inner
-            elif path.startswith(f"{key}."):
-                yield from _values_at(inner, path[len(key) + 1 :])

@@ -1,0 +1,54 @@
+"""The number, boolean or instant that a text spells. JSON has no dates, and CSV has only text."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+
+_NUMBER = re.compile(
+    r"[-+]?(?=\.?\d)(0|[1-9]\d{0,38})?(\.\d*)?([eE](?:[-+]\d{1,3}|\d{1,2}))?", re.ASCII
+)
+_TIMESTAMP = re.compile(
+    r"(\d{4})[-/](\d\d)[-/](\d\d)"
+    r"(?:[T ](\d\d?)(:\d\d(?::\d\d)?)(?:[.,](\d+))? ?(?:Z|UTC|([-+]\d\d(?::?\d\d){0,2}))?)?",
+    re.ASCII | re.IGNORECASE,
+)
+_MONTH = re.compile(r"(\d{4})(-\d\d)?", re.ASCII)
+_EPOCH, _SECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(seconds=1)
+_DAY_NANOSECONDS = 86_400 * 10**9
+
+
+class Period(NamedTuple):
+    """Nanoseconds since 1970, with both ends. A timestamp is one instant, and a date a day."""
+
+    first: int
+    last: int
+
+
+def read_number(text: str) -> int | float | None:
+    """A leading zero marks a code, such as 007."""
+    if not (found := _NUMBER.fullmatch(text)):
+        return None
+    return float(text) if found[2] or found[3] else int(text)
+
+
+def read_boolean(text: str) -> bool | None:
+    return {"true": True, "false": False}.get(text.lower()) if len(text) <= 5 else None
+
+
+def read_period(text: str) -> Period | None:
+    """A date, or a time with no offset, is in UTC."""
+    if not (found := _TIMESTAMP.fullmatch(text)):
+        return None
+    year, month, day, hour, rest, fraction, offset = found.groups("")
+    try:
+        moment = datetime.fromisoformat(f"{year}-{month}-{day}T{hour:0>2}{rest}{offset or 'Z'}")
+    except ValueError:
+        return None
+    first = (moment - _EPOCH) // _SECOND * 10**9 + int(f"{fraction:0<9.9}")
+    return Period(first, first if hour else first + _DAY_NANOSECONDS - 1)
+
+
+def read_month(text: str) -> Period | None:
+    """The first day of a month or a year, which some dates are known no better than."""
+    found = _MONTH.fullmatch(text)
+    return read_period(f"{found[1]}{found[2] or '-01'}-01") if found else None
