@@ -6,7 +6,7 @@ import numpy as np
 
 from latefleet.corpus.documents import Columns, read_documents
 from latefleet.corpus.files import as_file
-from latefleet.corpus.lines import BadRow, refuse
+from latefleet.corpus.lines import BadRow, place, refuse
 from latefleet.corpus.vectors import VectorsFolder, is_vectors_folder
 from latefleet.errors import InvalidArgument
 from latefleet.index.codec import check_unit_vectors
@@ -29,10 +29,17 @@ class NewCorpus:
     def check(self, on_bad_row: Callable[[BadRow], None] | None) -> int:
         """Returns the number of documents."""
         seen: set[str] = set()
+        dim = None
         for where, document in self._read(on_bad_row or refuse):
             try:
                 if (vectors := check_document(document).vectors) is not None:
                     check_unit_vectors(vectors)
+                    if vectors.shape[1] != (dim := dim or vectors.shape[1]):
+                        raise InvalidArgument(
+                            f"its vectors have dimension {vectors.shape[1]}, and earlier ones {dim}"
+                        )
+                if size_of(document) > MAX_WRITE_BYTES:
+                    raise InvalidArgument(f"it is over {MAX_WRITE_BYTES // 2**20} MiB; split it")
                 if document.id in seen:
                     raise InvalidArgument(f"duplicate id {document.id!r}")
             except InvalidArgument as error:
@@ -55,8 +62,8 @@ class NewCorpus:
 
     def _read(self, on_bad_row: Callable[[BadRow], None]) -> Iterator[tuple[str, Document]]:
         if self._tables:
-            for row in read_documents(self._tables, self._columns, on_bad_row):
-                yield f"{row.path}, line {row.line}", row.document
+            for row in read_documents(self._tables, self._columns, on_bad_row, with_vectors=True):
+                yield place(row.path, row.line), row.document
         for folder in self._folders:
             for at, id_ in enumerate(folder.ids()):
                 vectors = np.asarray(folder.vectors[folder.offsets[at] : folder.offsets[at + 1]])

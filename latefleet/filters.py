@@ -22,7 +22,6 @@ _LOWER, _UPPER = ("gt", "gte"), ("lt", "lte")
 _OPERATORS = ("eq", "ne", "in", "nin", *_LOWER, *_UPPER, "exists", "contains")
 
 Value: TypeAlias = str | int | float | bool | Period
-# `select_paths` and `values_at`, in latefleet/metadata.py, say what a field's path names.
 TYPE_NAMES: dict[type, str] = {
     str: "text",
     int: "number",
@@ -33,6 +32,7 @@ TYPE_NAMES: dict[type, str] = {
     list: "list",
     type(None): "null",
 }
+SEPARATED = "number with separators"  # a type of stored text, which is never read as a number
 
 
 class AnyOf(NamedTuple):
@@ -107,6 +107,11 @@ def filter_warnings(
             warnings[
                 f"the filter compares {field} with a value of type {' or '.join(sorted(missing))}, "
                 f"but its stored values are of type {' or '.join(sorted(stored))}"
+            ] = None
+        elif SEPARATED in stored and "number" in _compared_types(test):
+            warnings[
+                f"the filter compares {field} with a number, but some of its stored values are "
+                "text such as 1,234 or 12,5, which no number matches; save them as 1234 or 12.5"
             ] = None
         if len(warnings) == _MOST_WARNINGS:
             break

@@ -7,6 +7,7 @@ from typing import NamedTuple
 _NUMBER = re.compile(
     r"[-+]?(?=\.?\d)(0|[1-9]\d{0,38})?(\.\d*)?([eE](?:[-+]\d{1,3}|\d{1,2}))?", re.ASCII
 )
+_SEPARATED = re.compile(r"[-+]?\d+([,. \xa0\u202f]\d{3}){0,12}([,.]\d+)?")
 _TIMESTAMP = re.compile(
     r"(\d{4})[-/](\d\d)[-/](\d\d)"
     r"(?:[T ](\d\d?)(:\d\d(?::\d\d)?)(?:[.,](\d+))? ?(?:Z|UTC|([-+]\d\d(?::?\d\d){0,2}))?)?",
@@ -29,6 +30,11 @@ def read_number(text: str) -> int | float | None:
     if not (found := _NUMBER.fullmatch(text)):
         return None
     return float(text) if found[2] or found[3] else int(text)
+
+
+def has_separators(text: str) -> bool:
+    """Whether it is a number such as 1,234 or 12,5, whose value depends on the locale."""
+    return bool(_SEPARATED.fullmatch(text)) and not text.replace(".", "", 1).lstrip("+-").isdigit()
 
 
 def read_boolean(text: str) -> bool | None:

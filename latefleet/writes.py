@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from math import isfinite
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from latefleet.errors import InvalidArgument
+from latefleet.metadata import plain
 from latefleet.requests import as_list, check_unicode
 from latefleet.results import Document
 from latefleet.settings import SearchSettings
@@ -18,6 +20,7 @@ MAX_TEXT_CHARACTERS = 2**24
 MAX_METADATA_DEPTH = 16
 STORED_SETTINGS = ("k", "ncells", "centroid_threshold", "ndocs", "effort")
 _MOST_BITS = 1024
+_JSON_TYPES = frozenset({str, int, float, bool, list, dict, type(None)})
 _KEYS = ("id", "text", "metadata", "vectors")
 
 NewDocument: TypeAlias = Document | Mapping[str, Any]
@@ -68,7 +71,7 @@ def check_document(given: NewDocument) -> Document:
         raise InvalidArgument(f"its metadata must be an object, not {metadata!r:.60}")
     check_unicode(id_, "its id")
     check_unicode(text, "its text")
-    return Document(id_, text, _as_json(metadata, 0), None if vectors is None else _matrix(vectors))
+    return Document(id_, text, _as_json(metadata), None if vectors is None else _matrix(vectors))
 
 
 def size_of(document: Document) -> int:
@@ -84,22 +87,27 @@ def check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
     return {name: np.asarray(value).item() for name, value in given.items()}
 
 
-def _as_json(value: Any, depth: int) -> Any:
-    """Only what comes back as it went in."""
+def _as_json(value: Any, depth: int = 0, key: str = "metadata") -> Any:
+    """`key` is the innermost one above the value."""
     if depth > MAX_METADATA_DEPTH + 1:
         raise InvalidArgument(f"its metadata nests more than {MAX_METADATA_DEPTH} levels deep")
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
+    if type(value) not in _JSON_TYPES:
+        value = plain(value)
     if isinstance(value, str):
         check_unicode(value, "its metadata")
+    elif isinstance(value, int):
+        if value.bit_length() > _MOST_BITS:
+            raise InvalidArgument(f"its metadata holds an integer of over {_MOST_BITS:,} bits")
     elif isinstance(value, list | tuple):
-        return [_as_json(each, depth + 1) for each in value]
-    elif isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {_as_json(key, depth): _as_json(each, depth + 1) for key, each in value.items()}
-    elif isinstance(value, int) and value.bit_length() > _MOST_BITS:
-        raise InvalidArgument(f"its metadata holds an integer of over {_MOST_BITS:,} bits")
-    elif not (isinstance(value, int | None) or (isinstance(value, float) and np.isfinite(value))):
-        raise InvalidArgument(f"its metadata holds {value!r:.60}, which JSON cannot")
+        return [_as_json(each, depth + 1, key) for each in value]
+    elif isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
+        check_unicode("".join(value), "a key of its metadata")
+        return {name: _as_json(each, depth + 1, name) for name, each in value.items()}
+    elif not (value is None or (isinstance(value, float) and isfinite(value))):
+        raise InvalidArgument(
+            f"{key!r:.60} holds {type(value).__name__} {value!r:.60}, which JSON cannot; "
+            "convert it, or leave it out of the metadata"
+        )
     return value
 
 

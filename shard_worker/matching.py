@@ -10,16 +10,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from latefleet.filters import TYPE_NAMES, AnyOf, Between, Condition, Exists, Joined, Not
+from latefleet.filters import SEPARATED, TYPE_NAMES, AnyOf, Between, Condition, Exists, Joined, Not
 from latefleet.metadata import values_at
-from latefleet.readings import Period, read_boolean, read_month, read_number, read_period
+from latefleet.readings import (
+    Period,
+    has_separators,
+    read_boolean,
+    read_month,
+    read_number,
+    read_period,
+)
 
 if TYPE_CHECKING:
     from latefleet.index.segment import Segment
 
 _MOST_COLUMNS = 64  # of one segment
 _CHUNK = 1024  # documents parsed at once, which holds the GIL
-_BITS = {name: 1 << at for at, name in enumerate(dict.fromkeys(TYPE_NAMES.values()))}
+_BITS = {name: 1 << at for at, name in enumerate(dict.fromkeys([*TYPE_NAMES.values(), SEPARATED]))}
 _indexing = threading.Lock()
 
 
@@ -65,6 +72,8 @@ class Column:
                 lists["timestamp"][period.first] += positions
             elif (boolean := read_boolean(text)) is not None:
                 lists["boolean"][boolean] += positions
+            elif has_separators(text):
+                lists[SEPARATED][0] += positions
             if len(text) <= len("2025-03") and (period := read_month(text)):
                 lists["month"][period.first] += positions
         self.postings = {name: _Postings(by_value) for name, by_value in lists.items()}

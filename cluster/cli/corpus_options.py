@@ -14,10 +14,18 @@ Corpus = Annotated[
     ),
 ]
 IdColumn = Annotated[
-    str | None, Option(help="The column of ids, if it has no usual name.", metavar="NAME")
+    str | None,
+    Option(
+        help="The column of ids, if it has no usual name. With no header, its position: @1.",
+        metavar="NAME",
+    ),
 ]
 TextColumn = Annotated[
-    str | None, Option(help="The column of text, if it has no usual name.", metavar="NAME")
+    str | None,
+    Option(
+        help="The column of text, if it has no usual name. With no header, its position: @2.",
+        metavar="NAME",
+    ),
 ]
 TitleColumn = Annotated[
     str | None, Option(help="The column that leads the text. '' for none.", metavar="NAME")

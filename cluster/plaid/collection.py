@@ -11,7 +11,7 @@ import xxhash
 
 from cluster.plaid.source import Source
 from latefleet.corpus.columns import Column, Schema
-from latefleet.corpus.documents import Row, read_documents
+from latefleet.corpus.documents import Row, checked_row, read_documents
 from latefleet.corpus.lines import read_lines
 from latefleet.corpus.records import format_of, read_records
 from latefleet.errors import InvalidArgument
@@ -72,7 +72,7 @@ class Collection:
             return
         for record in read_records(self._path, _TITLED):
             text = " | ".join(filter(None, (record.text("title"), record.text("text"))))
-            yield Row(Document(record.id("id"), text), record.path, record.line)
+            yield checked_row(Document(record.id("id"), text), record.path, record.line)
 
     def _refuse_repeated_ids(self) -> None:
         ordered = np.sort(self._hashes)

@@ -17,6 +17,8 @@ class Column:
     required: bool = True
     chosen: str | None = None  # the user's word, which replaces both
     flag: str | None = None  # by which to choose
+    unless: str | None = None  # an earlier column, with which this one is not required
+    outranks_aliases: bool = True  # if not, a file that has both is ambiguous
 
     def matches(self, names: Iterable[str]) -> list[str]:
         folded = [(name, _fold(name)) for name in names]
@@ -24,7 +26,9 @@ class Column:
             alike = [name for name, key in folded if key == _fold(self.chosen)]
             return [self.chosen] if self.chosen in alike else alike
         exact = [name for name, key in folded if key == _fold(self.name)]
-        return exact or [name for name, key in folded if key in map(_fold, self.aliases)]
+        if exact and self.outranks_aliases:
+            return exact
+        return exact + [name for name, key in folded if key in map(_fold, self.aliases)]
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ def assign(schema: Schema, names: tuple[str, ...]) -> dict[str, str]:
                 f"{column.flag} is {excerpt(column.chosen)}, but the columns are "
                 f"{excerpt(list(names), 200)}; name one that plays no other part"
             )
-        elif column.required:
+        elif column.required and column.unless not in assigned:
             raise InvalidArgument(
                 f"no {column.name} column among {excerpt(list(names), 200)}; "
                 f"call it one of: {', '.join((column.name, *column.aliases))}{choose}"

@@ -17,6 +17,10 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _SEPARATOR_HINT = re.compile(r"sep=(.)\s*", re.IGNORECASE)  # a first line that Excel understands
 _SEPARATORS = ",;\t|"
 _DIGIT = re.compile(r"\d")
+_ID_SIGN = re.compile(r"[\d/<@]")  # what ids have, and the names of columns seldom do
+_PROSE = re.compile(r"(?<!\S)[^\W\d]{2,}\s")
+_NUMBERED = re.compile(r"(\D*)\d\t\1\d(\t\1\d)*")  # such as col1 and col2, or pandas' 0 and 1
+_POSITION = re.compile(r"@\d+")
 _HEAD_ROWS = 10
 
 
@@ -68,9 +72,14 @@ def name_fields(
         except BadRow as row:
             scan.reject(row)
             continue
-        # Joining files repeats their header.
-        if not has_header or [field.strip() for field in fields[: len(names)]] != names:
-            yield line, {name: field for name, field in zip(names, fields, strict=False) if name}
+        if has_header and fields[0].strip() in names:  # joining files repeats their header
+            again = [field.strip() for field in fields[: len(names)]]
+            if again == names:
+                continue
+            if sorted(again) == sorted(names):
+                cause = "the header comes again in another order; keep the joined files apart"
+                raise BadRow(path, line, cause)
+        yield line, {name: field for name, field in zip(names, fields, strict=False) if name}
 
 
 def _check_row(path: File, line: int, fields: list[str], names: list[str], advice: str) -> None:
@@ -99,7 +108,12 @@ def _column_names(head: list[list[str]], schema: Schema, advice: str) -> tuple[l
     first = [field.strip() for field in head[0]]
     while not first[-1]:
         first.pop()
-    if _is_header(first, schema):
+    chosen = [column.chosen for column in schema.columns if column.chosen]
+    if chosen and all(map(_POSITION.fullmatch, chosen)) and not set(chosen) <= set(first):
+        positions = [f"@{n + 1}" for n in range(len(head[0]))]
+        assign(schema, tuple(positions))
+        return positions, False
+    if chosen or _is_header(first, schema):
         named = [name for name in first if name]
         if len(set(named)) < len(named):
             raise InvalidArgument(f"the header {excerpt(first, 200)} repeats a name; rename one")
@@ -108,26 +122,32 @@ def _column_names(head: list[list[str]], schema: Schema, advice: str) -> tuple[l
     required = [column for column in schema.columns if column.required]
     if any(all(column.matches(fields) for column in required) for fields in head):
         raise InvalidArgument("there is a row above the header; remove it")
-    if not _could_be_header(first, head[1:]):
-        # The last field of the first row may be an empty text.
-        for width in (len(first), len(head[0])):
-            for layout in schema.headerless:
-                if len(layout) == width:
-                    return list(layout), False
-    wanted = ", ".join(column.name for column in required)
-    fix = advice if len(first) == 1 else f"start the file with a header that names {wanted}"
+    # The last field of the first row may be an empty text.
+    for width in (len(first), len(head[0])):
+        for layout in schema.headerless:
+            # Judgments have no text, and a header of theirs is refused as a grade.
+            if len(layout) == width and ("text" not in layout or _starts_with_ids(head)):
+                return list(layout), False
+    fix = f"start the file with a header that names {', '.join(each.name for each in required)}"
+    if len(head[0]) == 1:
+        fix = advice
+    elif flags := [column.flag for column in required if column.flag]:
+        by_position = " ".join(f"{flag} @{n}" for n, flag in enumerate(flags, 1))
+        fix = (
+            f"if that is a header, name the columns with {' and '.join(flags)}; if the file has "
+            f"none, give their positions, such as {by_position}"
+        )
     raise InvalidArgument(f"cannot tell the columns from {excerpt(first, 200)}; {fix}")
 
 
-def _could_be_header(fields: list[str], below: list[list[str]]) -> bool:
-    """Whether these are short labels with no digit, above ids that all have one."""
-    labels = not any(_DIGIT.search(field) or len(field.split()) > 2 for field in fields)
-    return labels and bool(below) and all(_DIGIT.search(row[0]) for row in below)
+def _starts_with_ids(head: list[list[str]]) -> bool:
+    """Whether the first row is plainly no header, and the first column plainly not text."""
+    sentences = sum(len(_PROSE.findall(row[0][:200].strip())) >= 2 for row in head)
+    is_numbered = _NUMBERED.fullmatch("\t".join(head[0]).strip())
+    return bool(_ID_SIGN.search(head[0][0])) and not is_numbered and 2 * sentences < len(head)
 
 
 def _is_header(fields: list[str], schema: Schema) -> bool:
-    if any(column.chosen for column in schema.columns):  # only a header has names to choose
-        return True
     known = [bool(column.matches(fields)) for column in schema.columns]
     return known[0] or (any(known) and not _DIGIT.search(fields[0]))
 

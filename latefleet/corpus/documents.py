@@ -1,10 +1,6 @@
 """Streams the documents of a corpus, each with the place it came from."""
 
-import datetime
-import decimal
 import logging
-import math
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,14 +10,17 @@ from latefleet.corpus.files import File
 from latefleet.corpus.lines import MAX_ROW_CHARACTERS, BadRow, Scan, read_lines, refuse, too_long
 from latefleet.corpus.records import Record, read_records
 from latefleet.corpus.sources import Source, find_sources
+from latefleet.errors import InvalidArgument
 from latefleet.results import Document
-from latefleet.writes import MAX_METADATA_DEPTH
+from latefleet.writes import check_document
 
-_COLUMNS = (
-    Column("id", ("doc_id", "document_id", "docno", "pid", "passage_id", "corpus_id")),
-    Column("text", ("contents", "content", "body", "passage", "document", "abstract")),
-    Column("title", required=False),
+_ID = Column("id", ("doc_id", "document_id", "docno", "pid", "passage_id", "corpus_id"))
+_VECTORS = Column("vectors", required=False)
+_TEXT = Column(
+    "text", ("contents", "content", "body", "passage", "document", "abstract"), unless="vectors"
 )
+_TITLE = Column("title", required=False)
+_SCHEMA = Schema((_ID, _VECTORS, _TEXT, _TITLE), headerless=(("id", "text"),))
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +34,12 @@ class Columns:
     title: str | None = None  # empty for none, which leaves a title column to the metadata
 
     def schema(self) -> Schema:
-        columns = (
+        id_, text, title = (
             replace(column, chosen=getattr(self, column.name), flag=f"--{column.name}-column")
-            for column in _COLUMNS
-            if column.required or self.title != ""
+            for column in (_ID, _TEXT, _TITLE)
         )
-        return Schema(tuple(columns), headerless=(("id", "text"),))
+        titles = () if self.title == "" else (title,)
+        return replace(_SCHEMA, columns=(id_, _VECTORS, text, *titles))
 
 
 @dataclass(slots=True)
@@ -54,30 +53,45 @@ def read_documents(
     paths: Sequence[str | File],
     columns: Columns | None = None,
     on_bad_row: Callable[[BadRow], None] = refuse,
+    with_vectors: bool = False,
 ) -> Iterator[Row]:
     """Yield the documents in files, folders, globs and URLs. Repeated ids are the caller's to find.
 
-    A bad row is left out if `on_bad_row` returns.
+    A bad row is left out if `on_bad_row` returns. Without `columns`, no error names their flags.
     """
     for source in find_sources(paths):
-        yield from read_source(source, columns or Columns(), Scan(on_bad_row))
+        yield from read_source(source, columns, Scan(on_bad_row), with_vectors)
 
 
-def read_source(source: Source, columns: Columns, scan: Scan) -> Iterator[Row]:
+def read_source(
+    source: Source, columns: Columns | None, scan: Scan, with_vectors: bool = False
+) -> Iterator[Row]:
     if source.is_text:
         try:
-            yield Row(_text_document(source), source.path, 1)
+            yield checked_row(_text_document(source), source.path, 1)
         except BadRow as row:
             scan.reject(row)
         return
     record = None
-    for record in read_records(source.path, columns.schema(), scan):
+    for record in read_records(source.path, columns.schema() if columns else _SCHEMA, scan):
+        if not with_vectors and _vectors(record) is not None:
+            raise record.error(
+                "the row has vectors, which only `latefleet upsert` reads from a table; save them "
+                "as a vectors folder and build from that, or remove or rename the column"
+            )
         try:
-            yield Row(_table_document(record), record.path, record.line)
+            yield checked_row(_table_document(record), record.path, record.line)
         except BadRow as row:
             scan.reject(row)
     if record is None and scan.stop is None:
         log.warning("%r holds no documents", str(source.path))
+
+
+def checked_row(document: Document, path: File, line: int) -> Row:
+    try:
+        return Row(check_document(document), path, line)
+    except InvalidArgument as error:
+        raise BadRow(path, line, str(error)) from None
 
 
 def _text_document(source: Source) -> Document:
@@ -94,9 +108,11 @@ def _text_document(source: Source) -> Document:
 
 def _table_document(record: Record) -> Document:
     text = f"{record.text('title')} {record.text('text')}".strip()
-    if len(text) > MAX_ROW_CHARACTERS:
-        raise record.error(too_long("the text"))
-    return Document(record.id("id"), text, _metadata(record))
+    return Document(record.id("id"), text, _metadata(record), _vectors(record))
+
+
+def _vectors(record: Record) -> Any:
+    return None if (vectors := record.values.get("vectors")) == "" else vectors
 
 
 def _metadata(record: Record) -> dict[str, Any]:
@@ -108,24 +124,4 @@ def _metadata(record: Record) -> dict[str, Any]:
             if name in fields and fields[name] != nested[name]:
                 raise record.error(f"{excerpt(name)} is both a column and in metadata; rename one")
         fields |= nested
-    return {name: _as_json(value, record, name, 0) for name, value in fields.items()}
-
-
-def _as_json(value: object, record: Record, column: str, depth: int) -> Any:
-    if depth > MAX_METADATA_DEPTH:
-        raise record.error(f"{excerpt(column)} nests more than {MAX_METADATA_DEPTH} levels deep")
-    match value:
-        case None | str() | int():
-            return value
-        case float() | decimal.Decimal():
-            return float(value) if math.isfinite(value) else None
-        case datetime.date() | datetime.time():
-            return value.isoformat()
-        case uuid.UUID():
-            return str(value)
-        case dict():
-            return {key: _as_json(each, record, column, depth + 1) for key, each in value.items()}
-        case list() | tuple():
-            return [_as_json(each, record, column, depth + 1) for each in value]
-    kind = type(value).__name__
-    raise record.error(f"{excerpt(column)} holds {kind}, which metadata cannot; drop the column")
+    return fields

@@ -13,8 +13,9 @@ from latefleet.errors import InvalidArgument
 
 _QUERIES = Schema(
     columns=(
-        Column("id", ("query_id", "qid", "topic_id", "question_id")),
-        Column("text", ("query", "question", "query_text")),
+        Column("id", ("query_id", "qid", "topic_id", "question_id"), outranks_aliases=False),
+        # Beside a question, `text` is as likely to be its answer.
+        Column("text", ("query", "question", "query_text"), outranks_aliases=False),
     ),
     headerless=(("id", "text"),),
 )

@@ -1,11 +1,15 @@
 """The rows of a JSON Lines, TSV, CSV or Parquet file, whatever they describe."""
 
 import json
+import math
+import re
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from latefleet.corpus.columns import Schema, assign, excerpt
 from latefleet.corpus.delimited import read_csv, read_tsv
@@ -17,6 +21,7 @@ from latefleet.writes import MAX_ID_CHARACTERS
 Fields = Iterator[tuple[int, dict[str, Any]]]  # line, and column name to value
 
 _PARQUET_BATCH_ROWS = 1024
+_CONVERTED_TYPES = re.compile("float|double|map<|json")  # in the name of an Arrow type
 
 
 @dataclass(slots=True)
@@ -130,7 +135,13 @@ def _read_parquet(path: File, schema: Schema, scan: Scan) -> Fields:
         with path.open("rb") as stored:
             file = pq.ParquetFile(stored, buffer_size=2**20, pre_buffer=False)
             names = [name for name in file.schema_arrow.names if name != "__index_level_0__"]
-            assign(schema, tuple(names))
+            _object([(name, None) for name in names])  # refuses a name that comes twice
+            vectors = assign(schema, tuple(names)).get("vectors")
+            converted = [
+                (column.name, column.type)
+                for column in map(file.schema_arrow.field, names)
+                if column.name != vectors and _CONVERTED_TYPES.search(str(column.type))
+            ]
             groups = list(range(file.num_row_groups))
             if scan.stop is not None:  # as if the row groups were of one size
                 size = stamp_of(path).size
@@ -139,9 +150,25 @@ def _read_parquet(path: File, schema: Schema, scan: Scan) -> Fields:
                 for batch in file.iter_batches(_PARQUET_BATCH_ROWS, [group], names, False):
                     for row in batch.to_pylist():
                         scan.lines += 1
+                        row |= {name: _as_saved(row[name], kind) for name, kind in converted}
                         yield scan.lines, row
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidArgument(f"cannot read {path} as a Parquet table: {error}") from None
+
+
+def _as_saved(value: Any, kind: Any) -> Any:
+    """Arrow gives a map as pairs, JSON as text, and float32's 0.1 as 0.10000000149."""
+    if isinstance(value, float):
+        return np.dtype(f"f{kind.byte_width}").type(value) if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _as_saved(each, kind.field(key).type) for key, each in value.items()}
+    if isinstance(value, list) and hasattr(kind, "item_type"):
+        return _object([(str(key), _as_saved(each, kind.item_type)) for key, each in value])
+    if isinstance(value, list):
+        return [_as_saved(each, kind.value_type) for each in value]
+    if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
+        return _DECODER.decode(value)
+    return value
 
 
 TABLE_READERS: dict[str, Callable[[File, Schema, Scan], Fields]] = {
