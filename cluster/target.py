@@ -11,7 +11,7 @@ from latefleet.status import Status
 if TYPE_CHECKING:
     from coordinator import Searcher
     from latefleet.client import Client
-    from latefleet.index.updates.editor import Editor
+    from latefleet.index.updates.editor import LocalEditor
 
 
 def is_cluster(target: str) -> bool:
@@ -30,15 +30,15 @@ def open_target(
 
 def open_editor(
     target: str, credentials: ClientOptions, model: str | None = None
-) -> "Client | Editor":
+) -> "Client | LocalEditor":
     """For changes, which need no shard loaded."""
     if is_cluster(target):
         return open_cluster(target, credentials, model)
     from latefleet.index.reader import Index
-    from latefleet.index.updates.editor import Editor
+    from latefleet.index.updates.editor import LocalEditor
     from latefleet.index.updates.entries import encoder_loader
 
-    return Editor(Index.open(target), encoder_loader(model))
+    return LocalEditor(Index.open(target), encoder_loader(model))
 
 
 def open_cluster(target: str, credentials: ClientOptions, model: str | None = None) -> "Client":

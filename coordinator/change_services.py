@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from time import perf_counter
 
 import grpc
 
@@ -15,6 +16,7 @@ from coordinator.sight.observer import Observer
 from coordinator.turns import Observed
 from latefleet import wire
 from latefleet.errors import LatefleetError
+from latefleet.index.updates.commits import Caller
 from latefleet.requests import check_scale
 from latefleet.transport import abort
 from latefleet.v1 import (
@@ -23,6 +25,7 @@ from latefleet.v1 import (
     indexing_pb2,
     indexing_pb2_grpc,
 )
+from latefleet.write_ids import check_write_ids
 
 
 class IndexingService(Observed, indexing_pb2_grpc.IndexingServicer):
@@ -34,14 +37,14 @@ class IndexingService(Observed, indexing_pb2_grpc.IndexingServicer):
         self, request: indexing_pb2.UpsertRequest, context: grpc.ServicerContext
     ) -> indexing_pb2.WriteResponse:
         with self._turn("Upsert", context) as (call, _):
-            result = self._changes.upsert(wire.decode_upsert(request), call)
+            result = self._changes.upsert(wire.decode_upsert(request), _caller(call, request), call)
         return indexing_pb2.WriteResponse(**asdict(result))
 
     def Delete(
         self, request: indexing_pb2.DeleteRequest, context: grpc.ServicerContext
     ) -> indexing_pb2.WriteResponse:
         with self._turn("Delete", context) as (call, _):
-            result = self._changes.delete(request.ids, call)
+            result = self._changes.delete(request.ids, _caller(call, request), call)
         return indexing_pb2.WriteResponse(**asdict(result))
 
 
@@ -74,14 +77,23 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         self, request: admin_pb2.SearchDefaults, context: grpc.ServicerContext
     ) -> admin_pb2.StatusResponse:
         with _reported(context) as call:
-            self._changes.set_defaults(wire.given_fields(request), call)
+            self._changes.set_defaults(wire.given_fields(request), _caller(call), call)
         return wire.encode_status(self._router.status())
+
+
+def _caller(
+    call: Call, request: indexing_pb2.UpsertRequest | indexing_pb2.DeleteRequest | None = None
+) -> Caller:
+    write_id, abandoned = (request.write_id, request.abandoned_writes[:]) if request else ("", [])
+    check_write_ids(write_id, abandoned)
+    return Caller(write_id, abandoned, lambda: call.cancelled or perf_counter() >= call.deadline)
 
 
 @contextmanager
 def _reported(context: grpc.ServicerContext) -> Iterator[Call]:
-    call = Call()
-    context.add_callback(call.cancel)
+    call = Call(deadline=perf_counter() + context.time_remaining())
+    if not context.add_callback(call.cancel):
+        call.cancel()
     try:
         yield call
     except LatefleetError as error:

@@ -9,7 +9,9 @@ from coordinator.router import Router
 from coordinator.sight.logs import Log
 from coordinator.upkeep import Upkeep
 from latefleet.index.updates import writes
+from latefleet.index.updates.commits import Caller
 from latefleet.index.updates.editor import Editor
+from latefleet.index.updates.policy import MOST_ENCODED_UNASKED
 from latefleet.results import Compaction, WriteResult
 from latefleet.writes import NewDocument
 
@@ -18,27 +20,30 @@ class Changes:
     def __init__(self, router: Router, follower: Follower, log: Log) -> None:
         view, self._follower = router.view, follower
         writes.warm(view.index)
-        self._upkeep = Upkeep(view.index.store.location, lambda: router.view.encoding.model, log)
+        self._upkeep = Upkeep(view.index.store, lambda: router.view.encoding.model, log)
         self._editor = Editor(
-            view.index, lambda spec: router.view.encoding.encoder(spec), self._upkeep.nudge
+            view.index,
+            lambda spec: router.view.encoding.encoder(spec),
+            self._upkeep.nudge,
+            MOST_ENCODED_UNASKED,
         )
 
-    def upsert(self, documents: Iterable[NewDocument], call: Call) -> WriteResult:
-        result = self._editor.upsert(documents)
-        self._follower.reach(result.generation, call, self._editor.index)
+    def upsert(self, documents: Iterable[NewDocument], caller: Caller, call: Call) -> WriteResult:
+        result = self._editor.upsert(documents, caller)
+        self._follower.publish(result.generation, call, self._editor.index)
         return result
 
-    def delete(self, ids: Iterable[str], call: Call) -> WriteResult:
-        result = self._editor.delete(ids)
-        self._follower.reach(result.generation, call, self._editor.index)
+    def delete(self, ids: Iterable[str], caller: Caller, call: Call) -> WriteResult:
+        result = self._editor.delete(ids, caller)
+        self._follower.publish(result.generation, call, self._editor.index)
         return result
 
-    def set_defaults(self, defaults: Mapping[str, Any], call: Call) -> None:
-        self._follower.reach(self._editor.set_defaults(defaults), call)
+    def set_defaults(self, defaults: Mapping[str, Any], caller: Caller, call: Call) -> None:
+        self._follower.publish(self._editor.set_defaults(defaults, caller), call)
 
     def compact(self, drop_previous: bool, call: Call) -> Compaction:
         result = self._upkeep.compact(drop_previous)
-        self._follower.reach(result.generation, call)
+        self._follower.publish(result.generation, call)
         return result
 
     def close(self) -> None:

@@ -33,17 +33,20 @@ class Follower:
         self._faults: dict[str, str] = {}  # by what failed
         threading.Thread(target=self._run, name="follower", daemon=True).start()
 
-    def reach(self, generation: int, call: Call, known: Index | None = None) -> None:
-        """Returns when new searches see `generation`. `known` is any that the caller has open."""
-        if self._router.view.generation >= generation:
-            return
+    def reach(self, generation: int, call: Call) -> None:
+        """Returns when new searches see `generation`."""
+        if generation and not self._shows(generation):
+            self.publish(generation, call)
+
+    def publish(self, generation: int, call: Call, known: Index | None = None) -> None:
+        """The same, for one that was just committed. `known` is any that the caller has open."""
         try:
             self._catch_up(known)
         except OSError as error:
             raise Unavailable(f"cannot read the index: {error}") from None
-        check_reached(generation, self.newest.generation)
         with self._moving:
-            while self._router.view.generation < generation:
+            while not self._shows(generation):
+                check_reached(generation, self.newest.generation)
                 self._wake.set()
                 if fault := self._faults.get("switch_failed"):
                     raise Unavailable(f"generation {generation} is stored, but not served: {fault}")
@@ -56,11 +59,19 @@ class Follower:
         self._wake.set()
         self._lease.close()
 
+    def _shows(self, generation: int) -> bool:
+        index = self._router.view.index
+        return index.generation >= generation and index.history is self.newest.history
+
     def _catch_up(self, known: Index | None = None) -> None:
         with self._moving:
-            self.newest = self.newest.later(known or self.newest).newest()
+            before = self.newest
+            self.newest = before.newest(known)
+            if self.newest.history is not before.history:
+                numbers = {"generation": self.newest.generation, "was": before.generation}
+                self._log.write("warning", "index_replaced", **numbers)
             self._show(self._router.view.advanced(self.newest))
-        if self.newest.manifest.base != self._router.view.key.base and self._next is None:
+        if self._next is None and not _is_mapped(self._router.view, self.newest):
             self._wake.set()
 
     def _show(self, view: View) -> None:
@@ -77,7 +88,7 @@ class Follower:
                 self._attempt("switch_failed", self._move_base)
             self._wake.clear()
             pause = _POLL_SECONDS[self.newest.store.is_local]
-            if self._faults and self._next is None:
+            if "switch_failed" in self._faults and self._next is None:
                 self._closed.wait(_RETRY_SECONDS)
             elif self._next is not None and not self._faults:
                 pause = _BRIEF_SECONDS if perf_counter() < self._began + 1 else pause
@@ -97,9 +108,9 @@ class Follower:
 
     def _move_base(self) -> None:
         current, newest = self._router.view, self.newest
-        if self._next is None or self._next.index.manifest.epoch != newest.manifest.epoch:
+        if self._next is None or self._next.index.epoch != newest.epoch:
             self._next = self._router.upcoming = None
-            if newest.manifest.base == current.key.base:
+            if _is_mapped(current, newest):
                 return
             encoding = current.encoding.following(newest)
             if encoding is not current.encoding:
@@ -110,5 +121,10 @@ class Follower:
                 self._show(self._next.advanced(self._router.view.index).advanced(self.newest))
                 self._next = self._router.upcoming = None
             trim_cache(newest.store, newest.manifest)
-            if current.index.manifest.epoch != newest.manifest.epoch:
+            if current.index.epoch != newest.epoch:
                 self._log.write("info", "switched", generation=self._router.view.generation)
+
+
+def _is_mapped(view: View, index: Index) -> bool:
+    """Whether the view is of that index, and on its segments."""
+    return view.index.history is index.history and view.key.base == index.manifest.base_digest

@@ -17,7 +17,7 @@ from coordinator.view import View
 from latefleet.explanations import Verdict
 from latefleet.index.devices import choose_device
 from latefleet.index.reader import Index
-from latefleet.index.updates.editor import Editor
+from latefleet.index.updates.editor import LocalEditor
 from latefleet.requests import (
     Query,
     check_ids,
@@ -35,7 +35,7 @@ from latefleet.specs import (
     rerank_spec,
     search_spec,
 )
-from latefleet.status import Status
+from latefleet.status import Status, ViewKey
 from latefleet.writes import NewDocument
 from shard_worker.report import report
 from shard_worker.views import Views
@@ -46,7 +46,9 @@ class Searcher:
 
     def __init__(self, view: View, shards: list[Views]) -> None:
         self._shards = shards
-        self._editor = Editor(view.index, lambda spec: self.snapshot.view.encoding.encoder(spec))
+        self._editor = LocalEditor(
+            view.index, lambda spec: self.snapshot.view.encoding.encoder(spec), self._preload
+        )
         self._refreshing = threading.Lock()
         self._show(view)
 
@@ -137,10 +139,24 @@ class Searcher:
         """Moves to the newest generation, and returns it."""
         with self._refreshing:
             view = self.snapshot.view
-            index = view.index.later(self._editor.index).newest()
-            if index.generation > view.generation:
+            index = view.index.newest(self._editor.index)
+            if self._editor.is_tidying and view.advanced(index).index is index:
+                self._show(view.advanced(index))  # on the old segments, while the new ones load
+            elif index is not view.mapped:
                 self._show(View.of(index, view.encoding.following(index)))
+                for views in self._shards:
+                    views.drop_unused(0)
             return index.generation
+
+    def close(self) -> None:
+        """Waits for any compaction that its writes began."""
+        self._editor.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def status(self) -> Status:
         rows = tuple(map(report, self._shards))
@@ -152,8 +168,9 @@ class Searcher:
         return self.snapshot
 
     def _show(self, view: View) -> None:
-        self.snapshot = Snapshot(
-            view, LocalShards([s.get(view.key, view.index) for s in self._shards])
-        )
+        shards = [views.show(view.key, view.index) for views in self._shards]
+        self.snapshot = Snapshot(view, LocalShards(shards))
+
+    def _preload(self, index: Index) -> None:
         for views in self._shards:
-            views.drop_unused(0)
+            views.get(ViewKey.of(index, index), index)

@@ -13,16 +13,20 @@ from time import monotonic
 from coordinator.sight.logs import Log
 from latefleet.errors import LatefleetError, Unavailable
 from latefleet.index import leases
+from latefleet.index.staging import staging_folders
+from latefleet.index.store import Store
 from latefleet.results import Compaction
 
 _RETRY_SECONDS, _POLL_SECONDS = 30.0, 10.0
 
 
 class Upkeep:
-    def __init__(self, location: str, model: Callable[[], str | None], log: Log) -> None:
+    def __init__(self, store: Store, model: Callable[[], str | None], log: Log) -> None:
         """`model` says where the served checkpoint is now, if it has moved."""
-        self._location, self._model, self._log = location, model, log
+        self._store, self._model, self._log = store, model, log
         self._again_at = inf
+        if staging_folders(store):
+            self._come_back(leases.LEASE_SECONDS)
         self._due, self._closed = threading.Event(), threading.Event()
         self._turn = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -33,7 +37,7 @@ class Upkeep:
 
     def compact(self, drop_previous: bool) -> Compaction:
         result = self._run("drop_previous" if drop_previous else "compact")
-        self._come_back()
+        self._come_back(leases.GRACE_SECONDS)
         return result
 
     def close(self) -> None:
@@ -42,9 +46,9 @@ class Upkeep:
         if process := self._process:
             process.kill()
 
-    def _come_back(self) -> None:
-        """What a compaction replaced can be removed only after the grace."""
-        self._again_at = monotonic() + leases.GRACE_SECONDS + _POLL_SECONDS
+    def _come_back(self, seconds: float) -> None:
+        """Replaced files can go after the grace, and a killed writer's after its lease."""
+        self._again_at = monotonic() + seconds + _POLL_SECONDS
 
     def _keep(self) -> None:
         last = 0
@@ -57,16 +61,19 @@ class Upkeep:
             self._due.clear()
             self._again_at = inf
             try:
-                if (generation := self._run("tidy").generation) != last:
-                    self._come_back()
+                generation = self._run("tidy").generation
+                if generation != last or staging_folders(self._store):
+                    self._come_back(leases.GRACE_SECONDS)
                 last = generation
             except (LatefleetError, OSError) as error:
                 if not self._closed.is_set():
                     self._log.write("error", "compaction_failed", error=str(error))
+                self._come_back(leases.GRACE_SECONDS)
                 self._closed.wait(_RETRY_SECONDS)
 
     def _run(self, task: str) -> Compaction:
-        command = [sys.executable, "-P", "-m", __name__, task, self._location, self._model() or ""]
+        arguments = task, self._store.location, self._model() or ""
+        command = [sys.executable, "-P", "-m", __name__, *arguments]
         paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
         with self._turn:
             process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | paths)
@@ -85,9 +92,11 @@ def main(task: str, location: str, model: str) -> None:
     from latefleet.index.reader import Index
     from latefleet.index.updates.editor import Editor
     from latefleet.index.updates.entries import encoder_loader
+    from latefleet.index.updates.policy import MOST_ENCODED_UNASKED
 
     try:
-        editor = Editor(Index.open(location), encoder_loader(model or None))
+        load = encoder_loader(model or None)
+        editor = Editor(Index.open(location), load, most_encoded=MOST_ENCODED_UNASKED)
         done = (
             editor.tidy()
             if task == "tidy"

@@ -27,7 +27,7 @@ class View:
 
     @cached_property
     def key(self) -> ViewKey:
-        return ViewKey(self.mapped.manifest.base, self.generation)
+        return ViewKey.of(self.index, self.mapped)
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
@@ -39,9 +39,9 @@ class View:
 
     def advanced(self, index: Index) -> "View":
         """To a later generation, if the same segments and some writes can make it."""
-        if index.manifest.epoch != self.index.manifest.epoch or index.generation <= self.generation:
+        if index.epoch != self.index.epoch or index.generation <= self.generation:
             return self
-        is_same = index.manifest.base == self.key.base
+        is_same = index.manifest.base == self.mapped.manifest.base
         return replace(self, index=index, mapped=index if is_same else self.mapped)
 
     def sizes(self, shards: int) -> list[ShardSize]:

@@ -1,6 +1,6 @@
 """The asyncio client of a running cluster."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self, Unpack
 
@@ -134,13 +134,18 @@ class AsyncClient:
         return Calls(self._channel)
 
     async def _send(self, steps: Steps[Result], timeout: float | None) -> Result:
-        reply = None
+        resume: Callable[[Any], tuple[Any, Any]]
         try:
+            method, request = next(steps)
             while True:
-                method, request = steps.send(reply)
-                metadata = self._credentials.metadata()
-                reply = await method(request, timeout=check_timeout(timeout), metadata=metadata)
+                metadata, limit = self._credentials.metadata(), check_timeout(timeout)
+                try:
+                    reply = await method(request, timeout=limit, metadata=metadata)
+                    resume = steps.send
+                except grpc.RpcError as error:
+                    reply, resume = from_rpc_error(error, self.target), steps.throw
+                method, request = resume(reply)
         except StopIteration as end:
             return end.value
-        except grpc.RpcError as error:
-            raise from_rpc_error(error, self.target) from None
+        finally:
+            steps.close()

@@ -1,6 +1,6 @@
 """The blocking client of a running cluster."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, Unpack
 
 import grpc
@@ -134,13 +134,18 @@ class Client:
         self.close()
 
     def _send(self, steps: Steps[Result], timeout: float | None) -> Result:
-        reply = None
+        resume: Callable[[Any], tuple[Any, Any]]
         try:
+            method, request = next(steps)
             while True:
-                method, request = steps.send(reply)
-                metadata = self._credentials.metadata()
-                reply = method(request, timeout=check_timeout(timeout), metadata=metadata)
+                metadata, limit = self._credentials.metadata(), check_timeout(timeout)
+                try:
+                    reply = method(request, timeout=limit, metadata=metadata)
+                    resume = steps.send
+                except grpc.RpcError as error:
+                    reply, resume = from_rpc_error(error, self.target), steps.throw
+                method, request = resume(reply)
         except StopIteration as end:
             return end.value
-        except grpc.RpcError as error:
-            raise from_rpc_error(error, self.target) from None
+        finally:
+            steps.close()

@@ -10,11 +10,16 @@ PENDING, LOADING, READY, UNAVAILABLE = "pending", "loading", "ready", "unavailab
 
 
 class ViewKey(NamedTuple):
-    """A generation, as searched on the segments that generation `base` brought."""
+    """A generation, as searched on its own segments or on those of an earlier one."""
 
-    base: int
+    base: int  # a digest of those segments
     generation: int
-    checksum: int = 0
+    checksum: int  # of its manifest, since a restored index uses a number again
+
+    @classmethod
+    def of(cls, index: "Index", mapped: "Index") -> "ViewKey":
+        checksum = int(index.manifest.header.checksum[:16], 16)
+        return cls(mapped.manifest.base_digest, index.generation, checksum)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from time import monotonic
 from latefleet.errors import LatefleetError, Unavailable
 from latefleet.index.layout import split
 from latefleet.index.leases import Lease
+from latefleet.index.manifest import Header, descends, read_manifest
 from latefleet.index.reader import Index
 from latefleet.index.updates.cleanup import trim_cache
 from latefleet.status import ViewKey
@@ -27,7 +28,7 @@ _BRIEF_SECONDS = 0.05
 class _Base:
     def __init__(self, root: Shard, folded: int) -> None:
         self.root, self.folded = root, folded
-        self.shards: dict[int, Shard] = {}  # by generation, oldest made first
+        self.shards: dict[int, tuple[Shard, Header]] = {}  # by checksum, oldest made first
         self.advancing = threading.Lock()
         self.used = monotonic()
 
@@ -50,34 +51,45 @@ class Views:
         self._loading = threading.Lock()
         self._threads = ThreadPoolExecutor(4, "view")
         self._preparing: dict[int, tuple[Future[Shard], float]] = {}  # by base, and since when
-        self.key = ViewKey(0, 0)  # these two are the newest that it has made
-        self.newest = self.get(ViewKey(index.manifest.base, index.generation), index)
+        self.show(ViewKey.of(index, index), index)
+
+    def show(self, key: ViewKey, index: Index | None = None) -> Shard:
+        """As `get`, for the view that status is to report."""
+        self.newest, self.key = self.get(key, index), key
+        return self.newest
 
     def get(self, key: ViewKey, index: Index | None = None) -> Shard:
         """Catches up first, if it must. `index` is that generation, if the caller has it open."""
         try:
             base = self._bases.get(key.base) or self._load(key, index)
             base.used = monotonic()
-            return base.shards.get(key.generation) or self._advance(base, key, index)
+            return (base.shards.get(key.checksum) or self._advance(base, key, index))[0]
         except OSError as error:
             raise Unavailable(f"shard {self.number} cannot read the index: {error}") from None
 
     def prepare(self, keys: Iterable[ViewKey]) -> tuple[list[int], str]:
-        """Makes views in the background. Returns the bases that are loaded, and any failure."""
+        """Makes views in the background. The first is the one that is searched.
+
+        Returns the bases that are loaded, and any failure.
+        """
         fault, started = "", []
-        for key in keys:
+        for at, key in enumerate(keys):
+            make, base = self.get if at else self.show, self._bases.get(key.base)
+            if base and key.checksum in base.shards:
+                make(key)
+                self._preparing.pop(key.base, None)
+                continue
             work, since = self._preparing.get(key.base, (None, 0.0))
             if work is not None and not work.done():
+                if base:
+                    base.used = monotonic()
                 continue
             if work is not None and (error := work.exception()):
                 is_ours = isinstance(error, LatefleetError)
                 fault = str(error) if is_ours else f"it cannot load the index: {error!r}"
                 if monotonic() < since + _RETRY_SECONDS:
                     continue
-            if (base := self._bases.get(key.base)) and key.generation in base.shards:
-                base.used = monotonic()
-                continue
-            started.append(self._threads.submit(self.get, key))
+            started.append(self._threads.submit(make, key))
             self._preparing[key.base] = started[-1], monotonic()
         wait(started, _BRIEF_SECONDS)
         self.drop_unused(_UNUSED_SECONDS)
@@ -88,7 +100,7 @@ class Views:
         bases = dict(self._bases)
         last = max(base.used for base in bases.values())
         for number, base in bases.items():
-            if base.used < last - seconds and number < max(bases):
+            if base.used < last - seconds:
                 self._bases.pop(number, None)
                 self._preparing.pop(number, None)
                 if len(self._bases) == 1:
@@ -98,28 +110,37 @@ class Views:
         with self._loading:
             if key.base in self._bases:
                 return self._bases[key.base]
-            index = index or self._index.at(key.generation)
-            while index.manifest.base > key.base:
-                index = index.at(index.manifest.base - 1)
+            index = index or self._open(key)
+            while index.manifest.base_digest != key.base:
+                index = index.ancestor(index.manifest.base - 1)
             with Lease(index.store, index.generation):
                 ranges = split(index, self._shards)[self.number]
                 root = Shard(index, ranges, self._device, self._gpu_share)
                 self._on_load(root)
-            logging.getLogger(__name__).info("shard %d loaded base %d", self.number, key.base)
-            self._index = self._index.later(index)
+            loaded = self.number, index.manifest.base
+            logging.getLogger(__name__).info("shard %d loaded base %d", *loaded)
+            self._index = index
             base = self._bases[key.base] = _Base(root, index.manifest.folded)
             return base
 
-    def _advance(self, base: _Base, key: ViewKey, index: Index | None) -> Shard:
+    def _advance(self, base: _Base, key: ViewKey, index: Index | None) -> tuple[Shard, Header]:
+        """From the nearest generation that it holds and that this one follows from."""
         with base.advancing:
-            if key.generation in base.shards:
-                return base.shards[key.generation]
-            index = index or self._index.at(key.generation)
-            since = max((n for n in base.shards if n < key.generation), default=base.folded)
-            start = base.shards.get(since, base.root)
-            shard = start.changed(index.changes_after(since), self.number, self._shards)
-            base.shards = dict([*base.shards.items(), (key.generation, shard)][-_KEPT_GENERATIONS:])
-            self._index = self._index.later(index)
-            if (key.generation, key.base) > (self.key.generation, self.key.base):
-                self.key, self.newest = key, shard
-            return shard
+            if key.checksum in base.shards:
+                return base.shards[key.checksum]
+            index = self._index = index or self._open(key)
+            header, start, since = index.manifest.header, base.root, base.folded
+            for shard, held in sorted(base.shards.values(), key=lambda each: -each[1].generation):
+                if descends(index.store, header, held):
+                    start, since = shard, held.generation
+                    break
+            made = start.changed(index.changes_after(since), self.number, self._shards), header
+            base.shards = dict([*base.shards.items(), (key.checksum, made)][-_KEPT_GENERATIONS:])
+            return made
+
+    def _open(self, key: ViewKey) -> Index:
+        store = self._index.store
+        index = Index(store, read_manifest(store, key.generation), self._index)
+        if ViewKey.of(index, index).checksum != key.checksum:
+            raise Unavailable(f"{store.location} was replaced just now; try again")
+        return index

@@ -1,11 +1,16 @@
 """Small synthetic documents to write, and what an index then holds."""
 
+import threading
+from contextlib import contextmanager
+
 import numpy as np
+import pytest
 
 from latefleet.index import leases
 from latefleet.index.reader import Index
-from latefleet.index.updates import policy
+from latefleet.index.updates import policy, writes
 from latefleet.index.updates.compaction import live_documents
+from latefleet.index.updates.editor import Editor, LocalEditor
 from latefleet.index.writer import IndexSettings, create_index, write_index
 from latefleet.results import Document
 from tests.shards import tokens
@@ -44,3 +49,31 @@ def hasten(monkeypatch, pending=100):
     """Compaction and clean-up come as soon as in an index a thousand times larger."""
     monkeypatch.setattr(policy, "_PENDING_VECTORS", (pending, pending))
     monkeypatch.setattr(leases, "GRACE_SECONDS", 0)
+    # With no grace, clean-up on another thread would take generations from under the writer.
+    monkeypatch.setattr(LocalEditor, "_tidy_soon", LocalEditor._tidy_now)
+
+
+@contextmanager
+def held_upsert():
+    """The next upsert stops after encoding, and has ended, either way, when the block has."""
+    release, ended = threading.Event(), threading.Event()
+    upserted, upsert, entered = writes.upserted, Editor.upsert, []
+
+    def held(*arguments):
+        rows_for = upserted(*arguments)
+        release.wait(60)
+        return rows_for
+
+    def noted(*arguments):
+        entered.append(True)
+        try:
+            return upsert(*arguments)
+        finally:
+            ended.set()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writes, "upserted", held)
+        patch.setattr(Editor, "upsert", noted)
+        yield
+        release.set()
+        assert not entered or ended.wait(60)

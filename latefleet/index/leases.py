@@ -1,46 +1,59 @@
-"""Keeps clean-up away from the generations that a slow reader or writer still needs."""
+"""Keeps clean-up away from the generations that a slow reader or writer still needs.
 
+Times are those that writers record, never those of files, which copies and links change.
+"""
+
+import json
+import re
 import threading
+import time
 import uuid
 from contextlib import suppress
-from typing import Self
+from typing import NamedTuple, Self
 
-from latefleet.index.manifest import LEASES, manifest_key
+from latefleet.errors import LatefleetError
+from latefleet.index.manifest import LEASES, generations
 from latefleet.index.store import Store
 
 GRACE_SECONDS = 120.0  # a generation is kept this long after the next, lease or none
 LEASE_SECONDS = 600.0
 _RENEW_SECONDS = 20.0
+_KEY = re.compile(LEASES + r"/[0-9a-f]{32}")
+
+
+class LeaseRecord(NamedTuple):
+    generation: int
+    renewed: float  # Unix time
+    publishing: bool  # its holder stores groups that no manifest names yet
 
 
 class Lease:
-    """Holds `generation`, which may be raised, and all after it.
+    """Holds `generation`, which may be changed, and all after it.
 
     The grace covers the start, so nothing is written by a brief holder, or to an index that stands
-    still. A holder that cannot write has the grace alone.
+    still, unless the holder is `publishing`. A holder that cannot write has the grace alone.
     """
 
-    def __init__(self, store: Store, generation: int) -> None:
-        self.generation = generation
+    def __init__(self, store: Store, generation: int, publishing: bool = False) -> None:
+        self.generation, self._publishing = generation, publishing
         self._store, self._key = store, f"{LEASES}/{uuid.uuid4().hex}"
-        self._ended = threading.Event()
+        self._ended, self._storing = threading.Event(), threading.Lock()
         self._is_written = False
+        if publishing:
+            self._write()
         threading.Thread(target=self._keep, name="lease", daemon=True).start()
 
     def renew(self) -> None:
-        generation = self.generation
-        with suppress(OSError):
-            is_newest = not self._store.exists(manifest_key(generation + 1)) and (
-                not generation or self._store.exists(manifest_key(generation))
-            )
-            if self._is_written or not is_newest:
-                self._store.write(self._key, b"%d" % generation)
-                self._is_written = True
+        with suppress(OSError, LatefleetError):
+            # With no generation, the folder may have been moved away, and must not be made again.
+            kept = generations(self._store)
+            if kept and (self._is_written or kept[-1] != self.generation):
+                self._write()
 
     def close(self) -> None:
-        self._ended.set()
-        if self._is_written:
-            with suppress(OSError):
+        with self._storing, suppress(OSError):
+            self._ended.set()
+            if self._is_written:
                 self._store.delete([self._key])
 
     def __enter__(self) -> Self:
@@ -49,6 +62,26 @@ class Lease:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _write(self) -> None:
+        record = LeaseRecord(self.generation, time.time(), self._publishing)
+        with self._storing:
+            if not self._ended.is_set():
+                self._store.write(self._key, json.dumps(record._asdict()).encode())
+                self._is_written = True
+
     def _keep(self) -> None:
         while not self._ended.wait(_RENEW_SECONDS):
             self.renew()
+
+
+def live_leases(store: Store) -> list[LeaseRecord]:
+    """Removes those that have expired."""
+    live = []
+    for key in filter(_KEY.fullmatch, store.keys(LEASES)):
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            record = LeaseRecord(**json.loads(store.read(key)))
+            if record.renewed >= time.time() - LEASE_SECONDS:
+                live.append(record)
+                continue
+        store.delete([key])
+    return live

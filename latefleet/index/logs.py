@@ -15,7 +15,7 @@ from latefleet.index.store import Store
 def write_log(store: Store, rows: Rows, generation: int) -> LogRecord:
     """A row of generation 0 has that of the record, so the file outlasts a lost commit."""
     arrays = {name: np.ascontiguousarray(each) for name, each in rows.arrays.items() if each.size}
-    content, key = safetensors.numpy.save(arrays), new_log_key("safetensors")
+    content, key = safetensors.numpy.save(arrays), new_log_key(generation, "safetensors")
     store.write(key, content)
     return LogRecord(key, FileRecord.of(content), generation, rows.count, len(rows["codes"]))
 
@@ -26,5 +26,6 @@ def read_log(store: Store, record: LogRecord, codebook: Codebook) -> Rows:
     return Rows(arrays, codebook)
 
 
-def new_log_key(suffix: str) -> str:
-    return f"{CHANGES}/{uuid.uuid4().hex}.{suffix}"
+def new_log_key(generation: int, suffix: str) -> str:
+    """Clean-up spares the file for as long as it keeps that generation."""
+    return f"{CHANGES}/{generation}-{uuid.uuid4().hex}.{suffix}"

@@ -2,12 +2,14 @@
 
 import json
 import re
-from dataclasses import dataclass, field, fields
+import time
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from latefleet.errors import InvalidArgument, Unavailable
+from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError, Unavailable
 from latefleet.index.checksums import DamagedFile, FileRecord, new_hash
 from latefleet.index.groups import Group, check_key
 from latefleet.index.store import Store, open_store
@@ -20,6 +22,29 @@ MANIFESTS, CODEBOOKS, SEGMENTS = "manifests", "codebooks", "segments"
 DELETIONS, CHANGES, LEASES = "deletions", "changes", "leases"
 WORK = ".latefleet-build"  # an unfinished build; hidden, so that corpus readers pass over it
 _MANIFEST_KEY = re.compile(MANIFESTS + r"/([0-9]{20})\.json")
+_HEADER = re.compile(
+    rb'{"checksum":"(\w{32})",\n(?:.*?"origin":"(\w*)","parent":"(\w*)","committed":([0-9.]+))?'
+)
+_HEADER_BYTES = 512
+
+
+class Header(NamedTuple):
+    """What a manifest's first bytes say of its place in an index's history."""
+
+    generation: int
+    checksum: str = ""  # names this generation among those of any index
+    origin: str = ""  # the index's identity: the checksum of its first manifest
+    parent: str = ""  # the checksum of the generation before
+    committed: float = 0.0  # Unix time, by the writer's clock
+
+    @classmethod
+    def parse(cls, generation: int, content: bytes) -> "Header":
+        """What a damaged or older manifest does not say is left empty."""
+        if (match := _HEADER.match(content[:_HEADER_BYTES])) is None:
+            return cls(generation)
+        checksum, origin, parent, committed = (each.decode() for each in match.groups(b""))
+        origin = checksum if generation == 1 else origin
+        return cls(generation, checksum, origin, parent, float(committed or 0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +73,10 @@ class LogRecord:
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     generation: int
+    # As in Header. A first generation leaves them empty, so that a build's bytes can be repeated.
+    origin: str = ""
+    parent: str = ""
+    committed: float = 0.0
     dim: int
     nbits: int
     encoder: dict[str, Any] | None
@@ -64,6 +93,17 @@ class Manifest:
     changes: tuple[LogRecord, ...] = ()
     journal: tuple[LogRecord, ...] = ()  # when each id was last written, up to `folded`
     previous: LogRecord | None = None  # what a rebuild or a switch replaced
+    abandoned: dict[str, float] = field(default_factory=dict)  # write ids to refuse, and since when
+
+    @cached_property
+    def header(self) -> Header:
+        return Header.parse(self.generation, self.content)
+
+    @cached_property
+    def base_digest(self) -> int:
+        """Names the segments of generation `base` among those of any index."""
+        paths = " ".join(group.path for group in self.groups)
+        return new_hash(f"{self.base} {self.folded} {paths}".encode()).intdigest() >> 64
 
     @property
     def groups(self) -> list[Group]:
@@ -119,24 +159,41 @@ def manifest_key(generation: int) -> str:
     return f"{MANIFESTS}/{generation:020d}.json"
 
 
-def commit_times(store: Store) -> dict[int, float]:
-    """When each generation that is kept was committed, oldest first."""
+def generations(location: str | Path | Store, first: int = 1) -> list[int]:
+    """The generations that are kept, oldest first.
+
+    They are listed, since NFS remembers for up to a minute that a name was missing.
+    """
+    store = open_store(location)
     try:
-        entries = sorted(store.list(MANIFESTS).items())
+        keys = store.keys(MANIFESTS, manifest_key(first - 1))
     except OSError as error:
-        raise InvalidArgument(f"cannot read {store.location}: {error.strerror}") from None
-    matches = ((_MANIFEST_KEY.fullmatch(key), entry) for key, entry in entries)
-    return {int(match[1]): entry.modified for match, entry in matches if match}
+        raise _unreadable(store.location, error) from None
+    return [int(match[1]) for match in map(_MANIFEST_KEY.fullmatch, keys) if match]
 
 
-def generations(location: str | Path | Store) -> list[int]:
-    """The generations that are kept, oldest first."""
-    return list(commit_times(open_store(location)))
+def read_header(store: Store, generation: int) -> Header | None:
+    try:
+        return Header.parse(generation, store.read(manifest_key(generation), _HEADER_BYTES))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise _unreadable(store.location, error) from None
+
+
+def descends(store: Store, later: Header, earlier: Header) -> bool:
+    """Whether the manifests that are kept show that `later` is `earlier`, or follows from it."""
+    while later.generation > earlier.generation + 1:
+        parent = read_header(store, later.generation - 1)
+        if parent is None or parent.checksum != later.parent:
+            return False
+        later = parent
+    return earlier.checksum in (later.checksum, later.parent)
 
 
 def find_generation(store: Store, wanted: int | None = None) -> int:
     """The newest generation, or `wanted` if the index has it."""
-    committed, root = generations(store), store.location
+    committed, root = _unmixed_generations(store), store.location
     if wanted is None and committed:
         return committed[-1]
     if wanted is not None and wanted in committed:
@@ -152,6 +209,47 @@ def find_generation(store: Store, wanted: int | None = None) -> int:
     raise InvalidArgument(f"there is no index at {root}; create one with `latefleet build`")
 
 
+def _unmixed_generations(store: Store) -> list[int]:
+    """Refuses a place where one index was copied into another that had higher numbers.
+
+    The copy would be passed over, and then cleaned up. File times only say where to look.
+    """
+    try:
+        listed = store.list(MANIFESTS)
+    except OSError as error:
+        raise _unreadable(store.location, error) from None
+    matches = ((_MANIFEST_KEY.fullmatch(key), entry) for key, entry in sorted(listed.items()))
+    times = {int(match[1]): entry.modified for match, entry in matches if match}
+    for low, high in pairwise(times):
+        is_suspect = times[low] > times[high] or (low == 1 and times[low] == times[high])
+        if is_suspect and _are_unrelated(store, low, high):
+            raise DamagedIndex(
+                f"{store.location} holds two indexes, as one was copied into the other: the "
+                f"copy's manifests end at number {low}, and the other's go on from {high}. To "
+                f"keep the copy, remove the files of {MANIFESTS}/ from {high} on; to keep the "
+                f"other, those up to {low}. `latefleet switch --to` replaces an index safely"
+            )
+    return list(times)
+
+
+def _are_unrelated(store: Store, low: int, high: int) -> bool:
+    earlier, later = read_header(store, low), read_header(store, high)
+    if not (earlier and later and earlier.checksum and later.checksum):
+        return False  # cleaned up just now, or damaged, which reading it reports
+    if later.parent and high == low + 1:
+        return later.parent != earlier.checksum
+    if earlier.origin and later.origin and earlier.origin != later.origin:
+        return True
+    first, second = read_manifest(store, low), read_manifest(store, high)
+    return second.epoch <= low and second.codebook != first.codebook
+
+
+def _unreadable(location: str, error: OSError) -> LatefleetError:
+    is_mistake = isinstance(error, PermissionError | FileNotFoundError)
+    kind = InvalidArgument if is_mistake else Unavailable
+    return kind(f"cannot read {location}: {error.strerror}")
+
+
 def is_building(store: Store) -> bool:
     return store.exists(WORK) if store.is_local else bool(store.list(WORK))
 
@@ -161,8 +259,10 @@ def read_manifest(store: Store, generation: int, key: str | None = None) -> Mani
     path = f"{store.location}/{key}"
     try:
         content = store.read(key)
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedFile(path, "is missing") from None
     except OSError as error:
-        raise DamagedFile(path, f"cannot be read ({error.strerror})") from None
+        raise _unreadable(path, error) from None
     if content != seal(content.partition(b"\n")[2]):
         raise DamagedFile(path, "does not match its checksum")
     try:
@@ -214,16 +314,42 @@ def _from_json(stored: dict[str, Any]) -> Manifest:
     return Manifest(**values)
 
 
-def commit(store: Store, manifest: Manifest, since: int = 0) -> bool:
-    """Make `manifest`, whose files are stored, a generation. False if its number is taken.
+def following(store: Store, parent: Header, manifest: Manifest) -> Manifest:
+    """`manifest`, as the generation after `parent`."""
+    origin = parent.origin
+    if not origin:  # the index is older than this key
+        origin = (read_header(store, 1) or parent).checksum
+    return replace(
+        manifest,
+        generation=parent.generation + 1,
+        origin=origin,
+        parent=parent.checksum,
+        committed=round(time.time(), 3),
+    )
 
-    `since` is the generation that the writer started from, or 0. Clean-up removes manifests oldest
-    first, and before any other file. So while that one is there, no later number has been freed,
-    and the writer's files are there too.
+
+def commit(store: Store, manifest: Manifest, parent: Manifest | None = None) -> bool:
+    """Make `manifest` a generation. False if its number is taken.
+
+    The files that `parent` lacks are checked first. Clean-up removes manifests oldest first, so
+    while the one before is still there, this number has not been used and freed.
     """
-    if since and not store.exists(manifest_key(since)):
+    known = set(parent.paths) if parent else set()
+    missing = [log.path for log in manifest.logs if log.path not in known]
+    missing = [key for key in missing if not store.exists(key)]
+    for group in manifest.groups:
+        if group.path not in known:
+            missing += sorted(group.keyed_files().keys() - store.list(group.path).keys())
+    if manifest.parent:
+        before = read_header(store, manifest.generation - 1)
+        if before is None or before.checksum != manifest.parent:
+            raise Unavailable(
+                f"{store.location} was cleaned up or replaced while this writer stood still, and "
+                "nothing was changed; try again"
+            )
+    if missing:
         raise Unavailable(
-            f"{store.location} was cleaned up while this writer stood still, and nothing was "
+            f"{store.location}/{missing[0]} was removed before its commit, and nothing was "
             "changed; try again"
         )
     return store.create(manifest_key(manifest.generation), manifest.content)

@@ -3,12 +3,13 @@
 import resource
 import threading
 from collections.abc import Callable
+from copy import copy
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from latefleet.errors import LatefleetError
+from latefleet.errors import LatefleetError, Unavailable
 from latefleet.index.checksums import check_size
 from latefleet.index.codec import Codebook
 from latefleet.index.logs import read_log
@@ -16,8 +17,10 @@ from latefleet.index.manifest import (
     LogRecord,
     Manifest,
     SegmentRecord,
+    descends,
     find_generation,
-    manifest_key,
+    generations,
+    read_header,
     read_manifest,
 )
 from latefleet.index.rows import Rows
@@ -25,7 +28,6 @@ from latefleet.index.segment import Segment
 from latefleet.index.store import Store, open_store
 
 _OTHER_FILES = 512
-_MOST_STEPS = 16  # generations looked for one by one, before all are listed
 Loaded = TypeVar("Loaded")
 
 
@@ -33,8 +35,11 @@ class Index:
     """One generation, which never changes. Reading it writes nothing to the index."""
 
     def __init__(self, store: Store, manifest: Manifest, other: "Index | None" = None) -> None:
-        """What `other` has loaded of the same files is shared."""
+        """`other` is of the same history, and what it has loaded of the same files is shared."""
         self.store, self.manifest = store, manifest
+        # One object for generations that follow from each other. A restored or replaced index
+        # uses the same numbers for other content, so numbers compare only within a history.
+        self.history: object = other.history if other else object()
         self.generation, self.encoder = manifest.generation, manifest.encoder
         self.dim, self.nbits = manifest.dim, manifest.nbits
         self.documents, self.vectors = manifest.documents, manifest.vectors
@@ -60,23 +65,33 @@ class Index:
     def bytes(self) -> int:
         return self.manifest.size()
 
-    def at(self, generation: int) -> "Index":
-        if generation == self.generation:
+    @property
+    def epoch(self) -> tuple[object, int]:
+        """Equal for generations that differ only by writes and compactions."""
+        return self.history, self.manifest.epoch
+
+    def newest(self, known: "Index | None" = None) -> "Index":
+        """What the store holds now, even if that is another index. `known` may save reading it."""
+        store, own = self.store, self.manifest.header
+        listed, first = generations(store, self.generation), read_header(store, 1)
+        is_intact = listed and (first is None or first.checksum == own.origin)
+        generation = listed[-1] if is_intact else find_generation(store)
+        header = read_header(store, generation)
+        if header == own:
             return self
-        return Index(self.store, read_manifest(self.store, generation), self)
+        known = known if known and known.manifest.header == header else None
+        manifest = known.manifest if known else read_manifest(store, generation)
+        if not descends(store, manifest.header, own):
+            return Index(store, manifest)
+        index = copy(known) if known else Index(store, manifest, self)
+        index.history = self.history
+        return index
 
-    def later(self, other: "Index") -> "Index":
-        """Whichever of the two is the later generation."""
-        return other if other.generation > self.generation else self
-
-    def newest(self) -> "Index":
-        found = self.generation
-        while found < self.generation + _MOST_STEPS and self.store.exists(manifest_key(found + 1)):
-            found += 1
-        # Clean-up goes oldest first, so a gap above a manifest that is still there is the end.
-        if found == self.generation + _MOST_STEPS or not self.store.exists(manifest_key(found)):
-            found = find_generation(self.store)
-        return self.at(found)
+    def ancestor(self, generation: int) -> "Index":
+        manifest = read_manifest(self.store, generation)
+        if not descends(self.store, self.manifest.header, manifest.header):
+            raise Unavailable(f"{self.store.location} was replaced just now; try again")
+        return Index(self.store, manifest, self)
 
     def once(self, path: str, name: str, load: Callable[[], Loaded]) -> Loaded:
         """What is made from the file or group at `path`, kept for as long as that is."""
@@ -120,7 +135,7 @@ class Index:
         """What was written since a generation of this epoch, oldest first."""
         earlier = []
         if generation < self.manifest.folded:
-            before = self.at(self.manifest.base - 1)
+            before = self.ancestor(self.manifest.base - 1)
             earlier, generation = before.changes_after(generation), before.generation
         later = [self.rows(each) for each in self.manifest.changes if each.generation > generation]
         return earlier + [rows.take(rows["generations"] > generation) for rows in later]

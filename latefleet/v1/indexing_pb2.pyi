@@ -24,16 +24,26 @@ class UpsertRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DOCUMENTS_FIELD_NUMBER: _builtins.int
+    WRITE_ID_FIELD_NUMBER: _builtins.int
+    ABANDONED_WRITES_FIELD_NUMBER: _builtins.int
+    write_id: _builtins.str
+    """Optional: a random id for this call, of up to 64 characters."""
     @_builtins.property
     def documents(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewDocument]: ...
+    @_builtins.property
+    def abandoned_writes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of earlier calls that got no answer. None of them can land after this one."""
+
     def __init__(
         self,
         *,
         documents: _abc.Iterable[Global___NewDocument] | None = ...,
+        write_id: _builtins.str = ...,
+        abandoned_writes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["documents", b"documents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_writes", b"abandoned_writes", "documents", b"documents", "write_id", b"write_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -79,16 +89,24 @@ class DeleteRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IDS_FIELD_NUMBER: _builtins.int
+    WRITE_ID_FIELD_NUMBER: _builtins.int
+    ABANDONED_WRITES_FIELD_NUMBER: _builtins.int
+    write_id: _builtins.str
+    """As in UpsertRequest."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def abandoned_writes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         ids: _abc.Iterable[_builtins.str] | None = ...,
+        write_id: _builtins.str = ...,
+        abandoned_writes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_writes", b"abandoned_writes", "ids", b"ids", "write_id", b"write_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

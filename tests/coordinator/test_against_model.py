@@ -1,5 +1,7 @@
-"""Random writes, compactions, rescales and restarts, against a dictionary."""
+"""Random writes, compactions, rebuilds, switches, restores and rescales, against a dictionary."""
 
+import itertools
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -11,17 +13,19 @@ from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
+    precondition,
     rule,
     run_state_machine_as_test,
 )
 
 from coordinator import Searcher
-from latefleet import InvalidArgument
+from latefleet import DeadlineExceeded, InvalidArgument
 from latefleet.index import leases, writer
 from latefleet.index.reader import Index
-from latefleet.index.updates.editor import Editor
+from latefleet.index.updates.editor import LocalEditor
+from latefleet.index.updates.switching import switch_to
 from latefleet.index.verification import verify_index
-from tests.changing import DIM, built, created, document, hasten
+from tests.changing import DIM, built, created, document, hasten, held_upsert
 from tests.fleet import Fleet
 from tests.shards import tokens
 from tests.waiting import eventually
@@ -37,7 +41,9 @@ class InProcess(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.folder = tempfile.TemporaryDirectory()
-        self.index, self.model, self.target = Path(self.folder.name), {}, None
+        self.index, self.model, self.target = Path(self.folder.name, "index"), {}, None
+        self.names = (Path(self.folder.name, str(n)) for n in itertools.count())
+        self.backup = self.corpus = None
 
     @initialize(count=st.sampled_from([0, 25]), keeps_raw=st.booleans())
     def start(self, count, keeps_raw):
@@ -46,6 +52,7 @@ class InProcess(RuleBasedStateMachine):
             built(self.index, count, segment_documents=10) if count else created(self.index)
         self.model = {f"d{n}": document(f"d{n}", n, n=n) for n in range(count)}
         self.restart(2)
+        self.take_copies()
 
     @rule(shards=st.integers(1, 4))
     def restart(self, shards):
@@ -72,8 +79,51 @@ class InProcess(RuleBasedStateMachine):
         assert result.segments == min(1, len(self.model))
         self.target.search(QUERY, min_generation=result.generation)
 
+    @rule()
+    def take_copies(self):
+        self.settle()
+        self.corpus = dict(self.model), Index.open(self.index).generation
+        self.backup = shutil.copytree(self.index, next(self.names)), self.corpus
+
+    @rule()
+    def restore(self):
+        self.settle()
+        folder, self.corpus = self.backup
+        copy = shutil.copytree(folder, next(self.names))
+        self.index.rename(next(self.names))
+        copy.rename(self.index)
+        self.model = dict(self.corpus[0])
+        self.follow()
+
+    @precondition(lambda self: any(len(each.vectors) for each in self.corpus[0].values()))
+    @rule(in_place=st.booleans(), keeps_writes=st.booleans())
+    def rebuild(self, in_place, keeps_writes):
+        """From the corpus as it was taken, with or without the writes since."""
+        corpus, since = self.corpus
+        documents, since = list(corpus.values()), since if keeps_writes else None
+        content = documents, [each.vectors for each in documents]
+        try:
+            if in_place:
+                choice = {"since": since, "discard_writes": not keeps_writes}
+                writer.write_index(self.index, *content, overwrite=True, **choice)
+            else:
+                writer.write_index(other := next(self.names), *content)
+                switch_to(Index.open(self.index), Index.open(other), since, not keeps_writes)
+        except InvalidArgument as error:
+            assert keeps_writes and "cannot be carried over" in str(error)
+        if not keeps_writes:
+            self.model, self.corpus = dict(corpus), (corpus, Index.open(self.index).generation)
+        self.follow()
+
+    def settle(self):
+        """Until no compaction is under way."""
+        self.target.close()
+
+    def follow(self):
+        self.target.refresh()
+
     def writer(self, elsewhere):
-        return Editor(Index.open(self.index)) if elsewhere else self.target
+        return LocalEditor(Index.open(self.index)) if elsewhere else self.target
 
     def written(self, result):
         assert result.documents == len(self.model)
@@ -101,13 +151,8 @@ class InProcess(RuleBasedStateMachine):
         assert self.target.search(QUERY, 100).hits == everything
         assert self.target.search(QUERY, 3, exhaustive=True).hits == everything[:3]
         assert self.target.rerank(QUERY, IDS).hits == everything
-        low = {"n": {"lt": 5}}
-        if self.model:
-            passing = [hit for hit in everything if hit.metadata["n"] < 5]
-            assert self.target.search(QUERY, 4, filter=low).hits == passing[:4]
-        else:
-            with pytest.raises(InvalidArgument, match="no document has that field"):
-                self.target.search(QUERY, filter=low)
+        passing = [hit for hit in everything if hit.metadata["n"] < 5]
+        assert self.target.search(QUERY, 4, filter={"n": {"lt": 5}}).hits == passing[:4]
 
     def teardown(self):
         if self.target is not None:
@@ -129,6 +174,22 @@ class Served(InProcess):
         self.fleet.lay_out(shards, replicas)
         eventually(lambda: self.fleet.sync().switched)
 
+    @rule(id_=st.sampled_from(IDS), version=versions)
+    def time_out_and_delete(self, id_, version):
+        with held_upsert():
+            with pytest.raises(DeadlineExceeded):
+                self.target.upsert([document(id_, *version, n=version[0])], timeout=0.1)
+            self.delete([id_], elsewhere=False)
+
+    def settle(self):
+        """Its own compactions are off, since a copy that is taken during one may not open."""
+
+    def follow(self):
+        def shown():
+            return self.fleet.server._router.view.index.manifest.header
+
+        eventually(lambda: shown() == Index.open(self.index).manifest.header)
+
     def stop(self):
         if self.fleet is not None:
             self.fleet.__exit__()
@@ -142,6 +203,7 @@ def run(machine, monkeypatch, examples, steps):
     hasten(monkeypatch)
     if machine is Served:  # whose coordinator relies on the grace until its lease is written
         monkeypatch.setattr(leases, "GRACE_SECONDS", 60)
+        monkeypatch.setattr("coordinator.upkeep.Upkeep.nudge", lambda upkeep: None)
     chosen = settings(
         max_examples=examples, stateful_step_count=steps, suppress_health_check=list(HealthCheck)
     )

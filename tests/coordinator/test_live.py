@@ -49,6 +49,10 @@ def bases(fleet):
     return {member.views.key.base for each in fleet.members for member in each}
 
 
+def base_of(location, generation):
+    return Index.open(location, generation).manifest.base_digest
+
+
 def test_a_client_reads_its_write_through_any_coordinator_and_replica(tmp_path, monkeypatch):
     monkeypatch.setattr("coordinator.follower._POLL_SECONDS", {True: 3600})
     with Fleet(built(tmp_path), replicas=2) as one, Fleet(tmp_path, 3) as other:
@@ -60,7 +64,7 @@ def test_a_client_reads_its_write_through_any_coordinator_and_replica(tmp_path, 
         one.client._calls._retrieval = other.client._calls._retrieval
         assert one.client.get(["new"])[0].metadata == {"n": 5}
         assert other.client.status().generation == written.generation
-        with pytest.raises(InvalidArgument, match="generation 99 is needed"):
+        with pytest.raises(InvalidArgument, match="min_generation is 99"):
             other.client.search(QUERY, min_generation=99)
 
 
@@ -80,10 +84,11 @@ def test_writes_are_served_while_shards_load_a_compaction(tmp_path, monkeypatch)
             Editor(Index.open(tmp_path)).compact()
         fleet.client.delete(["new1"])
         hits = fleet.client.search(QUERY, 100).hits
-        assert [hit.id for hit in hits[:2]] == ["new0", "new2"] and bases(fleet) == {1}
+        assert [hit.id for hit in hits[:2]] == ["new0", "new2"]
+        assert bases(fleet) == {base_of(tmp_path, 1)}
         release.set()
         compacted = fleet.client.compact()
-        eventually(lambda: bases(fleet) == {compacted.generation})
+        eventually(lambda: bases(fleet) == {base_of(tmp_path, compacted.generation)})
         assert compacted.segments == 1 and fleet.client.search(QUERY, 100).hits == hits
     assert {len(result.hits) for result in results} <= {40, 41, 42, 43}
 
@@ -118,7 +123,7 @@ def test_a_cluster_switches_model_and_back_with_no_failed_search(tmp_path):
 def test_a_generation_that_cannot_load_leaves_the_last_one_serving(tmp_path, monkeypatch):
     with Fleet(built(tmp_path / "index")) as fleet:
         with monkeypatch.context() as patch:
-            patch.setattr(Index, "newest", lambda index: index)
+            patch.setattr(Index, "newest", lambda index, known=None: index)
             old = set(tmp_path.glob("index/segments/*/codes/c/0"))
             built(tmp_path / "index", 7, overwrite=True)
             [codes] = set(tmp_path.glob("index/segments/*/codes/c/0")) - old

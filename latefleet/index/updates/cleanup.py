@@ -3,70 +3,73 @@
 import re
 import shutil
 import time
+from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 
 from latefleet.index import leases
+from latefleet.index.leases import live_leases
 from latefleet.index.manifest import (
     CHANGES,
     CODEBOOKS,
     DELETIONS,
-    LEASES,
     MANIFESTS,
     SEGMENTS,
     Manifest,
-    commit_times,
+    find_generation,
+    generations,
     is_building,
     manifest_key,
+    read_header,
     read_manifest,
 )
-from latefleet.index.staging import STAGING
+from latefleet.index.staging import staging_folders
 from latefleet.index.store import Folder, Store
 
 _KINDS = (CODEBOOKS, SEGMENTS, DELETIONS, CHANGES)
-_OUR_NAME = re.compile(r"[a-z]+/[0-9a-f-]{32,36}(/|\.(safetensors|json)|$)")  # spares users' files
-_CLOCK = f"{LEASES}/clock"
-_ABANDONED_SECONDS = 7 * 86_400
+# Users' own files in those folders match neither.
+_LOG = re.compile(CHANGES + r"/(?:([0-9]+)-)?[0-9a-f]{32}\.(safetensors|json)")
+_GROUP = re.compile(rf"({CODEBOOKS}|{SEGMENTS}|{DELETIONS})/[0-9a-f-]{{32,36}}/")
 _UNCACHED_SECONDS = 3600
 
 
 def clean_up(store: Store) -> int:
-    """Returns the bytes freed."""
-    # These two are asked first, since a build or a lease ends only after its commit.
-    building, (now, leased) = is_building(store), _leased(store)
-    committed = commit_times(store)
-    past_grace = [n for n, when in committed.items() if when <= now - leases.GRACE_SECONDS]
-    oldest = max(min([max(past_grace, default=0), *leased]), min(committed))
-    used = {key for manifest in _landmarks(store, oldest, max(committed)) for key in manifest.paths}
-    doomed: dict[str, int] = {}
-    spared = set()
-    for kind in _KINDS:
-        for key, entry in store.list(kind).items():
-            name = _group_of(key)
-            # What is newer belongs to a later generation, or to a writer that has yet to commit.
-            is_built = kind != CHANGES and "-" not in name
-            is_ours = _OUR_NAME.match(key) and (kind == CHANGES) == (key == name)
-            if (
-                not is_ours
-                or name in used
-                or entry.modified >= committed[oldest]
-                or (building and is_built)
-            ):
-                spared.add(name)
-            doomed[name] = doomed.get(name, 0) + entry.size
-    manifests = sorted(store.list(MANIFESTS).items())
-    old = {
-        key: entry.size for key, entry in manifests if manifest_key(0) < key < manifest_key(oldest)
+    """Returns the bytes freed. It writes nothing, so it works on a full disk."""
+    # The order matters. A writer takes its lease before it stores a group, and ends the lease
+    # after its commit. So a group that is listed here is seen to be leased, or to be in use.
+    stored = {key: entry.size for kind in _KINDS for key, entry in store.list(kind).items()}
+    staging = staging_folders(store)
+    building, leased = is_building(store), live_leases(store)
+    publishing = any(lease.publishing for lease in leased)
+    newest = read_manifest(store, find_generation(store))
+    kept = _to_keep(store, newest, [lease.generation for lease in leased])
+    used = {path for manifest in _landmarks(store, kept) for path in manifest.paths}
+
+    def is_garbage(key: str) -> bool:
+        if log := _LOG.match(key):
+            return int(log[1] or 0) < kept[0]
+        is_built = "-" not in _group_of(key)  # named by its content, as a build may do again
+        return bool(_GROUP.match(key)) and not publishing and not (building and is_built)
+
+    garbage: Counter[str] = Counter()
+    for key, size in stored.items():
+        if _group_of(key) not in used and is_garbage(key):
+            garbage[_group_of(key)] += size
+    manifests = {
+        key: entry.size
+        for key, entry in sorted(store.list(MANIFESTS).items())
+        if manifest_key(0) < key < manifest_key(kept[0])
     }
-    for key in old:  # one at a time, oldest first, and before the rest: see `commit`
+    if read_header(store, newest.generation) != newest.header:  # the index was replaced meanwhile
+        return 0
+    for key in manifests:  # one at a time, oldest first, and before the rest: see `commit`
         store.delete([key])
-    for name in doomed.keys() - spared:
+    for name in garbage:
         store.delete([name]) if name.startswith(CHANGES) else store.delete_tree(name)
-    for folder in store.folder.glob(f"{STAGING}*"):
-        with suppress(FileNotFoundError):
-            if folder.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                shutil.rmtree(folder)
-    return sum(old.values()) + sum(doomed[name] for name in doomed.keys() - spared)
+    for folder in () if publishing else staging:
+        garbage[folder.name] = sum(entry.size for entry in Folder(folder).list().values())
+        shutil.rmtree(folder, ignore_errors=True)
+    return sum(manifests.values()) + garbage.total()
 
 
 def trim_cache(store: Store, manifest: Manifest) -> None:
@@ -84,31 +87,32 @@ def trim_cache(store: Store, manifest: Manifest) -> None:
             )
 
 
-def _leased(store: Store) -> tuple[float, list[int]]:
-    """The time by the storage's own clock, and the generations that are held."""
-    store.write(_CLOCK, b"")
-    held, leased = store.list(LEASES), []
-    now = held.pop(_CLOCK).modified
-    for key, entry in held.items():
-        if not _OUR_NAME.match(key):
-            continue
-        if entry.modified < now - leases.LEASE_SECONDS:
-            store.delete([key])
-            continue
-        with suppress(FileNotFoundError, ValueError):  # it has just ended, or is being written
-            leased.append(int(store.read(key)))
-    return now, leased
+def _to_keep(store: Store, newest: Manifest, leased: list[int]) -> list[int]:
+    """The generations that are current, were so within the grace, or are leased."""
+    stored = [each for each in generations(store) if each < newest.generation]
+    stored.append(newest.generation)
+
+    def committed(generation: int) -> float:
+        header = read_header(store, generation)
+        return header.committed if header else 0.0
+
+    first = bisect_right(stored, time.time() - leases.GRACE_SECONDS, key=committed) - 1
+    return stored[max(0, min([first, *(bisect_left(stored, each) for each in leased)])) :]
 
 
-def _landmarks(store: Store, oldest: int, newest: int) -> Iterator[Manifest]:
-    """Manifests that between them name every segment of those generations."""
-    while True:
-        yield (manifest := read_manifest(store, newest))
+def _landmarks(store: Store, kept: list[int]) -> Iterator[Manifest]:
+    """The first and last manifests with each set of segments, and what they can switch back to.
+
+    They name every file of `kept` but small logs, which their own names protect.
+    """
+    last = len(kept) - 1
+    while last >= 0:
+        yield (manifest := read_manifest(store, kept[last]))
         if manifest.previous:
             yield read_manifest(store, manifest.previous.generation, manifest.previous.path)
-        if newest == oldest:
-            return
-        newest = max(oldest, manifest.base - 1)
+        if (first := bisect_left(kept, manifest.base)) < last:
+            yield read_manifest(store, kept[first])
+        last = min(first, last) - 1
 
 
 def _group_of(key: str) -> str:

@@ -3,29 +3,65 @@
 import errno
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from latefleet.errors import InvalidArgument, LatefleetError, Unavailable
-from latefleet.index.manifest import Manifest, commit
+from latefleet.errors import DeadlineExceeded, InvalidArgument, LatefleetError, Unavailable
+from latefleet.index.manifest import Manifest, commit, following
 from latefleet.index.reader import Index
+from latefleet.write_ids import MAX_ABANDONED_WRITES
 
 _PATIENCE_SECONDS = 120.0
 _LONGEST_PAUSE = 0.01
+_ABANDONED_SECONDS = 3600  # for which an abandoned write's id is refused
 
 
 class Superseded(LatefleetError):
     """Another writer has replaced what this work was made from."""
 
 
-def commit_next(index: Index, change: Callable[[Index], Manifest]) -> Index:
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Whoever waits for a write. Once they give up on it, it must not follow their next one."""
+
+    write_id: str = ""
+    abandoned: Sequence[str] = ()  # the ids of the earlier writes that they gave up on
+    has_left: Callable[[], bool] = lambda: False
+
+    def check(self, head: Manifest) -> None:
+        if self.has_left() or self.write_id in head.abandoned:
+            raise DeadlineExceeded("the caller gave up on the write, so it was not made")
+
+    def abandoned_after(self, head: Manifest) -> dict[str, float]:
+        now = round(time.time())
+        known = head.abandoned | dict.fromkeys(self.abandoned, now)
+        recent = [each for each in known.items() if each[1] > now - _ABANDONED_SECONDS]
+        return dict(recent[-MAX_ABANDONED_WRITES:])
+
+
+IN_PROCESS = Caller()
+
+
+def commit_next(
+    index: Index, change: Callable[[Index], Manifest], caller: Caller = IN_PROCESS
+) -> Index:
     """`change` says what is to follow the generation that it is given, which is the newest."""
-    since, deadline = index.generation, None
+    history, deadline = index.history, None
     while deadline is None or time.monotonic() < deadline:
         index = index.newest()
-        manifest = replace(change(index), generation=index.generation + 1)
-        if commit(index.store, manifest, since):
+        if index.history is not history:
+            raise Unavailable(
+                f"{index.store.location} was replaced or cleaned up while this writer worked, and "
+                "nothing was changed; try again"
+            )
+        head = index.manifest
+        manifest = replace(change(index), abandoned=caller.abandoned_after(head))
+        # A caller who is still there has sent no later write, so `head` holds none; and a later
+        # one that commits from here on either takes this number or follows it.
+        caller.check(head)
+        manifest = following(index.store, head.header, manifest)
+        if commit(index.store, manifest, head):
             return Index(index.store, manifest, index)
         deadline = deadline or time.monotonic() + _PATIENCE_SECONDS
         time.sleep(random.uniform(0, _LONGEST_PAUSE))
@@ -36,6 +72,8 @@ def commit_next(index: Index, change: Callable[[Index], Manifest]) -> Index:
 def explaining_os_errors(location: str) -> Iterator[None]:
     try:
         yield
+    except DeadlineExceeded:  # which is an OSError too
+        raise
     except OSError as error:
         message = f"cannot write to {location}: {error.strerror}"
         if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):

@@ -1,10 +1,13 @@
 """Every change to a stored index, for a command, a Searcher or a coordinator."""
 
+import errno
 import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError
@@ -12,7 +15,13 @@ from latefleet.index.manifest import Manifest
 from latefleet.index.reader import Index
 from latefleet.index.updates import policy, writes
 from latefleet.index.updates.cleanup import clean_up, trim_cache
-from latefleet.index.updates.commits import Superseded, commit_next, explaining_os_errors
+from latefleet.index.updates.commits import (
+    IN_PROCESS,
+    Caller,
+    Superseded,
+    commit_next,
+    explaining_os_errors,
+)
 from latefleet.index.updates.compaction import compact
 from latefleet.index.updates.entries import LoadEncoder, encoder_loader
 from latefleet.requests import check_ids
@@ -20,6 +29,7 @@ from latefleet.results import Compaction, WriteResult
 from latefleet.writes import NewDocument, check_defaults, check_documents
 
 _TIDY_EVERY = 256  # generations, for the clean-up of writes too small to need a compaction
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 _log = logging.getLogger(__name__)
 
@@ -31,83 +41,152 @@ class Editor:
         self,
         index: Index,
         load: LoadEncoder | None = None,
-        tidy_elsewhere: Callable[[], None] | None = None,
+        on_due: Callable[[], None] = lambda: None,
+        most_encoded: int = 0,
     ) -> None:
-        """Without `tidy_elsewhere`, a write that makes upkeep due does it before it ends."""
+        """A write that makes upkeep due calls `on_due`, which is to have `tidy` run elsewhere.
+
+        `tidy` encodes the text again for a new codebook only up to `most_encoded` vectors.
+        """
         self.index = index  # the newest that it knows of
-        self._load, self._tidy_elsewhere = load or encoder_loader(), tidy_elsewhere
+        self._load, self._on_due = load or encoder_loader(), on_due
+        self._most_encoded = most_encoded
         self._writing, self._tidying = threading.Lock(), threading.Lock()
 
-    def upsert(self, documents: Iterable[NewDocument]) -> WriteResult:
+    def upsert(self, documents: Iterable[NewDocument], caller: Caller = IN_PROCESS) -> WriteResult:
         if not (checked := check_documents(documents)):
-            return self._write(None)
+            return self._write(None, caller)
         with explaining_os_errors(self.index.store.location):
-            return self._write(writes.upserted(self.index.newest(), checked, self._load))
+            index = self.index = self.index.newest()
+            caller.check(index.manifest)
+            return self._write(writes.upserted(index, checked, self._load), caller)
 
-    def delete(self, ids: Iterable[str]) -> WriteResult:
+    def delete(self, ids: Iterable[str], caller: Caller = IN_PROCESS) -> WriteResult:
         checked = check_ids(ids)
-        return self._write(writes.deleted(checked) if checked else None)
+        return self._write(writes.deleted(checked) if checked else None, caller)
 
-    def set_defaults(self, defaults: Mapping[str, Any]) -> int:
+    def set_defaults(self, defaults: Mapping[str, Any], caller: Caller = IN_PROCESS) -> int:
         checked = check_defaults(defaults)
-        return self._amend(lambda head: replace(head.manifest, search_defaults=checked))
+        return self._amend(lambda head: replace(head.manifest, search_defaults=checked), caller)
 
     def compact(self, *, drop_previous: bool = False) -> Compaction:
         if drop_previous and self.index.newest().manifest.previous:
-            self._amend(lambda head: replace(head.manifest, previous=None))
+            self._amend(lambda head: replace(head.manifest, previous=None), IN_PROCESS)
         return self.tidy(thorough=True)
 
     def tidy(self, thorough: bool = False) -> Compaction:
         """Unless `thorough`, only what is due."""
-        with self._tidying, explaining_os_errors(self.index.store.location):
+        store = self.index.store
+        with self._tidying, explaining_os_errors(store.location):
             first = index = self.index.newest()
-            while True:
-                with suppress(Superseded):
-                    index = self._tidied(index.newest(), thorough)
-                    break
-            self.index, freed = index, clean_up(index.store)
-            trim_cache(index.store, index.manifest)
+            freed = clean_up(store)  # first too, since the compaction may need the room
+            try:
+                while True:
+                    with suppress(Superseded):
+                        index = self.index = self._tidied(index.newest(), thorough)
+                        break
+            finally:
+                freed += clean_up(store)
+            trim_cache(store, index.manifest)
         manifest = index.manifest
         renewed = manifest.codebook != first.manifest.codebook
         segments, advice = len(manifest.segments), policy.advice(manifest)
         return Compaction(index.generation, segments, renewed, freed, advice)
 
     def _tidied(self, index: Index, thorough: bool) -> Index:
-        if policy.wants_codebook(index.manifest, thorough):
-            from latefleet.index.updates.renewal import renew  # Faiss is slow to import
-
+        if policy.wants_codebook(index.manifest, inf if thorough else self._most_encoded):
             try:
-                index = renew(index, self._load)
+                index = self._renewed(index)
             except (InvalidArgument, DamagedIndex) as error:  # which must not stop the rest
                 _log.warning("the index did not get a new codebook: %s", error)
         if thorough or policy.wants_compaction(index.manifest):
             index = compact(index, thorough)
         return index
 
-    def _amend(self, change: Callable[[Index], Manifest]) -> int:
-        with self._writing, explaining_os_errors(self.index.store.location):
-            index = self.index = commit_next(self.index.newest(), change)
-        return index.generation
+    def _renewed(self, index: Index) -> Index:
+        from latefleet.index.updates.renewal import renew  # Faiss is slow to import
 
-    def _write(self, rows_for: writes.MakeRows | None) -> WriteResult:
+        return renew(index, self._load)
+
+    def _amend(self, change: Callable[[Index], Manifest], caller: Caller) -> int:
+        return self._commit(lambda head: (commit_next(head, change, caller), 0))[0].generation
+
+    def _write(self, rows_for: writes.MakeRows | None, caller: Caller) -> WriteResult:
+        before = self.index.vectors
+        index, existed = self._commit(
+            lambda head: writes.write(head, rows_for, caller) if rows_for else (head, 0)
+        )
+        documents = index.documents
+        if policy.is_urgent(index.manifest, index.vectors - before):
+            index = self._with_fit_codebook(index)
+        if self._is_due(index.manifest):
+            self._on_due()
+        return WriteResult(index.generation, existed, documents)
+
+    def _commit(self, attempt: Callable[[Index], tuple[Index, int]]) -> tuple[Index, int]:
+        """On a full disk, tries once more if clean-up makes room."""
         with self._writing, explaining_os_errors(self.index.store.location):
-            index, existed = self.index.newest(), 0
-            if rows_for is not None:
-                index, existed = writes.write(index, rows_for)
+            try:
+                index, existed = attempt(self.index.newest())
+            except OSError as error:
+                if error.errno not in _NO_SPACE or not clean_up(self.index.store):
+                    raise
+                index, existed = attempt(self.index.newest())
             self.index = index
-        manifest, generation = index.manifest, index.generation
-        is_due = policy.wants_compaction(manifest) or policy.wants_codebook(manifest, False)
-        if is_due or generation % _TIDY_EVERY == 0:
-            generation = self._keep_up(index)
-        return WriteResult(generation, existed, index.documents)
+        return index, existed
 
-    def _keep_up(self, index: Index) -> int:
-        """Returns the generation that a write to `index` is to report."""
-        if self._tidy_elsewhere and not policy.is_urgent(index.manifest):
-            self._tidy_elsewhere()
-            return index.generation
+    def _with_fit_codebook(self, written: Index) -> Index:
+        """Whatever fails here, the write itself stands."""
         try:
-            return self.tidy().generation
-        except LatefleetError as error:  # the write itself stands
+            with self._tidying, explaining_os_errors(written.store.location):
+                index = written.newest()
+                if policy.wants_codebook(index.manifest, 0):
+                    index = self._renewed(index)
+                self.index = index
+                return index
+        except Superseded:
+            return written
+        except LatefleetError as error:
+            _log.warning("the index did not get a new codebook: %s", error)
+            return written
+
+    def _is_due(self, manifest: Manifest) -> bool:
+        return (
+            policy.wants_compaction(manifest)
+            or policy.wants_codebook(manifest, self._most_encoded)
+            or manifest.generation % _TIDY_EVERY == 0
+        )
+
+
+class LocalEditor(Editor):
+    """Does its upkeep on a thread of its own, which the process waits for before it exits."""
+
+    def __init__(
+        self,
+        index: Index,
+        load: LoadEncoder | None = None,
+        on_tidied: Callable[[Index], object] = lambda index: None,
+    ) -> None:
+        super().__init__(index, load, self._tidy_soon)
+        self._on_tidied, self._thread = on_tidied, ThreadPoolExecutor(1, "upkeep")
+        self._upkeep: Future[None] = Future()
+        self._upkeep.set_result(None)
+
+    @property
+    def is_tidying(self) -> bool:
+        return not self._upkeep.done()
+
+    def wait(self) -> None:
+        """Returns when no upkeep is under way."""
+        self._upkeep.result()
+
+    def _tidy_soon(self) -> None:
+        if self._upkeep.running() or self._upkeep.done():  # otherwise one is waiting already
+            self._upkeep = self._thread.submit(self._tidy_now)
+
+    def _tidy_now(self) -> None:
+        try:
+            self.tidy()
+            self._on_tidied(self.index)
+        except LatefleetError as error:
             _log.warning("the index was not compacted: %s", error)
-            return index.generation

@@ -4,8 +4,9 @@ from latefleet.index.manifest import Manifest, SegmentRecord
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
 
 SETTLED_VECTORS = 2**21  # a codebook trained on as many needs no raw vectors kept for the next
-MOST_ENCODED_UNASKED = 2**22  # vectors; past them, only `compact` encodes the text again
+MOST_ENCODED_UNASKED = 2**22  # vectors whose text a cluster encodes again without `compact`
 _RAW_GROWTH, _TEXT_GROWTH, _URGENT_GROWTH = 1.5, 8, 4
+_QUICK_VECTORS = 2**16  # get a new codebook in about a second
 _PENDING_VECTORS = (2**16, 2**20)
 _PENDING_ROWS = 2**14
 _WASTE = 0.25
@@ -21,9 +22,13 @@ def is_outgrown(manifest: Manifest) -> bool:
     return manifest.vectors > growth * manifest.trained_on
 
 
-def is_urgent(manifest: Manifest) -> bool:
-    """Whether scores would be poor until the next codebook, so that a write waits for it."""
-    return has_all_raw(manifest) and manifest.vectors > _URGENT_GROWTH * manifest.trained_on
+def is_urgent(manifest: Manifest, added: int) -> bool:
+    """Whether a write that `added` so many vectors is to wait for a new codebook.
+
+    It does if scores would be poor without one, and the work is in proportion to the write.
+    """
+    is_poor = has_all_raw(manifest) and manifest.vectors > _URGENT_GROWTH * manifest.trained_on
+    return is_poor and manifest.vectors <= max(_QUICK_VECTORS, _URGENT_GROWTH * added)
 
 
 def can_encode_again(manifest: Manifest) -> bool:
@@ -33,10 +38,11 @@ def can_encode_again(manifest: Manifest) -> bool:
     return manifest.encoder is not None and all(is_text(s) or _is_raw(s) for s in manifest.segments)
 
 
-def wants_codebook(manifest: Manifest, asked: bool) -> bool:
+def wants_codebook(manifest: Manifest, most_encoded: float) -> bool:
+    """`most_encoded` is the size, in vectors, up to which the text may be encoded again for it."""
     if not is_outgrown(manifest):
         return False
-    is_affordable = asked or manifest.vectors <= MOST_ENCODED_UNASKED
+    is_affordable = manifest.vectors <= most_encoded
     return has_all_raw(manifest) or (is_affordable and can_encode_again(manifest))
 
 
@@ -61,11 +67,15 @@ def is_small(segment: SegmentRecord) -> bool:
 
 
 def advice(manifest: Manifest) -> str:
-    """What will not happen by itself."""
-    if not is_outgrown(manifest) or wants_codebook(manifest, False):
+    """What may not happen by itself."""
+    if not is_outgrown(manifest) or has_all_raw(manifest):
         return ""
-    fix = "run `latefleet compact`, or " if wants_codebook(manifest, True) else ""
-    return f"the index has outgrown its codebook; {fix}build it again with --overwrite"
+    if can_encode_again(manifest):
+        return "the index has outgrown its codebook; `latefleet compact` encodes its text again"
+    return (
+        "the index has outgrown its codebook; build it again from a corpus that holds all of its "
+        f"documents, with `latefleet build --overwrite --since {manifest.generation}`"
+    )
 
 
 def _is_raw(segment: SegmentRecord) -> bool:

@@ -69,7 +69,8 @@ def _check_source(rows: Rows, live: np.ndarray) -> None:
     if is_lost.any():
         raise InvalidArgument(
             f"the index has outgrown its codebook, but document {rows.ids[is_lost.argmax()]!r} was "
-            "given as vectors, which are kept only compressed; build it again with --overwrite"
+            "given as vectors, which are kept only compressed; build it again from a corpus that "
+            "holds all of its documents"
         )
 
 

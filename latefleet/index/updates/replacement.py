@@ -9,7 +9,15 @@ from latefleet.index.checksums import FileRecord
 from latefleet.index.leases import Lease
 from latefleet.index.logs import new_log_key, write_log
 from latefleet.index.lookup import locate
-from latefleet.index.manifest import LogRecord, Manifest, commit, find_generation
+from latefleet.index.manifest import (
+    Header,
+    LogRecord,
+    Manifest,
+    commit,
+    find_generation,
+    following,
+    read_header,
+)
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
 from latefleet.index.store import Store
@@ -50,9 +58,9 @@ def commit_rebuild(store: Store, content: Manifest, carry: Carry) -> Manifest:
                 f"the writes since generation {carry.since} cannot be carried over, and nothing "
                 f"was replaced; pass --discard-writes to go on without them. The cause: {error}"
             ) from None
-        after = newest + 1
-        manifest = replace(content, generation=after, epoch=after, base=after, folded=newest)
-        if not commit(store, manifest, newest):
+        parent = read_header(store, newest) or Header(newest)
+        manifest = replace(content, epoch=newest + 1, base=newest + 1, folded=newest)
+        if not commit(store, manifest := following(store, parent, manifest)):
             raise Unavailable(f"{store.location} was written to just then; try again") from None
         return manifest
 
@@ -132,5 +140,5 @@ def _adapted(entry: Entry, old: Manifest, new: Manifest) -> Entry | None:
 def _copy(index: Index) -> LogRecord:
     """Of a manifest, which then outlasts clean-up with all of its files."""
     content = replace(index.manifest, journal=(), previous=None).content
-    index.store.write(key := new_log_key("json"), content)
+    index.store.write(key := new_log_key(index.generation, "json"), content)
     return LogRecord(key, FileRecord.of(content), index.generation)

@@ -1,6 +1,7 @@
 """Upserts and deletes. Each adds one file of rows, which replace by id whatever came before."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -9,10 +10,10 @@ from latefleet.errors import Unavailable
 from latefleet.index.leases import Lease
 from latefleet.index.logs import write_log
 from latefleet.index.lookup import hashes_of, locate
-from latefleet.index.manifest import LogRecord, Manifest
+from latefleet.index.manifest import LogRecord, Manifest, manifest_key
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
-from latefleet.index.updates.commits import commit_next
+from latefleet.index.updates.commits import Caller, commit_next
 from latefleet.index.updates.entries import (
     LoadEncoder,
     deleted_rows,
@@ -72,11 +73,11 @@ def applied(index: Index, rows: Rows, changes: Sequence[LogRecord]) -> tuple[Man
     return replace(manifest, changes=tuple(changes), **totals), len(before)  # type: ignore[arg-type]
 
 
-def write(index: Index, rows_for: MakeRows) -> tuple[Index, int]:
+def write(index: Index, rows_for: MakeRows, caller: Caller) -> tuple[Index, int]:
     """The generation with the write, and how many of its ids the one before had."""
+    store, found = index.store, 0
     made: dict[int, Rows] = {}  # by epoch
-    alone: dict[int, LogRecord] = {}
-    found = 0
+    stored: dict[int, LogRecord] = {}  # likewise, for the generation that was last tried
 
     def change(head: Index) -> Manifest:
         nonlocal found
@@ -88,13 +89,29 @@ def write(index: Index, rows_for: MakeRows) -> tuple[Index, int]:
         while kept and kept[-1].file.size <= min(2 * size, _MOST_JOINED_BYTES - size):
             size += kept[-1].file.size
             joined.insert(0, head.rows(kept.pop()))
-        if len(joined) > 1:
-            record = write_log(head.store, latest(joined, head.codebook), generation)
-        else:
-            record = alone[epoch] = alone.get(epoch) or write_log(head.store, rows, generation)
-        manifest, found = applied(head, rows, [*kept, replace(record, generation=generation)])
+        # A large file is stored only once, or quick writers could keep it from ever winning.
+        if epoch not in stored or stored[epoch].file.size <= 2 * _MOST_JOINED_BYTES:
+            content = latest(joined, head.codebook) if len(joined) > 1 else rows
+            stored[epoch] = write_log(store, content, generation)
+        stored[epoch] = replace(stored[epoch], generation=generation)
+        manifest, found = applied(head, rows, [*kept, stored[epoch]])
         return manifest
 
-    with Lease(index.store, index.generation):
-        written = commit_next(index, change)
+    with Lease(store, index.generation):
+        try:
+            written = commit_next(index, change, caller)
+        except Exception:
+            _take_back(index, stored.values())
+            raise
     return written, found
+
+
+def _take_back(index: Index, records: Iterable[LogRecord]) -> None:
+    """Removes a failed write's files, which may be what filled the disk.
+
+    In a bucket, a commit that seemed to fail can still arrive, so they are left to clean-up.
+    """
+    store = index.store
+    with suppress(OSError):
+        if store.is_local and store.exists(manifest_key(index.generation)):
+            store.delete(r.path for r in records if not store.exists(manifest_key(r.generation)))

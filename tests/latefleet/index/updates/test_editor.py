@@ -1,6 +1,5 @@
 import errno
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -120,9 +119,6 @@ def test_clean_up_leaves_what_the_newest_generation_lists(location, monkeypatch)
     own.delete(["d2"])
     assert own.compact().freed_bytes == 0
     hasten(monkeypatch)
-    if isinstance(location, str):  # whose times are whole seconds
-        time.sleep(1.1)
-        own.set_defaults({})
     assert own.compact().freed_bytes > 0
     index = Index.open(location)
     kept = {key for key in index.store.list() if not key.startswith(("manifests", "leases"))}
@@ -175,7 +171,7 @@ def test_a_lease_holds_its_generation_until_it_ends_or_expires(tmp_path, monkeyp
 
 def test_clean_up_spares_a_commit_whose_lease_ends_as_it_looks(tmp_path, monkeypatch):
     hasten(monkeypatch, pending=10**6)
-    own, commit, leased = editor(built(tmp_path)), compaction.commit_next, cleanup._leased
+    own, commit, leased = editor(built(tmp_path)), compaction.commit_next, cleanup.live_leases
     own.delete(["d0"])
     waiting = []
 
@@ -186,7 +182,7 @@ def test_clean_up_spares_a_commit_whose_lease_ends_as_it_looks(tmp_path, monkeyp
 
     monkeypatch.setattr(compaction, "commit_next", commits_late)
     compaction.compact(own.index, True)
-    monkeypatch.setattr(cleanup, "_leased", lambda store: (commit(*waiting[0]), leased(store))[1])
+    monkeypatch.setattr(cleanup, "live_leases", lambda s: (commit(*waiting[0]), leased(s))[1])
     cleanup.clean_up(own.index.store)
     assert len(contents(tmp_path)) == 38 and verify_index(tmp_path).damaged == {}
 
@@ -218,6 +214,7 @@ def test_an_empty_index_grows_through_codebooks_and_then_drops_its_raw_vectors(
     documents = [document(n, n, 20) for n in range(200)]
     for start in range(0, 200, 10):
         own.upsert(documents[start : start + 10])
+        own.tidy()
         sizes.append(own.index.codebook.ncentroids)
     assert sizes == sorted(sizes) and len(set(sizes)) > 4
     assert not any("raw" in each.group.arrays for each in own.index.manifest.segments)
@@ -246,6 +243,9 @@ def test_an_outgrown_index_of_text_encodes_it_again(tmp_path, monkeypatch):
     first = own.index.manifest
     assert not policy.has_all_raw(first) and first.vectors <= 5 * 11
     own.upsert(texts[5:])
+    assert not own.tidy().renewed and "`latefleet compact`" in own.tidy().advice
+    assert Editor(own.index, most_encoded=policy.MOST_ENCODED_UNASKED).tidy().renewed
+    own = editor(tmp_path / "index")
     assert own.index.codebook.ncentroids > 4 * first.codebook.arrays["centroids"].shape[0]
     assert contents(tmp_path / "index") == {each["id"]: each["text"] for each in texts}
 

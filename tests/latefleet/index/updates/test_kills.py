@@ -12,11 +12,14 @@ from pathlib import Path
 import pytest
 
 from coordinator import Searcher
+from latefleet.index import leases
+from latefleet.index.manifest import manifest_key
 from latefleet.index.reader import Index
-from latefleet.index.updates.editor import Editor
+from latefleet.index.updates.editor import LocalEditor
 from latefleet.index.verification import verify_index
 from tests.changing import DIM, contents, created, document, hasten
 from tests.shards import tokens
+from tests.stored_indexes import files_of
 
 KILLS = 200
 STEPS = ("open", "os.link", "os.rename", "os.remove", "os.mkdir", "os.rmdir")
@@ -41,7 +44,7 @@ def write(editor, number):
 
 
 def write_until_killed(location, first, acknowledgements, steps):
-    editor, counter = Editor(Index.open(location)), itertools.count()
+    editor, counter = LocalEditor(Index.open(location)), itertools.count()
 
     def die(event, arguments):
         if event in STEPS and next(counter) == steps:
@@ -55,8 +58,9 @@ def write_until_killed(location, first, acknowledgements, steps):
 
 def kill_writers(location):
     hasten(pytest.MonkeyPatch(), pending=200)
+    leases.LEASE_SECONDS = -1  # or killed writers would hold clean-up back
     chance, state, done, unacknowledged = random.Random(0), {}, 1, 0
-    write(Editor(Index.open(created(location))), done)  # loads the kernels, for every fork
+    write(LocalEditor(Index.open(created(location))), done)  # loads the kernels, for every fork
     state = after(state, done)
     for kill in range(KILLS):
         reading, writing = os.pipe()
@@ -81,6 +85,10 @@ def kill_writers(location):
         hits = Searcher.open(location).search(tokens(3, DIM, 0), 10_000).hits
         assert {hit.id: hit.text for hit in hits} == state
     assert verify_index(location).damaged == {}
+    LocalEditor(Index.open(location)).compact()
+    left = {name for name in files_of(location) if not name.endswith(".tmp")}
+    index = Index.open(location)
+    assert left == {*index.manifest.files(), manifest_key(index.generation)}
     print(done, unacknowledged, Index.open(location).manifest.folded)
 
 
