@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.faulty_storage import proxying
 from tests.waiting import eventually
 
 BUCKET = "tests"
@@ -99,3 +100,11 @@ def s3(s3_server, monkeypatch):
     for name, value in s3_server.items():
         monkeypatch.setenv(name, value)
     return f"s3://{BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):
+    """What the environment leads to instead, on the way to the server."""
+    with proxying(os.environ["AWS_ENDPOINT_URL"]) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        yield proxy

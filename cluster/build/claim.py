@@ -16,6 +16,7 @@ from latefleet.index.store import Store
 PULSE_SECONDS = 1.0
 _PULSES_MISSED = 8
 _PULSE = f"{WORK}.pulse"
+_TRIAL = f"{WORK}.trial"
 
 Check = Callable[[], None]  # raises if the claim has been lost
 
@@ -51,23 +52,22 @@ def _pulsing(store: Store, note: Callable[[str], None]) -> Iterator[Check]:
 
     A holder that was only held up finds another's name in it afterwards, and gives way.
     """
-    name, checked = uuid.uuid4().bytes, time.time()
+    from latefleet.index.bucket import Bucket
 
-    def seen() -> bytes:
-        with suppress(FileNotFoundError):
-            return store.read(_PULSE)
-        return b""
+    name, checked = uuid.uuid4().bytes, time.time()
+    # A pulse that waited out an outage would come late, and perhaps over a successor's name.
+    hasty = Bucket(store.location, hasty=True)
 
     def pulse() -> None:
         with suppress(OSError):
-            if seen().startswith(name):
-                store.write(_PULSE, name + uuid.uuid4().bytes)
+            if _seen(hasty).startswith(name):
+                hasty.write(_PULSE, name + uuid.uuid4().bytes)
 
     def check() -> None:
         nonlocal checked
         if abs(time.time() - checked) < PULSE_SECONDS:  # this clock runs while a machine sleeps
             return
-        if not seen().startswith(name):
+        if not _seen(store).startswith(name):
             raise Unavailable(
                 f"another build has taken over {store.location}, as this one was silent for "
                 f"{_PULSES_MISSED * PULSE_SECONDS:g} seconds; if that ends unfinished, run it again"
@@ -76,21 +76,45 @@ def _pulsing(store: Store, note: Callable[[str], None]) -> Iterator[Check]:
 
     if not store.create(_PULSE, name):
         note(f"Checking whether another build is still writing to {store.location}")
-        first = seen()
-        for _ in range(_PULSES_MISSED):
-            time.sleep(PULSE_SECONDS)
-            if seen() != first:
-                raise _taken(store)
+        if not _stands_still(store, hasty):
+            raise _taken(store)
         store.delete([_PULSE])
         if not store.create(_PULSE, name):
             raise _taken(store)
+    releasing: Store = hasty  # a build that failed or was interrupted does not wait for storage
     try:
         with every(PULSE_SECONDS, pulse):
             yield check
+        releasing = store
     finally:
         with suppress(OSError):
-            if seen().startswith(name):
-                store.delete([_PULSE])
+            if _seen(releasing).startswith(name):
+                releasing.delete([_PULSE])
+
+
+def _seen(store: Store) -> bytes:
+    with suppress(FileNotFoundError):
+        return store.read(_PULSE)
+    return b""
+
+
+def _stands_still(store: Store, hasty: Store) -> bool:
+    """A pulse counts as missed only if storage took the same requests from us just then."""
+    first, missed = _seen(store), 0
+    try:
+        while missed < _PULSES_MISSED:
+            time.sleep(PULSE_SECONDS)
+            try:
+                hasty.write(_TRIAL, b"")
+                if _seen(hasty) != first:
+                    return False
+                missed += 1
+            except OSError:
+                store.write(_TRIAL, _seen(store))  # waits for storage to return, or gives up
+    finally:
+        with suppress(OSError):
+            hasty.delete([_TRIAL])
+    return True
 
 
 def _taken(store: Store) -> InvalidArgument:

@@ -3,8 +3,8 @@
 import hashlib
 import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,13 +42,20 @@ class DamagedFile(DamagedIndex):
         return f"{self.path} {self.fault}; restore it from a copy, or build the index again"
 
 
-def check_size(path: Path, record: FileRecord) -> os.stat_result:
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """A failure to read, such as a mount that is away, says nothing of what is stored."""
     try:
-        status = path.stat()
-    except (FileNotFoundError, NotADirectoryError):
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise DamagedFile(path, "is missing") from None
     except OSError as error:
-        raise DamagedFile(path, f"cannot be read ({error.strerror})") from None
+        raise Unavailable(f"{path} cannot be read ({error.strerror})") from None
+
+
+def check_size(path: Path, record: FileRecord) -> os.stat_result:
+    with _reading(path):
+        status = path.stat()
     if status.st_size != record.size:
         raise DamagedFile(path, f"has {status.st_size:,} bytes, not the {record.size:,} recorded")
     return status
@@ -56,11 +63,8 @@ def check_size(path: Path, record: FileRecord) -> os.stat_result:
 
 def check_content(path: Path, record: FileRecord) -> None:
     check_size(path, record)
-    try:
-        with path.open("rb") as file:
-            checksum = hashlib.file_digest(file, new_hash).hexdigest()
-    except OSError as error:
-        raise DamagedFile(path, f"cannot be read ({error.strerror})") from None
+    with _reading(path), path.open("rb") as file:
+        checksum = hashlib.file_digest(file, new_hash).hexdigest()
     if checksum != record.checksum:
         raise DamagedFile(path, "does not match its checksum")
 
@@ -72,7 +76,7 @@ def checked_file(store: Store, key: str, record: FileRecord, afresh: bool = Fals
     if store.is_local:
         check(cached, record)
         return cached
-    with suppress(DamagedFile):
+    with suppress(DamagedFile, Unavailable):
         if not afresh:
             check(cached, record)
             return cached
