@@ -8,11 +8,10 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 
-import psutil
-
+from cluster import janitor
 from cluster.signals import handling_stop_signals, interrupt
 from latefleet.errors import InvalidArgument, Unavailable
 
@@ -95,14 +94,20 @@ def _existing_ray(address: str) -> Iterator[None]:
 @contextmanager
 def _private_ray() -> Iterator[None]:
     with environment(_PRIVATE):
+        import ray
+
         _reread_environment()
         cleanup = ExitStack()
         try:
             root = tempfile.gettempdir()
-            folder = tempfile.TemporaryDirectory(
-                prefix="latefleet-", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp"
+            short_root = root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp"
+            folder, scratch = (
+                Path(cleanup.enter_context(tempfile.TemporaryDirectory("", "latefleet-", each)))
+                for each in (short_root, root)
             )
-            _start_head(Path(cleanup.enter_context(folder)), cleanup)
+            cleanup.enter_context(janitor.watching(folder, scratch))
+            cleanup.callback(ray.shutdown)
+            _start_head(folder, scratch)
             yield
         finally:
             # An impatient second Ctrl-C must not cut the clean-up short.
@@ -120,16 +125,16 @@ def _reread_environment() -> None:
     Config.initialize("")
 
 
-def _start_head(folder: Path, cleanup: ExitStack) -> None:
+def _start_head(folder: Path, scratch: Path) -> None:
     import ray
 
     # A head that finds this file in its home does not ask cloud metadata servers where it runs.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     head_environment = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
-    worker_environment = {"HOME": str(Path.home())}  # model caches and credentials
-    earlier = set(psutil.Process().children())
+    # Workers need the model caches and credentials of the real home.
+    worker_environment = {"HOME": str(Path.home()), "TMPDIR": str(scratch)}
     try:
-        with environment(head_environment):
+        with environment(head_environment | janitor.marks(folder)):
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -140,31 +145,3 @@ def _start_head(folder: Path, cleanup: ExitStack) -> None:
             )
     except SystemExit:  # from the SIGTERM handler that ray.init installs
         raise KeyboardInterrupt from None
-    finally:
-        cleanup.callback(_stop_head, set(psutil.Process().children()) - earlier)
-
-
-def _stop_head(daemons: set[psutil.Process]) -> None:
-    """Ends what ray.shutdown can miss: a frozen worker, or a head that was still starting."""
-    import ray
-
-    processes = _with_descendants(daemons)
-    try:
-        ray.shutdown()
-    finally:
-        for daemon in daemons:
-            with suppress(psutil.NoSuchProcess):
-                daemon.suspend()  # so that it starts nothing after the count below
-        processes |= _with_descendants(daemons)
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(processes, timeout=2)
-
-
-def _with_descendants(parents: set[psutil.Process]) -> set[psutil.Process]:
-    found = set(parents)
-    for parent in parents:
-        with suppress(psutil.NoSuchProcess):
-            found.update(parent.children(recursive=True))
-    return found

@@ -236,6 +236,31 @@ def test_a_signal_during_start_leaves_no_process_or_folder(folder, moment, numbe
         assert "Traceback" not in server.log()
 
 
+@pytest.mark.parametrize("moment", ["gcs_server", "ray::ShardActor"])
+def test_a_killed_server_leaves_no_process_or_folder(folder, moment):
+    with Serve(folder / "index") as server:
+        eventually(lambda: server.named(moment))
+        server.stop(signal.SIGKILL)
+        eventually(lambda: not server.leftovers(), 30)
+
+
+def test_a_killed_job_leaves_no_worker_nor_its_temporary_files(folder, monkeypatch):
+    """`build` and `train` start Ray as this program does."""
+    program = """
+import tempfile, time, ray
+from cluster.ray_runtime import connect
+with connect():
+    ray.get(ray.remote(lambda: tempfile.mkdtemp()).remote())
+    print("written", flush=True)
+    time.sleep(600)
+"""
+    monkeypatch.setattr("tests.serving.COMMAND", [sys.executable, "-c", program])
+    with Serve(folder) as job:
+        eventually(lambda: "written" in job.log())
+        os.killpg(job.process.pid, signal.SIGKILL)
+        eventually(lambda: not job.leftovers(), 30)
+
+
 def test_coordinators_share_a_layout_that_outlasts_a_restart_and_drain_on_sigterm(tmp_path):
     topics, token = write_topics(tmp_path / "index"), "0123456789abcdef"
     (tmp_path / "tokens").write_text(f"admin:{token}")
