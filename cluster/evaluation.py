@@ -15,12 +15,14 @@ from latefleet.corpus.queries import read_queries
 from latefleet.errors import InvalidArgument
 from latefleet.requests import Query
 from latefleet.results import SearchResult
+from latefleet.settings import MAX_K
 
 if TYPE_CHECKING:
     from coordinator import Searcher
     from latefleet.client import Client
 
 DEPTH = 10
+_IDS_AT_ONCE = 32  # each comes with its text
 Run = dict[str, dict[str, float]]  # query id to document id to score, best first
 Qrels = Mapping[str, Mapping[str, int]]
 Outcome = TypeVar("Outcome")
@@ -59,6 +61,48 @@ def judged_queries(queries: Mapping[str, Query], qrels: Qrels) -> dict[str, Quer
             f"ones like {next(iter(qrels))!r}; check that the two files belong together"
         )
     return judged
+
+
+def absent_documents(engine: "Client | Searcher", qrels: Qrels) -> set[str]:
+    """Those that are judged relevant, and that the index lacks."""
+    names = sorted({name for grades in qrels.values() for name in grades if grades[name] > 0})
+    absent: set[str] = set()
+    for start in range(0, len(names), _IDS_AT_ONCE):
+        part = names[start : start + _IDS_AT_ONCE]
+        found = zip(part, engine.get(part), strict=True)
+        absent |= {name for name, document in found if document is None}
+    if names and len(absent) == len(names):
+        raise InvalidArgument(
+            f"the index has none of the documents that are judged relevant, such as {names[0]!r}; "
+            "check that it and --qrels belong together"
+        )
+    return absent
+
+
+def attainable(qrels: Qrels, absent: set[str]) -> Qrels:
+    """Without the absent documents, and the queries that then have nothing to find."""
+    kept = {query: {n: g for n, g in qrels[query].items() if n not in absent} for query in qrels}
+    return {query: grades for query, grades in kept.items() if max(grades.values(), default=0) > 0}
+
+
+def is_own(query: str, document: str, grades: Mapping[str, int]) -> bool:
+    """A corpus may hold the queries too, and BEIR does not count a hit with the query's id.
+
+    Where that hit is judged relevant, queries and documents are only numbered alike.
+    """
+    return document == query and grades.get(document, 0) <= 0
+
+
+def without_own(
+    search: Callable[..., SearchResult], queries: Mapping[str, Query], run: Run, qrels: Qrels
+) -> Run:
+    """A query that found its own document is searched again, for the hit that takes its place."""
+    ranked = dict(run)
+    for name, hits in run.items():
+        if any(is_own(name, document, qrels[name]) for document in hits):
+            deeper = search(queries[name], k=min(len(hits) + 1, MAX_K)).hits
+            ranked[name] = dict([(h.id, h.score) for h in deeper if h.id != name][: len(hits)])
+    return ranked
 
 
 def distinct(queries: Mapping[str, Query]) -> dict[str, Query]:

@@ -11,6 +11,7 @@ from cluster.cli.create import create
 from cluster.cli.eval import evaluate
 from cluster.cli.import_plaid import import_plaid
 from cluster.cli.jobs import jobs
+from cluster.cli.messages import naming_flags
 from cluster.cli.plan import plan
 from cluster.cli.rerank import rerank
 from cluster.cli.scale import scale
@@ -37,8 +38,8 @@ _MAKING = (build, create, import_plaid, train, plan)
 _CHANGING = (upsert, delete, compact, switch, verify)
 _SERVING = (serve, search, rerank, status, scale, find, stop)
 for command in (*_MAKING, *_CHANGING, *_SERVING, tune, why):
-    app.command()(command)
-app.command("eval")(evaluate)
+    app.command()(naming_flags(command))
+app.command("eval")(naming_flags(evaluate))
 app.add_typer(jobs, name="jobs")
 
 

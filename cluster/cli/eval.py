@@ -37,6 +37,7 @@ def evaluate(
     truncate_queries: Annotated[
         bool, Option("--truncate-queries", help="Cut queries at 32 tokens, as the papers do.")
     ] = False,
+    query_maxlen: options.QueryMaxlen = None,
     exhaustive: Annotated[
         bool, Option("--exhaustive", help="With --qrels, measure recall against exhaustive too.")
     ] = False,
@@ -71,6 +72,8 @@ def evaluate(
     from latefleet.corpus.queries import read_qrels
 
     settings = SearchSettings(k, ncells, centroid_threshold, ndocs, max_vectors, effort)
+    if truncate_queries and query_maxlen is not None:
+        raise InvalidArgument("--truncate-queries is --query-maxlen 32; give only one of them")
     swept = None if sweep is None else Sweep.parse(sweep, k)
     asked = evaluation.load_queries(queries)
     judgments = read_qrels(qrels) if qrels else None
@@ -78,45 +81,62 @@ def evaluate(
         asked = evaluation.judged_queries(asked, judgments)
         if missing := len(judgments) - len(asked):
             print_note(f"{missing:,} judged queries are not in {queries}, and are left out")
+        judgments = {name: judgments[name] for name in asked}
     if run:
         _check_writable("--run", run, others=[queries, qrels])
     if plot:
         _check_plot(plot, has_sweep=bool(swept))
         _check_writable("--plot", plot, others=[queries, qrels, run])
 
-    query_maxlen = _PAPER_QUERY_TOKENS if truncate_queries else None
+    query_maxlen = _PAPER_QUERY_TOKENS if truncate_queries else query_maxlen
     engine = open_target(target, credentials, model)
     search = partial(engine.search, query_maxlen=query_maxlen, **asdict(settings))
-    found = evaluation.search_all(search, asked, "Searching")
+    absent = evaluation.absent_documents(engine, judgments) if judgments else set()
+    if absent:
+        print_note(
+            f"{len(absent):,} relevant documents, such as {min(absent)!r}, are not in the index; "
+            "they lower nDCG@10 and RR@10, but do not count as the model's loss"
+        )
+
+    def measure(label: str, **change: Any) -> tuple["Searched", "Run"]:
+        """Also the hits that are judged."""
+        changed = partial(search, **change)
+        found = evaluation.search_all(changed, asked, label)
+        if not judgments:
+            return found, found.hits
+        return found, evaluation.without_own(changed, asked, found.hits, judgments)
+
+    found, ranked = measure("Searching")
+    if own := sum(ranked[name] != hits for name, hits in found.hits.items()):
+        print_note(f"{own:,} queries found a document with their own id, which is not counted")
     if run:
-        run.write_text("".join(evaluation.trec_lines(found.hits)), encoding="utf-8")
+        run.write_text("".join(evaluation.trec_lines(ranked)), encoding="utf-8")
     if losses or swept:
         asked = evaluation.encode(engine, asked, query_maxlen)
     # Before the long pass, since an index may have no text to encode.
     kept = compression_recall(engine, asked, sample) if losses else None
-    truth = None
+    truth, everything = None, partial(search, k=evaluation.DEPTH, exhaustive=True)
     if exhaustive or losses or swept or not judgments:
-        everything = partial(search, k=evaluation.DEPTH, exhaustive=True)
         truth = evaluation.search_all(everything, asked, "Exhaustive").hits
 
-    report = {
+    report: dict[str, Any] = {
         "queries": len(asked),
-        **_figures(found, truth, judgments),
+        "absent_documents": len(absent) if judgments else None,
+        **_figures(found, ranked, truth, judgments),
         "losses": None,
         "sweep": None,
     }
     if truth and kept is not None:
-        report["losses"] = {
-            "cascade": 1 - report[_RECALL],
-            "compression": 1 - kept,
-            "model": 1 - evaluation.relevance(truth, judgments)["nDCG@10"] if judgments else None,
-        }
+        report["losses"] = {"cascade": 1 - report[_RECALL], "compression": 1 - kept, "model": None}
+        if fair := evaluation.attainable(judgments or {}, absent):
+            best = evaluation.without_own(everything, asked, {n: truth[n] for n in fair}, fair)
+            report["losses"]["model"] = 1 - evaluation.relevance(best, fair)["nDCG@10"]
     if swept:
         report["sweep"] = []
         for value in swept.values:
             change: dict[str, Any] = {swept.setting: value}
-            found = evaluation.search_all(partial(search, **change), asked, f"At {value:g}")
-            report["sweep"].append(change | _figures(found, truth, judgments))
+            found, ranked = measure(f"At {value:g}", **change)
+            report["sweep"].append(change | _figures(found, ranked, truth, judgments))
     print_json(report) if json else _print_report(report)
     if plot and swept:
         from cluster.quality.plot import draw
@@ -124,12 +144,14 @@ def evaluate(
         draw(swept.setting, report["sweep"], plot)
 
 
-def _figures(found: "Searched", truth: "Run | None", judgments: "Qrels | None") -> dict[str, Any]:
+def _figures(
+    found: "Searched", ranked: "Run", truth: "Run | None", judgments: "Qrels | None"
+) -> dict[str, Any]:
     from cluster.evaluation import recall, relevance
 
     return {
         _RECALL: recall(found.hits, truth) if truth else None,
-        **(relevance(found.hits, judgments) if judgments else dict.fromkeys(["nDCG@10", "RR@10"])),
+        **(relevance(ranked, judgments) if judgments else dict.fromkeys(["nDCG@10", "RR@10"])),
         "p50_ms": found.p50_ms,
         "p95_ms": found.p95_ms,
         "bytes_read": round(found.bytes_read),

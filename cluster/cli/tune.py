@@ -26,6 +26,7 @@ def tune(
         float, Option(help="The share of an exhaustive search's hits to keep, such as 0.99.")
     ],
     k: Annotated[int, Option("-k", "--k", help="The number of hits to tune for.")] = 10,
+    query_maxlen: options.QueryMaxlen = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Store nothing.")] = False,
     model: options.Model = None,
     json: options.Json = False,
@@ -45,7 +46,7 @@ def tune(
     plain: dict[str, Any] = {"k": k, "fields": [], "use_defaults": False}
     search, batch = partial(engine.search, **plain), partial(engine.search_batch, **plain)
 
-    vectors = evaluation.encode(engine, asked)
+    vectors = evaluation.encode(engine, asked, query_maxlen)
     truth = evaluation.search_all(partial(search, exhaustive=True), vectors, "Exhaustive").hits
     examples, held = ([(vectors[n], list(truth[n])) for n in part] for part in (names, held_names))
     with Progress().stage("Tuning", "settings") as advance:
@@ -56,7 +57,8 @@ def tune(
 
         tuned = tuning.tune(run, partial(tuning.measure, batch, held), recall, k)
 
-    best, texts = tuned.best, [asked[name] for name in held_names]
+    # Queries that are cut already have no whole to be compared with.
+    best, texts = tuned.best, [(vectors if query_maxlen else asked)[name] for name in held_names]
     report: dict[str, Any] = {
         "reached": tuned.reached,
         "settings": best.settings,
@@ -81,7 +83,7 @@ def tune(
         raise LatefleetError(
             f"a recall of {recall:g} is out of reach, so nothing was stored: no settings show "
             f"more than {min(best.lower_bound, tuned.held_back.recall):.4f}; lower --recall, give "
-            "more queries, or search with --exhaustive"
+            "more queries, or use `latefleet search --exhaustive`"
         )
 
 

@@ -176,16 +176,22 @@ class _Run:
         if generations(index):
             return index
         model = _keep_beside(named, self._folder.start) if named else self._folder.start
-        build_index(
-            data.corpus,
-            index,
-            model=str(model),
-            truncate=self._base.truncate,
-            overwrite=overwrite,
-            device=self._resources.device,
-            ray_address=self._resources.ray_address,
-            progress=self._progress,
-        )
+        try:
+            build_index(
+                data.corpus,
+                index,
+                model=str(model),
+                truncate=self._base.truncate,
+                allow_unknown_tokens=True,  # its share is reported
+                overwrite=overwrite,
+                device=self._resources.device,
+                ray_address=self._resources.ray_address,
+                progress=self._progress,
+            )
+        except InvalidArgument as error:
+            raise InvalidArgument(
+                f"`latefleet build` refuses to make the index to mine: {error}"
+            ) from None
         return index
 
 

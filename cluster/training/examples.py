@@ -19,6 +19,7 @@ _TEXTS = pa.schema({"text": pa.large_string()})
 _ROWS = pa.large_list(pa.int64())
 _QUERIES = pa.schema(
     {"query": pa.large_string(), "documents": _ROWS, "relevant": _ROWS, "grades": _ROWS}
+    | {"own": pa.int64()}  # the document that is the query itself, if there is one
 )
 _BATCH_ROWS = 1024
 

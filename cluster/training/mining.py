@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from cluster.build.progress import Progress
+from cluster.evaluation import is_own
 from cluster.training.examples import DOCUMENTS, TRAINING, VALIDATION, Example, write_table
 from cluster.training.judgments import Judgments
 from cluster.training.settings import Recipe
@@ -56,6 +57,7 @@ def mine(
             "documents": [rows[name] for name in documents],
             "relevant": list(grades),
             "grades": list(grades.values()),
+            "own": rows.get(query) if is_own(query, query, judgments.relevant[query]) else None,
         }
 
     write_table(folder / VALIDATION, (example(*each) for each in validation))
@@ -65,9 +67,10 @@ def mine(
 def _search(searcher: Searcher, judgments: Judgments, query: str, depth: int) -> list[str]:
     relevant = judgments.relevant[query]
     try:
-        hits = searcher.search(judgments.texts[query], depth + len(relevant)).hits
+        hits = searcher.search(judgments.texts[query], depth + len(relevant) + 1).hits
     except InvalidArgument as error:
         raise InvalidArgument(f"query {query!r}: {error}") from None
+    hits = [hit for hit in hits if not is_own(query, hit.id, relevant)]
     copies = {hit.text for hit in hits if hit.id in relevant and hit.text}
     return [hit.id for hit in hits if hit.id not in relevant and hit.text not in copies][:depth]
 

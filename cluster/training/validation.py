@@ -18,8 +18,11 @@ def validate(student: Student, examples: Examples, truncate: int, team: Team) ->
     queries += queries[:1] * (team.size - len(queries))
     documents += documents[:1] * (team.size - len(documents))
     scores = student(queries, documents)[: len(held), : len(pool)]
-    best = scores.topk(min(evaluation.DEPTH, len(pool))).indices.tolist()
-    run = {str(n): {str(pool[place]): 0.0 for place in places} for n, places in enumerate(best)}
+    best = scores.topk(min(evaluation.DEPTH + 1, len(pool))).indices.tolist()
+    run = {
+        str(n): {str(pool[place]): 0.0 for place in places if pool[place] != held[n].get("own")}
+        for n, places in enumerate(best)
+    }
     qrels = {
         str(n): dict(zip(map(str, each["relevant"]), each["grades"], strict=True))
         for n, each in enumerate(held)

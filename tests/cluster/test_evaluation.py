@@ -13,6 +13,10 @@ def test_relevance_follows_the_returned_order_even_through_ties():
     assert relevance(run, qrels) == pytest.approx({"nDCG@10": 0.5 / log2(3), "RR@10": 0.25})
 
 
+def test_a_query_with_no_hits_counts_as_a_miss():
+    assert relevance({"q1": {"a": 1.0}, "q2": {}}, {"q1": {"a": 1}, "q2": {"a": 1}})["RR@10"] == 0.5
+
+
 def test_recall_compares_only_the_top_tens():
     truth = {"long": dict.fromkeys("abcdefghij", 0.0), "short": {"a": 0.0}}
     run = {"long": dict.fromkeys("abcdefghxyij", 0.0), "short": {"a": 0.0}}

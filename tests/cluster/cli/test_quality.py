@@ -120,3 +120,43 @@ def test_why_and_explain_print_what_they_found(folder):
         line.split() for line in run("search", *asked, "--explain", "--id", "accents").splitlines()
     ]
     assert [row[2:] for row in rows if row[:1] == ["river"]] == [["R\u00cdVER", "16:21"]]
+
+
+def judged(folder, tmp_path, name, qrels, *flags):
+    (tmp_path / "queries.tsv").write_text(f"id\ttext\n{name}\t{QUERIES[0]}\n")
+    (tmp_path / "qrels").write_text("".join(f"{name} 0 {each} 1\n" for each in qrels))
+    files = ["--queries", tmp_path / "queries.tsv", "--qrels", tmp_path / "qrels"]
+    command = ["eval", folder / "index", *files, "--ndocs", 404, "--json", *flags]
+    result = CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False)
+    return json.loads(result.stdout), result.stderr
+
+
+def test_a_querys_own_document_is_not_counted(folder, tmp_path):
+    best = ids(Searcher.open(folder / "index"), QUERIES[0], k=11, exhaustive=True)
+    flags = ["--losses", "--sweep", "ndocs=404", "--run", tmp_path / "run"]
+    found, notes = judged(folder, tmp_path, best[0], [best[1]], *flags)
+    assert (found["nDCG@10"], found["sweep"][0]["nDCG@10"], found["losses"]["model"]) == (1, 1, 0)
+    assert found["recall_vs_exhaustive@10"] == 1 and "their own id" in notes
+    assert [line.split()[2] for line in (tmp_path / "run").read_text().splitlines()] == best[1:]
+    assert judged(folder, tmp_path, best[0], [best[10]])[0]["RR@10"] == pytest.approx(0.1)
+    assert judged(folder, tmp_path, best[0], [best[0]])[0]["nDCG@10"] == 1
+
+
+def test_judged_documents_that_the_index_lacks_are_not_the_models_loss(folder, tmp_path):
+    best = ids(Searcher.open(folder / "index"), QUERIES[0], exhaustive=True)[0]
+    found, notes = judged(folder, tmp_path, "q", [best, "gone"], "--losses")
+    assert (found["losses"]["model"], found["absent_documents"]) == (0, 1)
+    assert found["nDCG@10"] == pytest.approx(0.6131, abs=1e-4)
+    assert "'gone', are not in the index" in notes
+    with pytest.raises(InvalidArgument, match="none of the documents"):
+        judged(folder, tmp_path, "q", ["gone"])
+
+
+@pytest.mark.parametrize("command", [["eval"], ["tune", "--recall", 0.8, "--dry-run"]])
+def test_the_advice_for_a_long_query_can_be_followed(folder, tmp_path, command):
+    queries = tmp_path / "queries.tsv"
+    queries.write_text((folder / "queries.tsv").read_text() + f"long\t{'river ' * 600}\n")
+    command = [*command, folder / "index", "--queries", queries]
+    with pytest.raises(InvalidArgument, match=r"'long'.*set --query-maxlen"):
+        run(*command)
+    assert report(*command, "--query-maxlen", 40)["queries"]
