@@ -99,7 +99,7 @@ class CpuSearch:
     ) -> None:
         self._clock = perf_counter()
         self._shard, self._work, self._plan, self._allowed = shard, work, plan, allowed
-        self._count = len(query)
+        self._count, self._cancelled = len(query), cancellation.flag()
         self.trace = RetrievalTrace(self._count)
         self.scale = load_query(query, shard.cells, work.query)
 
@@ -113,13 +113,14 @@ class CpuSearch:
             self._count,
             plan.ngroups,
             plan.ncells,
+            self._cancelled,
         )
         self._plan = after_probe(plan, self.trace.cells_probed, self._count)
 
     def gather(self) -> None:
         work, trace = self._work, self.trace
         trace.token_hits, trace.candidate_docs = gather(
-            self._shard.lists, work.probe, work.hits, self._count, self._allowed
+            self._shard.lists, work.probe, work.hits, self._count, self._allowed, self._cancelled
         )
 
     def prune(self) -> None:
@@ -136,6 +137,7 @@ class CpuSearch:
             self._count,
             self.scale,
             self._plan,
+            self._cancelled,
         )
 
     def select(self) -> None:
@@ -168,7 +170,7 @@ class CpuSearch:
             self._count,
             self.scale,
             self._plan.k,
-            cancellation.flag(),
+            self._cancelled,
         )
 
     def lap(self, stage: str) -> None:

@@ -34,12 +34,16 @@ def centroid_score(
     work: Pruning,
     count: int,
     threshold: int,
+    cancelled: np.ndarray,
 ) -> int:
     """In table bytes. Meanwhile fetches the codes at address `upcoming`."""
-    score = 0
-    for block in range(-(-count // LANES)):
+    score, blocks = 0, -(-count // LANES)
+    stride = _peaks_stride(document, blocks, work)
+    for block in range(blocks):
+        if cancelled[0]:
+            return 0
         table, row_of = address_of(probed.table[block]), address_of(probed.row_of[block])
-        peaks = address_of(work.peaks[block])
+        peaks = address_of(work.peaks) + block * stride
         if code_bytes == 2:  # as a constant, so that the loop does not branch
             best = _maxima(document, upcoming, 2, table, row_of, peaks)
         else:
@@ -47,6 +51,13 @@ def centroid_score(
         store(address_of(work.maxima[block]), best)
         score += total(where_at_least(best, splat(threshold, np.uint8), best, splat(0, np.uint8)))
     return score
+
+
+@inner
+def _peaks_stride(document: Row, blocks: int, work: Pruning) -> int:
+    """Bytes from one block's peaks to the next's; 0 if there is no room to keep them all."""
+    runs = document[LENGTH] // RUN + 1
+    return runs * LANES if blocks * runs <= len(work.peaks) else 0
 
 
 @inner
@@ -78,13 +89,19 @@ def pick_tokens(
     work: Pruning,
     count: int,
     tokens: np.ndarray,
+    cancelled: np.ndarray,
 ) -> int:
     """After centroid_score: lists the tokens whose centroid is near some lane's maximum."""
     codes, length = document[CODES], document[LENGTH]
-    picked = 0
-    for block in range(-(-count // LANES)):
+    picked, blocks = 0, -(-count // LANES)
+    stride = _peaks_stride(document, blocks, work)
+    for block in range(blocks):
+        if cancelled[0]:
+            break
         table, row_of = address_of(probed.table[block]), address_of(probed.row_of[block])
-        peaks = address_of(work.peaks[block])
+        peaks, earlier = address_of(work.peaks) + block * stride, picked
+        if not stride:
+            _maxima(document, codes, code_bytes, table, row_of, peaks)
         live = (1 << min(LANES, count - block * LANES)) - 1
         best = load(address_of(work.maxima[block]), np.uint8)
         least = subtract_saturating(best, splat(_NEAR_MAXIMUM, np.uint8))
@@ -97,7 +114,22 @@ def pick_tokens(
                 tokens[np.uint64(picked)] = token
                 row = _row(table, row_of, codes, token, code_bytes)
                 picked += (lanes_at_least(row, least) & live) != 0
+        if blocks > 1:
+            picked = _drop_repeats(tokens, earlier, picked, work.listed)
+    for at in range(picked if blocks > 1 else 0):
+        work.listed[tokens[at]] = False
     return picked
+
+
+@inner
+def _drop_repeats(tokens: np.ndarray, start: int, stop: int, listed: np.ndarray) -> int:
+    """Keeps those of tokens[start:stop] that no earlier block listed. Returns their new end."""
+    end = start
+    for at in range(start, stop):
+        token = tokens[end] = tokens[at]
+        end += not listed[token]
+        listed[token] = True
+    return end
 
 
 @inner

@@ -23,7 +23,7 @@ _AHEAD = 6  # cells between asking for a list and reading it
 
 @kernel
 def gather(
-    lists: Lists, probed: Probe, out: Hits, count: int, allowed: np.ndarray
+    lists: Lists, probed: Probe, out: Hits, count: int, allowed: np.ndarray, cancelled: np.ndarray
 ) -> tuple[int, int]:
     """Fills out.rough with how far above the floors each document's best cells lie.
 
@@ -33,6 +33,8 @@ def gather(
     best = address_of(out.best)
     token_hits = 0
     for block in range(-(-count // LANES)):
+        if cancelled[0]:  # the probe may then have left this block out
+            break
         cells = probed.cells[block, 1 : 1 + probed.cells[block, 0]]
         for cell in cells:
             token_hits += lists.cell_sizes[cell]

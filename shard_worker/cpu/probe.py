@@ -48,11 +48,20 @@ def load_query(vectors: np.ndarray, cells: Cells, query: Query) -> float:
 
 @kernel
 def probe(
-    cells: Cells, query: Query, out: Probe, work: Ranking, count: int, ngroups: int, ncells: int
+    cells: Cells,
+    query: Query,
+    out: Probe,
+    work: Ranking,
+    count: int,
+    ngroups: int,
+    ncells: int,
+    cancelled: np.ndarray,
 ) -> int:
     """Opens `ngroups` groups, then `ncells` cells, for each vector. Returns the cells opened."""
     opened = 0
     for block in range(-(-count // LANES)):
+        if cancelled[0]:
+            break
         lanes = min(LANES, count - block * LANES)
         opened += _probe_block(cells, query.blocks[block], out, work, block, lanes, ngroups, ncells)
     return opened

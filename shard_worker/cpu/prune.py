@@ -27,7 +27,7 @@ from shard_worker.cpu.decode import prefetch_token, score_tokens
 from shard_worker.cpu.keys import heapify, make_key, number_of, offer, pop, score_of
 from shard_worker.cpu.probe import TABLE_SHIFT
 from shard_worker.cpu.rescore import best_total
-from shard_worker.cpu.scratch import Probe, Pruning, Query, Scoring
+from shard_worker.cpu.scratch import CHUNK, Probe, Pruning, Query, Scoring
 from shard_worker.cpu.tables import CODES, LENGTH, Documents, row_address, row_of_document
 from shard_worker.plan import Plan
 
@@ -47,6 +47,7 @@ def prune(
     count: int,
     scale: float,
     plan: Plan,
+    cancelled: np.ndarray,
 ) -> tuple[int, float]:
     """Writes a key with an estimate for each survivor.
 
@@ -65,7 +66,7 @@ def prune(
     for at in range(min(queued, plan.max_pruned) + 1):
         key = score = picked = 0
         sure = survivors < plan.min_pruned
-        goes_on = at < min(queued, plan.max_pruned)
+        goes_on = at < min(queued, plan.max_pruned) and not cancelled[0]
         if goes_on:
             key = ~queue[queued - 1 - at]
             goes_on = sure or (
@@ -76,18 +77,24 @@ def prune(
             upcoming = _look_ahead(documents, queue, queued - at)
             document = row_of_document(documents, number_of(key))
             walked += document[LENGTH]
-            score = centroid_score(document, upcoming, code_bytes, probed, work, count, threshold)
+            score = centroid_score(
+                document, upcoming, code_bytes, probed, work, count, threshold, cancelled
+            )
             if score and (sure or _could_win(score, work.gaps[1], work.heap, plan)):
-                picked = pick_tokens(document, code_bytes, probed, work, count, work.tokens[at & 1])
+                picked = pick_tokens(
+                    document, code_bytes, probed, work, count, work.tokens[at & 1], cancelled
+                )
                 for token in work.tokens[at & 1, :picked]:
                     prefetch_token(documents, document, token)
         if waiting:
             number = number_of(waiting_key)
             scoring.best[:blocks] = -(2**15)
-            tokens = work.tokens[~at & 1, :waiting]
-            score_tokens(
-                documents, row_of_document(documents, number), tokens, query, blocks, scoring, 0
-            )
+            survivor = row_of_document(documents, number)
+            for first in range(0, waiting, CHUNK):
+                if cancelled[0]:
+                    break
+                tokens = work.tokens[~at & 1, first : min(first + CHUNK, waiting)]
+                score_tokens(documents, survivor, tokens, query, blocks, scoring, 0)
             estimate = best_total(scoring, blocks)
             _note_gap(work.gaps[0], estimate - (score_of(waiting_key) << TABLE_SHIFT))
             _note_gap(work.gaps[1], estimate - (waiting_score << TABLE_SHIFT))

@@ -55,10 +55,12 @@ def rescore(
 
         work.best[:blocks] = -(2**15) if document[LENGTH] else 0
         for first in range(0, document[LENGTH], CHUNK):
+            if cancelled[0]:
+                break
             _score_chunk(documents, document, first, query, blocks, work)
         ceiling = (best_total(work, blocks) + slack) / (scale * ROW_SCALE)
         if size < k or ceiling >= _as_score(score_of(heap[0])):
-            score = _exact_score(documents, document, query, count, work)
+            score = _exact_score(documents, document, query, count, work, cancelled)
             size = offer(heap, size, k, make_key(_as_integer(score), _rank(documents, number)))
 
     sort_best_first(heap, size)
@@ -118,7 +120,12 @@ def _score_chunk(
 
 @inner
 def _exact_score(
-    documents: Documents, document: Row, query: Query, count: int, work: Scoring
+    documents: Documents,
+    document: Row,
+    query: Query,
+    count: int,
+    work: Scoring,
+    cancelled: np.ndarray,
 ) -> float:
     """Needs work.best for the whole document. A document with no vectors scores 0."""
     blocks, width = -(-count // LANES), query.rotated.shape[1]
@@ -126,6 +133,8 @@ def _exact_score(
     window = splat(min(_TOKEN_WINDOW * documents.noise, 2**15 - 1), np.int16)
     work.exact[:count] = -np.inf if document[LENGTH] else 0
     for first in range(0, document[LENGTH], CHUNK):
+        if cancelled[0]:
+            break
         if document[LENGTH] > CHUNK:
             _score_chunk(documents, document, first, query, blocks, work)
         for block in range(blocks):

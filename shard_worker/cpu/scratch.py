@@ -13,6 +13,7 @@ from shard_worker.cpu.tables import START, STOP, Cells, Lists
 
 CHUNK = 2048  # tokens of a document whose scores are held at once
 RUN = 8  # tokens that share a peak
+KEPT_PEAKS = 2**16  # of one document, over all blocks; past that they are made twice
 
 
 class Query(NamedTuple):
@@ -50,9 +51,10 @@ class Pruning(NamedTuple):
     queue: np.ndarray  # int64: keys of candidates
     heap: np.ndarray  # int64: keys of the best k so far
     maxima: np.ndarray  # uint8 [blocks, 32]
-    peaks: np.ndarray  # uint8 [blocks, runs of the longest document, 32]
+    peaks: np.ndarray  # uint8 [runs, 32]: a document's, for every block if they fit, else for one
     runs: np.ndarray  # int32
-    tokens: np.ndarray  # int32 [2, blocks * longest document]
+    tokens: np.ndarray  # int32 [2, 2 * longest document]
+    listed: np.ndarray  # bool [longest document]; all false between uses
     gaps: np.ndarray  # float64 [2, 3]: count, sum, sum of squares; of rough and centroid scores
 
 
@@ -119,12 +121,14 @@ class Scratch:
             aligned((blocks * LANES,), np.float32),
         )
         self.keys = np.zeros(documents + 1, np.int64)  # the documents still in the running
+        runs = longest // RUN + 1
         self.pruning = Pruning(
             aligned((documents + LANES,), np.int64),
             np.zeros(documents + 1, np.int64),
             aligned((blocks, LANES), np.uint8),
-            aligned((blocks, longest // RUN + 1, LANES), np.uint8),
-            np.zeros(longest // RUN + 1, np.int32),
-            np.zeros((2, blocks * longest + 1), np.int32),
+            aligned((max(runs, min(blocks * runs, KEPT_PEAKS)), LANES), np.uint8),
+            np.zeros(runs, np.int32),
+            np.zeros((2, 2 * longest + 1), np.int32),
+            np.zeros(longest, bool),
             np.zeros((2, 3)),
         )

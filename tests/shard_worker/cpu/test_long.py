@@ -1,0 +1,61 @@
+"""A long query on a long document."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from latefleet.errors import DeadlineExceeded
+from shard_worker import cancellation
+from shard_worker.cpu import scratch
+from shard_worker.cpu.backend import CpuBackend, CpuSearch
+from tests.shard_worker.cpu.test_stages import plan_for
+from tests.shards import corpus, tokens
+
+
+def test_working_memory_does_not_grow_with_query_times_document():
+    backend = CpuBackend(corpus([10], 20).holding())
+
+    def allocated(longest):
+        tracemalloc.start()
+        scratch.Scratch(backend.cells, scratch.Room(1, 1, longest), 256)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak
+
+    assert allocated(10**6) - allocated(10) < 32 * 10**6
+
+
+def test_peaks_that_are_made_twice_give_the_same_estimates(monkeypatch):
+    holding, query = corpus([5, 3000, 40, 700, 9] * 3, 20).holding(), tokens(200, 20, 7)
+    plan = plan_for(holding, k=15)._replace(shortlist=True)
+    [kept] = CpuBackend(holding).search([query], plan)
+    [exact] = CpuBackend(holding).search([query], plan_for(holding, k=15, exhaustive=True))
+    assert sorted(kept.scores) == pytest.approx(sorted(exact.scores), rel=0.05)
+    monkeypatch.setattr(scratch, "KEPT_PEAKS", 0)
+    [again] = CpuBackend(holding).search([query], plan)
+    assert (again.numbers, again.scores) == (kept.numbers, kept.scores)
+
+
+@pytest.fixture
+def flag():
+    yield cancellation.renew()
+    cancellation.renew()
+
+
+@pytest.mark.parametrize(
+    ("done", "counter"), [(0, "cells_probed"), (1, "candidate_docs"), (2, "pruned_docs_kept")]
+)
+def test_every_stage_stops_once_the_search_is_cancelled(flag, done, counter):
+    holding, query = corpus([30] * 20, 20).holding(), tokens(70, 20, 1)
+    backend, plan = CpuBackend(holding), plan_for(holding)
+    [before] = backend.search([query], plan)
+    search = CpuSearch(backend, backend.borrow(3), query, plan, np.zeros(0, bool))
+    for at, stage in enumerate((search.probe, search.gather, search.prune)):
+        flag.fill(at >= done)
+        stage()
+    assert getattr(search.trace, counter) == 0 < getattr(before.trace, counter)
+    with pytest.raises(DeadlineExceeded):
+        backend.search([query], plan)
+    flag.fill(0)
+    assert backend.search([query], plan)[0].scores == before.scores
