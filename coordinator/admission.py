@@ -10,20 +10,31 @@ import grpc
 
 from coordinator.access import Access
 from coordinator.call import Call
+from coordinator.places import Places
 from latefleet.errors import LatefleetError, Overloaded
 from latefleet.transport import refusal
 
 _SEARCHES, _WRITES, _ADMIN = (f"/latefleet.v1.{n}" for n in ("Retrieval", "Indexing", "Admin"))
 _BRIEF_WAIT_SECONDS = 0.01
+_HEAVY_NICENESS = 10  # a tenth of the processor beside a plain search, so that it still ends
 
 
 class SearchThreads(ThreadPoolExecutor):
-    """Health checks, `Status` and refusals run elsewhere, so that they never wait for these."""
+    """Health checks, `Status` and refusals run elsewhere, so that they never wait for these.
+
+    A request is read in one of `concurrent` places. If its work is heavy it gives that place up,
+    and waits for one of half as many others, on a thread that no plain request needs.
+    """
 
     def __init__(self, concurrent: int, queued: int) -> None:
-        super().__init__(concurrent, "search")
         self._concurrent, self._limit = concurrent, concurrent + queued
-        self._held: set[object] = set()
+        heavy = max(1, concurrent // 2)
+        self._plain_places, self._heavy_places = Places(concurrent), Places(heavy)
+        self._heavy_concurrent, self._heavy_limit = heavy, heavy + queued // 4
+        super().__init__(concurrent + self._heavy_limit, "search")
+        self._held: set[Call] = set()
+        self._heavy: set[Call] = set()  # of those; they run or wait
+        self._counting = threading.Lock()
         self._current = threading.local()
 
     @property
@@ -39,21 +50,28 @@ class SearchThreads(ThreadPoolExecutor):
             )
 
     def submit(self, function: Callable, /, *args: Any, **kwargs: Any) -> Future:
-        arrived, queued, ticket = perf_counter(), self.held >= self._concurrent, object()
+        call = Call(perf_counter())
+        queued = self.held - len(self._heavy) >= self._concurrent
 
         def run() -> Any:
-            self._current.arrived, self._current.queued = arrived, queued
+            current = self._current
+            self._plain_places.take(call)
+            current.call, current.queued, current.places = call, queued, self._plain_places
             try:
                 return function(*args, **kwargs)
             finally:
-                self._held.discard(ticket)
+                if current.places:
+                    current.places.leave()
+                self._heavy.discard(call)
+                self._held.discard(call)
 
-        self._held.add(ticket)
+        self._held.add(call)
         return super().submit(run)
 
     def begin(self, context: grpc.ServicerContext) -> Call:
         """The call that this thread is to answer."""
-        call = Call(self._current.arrived, perf_counter() + context.time_remaining())
+        call = self._current.call
+        call.deadline, call.on_heavy = perf_counter() + context.time_remaining(), self._move_aside
         if not context.add_callback(call.cancel):
             call.cancel()
         return call
@@ -61,12 +79,28 @@ class SearchThreads(ThreadPoolExecutor):
     def check_time_left(self, call: Call) -> None:
         """Without this, a full queue would serve only requests that are about to expire."""
         now = perf_counter()
-        waited = now - self._current.arrived
+        waited = now - self._current.call.arrived
         if self._current.queued and waited > max(_BRIEF_WAIT_SECONDS, call.deadline - now):
             raise Overloaded(
                 f"the request spent {waited:.2f} s, over half its deadline, in the queue; retry "
                 "after a pause, or add replicas or coordinators"
             )
+
+    def _move_aside(self, call: Call) -> None:
+        with self._counting:
+            if len(self._heavy) >= self._heavy_limit:
+                raise Overloaded(
+                    f"the server is working on {self._heavy_limit:,} heavy requests, such as "
+                    "exhaustive searches and long batches, the most that it takes; retry after "
+                    "a pause"
+                )
+            self._current.queued = len(self._heavy) >= self._heavy_concurrent
+            self._heavy.add(call)
+        self._plain_places.leave()
+        self._current.places, call.niceness = None, _HEAVY_NICENESS
+        self._heavy_places.take(call)
+        self._current.places = self._heavy_places
+        self.check_time_left(call)
 
 
 class Gate(grpc.ServerInterceptor):

@@ -1,11 +1,13 @@
 """Turns checked queries into the vectors that shards search."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from coordinator.call import Call
+from coordinator.places import Places
 from latefleet.errors import InvalidArgument
 from latefleet.index.devices import choose_device
 from latefleet.index.updates.entries import model_identity
@@ -14,9 +16,13 @@ from latefleet.requests import CheckedQuery
 if TYPE_CHECKING:
     from latefleet.encoder.batching import QueryBatcher
     from latefleet.encoder.encoder import Encoder
+    from latefleet.encoder.tokenization import Window
     from latefleet.index.reader import Index
 
-_DOCUMENTS_AT_ONCE = 32
+UNREADABLE = (
+    "the index's model knows no word of the query, so the query finds nothing; the model may be "
+    "for another language"
+)
 
 
 class QueryEncoding:
@@ -43,6 +49,7 @@ class QueryEncoding:
         self._device = device
         self._loaded: tuple[Encoder, QueryBatcher] | None = None
         self._loading = threading.Lock()
+        self._turn = Places(1)
 
     def warm(self) -> None:
         if self._spec is not None:
@@ -65,12 +72,25 @@ class QueryEncoding:
             return self._load()[0]
         return self._of(self._dim, spec)._load()[0]
 
-    def encode_documents(self, texts: list[str], truncate: int | None) -> Iterator[np.ndarray]:
-        for start in range(0, len(texts), _DOCUMENTS_AT_ONCE):
-            batch = texts[start : start + _DOCUMENTS_AT_ONCE]
-            yield from self._load()[0].encode_documents(batch, truncate)
+    def is_readable(self, query: CheckedQuery) -> bool:
+        return not isinstance(query, str) or self._load()[0].tokenizer.is_readable(query)
 
-    def encode(self, queries: list[CheckedQuery], query_maxlen: int | None) -> list[np.ndarray]:
+    def encode_documents(
+        self, texts: list[str], truncate: int | None, call: Call
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """A text's position with some of its vectors, in order. An unreadable text has none."""
+        tokenizer = self._load()[0].tokenizer
+        windows = (
+            (at, window)
+            for at, text in enumerate(texts)
+            for window in tokenizer.stored_windows(text, truncate)
+            if window.kept.any()
+        )
+        return self._in_passes(windows, call)
+
+    def encode(
+        self, queries: list[CheckedQuery], query_maxlen: int | None, call: Call | None = None
+    ) -> list[np.ndarray]:
         """float32 [tokens, dim] each."""
         texts, vectors = [], []
         for query in queries:
@@ -85,7 +105,7 @@ class QueryEncoding:
                 )
         if not texts:
             return vectors
-        encoded = iter(self._encode_texts(texts, query_maxlen))
+        encoded = iter(self._encode_texts(texts, query_maxlen, call or Call()))
         return [next(encoded) if isinstance(query, str) else query for query in queries]
 
     def _of(self, dim: int, spec: Mapping[str, Any] | None) -> "QueryEncoding":
@@ -94,11 +114,28 @@ class QueryEncoding:
         encoding._moved = self._moved
         return encoding
 
-    def _encode_texts(self, texts: list[str], query_maxlen: int | None) -> list[np.ndarray]:
+    def _encode_texts(
+        self, texts: list[str], query_maxlen: int | None, call: Call
+    ) -> list[np.ndarray]:
         encoder, batcher = self._load()
-        if len(texts) == 1:
+        if len(texts) == 1 and not call.niceness:
             return [batcher.encode(texts[0], query_maxlen)]
-        return encoder.encode_queries(texts, query_maxlen)
+        windows = [encoder.tokenizer.query(text, query_maxlen) for text in texts]
+        return [vectors for _, vectors in self._in_passes(enumerate(windows), call)]
+
+    def _in_passes(
+        self, windows: "Iterable[tuple[int, Window]]", call: Call
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Calls take turns, so that a lone query waits for one of their passes at most."""
+        encoder = self._load()[0]
+        for batch in _batches(windows, encoder.batch_tokens):
+            call.check_cancelled()
+            self._turn.take(call)
+            try:
+                encoded = encoder.encode_windows([window for _, window in batch])
+            finally:
+                self._turn.leave()
+            yield from zip([at for at, _ in batch], encoded, strict=True)
 
     def _load(self) -> "tuple[Encoder, QueryBatcher]":
         if self._spec is None:
@@ -117,3 +154,18 @@ class QueryEncoding:
                 encoder = Encoder(spec, model=self.model, device=device, threads=self._threads)
                 self._loaded = encoder, QueryBatcher(encoder)
             return self._loaded
+
+
+def _batches(
+    windows: "Iterable[tuple[int, Window]]", budget: int
+) -> "Iterator[list[tuple[int, Window]]]":
+    batch: list[tuple[int, Window]] = []
+    tokens = 0
+    for at, window in windows:
+        if batch and tokens + len(window.ids) > budget:
+            yield batch
+            batch, tokens = [], 0
+        batch.append((at, window))
+        tokens += len(window.ids)
+    if batch:
+        yield batch

@@ -12,7 +12,7 @@ from coordinator.call import Call
 from coordinator.connection import Stream
 from coordinator.replica import Replica
 from coordinator.replica_set import ReplicaSet
-from latefleet.errors import DeadlineExceeded, LatefleetError, Unavailable
+from latefleet.errors import LatefleetError, Unavailable
 from latefleet.transport import own_error
 from latefleet.v1 import shard_pb2
 
@@ -43,7 +43,7 @@ class Exchange:
             give_up_at = started + _SHARE_OF_DEADLINE * (call.deadline - started)
         watchful = give_up_at < inf or any(len(self._sets[n].replicas) > 1 for n in self._requests)
         try:
-            self._check_cancelled()
+            call.check_cancelled()
             for shard in self._requests:
                 if not self._send(shard):
                     self._give_up(shard, "no replica is ready")
@@ -53,17 +53,13 @@ class Exchange:
                 except Empty:
                     self._chase(give_up_at)
                     continue
-                self._check_cancelled()
+                call.check_cancelled()
                 if stream in self._shard_of:
                     self._fail_over(stream) if reply is None else self._accept(stream, reply)
         finally:
             for stream in self._shard_of:
                 stream.cancel()
         return self._replies
-
-    def _check_cancelled(self) -> None:
-        if self._call.cancelled:
-            raise DeadlineExceeded("the caller cancelled the request, or its deadline passed")
 
     def _send(self, shard: int) -> bool:
         """To the best replica that has not been tried, if there is one."""
@@ -82,7 +78,7 @@ class Exchange:
         overtaken = [each.replica for each in self._waiting[shard].values() if each.sent < sent]
         for replica in overtaken:
             replica.avoid()
-        if not self._is_exhaustive(shard):  # whose time says nothing of other searches'
+        if not self._call.niceness:  # the time of heavy work says nothing of other searches'
             self._sets[shard].note_reply(perf_counter() - sent, bool(overtaken))
         self._replies[shard] = reply
         self._call.heard.add(shard)
@@ -114,12 +110,9 @@ class Exchange:
             slow = len(attempts) == 1 and waited > replicas.patience and replicas.credit >= 1
             if now > give_up_at and others_answer:
                 self._give_up(shard, "it did not answer in time")
-            elif (stalled or (slow and not self._is_exhaustive(shard))) and self._send(shard):
+            elif (stalled or (slow and not self._call.niceness)) and self._send(shard):
                 replicas.credit -= not stalled
                 self._call.hedges += 1
-
-    def _is_exhaustive(self, shard: int) -> bool:
-        return self._requests[shard].search.request.exhaustive
 
     def _give_up(self, shard: int, reason: str) -> None:
         message = self._sets[shard].describe_loss(shard, reason)

@@ -1,4 +1,4 @@
-"""Turns winners into hits, with the fields that the caller chose."""
+"""Turns winners into hits. Their documents hold only the fields that the caller chose."""
 
 from collections.abc import Mapping
 
@@ -15,17 +15,9 @@ def make_hits(
 ) -> list[Hit]:
     if fields == ():
         return [Hit(identifier, score * factor, "", {}) for identifier, score, _ in winners]
-    keys = None
-    if fields is not None and "metadata" not in fields:
-        keys = [field.removeprefix("metadata.") for field in fields if field != "text"]
     hits = []
     for identifier, score, shard in winners:
         if (document := documents.get(identifier)) is None:
             raise DamagedIndex(f"shard {shard} ranked {identifier!r} but does not hold it")
-        text, stored = (
-            document.text if fields is None or "text" in fields else "",
-            document.metadata,
-        )
-        metadata = dict(stored) if keys is None else {k: stored[k] for k in keys if k in stored}
-        hits.append(Hit(identifier, score * factor, text, metadata))
+        hits.append(Hit(identifier, score * factor, document.text, dict(document.metadata)))
     return hits

@@ -1,10 +1,11 @@
 """Merges shards' answers to one query."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import repeat
 from operator import itemgetter
 
+from latefleet.filters import Filter, filter_warnings
 from latefleet.results import ShardResult
 from latefleet.settings import SearchSettings
 
@@ -32,6 +33,17 @@ def wholly_taken(
     """The shards that have as many winners as they were asked for, or as they gave."""
     taken = Counter(map(itemgetter(2), winners))
     return [n for n, result in answers.items() if taken[n] >= min(len(result.ids), shares[n].k)]
+
+
+def merged_warnings(filter_: Filter, results: Iterable[ShardResult]) -> list[str]:
+    """Of conditions that no shard's documents could meet. `results` has one of each shard."""
+    types: dict[str, set[str]] = {name: set() for name in filter_.fields}
+    known: set[str] = set()
+    for result in results:
+        known.update(result.known_fields)
+        for name, found in (result.field_types or {}).items():
+            types[name].update(found)
+    return filter_warnings(filter_, types, known)
 
 
 def has_estimates(rounds: list[Round]) -> bool:

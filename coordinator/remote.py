@@ -8,8 +8,9 @@ from coordinator.replica_set import ReplicaSet
 from coordinator.shards import Ask, Finalists
 from coordinator.shares import ShardSize
 from latefleet import wire
-from latefleet.results import Detail, Document, ShardResult
-from latefleet.specs import Scope, SearchSpec
+from latefleet.filters import Filter
+from latefleet.results import Detail, ShardResult
+from latefleet.specs import ALL_FIELDS, Reading, Scope, SearchSpec
 from latefleet.status import ViewKey
 from latefleet.v1 import retrieval_pb2, shard_pb2
 
@@ -22,34 +23,32 @@ class RemoteShards:
         self._view = shard_pb2.ViewKey(**key._asdict())
 
     def search(
-        self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, call: Call
+        self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, reading: Reading, call: Call
     ) -> dict[int, list[ShardResult]]:
         requests = {shard: _search_request(ask, scope, detail, call) for shard, ask in asks.items()}
-        return self._results(requests, call)
+        return self._results(requests, reading, call)
 
     def rescore(
-        self, finalists: Mapping[int, Finalists], call: Call
+        self, asks: Mapping[int, Finalists], filter_: Filter | None, reading: Reading, call: Call
     ) -> dict[int, list[ShardResult]]:
-        requests = {shard: _rescore_request(asked) for shard, asked in finalists.items()}
-        return self._results(requests, call)
+        requests = {shard: _rescore_request(asked, filter_) for shard, asked in asks.items()}
+        return self._results(requests, reading, call)
 
     def get(
-        self, ids: Mapping[int, list[str]], call: Call, vectors: bool = False
-    ) -> dict[int, list[Document | None]]:
-        replies = self.exchange({n: _get_request(each, vectors) for n, each in ids.items()}, call)
-        return {shard: wire.decode_documents(reply.documents) for shard, reply in replies.items()}
-
-    def exchange(
-        self, requests: Mapping[int, shard_pb2.ShardRequest], call: Call
-    ) -> dict[int, shard_pb2.ShardReply]:
-        for request in requests.values():
-            request.view.CopyFrom(self._view)
-        return Exchange(self._sets, requests, call).run()
+        self, ids: Mapping[int, list[str]], reading: Reading, call: Call
+    ) -> dict[int, ShardResult]:
+        requests = {shard: _get_request(wanted) for shard, wanted in ids.items()}
+        return {shard: held for shard, [held] in self._results(requests, reading, call).items()}
 
     def _results(
-        self, requests: Mapping[int, shard_pb2.ShardRequest], call: Call
+        self, requests: Mapping[int, shard_pb2.ShardRequest], reading: Reading, call: Call
     ) -> dict[int, list[ShardResult]]:
-        replies = self.exchange(requests, call)
+        for request in requests.values():
+            request.view.CopyFrom(self._view)
+            request.niceness = call.niceness
+            if reading != ALL_FIELDS:
+                wire.fill_reading(request.reading, reading)
+        replies = Exchange(self._sets, requests, call).run()
         return {shard: wire.decode_shard_results(reply) for shard, reply in replies.items()}
 
 
@@ -57,7 +56,7 @@ def _search_request(ask: Ask, scope: Scope, detail: Detail, call: Call) -> shard
     queries, settings = ask
     request = shard_pb2.ShardRequest()
     request.search.request.CopyFrom(wire.encode_search(None, SearchSpec(settings, scope)))
-    request.search.detail, request.search.background = detail, call.background
+    request.search.detail = detail
     if call.followed is not None:
         request.search.followed = call.followed
     for query in queries:
@@ -65,12 +64,13 @@ def _search_request(ask: Ask, scope: Scope, detail: Detail, call: Call) -> shard
     return request
 
 
-def _rescore_request(finalists: Finalists) -> shard_pb2.ShardRequest:
+def _rescore_request(finalists: Finalists, filter_: Filter | None) -> shard_pb2.ShardRequest:
     request = shard_pb2.ShardRequest()
+    request.rescore.filter_json = filter_.json if filter_ else ""
     for query, ids in finalists:
         wire.fill_vectors(request.rescore.finalists.add(ids=ids).vectors, query)
     return request
 
 
-def _get_request(ids: list[str], vectors: bool) -> shard_pb2.ShardRequest:
-    return shard_pb2.ShardRequest(get=retrieval_pb2.GetRequest(ids=ids, vectors=vectors))
+def _get_request(ids: list[str]) -> shard_pb2.ShardRequest:
+    return shard_pb2.ShardRequest(get=retrieval_pb2.Strings(values=ids))

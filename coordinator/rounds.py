@@ -6,14 +6,16 @@ from typing import TypeVar
 import numpy as np
 
 from coordinator.call import Call
-from coordinator.merge import Round, finalists, has_estimates, merge, wholly_taken
-from coordinator.shards import Finalists, Shards
+from coordinator.fetch import Fetch
+from coordinator.insight.matches import matches_size
+from coordinator.merge import Round, finalists, has_estimates, merge, merged_warnings, wholly_taken
+from coordinator.shards import Ask, Finalists, Shards
 from coordinator.shares import choose_detail, could_do_better
 from coordinator.traces import Stopwatch
-from latefleet.errors import InvalidArgument, Unavailable
+from latefleet.errors import Unavailable
 from latefleet.results import Detail, Document, ShardResult
-from latefleet.settings import SearchSettings
-from latefleet.specs import SearchSpec
+from latefleet.settings import MAX_ANSWER_BYTES, SearchSettings
+from latefleet.specs import ALL_FIELDS, NO_FIELDS, Reading, SearchSpec, check_answer
 
 Reply = TypeVar("Reply")
 
@@ -36,14 +38,17 @@ class Rounds:
         """Broadcasts the queries and merges the answers."""
         self._shards, self._vectors, self.settings = shards, vectors, settings
         self._call, self._watch = call, watch
-        self._scope, self._fetches = spec.scope, spec.fields != ()
-        self._detail = choose_detail(settings, shares, self._fetches)
+        self._scope, self._explains = spec.scope, spec.explain
+        self._reading = ALL_FIELDS if spec.fields is None else Reading(spec.fields)
+        self._detail = choose_detail(settings, shares, spec.fields != ())
         asks = {n: (vectors, share) for n, share in shares.items() if n not in call.missing}
-        replies = shards.search(asks, spec.scope, self._detail, call)
+        replies = self._search(asks)
         if call.missing and not replies:
             raise Unavailable(next(iter(call.missing.values())))
+        self.warnings: list[str] = []
         if spec.scope.filter is not None and not call.missing:
-            _check_fields(spec.scope.filter.fields, replies)
+            firsts = (results[0] for results in replies.values())
+            self.warnings = merged_warnings(spec.scope.filter, firsts)
         watch.lap("fan_out")
         # By query: the rounds so far, and the best of them.
         self.answers: list[list[Round]] = [
@@ -55,18 +60,31 @@ class Rounds:
         watch.lap("merge")
 
     def fetch(self) -> dict[str, Document]:
-        """The winners' documents. Estimates become scores on the way, which may change winners."""
+        """The winners' documents. Estimates become scores on the way, which may change winners.
+
+        The last queries lose their place in `winners` if the call allows that, and has no room.
+        """
         if self._detail == Detail.ESTIMATES and any(map(has_estimates, self.answers)):
             self._rescore()
-        elif self._detail != Detail.DOCUMENTS and self._fetches:
-            wanted: dict[int, list[str]] = {}
-            for ranking in self.winners:
-                for identifier, _, shard in ranking:
-                    wanted.setdefault(shard, []).append(identifier)
-            found = _whole(wanted, self._shards.get(wanted, self._call))
-            return {each.id: each for documents in found.values() for each in documents if each}
-        results = (one for rounds in self.answers for each in rounds for one in each.values())
-        return {each.id: each for result in results for each in result.documents if each}
+        if self._reading == NO_FIELDS and not self._explains:
+            return {}
+        call, missing = self._call, len(self._call.missing)
+        fetch = Fetch(self._shards, self._reading, call)
+        fetch.note([one for rounds in self.answers for each in rounds for one in each.values()])
+        sizes = fetch.measure(self.winners)
+        if self._explains:
+            for n, query in enumerate(self._vectors):
+                sizes[n] += matches_size(len(self.winners[n]), len(query))
+        sizes = _fitting(sizes, call)
+        del self.winners[len(sizes) :]
+        documents = fetch.read(self.winners, sum(sizes))
+        if len(call.missing) > missing:
+            raise LostMidway
+        call.room -= sum(sizes)
+        return documents
+
+    def _search(self, asks: Mapping[int, Ask]) -> dict[int, list[ShardResult]]:
+        return self._shards.search(asks, self._scope, self._detail, self._reading, self._call)
 
     def _ask_again(self, shares: Mapping[int, SearchSettings]) -> None:
         """Gives the totals to the shards that may hold more hits than their shares let through."""
@@ -80,7 +98,7 @@ class Rounds:
             return
         asks = {shard: ([self._vectors[n] for n in ns], settings) for shard, ns in again.items()}
         self._watch.lap("merge")
-        replies = _whole(asks, self._shards.search(asks, self._scope, self._detail, self._call))
+        replies = _whole(asks, self._search(asks))
         self._watch.lap("fan_out")
         for n in self._add_round(again, replies):
             self.winners[n] = merge(self.answers[n], settings.k)
@@ -93,7 +111,7 @@ class Rounds:
                 asks.setdefault(shard, []).append((query, ids))
                 asked.setdefault(shard, []).append(n)
         self._watch.lap("merge")
-        replies = _whole(asks, self._shards.rescore(asks, self._call))
+        replies = _whole(asks, self._shards.rescore(asks, None, self._reading, self._call))
         self._watch.lap("fan_out")
         for n in self._add_round(asked, replies):
             self.winners[n] = merge(self.answers[n][-1:], self.settings.k)
@@ -112,13 +130,16 @@ class Rounds:
         return list(added)
 
 
-def _check_fields(fields: frozenset[str], replies: dict[int, list[ShardResult]]) -> None:
-    absent = fields.intersection(*(results[0].absent_fields for results in replies.values()))
-    if absent:
-        raise InvalidArgument(
-            f"the filter names {min(absent)!r:.80}, but no document has that field in its "
-            "metadata; check its spelling and letter case"
-        )
+def _fitting(sizes: list[int], call: Call) -> list[int]:
+    """The sizes of the first queries' answers, as many as the call has room for."""
+    total = 0
+    for count, size in enumerate(sizes):
+        check_answer(size)
+        if (total := total + size) > call.room:
+            if not call.allow_fewer:
+                check_answer(MAX_ANSWER_BYTES - int(call.room) + sum(sizes))
+            return sizes[:count]
+    return sizes
 
 
 def _whole(asks: Mapping[int, object], replies: dict[int, Reply]) -> dict[int, Reply]:

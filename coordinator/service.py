@@ -1,10 +1,11 @@
 """The public gRPC service that reads: a thin shell round a Snapshot."""
 
 from contextlib import AbstractContextManager
-from itertools import groupby, islice
+from itertools import groupby
 
 import grpc
 
+from coordinator import work
 from coordinator.admission import SearchThreads
 from coordinator.call import Call
 from coordinator.follower import Follower
@@ -16,9 +17,16 @@ from coordinator.snapshot import Snapshot
 from coordinator.turns import Observed
 from latefleet import wire
 from latefleet.errors import InvalidArgument
-from latefleet.requests import MAX_BATCH_QUERIES, CheckedQuery, check_queries, check_query
+from latefleet.requests import (
+    MAX_BATCH_QUERIES,
+    CheckedQuery,
+    check_ids,
+    check_queries,
+    check_query,
+    check_query_maxlen,
+)
 from latefleet.results import SearchResult
-from latefleet.settings import MAX_K
+from latefleet.settings import MAX_ANSWER_BYTES, MAX_K
 from latefleet.specs import SearchSpec, check_explained
 from latefleet.v1 import (
     retrieval_pb2,
@@ -43,6 +51,7 @@ class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
     ) -> retrieval_pb2.SearchResponse:
         with self._turn("Search", context) as (call, results):
             query, spec = check_query(wire.decode_query(request)), wire.decode_spec(request)
+            work.weigh(call, work.of_search(query, spec))
             with self._snapshot(spec.min_generation, call) as snapshot:
                 results += self._search(snapshot, [query], spec, call)
         return wire.encode_result(results[0])
@@ -52,14 +61,17 @@ class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
     ) -> retrieval_pb2.SearchBatchResponse:
         with self._turn("SearchBatch", context) as (call, results):
             specs = _checked_specs(batch)
-            queries = iter(check_queries(map(wire.decode_query, batch.requests)))
+            queries = check_queries(map(wire.decode_query, batch.requests))
+            work.weigh(call, sum(map(work.of_search, queries, specs)))
+            call.room, call.allow_fewer = MAX_ANSWER_BYTES, batch.allow_fewer
             least = max((spec.min_generation for spec in specs), default=0)
             with self._snapshot(least, call) as snapshot:
                 for _, members in groupby(specs, _sameness):
                     alike = list(members)
-                    results += self._search(
-                        snapshot, list(islice(queries, len(alike))), alike[0], call
-                    )
+                    stop = len(results) + len(alike)
+                    results += self._search(snapshot, queries[len(results) : stop], alike[0], call)
+                    if len(results) < stop:
+                        break
         return retrieval_pb2.SearchBatchResponse(responses=map(wire.encode_result, results))
 
     def Rerank(
@@ -68,6 +80,7 @@ class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
         with self._turn("Rerank", context) as (call, results):
             query, spec = check_query(wire.decode_query(request)), wire.decode_spec(request)
             given = wire.decode_candidates(request)
+            work.weigh(call, work.of_rerank(query, given, spec))
             with self._snapshot(spec.min_generation, call) as snapshot:
                 results.append(snapshot.rerank(query, given, spec, call))
         return wire.encode_result(results[0])
@@ -75,23 +88,24 @@ class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
     def Get(
         self, request: retrieval_pb2.GetRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.GetResponse:
-        with (
-            self._turn("Get", context) as (call, _),
-            self._snapshot(request.min_generation, call) as snapshot,
-        ):
-            documents = snapshot.get(request.ids, request.vectors, call)
+        with self._turn("Get", context) as (call, _):
+            ids = check_ids(request.ids, request.vectors)
+            work.weigh(call, work.of_get(len(ids), request.vectors))
+            with self._snapshot(request.min_generation, call) as snapshot:
+                documents = snapshot.get(ids, request.vectors, call)
         return retrieval_pb2.GetResponse(documents=wire.encode_documents(request.ids, documents))
 
     def Encode(
         self, request: retrieval_pb2.EncodeRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.EncodeResponse:
         response = retrieval_pb2.EncodeResponse()
-        with self._turn("Encode", context):
+        with self._turn("Encode", context) as (call, _):
             _check_batch(len(request.queries))
             maxlen = request.query_maxlen if request.HasField("query_maxlen") else None
-            for vectors in self._router.view.encoding.encode(
-                check_queries(request.queries), maxlen
-            ):
+            check_query_maxlen(maxlen)
+            queries = check_queries(request.queries)
+            work.weigh(call, work.of_encoding(request.queries))
+            for vectors in self._router.view.encoding.encode(queries, maxlen, call):
                 wire.fill_vectors(response.vectors.add(), vectors)
         return response
 
@@ -101,6 +115,7 @@ class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
         with self._turn("Why", context) as (call, _):
             query = check_query(wire.decode_query(request.search))
             spec = wire.decode_spec(request.search)
+            call.step_aside()
             with self._snapshot(spec.min_generation, call) as snapshot:
                 verdict = why(snapshot, query, request.id, spec, call)
         return wire.encode_verdict(verdict)

@@ -7,9 +7,10 @@ import numpy as np
 
 from coordinator.call import Call
 from coordinator.shares import ShardSize
-from latefleet.results import Detail, Document, ShardResult
+from latefleet.filters import Filter
+from latefleet.results import Detail, ShardResult
 from latefleet.settings import SearchSettings
-from latefleet.specs import Scope
+from latefleet.specs import Reading, Scope
 
 if TYPE_CHECKING:
     from shard_worker.shard import Shard
@@ -28,16 +29,20 @@ class Shards(Protocol):
     sizes: Sequence[ShardSize]
 
     def search(
-        self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, call: Call
+        self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, reading: Reading, call: Call
     ) -> dict[int, list[ShardResult]]: ...
 
     def rescore(
-        self, finalists: Mapping[int, Finalists], call: Call
+        self, asks: Mapping[int, Finalists], filter_: Filter | None, reading: Reading, call: Call
     ) -> dict[int, list[ShardResult]]: ...
 
     def get(
-        self, ids: Mapping[int, list[str]], call: Call, vectors: bool = False
-    ) -> dict[int, list[Document | None]]: ...
+        self, ids: Mapping[int, list[str]], reading: Reading, call: Call
+    ) -> dict[int, ShardResult]: ...
+
+
+def holders(shards: Shards) -> list[int]:
+    return [shard for shard, size in enumerate(shards.sizes) if size.documents]
 
 
 class LocalShards:
@@ -50,19 +55,19 @@ class LocalShards:
         ]
 
     def search(
-        self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, call: Call
+        self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, reading: Reading, call: Call
     ) -> dict[int, list[ShardResult]]:
         return {
-            n: self._shards[n].search_batch(*ask, scope, detail, call.followed)
+            n: self._shards[n].search_batch(*ask, scope, detail, reading, call.followed)
             for n, ask in asks.items()
         }
 
     def rescore(
-        self, finalists: Mapping[int, Finalists], call: Call
+        self, asks: Mapping[int, Finalists], filter_: Filter | None, reading: Reading, call: Call
     ) -> dict[int, list[ShardResult]]:
-        return {n: [self._shards[n].rescore(*e) for e in asked] for n, asked in finalists.items()}
+        return {n: self._shards[n].rescore(asked, reading, filter_) for n, asked in asks.items()}
 
     def get(
-        self, ids: Mapping[int, list[str]], call: Call, vectors: bool = False
-    ) -> dict[int, list[Document | None]]:
-        return {number: self._shards[number].get(wanted, vectors) for number, wanted in ids.items()}
+        self, ids: Mapping[int, list[str]], reading: Reading, call: Call
+    ) -> dict[int, ShardResult]:
+        return {number: self._shards[number].get(wanted, reading) for number, wanted in ids.items()}

@@ -2,25 +2,29 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
+from itertools import compress, takewhile
 from typing import Any
 
 import numpy as np
 
 from coordinator.call import Call
 from coordinator.defaults import with_defaults
+from coordinator.encoding import UNREADABLE
+from coordinator.fetch import Fetch
 from coordinator.hits import make_hits
 from coordinator.insight.explain import explain, fetch_vectors
-from coordinator.merge import Winner, merge
 from coordinator.norms import bring_into_range
+from coordinator.reranking import rank_stored, rank_texts
 from coordinator.rounds import LostMidway, Rounds
-from coordinator.shards import Shards
+from coordinator.shards import Shards, holders
 from coordinator.shares import ShardSize, divide
 from coordinator.traces import Stopwatch, aggregate
 from coordinator.view import View
+from latefleet.errors import InvalidArgument
 from latefleet.requests import CheckedQuery, check_ids
-from latefleet.results import Document, SearchResult
+from latefleet.results import Document, SearchResult, add_counters
 from latefleet.settings import SearchSettings
-from latefleet.specs import Candidates, SearchSpec, check_explained
+from latefleet.specs import Candidates, Reading, SearchSpec, check_explained, idle_options
 
 
 class Snapshot:
@@ -33,33 +37,16 @@ class Snapshot:
     def search(
         self, queries: list[CheckedQuery], spec: SearchSpec, call: Call | None = None
     ) -> list[SearchResult]:
-        if not queries:
-            return []
+        """A result for each query; or for the first few, if `call.allow_fewer`."""
         if spec.explain:
             check_explained(spec.settings.k)
         call = call or Call()
-        watch = Stopwatch(call.arrived)
-        vectors, factors = self._encode(queries, spec)
-        watch.lap("encode_query")
-        rounds, documents = self.rounds(vectors, spec, call, watch)
-        pairs = zip(rounds.winners, factors, strict=True)
-        hits = [make_hits(winners, factor, documents, spec.fields) for winners, factor in pairs]
-        watch.lap("fetch")
-        if spec.explain:
-            for n, query in enumerate(queries):
-                stored = fetch_vectors(self.shards, rounds.winners[n], call)
-                explain(self.view, query, spec, vectors[n], factors[n], hits[n], stored)
-            watch.lap("explain")
-        shards, generation = len(self.shards.sizes), self.view.generation
-        return [
-            SearchResult(
-                hits[n],
-                aggregate(rounds.answers[n], shards, len(query), watch),
-                generation,
-                sorted(call.missing),
-            )
-            for n, query in enumerate(vectors)
-        ]
+        readable = list(map(self.view.encoding.is_readable, queries))
+        if all(readable):
+            return self._search(queries, spec, call)
+        found = iter(self._search(list(compress(queries, readable)), spec, call))
+        results = (next(found, None) if each else self._nothing(call) for each in readable)
+        return list(takewhile(bool, results))  # type: ignore[arg-type]
 
     def rounds(
         self, vectors: list[np.ndarray], spec: SearchSpec, call: Call, watch: Stopwatch
@@ -79,76 +66,88 @@ class Snapshot:
     ) -> SearchResult:
         if spec.explain:
             check_explained(len(given.texts or given.ids or ()))
+        if given.texts and spec.scope.filter is not None:
+            raise InvalidArgument(
+                "texts have no metadata to filter on; rerank ids, or give no filter"
+            )
         call = call or Call()
+        if not self.view.encoding.is_readable(query):
+            return self._nothing(call)
         watch = Stopwatch(call.arrived)
-        [vectors], [factor] = self._encode([query], spec)
+        [vectors], [factor] = self._encode([query], spec, call)
         watch.lap("encode_query")
-        if given.texts is not None:
-            winners, documents, count = self._score_texts(vectors, given.texts, spec.explain)
-            watch.lap("encode_documents")
-            unknown = []
-        else:
-            ids = list(dict.fromkeys(given.ids or ()))
-            replies = self.shards.rescore({n: [(vectors, ids)] for n in self._holders()}, call)
-            watch.lap("fan_out")
-            answers = {shard: result for shard, [result] in replies.items()}
-            winners = merge([answers], len(ids))
-            documents = {d.id: d for result in answers.values() for d in result.documents if d}
-            unknown = [id_ for id_ in ids if id_ not in documents]
-            watch.lap("merge")
-        winners = winners[: spec.settings.k]
-        hits = make_hits(winners, factor, documents, spec.fields)
-        if spec.explain:
-            encoded = [documents[hit.id] for hit in hits] if given.texts else None
-            stored = encoded or fetch_vectors(self.shards, winners, call)
-            explain(self.view, query, spec, vectors, factor, hits, stored)
-            watch.lap("explain")
         if given.texts is None:
-            trace = aggregate([answers], len(self.shards.sizes), len(vectors), watch)
+            ranked = rank_stored(self.shards, vectors, given.ids or [], spec, call, watch)
         else:
-            trace = aggregate([], 0, len(vectors), watch)
-            trace.rescored_docs, trace.vectors_rescored = len(given.texts), count
-        return SearchResult(hits, trace, self.view.generation, unknown_ids=unknown)
+            ranked = rank_texts(self.view, vectors, given.texts, spec, call, watch)
+        hits = make_hits(ranked.winners, factor, ranked.documents, spec.fields)
+        if spec.explain:
+            explain(self.view, query, spec, vectors, factor, hits, ranked.with_vectors, call)
+            watch.lap("explain")
+        shards = len(self.shards.sizes) if given.texts is None else 0
+        trace = aggregate(ranked.answers, shards, len(vectors), watch)
+        add_counters(trace, ranked.own_work)
+        warnings = ranked.warnings + idle_options(spec, isinstance(query, str))
+        return SearchResult(
+            hits, trace, self.view.generation, unknown_ids=ranked.unknown_ids, warnings=warnings
+        )
 
     def get(
         self, ids: Iterable[str], vectors: bool = False, call: Call | None = None
     ) -> list[Document | None]:
-        wanted = check_ids(ids, vectors)
-        asks = dict.fromkeys(self._holders(), wanted)
-        answers = self.shards.get(asks, call or Call(), vectors).values()
-        return [next((found[n] for found in answers if found[n]), None) for n in range(len(wanted))]
+        wanted, call = check_ids(ids, vectors), call or Call()
+        reading = Reading(vectors=vectors)
+        distinct = list(dict.fromkeys(wanted))
+        answers = self.shards.get(dict.fromkeys(holders(self.shards), distinct), reading, call)
+        homes = {id_: shard for shard, held in answers.items() for id_ in held.ids}
+        fetch = Fetch(self.shards, reading, call)
+        fetch.note(answers.values())
+        documents = fetch.checked([(id_, 0.0, homes[id_]) for id_ in wanted if id_ in homes])
+        return list(map(documents.get, wanted))
 
-    def _holders(self) -> list[int]:
-        return [shard for shard, size in enumerate(self.shards.sizes) if size.documents]
+    def _search(
+        self, queries: list[CheckedQuery], spec: SearchSpec, call: Call
+    ) -> list[SearchResult]:
+        if not queries:
+            return []
+        watch = Stopwatch(call.arrived)
+        vectors, factors = self._encode(queries, spec, call)
+        watch.lap("encode_query")
+        rounds, documents = self.rounds(vectors, spec, call, watch)
+        pairs = zip(rounds.winners, factors, strict=False)
+        hits = [make_hits(winners, factor, documents, spec.fields) for winners, factor in pairs]
+        watch.lap("fetch")
+        if spec.explain:
+            for n, winners in enumerate(rounds.winners):
+                stored = fetch_vectors(self.shards, winners, call)
+                explain(self.view, queries[n], spec, vectors[n], factors[n], hits[n], stored, call)
+            watch.lap("explain")
+        shards, generation = len(self.shards.sizes), self.view.generation
+        return [
+            SearchResult(
+                found,
+                aggregate(rounds.answers[n], shards, len(vectors[n]), watch),
+                generation,
+                sorted(call.missing),
+                warnings=rounds.warnings + idle_options(spec, isinstance(queries[n], str)),
+            )
+            for n, found in enumerate(hits)
+        ]
+
+    def _nothing(self, call: Call) -> SearchResult:
+        trace = aggregate([], len(self.shards.sizes), 0, Stopwatch(call.arrived))
+        return SearchResult([], trace, self.view.generation, warnings=[UNREADABLE])
 
     def _encode(
-        self, queries: list[CheckedQuery], spec: SearchSpec
+        self, queries: list[CheckedQuery], spec: SearchSpec, call: Call
     ) -> tuple[list[np.ndarray], list[float]]:
         """The vectors to search, and what their scores are to be multiplied by."""
         vectors, factors = [], []
-        for encoded in self.view.encoding.encode(queries, spec.query_maxlen):
+        for encoded in self.view.encoding.encode(queries, spec.query_maxlen, call):
             query, factor = bring_into_range(encoded)
             vectors.append(query)
             factors.append(factor / len(query) if spec.normalize else factor)
         return vectors, factors
-
-    def _score_texts(
-        self, query: np.ndarray, texts: list[str], keeps_vectors: bool
-    ) -> tuple[list[Winner], dict[str, Document], int]:
-        """A text's id is its position. Its vectors are scored as encoded, with no compression."""
-        truncate = self.view.index.manifest.build.get("truncate")
-        scores, documents, count = [], {}, 0
-        for at, vectors in enumerate(self.view.encoding.encode_documents(texts, truncate)):
-            documents[str(at)] = Document(
-                str(at), texts[at], {}, vectors if keeps_vectors else None
-            )
-            similarities = np.einsum(
-                "sd,qd->sq", vectors, query
-            )  # BLAS would leave threads spinning
-            scores.append(float(similarities.max(axis=0).sum()) if len(vectors) else 0.0)
-            count += len(vectors)
-        order = sorted(range(len(texts)), key=lambda at: -scores[at])
-        return [(str(at), scores[at], 0) for at in order], documents, count
 
 
 def _divide(

@@ -1,9 +1,11 @@
 """A LangChain retriever. It needs the extra `langchain`."""
 
 import asyncio
+import logging
 from typing import Any
 
 from latefleet.client import Client
+from latefleet.errors import InvalidArgument
 
 try:
     from langchain_core.callbacks import (
@@ -16,6 +18,8 @@ try:
 except ModuleNotFoundError as error:
     error.msg += "; this needs the extra `langchain`: pip install '.[langchain]' in a clone"
     raise
+
+_LOG = logging.getLogger(__name__)
 
 
 class LatefleetRetriever(BaseRetriever):
@@ -45,7 +49,14 @@ class LatefleetRetriever(BaseRetriever):
 
     def _search(self, query: str, given: dict[str, Any]) -> list[Document]:
         given.pop("verbose", None)  # LangChain's own
-        result = self.client.search(query, **{"k": self.k, **self.search_kwargs, **given})
+        options = {"k": self.k, **self.search_kwargs, **given}
+        if options.get("explain"):
+            raise InvalidArgument("a retriever's documents have no matches; use client.search")
+        result = self.client.search(query, **options)
+        for warning in result.warnings:
+            _LOG.warning("%s", warning)
+        if result.missing_shards:
+            _LOG.warning("these shards were not searched: %s", result.missing_shards)
         return [
             Document(hit.text, id=hit.id, metadata={self.score_key: hit.score, **hit.metadata})
             for hit in result.hits

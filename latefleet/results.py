@@ -1,6 +1,6 @@
 """What searches and lookups return. Not frozen, which would make each slower to create."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from typing import Any
@@ -80,14 +80,16 @@ class Detail(IntEnum):
 
 @dataclass(slots=True)
 class ShardResult:
-    """One shard's best documents: best first, ties by id."""
+    """One shard's best documents: best first, ties by id. Or, with no scores, those it holds."""
 
     ids: list[str]
     scores: list[float]
     trace: RetrievalTrace
     margin: float | None = None  # if set, the scores are estimates, and may be this much too low
-    documents: Sequence[Document | None] = ()  # for each id, if they were asked for
-    absent_fields: Sequence[str] = ()  # of the filter's, those that no document here has
+    sizes: Sequence[int] = ()  # for each id, the bytes of what was asked to be read
+    documents: Sequence[Document] = ()  # those that fit the reply, and were not in it already
+    field_types: Mapping[str, Collection[str]] | None = None  # the types at each filtered field
+    known_fields: Sequence[str] = ()  # some that exist, if one of the filter's does not
     last_stage: str = ""  # that a followed document entered before the rescore, if it is here
 
 

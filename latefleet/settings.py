@@ -8,6 +8,7 @@ from latefleet.errors import InvalidArgument
 MAX_K = 100_000
 MAX_QUERY_VECTORS = 8_192
 MAX_QUERY_CHARACTERS = 100_000  # far past any model's tokens; refused before tokenizing
+MAX_ANSWER_BYTES = 2**28  # of the text, metadata and vectors in it
 MIN_EFFORT, MAX_EFFORT = 0.01, 100.0
 MAX_SHARDS, MAX_REPLICAS = 1024, 64
 MAX_CONCURRENT, MAX_QUEUED = 16, 240  # a coordinator's requests, unless it is told otherwise

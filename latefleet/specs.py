@@ -1,6 +1,7 @@
 """All that a search or a rerank is given besides its query, checked."""
 
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from typing import Any, NamedTuple, TypedDict
 
 from latefleet.errors import InvalidArgument
@@ -12,6 +13,7 @@ from latefleet.requests import (
     check_strings,
 )
 from latefleet.settings import (
+    MAX_ANSWER_BYTES,
     MAX_K,
     SearchSettings,
     check_count,
@@ -21,11 +23,13 @@ MAX_EXPLAINED = MAX_IDS_WITH_VECTORS  # hits in one call
 MAX_RERANK_TEXTS, MAX_RERANK_CHARACTERS = 10_000, 2**24
 MAX_FIELDS = 1_000
 _FLAGS = (False, True)
+_DEPTHS = ("ncells", "centroid_threshold", "ndocs", "max_vectors", "effort")
 
 
 class ResultOptions(TypedDict, total=False):
     """The keywords of `rerank`."""
 
+    filter: Mapping[str, Any] | None
     query_maxlen: int | None
     fields: Iterable[str] | None
     normalize: bool
@@ -43,9 +47,11 @@ class SearchOptions(ResultOptions, total=False):
     effort: float | None
     exhaustive: bool
     allow_partial: bool
-    filter: Mapping[str, Any] | None
     ids: Iterable[str] | None
     use_defaults: bool
+
+
+_RERANK_OPTIONS, _SEARCH_OPTIONS = ResultOptions.__optional_keys__, SearchOptions.__optional_keys__
 
 
 class Scope(NamedTuple):
@@ -71,6 +77,17 @@ class SearchSpec(NamedTuple):
     explain: bool = False
 
 
+class Reading(NamedTuple):
+    """What shards are to read of each document."""
+
+    fields: tuple[str, ...] | None = None
+    vectors: bool = False
+    unbounded: bool = False  # the sizes are known to fit, so none is held back
+
+
+ALL_FIELDS, NO_FIELDS = Reading(), Reading(())
+
+
 class Candidates(NamedTuple):
     """What to rerank: one of the two."""
 
@@ -91,6 +108,8 @@ def search_spec(
     explain: bool = False,
     **settings: Any,
 ) -> SearchSpec:
+    if settings:
+        _check_names(settings, _SEARCH_OPTIONS, "a search")
     check_query_maxlen(query_maxlen)
     scope = EVERYTHING
     if filter is not None or ids is not None:
@@ -106,7 +125,27 @@ def search_spec(
 
 
 def rerank_spec(k: int | None, **options: Any) -> SearchSpec:
+    _check_names(options, _RERANK_OPTIONS, "rerank")
     return search_spec(MAX_K if k is None else k, **options)
+
+
+def idle_options(spec: SearchSpec, is_text: bool) -> list[str]:
+    """Warnings of options that the query, or another option, leaves nothing to do."""
+    warnings = []
+    if spec.query_maxlen is not None and not is_text:
+        warnings.append("query_maxlen cuts only text, so it had no effect on these query vectors")
+    if spec.settings.exhaustive:
+        given = [name for name in _DEPTHS if getattr(spec.settings, name) is not None]
+        warnings += (f"the search is exhaustive, so {name} had no effect" for name in given)
+    return warnings
+
+
+def check_answer(size: int) -> None:
+    if size > MAX_ANSWER_BYTES:
+        raise InvalidArgument(
+            f"the answer would hold {-(-size // 2**20):,} MiB or more, and the limit is "
+            f"{MAX_ANSWER_BYTES // 2**20} MiB; ask for fewer documents at once, or fewer fields"
+        )
 
 
 def check_reached(wanted: int, newest: int) -> None:
@@ -131,6 +170,13 @@ def check_candidates(ids: Iterable[str] | None, texts: Iterable[str] | None) -> 
 def check_explained(hits: int) -> None:
     if hits > MAX_EXPLAINED:
         raise InvalidArgument(f"explain takes at most {MAX_EXPLAINED:,} hits a call, not {hits:,}")
+
+
+def _check_names(options: Mapping[str, Any], known: frozenset[str], call: str) -> None:
+    for name in options:
+        if name not in known:
+            hint = ", ".join(get_close_matches(name[:100], known, 1) or sorted(known))
+            raise InvalidArgument(f"{name!r:.60} is not an option of {call}; try {hint}")
 
 
 def _check_fields(fields: Iterable[str]) -> tuple[str, ...]:

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from latefleet.index.codec import Codebook, Compressed
-from latefleet.results import Document
 from shard_worker.ordering import string_order
 
 if TYPE_CHECKING:  # the kernels import without the storage layer
     from latefleet.index.layout import DocumentRange
     from latefleet.index.reader import Index
     from latefleet.index.segment import Segment
+
+_DECOMPRESSED_AT_ONCE = 8192  # vectors, since that takes several times their size
 
 
 class Part(NamedTuple):
@@ -152,14 +153,12 @@ class Holding:
 
     def vectors_of(self, number: int) -> np.ndarray:
         part, place = self.homes[number].tolist()
-        return self.codebook.decompress(Part(self.parts[part].segment, place, place + 1).stored)
-
-    def documents(self, numbers: list[int]) -> list[Document]:
-        ids, parts = self.ids, self.parts
-        return [
-            Document(ids[number], *parts[part].segment.content(place))
-            for number, (part, place) in zip(numbers, self.homes[numbers].tolist(), strict=True)
-        ]
+        stored = Part(self.parts[part].segment, place, place + 1).stored
+        vectors = np.empty((len(stored.codes), self.codebook.dim), np.float32)
+        for start in range(0, len(vectors), _DECOMPRESSED_AT_ONCE):
+            rows = slice(start, start + _DECOMPRESSED_AT_ONCE)
+            vectors[rows] = self.codebook.decompress(Compressed(*(each[rows] for each in stored)))
+        return vectors
 
 
 def _id_order(parts: list[Part]) -> np.ndarray:

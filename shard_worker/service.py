@@ -11,7 +11,9 @@ import grpc
 
 from latefleet import wire
 from latefleet.errors import LatefleetError
+from latefleet.filters import parse_filter
 from latefleet.results import Detail
+from latefleet.specs import ALL_FIELDS
 from latefleet.status import ViewKey
 from latefleet.transport import abort, bind_server
 from latefleet.v1 import admin_pb2, shard_pb2, shard_pb2_grpc
@@ -20,6 +22,7 @@ from shard_worker.background import in_background
 from shard_worker.cascade import DeviceLost
 from shard_worker.report import report
 from shard_worker.secret import RequireSecret, Secret
+from shard_worker.shard import Shard
 from shard_worker.views import Views
 
 # An open stream holds a thread, and a heartbeat must never wait for one. They start on demand,
@@ -73,25 +76,27 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             shard = self._views.get(_view_key(request.view))
         except LatefleetError as error:
             raise CannotCatchUp(str(error)) from None
-        if request.HasField("search"):
-            search = request.search
-            queries, spec = (
-                [*map(wire.decode_vectors, search.queries)],
-                wire.decode_spec(search.request),
-            )
-            followed = search.followed if search.HasField("followed") else None
-            how = spec.settings, spec.scope, Detail(search.detail), followed
-            work = partial(shard.search_batch, queries, *how)
-            return wire.encode_shard_results(in_background(work) if search.background else work())
-        if request.HasField("rescore"):
-            return wire.encode_shard_results(
-                shard.rescore(wire.decode_vectors(each.vectors), each.ids)
-                for each in request.rescore.finalists
-            )
-        ids = request.get.ids[:]
-        return shard_pb2.ShardReply(
-            documents=wire.encode_documents(ids, shard.get(ids, request.get.vectors))
-        )
+        if request.niceness:
+            return in_background(partial(_reply, shard, request), request.niceness)
+        return _reply(shard, request)
+
+
+def _reply(shard: Shard, request: shard_pb2.ShardRequest) -> shard_pb2.ShardReply:
+    reading = wire.decode_reading(request.reading) if request.HasField("reading") else ALL_FIELDS
+    if request.HasField("search"):
+        search = request.search
+        queries = [*map(wire.decode_vectors, search.queries)]
+        spec = wire.decode_spec(search.request)
+        followed = search.followed if search.HasField("followed") else None
+        how = spec.settings, spec.scope, Detail(search.detail), reading, followed
+        results = shard.search_batch(queries, *how)
+    elif request.HasField("rescore"):
+        rescore = request.rescore
+        finalists = ((wire.decode_vectors(each.vectors), each.ids) for each in rescore.finalists)
+        results = shard.rescore(finalists, reading, parse_filter(rescore.filter_json or "{}"))
+    else:
+        results = [shard.get(request.get.values, reading)]
+    return wire.encode_shard_results(results)
 
 
 def _view_key(message: shard_pb2.ViewKey) -> ViewKey:

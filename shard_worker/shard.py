@@ -1,27 +1,30 @@
 """One shard: some document ranges of an index, the writes since, and a back end for them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
+from itertools import compress
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from latefleet.errors import InvalidArgument
+from latefleet.filters import Filter
 from latefleet.index.devices import choose_device
 from latefleet.index.layout import DocumentRange
 from latefleet.index.postings import invert
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
-from latefleet.results import Detail, Document, ShardResult
+from latefleet.results import Detail, RetrievalTrace, ShardResult
 from latefleet.settings import MAX_K, SearchSettings
-from latefleet.specs import EVERYTHING, Scope
+from latefleet.specs import ALL_FIELDS, EVERYTHING, Reading, Scope
 from shard_worker import delta
 from shard_worker.cascade import Backend, Found
 from shard_worker.diagnosis import last_stage
 from shard_worker.holding import Holding
 from shard_worker.plan import Plan, Size, make_plan, narrowed, widened
+from shard_worker.reading import Reader
 from shard_worker.subsets import Subset, filtered, listed
 
 if TYPE_CHECKING:
@@ -91,6 +94,7 @@ class Shard:
         settings: SearchSettings,
         scope: Scope = EVERYTHING,
         detail: Detail = Detail.SCORES,
+        reading: Reading = ALL_FIELDS,
         followed: str | None = None,
     ) -> list[ShardResult]:
         """A GPU gives no estimates: it rescores at little cost.
@@ -98,7 +102,8 @@ class Shard:
         `followed` is an id that the scope allows, and needs a lone query.
         """
         started = perf_counter()
-        allowed, matching, absent_fields = self._live if scope is EVERYTHING else self.subset(scope)
+        subset = self._live if scope is EVERYTHING else self.subset(scope)
+        allowed, matching = subset.allowed, subset.documents
         filter_ms = (perf_counter() - started) * 1e3
         shortlist = detail == Detail.ESTIMATES and self.device == "cpu"
         plan = make_plan(settings, self._size, shortlist)
@@ -113,43 +118,51 @@ class Shard:
             for found in answers:
                 found.trace.stages = {"filter": filter_ms, **found.trace.stages}
         results = list(map(self._result, answers))
-        results[0].absent_fields = absent_fields
+        results[0].field_types, results[0].known_fields = subset.field_types, subset.known_fields
         # A query in a batch is charged the stages in its trace; a lone one everything.
         if len(results) == 1:
             results[0].trace.latency_ms = (perf_counter() - started) * 1e3
         if detail == Detail.DOCUMENTS:
+            reader = Reader(self.holding, reading)
             for result, found in zip(results, answers, strict=True):
-                result.documents = self.holding.documents(found.numbers)
+                reader.fill(result, found.numbers)
         if followed is not None and (number := self.holding.number_of(followed)) is not None:
             plan = plan._replace(shortlist=self.device == "cpu")
             stage = last_stage(self._backend, self.holding, queries[0], plan, allowed, number)
             results[0].last_stage = stage
         return results
 
-    def rescore(self, query: np.ndarray, ids: Sequence[str]) -> ShardResult:
-        """The scores and documents of those of the ids that this shard holds."""
-        numbers = sorted(set(self.holding.numbers_of(ids)))
-        settings = SearchSettings(max(1, min(len(numbers), MAX_K)), exhaustive=True)
-        found = self._backend.rescore(query, numbers, make_plan(settings, self._size))
-        result = self._result(found)
-        result.documents = self.holding.documents(found.numbers)
-        return result
+    def rescore(
+        self,
+        finalists: Iterable[tuple[np.ndarray, Sequence[str]]],
+        reading: Reading = ALL_FIELDS,
+        filter_: Filter | None = None,
+    ) -> list[ShardResult]:
+        """For each query, the scores of those of its ids that are here and pass the filter."""
+        holding, subset = self.holding, self.subset(Scope(filter_))
+        reader, results = Reader(holding, reading), []
+        for query, ids in finalists:
+            numbers = sorted(set(holding.numbers_of(ids)))
+            if subset.allowed is not None:
+                numbers = list(compress(numbers, subset.allowed[holding.positions[numbers]]))
+            settings = SearchSettings(max(1, min(len(numbers), MAX_K)), exhaustive=True)
+            found = self._backend.rescore(query, numbers, make_plan(settings, self._size))
+            results.append(reader.fill(self._result(found), found.numbers))
+        results[0].field_types, results[0].known_fields = subset.field_types, subset.known_fields
+        return results
 
-    def get(self, ids: Sequence[str], vectors: bool = False) -> list[Document | None]:
-        numbers = list(map(self.holding.number_of, ids))
-        held = [number for number in numbers if number is not None]
-        documents = self.holding.documents(held)
-        for number, document in zip(held, documents, strict=True) if vectors else ():
-            document.vectors = self.holding.vectors_of(number)
-        found = iter(documents)
-        return [None if number is None else next(found) for number in numbers]
+    def get(self, ids: Sequence[str], reading: Reading = ALL_FIELDS) -> ShardResult:
+        """Those of the ids that are here."""
+        numbers = self.holding.numbers_of(ids)
+        held = ShardResult([self.holding.ids[number] for number in numbers], [], RetrievalTrace())
+        return Reader(self.holding, reading).fill(held, numbers)
 
     def warm(self) -> None:
         """Compiles the kernels, or loads them from their cache."""
         query = np.ones((1, self.holding.codebook.dim), np.float32)
         self.search(query, SearchSettings(k=1))
         self.search_batch([query], SearchSettings(k=1), detail=Detail.ESTIMATES)
-        self.rescore(query, [])
+        self.rescore([(query, [])])
         invert(np.zeros(0, self.holding.codebook.code_dtype), np.zeros(1), 1)  # for the first write
 
     def _hold(self, holding: Holding, backend: Backend) -> None:

@@ -35,7 +35,7 @@ Ids = Annotated[list[str] | None, Option("--id", help="Find only these. Repeat i
 IdsFile = Annotated[Path | None, Option(help="Likewise, with one id on each line.")]
 Fields = Annotated[
     str | None,
-    Option(help="Of text, metadata and metadata.KEY, by commas. By default all."),
+    Option(help="Of text, metadata and metadata.PATH, by commas. By default all."),
 ]
 Normalize = Annotated[bool, Option("--normalize", help="Divide scores by the query's vectors.")]
 Wait = Annotated[
@@ -55,12 +55,13 @@ TlsKey = Annotated[Path | None, Option(help="Its key.")]
 
 def scope(filter_: str | None, ids: list[str] | None, file: Path | None) -> dict[str, Any]:
     """The keywords `filter` and `ids` of a search."""
+    return {"filter": parsed_filter(filter_), "ids": listed_ids(ids, file)}
+
+
+def parsed_filter(filter_: str | None) -> Any:
     from latefleet.filters import parse_filter
 
-    return {
-        "filter": None if filter_ is None else parse_filter(filter_),
-        "ids": listed_ids(ids, file),
-    }
+    return None if filter_ is None else parse_filter(filter_)
 
 
 def listed_ids(ids: list[str] | None, file: Path | None) -> list[str] | None:

@@ -1,6 +1,7 @@
 """`latefleet search`."""
 
 from dataclasses import asdict
+from json import dumps
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -9,7 +10,7 @@ from cluster.cli import options
 from cluster.cli.terminal import print_json, print_note, print_table
 from cluster.target import is_cluster, open_target
 from latefleet.credentials import ClientOptions
-from latefleet.results import TRACE_COUNTERS, Hit, RetrievalTrace
+from latefleet.results import TRACE_COUNTERS, Hit, RetrievalTrace, SearchResult
 from latefleet.settings import SearchSettings
 
 _EXCERPT_CHARACTERS = 100
@@ -60,12 +61,11 @@ def search(
     if trace and not is_cluster(target):
         searcher.search(query, k=1)  # keeps loading the model and the kernels out of the stages
     result = searcher.search(query, query_maxlen=query_maxlen, **chosen, **asdict(settings))
-    if result.missing_shards:
-        print_note(f"not searched: shard {', '.join(map(str, result.missing_shards))}")
+    print_notes(result)
     if json:
         print_json(asdict(result))
         return
-    print_hits(result.hits)
+    print_hits(result.hits, chosen["fields"])
     if explain:
         for hit in result.hits:
             _print_matches(hit)
@@ -73,9 +73,21 @@ def search(
         _print_trace(result.trace)
 
 
-def print_hits(hits: list[Hit]) -> None:
-    rows = [(rank, hit.score, hit.id, _excerpt(hit.text)) for rank, hit in enumerate(hits, 1)]
-    print_table([("rank", "score", "id", "text"), *rows])
+def print_notes(result: SearchResult) -> None:
+    for warning in result.warnings:
+        print_note(f"warning: {warning}")
+    if result.missing_shards:
+        print_note(f"not searched: shard {', '.join(map(str, result.missing_shards))}")
+
+
+def print_hits(hits: list[Hit], fields: list[str] | None) -> None:
+    """Metadata has a column only if `fields` names some."""
+    rows: list[list[Any]] = [["rank", "score", "id", "text", "metadata"]]
+    for rank, hit in enumerate(hits, 1):
+        metadata = dumps(hit.metadata, ensure_ascii=False)
+        rows.append([rank, hit.score, hit.id, _excerpt(hit.text), metadata])
+    has_metadata = any(field.startswith("metadata") for field in fields or ())
+    print_table(row if has_metadata else row[:-1] for row in rows)
 
 
 def _excerpt(text: str) -> str:

@@ -18,6 +18,7 @@ from latefleet.requests import CheckedQuery
 from latefleet.specs import SearchSpec
 
 _WAITING = 16
+_LOWEST_PRIORITY = 19
 _REST = 9  # times as long as an audit took, so that one runs a tenth of the time at most
 
 
@@ -67,7 +68,7 @@ def measure(snapshot: Snapshot, query: CheckedQuery, spec: SearchSpec, call: Cal
     def ids(exhaustive: bool) -> list[str]:
         settings = replace(spec.settings, exhaustive=exhaustive, allow_partial=False)
         plain = spec._replace(settings=settings, fields=(), explain=False)
-        call.background = exhaustive
+        call.niceness = _LOWEST_PRIORITY if exhaustive else 0
         return [hit.id for hit in snapshot.search([*vectors], plain, call)[0].hits]
 
     return share_kept(ids(exhaustive=False), ids(exhaustive=True))

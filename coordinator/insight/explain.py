@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from coordinator.call import Call
+from coordinator.fetch import Fetch
 from coordinator.insight.matches import Origin, find_matches
 from coordinator.merge import Winner
 from coordinator.shards import Shards
@@ -16,20 +17,25 @@ from latefleet.index.manifest import LogRecord, SegmentRecord
 from latefleet.index.reader import Index
 from latefleet.requests import CheckedQuery
 from latefleet.results import Document, Hit
-from latefleet.specs import SearchSpec
+from latefleet.settings import MAX_ANSWER_BYTES
+from latefleet.specs import Reading, SearchSpec
 
 _MOST_MATCHES = 512_000
 _FETCHED_AT_ONCE = 32
+_WITH_VECTORS = Reading(("text",), vectors=True)
 
 
 def fetch_vectors(shards: Shards, winners: list[Winner], call: Call) -> Iterator[Document | None]:
     """A few at a time, since vectors are large. None if a partial search has lost the shard."""
     for start in range(0, len(winners), _FETCHED_AT_ONCE):
-        some, wanted = winners[start : start + _FETCHED_AT_ONCE], dict[int, list[str]]()
-        for identifier, _, shard in some:
-            wanted.setdefault(shard, []).append(identifier)
-        found = {d.id: d for each in shards.get(wanted, call, True).values() for d in each if d}
-        yield from (found.get(identifier) for identifier, _, _ in some)
+        some = [[winner] for winner in winners[start : start + _FETCHED_AT_ONCE]]
+        fetch = Fetch(shards, _WITH_VECTORS, call)
+        if (size := sum(fetch.measure(some))) <= MAX_ANSWER_BYTES:
+            documents = fetch.read(some, size)
+            yield from (documents.get(winner[0]) for [winner] in some)
+        else:
+            for alone in some:
+                yield Fetch(shards, _WITH_VECTORS, call).checked(alone).get(alone[0][0])
 
 
 def explain(
@@ -40,6 +46,7 @@ def explain(
     factor: float,
     hits: list[Hit],
     documents: Iterable[Document | None],
+    call: Call,
 ) -> None:
     """`vectors` were searched, and their scores multiplied by `factor`. A document for each hit."""
     if len(hits) * len(vectors) > _MOST_MATCHES:
@@ -57,7 +64,7 @@ def explain(
         if document:
             own = origin and replace(origin, is_given=hit.id in given)
             hit.matches = find_matches(
-                vectors, tokens, document.text, document.vectors, own, factor
+                vectors, tokens, document.text, document.vectors, own, factor, call
             )
 
 

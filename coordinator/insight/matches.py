@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from coordinator.call import Call
 from latefleet.explanations import Match
 from latefleet.index.pooling import pooled_count
 
@@ -17,6 +18,8 @@ Span = tuple[int, int] | None
 _POOLING_SLACK = 2  # vectors; colbert-ai, whose indexes can be imported, rounds differently
 _ALIKE = 0.75  # the least mean similarity of stored vectors to those of their own text
 _COMPARED = 64  # of a document's vectors, to tell that
+_SIMILARITIES = 2**22  # held at once
+_MATCH_BYTES = 256  # about what one takes in memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,28 +47,52 @@ class Origin:
         return [spans[token] for token in best]
 
 
+def matches_size(hits: int, query_vectors: int) -> int:
+    """What they count for in an answer."""
+    return hits * query_vectors * _MATCH_BYTES
+
+
+def best_matches(
+    query: np.ndarray, stored: np.ndarray, call: Call
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each query vector, its greatest similarity and the row of `stored` that has it."""
+    scores, rows = [], []
+    for part in _parts(len(query), len(stored)):
+        call.check_cancelled()
+        # Not by BLAS, whose threads go on spinning, and would halve the speed of the next encoding.
+        similarities = np.einsum("qd,sd->qs", query[part], stored)
+        scores.append(similarities.max(axis=1))
+        rows.append(similarities.argmax(axis=1))
+    return np.concatenate(scores), np.concatenate(rows)
+
+
 def find_matches(
     query: np.ndarray,
     query_tokens: Sequence[str],
     text: str,
     stored: np.ndarray,
     origin: Origin | None,
-    factor: float = 1.0,
+    factor: float,
+    call: Call,
 ) -> list[Match]:
     """Their scores add up to MaxSim times `factor`. A document with no vectors has none."""
     if not len(stored):
         return []
-    # Not by BLAS, whose threads go on spinning, and would halve the speed of the next encoding.
-    similarities = np.einsum("qd,sd->qs", query, stored)
-    best = similarities.argmax(axis=1)
+    scores, best = best_matches(query, stored, call)
     spans = origin.spans(text, stored, query, best) if origin else [None] * len(best)
     matches = []
     for token, score, row, span in zip(
-        query_tokens, similarities.max(axis=1).tolist(), best.tolist(), spans, strict=True
+        query_tokens, scores.tolist(), best.tolist(), spans, strict=True
     ):
         place = (text[span[0] : span[1]], *span) if span else ()
         matches.append(Match(token, score * factor, row, *place))
     return matches
+
+
+def _parts(rows: int, columns: int) -> list[slice]:
+    """Of the rows of a table of similarities, which could be too large to hold whole."""
+    step = max(1, _SIMILARITIES // columns)
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 def _are_alike(tokens: np.ndarray, stored: np.ndarray) -> bool:
@@ -82,12 +109,11 @@ def _best_members(
     the vectors differently if the index was imported, or encoded on another device.
     """
     nearest = np.concatenate(
-        [
-            (part @ stored.T).argmax(axis=1)
-            for part in np.split(tokens, range(256, len(tokens), 256))
-        ]
+        [(tokens[part] @ stored.T).argmax(axis=1) for part in _parts(len(tokens), len(stored))]
     )
-    similarities = query @ tokens.T
-    is_member = nearest == best[:, None]
-    is_member[np.arange(len(best)), (stored[best] @ tokens.T).argmax(axis=1)] = True
-    return np.where(is_member, similarities, -np.inf).argmax(axis=1)
+    members = []
+    for part in _parts(len(query), len(tokens)):
+        is_member = nearest == best[part, None]
+        is_member[np.arange(len(is_member)), (stored[best[part]] @ tokens.T).argmax(axis=1)] = True
+        members.append(np.where(is_member, query[part] @ tokens.T, -np.inf).argmax(axis=1))
+    return np.concatenate(members)

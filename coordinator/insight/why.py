@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from coordinator.call import Call
+from coordinator.encoding import UNREADABLE
 from coordinator.insight.fixes import Changes, Outcome, smallest_change
 from coordinator.insight.wording import reason
 from coordinator.norms import bring_into_range
@@ -16,7 +17,7 @@ from latefleet.errors import InvalidArgument
 from latefleet.explanations import FILTER, RANK, STAGES, Verdict
 from latefleet.requests import CheckedQuery
 from latefleet.settings import MAX_K, SearchSettings
-from latefleet.specs import Candidates, Scope, SearchSpec
+from latefleet.specs import EVERYTHING, Candidates, Scope, SearchSpec, idle_options
 
 if TYPE_CHECKING:
     from coordinator.snapshot import Snapshot
@@ -27,11 +28,19 @@ _FIRST_K = 1_000  # an exhaustive search for more hits is slower, and seldom nee
 def why(
     snapshot: "Snapshot", query: CheckedQuery, id_: str, spec: SearchSpec, call: Call
 ) -> Verdict:
+    if spec.fields is not None or spec.explain or spec.settings.allow_partial:
+        raise InvalidArgument(
+            "why returns no hits and needs every shard; leave out fields, explain and allow_partial"
+        )
+    if not snapshot.view.encoding.is_readable(query):
+        raise InvalidArgument(UNREADABLE)
     [vectors] = snapshot.view.encoding.encode([query], spec.query_maxlen)
-    spec = spec._replace(
-        settings=replace(spec.settings, allow_partial=False), fields=(), explain=False
-    )
-    scored = snapshot.rerank(vectors, Candidates([id_], None), spec, call).hits
+    warnings = idle_options(spec, isinstance(query, str))
+    spec, given = spec._replace(fields=()), Candidates([id_], None)
+    if spec.scope.filter is not None:
+        filtered = SearchSpec(SearchSettings(), spec.scope, fields=())
+        warnings += snapshot.rerank(vectors, given, filtered, call).warnings
+    scored = snapshot.rerank(vectors, given, spec._replace(scope=EVERYTHING), call).hits
     if not scored:
         raise InvalidArgument(
             f"the index has no document {id_!r:.100}; check the id, and that it was not deleted"
@@ -56,7 +65,7 @@ def why(
     verdict = Verdict(
         id_, lost_at, scored[0].score, rank, best_rank, fix, "", snapshot.view.generation
     )
-    verdict.reason = reason(verdict, k)
+    verdict.reason = reason(verdict, k) + "".join(f" Note: {each}." for each in warnings)
     return verdict
 
 

@@ -13,16 +13,16 @@ MAX_BODY_BYTES = 32 * 2**20
 def parse_body(body: bytes) -> Any:
     """An empty body is an empty object."""
     try:
-        return json.loads(body or b"{}", object_pairs_hook=_distinct, parse_constant=_refuse)
+        return json.loads(body or b"{}", object_pairs_hook=distinct, parse_constant=_refuse)
     except ValueError as error:
         raise InvalidArgument(f"the body is not valid JSON: {error}") from None
 
 
-def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Keeping the last of two keys could drop half of a filter."""
     if len(found := dict(pairs)) < len(pairs):
         [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
-        raise ValueError(f"an object has the key {name!r:.60} twice")
+        raise InvalidArgument(f"the request has the key {name!r:.60} twice")
     return found
 
 

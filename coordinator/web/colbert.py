@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from math import exp
 from typing import Any
 
+from coordinator.web.bodies import distinct
 from coordinator.web.context import Context
 from coordinator.web.routes import Route
 
@@ -14,20 +15,22 @@ _NUMBER = re.compile("0|[1-9][0-9]{0,14}")  # that JavaScript reads exactly
 
 def from_url(parameters: Mapping[str, str]) -> dict[str, Any]:
     """Other parameters are passed on too, so that a filter is refused rather than ignored."""
-    given: dict[str, Any] = {name: value for name, value in parameters.items() if name != "timeout"}
+    given = distinct([(name, value) for name, value in parameters.items() if name != "timeout"])
     if _NUMBER.fullmatch(given.get("k", "")):
         given["k"] = int(given["k"])
     return given
 
 
 def answer(search: Route, given: Any, context: Context) -> dict[str, Any]:
-    hits = search.answer(given, context)["hits"]
+    result = search.answer(given, context)
+    hits = result["hits"]
     weights = [exp(hit["score"] - hits[0]["score"]) for hit in hits]
     total = sum(weights)
     for rank, (hit, weight) in enumerate(zip(hits, weights, strict=True), 1):
         hit.update(pid=_pid(hit["id"]), rank=rank, prob=weight / total)
         hit["long_text"] = hit["text"]  # DSPy reads it, and fills it in itself only after a GET
-    return {"query": given.get("query"), "topk": hits}
+    notes = {name: result[name] for name in ("warnings", "missing_shards")}
+    return {"query": given.get("query"), "topk": hits, **notes}
 
 
 def _pid(identifier: str) -> int | str:

@@ -37,6 +37,9 @@ class Strings:
         offsets = self._offsets
         return str(self._bytes[offsets[position] : offsets[position + 1]], "utf-8")
 
+    def size(self, position: int) -> int:
+        return self._offsets[position + 1] - self._offsets[position]
+
     def between(self, start: int, stop: int) -> list[str]:
         bounds = pairwise(self._offsets[start : stop + 1])
         return [str(self._bytes[begin:end], "utf-8") for begin, end in bounds]
@@ -63,8 +66,18 @@ class Segment:
     def ids(self, start: int, stop: int) -> list[str]:
         return self._ids.between(start, stop)
 
-    def content(self, position: int) -> tuple[str, dict[str, Any]]:
-        return content_at(self._text, self._metadata, position)
+    def content(
+        self, position: int, text: bool = True, metadata: bool = True
+    ) -> tuple[str, dict[str, Any]]:
+        """What is not asked for is not read, and comes empty."""
+        return content_at(
+            self._text if text else None, self._metadata if metadata else None, position
+        )
+
+    def content_size(self, position: int, text: bool, metadata: bool) -> int:
+        """The bytes that `content` would read."""
+        size = self._text.size(position) if text and self._text else 0
+        return size + (self._metadata.size(position) if metadata and self._metadata else 0)
 
     def metadata(self) -> list[str]:
         """Each document's JSON, or nothing if none has any."""

@@ -131,7 +131,7 @@ class SearchRequest(_message.Message):
 
     @_builtins.property
     def fields(self) -> Global___Strings:
-        """What hits carry besides id and score: "text", "metadata" or "metadata.KEY". All if left out."""
+        """What hits carry besides id and score: "text", "metadata" or "metadata.PATH". All if left out."""
 
     def __init__(
         self,
@@ -222,6 +222,7 @@ class RerankRequest(_message.Message):
     NORMALIZE_FIELD_NUMBER: _builtins.int
     MIN_GENERATION_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
+    FILTER_JSON_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     k: _builtins.int
     """All if left out."""
@@ -229,6 +230,8 @@ class RerankRequest(_message.Message):
     normalize: _builtins.bool
     min_generation: _builtins.int
     explain: _builtins.bool
+    filter_json: _builtins.str
+    """Only the ids that pass it are scored. It cannot be given with texts."""
     @_builtins.property
     def vectors(self) -> Global___TokenVectors: ...
     @_builtins.property
@@ -252,10 +255,11 @@ class RerankRequest(_message.Message):
         normalize: _builtins.bool = ...,
         min_generation: _builtins.int = ...,
         explain: _builtins.bool = ...,
+        filter_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "fields", b"fields", "input", b"input", "k", b"k", "query", b"query", "query_maxlen", b"query_maxlen", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "explain", b"explain", "fields", b"fields", "ids", b"ids", "input", b"input", "k", b"k", "min_generation", b"min_generation", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "texts", b"texts", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "explain", b"explain", "fields", b"fields", "filter_json", b"filter_json", "ids", b"ids", "input", b"input", "k", b"k", "min_generation", b"min_generation", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "texts", b"texts", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__k: _TypeAlias = _typing.Literal["k"]  # noqa: Y015
     _WhichOneofArgType__k: _TypeAlias = _typing.Literal["_k", b"_k"]  # noqa: Y015
@@ -282,6 +286,7 @@ class SearchResponse(_message.Message):
     MISSING_SHARDS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     UNKNOWN_IDS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     """The generation of the index that answered."""
     request_id: _builtins.str
@@ -296,7 +301,11 @@ class SearchResponse(_message.Message):
 
     @_builtins.property
     def unknown_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Of a Rerank's ids, those that the index does not hold."""
+        """Of a Rerank's ids, those that the index does not hold, or that its filter excludes."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the caller may not have meant, such as a filter on a field that no document has."""
 
     def __init__(
         self,
@@ -307,10 +316,11 @@ class SearchResponse(_message.Message):
         missing_shards: _abc.Iterable[_builtins.int] | None = ...,
         request_id: _builtins.str = ...,
         unknown_ids: _abc.Iterable[_builtins.str] | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "hits", b"hits", "missing_shards", b"missing_shards", "request_id", b"request_id", "trace", b"trace", "unknown_ids", b"unknown_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "hits", b"hits", "missing_shards", b"missing_shards", "request_id", b"request_id", "trace", b"trace", "unknown_ids", b"unknown_ids", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -321,16 +331,20 @@ class SearchBatchRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUESTS_FIELD_NUMBER: _builtins.int
+    ALLOW_FEWER_FIELD_NUMBER: _builtins.int
+    allow_fewer: _builtins.bool
+    """If the answer would be too large, answers the first requests that fit instead of refusing."""
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___SearchRequest]: ...
     def __init__(
         self,
         *,
         requests: _abc.Iterable[Global___SearchRequest] | None = ...,
+        allow_fewer: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["requests", b"requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_fewer", b"allow_fewer", "requests", b"requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -109,31 +109,70 @@ class ShardRequest(_message.Message):
     GET_FIELD_NUMBER: _builtins.int
     RESCORE_FIELD_NUMBER: _builtins.int
     VIEW_FIELD_NUMBER: _builtins.int
+    READING_FIELD_NUMBER: _builtins.int
+    NICENESS_FIELD_NUMBER: _builtins.int
+    niceness: _builtins.int
+    """By how much to lower the priority of this work."""
     @_builtins.property
     def search(self) -> Global___ShardSearch: ...
     @_builtins.property
-    def get(self) -> _retrieval_pb2.GetRequest: ...
+    def get(self) -> _retrieval_pb2.Strings: ...
     @_builtins.property
     def rescore(self) -> Global___ShardRescore: ...
     @_builtins.property
     def view(self) -> Global___ViewKey: ...
+    @_builtins.property
+    def reading(self) -> Global___Reading:
+        """Text and metadata, if left out."""
+
     def __init__(
         self,
         *,
         search: Global___ShardSearch | None = ...,
-        get: _retrieval_pb2.GetRequest | None = ...,
+        get: _retrieval_pb2.Strings | None = ...,
         rescore: Global___ShardRescore | None = ...,
         view: Global___ViewKey | None = ...,
+        reading: Global___Reading | None = ...,
+        niceness: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "request", b"request", "rescore", b"rescore", "search", b"search", "view", b"view"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "reading", b"reading", "request", b"request", "rescore", b"rescore", "search", b"search", "view", b"view"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "request", b"request", "rescore", b"rescore", "search", b"search", "view", b"view"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "niceness", b"niceness", "reading", b"reading", "request", b"request", "rescore", b"rescore", "search", b"search", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["search", "get", "rescore"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
 Global___ShardRequest: _TypeAlias = ShardRequest  # noqa: Y015
+
+@_typing.final
+class Reading(_message.Message):
+    """What to read of each document."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIELDS_FIELD_NUMBER: _builtins.int
+    VECTORS_FIELD_NUMBER: _builtins.int
+    UNBOUNDED_FIELD_NUMBER: _builtins.int
+    vectors: _builtins.bool
+    unbounded: _builtins.bool
+    """Otherwise a reply holds only its first MiB of documents, and the sizes of all."""
+    @_builtins.property
+    def fields(self) -> _retrieval_pb2.Strings: ...
+    def __init__(
+        self,
+        *,
+        fields: _retrieval_pb2.Strings | None = ...,
+        vectors: _builtins.bool = ...,
+        unbounded: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "unbounded", b"unbounded", "vectors", b"vectors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reading: _TypeAlias = Reading  # noqa: Y015
 
 @_typing.final
 class ShardSearch(_message.Message):
@@ -143,13 +182,10 @@ class ShardSearch(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     QUERIES_FIELD_NUMBER: _builtins.int
     FOLLOWED_FIELD_NUMBER: _builtins.int
-    BACKGROUND_FIELD_NUMBER: _builtins.int
     detail: _builtins.int
     """0: scores. 1: estimates, if that saves the rescore. 2: scores and documents."""
     followed: _builtins.str
     """The id of a document to follow through the stages."""
-    background: _builtins.bool
-    """Searches at the lowest priority."""
     @_builtins.property
     def request(self) -> _retrieval_pb2.SearchRequest:
         """The settings, filter and ids of all the queries."""
@@ -165,11 +201,10 @@ class ShardSearch(_message.Message):
         detail: _builtins.int = ...,
         queries: _abc.Iterable[_retrieval_pb2.TokenVectors] | None = ...,
         followed: _builtins.str | None = ...,
-        background: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_followed", b"_followed", "followed", b"followed", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_followed", b"_followed", "background", b"background", "detail", b"detail", "followed", b"followed", "queries", b"queries", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_followed", b"_followed", "detail", b"detail", "followed", b"followed", "queries", b"queries", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__followed: _TypeAlias = _typing.Literal["followed"]  # noqa: Y015
     _WhichOneofArgType__followed: _TypeAlias = _typing.Literal["_followed", b"_followed"]  # noqa: Y015
@@ -182,16 +217,20 @@ class ShardRescore(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FINALISTS_FIELD_NUMBER: _builtins.int
+    FILTER_JSON_FIELD_NUMBER: _builtins.int
+    filter_json: _builtins.str
+    """Ids that do not pass it are left out."""
     @_builtins.property
     def finalists(self) -> _containers.RepeatedCompositeFieldContainer[Global___Finalists]: ...
     def __init__(
         self,
         *,
         finalists: _abc.Iterable[Global___Finalists] | None = ...,
+        filter_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finalists", b"finalists"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter_json", b"filter_json", "finalists", b"finalists"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -226,24 +265,18 @@ class ShardReply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RESULTS_FIELD_NUMBER: _builtins.int
-    DOCUMENTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardResult]:
-        """For a search or a rescore, one for each query."""
-
-    @_builtins.property
-    def documents(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.Document]:
-        """For a get, one for each id."""
+        """For a search or a rescore, one for each query. For a get, one with no scores."""
 
     def __init__(
         self,
         *,
         results: _abc.Iterable[Global___ShardResult] | None = ...,
-        documents: _abc.Iterable[_retrieval_pb2.Document] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["documents", b"documents", "results", b"results"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -255,13 +288,36 @@ class ShardResult(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FieldTypesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _retrieval_pb2.Strings: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _retrieval_pb2.Strings | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IDS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     MARGIN_FIELD_NUMBER: _builtins.int
     DOCUMENTS_FIELD_NUMBER: _builtins.int
-    ABSENT_FIELDS_FIELD_NUMBER: _builtins.int
+    FIELD_TYPES_FIELD_NUMBER: _builtins.int
     LAST_STAGE_FIELD_NUMBER: _builtins.int
+    SIZES_FIELD_NUMBER: _builtins.int
+    KNOWN_FIELDS_FIELD_NUMBER: _builtins.int
     margin: _builtins.float
     """If set, the scores are estimates, and may be this much too low."""
     last_stage: _builtins.str
@@ -274,11 +330,19 @@ class ShardResult(_message.Message):
     def trace(self) -> _retrieval_pb2.RetrievalTrace: ...
     @_builtins.property
     def documents(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.Document]:
-        """For each id, if they were asked for. A rescore always has them."""
+        """Those that were asked for and fit the reply, each once."""
 
     @_builtins.property
-    def absent_fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Of the filter's fields, those that none of this shard's documents has."""
+    def field_types(self) -> _containers.MessageMap[_builtins.str, _retrieval_pb2.Strings]:
+        """For each of the filter's fields, the types that this shard's documents have there."""
+
+    @_builtins.property
+    def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each id, the bytes of what was asked to be read."""
+
+    @_builtins.property
+    def known_fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Some fields that exist, if one of the filter's does not."""
 
     def __init__(
         self,
@@ -288,12 +352,14 @@ class ShardResult(_message.Message):
         trace: _retrieval_pb2.RetrievalTrace | None = ...,
         margin: _builtins.float | None = ...,
         documents: _abc.Iterable[_retrieval_pb2.Document] | None = ...,
-        absent_fields: _abc.Iterable[_builtins.str] | None = ...,
+        field_types: _abc.Mapping[_builtins.str, _retrieval_pb2.Strings] | None = ...,
         last_stage: _builtins.str = ...,
+        sizes: _abc.Iterable[_builtins.int] | None = ...,
+        known_fields: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "margin", b"margin", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "absent_fields", b"absent_fields", "documents", b"documents", "ids", b"ids", "last_stage", b"last_stage", "margin", b"margin", "scores", b"scores", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "documents", b"documents", "field_types", b"field_types", "ids", b"ids", "known_fields", b"known_fields", "last_stage", b"last_stage", "margin", b"margin", "scores", b"scores", "sizes", b"sizes", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__margin: _TypeAlias = _typing.Literal["margin"]  # noqa: Y015
     _WhichOneofArgType__margin: _TypeAlias = _typing.Literal["_margin", b"_margin"]  # noqa: Y015

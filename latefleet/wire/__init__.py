@@ -18,10 +18,12 @@ from latefleet.wire.answers import (
 from latefleet.wire.asking import (
     decode_candidates,
     decode_query,
+    decode_reading,
     decode_spec,
     encode_batches,
     encode_rerank,
     encode_search,
+    fill_reading,
 )
 from latefleet.wire.documents import (
     decode_documents,
@@ -37,6 +39,7 @@ __all__ = [
     "decode_documents",
     "decode_flat",
     "decode_query",
+    "decode_reading",
     "decode_result",
     "decode_shard_results",
     "decode_spec",
@@ -54,6 +57,7 @@ __all__ = [
     "encode_status",
     "encode_upsert",
     "encode_verdict",
+    "fill_reading",
     "fill_vectors",
     "given_fields",
 ]

@@ -8,9 +8,9 @@ from latefleet.explanations import Match, Verdict
 from latefleet.results import Hit, RetrievalTrace, SearchResult, ShardResult
 from latefleet.v1 import retrieval_pb2, shard_pb2
 from latefleet.wire.documents import (
-    decode_documents,
+    decode_document,
     dump_metadata,
-    encode_documents,
+    fill_document,
     load_metadata,
 )
 
@@ -24,6 +24,7 @@ def encode_result(result: SearchResult) -> retrieval_pb2.SearchResponse:
         missing_shards=result.missing_shards,
         request_id=result.request_id,
         unknown_ids=result.unknown_ids,
+        warnings=result.warnings,
     )
     add = response.hits.add
     for hit in result.hits:
@@ -44,8 +45,8 @@ def decode_result(response: retrieval_pb2.SearchResponse, explain: bool = False)
         for hit, message in zip(hits, response.hits, strict=True):
             hit.matches = [Match(**_values(match)) for match in message.matches]
     trace, missing = _decode_trace(response.trace), response.missing_shards[:]
-    unknown = response.unknown_ids[:]
-    return SearchResult(hits, trace, response.generation, missing, response.request_id, unknown)
+    notes = response.unknown_ids[:], response.warnings[:]
+    return SearchResult(hits, trace, response.generation, missing, response.request_id, *notes)
 
 
 def encode_verdict(verdict: Verdict) -> retrieval_pb2.Verdict:
@@ -71,10 +72,14 @@ def encode_shard_results(results: Iterable[ShardResult]) -> shard_pb2.ShardReply
     for result in results:
         message = reply.results.add(ids=result.ids, scores=result.scores, margin=result.margin)
         _fill_trace(message.trace, result.trace)
-        message.absent_fields.extend(result.absent_fields)
         message.last_stage = result.last_stage
-        if result.documents:
-            message.documents.extend(encode_documents(result.ids, result.documents))
+        message.sizes.extend(result.sizes)
+        for document in result.documents:
+            fill_document(message.documents.add(), document)
+        if result.field_types:
+            message.known_fields.extend(result.known_fields)
+            for name, types in result.field_types.items():
+                message.field_types[name].values.extend(types)
     return reply
 
 
@@ -85,8 +90,10 @@ def decode_shard_results(reply: shard_pb2.ShardReply) -> list[ShardResult]:
             result.scores[:],
             _decode_trace(result.trace),
             result.margin if result.HasField("margin") else None,
-            decode_documents(result.documents),
-            result.absent_fields,
+            result.sizes[:],
+            [*map(decode_document, result.documents)],
+            {name: types.values for name, types in result.field_types.items()},
+            result.known_fields,
             result.last_stage,
         )
         for result in reply.results

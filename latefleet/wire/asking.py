@@ -5,13 +5,22 @@ from dataclasses import fields
 from typing import Any
 
 import numpy as np
+from google.protobuf.unknown_fields import UnknownFieldSet
 
+from latefleet.errors import InvalidArgument
 from latefleet.filters import parse_filter
 from latefleet.requests import MAX_BATCH_QUERIES, CheckedQuery
 from latefleet.settings import MAX_K, SearchSettings
-from latefleet.specs import MAX_EXPLAINED, Candidates, SearchSpec, check_candidates, search_spec
+from latefleet.specs import (
+    MAX_EXPLAINED,
+    Candidates,
+    Reading,
+    SearchSpec,
+    check_candidates,
+    search_spec,
+)
 from latefleet.transport import MAX_REQUEST_BYTES
-from latefleet.v1 import retrieval_pb2
+from latefleet.v1 import retrieval_pb2, shard_pb2
 from latefleet.wire.documents import (
     decode_vectors,
     fill_vectors,
@@ -28,8 +37,6 @@ def encode_search(query: CheckedQuery | None, spec: SearchSpec) -> retrieval_pb2
     request = retrieval_pb2.SearchRequest(**{n: getattr(spec.settings, n) for n in _SETTINGS})
     if not spec.use_defaults:
         request.use_defaults = False
-    if spec.scope.filter is not None:
-        request.filter_json = spec.scope.filter.json
     if spec.scope.ids is not None:
         request.ids.CopyFrom(retrieval_pb2.Strings(values=spec.scope.ids))
     _fill_asking(request, query, spec)
@@ -47,6 +54,8 @@ def encode_rerank(
 def _fill_asking(request: Asking, query: CheckedQuery | None, spec: SearchSpec) -> None:
     request.normalize, request.min_generation = spec.normalize, spec.min_generation
     request.explain = spec.explain
+    if spec.scope.filter is not None:
+        request.filter_json = spec.scope.filter.json
     if spec.query_maxlen is not None:
         request.query_maxlen = spec.query_maxlen
     if spec.fields is not None:
@@ -75,6 +84,11 @@ def encode_batches(
 
 
 def decode_spec(request: Asking) -> SearchSpec:
+    if unknown := UnknownFieldSet(request):  # protobuf would drop a newer client's option
+        raise InvalidArgument(
+            f"this server does not know field {unknown[0].field_number} of "
+            f"{request.DESCRIPTOR.name}; leave that option out, or upgrade the server"
+        )
     is_search = isinstance(request, retrieval_pb2.SearchRequest)
     given: dict[str, Any] = {"k": 10 if is_search else MAX_K}
     for field, value in request.ListFields():
@@ -91,6 +105,17 @@ def decode_candidates(request: retrieval_pb2.RerankRequest) -> Candidates:
     """With neither, the list of ids is empty."""
     ids = request.ids if request.ids or not request.texts else None
     return check_candidates(ids, request.texts or None)
+
+
+def fill_reading(message: shard_pb2.Reading, reading: Reading) -> None:
+    message.vectors, message.unbounded = reading.vectors, reading.unbounded
+    if reading.fields is not None:
+        message.fields.CopyFrom(retrieval_pb2.Strings(values=reading.fields))
+
+
+def decode_reading(message: shard_pb2.Reading) -> Reading:
+    chosen = tuple(message.fields.values) if message.HasField("fields") else None
+    return Reading(chosen, message.vectors, message.unbounded)
 
 
 def decode_query(request: Asking) -> str | np.ndarray:

@@ -41,24 +41,24 @@ def encode_documents(
     return [
         retrieval_pb2.Document(id=identifier)
         if document is None
-        else _filled(retrieval_pb2.Document(found=True), document)
+        else fill_document(retrieval_pb2.Document(found=True), document)
         for identifier, document in zip(ids, documents, strict=True)
     ]
 
 
 def decode_documents(messages: Iterable[retrieval_pb2.Document]) -> list[Document | None]:
-    return [
-        Document(each.id, each.text, load_metadata(each.metadata_json), _vectors_of(each))
-        if each.found
-        else None
-        for each in messages
-    ]
+    return [decode_document(each) if each.found else None for each in messages]
+
+
+def decode_document(message: retrieval_pb2.Document) -> Document:
+    metadata = load_metadata(message.metadata_json)
+    return Document(message.id, message.text, metadata, _vectors_of(message))
 
 
 def encode_upsert(documents: Iterable[Document]) -> indexing_pb2.UpsertRequest:
     request = indexing_pb2.UpsertRequest()
     for document in documents:
-        _filled(request.documents.add(), document)
+        fill_document(request.documents.add(), document)
     return request
 
 
@@ -77,7 +77,7 @@ def decode_upsert(request: indexing_pb2.UpsertRequest) -> list[dict[str, Any]]:
     return documents
 
 
-def _filled(message: Any, document: Document) -> Any:
+def fill_document(message: Any, document: Document) -> Any:
     message.id, message.text = document.id, document.text
     if document.metadata:
         message.metadata_json = dump_metadata(document.metadata)

@@ -9,7 +9,7 @@ from coordinator import Searcher
 from latefleet import InvalidArgument
 from latefleet.filters import parse_filter
 from latefleet.index.writer import write_index
-from tests.changing import DIM, built, document
+from tests.changing import DIM, built, created, document
 from tests.fleet import Fleet
 from tests.shards import tokens
 
@@ -54,7 +54,7 @@ def passes(metadata, condition):
         value = (items := [each["c"] for each in items if isinstance(each, dict)]) or None
     [(name, operand)] = test.items() if isinstance(test, dict) else [("eq", test)]
     if name == "exists":
-        return (value is not None) == operand
+        return (value not in (None, "")) == operand
 
     def holds(compare, wanted):
         if type(wanted) in (int, float):
@@ -119,8 +119,6 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("condition", "message"),
     [
-        ({"N": 1}, "'N', but no document has that field"),
-        ({"or": [{"n": 1}, {"m": {"exists": False}}]}, "'m', but no document"),
         ({"n": {"between": [1, 2]}}, '"between", but the operators are'),
         ({"n": {}}, "the operators are"),
         ({"n": [1, 2]}, "use in"),
@@ -139,9 +137,56 @@ def nested(depth):
         ({"or": [{"n": n} for n in range(1025)]}, "1,024 conditions"),
     ],
 )
-def test_a_malformed_filter_or_an_unknown_field_is_refused(client, condition, message):
+def test_a_malformed_filter_is_refused(client, condition, message):
     with pytest.raises(InvalidArgument, match=message):
         client.search(QUERY, filter=condition)
+
+
+def test_a_field_that_no_shard_has_is_a_warning_and_no_error(client):
+    for result in (
+        client.search(QUERY, filter={"N": {"ne": 1}}),
+        client.search_batch([QUERY] * 2, filter={"N": {"ne": 1}})[1],
+        client.rerank(QUERY, [f"d{n}" for n in range(10)], filter={"N": {"ne": 1}}),
+    ):
+        [warning] = result.warnings
+        assert len(result.hits) == 10 and '"N"' in warning and '"n"' in warning
+    assert '"N"' in client.why(QUERY, "d1", filter={"N": 1}).reason
+    assert client.search(QUERY, filter={"only": True, "n": -1}).warnings == []
+    [warning] = client.search(QUERY, filter={"only": "yes"}).warnings
+    assert "type" in warning
+
+
+def test_a_filter_on_a_new_index_finds_nothing(tmp_path):
+    searcher = Searcher.open(created(tmp_path / "index"))
+    for result in (
+        searcher.search(QUERY, filter={"n": 1}),
+        searcher.rerank(QUERY, ["a"], filter={"n": 1}),
+    ):
+        assert result.hits == [] and len(result.warnings) == 1
+
+
+@given(conditions, st.lists(st.integers(0, 950).map(str), max_size=60, unique=True))
+def test_a_rerank_keeps_to_its_filter(searcher, everything, condition, ids):
+    passing = [hit for hit in everything if hit.id in ids and passes(hit.metadata, condition)]
+    result = searcher.rerank(QUERY, ids, filter=condition)
+    assert result.hits == passing
+    assert set(result.unknown_ids) == set(ids) - {hit.id for hit in passing}
+    assert searcher.rerank(QUERY, ids, k=2, filter=condition).hits == passing[:2]
+
+
+def test_fields_take_the_paths_that_filters_take(tmp_path):
+    metadata = {"by": {"name": "A", "age": 3}, "a.b": 1, "tags": [{"k": 1, "v": 2}, {"k": 3}]}
+    with Fleet(built(tmp_path, 5)) as fleet:
+        fleet.client.upsert([document("deep", **metadata)])
+        for path, value, kept in [
+            ("by.name", "A", {"by": {"name": "A"}}),
+            ("a.b", 1, {"a.b": 1}),
+            ("tags.k", 3, {"tags": [{"k": 1}, {"k": 3}]}),
+        ]:
+            [hit] = fleet.client.search(
+                QUERY, filter={path: value}, fields=[f"metadata.{path}"]
+            ).hits
+            assert (hit.text, hit.metadata) == ("", kept)
 
 
 def test_json_nested_to_any_depth_is_refused():

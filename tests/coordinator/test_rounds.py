@@ -30,14 +30,14 @@ class ScoredShards:
         self.sizes = [ShardSize(len(scores), len(scores)) for scores in shards]
         self.asked, self.fetched = [], []
 
-    def search(self, asks, scope, detail, call):
+    def search(self, asks, scope, detail, reading, call):
         self.asked.append({shard: settings for shard, (_, settings) in asks.items()})
         return {
             n: [self._answer(n, self.shards[n], query, settings.k, detail) for query in queries]
             for n, (queries, settings) in asks.items()
         }
 
-    def rescore(self, asks, call):
+    def rescore(self, asks, filter_, reading, call):
         return {
             n: [
                 self._answer(
@@ -52,12 +52,17 @@ class ScoredShards:
         ids, scores = map(list, zip(*best(held, query, k), strict=True))
         if detail == Detail.ESTIMATES:
             return ShardResult(ids, [score - 0.25 for score in scores], RetrievalTrace(1), 0.5)
-        documents = self.get({shard: ids})[shard] if detail == Detail.DOCUMENTS else ()
-        return ShardResult(ids, scores, RetrievalTrace(1, rescored_docs=len(ids)), None, documents)
+        result = ShardResult(ids, scores, RetrievalTrace(1, rescored_docs=len(ids)))
+        return self._filled(shard, result) if detail == Detail.DOCUMENTS else result
 
-    def get(self, ids, call=None):
-        self.fetched += [name for names in ids.values() for name in names]
-        return {n: [Document(name, f"{name} on {n}") for name in ids[n]] for n in ids}
+    def get(self, ids, reading, call):
+        return {n: self._filled(n, ShardResult(ids[n], [], RetrievalTrace())) for n in ids}
+
+    def _filled(self, shard, result):
+        self.fetched += result.ids
+        result.documents = [Document(name, f"{name} on {shard}") for name in result.ids]
+        result.sizes = [len(each.text) for each in result.documents]
+        return result
 
 
 def searcher_over(shards):

@@ -6,6 +6,7 @@ import pytest
 
 from coordinator import Searcher
 from latefleet import Document, InvalidArgument
+from latefleet.encoder.spec import EncoderSpec
 from latefleet.index.writer import write_index
 from tests.topics import DIM, TOPICS, ranking
 
@@ -89,7 +90,8 @@ def test_a_model_is_refused_for_an_index_that_records_none(topics):
 
 def test_a_vector_search_loads_no_model_server_or_ray(tmp_path):
     vectors = np.eye(2, DIM, dtype=np.float32)
-    write_index(tmp_path / "index", [Document("a")], [vectors], encoder={"name": "absent/model"})
+    absent = EncoderSpec("absent/model", None, "", DIM, 512).to_json()
+    write_index(tmp_path / "index", [Document("a")], [vectors], encoder=absent)
     program = f"""
 import sys, numpy, coordinator
 result = coordinator.Searcher.open({str(tmp_path / "index")!r}).search(numpy.eye(2, {DIM}))

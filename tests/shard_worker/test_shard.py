@@ -131,10 +131,10 @@ def test_an_empty_shard_finds_nothing(tmp_path):
     empty = Shard(Index.open(tmp_path), [])
     for exhaustive in (False, True):
         assert empty.search(query(0), SearchSettings(exhaustive=exhaustive)).ids == []
-    assert empty.get(["d0"]) == [None]
+    assert empty.get(["d0"]).ids == []
 
 
 def test_get_finds_documents_in_any_segment(shard):
     ids = [f"d{n}" for n in range(DOCUMENTS)]
     expected = [Document(id_, f"text {n}", {"n": n}) for n, id_ in enumerate(ids)]
-    assert shard.get([*ids, "", "d1x", "z"]) == [*expected, None, None, None]
+    assert shard.get([*ids, "", "d1x", "z"]).documents == expected

@@ -79,7 +79,7 @@ onSubmit("search", () => {
     clear("trace");
     const result = await call("search", request({ explain: true }), signal);
     $("trace").append(...views.trace(result.trace));
-    return views.hits(result.hits);
+    return [...result.warnings.map(views.warning), ...views.hits(result.hits)];
   });
 });
 

@@ -31,6 +31,7 @@ function table(heads, rows) {
 }
 
 export const error = (message) => make("p", { className: "error", role: "alert" }, message);
+export const warning = (message) => make("p", { className: "warning", role: "status" }, `Warning: ${message}`);
 
 export function hits(found) {
   return found.length ? found.map(hit) : [make("p", { className: "faint" }, "No document matches.")];

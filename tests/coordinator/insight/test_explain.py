@@ -99,7 +99,7 @@ def test_vectors_that_were_given_have_scores_but_no_spans(texts, topics, tmp_pat
 def test_given_vectors_have_spans_only_in_the_text_that_made_them(texts, tmp_path):
     searcher = Searcher.open(shutil.copytree(texts, tmp_path / "index"))
     text = "river water upload bridge toll"
-    [own] = searcher.snapshot.view.encoding.encode_documents([text], None)
+    [own] = searcher.snapshot.view.encoding.loaded.encode_documents([text], None)
     other = own[:, ::-1].copy()
     searcher.upsert(
         [{"id": n, "text": text, "vectors": v} for n, v in (("own", own), ("other", other))]

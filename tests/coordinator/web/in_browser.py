@@ -61,6 +61,8 @@ def test_the_trace_the_shards_and_a_verdict_are_shown(console, served):
     assert console.wait_for("#shards .state") == ["ready", "ready"]
     console.type("#wanted", "accents\n")
     console.wait_for("#verdict", "Lost at filter")
+    search(console, "river", '{"<b>N</b>": 1}')
+    console.wait_for("#hits .warning", "<b>N</b>")
     search(console, "river", "{")
     console.wait_for("#hits .error", "not valid JSON")
     assert console.texts("#trace *, #verdict *") == []
