@@ -1,9 +1,8 @@
 """The documents of a shard that one search may find."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -24,10 +23,6 @@ class Subset:
     # For each of the filter's fields, the types that live documents have there; none if absent.
     field_types: Mapping[str, frozenset[str]] = field(default_factory=dict)
     known_fields: tuple[str, ...] = ()  # some that exist, if one of the filter's is absent
-
-    def __iter__(self) -> Iterator[Any]:
-        absent = tuple(name for name, types in self.field_types.items() if not types)
-        return iter((self.allowed, self.documents, absent))
 
     @classmethod
     def of(cls, allowed: np.ndarray) -> "Subset":
@@ -65,7 +60,7 @@ def _known_fields(holding: Holding) -> tuple[str, ...]:
     for position in sorted(sample | {len(live) - 1}) if sample else ():
         if live[position]:
             part, place = holding.homes[holding.numbers[position]].tolist()
-            _, metadata = holding.parts[part].segment.content(place)
+            _, metadata = holding.parts[part].segment.content(place, text=False)
             known |= dict.fromkeys(paths_in(metadata))
         if len(known) >= _MOST_KNOWN_FIELDS:
             break
