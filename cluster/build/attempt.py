@@ -3,7 +3,7 @@
 import json
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from cluster.build.workfolder import WorkFolder
@@ -24,6 +24,8 @@ class Attempt:
     since: int  # writes after this one are kept; it outlasts restarts
     settings: dict[str, Any]  # by the names that users know
     inputs: Inputs | None = None  # known once it is planned
+    unknown_tokens: float | None = None  # their share of a text, once it is planned
+    is_dated: bool = False  # `since` is the user's word
 
     @classmethod
     def begin(cls, store: Store, newest: int, since: int, settings: dict[str, Any]) -> "Attempt":
@@ -79,7 +81,7 @@ class Attempt:
             self.end()
 
     def _content(self) -> bytes:
-        stored = {name: getattr(self, name) for name in ("began", "since", "settings", "inputs")}
+        stored = {each.name: getattr(self, each.name) for each in fields(self)[1:]}
         return json.dumps(stored | {"folder": self.work.name}).encode()
 
 

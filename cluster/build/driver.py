@@ -19,16 +19,18 @@ from cluster.build.progress import Progress
 from cluster.build.quality import Quality
 from cluster.build.reading import Purpose
 from cluster.build.report import BuildReport, report_on
+from cluster.build.scratch import remove_abandoned
 from cluster.build.stages import plan_units, run_stages
 from cluster.build.survey import Survey, take_survey
 from cluster.build.tasks import Hire
 from cluster.build.units import Units
+from cluster.build.unknown import check_some_vectors, check_unknown
 from latefleet.corpus.documents import Columns
 from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.index.manifest import WORK, Manifest, generations, read_manifest
 from latefleet.index.store import Store, open_store
 from latefleet.index.verification import verify_index
-from latefleet.index.writer import IndexSettings, check_target, commit_build
+from latefleet.index.writer import IndexSettings, check_replacement, check_target, commit_build
 
 _UNITS = "units.npz"
 
@@ -44,6 +46,7 @@ def build_index(
     seed: int = 0,
     columns: Columns | None = None,
     skip_bad_rows: bool = False,
+    allow_unknown_tokens: bool = False,
     overwrite: bool = False,
     since: int | None = None,
     discard_writes: bool = False,
@@ -60,11 +63,11 @@ def build_index(
     settings = IndexSettings(nbits, seed, truncate, pool=pool)
     with _explaining_os_errors(store):
         began = check_target(store, overwrite=True)
-        _check_since(since, began, overwrite)
+        check_rebuild(store, began, overwrite, since, discard_writes)
         corpus = Corpus(paths, columns, skip_bad_rows)
         pinned = pin_model(model, settings, corpus)
         settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
-        choices = overwrite, since, discard_writes
+        choices = allow_unknown_tokens, overwrite, since, discard_writes
         build = _Build(store, began, corpus, pinned, settings, *choices, progress)
         with claim(store, progress.note) as check_claim:
             try:
@@ -75,11 +78,25 @@ def build_index(
                 if build.attempt and not build.attempt.holds_costly_work():
                     build.attempt.give_up()
                 raise
+            finally:
+                remove_abandoned()  # by the workers that have just been stopped
             if build.attempt:  # only now that no worker can write to it
                 with progress.stage("Clearing the work folder"):
                     build.attempt.end()
     seconds = time.monotonic() - started
-    return report_on(store, manifest, survey.bad_rows, build.quality, build.resumed, seconds)
+    measured = build.quality, build.attempt.unknown_tokens if build.attempt else None
+    return report_on(store, manifest, survey.bad_rows, *measured, build.resumed, seconds)
+
+
+def check_rebuild(
+    store: Store, newest: int, overwrite: bool, since: int | None, discard_writes: bool
+) -> None:
+    """An unfinished rebuild keeps the writes since it began, and remembers its --since."""
+    if since is None and (earlier := Attempt.find(store)) and earlier.since:
+        if earlier.is_dated:
+            return
+        newest = min(earlier.since, newest)
+    check_replacement(store, newest if overwrite else 0, since, discard_writes)
 
 
 @dataclass
@@ -89,6 +106,7 @@ class _Build:
     corpus: Corpus
     model: Model
     settings: IndexSettings
+    allow_unknown_tokens: bool
     overwrite: bool
     since: int | None
     discard_writes: bool
@@ -126,6 +144,10 @@ class _Build:
             if may_stand and self._holds(newest, survey := self._survey(hire), bool(is_committed)):
                 return newest, survey
         generation = check_target(self.store, self.overwrite)
+        # Again, since the attempt that the first check saw may have ended.
+        check_rebuild(
+            self.store, self.began or generation, self.overwrite, self.since, self.discard_writes
+        )
         self.attempt, survey, units = self._plan(earlier, generation, hire)
         assert self.attempt.inputs is not None
         settings = replace(self.settings, source=source_of(named, self.attempt.inputs))
@@ -184,26 +206,20 @@ class _Build:
         self.attempt = attempt
         survey = self._survey(hire, attempt)
         survey.check()
-        units = plan_units(attempt.work, survey, self.model, self.settings, hire, self.progress)
-        attempt.work.save(_UNITS, {"batches": units.batches, "table": units.table})
-        return attempt.amended(inputs=survey.inputs), survey, units
+        work = attempt.work
+        units, unknown = plan_units(work, survey, self.model, self.settings, hire, self.progress)
+        check_unknown(unknown, self.allow_unknown_tokens)
+        check_some_vectors(int(units.vectors.sum()))
+        work.save(_UNITS, {"batches": units.batches, "table": units.table})
+        return attempt.amended(inputs=survey.inputs, unknown_tokens=unknown), survey, units
 
     def _dated(self, attempt: Attempt) -> Attempt:
-        return attempt if self.since is None else attempt.amended(since=self.since)
+        return attempt if self.since is None else attempt.amended(since=self.since, is_dated=True)
 
     def _survey(self, hire: Hire, attempt: Attempt | None = None) -> Survey:
         saves = attempt is not None and attempt.inputs is None
         purpose = Purpose(self.corpus.skips, attempt.work if attempt else None, saves)
         return take_survey(self.corpus, purpose, hire, self.progress)
-
-
-def _check_since(since: int | None, newest: int, overwrite: bool) -> None:
-    if since is not None and not (overwrite and newest):
-        raise InvalidArgument(
-            "--since keeps an index's later writes; it needs one, and --overwrite"
-        )
-    if since is not None and not 1 <= since <= newest:
-        raise InvalidArgument(f"--since must be a generation from 1 to {newest}, not {since}")
 
 
 def _source(manifest: Manifest) -> str:

@@ -116,13 +116,15 @@ def _checked(block: np.ndarray, first_row: int, source: object) -> np.ndarray:
 
 def _encode(job: Job, unit: Unit) -> np.ndarray:
     assert job.settings.encoder is not None
+    if not unit.rows:
+        return np.empty((0, job.dim), np.float16)
     encoder = _encoder(EncoderSpec.from_json(job.settings.encoder), job.device)
     stop = unit.first_document + unit.documents
     texts = Strings(_loaded(job.work, batch_file(unit.batch)), "text")
     windows = [
         window
         for text in texts.between(unit.first_document, stop)
-        for window in encoder.tokenizer.document(text, job.settings.truncate)
+        for window in encoder.tokenizer.stored_windows(text, job.settings.truncate)
     ]
     ends = iter(np.cumsum([len(window.ids) for window in windows]))
     *runs, last = (list(run) for _, run in groupby(windows, lambda _: next(ends) // RUN_TOKENS))

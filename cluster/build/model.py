@@ -44,6 +44,8 @@ def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> Mode
     from latefleet.encoder.tokenization import Tokenizer
 
     spec = checkpoint.resolve(DEFAULT_MODEL if name is None else name)
+    files = checkpoint.locate(spec)
+    Tokenizer(spec, files).document("", settings.truncate)  # refuses one that it cannot use
     if corpus.folders:
         if corpus.folders[0].dim != spec.dim:
             raise InvalidArgument(
@@ -51,7 +53,5 @@ def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> Mode
                 f"model {spec.name!r} makes {spec.dim}; name the model that encoded them"
             )
         return Model(spec.dim, spec)
-    files = checkpoint.locate(spec)
-    Tokenizer(spec, files).document("", settings.truncate)  # refuses one that it cannot use
     # Loading holds the stored weights and the converted ones at once.
     return Model(spec.dim, spec, True, WORKER_BYTES + 2 * files.file(*hub.WEIGHTS).stat().st_size)

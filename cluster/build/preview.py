@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cluster.build.corpus import Corpus
+from cluster.build.driver import check_rebuild
 from cluster.build.hiring import StartWorkers, hiring, on_ray
 from cluster.build.model import pin_model
 from cluster.build.progress import Progress
@@ -17,6 +18,7 @@ from cluster.build.reading import Estimate, Purpose
 from cluster.build.report import rows_as_json
 from cluster.build.sample import KEPT_VECTORS
 from cluster.build.survey import describe_duplicate, take_survey
+from cluster.build.unknown import check_some_vectors, unknown_share
 from cluster.ray_runtime import address_of_job
 from cluster.sizing import build_core_seconds, project
 from latefleet.corpus.documents import Columns
@@ -35,6 +37,7 @@ class Preview:
     documents: int
     tokens: int | None  # that the model reads; None for vectors
     vectors: int
+    unknown_tokens: float | None  # their share
     counts_are_exact: bool
     bad_rows: list[dict[str, Any]]
     duplicate_ids: list[dict[str, str]]
@@ -55,13 +58,17 @@ def preview_build(
     truncate: int | None = None,
     pool: int = 1,
     columns: Columns | None = None,
+    overwrite: bool = False,
+    since: int | None = None,
+    discard_writes: bool = False,
     ray_address: str | None = None,
     progress: Progress | None = None,
     start_workers: StartWorkers | None = None,
 ) -> Preview:
     progress = progress or Progress()
     settings = IndexSettings(nbits, truncate=truncate, pool=pool)
-    check_target(open_store(location), overwrite=True)
+    store = open_store(location)
+    check_rebuild(store, check_target(store, overwrite=True), overwrite, since, discard_writes)
     corpus = Corpus(paths, columns, skips=True)
     pinned = pin_model(model, settings, corpus)
     stride = max(1, ceil(corpus.bytes / COUNTED_BYTES)) if pinned.encodes else 1
@@ -73,10 +80,12 @@ def preview_build(
     duplicates = list(survey.duplicates())
     for duplicate in duplicates:
         progress.note(describe_duplicate(*duplicate))
-    tokens, rows, vectors = map(round, np.sum([each.counts for each in survey.readings], 0))
+    counts = np.sum([each.counts for each in survey.readings], 0)
+    tokens, rows, vectors, *unknown = map(round, counts)
     for lengths in (np.diff(folder.offsets).tolist() for folder in corpus.folders):
         rows += sum(lengths)
         vectors += sum(pooled_count(length, pool) for length in lengths)
+    check_some_vectors(vectors)
 
     documents, raw = survey.documents, 2 * pinned.dim
     text = survey.bytes // documents if pinned.encodes else 0
@@ -90,6 +99,7 @@ def preview_build(
         documents=documents,
         tokens=tokens if pinned.encodes else None,
         vectors=vectors,
+        unknown_tokens=unknown_share(*unknown) if pinned.encodes else None,
         counts_are_exact=stride == 1,
         bad_rows=rows_as_json(survey.bad_rows),
         duplicate_ids=[dict(zip(("id", "first", "again"), d, strict=True)) for d in duplicates],

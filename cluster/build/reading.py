@@ -21,6 +21,7 @@ from latefleet.errors import InvalidArgument
 from latefleet.index.checksums import new_hash
 from latefleet.index.pooling import pooled_count
 from latefleet.index.segment import STRING_COLUMNS, Strings, pack_strings, stored_fields
+from latefleet.writes import check_document
 
 if TYPE_CHECKING:
     from latefleet.encoder.tokenization import Tokenizer
@@ -56,7 +57,7 @@ class Reading:
     is_stopped: bool = False  # by the last fault
     batches: list[str] = field(default_factory=list)
     bytes: int = 0  # of ids, text and metadata
-    counts: list[float] = field(default_factory=list)  # estimated tokens, vectors, pooled vectors
+    counts: list[float] = field(default_factory=list)  # estimated; as `_count` gives them
     id_hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
 
@@ -101,7 +102,7 @@ def read_piece(piece: Piece, purpose: Purpose) -> Reading:
             room = BATCH_BYTES
     end_batch()
     reading.id_hashes = np.array(id_hashes, np.uint64)
-    reading.counts = (np.mean(counts, 0) * len(id_hashes)).tolist() if counts else [0, 0, 0]
+    reading.counts = (np.mean(counts, 0) * len(id_hashes)).tolist() if counts else [0] * 5
     if work and purpose.saves and not reading.is_stopped:
         summary = {each.name: getattr(reading, each.name) for each in fields(reading)[:-1]}
         content = np.frombuffer(json.dumps(summary).encode(), np.uint8)
@@ -109,15 +110,18 @@ def read_piece(piece: Piece, purpose: Purpose) -> Reading:
     return reading
 
 
-def count_batch(work: WorkFolder, batch: str, spec: EncoderSpec, cut: int | None) -> np.ndarray:
-    """How many vectors encoding will give each document."""
+def count_batch(
+    work: WorkFolder, batch: str, spec: EncoderSpec, cut: int | None
+) -> dict[str, np.ndarray]:
+    """The `lengths` that encoding will give the documents, and their `unknown` and all tokens."""
     if work.has(lengths_file(batch)):
-        return work.load(lengths_file(batch))["lengths"]
+        return work.load(lengths_file(batch))
     arrays = work.load(batch_file(batch))
     texts = Strings(arrays, "text").between(0, len(arrays["text_offsets"]) - 1)
     lengths = np.array(tokenizer(spec).count_vectors(texts, cut), np.int32)
-    work.save(lengths_file(batch), {"lengths": lengths})
-    return lengths
+    unknown = np.sum([tokenizer(spec).count_unknown(text, cut) for text in texts], 0)
+    work.save(lengths_file(batch), counted := {"lengths": lengths, "unknown": unknown})
+    return counted
 
 
 def batch_file(batch: str) -> str:
@@ -148,7 +152,7 @@ def _rows(
         try:
             for row in piece.rows(part, scan):
                 try:
-                    stored = stored_fields(row.document)
+                    stored = stored_fields(check_document(row.document))
                 except InvalidArgument as error:
                     scan.reject(BadRow(row.path, row.line, str(error)))
                     continue
@@ -176,7 +180,10 @@ def _save_batch(work: WorkFolder, name: str, batch: list[tuple[bytes, bytes, byt
     work.save(batch_file(name), arrays)
 
 
-def _count(estimate: Estimate, text: str) -> tuple[int, int, int]:
-    windows = tokenizer(estimate.spec).document(text, estimate.truncate)
+def _count(estimate: Estimate, text: str) -> tuple[int, ...]:
+    """The tokens to encode, the vectors, the pooled vectors, and the two of `count_unknown`."""
+    windows = tokenizer(estimate.spec).stored_windows(text, estimate.truncate)
+    tokens = sum(len(window.ids) for window in windows)
     vectors = sum(int(window.kept.sum()) for window in windows)
-    return sum(len(window.ids) for window in windows), vectors, pooled_count(vectors, estimate.pool)
+    unknown = tokenizer(estimate.spec).count_unknown(text, estimate.truncate)
+    return tokens, vectors, pooled_count(vectors, estimate.pool), *unknown

@@ -25,6 +25,7 @@ class BuildReport:
     bytes_per_vector: float  # text and metadata aside
     reconstruction_error: float | None  # these two are None if nothing was built
     sampled_recall: float | None
+    unknown_tokens: float | None  # their share; None also for a corpus of vectors
     skipped_rows: list[dict[str, Any]]
     resumed: bool
     up_to_date: bool
@@ -36,6 +37,7 @@ def report_on(
     manifest: Manifest,
     skipped: Sequence[BadRow],
     quality: Quality | None,
+    unknown_tokens: float | None,
     resumed: bool,
     seconds: float,
 ) -> BuildReport:
@@ -54,6 +56,7 @@ def report_on(
         bytes_per_vector=round((size - manifest.text_size()) / max(1, manifest.vectors), 3),
         reconstruction_error=quality.reconstruction_error if quality else None,
         sampled_recall=quality.sampled_recall if quality else None,
+        unknown_tokens=unknown_tokens,
         skipped_rows=rows_as_json(skipped),
         resumed=resumed,
         up_to_date=quality is None,

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from cluster.build import codebook, steps
 from cluster.build.attempt import GROUPS
 from cluster.build.job import Job, group_file, recorded_group
@@ -14,6 +16,7 @@ from cluster.build.steps import segment_name
 from cluster.build.survey import Survey
 from cluster.build.tasks import Hire, Queue, Task, Workers, call
 from cluster.build.units import Unit, Units, cut_units, unit_rows, vectors_in
+from cluster.build.unknown import unknown_share
 from cluster.build.workfolder import WorkFolder
 from latefleet.index.groups import Group
 from latefleet.index.manifest import SegmentRecord
@@ -29,8 +32,9 @@ def plan_units(
     settings: IndexSettings,
     hire: Hire,
     progress: Progress,
-) -> Units:
-    is_text = not survey.corpus.folders
+) -> tuple[Units, float | None]:
+    """With the units comes the share of a text's tokens that the model does not know."""
+    is_text, unknown = not survey.corpus.folders, np.zeros(2, np.int64)
     folders = {
         batch: 0 if is_text else piece
         for piece, reading in enumerate(survey.readings)
@@ -42,13 +46,15 @@ def plan_units(
         tasks = (Task(count_batch, (work, each, model.spec, settings.truncate)) for each in folders)
         with progress.stage("Counting tokens", "documents", survey.documents) as advance:
             for task, counted in workers.run(Queue(tasks)):
-                lengths[task.arguments[1]] = counted
-                advance(len(counted))
+                lengths[task.arguments[1]] = counted["lengths"]
+                unknown += counted["unknown"]
+                advance(len(counted["lengths"]))
     else:
         lengths = {batch: work.load(lengths_file(batch))["lengths"] for batch in folders}
-    return cut_units(
+    units = cut_units(
         [(b, folder, lengths[b]) for b, folder in folders.items()], settings.pool, is_text
     )
+    return units, unknown_share(*unknown.tolist()) if is_text else None
 
 
 def run_stages(

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from cluster.build.scratch import scratch_folder
 from latefleet.corpus.files import as_file, open_array
 from latefleet.errors import DamagedIndex
 from latefleet.index.manifest import WORK
@@ -77,7 +78,7 @@ class WorkFolder:
     def staging(self) -> Iterator[Path]:
         """A folder on this node, from which files are linked into a local index."""
         parent = self.store.folder / self.key("") if self.store.is_local else None
-        with TemporaryDirectory(prefix="latefleet-staging-", dir=parent) as folder:
+        with TemporaryDirectory(dir=parent) if parent else scratch_folder() as folder:
             yield Path(folder)
 
     @contextmanager

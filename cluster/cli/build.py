@@ -10,6 +10,7 @@ from cluster.cli import corpus_options, options
 from cluster.cli.build_report import print_remarks, print_report
 from cluster.cli.jobs import submit_build
 from cluster.cli.terminal import print_note
+from cluster.cli.write_options import DiscardWrites, Since
 from cluster.signals import handling_stop_signals, interrupt
 from latefleet.errors import InvalidArgument
 
@@ -40,6 +41,13 @@ def build(
     text_column: corpus_options.TextColumn = None,
     title_column: corpus_options.TitleColumn = None,
     skip_bad_rows: corpus_options.SkipBadRows = False,
+    allow_unknown_tokens: Annotated[
+        bool,
+        typer.Option(
+            "--allow-unknown-tokens",
+            help="Go on though the model does not know over a fifth of the corpus's tokens.",
+        ),
+    ] = False,
     dry_run: Annotated[
         bool,
         typer.Option("--dry-run", help="Check the corpus and project the cost; write nothing."),
@@ -51,21 +59,8 @@ def build(
             help="Replace an index with a new generation, or an unfinished build that differs.",
         ),
     ] = False,
-    since: Annotated[
-        int | None,
-        typer.Option(
-            help="With --overwrite, keep the writes after this generation. By default, those "
-            "since the build first began.",
-            metavar="GENERATION",
-        ),
-    ] = None,
-    discard_writes: Annotated[
-        bool,
-        typer.Option(
-            "--discard-writes",
-            help="Drop upserts made during a rebuild that cannot be carried into it.",
-        ),
-    ] = False,
+    since: Since = None,
+    discard_writes: DiscardWrites = False,
     device: Annotated[
         Literal["auto", "cpu", "cuda"],
         typer.Option(help="Where to encode, cluster and compress. auto uses Ray's free GPUs."),
@@ -95,6 +90,7 @@ def build(
         raise InvalidArgument("--detach leaves a job running, so it needs --submit JOBS_URL")
     from cluster.build.driver import build_index
     from cluster.build.preview import preview_build
+    from cluster.build.unknown import check_unknown
     from latefleet.corpus.documents import Columns
 
     shared: dict[str, Any] = {
@@ -103,6 +99,9 @@ def build(
         "truncate": truncate,
         "pool": pool,
         "columns": Columns(id_column, text_column, title_column),
+        "overwrite": overwrite,
+        "since": since,
+        "discard_writes": discard_writes,
         "ray_address": ray_address,
     }
     if dry_run:
@@ -110,6 +109,7 @@ def build(
         print_report(asdict(preview), json)
         if preview.duplicate_ids or (preview.bad_rows and not skip_bad_rows):
             raise InvalidArgument("a build would stop at the faults above; correct them first")
+        check_unknown(preview.unknown_tokens, allow_unknown_tokens)
         return
     try:
         with handling_stop_signals(interrupt):
@@ -119,9 +119,7 @@ def build(
                 **shared,
                 seed=seed,
                 skip_bad_rows=skip_bad_rows,
-                overwrite=overwrite,
-                since=since,
-                discard_writes=discard_writes,
+                allow_unknown_tokens=allow_unknown_tokens,
                 device=device,
             )
     except KeyboardInterrupt:

@@ -36,6 +36,7 @@ def _build_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("reconstruction error", "{reconstruction_error:.4f} (mean squared distance)"))
     if report["sampled_recall"] is not None:
         rows.append(("sampled recall", "{sampled_recall:.3f} of the uncompressed top 10"))
+    rows += _unknown_rows(report)
     if report["skipped_rows"]:
         rows.append(("skipped rows", f"{len(report['skipped_rows']):,}"))
     rows.append(("seconds", "{seconds:.1f}"))
@@ -55,12 +56,18 @@ def _preview_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
         ("documents", f"{report['documents']:,}"),
         *([("tokens", f"{about}{report['tokens']:,}")] if report["tokens"] else []),
         ("vectors", f"{about}{report['vectors']:,}"),
+        *_unknown_rows(report),
         ("bad rows", f"{len(report['bad_rows']):,}"),
         ("duplicate ids", f"{len(report['duplicate_ids']):,}"),
         ("expected disk", f"{index}, and up to {peak} while building"),
         ("expected memory", f"{worker} for each worker, and {serving} to serve"),
         ("expected time", time),
     ]
+
+
+def _unknown_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
+    share = report.get("unknown_tokens")
+    return [] if share is None else [("unknown tokens", f"{share:.1%}")]
 
 
 def _size(size: int) -> str:

@@ -8,6 +8,7 @@ import typer
 
 from cluster.cli.options import Json
 from cluster.cli.terminal import print_json, print_note, print_table
+from cluster.cli.write_options import DiscardWrites, Since
 from cluster.signals import handling_stop_signals, interrupt
 
 
@@ -35,6 +36,8 @@ def import_plaid(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an index with a new generation.")
     ] = False,
+    since: Since = None,
+    discard_writes: DiscardWrites = False,
     json: Json = False,
 ) -> None:
     """Convert a colbert-ai index, without encoding or quantising it again."""
@@ -43,7 +46,14 @@ def import_plaid(
             from cluster.plaid.driver import import_index
 
             report = import_index(
-                folder, collection, index, model=model, no_model=no_model, overwrite=overwrite
+                folder,
+                collection,
+                index,
+                model=model,
+                no_model=no_model,
+                overwrite=overwrite,
+                since=since,
+                discard_writes=discard_writes,
             )
     except KeyboardInterrupt:
         print_note("interrupted; run the same command again to start afresh")

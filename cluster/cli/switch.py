@@ -6,6 +6,7 @@ from typer import Option
 
 from cluster.cli import options
 from cluster.cli.status import print_status
+from cluster.cli.write_options import DiscardWrites, Since
 from cluster.target import is_cluster
 from latefleet.errors import InvalidArgument
 
@@ -14,12 +15,8 @@ def switch(
     index: options.Index,
     to: Annotated[str | None, Option(metavar="INDEX", help="Take this one's content.")] = None,
     back: Annotated[bool, Option("--back", help="Undo the last rebuild or switch.")] = False,
-    since: Annotated[
-        int | None, Option(metavar="GENERATION", help="With --to: keep the writes after this.")
-    ] = None,
-    discard_writes: Annotated[
-        bool, Option("--discard-writes", help="Go on without upserts that cannot be carried over.")
-    ] = False,
+    since: Since = None,
+    discard_writes: DiscardWrites = False,
     model: options.Model = None,
     json: options.Json = False,
 ) -> None:

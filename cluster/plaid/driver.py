@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -15,6 +15,7 @@ from cluster.plaid.collection import Collection
 from cluster.plaid.conversion import Converter, Normaliser
 from cluster.plaid.model import check_pairing, pin_model
 from cluster.plaid.source import Chunk, Source
+from latefleet.encoder.tokenization import Tokenizer
 from latefleet.errors import InvalidArgument, LatefleetError
 from latefleet.index.groups import publish_group
 from latefleet.index.manifest import CODEBOOKS, SEGMENTS, SegmentRecord
@@ -24,13 +25,16 @@ from latefleet.index.store import Store, open_store
 from latefleet.index.writer import (
     IndexSettings,
     SegmentCutter,
+    check_replacement,
     check_target,
     commit_build,
     stage_codebook,
 )
 from latefleet.results import Document
+from latefleet.writes import check_document
 
 _BATCH = 2**18  # vectors converted at once
+_GLANCE = 8  # words; nearly always enough to find a passage readable
 _MOST_FACTOR = 8  # no unit vector is stored as one this many times too short, or too long
 
 
@@ -53,6 +57,7 @@ class _Passage(NamedTuple):
     chunk: Chunk
     start: int
     stop: int
+    gaps: int  # how many passages before it were left without their vectors
 
 
 class _Part:
@@ -78,6 +83,8 @@ def import_index(
     model: str | None = None,
     no_model: bool = False,
     overwrite: bool = False,
+    since: int | None = None,
+    discard_writes: bool = False,
     progress: Progress | None = None,
 ) -> ImportReport:
     """Convert the colbert-ai index in `folder`. Nothing is written until all input has passed."""
@@ -86,7 +93,8 @@ def import_index(
         raise InvalidArgument("--model and --no-model contradict each other; give one")
     try:
         store = open_store(location)
-        since = check_target(store, overwrite)
+        newest = check_target(store, overwrite)
+        since = check_replacement(store, newest, since, discard_writes)
         source = Source.open(folder)
         spec = None if no_model else pin_model(source, model)
         settings = IndexSettings(
@@ -104,13 +112,14 @@ def import_index(
             with progress.stage("Checking the model"):
                 stored = [converter.restore(source.passage(each)) for each in collection.sample]
                 check_pairing(spec, settings.truncate, [*collection.sample.values()], stored)
-        with staging_folder(store, since) as staging:
-            segments = list(
-                _write_segments(source, collection, converter, staging, store, progress)
-            )
+        passages = _pair(source, collection, Tokenizer(spec) if spec else None)
+        with staging_folder(store, newest) as staging:
+            with progress.stage("Converting", "documents", collection.kept) as advance:
+                segments = list(_write_segments(passages, converter, staging, store, advance))
             staged = stage_codebook(staging, "codebook", converter.codebook)
             codebook = publish_group(staging, staged, store, CODEBOOKS)
-            manifest = commit_build(store, since, settings, source.dim, codebook, segments)
+            content = settings, source.dim, codebook, segments
+            manifest = commit_build(store, since, *content, discard_writes)
     except OSError as error:
         raise LatefleetError(f"cannot import into {location}: {error}") from error
     return ImportReport(
@@ -144,29 +153,43 @@ def _check_vectors(source: Source, progress: Progress) -> tuple[float, float]:
     return float(least), float(most)
 
 
-def _pair(source: Source, collection: Collection) -> Iterator[_Passage]:
-    """The passages that the index will hold, in order."""
+def _pair(
+    source: Source, collection: Collection, tokenizer: Tokenizer | None
+) -> Iterator[_Passage]:
+    """The passages that the index will hold, in order. An unreadable one gets no vectors."""
     places = ((chunk, *span) for chunk in source.chunks() for span in pairwise(chunk.offsets.data))
-    for document, place in zip(collection.documents(), places, strict=True):
+    gaps = 0
+    for document, (chunk, start, stop) in zip(collection.documents(), places, strict=True):
         if document:
-            yield _Passage(document, *place)
+            is_kept = tokenizer is None or _is_readable(tokenizer, document.text)
+            yield _Passage(_checked(document), chunk, start, stop if is_kept else start, gaps)
+            gaps += not is_kept
+
+
+def _is_readable(tokenizer: Tokenizer, text: str) -> bool:
+    opening = " ".join(text.split(" ", _GLANCE)[:_GLANCE])
+    return tokenizer.is_readable(opening) or tokenizer.is_readable(text)
+
+
+def _checked(document: Document) -> Document:
+    try:
+        return check_document(document)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"passage {document.id!r:.60}: {error}") from None
 
 
 def _write_segments(
-    source: Source,
-    collection: Collection,
+    passages: Iterator[_Passage],
     converter: Converter,
     staging: Path,
     store: Store,
-    progress: Progress,
+    advance: Callable[[int], None],
 ) -> Iterator[SegmentRecord]:
     cutter = SegmentCutter()
-    segments = groupby(_pair(source, collection), lambda each: cutter.place(each.stop - each.start))
-    with progress.stage("Converting", "documents", collection.kept) as advance:
-        for number, members in segments:
-            runs = groupby(members, lambda each: (each.chunk, each.start // _BATCH))
-            parts = [_Part(converter, list(run)) for _, run in runs]
-            staged = stage_segment(staging, f"segment-{number}", parts, len(source.centroids))
-            yield replace(staged, group=publish_group(staging, staged.group, store, SEGMENTS))
-            shutil.rmtree(staging / staged.group.path)
-            advance(staged.documents)
+    for number, members in groupby(passages, lambda each: cutter.place(each.stop - each.start)):
+        runs = groupby(members, lambda each: (each.chunk, each.start // _BATCH, each.gaps))
+        parts = [_Part(converter, list(run)) for _, run in runs]
+        staged = stage_segment(staging, f"segment-{number}", parts, converter.codebook.ncentroids)
+        yield replace(staged, group=publish_group(staging, staged.group, store, SEGMENTS))
+        shutil.rmtree(staging / staged.group.path)
+        advance(staged.documents)

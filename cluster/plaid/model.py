@@ -63,7 +63,8 @@ def check_pairing(
     encoder = Encoder(spec)
     encoder.warm()  # refuses conventions that no query could be encoded with
     texts = [row.document.text for row in rows]
-    encoded = encoder.encode_documents(texts, min(truncate or _CHECKED_TOKENS, _CHECKED_TOKENS))
+    cut = min(truncate or _CHECKED_TOKENS, _CHECKED_TOKENS)
+    encoded = encoder.encode_documents(texts, cut, keep_unreadable=True)
     strays = []
     for own, (row, vectors) in enumerate(zip(rows, encoded, strict=True)):
         likeness = [(vectors @ each.T).max(axis=1).mean() for each in stored]

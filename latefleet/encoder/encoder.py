@@ -1,6 +1,7 @@
 """Queries and documents to unit vectors, one for each token."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -65,13 +66,19 @@ class Encoder:
         return self.encode_windows([self.tokenizer.query(text, query_maxlen) for text in texts])
 
     def encode_documents(
-        self, texts: Sequence[str], truncate: int | None = None
+        self, texts: Sequence[str], truncate: int | None = None, *, keep_unreadable: bool = False
     ) -> list[np.ndarray]:
-        """float32 [vectors, dim] each. `truncate` keeps only a document's first tokens."""
+        """float32 [vectors, dim] each. `truncate` keeps only a document's first tokens.
+
+        Unless `keep_unreadable`, as in colbert-ai and PyLate, an unknown token gets no vector, and
+        a document with no readable token gets none at all.
+        """
         _check_many(texts)
-        documents = [self.tokenizer.document(text, truncate) for text in texts]
+        split = partial(self.tokenizer.stored_windows, keep_unreadable=keep_unreadable)
+        documents = [split(text, truncate) for text in texts]
         encoded = iter(self.encode_windows([window for parts in documents for window in parts]))
-        return [np.concatenate([next(encoded) for _ in parts]) for parts in documents]
+        none = np.empty((0, self.spec.dim), np.float32)
+        return [np.concatenate([none, *(next(encoded) for _ in parts)]) for parts in documents]
 
     def encode_windows(self, windows: Sequence[Window]) -> list[np.ndarray]:
         """The vectors at the kept positions of each window."""

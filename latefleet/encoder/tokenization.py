@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, islice
 from numbers import Integral
 
@@ -17,6 +17,7 @@ from latefleet.errors import InvalidArgument
 from latefleet.settings import MAX_QUERY_CHARACTERS
 
 FRAME_TOKENS = 3  # [CLS], the marker if the model has one, and [SEP]
+_TOKEN_CHARACTERS = 4  # about those of a token of English
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +99,23 @@ class Tokenizer:
             windows.append(Window(ids, len(ids), self._yields_vector[ids]))
         return windows
 
+    def stored_windows(
+        self, text: str, truncate: int | None = None, *, keep_unreadable: bool = False
+    ) -> list[Window]:
+        """Those of `document`, with only the vectors that mean something, unless `keep_unreadable`.
+
+        The unknown token matches any other text that the model cannot read, and special tokens
+        with no word between them match most queries. So an unreadable document has no windows.
+        """
+        windows, start = self.document(text, truncate), len(self._document_head)
+        if keep_unreadable:
+            return windows
+        body = (token for window in windows for token in set(window.ids[start:-1].tolist()))
+        if not any(map(self._vocabulary.is_word, body)):
+            return []
+        unknown = self._vocabulary.unknown
+        return [replace(each, kept=each.kept & (each.ids != unknown)) for each in windows]
+
     def is_readable(self, text: str) -> bool:
         """Whether the model knows any token of the text, other than punctuation."""
         return any(map(self._vocabulary.is_word, self._vocabulary.ids(text)))
@@ -105,20 +123,38 @@ class Tokenizer:
     def count_vectors(self, texts: Sequence[str], truncate: int | None = None) -> list[int]:
         """How many vectors encoding gives each document."""
         return [
-            sum(int(window.kept.sum()) for window in self.document(text, truncate))
+            sum(int(window.kept.sum()) for window in self.stored_windows(text, truncate))
             for text in texts
         ]
+
+    def count_unknown(self, text: str, truncate: int | None = None) -> tuple[int, int]:
+        """How many of a document's tokens the model does not know, and how many it has in all.
+
+        One unknown token can stand for a whole sentence of Thai, so it counts by its characters.
+        """
+        ids = self._vocabulary.ids(text, "a document")
+        ids = ids[: truncate and truncate - len(self._document_head) - 1]
+        if self._vocabulary.unknown not in ids:
+            return 0, len(ids)
+        weights = [
+            max(1, (end - start) // _TOKEN_CHARACTERS)
+            for token, (start, end) in zip(ids, self._vocabulary.spans(text), strict=False)
+            if token == self._vocabulary.unknown
+        ]
+        return sum(weights), sum(weights) + len(ids) - len(weights)
 
     def query_tokens(self, text: str, truncate: int | None = None) -> list[str]:
         """The token behind each vector of a query. `truncate` is its `query_maxlen`."""
         return [self._vocabulary.token(token) for token in self.query(text, truncate).ids]
 
-    def document_spans(self, text: str, truncate: int | None = None) -> list[Span | None]:
+    def document_spans(
+        self, text: str, truncate: int | None = None, *, keep_unreadable: bool = False
+    ) -> list[Span | None]:
         """The characters `text[start:end]` behind each vector. None for the special tokens."""
         remaining = self._vocabulary.spans(text)
         head = [None] * len(self._document_head)
         spans: list[Span | None] = []
-        for window in self.document(text, truncate):
+        for window in self.stored_windows(text, truncate, keep_unreadable=keep_unreadable):
             body = islice(remaining, len(window.ids) - len(head) - 1)
             spans += compress([*head, *body, None], window.kept)
         return spans

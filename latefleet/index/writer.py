@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from latefleet.encoder.spec import EncoderSpec
 from latefleet.errors import InvalidArgument
 from latefleet.index.groups import Group, publish_group, stage_group
 from latefleet.index.manifest import (
@@ -31,7 +32,9 @@ from latefleet.index.segment import (
 )
 from latefleet.index.staging import staging_folder
 from latefleet.index.store import Store, open_store
+from latefleet.index.updates.succession import check_writes, dated, keeping_defaults
 from latefleet.results import Document
+from latefleet.writes import NewDocument, check_document
 
 if TYPE_CHECKING:
     from latefleet.index.codec import Codebook
@@ -111,6 +114,17 @@ def check_target(store: Store, overwrite: bool) -> int:
     return 0
 
 
+def check_replacement(store: Store, newest: int, since: int | None, discard_writes: bool) -> int:
+    """Given the generation to overwrite, or 0: the `since` that `commit_build` takes."""
+    if newest:
+        return check_writes(store, newest, since, discard_writes)
+    if since is not None:
+        raise InvalidArgument(
+            "--since keeps an index's later writes; it needs one, and --overwrite"
+        )
+    return 0
+
+
 def stage_codebook(staging: Path, name: str, codebook: "Codebook") -> Group:
     arrays = {array: [np.asarray(values)] for array, values in codebook.arrays().items()}
     return stage_group(staging, name, arrays)
@@ -146,7 +160,8 @@ def commit_build(
     if since:
         from latefleet.index.updates.replacement import Carry, commit_rebuild
 
-        return commit_rebuild(store, manifest, Carry(since, discard_writes))
+        with keeping_defaults(store, dated(manifest, since)) as content:
+            return commit_rebuild(store, content, Carry(since, discard_writes))
     if generations(store) or not commit(store, manifest):
         raise InvalidArgument(
             f"another writer committed generation 1 of {store.location} first, and its index "
@@ -161,6 +176,7 @@ def create_index(location: str | Path, settings: IndexSettings, dim: int) -> Man
 
     store = open_store(location)
     check_target(store, False)
+    _check_encoder(settings.encoder, dim)
     codebook = train_codebook(np.zeros((0, dim), np.float16), 0, settings.nbits, settings.seed, 1)
     with staging_folder(store, 0) as staging:
         staged = stage_codebook(staging, "codebook", codebook)
@@ -170,25 +186,32 @@ def create_index(location: str | Path, settings: IndexSettings, dim: int) -> Man
 
 def write_index(
     location: str | Path,
-    documents: Sequence[Document],
+    documents: Sequence[NewDocument],
     vectors: Sequence[np.ndarray],
     *,
     nbits: int = 2,
     seed: int = 0,
-    encoder: dict[str, Any] | None = None,
+    encoder: str | Path | EncoderSpec | dict[str, Any] | None = None,
     segment_documents: int = 2**16,
     overwrite: bool = False,
+    since: int | None = None,
+    discard_writes: bool = False,
 ) -> None:
-    """Index documents that fit in memory, given a [tokens, dim] array of unit vectors for each."""
+    """Index documents that fit in memory, given a [tokens, dim] array of unit vectors for each.
+
+    `encoder` is the model that made them: a hub name, a folder, or another index's record of it.
+    """
     from latefleet.index.codec import check_unit_vectors
     from latefleet.index.training import sample_size, train_codebook
 
     store = open_store(location)
-    settings = IndexSettings(nbits, seed, encoder=encoder)
     cutter = SegmentCutter(segment_documents)
-    since = check_target(store, overwrite)
-    rows = _checked_rows(documents, vectors)
+    newest = check_target(store, overwrite)
+    since = check_replacement(store, newest, since, discard_writes)
+    settings = IndexSettings(nbits, seed, encoder=_record_of(encoder))
+    checked, rows = _checked(documents, vectors)
     check_unit_vectors(rows)
+    _check_encoder(settings.encoder, rows.shape[1])
     total = len(rows)
     sample = rows[spread_sample(total, sample_size(total), seed, 0, total)].astype(np.float16)
     codebook = train_codebook(sample, total, nbits, seed, 1)
@@ -198,7 +221,7 @@ def write_index(
         lengths = [len(each) for each in vectors]
         for number, run in groupby(range(len(lengths)), lambda i: cutter.place(lengths[i])):
             members = list(run)
-            part = pack_documents([documents[i] for i in members], (lengths[i] for i in members))
+            part = pack_documents([checked[i] for i in members], (lengths[i] for i in members))
             own = rows[first_row : first_row + part["offsets"][-1]]
             part |= dict(zip(VECTOR_COLUMNS, codebook.compress(own), strict=True))
             part |= {"raw": own.astype(np.float16), "raw_offsets": part["offsets"]}
@@ -207,22 +230,60 @@ def write_index(
             yield replace(staged, group=publish_group(staging, staged.group, store, SEGMENTS))
             first_row += len(own)
 
-    with staging_folder(store, since) as staging:
+    with staging_folder(store, newest) as staging:
         segments = list(stage_segments(staging))
         staged = stage_codebook(staging, "codebook", codebook)
         group = publish_group(staging, staged, store, CODEBOOKS)
-        commit_build(store, since, settings, codebook.dim, group, segments)
+        commit_build(store, since, settings, codebook.dim, group, segments, discard_writes)
 
 
-def _checked_rows(documents: Sequence[Document], vectors: Sequence[np.ndarray]) -> np.ndarray:
+def _record_of(encoder: str | Path | EncoderSpec | dict[str, Any] | None) -> dict[str, Any] | None:
+    if isinstance(encoder, str | Path):
+        from latefleet.encoder.checkpoint import resolve
+        from latefleet.encoder.tokenization import Tokenizer
+
+        encoder = resolve(encoder)
+        Tokenizer(encoder)  # refuses one that it cannot use
+    return encoder.to_json() if isinstance(encoder, EncoderSpec) else encoder
+
+
+def _check_encoder(record: dict[str, Any] | None, dim: int) -> None:
+    if record is None:
+        return
+    try:
+        spec = EncoderSpec.from_json(record)
+    except (TypeError, AttributeError):
+        raise InvalidArgument(
+            f"encoder must be a model's hub name or folder, or an index's whole record of its "
+            f"model, not {record!r:.60}"
+        ) from None
+    if spec.dim != dim:
+        raise InvalidArgument(
+            f"the vectors have dimension {dim}, but model {spec.name!r} makes {spec.dim}; name "
+            "the model that encoded them"
+        )
+
+
+def _checked(
+    documents: Sequence[NewDocument], vectors: Sequence[np.ndarray]
+) -> tuple[list[Document], np.ndarray]:
+    """Each is checked as an upsert's is. Returns them without vectors, and all the vectors."""
     if len(documents) != len(vectors):
         raise InvalidArgument(f"{len(documents)} documents came with {len(vectors)} arrays")
+    checked = []
+    for position, (given, own) in enumerate(zip(documents, vectors, strict=True)):
+        try:
+            whole = {**given, "vectors": own} if isinstance(given, Mapping) else given
+            whole = replace(whole, vectors=own) if isinstance(whole, Document) else whole
+            checked.append(replace(check_document(whole), vectors=None))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"document {position}: {error}") from None
+    if len({np.shape(each)[1:] for each in vectors}) > 1 or any(v is None for v in vectors):
+        raise InvalidArgument("each document's vectors must be [tokens, dim], with the same dim")
     if not any(len(each) for each in vectors):
         raise InvalidArgument("there are no vectors to index")
-    if len({each.shape[1:] for each in vectors}) > 1 or vectors[0].ndim != 2:
-        raise InvalidArgument("each document's vectors must be [tokens, dim], with the same dim")
-    [(repeated, count)] = Counter(document.id for document in documents).most_common(1)
+    [(repeated, count)] = Counter(document.id for document in checked).most_common(1)
     if count > 1:
         raise InvalidArgument(f"duplicate id {repeated!r}")
     rows = np.concatenate(vectors)
-    return rows if rows.dtype == np.float16 else rows.astype(np.float32, copy=False)
+    return checked, rows if rows.dtype == np.float16 else rows.astype(np.float32, copy=False)

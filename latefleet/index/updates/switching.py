@@ -5,13 +5,14 @@ from dataclasses import replace
 from latefleet.errors import InvalidArgument
 from latefleet.index.checksums import checked_file
 from latefleet.index.groups import Group
-from latefleet.index.manifest import read_manifest
+from latefleet.index.manifest import Manifest, read_manifest
 from latefleet.index.reader import Index
 from latefleet.index.staging import staging_folder
 from latefleet.index.updates.compaction import fold
 from latefleet.index.updates.entries import encoder_loader
 from latefleet.index.updates.replacement import Carry, replace_content
 from latefleet.index.updates.segments import new_name
+from latefleet.index.updates.succession import check_writes, dated, has_writes, keeping_defaults
 
 
 def switch_back(index: Index, discard: bool, model: str | None = None) -> Index:
@@ -21,26 +22,21 @@ def switch_back(index: Index, discard: bool, model: str | None = None) -> Index:
             "switched, or `compact --drop-previous` has run since"
         )
     earlier = Index(index.store, read_manifest(index.store, previous.generation, previous.path))
-    return _switch(index, earlier, Carry(previous.generation, discard, encoder_loader(model)))
+    carry = Carry(previous.generation, discard, encoder_loader(model))
+    return _switch(index, earlier, earlier.manifest, carry)
 
 
 def switch_to(
     index: Index, other: Index, since: int | None, discard: bool, model: str | None = None
 ) -> Index:
-    manifest = index.manifest
-    if since is None and (manifest.changes or manifest.journal):
-        raise InvalidArgument(
-            f"{index.store.location} has taken writes that {other.store.location} may lack. Pass "
-            "--since with the generation that `status` showed when the new corpus was taken, and "
-            f"later writes are carried over; --since {index.generation} carries over none so far"
-        )
-    if since is not None and not 0 <= since <= index.generation:
-        raise InvalidArgument(f"--since must be a generation up to {index.generation}, not {since}")
-    since = index.generation if since is None else since
-    return _switch(index, other, Carry(since, discard, encoder_loader(model)))
+    since = check_writes(index.store, index.generation, since, discard)
+    content = dated(
+        other.manifest, since, has_writes(other.store, other.manifest, other.generation)
+    )
+    return _switch(index, other, content, Carry(since, discard, encoder_loader(model)))
 
 
-def _switch(index: Index, other: Index, carry: Carry) -> Index:
+def _switch(index: Index, other: Index, content: Manifest, carry: Carry) -> Index:
     store = index.store
     foreign = {group.path for group in other.manifest.groups if other.store != store}
 
@@ -58,5 +54,6 @@ def _switch(index: Index, other: Index, carry: Carry) -> Index:
             replace(each, group=own(each.group), deletions=each.deletions and own(each.deletions))
             for each in fold(other, store, staging, thorough=False)
         )
-        content = replace(other.manifest, codebook=own(other.manifest.codebook), segments=segments)
-        return replace_content(index, content, carry, keep_previous=True)
+        content = replace(content, codebook=own(content.codebook), segments=segments)
+        with keeping_defaults(store, content) as content:
+            return replace_content(index, content, carry, keep_previous=True)

@@ -92,6 +92,7 @@ def test_named_columns_are_built_and_are_part_of_the_settings(model, root, tmp_p
 
 @pytest.mark.parametrize("settings", [{}, {"pool": 2, "truncate": 25}])
 def test_a_dry_run_foresees_the_build_and_writes_nothing(texts, model, root, settings):
+    texts.write_text(texts.read_text().replace("river", "river,"))  # a token with no vector
     foreseen = build([texts], root, command=preview_build, model=model, **settings)
     assert not root.exists()
     built = build([texts], root, model=model, **settings)

@@ -249,6 +249,29 @@ def test_the_command_keeps_the_model_and_its_settings(tmp_path, texts):
     assert json.loads(CliRunner().invoke(app, f"{command} --overwrite").stdout)["generation"] == 2
 
 
+def test_overwriting_drops_writes_only_when_told_what_is_meant(tmp_path, convert, texts):
+    collection, index = write_collection(tmp_path / "c.tsv", texts), tmp_path / "index"
+    convert(collection).delete(["7"])
+    app = Typer()
+    app.command()(import_plaid)
+    command = f"{tmp_path}/plaid --collection {collection} --index {index} --no-model --overwrite"
+    assert "--discard-writes" in str(CliRunner().invoke(app, command).exception)
+    for flag, documents in [("--since 1", 19), ("--discard-writes", 20)]:
+        assert CliRunner().invoke(app, f"{command} {flag}").exit_code == 0
+        assert Index.open(index).documents == documents
+
+
+def test_an_unreadable_passage_is_imported_without_vectors(tmp_path, convert):
+    texts = ["?!", "toll bridge", "🍕", "...", "river water", f"{'🍕 ' * 9}error", "🍕"]
+    model = write_tiny_model(tmp_path / "model")
+    vectors = Encoder(checkpoint.resolve(model)).encode_documents(texts, keep_unreadable=True)
+    restored = write_plaid(tmp_path / "plaid", list(map(unit, vectors)), 4, checkpoint=str(model))
+    searcher = convert(write_collection(tmp_path / "c.tsv", texts), no_model=False)
+    for number, document in enumerate(searcher.get(list("0123456"), vectors=True)):
+        expected = restored[number] if number in (1, 4, 5) else restored[number][:0]
+        np.testing.assert_allclose(document.vectors, expected, atol=0.01, strict=False)
+
+
 def test_another_order_or_model_is_refused(tmp_path, convert, texts):
     with pytest.raises(InvalidArgument, match="do not match their vectors"):
         convert(write_collection(tmp_path / "c.tsv", texts[1:] + texts[:1]), no_model=False)

@@ -32,9 +32,14 @@ def test_every_vector_matches_colbert_ai(shared, colbert, precision):
     texts = json.loads((shared / "reference/encoder-texts.json").read_bytes())
     expected = np.load(shared / "reference/encoder-vectors.npz")
     encoder = colbert if precision == "auto" else Encoder(colbert.spec, precision=precision)
+    documents = encoder.encode_documents(texts["documents"], truncate=300, keep_unreadable=True)
+    stored = encoder.encode_documents(texts["documents"], truncate=300)
+    for text, ours, whole in zip(texts["documents"], stored, documents, strict=True):
+        is_punctuation = not any(map(str.isalnum, text))
+        np.testing.assert_allclose(ours, whole[:0] if is_punctuation else whole, atol=1e-5)
     for kind, vectors in [
         ("query", encoder.encode_queries(texts["queries"], query_maxlen=32)),
-        ("document", encoder.encode_documents(texts["documents"], truncate=300)),
+        ("document", documents),
     ]:
         assert (
             lowest_cosine(vectors, [expected[f"{kind}_{n}"] for n in range(len(vectors))]) > 0.999
@@ -59,8 +64,18 @@ def test_any_document_gives_the_counted_number_of_unit_vectors(tiny_encoder, tex
         np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
 
 
-def test_empty_and_punctuation_documents_keep_their_place(tiny_encoder):
-    assert list(map(len, tiny_encoder.encode_documents(["", "?!...", "river"]))) == [3, 3, 4]
+def test_unreadable_documents_keep_their_place_and_get_no_vectors(tiny_encoder):
+    encoded = tiny_encoder.encode_documents(["", "?!...", "river", "🍕", "river 🍕"])
+    assert [each.shape for each in encoded] == [(length, 32) for length in (0, 0, 4, 0, 4)]
+    assert tiny_encoder.encode_documents(["🍕 🍕 river"], truncate=5)[0].shape == (0, 32)
+
+
+@pytest.mark.model
+def test_unknown_tokens_do_not_match_one_another(colbert):
+    (query,) = colbert.encode_queries(["สวัสดีครับ price"])
+    documents = colbert.encode_documents(["The price of rice rose in 2024.", "great party 🍕"])
+    related, unrelated = ((query @ each.T).max(axis=1).sum() for each in documents)
+    assert related > unrelated
 
 
 @given(lengths=st.lists(st.integers(1, 120), min_size=2, max_size=12))

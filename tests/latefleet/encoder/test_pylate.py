@@ -23,7 +23,8 @@ def tokenizer(tmp_path):
 
 
 def words(tokenizer, text, truncate=None):
-    return [span and text[slice(*span)] for span in tokenizer.document_spans(text, truncate)]
+    spans = tokenizer.document_spans(text, truncate, keep_unreadable=True)
+    return [span and text[slice(*span)] for span in spans]
 
 
 def by_transformers(folder, ids, dense):

@@ -86,8 +86,12 @@ def test_truncate_counts_the_special_tokens(tokenizer):
 
 def test_spans_count_characters_whatever_the_accents_and_emoji(tokenizer):
     text = "🌊 Rivér, \u200btoll: a\u0300 𠀀 water"
-    shown = [span and text[slice(*span)] for span in tokenizer.document_spans(text)]
-    assert shown == [None, None, "🌊", "Rivér", "toll", "a\u0300", "𠀀", "water", None]
+    every, stored = (
+        [span and text[slice(*span)] for span in tokenizer.document_spans(text, keep_unreadable=k)]
+        for k in (True, False)
+    )
+    assert every == [None, None, "🌊", "Rivér", "toll", "a\u0300", "𠀀", "water", None]
+    assert stored == [None, None, "Rivér", "toll", "a\u0300", "water", None]
 
 
 @given(
@@ -97,7 +101,8 @@ def test_spans_count_characters_whatever_the_accents_and_emoji(tokenizer):
 )
 def test_each_vector_has_the_span_of_its_token(tokenizer, words, times, truncate):
     text = "  ".join(words * times)
-    ids = np.concatenate([window.ids[window.kept] for window in tokenizer.document(text, truncate)])
+    windows = tokenizer.stored_windows(text, truncate)
+    ids = [token for window in windows for token in window.ids[window.kept]]
     for token, span in zip(ids, tokenizer.document_spans(text, truncate), strict=True):
         expected = [tokenizer.query(text[slice(*span)]).ids[2]] if span else [CLS, DOCUMENT, SEP]
         assert token in expected
@@ -114,3 +119,9 @@ def test_unknown_tokens_and_punctuation_are_not_readable(tokenizer, text):
     assert not tokenizer.is_readable(text)
     assert tokenizer.is_readable(f"{text} 7")
     assert tokenizer.is_readable(f"river {text}")
+
+
+def test_an_unknown_token_counts_by_the_text_that_it_stands_for(tokenizer):
+    assert tokenizer.count_unknown("the river, 🌊") == (1, 4)
+    assert tokenizer.count_unknown(f"the river {'ก' * 40}.") == (10, 13)
+    assert tokenizer.count_unknown("the river 🌊", truncate=5) == (0, 2)

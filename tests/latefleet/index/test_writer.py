@@ -9,6 +9,9 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from coordinator import Searcher
+from latefleet.encoder.checkpoint import resolve
+from latefleet.encoder.encoder import Encoder
 from latefleet.errors import InvalidArgument
 from latefleet.index.manifest import commit
 from latefleet.index.reader import Index
@@ -18,6 +21,7 @@ from latefleet.index.verification import verify_index
 from latefleet.index.writer import SegmentCutter, write_index
 from latefleet.results import Document
 from tests.stored_indexes import assert_close, files_of, numbered, read_back, unit_vectors
+from tests.tiny_model import write_tiny_model
 
 metadata = st.dictionaries(st.text(max_size=4), st.none() | st.integers() | st.text(), max_size=2)
 
@@ -128,7 +132,17 @@ def test_every_file_and_folder_is_synced_before_the_commit(tmp_path, monkeypatch
         (numbered(1) * 2, unit_vectors([3, 3]), {}, "duplicate id 'd0'"),
         (numbered(2), unit_vectors([3]) + unit_vectors([3], dim=8), {}, "same dim"),
         (numbered(1), [np.full((2, 4), np.nan)], {}, "NaN"),
-        ([Document("a", "\ud800")], unit_vectors([3]), {}, "cannot be stored"),
+        ([Document("a", "\ud800")], unit_vectors([3]), {}, "not valid Unicode"),
+        ([Document("a", "", {"year": np.nan})], unit_vectors([3]), {}, "document 0: .*nan"),
+        ([Document("a", "", {1: "x"})], unit_vectors([3]), {}, "JSON cannot"),
+        ([Document("")], unit_vectors([3]), {}, "its id must be text"),
+        ([Document(7)], unit_vectors([3]), {}, "its id must be text"),
+        ([{"id": "a", "year": 1}], unit_vectors([3]), {}, "put other fields in metadata"),
+        (numbered(1), [np.eye(2, dtype=complex)], {}, "real numbers"),
+        (numbered(1), [None], {}, "same dim"),
+        (numbered(1), unit_vectors([3]), {"encoder": {"name": "a/b"}}, "encoder must be"),
+        (numbered(1), unit_vectors([3]), {"encoder": 7}, "encoder must be"),
+        (numbered(1), unit_vectors([3]), {"since": 1}, "--since"),
         (numbered(1), unit_vectors([3]), {"nbits": 3}, "nbits"),
         (numbered(1), unit_vectors([3]), {"seed": -1}, "seed"),
         (numbered(1), unit_vectors([3]), {"segment_documents": 65_537}, "65,536"),
@@ -138,6 +152,17 @@ def test_bad_input_is_refused_and_leaves_no_file(tmp_path, documents, vectors, o
     with pytest.raises(InvalidArgument, match=message):
         write_index(tmp_path, documents, vectors, **options)
     assert files_of(tmp_path) == {}
+
+
+def test_a_model_given_by_name_answers_text_queries_and_must_fit_the_vectors(tmp_path):
+    model, texts = str(write_tiny_model(tmp_path / "model")), ["toll bridge", "river water"]
+    documents = [Document(text, text) for text in texts]
+    vectors = Encoder(resolve(model)).encode_documents(texts)
+    write_index(tmp_path / "index", documents, vectors, encoder=model)
+    assert Searcher.open(tmp_path / "index").search("river water").hits[0].id == "river water"
+    for encoder in (model, resolve(model).to_json()):
+        with pytest.raises(InvalidArgument, match=r"dimension 8, but model .* makes 32"):
+            write_index(tmp_path / "other", documents, unit_vectors([3, 3], dim=8), encoder=encoder)
 
 
 @given(st.lists(st.integers(0, 30), min_size=1))
