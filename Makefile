@@ -1,7 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .venv/lowest
+PRINT_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
+# Commands, a served search, builds, training, and the libraries that only one feature uses.
+LOWEST_TESTS := \
+	tests/cluster/cli/test_serve.py::test_a_cluster_and_its_index_give_the_same_hits \
+	tests/cluster/training/test_driver.py::test_training_lowers_the_loss_and_reports_validation \
+	tests/cluster/cli/test_flags.py tests/cluster/cli/test_quality.py \
+	tests/cluster/build/test_buckets.py tests/coordinator/test_access.py \
+	tests/coordinator/test_sight.py tests/coordinator/web/test_api.py \
+	tests/latefleet/corpus/test_documents.py tests/latefleet/encoder/test_checkpoint.py \
+	tests/latefleet/encoder/test_pylate.py tests/latefleet/index/test_format.py \
+	tests/latefleet/test_langchain.py
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-lowest lint
 
 install: .venv/installed
 
@@ -15,6 +27,24 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+# The lowest versions that pyproject.toml allows. torch is too large to install twice, so its lower
+# bound is the version in constraints.txt, and it is borrowed from .venv.
+$(LOWEST)/installed: .venv/installed
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet --constraint constraints.txt uv
+	printf 'torch\ntriton\n' > $(LOWEST)/borrowed.txt
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
+		--excludes $(LOWEST)/borrowed.txt --requirements pyproject.toml --extra test
+	$(BIN)/python -c '$(PRINT_PACKAGES)' > "$$($(LOWEST)/bin/python -c '$(PRINT_PACKAGES)')/borrowed.pth"
+	touch $@
+
+# The borrowed packages' pytest plugins must not load, and numba's cache holds one version.
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/python scripts/check_lower_bounds.py
+	PYTHONPATH="$(CURDIR)" NUMBA_CACHE_DIR="$(CURDIR)/$(LOWEST)/numba" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(LOWEST)/bin/python -m pytest -p xdist.plugin --numprocesses 2 --dist loadfile \
+		--disable-warnings $(LOWEST_TESTS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 """Generates latefleet/v1 from protos/. With --check, only says whether it is up to date.
 
 The stubs refuse runtimes older than their generator, so raise the lower bounds of grpcio and
-protobuf in pyproject.toml whenever grpcio-tools is upgraded.
+protobuf in pyproject.toml whenever grpcio-tools is upgraded. `make test-lowest` fails until then.
 """
 
 import argparse

@@ -58,9 +58,8 @@ def test_each_loss_is_measured_against_its_own_truth(folder, tmp_path):
 
 def test_a_sweep_is_reported_and_drawn(folder, tmp_path):
     command = ["eval", folder / "index", "--queries", folder / "queries.tsv"]
-    shallow, deep = report(*command, "--sweep", "ndocs=10,404", "--plot", tmp_path / "a.png")[
-        "sweep"
-    ]
+    sweep = ["--sweep", "ndocs=10,404", "--ncells", 9999]  # with every cell, only ndocs can lose
+    shallow, deep = report(*command, *sweep, "--plot", tmp_path / "a.png")["sweep"]
     assert shallow["recall_vs_exhaustive@10"] < deep["recall_vs_exhaustive@10"] == 1
     assert (shallow["ndocs"], deep["ndocs"]) == (10, 404) and shallow["bytes_read"] < deep[
         "bytes_read"
