@@ -35,16 +35,24 @@ class Origin:
         self, text: str, stored: np.ndarray, query: np.ndarray, best: np.ndarray
     ) -> list[Span]:
         """The characters behind `best`, which holds a row of `stored` for each query vector."""
-        spans = self.encoder.tokenizer.document_spans(text, self.truncate)
+        # Imported and older indexes also hold vectors for the tokens that the model cannot read.
+        encoder, keeps = self.encoder, False
+        spans = encoder.tokenizer.document_spans(text, self.truncate)
+        if self._off_by(spans, stored):
+            every = encoder.tokenizer.document_spans(text, self.truncate, keep_unreadable=True)
+            if keeps := self._off_by(every, stored) < self._off_by(spans, stored):
+                spans = every
         if len(spans) != len(stored) or self.is_given:
-            off_by = abs(pooled_count(len(spans), self.pool) - len(stored))
-            if off_by > (_POOLING_SLACK if self.pool > 1 else 0):
+            if not spans or self._off_by(spans, stored) > (_POOLING_SLACK if self.pool > 1 else 0):
                 return [None] * len(best)
-            [tokens] = self.encoder.encode_documents([text], self.truncate)
+            [tokens] = encoder.encode_documents([text], self.truncate, keep_unreadable=keeps)
             if self.is_given and not _are_alike(tokens, stored):
                 return [None] * len(best)
             best = _best_members(tokens, stored, query, best)
         return [spans[token] for token in best]
+
+    def _off_by(self, spans: list[Span], stored: np.ndarray) -> int:
+        return abs(pooled_count(len(spans), self.pool) - len(stored))
 
 
 def matches_size(hits: int, query_vectors: int) -> int:

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from coordinator import Searcher
 from latefleet import AsyncClient, InvalidArgument
+from latefleet.index.writer import write_index
+from latefleet.results import Document
 from tests.builds import build
 from tests.fleet import Fleet
 from tests.texts import SPECIAL
@@ -109,3 +111,11 @@ def test_given_vectors_have_spans_only_in_the_text_that_made_them(texts, tmp_pat
         assert matched(hits["own"])["water"].token == "water"
         assert {match.start for match in hits["other"].matches} == {None}
         searcher.compact()
+
+
+def test_spans_are_right_where_unknown_tokens_were_given_vectors(searcher, tmp_path):
+    encoder, text = searcher.snapshot.view.encoding.loaded, "\U0001f355 river \U0001f355 water"
+    vectors = encoder.encode_documents([text], keep_unreadable=True)
+    write_index(tmp_path, [Document("old", text)], vectors, encoder=encoder.spec.to_json())
+    [hit] = Searcher.open(tmp_path).search(QUERY, explain=True).hits
+    assert matched(hit)["water"].token == "water"
