@@ -61,9 +61,12 @@ class Calls:
     ) -> Steps[list[SearchResult]]:
         results: list[SearchResult] = []
         spec = search_spec(k, **options)
-        for batch in wire.encode_batches(check_queries(queries), spec):
+        checked, most = check_queries(queries), MAX_BATCH_QUERIES
+        while rest := checked[len(results) : len(results) + most]:
+            batch = wire.encode_batch(rest, spec)
             reply = yield from self._read(self._retrieval.SearchBatch, batch, batch.requests)
             results += (wire.decode_result(each, spec.explain) for each in reply.responses)
+            most = 2 * len(reply.responses)  # a server searches all, and answers those that fit
         return results
 
     def rerank(

@@ -142,8 +142,8 @@ def compare(pylate_python: str, given: list[str]) -> bool:
             # PyLate cuts a long text, which latefleet does only if asked.
             ours = encoder.encode_queries(QUERIES[:1])
             ours += encoder.encode_queries(QUERIES[1:], query_length)
-            ours += encoder.encode_documents(DOCUMENTS[:1])
-            ours += encoder.encode_documents(DOCUMENTS[1:], document_length)
+            ours += encoder.encode_documents(DOCUMENTS[:1], keep_unreadable=True)
+            ours += encoder.encode_documents(DOCUMENTS[1:], document_length, keep_unreadable=True)
             cosine = least_cosine(ours, list(np.load(work / f"{number}.npz").values()))
             print(f"{cosine:.6f}  {encoder.precision:5}  {name}")
             matched &= cosine >= LEAST_COSINE

@@ -1,6 +1,6 @@
 """Searches and reranks, as they are asked for."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -66,21 +66,16 @@ def _fill_asking(request: Asking, query: CheckedQuery | None, spec: SearchSpec) 
         fill_vectors(request.vectors, query)
 
 
-def encode_batches(
+def encode_batch(
     queries: Sequence[CheckedQuery], spec: SearchSpec
-) -> Iterable[retrieval_pb2.SearchBatchRequest]:
-    """As many calls as a server's limits need."""
-    largest = max(
-        (q.nbytes if isinstance(q, np.ndarray) else 4 * len(q) for q in queries), default=1
-    )
+) -> retrieval_pb2.SearchBatchRequest:
+    """The first queries, as many as a server's limits allow. It may answer fewer still."""
+    largest = max(q.nbytes if isinstance(q, np.ndarray) else 4 * len(q) for q in queries)
     largest += encode_search(None, spec).ByteSize()
     by_hits = (MAX_EXPLAINED if spec.explain else MAX_K) // spec.settings.k
     size = max(1, min(MAX_BATCH_QUERIES, by_hits, MAX_REQUEST_BYTES // 2 // largest))
-    for start in range(0, len(queries), size):
-        batch = queries[start : start + size]
-        yield retrieval_pb2.SearchBatchRequest(
-            requests=[encode_search(query, spec) for query in batch]
-        )
+    requests = [encode_search(query, spec) for query in queries[:size]]
+    return retrieval_pb2.SearchBatchRequest(requests=requests, allow_fewer=True)
 
 
 def decode_spec(request: Asking) -> SearchSpec:

@@ -113,6 +113,6 @@ def test_a_batch_is_refused_or_cut_short_where_its_answer_is_full(fleet, small_l
     assert [len(each.hits) for each in send(batch).responses] == [10, 10, 10, 11, 11]
 
 
-def test_a_searcher_takes_a_list_whose_answers_together_pass_the_limit(index, small_limit):
-    results = Searcher.open(index).search_batch([QUERY] * 9, 20)
+def test_a_list_whose_answers_together_pass_the_limit_is_answered_whole(api, small_limit):
+    results = api.search_batch([QUERY] * 9, 20)
     assert [len(result.hits) for result in results] == [20] * 9

@@ -31,7 +31,7 @@ def rebuild(location, monkeypatch, meanwhile, count=4):
     commit = writer.commit_build
     with monkeypatch.context() as patch:
         patch.setattr(writer, "commit_build", lambda *given: (meanwhile(), commit(*given)))
-        built(location, count, nbits=4, overwrite=True)
+        built(location, count, nbits=4, overwrite=True, since=Index.open(location).generation)
 
 
 @pytest.mark.parametrize("compacts", [False, True])
@@ -56,7 +56,7 @@ def test_switching_back_keeps_the_writes_since_and_outlasts_clean_up(tmp_path, m
     hasten(monkeypatch)
     own = editor(built(tmp_path, 2))
     own.upsert([document("old", 5)])
-    built(tmp_path, 4, nbits=4, overwrite=True)
+    built(tmp_path, 4, nbits=4, overwrite=True, discard_writes=True)
     own.compact()
     own.upsert([document("since", 6)])
     own.delete(["d0"])
@@ -94,7 +94,7 @@ def test_a_rebuild_replaces_a_damaged_index_unless_that_loses_writes(
 
     editor(built(tmp_path, 2)).delete(["d0"])
     next(tmp_path.glob(damaged)).write_bytes(b"")
-    built(tmp_path, 3, overwrite=True)
+    built(tmp_path, 3, overwrite=True, since=2)
     assert versions(tmp_path) == {"d0": 0, "d1": 1, "d2": 2}
     with pytest.raises(InvalidArgument, match="since generation 3 cannot be carried over"):
         rebuild(tmp_path, monkeypatch, write_and_damage)
