@@ -50,7 +50,7 @@ def work(job: Job, team: Team) -> None:
         batch = [examples[number] for number in numbers]
         queries = [student.tokenizer.query(example["query"]) for example in batch]
         documents = [
-            student.tokenizer.document(examples.text(row), job.truncate)[0]
+            student.window(examples.text(row), job.truncate)
             for example in batch
             for row in example["documents"]
         ]

@@ -8,10 +8,11 @@ from torch.nn import functional
 def maxsim(queries: Tensor, documents: Tensor, kept: Tensor) -> Tensor:
     """[queries, documents], from [queries, tokens, dim] and [documents, tokens, dim].
 
-    A query's padding is zero vectors. `kept` [documents, tokens] marks a document's real ones.
+    A query's padding is zero vectors. `kept` [documents, tokens] marks a document's real ones,
+    and a document with none scores 0.
     """
     products = torch.einsum("qid,njd->qinj", queries, documents)
-    return products.masked_fill(~kept, -1.0).max(dim=-1).values.sum(dim=1)
+    return products.masked_fill(~kept, -1.0).max(dim=-1).values.sum(dim=1) * kept.any(dim=1)
 
 
 def batch_loss(

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +37,13 @@ class Student(nn.Module):
         self.weight = nn.Parameter(weight)
         self.bias = nn.Parameter(bias, requires_grad=bool(bias.any()))
         self.to(team.device)
+
+    def window(self, text: str, truncate: int | None = None) -> Window:
+        """A document's first, which keeps the vectors that an index would."""
+        if stored := self.tokenizer.stored_windows(text, truncate):
+            return stored[0]
+        [empty] = self.tokenizer.document("")
+        return replace(empty, kept=np.zeros_like(empty.kept))
 
     def forward(self, queries: Sequence[Window], documents: Sequence[Window]) -> Tensor:
         """[queries, documents]. Every worker passes the same, and encodes its share of both."""

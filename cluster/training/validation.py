@@ -13,7 +13,7 @@ def validate(student: Student, examples: Examples, truncate: int, team: Team) ->
     held, tokenizer = examples.validation, student.tokenizer
     pool = sorted({document for each in held for document in each["documents"]})
     queries = [tokenizer.query(each["query"]) for each in held]
-    documents = [tokenizer.document(examples.text(row), truncate)[0] for row in pool]
+    documents = [student.window(examples.text(row), truncate) for row in pool]
     # Every worker needs a query and a document to encode, so too few are repeated.
     queries += queries[:1] * (team.size - len(queries))
     documents += documents[:1] * (team.size - len(documents))

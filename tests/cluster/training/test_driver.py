@@ -23,7 +23,7 @@ from tests.tiny_model import change_json, write_tiny_encoder, write_tiny_model, 
 pytestmark = pytest.mark.training
 
 QUERIES = ["river toll?", "the " * 40]
-DOCUMENTS = ["The bridge, and [SEP] the water.", "", "river " * 30]
+DOCUMENTS = ["The bridge, and [SEP] the water.", "", "river " * 30, "river \N{SLICE OF PIZZA}"]
 
 
 def log_of(model):
@@ -172,13 +172,13 @@ def test_training_scores_as_serving_does(trained):
     encoder, student = Encoder(resolve(trained)), Student(resolve(trained), Team())
     documents = encoder.encode_documents(DOCUMENTS)
     served = [
-        [(query @ document.T).max(axis=1).sum() for document in documents]
+        [(query @ document.T).max(axis=1).sum() if len(document) else 0 for document in documents]
         for query in encoder.encode_queries(QUERIES)
     ]
     tokenizer = student.tokenizer
     scores = student(
         [tokenizer.query(text) for text in QUERIES],
-        [tokenizer.document(text)[0] for text in DOCUMENTS],
+        [student.window(text) for text in DOCUMENTS],
     )
     np.testing.assert_allclose(scores.detach(), served, atol=0.01)
 

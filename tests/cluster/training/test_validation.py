@@ -25,8 +25,8 @@ class Literal:
     def query(self, text):
         return text
 
-    def document(self, text, truncate):
-        return [text]
+    def window(self, text, truncate):
+        return text
 
     def __call__(self, queries, documents):
         import torch
