@@ -1,5 +1,5 @@
 # From the repository's root:
-#   docker build -f infra/Dockerfile -t latefleet:0.2.0 .
+#   docker build -f infra/Dockerfile -t latefleet:0.3.0 .
 # For GPU workers, add: --build-arg TORCH_INDEX=https://pypi.org/simple
 FROM python:3.11-slim-bookworm
 

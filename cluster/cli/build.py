@@ -20,7 +20,9 @@ _ABOUT_SUBMITTING = ("corpus", "submit", "detach", "json")
 def build(
     context: typer.Context,
     corpus: corpus_options.Corpus,
-    index: Annotated[str, typer.Option(help="The folder or URL to write.", metavar="INDEX")],
+    index: Annotated[
+        str, typer.Option("--index", help="The folder or URL to write.", metavar="INDEX")
+    ],
     model: Annotated[
         str | None,
         typer.Option(

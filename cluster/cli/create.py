@@ -28,11 +28,14 @@ def create(
     from latefleet.encoder import checkpoint
     from latefleet.encoder.spec import DEFAULT_MODEL
     from latefleet.encoder.tokenization import Tokenizer
+    from latefleet.index.manifest import generations
     from latefleet.index.reader import Index
     from latefleet.index.updates.commits import explaining_os_errors
     from latefleet.index.writer import IndexSettings, create_index
     from latefleet.status import Status
 
+    if generations(index):
+        raise InvalidArgument(f"{index} already holds an index; choose another folder")
     encoder = None
     if dim is None:
         spec = checkpoint.resolve(model or DEFAULT_MODEL)

@@ -25,7 +25,9 @@ def import_plaid(
             metavar="FILE",
         ),
     ],
-    index: Annotated[str, typer.Option(help="The folder or URL to write.", metavar="INDEX")],
+    index: Annotated[
+        str, typer.Option("--index", help="The folder or URL to write.", metavar="INDEX")
+    ],
     model: Annotated[
         str | None,
         typer.Option(help="The hub name or folder of its model. By default, the one it names."),

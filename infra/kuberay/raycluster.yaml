@@ -29,7 +29,7 @@ spec:
         terminationGracePeriodSeconds: 60
         containers:
           - name: ray-head
-            image: latefleet:0.2.0
+            image: latefleet:0.3.0
             env: &environment
               - {name: HF_HOME, value: /data/models}
             ports:
@@ -85,7 +85,7 @@ spec:
                 matchLabels: {ray.io/cluster: latefleet}
           containers:
             - name: ray-worker
-              image: latefleet:0.2.0
+              image: latefleet:0.3.0
               env: *environment
               resources:
                 requests: {cpu: "8", memory: 64Gi}
@@ -106,7 +106,7 @@ spec:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:
             - name: ray-worker
-              image: latefleet:0.2.0-cuda
+              image: latefleet:0.3.0-cuda
               env: *environment
               resources:
                 requests: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}

@@ -16,7 +16,7 @@ spec:
       restartPolicy: Never
       containers:
         - name: submitter
-          image: latefleet:0.2.0
+          image: latefleet:0.3.0
           env:
             - name: RAY_AUTH_MODE
               value: token

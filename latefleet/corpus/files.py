@@ -1,13 +1,15 @@
 """Input files, on a disk or in object storage, where they are read by ranges and never copied."""
 
 import io
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from latefleet.errors import Unavailable
 from latefleet.index.store import check_url, is_url
 
 _BLOCK_BYTES = 2**22
@@ -21,7 +23,7 @@ class Stamp(NamedTuple):
 
 @dataclass(frozen=True, order=True)
 class Remote:
-    """An object or a prefix, with the methods of Path that readers use. Failures are OSError."""
+    """An object or a prefix, with the methods of Path that readers use."""
 
     bucket: str  # such as s3://name
     key: str
@@ -59,8 +61,7 @@ class Remote:
         return False
 
     def walk(self) -> list["Remote"]:
-        with self.client() as client:
-            found = client.list(self.key or None).collect()
+        found = self.ask(lambda client: client.list(self.key or None).collect())
         # Consoles and Hadoop keep an empty object for a folder, and its last slash is not listed.
         folders = {self.key, *(str(up) for e in found for up in PurePosixPath(e["path"]).parents)}
         files = (each for each in found if each["size"] or each["path"] not in folders)
@@ -71,13 +72,20 @@ class Remote:
 
     def read(self, start: int, stop: int) -> Any:
         """A buffer of these bytes."""
-        with self.client() as client:
-            return client.get_range(self.key, start=start, end=stop) if start < stop else b""
+        if start >= stop:
+            return b""
+        return self.ask(lambda client: client.get_range(self.key, start=start, end=stop))
 
-    def client(self) -> AbstractContextManager[Any]:
-        from latefleet.index.bucket import Bucket
+    def ask(self, request: Callable[[Any], Any]) -> Any:
+        """Readers take an OSError for a fault of the input, so an outage is none."""
+        from latefleet.index.bucket import Bucket, StorageFault
 
-        return Bucket(self.bucket).client(self.key)
+        try:
+            return Bucket(self.bucket).ask(self.key, request)
+        except StorageFault as fault:
+            if "status code: 416" in str(fault):  # the object ends before the range starts
+                raise
+            raise Unavailable(f"cannot read {fault}") from None
 
 
 File = Path | Remote
@@ -97,8 +105,7 @@ def stamp_of(file: File) -> Stamp:
     if isinstance(file, Path):
         status = file.stat()
         return Stamp(status.st_size, str(status.st_mtime_ns), status.st_ctime_ns)
-    with file.client() as client:
-        return _stamp(client.head(file.key))
+    return _stamp(file.ask(lambda client: client.head(file.key)))
 
 
 def known_stamp(file: File) -> Stamp:

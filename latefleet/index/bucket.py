@@ -159,7 +159,7 @@ class Bucket:
         """
         server, pause = (_endpoint(), "/".join(self.location.split("/")[:3])), 0.0
         while True:
-            with self.client(key) as client:
+            with self._client(key) as client:
                 try:
                     answer = request(client)
                 except (BaseError, FileNotFoundError) as error:
@@ -181,7 +181,7 @@ class Bucket:
             time.sleep(random.uniform(0, pause))
 
     @contextmanager
-    def client(self, key: str) -> Iterator[Any]:
+    def _client(self, key: str) -> Iterator[Any]:
         """obstore's, whose failures become OSErrors that name `key`."""
         scheme, url = self.location.partition(":")[0], f"{self.location}/{key}"
         sets = _CREDENTIALS[scheme]

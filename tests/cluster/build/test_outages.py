@@ -7,11 +7,14 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from cluster.build import claim
 from coordinator import Searcher
 from latefleet import InvalidArgument, LatefleetError, Unavailable
+from latefleet.corpus.documents import read_documents
 from latefleet.index import bucket
 from latefleet.index.checksums import FileRecord, checked_file
 from latefleet.index.reader import Index
@@ -102,6 +105,18 @@ def test_an_outage_that_lasts_is_no_damage_and_names_its_code(
         with pytest.raises(Unavailable, match=r"503.*SlowDown: On demand") as failure:
             use(s3)
         assert "secret" not in str(failure.value)
+
+
+@pytest.mark.parametrize("name", ["corpus.jsonl", "corpus.parquet"])
+def test_a_corpus_outlasts_an_outage_and_is_not_blamed_for_one(proxy, s3, texts, name, request):
+    pq.write_table(pa.table({"id": ["a"], "text": ["b"]}), texts.with_suffix(".parquet"))
+    open_store(s3).put(name, texts.with_name(name))
+    proxy.fail(503, "GET .*corpus", times=8)
+    assert list(read_documents([f"{s3}/{name}"]))
+    request.getfixturevalue("impatient")
+    proxy.fail(503, "GET .*corpus")
+    with pytest.raises(Unavailable, match="SlowDown"):
+        list(read_documents([f"{s3}/{name}"]))
 
 
 def test_a_fault_that_nobody_handles_is_unavailable_in_any_process(proxy, s3, impatient):
