@@ -1,6 +1,7 @@
 """The rounds in which a batch of queries is put to the shards: rank, then rescore or fetch."""
 
 from collections.abc import Mapping
+from math import inf
 from typing import TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from latefleet.settings import MAX_ANSWER_BYTES, SearchSettings
 from latefleet.specs import ALL_FIELDS, NO_FIELDS, Reading, SearchSpec, check_answer
 
 Reply = TypeVar("Reply")
+_SURE_TO_FIT = 16  # results, since each brings 1 MiB of documents at most
 
 
 class LostMidway(Exception):
@@ -69,8 +71,13 @@ class Rounds:
         if self._reading == NO_FIELDS and not self._explains:
             return {}
         call, missing = self._call, len(self._call.missing)
+        results = [one for rounds in self.answers for each in rounds for one in each.values()]
+        if call.room == inf and len(results) <= _SURE_TO_FIT and not self._explains:
+            sent = [document for result in results for document in result.documents]
+            if len(sent) == sum([len(result.ids) for result in results]):
+                return {document.id: document for document in sent}
         fetch = Fetch(self._shards, self._reading, call)
-        fetch.note([one for rounds in self.answers for each in rounds for one in each.values()])
+        fetch.note(results)
         sizes = fetch.measure(self.winners)
         if self._explains:
             for n, query in enumerate(self._vectors):

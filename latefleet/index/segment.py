@@ -17,6 +17,8 @@ MAX_SEGMENT_VECTORS = 2**25  # passed only by a single document that is longer
 STRING_COLUMNS = {"ids": "id_offsets", "text": "text_offsets", "metadata": "metadata_offsets"}
 VECTOR_COLUMNS = ("codes", "weights", "residuals")
 
+_parse = json.JSONDecoder().raw_decode  # `loads` also seeks white space, of which none is stored
+
 
 class Part(Protocol):
     """Consecutive documents' arrays: what `pack_documents` returns, and the VECTOR_COLUMNS."""
@@ -88,7 +90,7 @@ def content_at(
     text: Strings | None, metadata: Strings | None, position: int
 ) -> tuple[str, dict[str, Any]]:
     fields = "" if metadata is None else metadata[position]
-    return "" if text is None else text[position], json.loads(fields) if fields else {}
+    return "" if text is None else text[position], _parse(fields)[0] if fields else {}
 
 
 def stored_fields(document: Document) -> tuple[bytes, bytes, bytes]:
