@@ -144,7 +144,12 @@ def _starts_with_ids(head: list[list[str]]) -> bool:
     """Whether the first row is plainly no header, and the first column plainly not text."""
     sentences = sum(len(_PROSE.findall(row[0][:200].strip())) >= 2 for row in head)
     is_numbered = _NUMBERED.fullmatch("\t".join(head[0]).strip())
-    return bool(_ID_SIGN.search(head[0][0])) and not is_numbered and 2 * sentences < len(head)
+    if is_numbered or 2 * sentences >= len(head) or not _ID_SIGN.search(head[0][0]):
+        return False
+    # Beside a short label, a name such as ICD10 is an id only if one below it starts alike.
+    first, *below = (_ID_SIGN.split(row[0].strip(), maxsplit=1)[0] for row in head)
+    has_label = 1 <= len(" ".join(head[0][1:]).split()) <= 2
+    return not (has_label and first and below and first not in below)
 
 
 def _is_header(fields: list[str], schema: Schema) -> bool:

@@ -20,6 +20,9 @@ UNCLEAR = {
     "long names": "Your name,What did you think of the service today?\nAnn,Good\n",
     "chinese": "问题,答案\n怎么付款,用卡\n",
     "numbered": "col1,col2\nd1,x\n",
+    "a digit in a name": "ICD10,Description\nA00,Cholera\nA01,Typhoid fever\n",
+    "a slash in a name": "SKU/Code,Description\nA1,red hat\nA2,blue hat\n",
+    "numbered questions": "Question 1,Answer 1\nWhy?,Because\n",
     "pandas": "0,1\nd1,x\n",
     "text first": "Seen it 3 times and loved it,1\nNot for me at all,0\n",
 }
@@ -57,6 +60,8 @@ def test_the_flags_that_the_error_names_settle_it(tmp_path):
 @pytest.mark.parametrize("id_", ["0", "MED-10", "doc 1", "notes/tolls", "<dbpedia:Toll>", "a@b.c"])
 def test_a_file_that_starts_with_an_id_needs_no_header(tmp_path, id_):
     assert read(tmp_path / "a.tsv", f"{id_}\tx\n") == [Document(id_, "x")]
+    assert len(read(tmp_path / "a.tsv", f"{id_}\tx\n{id_}2\ty\n")) == 2
+    assert len(read(tmp_path / "a.tsv", f"{id_}\tThe toll is due.\nother\ty\n")) == 2
 
 
 def test_judgments_need_no_header_whatever_their_ids(tmp_path):
