@@ -10,7 +10,8 @@ _NUMBER = re.compile(
 _SEPARATED = re.compile(r"[-+]?\d+([,. \xa0\u202f]\d{3}){0,12}([,.]\d+)?")
 _TIMESTAMP = re.compile(
     r"(\d{4})[-/](\d\d)[-/](\d\d)"
-    r"(?:[T ](\d\d?)(:\d\d(?::\d\d)?)(?:[.,](\d+))? ?(?:Z|UTC|([-+]\d\d(?::?\d\d){0,2}))?)?",
+    r"(?:[T ](\d\d?)(:\d\d(?::\d\d)?|(?<=T\d\d)(?![.,]))"
+    r"(?:[.,](\d+))? ?(?:Z|UTC|([-+]\d\d(?::?\d\d){0,2}))?)?",
     re.ASCII | re.IGNORECASE,
 )
 _MONTH = re.compile(r"(\d{4})(-\d\d)?", re.ASCII)
