@@ -72,8 +72,10 @@ class QueryEncoding:
             return self._load()[0]
         return self._of(self._dim, spec)._load()[0]
 
-    def is_readable(self, query: CheckedQuery) -> bool:
-        return not isinstance(query, str) or self._load()[0].tokenizer.is_readable(query)
+    def is_readable(self, query: CheckedQuery, query_maxlen: int | None) -> bool:
+        if not isinstance(query, str):
+            return True
+        return self._load()[0].tokenizer.is_readable(query, query_maxlen)
 
     def encode_documents(
         self, texts: list[str], truncate: int | None, call: Call
@@ -91,6 +93,15 @@ class QueryEncoding:
     def encode(
         self, queries: list[CheckedQuery], query_maxlen: int | None, call: Call | None = None
     ) -> list[np.ndarray]:
+        """Refuses unreadable text, since a search could not tell its vectors from any others."""
+        for query in queries:
+            if not self.is_readable(query, query_maxlen):
+                raise InvalidArgument(f"{query!r:.60}: {UNREADABLE}")
+        return self.encode_readable(queries, query_maxlen, call or Call())
+
+    def encode_readable(
+        self, queries: list[CheckedQuery], query_maxlen: int | None, call: Call
+    ) -> list[np.ndarray]:
         """float32 [tokens, dim] each."""
         texts, vectors = [], []
         for query in queries:
@@ -105,7 +116,7 @@ class QueryEncoding:
                 )
         if not texts:
             return vectors
-        encoded = iter(self._encode_texts(texts, query_maxlen, call or Call()))
+        encoded = iter(self._encode_texts(texts, query_maxlen, call))
         return [next(encoded) if isinstance(query, str) else query for query in queries]
 
     def _of(self, dim: int, spec: Mapping[str, Any] | None) -> "QueryEncoding":

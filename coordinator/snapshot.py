@@ -26,6 +26,9 @@ from latefleet.results import Document, SearchResult, add_counters
 from latefleet.settings import SearchSettings
 from latefleet.specs import Candidates, Reading, SearchSpec, check_explained, idle_options
 
+_ALWAYS_TAKEN = 512  # vectors of a query
+_MOST_PROBED = 2**31  # those times the centroids
+
 
 class Snapshot:
     """Thread-safe. Its shards are in this process, or in others."""
@@ -41,7 +44,7 @@ class Snapshot:
         if spec.explain:
             check_explained(spec.settings.k)
         call = call or Call()
-        readable = list(map(self.view.encoding.is_readable, queries))
+        readable = [self.view.encoding.is_readable(query, spec.query_maxlen) for query in queries]
         if all(readable):
             return self._search(queries, spec, call)
         found = iter(self._search(list(compress(queries, readable)), spec, call))
@@ -71,7 +74,7 @@ class Snapshot:
                 "texts have no metadata to filter on; rerank ids, or give no filter"
             )
         call = call or Call()
-        if not self.view.encoding.is_readable(query):
+        if not self.view.encoding.is_readable(query, spec.query_maxlen):
             return self._nothing(call)
         watch = Stopwatch(call.arrived)
         [vectors], [factor] = self._encode([query], spec, call)
@@ -143,11 +146,22 @@ class Snapshot:
     ) -> tuple[list[np.ndarray], list[float]]:
         """The vectors to search, and what their scores are to be multiplied by."""
         vectors, factors = [], []
-        for encoded in self.view.encoding.encode(queries, spec.query_maxlen, call):
+        for encoded in self.view.encoding.encode_readable(queries, spec.query_maxlen, call):
+            if len(encoded) > _ALWAYS_TAKEN:
+                _check_length(len(encoded), self.view.index.codebook.ncentroids)
             query, factor = bring_into_range(encoded)
             vectors.append(query)
             factors.append(factor / len(query) if spec.normalize else factor)
         return vectors, factors
+
+
+def _check_length(vectors: int, ncentroids: int) -> None:
+    """A shard's probe keeps a table of all centroids for every 32 vectors of a query."""
+    if vectors > (most := max(_ALWAYS_TAKEN, _MOST_PROBED // ncentroids)):
+        raise InvalidArgument(
+            f"the query has {vectors:,} vectors, and an index of {ncentroids:,} centroids takes "
+            f"at most {most:,}; shorten it"
+        )
 
 
 def _divide(

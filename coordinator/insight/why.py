@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from coordinator.call import Call
-from coordinator.encoding import UNREADABLE
 from coordinator.insight.fixes import Changes, Outcome, smallest_change
 from coordinator.insight.wording import reason
 from coordinator.norms import bring_into_range
@@ -32,8 +31,6 @@ def why(
         raise InvalidArgument(
             "why returns no hits and needs every shard; leave out fields, explain and allow_partial"
         )
-    if not snapshot.view.encoding.is_readable(query):
-        raise InvalidArgument(UNREADABLE)
     [vectors] = snapshot.view.encoding.encode([query], spec.query_maxlen)
     warnings = idle_options(spec, isinstance(query, str))
     spec, given = spec._replace(fields=()), Candidates([id_], None)

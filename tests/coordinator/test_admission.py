@@ -123,3 +123,24 @@ def test_heavy_work_stops_waiting_when_its_caller_leaves(topics):
         eventually(lambda: fleet.server._threads.held == 1)
         member.release.set()
         assert first.result().hits == fleet.client.search(ONES, exhaustive=True).hits
+
+
+def test_sixteen_exhaustive_batches_leave_room_for_a_plain_search(topics):
+    with ThreadPoolExecutor(16) as threads, Fleet(topics.index, 1) as fleet:
+        [[member]] = fleet.members
+        search, member.release = member.shard.search_batch, threading.Event()
+
+        def held(queries, settings, *rest):
+            if settings.exhaustive:
+                member.release.wait(60)
+            return search(queries, settings, *rest)
+
+        member.shard.search_batch = held
+        heavy = [
+            threads.submit(fleet.client.search_batch, [ONES] * 2, exhaustive=True)
+            for _ in range(16)
+        ]
+        eventually(lambda: fleet.server._threads.held == 16)
+        assert len(fleet.client.search(ONES, timeout=30).hits) == 10
+        member.release.set()
+        assert all(each.result() for each in heavy)

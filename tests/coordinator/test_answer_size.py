@@ -116,3 +116,13 @@ def test_a_batch_is_refused_or_cut_short_where_its_answer_is_full(fleet, small_l
 def test_a_list_whose_answers_together_pass_the_limit_is_answered_whole(api, small_limit):
     results = api.search_batch([QUERY] * 9, 20)
     assert [len(result.hits) for result in results] == [20] * 9
+
+
+def test_an_index_with_many_centroids_takes_shorter_queries(index, monkeypatch):
+    searcher, long = Searcher.open(index), tokens(716, DIM, 1)
+    assert searcher.search(long, 1).hits
+    monkeypatch.setattr("latefleet.index.codec.Codebook.ncentroids", 3_000_000)
+    assert searcher.rerank(long[:715], ["1"]).hits
+    for ask in (searcher.search, lambda query: searcher.rerank(query, ["1"])):
+        with allocating_under(MIB), pytest.raises(InvalidArgument, match="at most 715"):
+            ask(long)

@@ -216,6 +216,10 @@ def test_a_query_that_the_model_cannot_read_finds_nothing(fleet, searcher, query
             assert result.hits == [] and "knows no word" in result.warnings[0]
         with pytest.raises(InvalidArgument, match="knows no word"):
             api.why(query, "p2")
+        with pytest.raises(InvalidArgument, match="knows no word"):
+            api.encode([QUERY, query])
+        late = f"{query} " * 5 + "river"
+        assert api.search(late).hits and not api.search(late, query_maxlen=8).hits
 
 
 @pytest.mark.parametrize("explain", [False, True])
