@@ -39,7 +39,7 @@ class Follower:
             self.publish(generation, call)
 
     def publish(self, generation: int, call: Call, known: Index | None = None) -> None:
-        """The same, for one that was just committed. `known` is any that the caller has open."""
+        """The same, for one that was just committed. `known` is the writer's own."""
         try:
             self._catch_up(known)
         except OSError as error:
@@ -66,7 +66,7 @@ class Follower:
     def _catch_up(self, known: Index | None = None) -> None:
         with self._moving:
             before = self.newest
-            self.newest = before.newest(known)
+            self.newest = before.newest(known, quick=known is not None)
             if self.newest.history is not before.history:
                 numbers = {"generation": self.newest.generation, "was": before.generation}
                 self._log.write("warning", "index_replaced", **numbers)

@@ -116,12 +116,12 @@ class Searcher:
     def upsert(self, documents: Iterable[NewDocument]) -> WriteResult:
         """Adds or replaces all of the documents, or none."""
         result = self._editor.upsert(documents)
-        self.refresh()
+        self._refresh(quick=True)
         return result
 
     def delete(self, ids: Iterable[str]) -> WriteResult:
         result = self._editor.delete(ids)
-        self.refresh()
+        self._refresh(quick=True)
         return result
 
     def compact(self, *, drop_previous: bool = False) -> Compaction:
@@ -137,9 +137,12 @@ class Searcher:
 
     def refresh(self) -> int:
         """Moves to the newest generation, and returns it."""
+        return self._refresh(quick=False)
+
+    def _refresh(self, quick: bool) -> int:
         with self._refreshing:
             view = self.snapshot.view
-            index = view.index.newest(self._editor.index)
+            index = view.index.newest(self._editor.index, quick=quick)
             if self._editor.is_tidying and view.advanced(index).index is index:
                 self._show(view.advanced(index))  # on the old segments, while the new ones load
             elif index is not view.mapped:

@@ -3,6 +3,8 @@
 import json
 import re
 import time
+from bisect import bisect_left
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import pairwise
@@ -210,9 +212,9 @@ def find_generation(store: Store, wanted: int | None = None) -> int:
 
 
 def _unmixed_generations(store: Store) -> list[int]:
-    """Refuses a place where one index was copied into another that had higher numbers.
+    """Refuses a place that holds manifests of two indexes, or of two forks of one.
 
-    The copy would be passed over, and then cleaned up. File times only say where to look.
+    The lower would be passed over, and then cleaned up. File times say where forks may meet.
     """
     try:
         listed = store.list(MANIFESTS)
@@ -220,16 +222,27 @@ def _unmixed_generations(store: Store) -> list[int]:
         raise _unreadable(store.location, error) from None
     matches = ((_MANIFEST_KEY.fullmatch(key), entry) for key, entry in sorted(listed.items()))
     times = {int(match[1]): entry.modified for match, entry in matches if match}
+    first_own = _first_of_newest_origin(store, list(times))
     for low, high in pairwise(times):
-        is_suspect = times[low] > times[high] or (low == 1 and times[low] == times[high])
-        if is_suspect and _are_unrelated(store, low, high):
+        if (high == first_own or times[low] > times[high]) and _are_unrelated(store, low, high):
             raise DamagedIndex(
                 f"{store.location} holds two indexes, as one was copied into the other: the "
-                f"copy's manifests end at number {low}, and the other's go on from {high}. To "
-                f"keep the copy, remove the files of {MANIFESTS}/ from {high} on; to keep the "
+                f"manifests of one end at number {low}, and the other's go on from {high}. To "
+                f"keep the first, remove the files of {MANIFESTS}/ from {high} on; to keep the "
                 f"other, those up to {low}. `latefleet switch --to` replaces an index safely"
             )
     return list(times)
+
+
+def _first_of_newest_origin(store: Store, stored: list[int]) -> int | None:
+    """None if the oldest has the same origin."""
+
+    def origin(generation: int) -> str:
+        return (read_header(store, generation) or Header(generation)).origin
+
+    if len(stored) < 2 or origin(stored[0]) == (own := origin(stored[-1])):
+        return None
+    return stored[bisect_left(stored, True, hi=len(stored) - 1, key=lambda n: origin(n) == own)]
 
 
 def _are_unrelated(store: Store, low: int, high: int) -> bool:
@@ -240,8 +253,10 @@ def _are_unrelated(store: Store, low: int, high: int) -> bool:
         return later.parent != earlier.checksum
     if earlier.origin and later.origin and earlier.origin != later.origin:
         return True
-    first, second = read_manifest(store, low), read_manifest(store, high)
-    return second.epoch <= low and second.codebook != first.codebook
+    with suppress(DamagedIndex):  # likewise
+        first, second = read_manifest(store, low), read_manifest(store, high)
+        return second.epoch <= low and second.codebook != first.codebook
+    return False
 
 
 def _unreadable(location: str, error: OSError) -> LatefleetError:

@@ -4,7 +4,9 @@ import resource
 import threading
 from collections.abc import Callable
 from copy import copy
+from math import inf
 from pathlib import Path
+from time import monotonic
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +22,7 @@ from latefleet.index.manifest import (
     descends,
     find_generation,
     generations,
+    manifest_key,
     read_header,
     read_manifest,
 )
@@ -28,6 +31,7 @@ from latefleet.index.segment import Segment
 from latefleet.index.store import Store, open_store
 
 _OTHER_FILES = 512
+_LISTED_SECONDS = 0.25
 Loaded = TypeVar("Loaded")
 
 
@@ -40,6 +44,7 @@ class Index:
         # One object for generations that follow from each other. A restored or replaced index
         # uses the same numbers for other content, so numbers compare only within a history.
         self.history: object = other.history if other else object()
+        self._listed: float = other._listed if other else -inf  # when a listing last led to it
         self.generation, self.encoder = manifest.generation, manifest.encoder
         self.dim, self.nbits = manifest.dim, manifest.nbits
         self.documents, self.vectors = manifest.documents, manifest.vectors
@@ -70,21 +75,40 @@ class Index:
         """Equal for generations that differ only by writes and compactions."""
         return self.history, self.manifest.epoch
 
-    def newest(self, known: "Index | None" = None) -> "Index":
-        """What the store holds now, even if that is another index. `known` may save reading it."""
-        store, own = self.store, self.manifest.header
-        listed, first = generations(store, self.generation), read_header(store, 1)
+    def newest(self, known: "Index | None" = None, *, quick: bool = False) -> "Index":
+        """What the store holds now, even if that is another index. `known` may save reading it.
+
+        `quick` is for a writer, whose commit fails if this misses a generation.
+        """
+        if quick and (last := known or self)._seems_newest():
+            return self._newest_of([last.generation], known, last._listed)
+        now = monotonic()
+        return self._newest_of(generations(self.store, self.generation), known, now)
+
+    def _seems_newest(self) -> bool:
+        """Spares listing a folder, which takes longer than a write when writes are frequent."""
+        store, is_recent = self.store, monotonic() < self._listed + _LISTED_SECONDS
+        return (
+            store.is_local
+            and is_recent
+            and not store.exists(manifest_key(self.generation + 1))
+            and read_header(store, self.generation) == self.manifest.header
+        )
+
+    def _newest_of(self, listed: list[int], known: "Index | None", when: float) -> "Index":
+        store, own, first = self.store, self.manifest.header, read_header(self.store, 1)
         is_intact = listed and (first is None or first.checksum == own.origin)
         generation = listed[-1] if is_intact else find_generation(store)
         header = read_header(store, generation)
         if header == own:
+            self._listed = when
             return self
         known = known if known and known.manifest.header == header else None
         manifest = known.manifest if known else read_manifest(store, generation)
         if not descends(store, manifest.header, own):
             return Index(store, manifest)
         index = copy(known) if known else Index(store, manifest, self)
-        index.history = self.history
+        index.history, index._listed = self.history, when
         return index
 
     def ancestor(self, generation: int) -> "Index":

@@ -1,13 +1,16 @@
 """An index is replaced or restored under those who serve and write it."""
 
 import shutil
+from math import inf
+from threading import current_thread
 
 import pytest
 
 from coordinator import Searcher
 from latefleet import DamagedIndex, InvalidArgument, Unavailable
+from latefleet.index import reader
 from latefleet.index.reader import Index
-from latefleet.index.store import open_store
+from latefleet.index.store import Folder, open_store
 from latefleet.index.updates import compaction
 from latefleet.index.updates.cleanup import clean_up
 from latefleet.index.updates.editor import Editor
@@ -145,3 +148,49 @@ def test_a_new_generation_is_found_though_its_name_is_remembered_as_missing(tmp_
         type(index.store), "exists", lambda s, key: exists(s, key) and "02.json" not in key
     )
     assert index.newest().generation == 2
+
+
+def test_a_write_that_a_remembered_name_misleads_takes_the_next_number(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "_LISTED_SECONDS", inf)
+    own = Editor(Index.open(built(tmp_path)))
+    own.delete(["d0"])
+    Editor(Index.open(tmp_path)).delete(["d1"])
+    exists = Folder.exists
+    monkeypatch.setattr(Folder, "exists", lambda s, key: exists(s, key) and "03.json" not in key)
+    assert own.delete(["d2"]).generation == 4 and len(contents(tmp_path)) == 37
+
+
+def test_writes_in_quick_succession_do_not_each_list_the_manifests(live, monkeypatch):
+    monkeypatch.setattr(reader, "_LISTED_SECONDS", inf)
+    live.upsert([document("a")])
+    listers, keys = [], Folder.keys
+    monkeypatch.setattr(
+        Folder, "keys", lambda *given: (listers.append(current_thread().name), keys(*given))[1]
+    )
+    live.upsert([document("b")])
+    live.delete(["a"])
+    assert set(listers) <= {"follower", "lease"} and len(found(live)) == 41
+
+
+@pytest.mark.parametrize("writes", [0, 2])
+def test_two_indexes_are_told_apart_whatever_the_times_of_their_files(
+    tmp_path, monkeypatch, writes
+):
+    """`chown -R` and `cp -al` change them all."""
+    root, new = built(tmp_path / "live"), built(tmp_path / "new", 7)
+    for each, count in ((root, 5), (new, writes)):
+        for n in range(count):
+            Editor(Index.open(each)).delete([f"d{n}"])
+    copy_over(new, root)
+    listed = Folder.list
+    monkeypatch.setattr(
+        Folder,
+        "list",
+        lambda *given: {
+            key: entry._replace(modified=n)
+            for n, (key, entry) in enumerate(sorted(listed(*given).items()))
+        },
+    )
+    hasten(monkeypatch)
+    with pytest.raises(DamagedIndex, match=f"holds two indexes.*from {writes + 2} on"):
+        clean_up(open_store(root))

@@ -49,7 +49,7 @@ def commit_next(
     """`change` says what is to follow the generation that it is given, which is the newest."""
     history, deadline = index.history, None
     while deadline is None or time.monotonic() < deadline:
-        index = index.newest()
+        index = index.newest(quick=deadline is None)
         if index.history is not history:
             raise Unavailable(
                 f"{index.store.location} was replaced or cleaned up while this writer worked, and "

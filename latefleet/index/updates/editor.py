@@ -57,7 +57,7 @@ class Editor:
         if not (checked := check_documents(documents)):
             return self._write(None, caller)
         with explaining_os_errors(self.index.store.location):
-            index = self.index = self.index.newest()
+            index = self.index = self.index.newest(quick=True)
             caller.check(index.manifest)
             return self._write(writes.upserted(index, checked, self._load), caller)
 
@@ -127,7 +127,7 @@ class Editor:
         """On a full disk, tries once more if clean-up makes room."""
         with self._writing, explaining_os_errors(self.index.store.location):
             try:
-                index, existed = attempt(self.index.newest())
+                index, existed = attempt(self.index.newest(quick=True))
             except OSError as error:
                 if error.errno not in _NO_SPACE or not clean_up(self.index.store):
                     raise
