@@ -134,9 +134,15 @@ def encode(
     """Vectors, for queries that are searched many times."""
     if not isinstance(next(iter(queries.values())), str):
         return queries
-    return for_each(
-        queries, lambda text: engine.encode([str(text)], query_maxlen=query_maxlen)[0], "Encoding"
-    )
+
+    def vectors(text: Query) -> Query:
+        try:
+            return engine.encode([str(text)], query_maxlen=query_maxlen)[0]
+        except InvalidArgument:  # unreadable text finds nothing, and other faults are raised again
+            engine.search(text, 1, query_maxlen=query_maxlen)
+            return text
+
+    return for_each(queries, vectors, "Encoding")
 
 
 def search_all(

@@ -159,3 +159,12 @@ def test_the_advice_for_a_long_query_can_be_followed(folder, tmp_path, command):
     with pytest.raises(InvalidArgument, match=r"'long'.*set --query-maxlen"):
         run(*command)
     assert report(*command, "--query-maxlen", 40)["queries"]
+
+
+def test_an_unreadable_query_stops_neither_eval_nor_tune(folder, tmp_path):
+    (queries := tmp_path / "queries.tsv").write_text(
+        f"{(folder / 'queries.tsv').read_text()}q99\t?!\n"
+    )
+    index = shutil.copytree(folder / "index", tmp_path / "index")
+    assert report("eval", index, "--queries", queries, "--losses", "--sample", 2)["queries"] == 46
+    assert report("tune", index, "--queries", queries, "--recall", 0.5)["reached"]
