@@ -29,6 +29,7 @@ from latefleet.corpus.documents import Columns
 from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.index.manifest import WORK, Manifest, generations, read_manifest
 from latefleet.index.store import Store, open_store
+from latefleet.index.updates.succession import has_writes
 from latefleet.index.verification import verify_index
 from latefleet.index.writer import IndexSettings, check_replacement, check_target, commit_build
 
@@ -140,7 +141,8 @@ class _Build:
             self.store.delete_tree(WORK)  # what a kill left of an attempt that had ended
         if newest and _source(newest).startswith(source_of(named)):
             # With --overwrite the same input also repairs an index, and drops what was written.
-            may_stand = is_committed or not self.overwrite or not (earlier or _was_written(newest))
+            is_changed = self.overwrite and (earlier or _was_written(self.store, newest))
+            may_stand = is_committed or not is_changed
             if may_stand and self._holds(newest, survey := self._survey(hire), bool(is_committed)):
                 return newest, survey
         generation = check_target(self.store, self.overwrite)
@@ -226,8 +228,12 @@ def _source(manifest: Manifest) -> str:
     return manifest.build.get("source") or ""
 
 
-def _was_written(manifest: Manifest) -> bool:
-    return bool(manifest.changes) or manifest.epoch != manifest.generation
+def _was_written(store: Store, manifest: Manifest) -> bool:
+    if manifest.changes or manifest.epoch != manifest.generation:
+        return True
+    with suppress(DamagedIndex):  # a new codebook or a switch may have folded writes in
+        return has_writes(store, manifest, manifest.generation)
+    return True
 
 
 def _is_commit_of(attempt: Attempt, newest: Manifest) -> bool:

@@ -123,7 +123,7 @@ def test_a_cluster_switches_model_and_back_with_no_failed_search(tmp_path):
 def test_a_generation_that_cannot_load_leaves_the_last_one_serving(tmp_path, monkeypatch):
     with Fleet(built(tmp_path / "index")) as fleet:
         with monkeypatch.context() as patch:
-            patch.setattr(Index, "newest", lambda index, known=None: index)
+            patch.setattr(Index, "newest", lambda index, known=None, **_: index)
             old = set(tmp_path.glob("index/segments/*/codes/c/0"))
             built(tmp_path / "index", 7, overwrite=True)
             [codes] = set(tmp_path.glob("index/segments/*/codes/c/0")) - old

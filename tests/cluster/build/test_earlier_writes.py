@@ -1,5 +1,8 @@
 """What replacing an index's content does to its earlier writes and its stored settings."""
 
+import shutil
+
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -87,6 +90,21 @@ def test_writes_that_came_with_a_switch_count(root, tmp_path, overwrite):
     switch_to(Index.open(root), Index.open(tmp_path / "other"), None, False)
     with pytest.raises(InvalidArgument, match=REFUSAL):
         overwrite()
+
+
+@pytest.mark.parametrize("by_switch", [False, True])
+def test_the_same_corpus_discards_upserts_that_left_no_changes(folder, root, tmp_path, by_switch):
+    """A new codebook and a switch both fold them in, and begin an epoch as a build does."""
+    build([folder], root)
+    written = shutil.copytree(root, tmp_path / "other") if by_switch else root
+    vectors = np.concatenate(VECTORS)[: 2 if by_switch else None]
+    with Searcher.open(written) as searcher:
+        searcher.upsert([Document("007", "upserted", vectors=vectors)])
+    if by_switch:
+        switch_to(Index.open(root), Index.open(written), None, False)
+    assert not Index.open(root).manifest.changes
+    build([folder], root, overwrite=True, discard_writes=True)
+    assert not Searcher.open(root).get(["007"])[0].text
 
 
 def test_writes_that_are_too_damaged_to_read_count(root, overwrite):
