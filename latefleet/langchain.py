@@ -6,6 +6,7 @@ from typing import Any
 
 from latefleet.client import Client
 from latefleet.errors import InvalidArgument
+from latefleet.requests import check_ids
 
 try:
     from langchain_core.callbacks import (
@@ -25,8 +26,9 @@ _LOG = logging.getLogger(__name__)
 class LatefleetRetriever(BaseRetriever):
     """Searches through a `Client`, or a `Searcher` in this process.
 
-    `search_kwargs` go to every search, and the keywords of `invoke` to one. A document's metadata
-    gains its score, under `score_key`, unless it has that key already.
+    `search_kwargs` go to every search, and the keywords of `invoke` to one, whose `filter` and
+    `ids` only narrow the former's. A document's metadata gains its score, under `score_key`,
+    unless it has that key already.
     """
 
     model_config = ConfigDict(extra="forbid")  # a misplaced filter must not be dropped
@@ -50,6 +52,12 @@ class LatefleetRetriever(BaseRetriever):
     def _search(self, query: str, given: dict[str, Any]) -> list[Document]:
         given.pop("verbose", None)  # LangChain's own
         options = {"k": self.k, **self.search_kwargs, **given}
+        both = self.search_kwargs.get("filter"), given.get("filter")
+        if filters := [each for each in both if each not in (None, {})]:
+            options["filter"] = {"and": filters} if len(filters) > 1 else filters[0]
+        if (allowed := self.search_kwargs.get("ids")) is not None:
+            asked = allowed if given.get("ids") is None else given["ids"]
+            options["ids"] = set(check_ids(allowed)).intersection(check_ids(asked))
         if options.get("explain"):
             raise InvalidArgument("a retriever's documents have no matches; use client.search")
         result = self.client.search(query, **options)

@@ -41,3 +41,20 @@ def test_without_langchain_the_import_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "langchain_core.callbacks", None)
     with pytest.raises(ModuleNotFoundError, match="needs the extra `langchain`"):
         runpy.run_path(langchain.__file__)
+
+
+@pytest.mark.parametrize(
+    ("fixed", "given", "expected"),
+    [
+        ({"filter": {"n": {"lt": 2}}}, {"filter": {"n": {"gt": 0}}}, ["p1"]),
+        ({"filter": {"n": 1}}, {"filter": None}, ["p1"]),
+        ({"filter": {"n": 1}}, {"filter": {}}, ["p1"]),
+        ({"filter": {}}, {"filter": {"n": 1}}, ["p1"]),
+        ({"ids": ["p0", "p1"]}, {"ids": ["p1", "p2"]}, ["p1"]),
+        ({"ids": ["p1"]}, {"ids": None}, ["p1"]),
+        ({"ids": []}, {"ids": ["p1"]}, []),
+    ],
+)
+def test_a_call_can_only_narrow_what_the_retriever_may_find(searcher, fixed, given, expected):
+    retriever = LatefleetRetriever(client=searcher, search_kwargs=fixed)
+    assert [each.id for each in retriever.invoke("river", **given)] == expected
