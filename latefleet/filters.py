@@ -10,7 +10,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 from latefleet.errors import InvalidArgument
 from latefleet.metadata import plain
-from latefleet.readings import Period, read_period
+from latefleet.readings import (
+    Period,
+    has_year_last,
+    read_code,
+    read_month,
+    read_number,
+    read_period,
+)
 
 MAX_FILTER_DEPTH = 16
 MAX_FILTER_CONDITIONS = 1024
@@ -33,23 +40,21 @@ TYPE_NAMES: dict[type, str] = {
     type(None): "null",
 }
 SEPARATED = "number with separators"  # a type of stored text, which is never read as a number
+# Further kinds of stored text: 007, what is no date, and what is neither a date nor a number.
+CODE, UNDATED, WORDS = TEXT_KINDS = "code", "undated", "words"
 
 
 class AnyOf(NamedTuple):
     field: str
     values: tuple[Value, ...]
+    expects_list: bool = False
 
 
 class Between(NamedTuple):
     field: str
-    low: Value | None
-    high: Value | None
+    ends: tuple[tuple[str, Value | None, Value | None], ...]  # a type, and the bounds read as it
     with_low: bool
     with_high: bool
-
-    @property
-    def type_name(self) -> str:
-        return TYPE_NAMES[type(self.high if self.low is None else self.low)]
 
 
 class Exists(NamedTuple):
@@ -95,7 +100,7 @@ def parse_filter(text: str) -> Filter | None:
 def filter_warnings(
     filter: Filter, field_types: Mapping[str, Collection[str]], known_fields: Iterable[str]
 ) -> list[str]:
-    """Conditions that no live document could meet, by the `TYPE_NAMES` that each field has."""
+    """Conditions that may not do what was meant, by the `TYPE_NAMES` that each field has."""
     warnings: dict[str, None] = {}
     known = sorted(set(known_fields))
     for test in _tests(filter.condition):
@@ -103,16 +108,8 @@ def filter_warnings(
         if not stored:
             hint = _spelling_hint(test.field, known)
             warnings[f"the filter names {field}, but no document has that field{hint}"] = None
-        elif missing := _compared_types(test).difference(stored):
-            warnings[
-                f"the filter compares {field} with a value of type {' or '.join(sorted(missing))}, "
-                f"but its stored values are of type {' or '.join(sorted(stored))}"
-            ] = None
-        elif SEPARATED in stored and "number" in _compared_types(test):
-            warnings[
-                f"the filter compares {field} with a number, but some of its stored values are "
-                "text such as 1,234 or 12,5, which no number matches; save them as 1234 or 12.5"
-            ] = None
+        elif doubt := _doubt(test, set(stored)):
+            warnings[f"the filter compares {field} with {doubt}"] = None
         if len(warnings) == _MOST_WARNINGS:
             break
     return list(warnings)
@@ -127,10 +124,39 @@ def _spelling_hint(field: str, known: list[str]) -> str:
     return f"; check its spelling and letter case. Fields include {', '.join(map(_show, named))}"
 
 
-def _compared_types(test: AnyOf | Between | Exists) -> set[str]:
+def _doubt(test: AnyOf | Between | Exists, stored: set[str]) -> str | None:
+    if isinstance(test, Exists):
+        return None
     if isinstance(test, AnyOf):
-        return {TYPE_NAMES[kind] for kind in set(map(type, test.values))}
-    return {test.type_name} if isinstance(test, Between) else set()
+        compared = {TYPE_NAMES[kind] for kind in set(map(type, test.values))}
+        missing = compared - stored
+    else:
+        compared = {name for name, _, _ in test.ends}
+        missing = set() if compared & stored else compared - {CODE, "month"}
+    if missing:
+        return (
+            f"a value of type {' or '.join(sorted(missing))}, but its stored values are of type "
+            f"{' or '.join(sorted(stored.difference(TEXT_KINDS)))}"
+        )
+    if SEPARATED in stored and "number" in compared:
+        return (
+            "a number, but some of its stored values are text such as 1,234 or 12,5, which no "
+            "number matches; save them as 1234 or 12.5"
+        )
+    if isinstance(test, AnyOf):
+        if test.expects_list and "text" in compared and "list" not in stored:
+            return "`contains`, but it holds no lists, so only the whole text matches, never a part"
+    elif "text" in compared and stored & {"number", "timestamp"}:
+        return (
+            "a range of text, in the order of code points, but some of its stored values are "
+            "numbers or timestamps; write the bounds as 1234.5 or 2025-03-01"
+        )
+    elif compared & {CODE, "timestamp"} and (WORDS if CODE in compared else UNDATED) in stored:
+        return (
+            "a range of numbers or dates, but some of its stored values are other text, which "
+            "is in no such range; save them as 1234.5 or 2025-03-01"
+        )
+    return None
 
 
 def _parse(text: str) -> Filter | None:
@@ -195,7 +221,9 @@ def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
             raise InvalidArgument(f"{where}: {name} takes a list, not {_show(value)}")
         elif name not in (*_LOWER, *_UPPER):
             values = value if name in ("in", "nin") else [value]
-            matches = AnyOf(field, tuple(_value(each, where) for each in values))
+            matches = AnyOf(
+                field, tuple(_value(each, where) for each in values), name == "contains"
+            )
             yield Not(matches) if name in ("ne", "nin") else matches
     lows, highs = ([_value(tests[n], where) for n in ns if n in tests] for ns in (_LOWER, _UPPER))
     if bounds := lows + highs:
@@ -204,12 +232,35 @@ def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
             raise InvalidArgument(
                 f"{where}: a range has one bound at each end at most, both numbers or both text"
             )
+        if any(isinstance(bound, str) and has_year_last(bound) for bound in bounds):
+            raise InvalidArgument(
+                f"{where}: a date such as 03/01/2025 has two readings; write it as 2025-03-01"
+            )
         low, high = (next(iter(end), None) for end in (lows, highs))
-        between = Between(field, low, high, "gte" in tests, "lte" in tests)
-        if {type(low), type(high)} == {str, Period}:  # such as from 2025-03-01 to "2026"
-            yield from (between._replace(low=None), between._replace(high=None))
-        else:
-            yield between
+        # Only a date and other text have no type in common.
+        for pair in [(low, high)] if _ends(low, high) else [(low, None), (None, high)]:
+            yield Between(field, _ends(*pair), "gte" in tests, "lte" in tests)
+
+
+def _ends(low: Value | None, high: Value | None) -> tuple[tuple[str, Any, Any], ...]:
+    """The bounds as each type that both spell, or else as text. "2025" is a number and a year."""
+    lows, highs = _readings(high if low is None else low), _readings(low if high is None else high)
+    shared = lows.keys() & highs.keys()
+    return tuple(
+        (name, None if low is None else lows[name], None if high is None else highs[name])
+        for name in sorted(shared - {"text"} or shared)
+    )
+
+
+def _readings(bound: Value | None) -> dict[str, Value | None]:
+    if isinstance(bound, Period):  # a month has a place among dates, though it equals none
+        return {"timestamp": bound, "month": bound}
+    if not isinstance(bound, str):
+        return {"number": bound}
+    number = read_number(bound) if (code := read_code(bound)) is None else code
+    month = read_month(bound)
+    readings = {"text": bound, "number": number, CODE: number, "timestamp": month, "month": month}
+    return {name: value for name, value in readings.items() if value is not None}
 
 
 def _value(value: Any, where: str) -> Value:

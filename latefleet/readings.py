@@ -1,6 +1,7 @@
 """The number, boolean or instant that a text spells. JSON has no dates, and CSV has only text."""
 
 import re
+from calendar import monthrange
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -9,12 +10,13 @@ _NUMBER = re.compile(
 )
 _SEPARATED = re.compile(r"[-+]?\d+([,. \xa0\u202f]\d{3}){0,12}([,.]\d+)?")
 _TIMESTAMP = re.compile(
-    r"(\d{4})[-/](\d\d)[-/](\d\d)"
+    r"(\d{4})[-/](\d\d?)[-/](\d\d?)"
     r"(?:[T ](\d\d?)(:\d\d(?::\d\d)?|(?<=T\d\d)(?![.,]))"
     r"(?:[.,](\d+))? ?(?:Z|UTC|([-+]\d\d(?::?\d\d){0,2}))?)?",
     re.ASCII | re.IGNORECASE,
 )
-_MONTH = re.compile(r"(\d{4})(-\d\d)?", re.ASCII)
+_MONTH = re.compile(r"(\d{4})(?:[-/](\d\d?))?", re.ASCII)
+_YEAR_LAST = re.compile(r"\d\d?([-/.])\d\d?\1\d{4}\b")
 _EPOCH, _SECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(seconds=1)
 _DAY_NANOSECONDS = 86_400 * 10**9
 
@@ -33,6 +35,16 @@ def read_number(text: str) -> int | float | None:
     return float(text) if found[2] or found[3] else int(text)
 
 
+def read_code(text: str) -> int | None:
+    """The place of digits such as 007 among others."""
+    return int(text) if len(text) < 40 and text.isascii() and text.isdigit() else None
+
+
+def has_year_last(text: str) -> bool:
+    """Whether it is a date such as 03/01/2025, whose value depends on the locale."""
+    return bool(_YEAR_LAST.match(text))
+
+
 def has_separators(text: str) -> bool:
     """Whether it is a number such as 1,234 or 12,5, whose value depends on the locale."""
     return bool(_SEPARATED.fullmatch(text)) and not text.replace(".", "", 1).lstrip("+-").isdigit()
@@ -47,8 +59,9 @@ def read_period(text: str) -> Period | None:
     if not (found := _TIMESTAMP.fullmatch(text)):
         return None
     year, month, day, hour, rest, fraction, offset = found.groups("")
+    date = f"{year}-{month:0>2}-{day:0>2}"
     try:
-        moment = datetime.fromisoformat(f"{year}-{month}-{day}T{hour:0>2}{rest}{offset or 'Z'}")
+        moment = datetime.fromisoformat(f"{date}T{hour:0>2}{rest}{offset or 'Z'}")
     except ValueError:
         return None
     first = (moment - _EPOCH) // _SECOND * 10**9 + int(f"{fraction:0<9.9}")
@@ -56,6 +69,10 @@ def read_period(text: str) -> Period | None:
 
 
 def read_month(text: str) -> Period | None:
-    """The first day of a month or a year, which some dates are known no better than."""
+    """A whole month, or a whole year."""
     found = _MONTH.fullmatch(text)
-    return read_period(f"{found[1]}{found[2] or '-01'}-01") if found else None
+    if not found or not (start := read_period(f"{found[1]}-{found[2] or 1}-1")):
+        return None
+    months = [int(found[2])] if found[2] else range(1, 13)
+    days = sum(monthrange(int(found[1]), month)[1] for month in months)
+    return Period(start.first, start.first + days * _DAY_NANOSECONDS - 1)

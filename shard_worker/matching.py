@@ -10,12 +10,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from latefleet.filters import SEPARATED, TYPE_NAMES, AnyOf, Between, Condition, Exists, Joined, Not
+from latefleet.filters import (
+    CODE,
+    SEPARATED,
+    TEXT_KINDS,
+    TYPE_NAMES,
+    UNDATED,
+    WORDS,
+    AnyOf,
+    Between,
+    Condition,
+    Exists,
+    Joined,
+    Not,
+)
 from latefleet.metadata import values_at
 from latefleet.readings import (
     Period,
     has_separators,
     read_boolean,
+    read_code,
     read_month,
     read_number,
     read_period,
@@ -26,7 +40,8 @@ if TYPE_CHECKING:
 
 _MOST_COLUMNS = 64  # of one segment
 _CHUNK = 1024  # documents parsed at once, which holds the GIL
-_BITS = {name: 1 << at for at, name in enumerate(dict.fromkeys([*TYPE_NAMES.values(), SEPARATED]))}
+_TYPES = dict.fromkeys([*TYPE_NAMES.values(), SEPARATED, *TEXT_KINDS])
+_BITS = {name: 1 << at for at, name in enumerate(_TYPES)}
 _indexing = threading.Lock()
 
 
@@ -59,25 +74,35 @@ class Column:
         # An empty cell of a CSV file is stored as empty text.
         self.exists[[position for position, value in values if value not in (None, "")]] = True
         lists: dict[str, dict[Any, list[int]]] = {n: defaultdict(list) for n in (*_BITS, "month")}
+        last = None
         for position, value in values:
+            if isinstance(value, list) or position == last:  # as on a path through a list
+                lists["list"][0].append(position)
+            last = position
             for item in value if isinstance(value, list) and value else (value,):
                 # Older indexes may hold NaN, which has no place in an order.
                 name = TYPE_NAMES[type(item)] if item == item else "null"
                 lists[name][0 if name in ("object", "list", "null") else item].append(position)
         for text, positions in lists["text"].items():
-            text = text.strip()
+            text, period, code = text.strip(), None, None
             if (number := read_number(text)) is not None:
                 lists["number"][number] += positions
             elif period := read_period(text):
                 lists["timestamp"][period.first] += positions
+            elif (code := read_code(text)) is not None:
+                lists[CODE][code] += positions
             elif (boolean := read_boolean(text)) is not None:
                 lists["boolean"][boolean] += positions
             elif has_separators(text):
                 lists[SEPARATED][0] += positions
             if len(text) <= len("2025-03") and (period := read_month(text)):
                 lists["month"][period.first] += positions
+            if text and not period:
+                lists[UNDATED][0] += positions
+                if number is None and code is None:
+                    lists[WORDS][0] += positions
         self.postings = {name: _Postings(by_value) for name, by_value in lists.items()}
-        self._types = np.zeros(documents, np.uint8)
+        self._types = np.zeros(documents, np.uint16)
         for name, postings in self.postings.items():
             self._types[postings.positions] |= _BITS.get(name, _BITS["timestamp"])
 
@@ -117,9 +142,8 @@ def matches(condition: Condition, columns: Mapping[str, Column]) -> np.ndarray:
         for value in condition.values:
             mask[column.postings[TYPE_NAMES[type(value)]].between(value, value, True, True)] = True
     else:
-        mask[column.postings[condition.type_name].between(*condition[1:])] = True
-        if condition.type_name == "timestamp":  # a month has a place among dates, but equals none
-            mask[column.postings["month"].between(*condition[1:])] = True
+        for name, low, high in condition.ends:
+            mask[column.postings[name].between(low, high, *condition[2:])] = True
     return mask
 
 

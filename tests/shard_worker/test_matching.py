@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latefleet.corpus.documents import read_documents
+from latefleet.errors import InvalidArgument
 from latefleet.filters import check_filter, filter_warnings
 from latefleet.index.segment import Segment, pack_documents
 from latefleet.metadata import select_paths, values_at
@@ -72,6 +73,22 @@ SIX = "2025-03-01T06:00:00Z"
         ("unknown", {"gte": SIX}, False),
         ("", {"lt": SIX}, False),
         ("2025-02-30", "2025-02-30", True),
+        ("99", {"gt": "500"}, False),
+        ("1000", {"gt": "500"}, True),
+        (1000, {"gt": "500", "lte": "1000"}, True),
+        ("999", {"gt": "1000"}, False),
+        ("2025-03-15", {"gte": "2025-3-1"}, True),
+        ("2025-3-15", {"lt": "2025-10-01"}, True),
+        ("2024-02-29T23:59:59Z", {"lte": "2024-02"}, True),
+        ("2024-03-01", {"lte": "2024-02"}, False),
+        ("2025-03-15", {"gt": "2025-03"}, False),
+        ("2025-12-31", {"gte": "2025", "lte": "2025"}, True),
+        ("2026-01-01", {"lte": "2025"}, False),
+        ("2025-03-15", {"gte": "2025-03-01", "lt": "z"}, True),
+        ("007", {"gte": "005", "lt": "100"}, True),
+        ("02134", {"lt": "10000"}, True),
+        ("120", {"gte": "007"}, True),
+        ("b", {"gte": "1", "lt": "c"}, True),
         ("TRUE", True, True),
         ("False", {"ne": False}, False),
         ("TRUE", "true", False),
@@ -186,6 +203,35 @@ def test_numbers_that_depend_on_the_locale_are_a_warning(price):
     [warning] = warnings(holding, {"price": {"gt": 1}})
     assert "save them as 1234" in warning
     assert warnings(holding.without(["0003"]), {"price": {"gt": 1}}) == []
+
+
+@pytest.mark.parametrize(
+    ("fine", "doubtful", "test", "message"),
+    [
+        (["pear"], "99", {"gt": "$500"}, "code points"),
+        (["pear"], "2024-12-01", {"gte": "March 2025"}, "code points"),
+        (["2025-03-15", "2025", ""], "03/20/2025", {"gte": "2025-03-01"}, "other text"),
+        (["2025-03-15"], "20250320", {"gte": "2025-03"}, "other text"),
+        (["2025-03-15", "99", "007"], "n/a", {"gte": "2025"}, "other text"),
+    ],
+)
+def test_a_range_that_meets_values_of_another_kind_is_a_warning(fine, doubtful, test, message):
+    holding = held([{"f": value} for value in (doubtful, *fine)])
+    [warning] = warnings(holding, {"f": test})
+    assert message in warning
+    assert warnings(holding.without(["0000"]), {"f": test}) == []
+
+
+def test_a_bound_with_its_year_last_is_refused():
+    with pytest.raises(InvalidArgument, match="write it as 2025-03-01"):
+        check_filter({"f": {"gte": "03/01/2025"}})
+
+
+def test_contains_on_a_field_without_lists_is_a_warning():
+    holding = held([{"note": "top secret", "tags": ["a"], "by": [{"name": "a"}, {"name": "b"}]}])
+    [warning] = warnings(holding, {"not": {"note": {"contains": "secret"}}})
+    assert "holds no lists" in warning
+    assert warnings(holding, {"tags": {"contains": "a"}, "by.name": {"contains": "a"}}) == []
 
 
 def test_warnings_and_known_fields_are_bounded():
