@@ -6,6 +6,7 @@ import os
 import random
 import re
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -20,7 +21,7 @@ import obstore.store
 import platformdirs
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 
-from latefleet.errors import Unavailable
+from latefleet.errors import InvalidArgument, Unavailable
 from latefleet.index.checksums import new_hash
 from latefleet.index.durable import replacing
 from latefleet.index.store import Entry
@@ -57,6 +58,7 @@ Answer = TypeVar("Answer")
 
 _log = logging.getLogger(__name__)
 _answered: set[tuple[str, str]] = set()  # the endpoints and buckets that this process has reached
+_exclusive: set[tuple[str, str]] = set()  # those that it has seen refuse to create a key twice
 
 
 class StorageFault(OSError, Unavailable):
@@ -76,6 +78,10 @@ class Bucket:
     def folder(self) -> Path:
         name = new_hash(f"{_endpoint()} {self.location}".encode()).hexdigest()
         return platformdirs.user_cache_path("latefleet") / "objects" / name
+
+    @property
+    def _server(self) -> tuple[str, str]:
+        return _endpoint(), "/".join(self.location.split("/")[:3])
 
     def list(self, prefix: str = "") -> dict[str, Entry]:
         found = self.ask(prefix, lambda client: client.list(prefix.rstrip("/") or None).collect())
@@ -108,6 +114,26 @@ class Bucket:
         self.ask(key, lambda client: client.put(key, content))
 
     def create(self, key: str, content: bytes) -> bool:
+        since = time.monotonic()
+        if self._server not in _exclusive:
+            self._check_exclusive(since)
+            _exclusive.add(self._server)
+        return self._create(key, content, since)
+
+    def _check_exclusive(self, since: float) -> None:
+        key = f".latefleet-trial-{uuid.uuid4().hex}"
+        self._create(key, b"first", since)
+        try:
+            if self._create(key, b"second", since):
+                raise InvalidArgument(
+                    f"the store of {self.location} ignores conditional writes, so one write could "
+                    "undo another; upgrade it, or keep the index elsewhere"
+                )
+        finally:
+            with suppress(OSError):
+                self.ask(key, methodcaller("delete", key), since)
+
+    def _create(self, key: str, content: bytes, since: float) -> bool:
         def attempt(client: Any) -> bool:
             try:
                 client.put(key, content, mode="create")
@@ -120,7 +146,7 @@ class Bucket:
                 return False
             return True
 
-        return self.ask(key, attempt, since=time.monotonic())
+        return self.ask(key, attempt, since)
 
     def put(self, key: str, source: Path) -> None:
         self.ask(key, lambda client: client.put(key, source))
@@ -157,7 +183,7 @@ class Bucket:
         Patience runs from `since`, or else from the first failure. obstore's own retries are left
         brief, because they defer Ctrl-C and wait as long for a mistyped address as for an outage.
         """
-        server, pause = (_endpoint(), "/".join(self.location.split("/")[:3])), 0.0
+        server, pause = self._server, 0.0
         while True:
             with self._client(key) as client:
                 try:

@@ -100,3 +100,34 @@ def test_a_malformed_url_is_refused(server, url):
     for use in (open_store, lambda url: find_sources([url])):
         with pytest.raises(InvalidArgument, match="s3://"):
             use(url)
+
+
+@pytest.mark.parametrize("is_conditional", [False, True])
+def test_a_store_that_ignores_conditional_writes_is_refused(server, monkeypatch, is_conditional):
+    def answer(handler):
+        handler.rfile.read(int(handler.headers.get("Content-Length", 0)))
+        is_put, content = handler.command == "PUT", b""
+        is_refused = is_put and is_conditional and handler.path in server.objects
+        if is_put:
+            server.objects[handler.path] = 1
+            puts.append(handler.path)
+        else:  # a deletion, which obstore may send as one of many
+            key, _ = server.objects.popitem()
+            content = f"<DeleteResult><Deleted><Key>{key}</Key></Deleted></DeleteResult>".encode()
+        handler.send_response(412 if is_refused else 200)
+        handler.send_header("ETag", '"x"')
+        handler.end_headers()
+        handler.wfile.write(content)
+
+    for method in ("PUT", "POST", "DELETE"):
+        monkeypatch.setattr(Handler, f"do_{method}", answer, raising=False)
+    name, puts = uuid.uuid4().hex, []
+    store = open_store(f"s3://{name}/index")
+    if is_conditional:
+        assert store.create("a", b"1") and store.create("b", b"2") and len(puts) == 4
+        assert list(server.objects) == [f"/{name}/index/a", f"/{name}/index/b"]
+    else:
+        for _ in range(2):
+            with pytest.raises(InvalidArgument, match="ignores conditional writes"):
+                store.create("a", b"1")
+        assert not server.objects
