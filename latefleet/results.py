@@ -109,6 +109,7 @@ class WriteResult:
     generation: int  # one that holds the write
     existed: int  # of its ids, how many the index had: those replaced, or deleted
     documents: int  # in the index afterwards
+    warnings: list[str] = field(default_factory=list)  # what the caller may not have meant
 
 
 @dataclass(slots=True)

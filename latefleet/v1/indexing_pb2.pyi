@@ -119,22 +119,28 @@ class WriteResponse(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     EXISTED_FIELD_NUMBER: _builtins.int
     DOCUMENTS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     """Pass it as min_generation to see the write through another coordinator."""
     existed: _builtins.int
     """How many of the ids the index had: the documents replaced, or deleted."""
     documents: _builtins.int
     """In the index afterwards."""
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the caller may not have meant, such as text that the model cannot read."""
+
     def __init__(
         self,
         *,
         generation: _builtins.int = ...,
         existed: _builtins.int = ...,
         documents: _builtins.int = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["documents", b"documents", "existed", b"existed", "generation", b"generation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["documents", b"documents", "existed", b"existed", "generation", b"generation", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

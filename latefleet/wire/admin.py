@@ -1,5 +1,6 @@
 """Statuses, and the other messages that are only scalars."""
 
+from collections.abc import MutableSequence
 from dataclasses import asdict, fields
 from typing import Any, TypeVar
 
@@ -13,8 +14,9 @@ Flat = TypeVar("Flat")
 
 
 def decode_flat(kind: type[Flat], message: Any) -> Flat:
-    """A dataclass whose fields are all scalars of the message."""
-    return kind(*[getattr(message, field.name) for field in fields(kind)])  # type: ignore[arg-type]
+    """A dataclass whose fields are all scalars of the message, or lists of them."""
+    values = (getattr(message, field.name) for field in fields(kind))  # type: ignore[arg-type]
+    return kind(*[list(each) if isinstance(each, MutableSequence) else each for each in values])
 
 
 def given_fields(message: Any) -> dict[str, Any]:
