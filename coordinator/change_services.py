@@ -1,6 +1,6 @@
 """The public gRPC services that change an index or a cluster."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from time import perf_counter
@@ -11,13 +11,13 @@ from coordinator.admission import SearchThreads
 from coordinator.call import Call
 from coordinator.changes import Changes
 from coordinator.control import ScaleDesk, ScaleRequest
-from coordinator.router import Router
 from coordinator.sight.observer import Observer
 from coordinator.turns import Observed
 from latefleet import wire
 from latefleet.errors import LatefleetError
 from latefleet.index.updates.commits import Caller
 from latefleet.requests import check_scale
+from latefleet.status import Status as ClusterStatus
 from latefleet.transport import abort
 from latefleet.v1 import (
     admin_pb2,
@@ -49,13 +49,15 @@ class IndexingService(Observed, indexing_pb2_grpc.IndexingServicer):
 
 
 class AdminService(admin_pb2_grpc.AdminServicer):
-    def __init__(self, router: Router, desk: ScaleDesk, changes: Changes) -> None:
-        self._router, self._desk, self._changes = router, desk, changes
+    def __init__(
+        self, status: Callable[[], ClusterStatus], desk: ScaleDesk, changes: Changes
+    ) -> None:
+        self._status, self._desk, self._changes = status, desk, changes
 
     def Status(
         self, request: admin_pb2.StatusRequest, context: grpc.ServicerContext
     ) -> admin_pb2.StatusResponse:
-        return wire.encode_status(self._router.status())
+        return wire.encode_status(self._status())
 
     def Scale(
         self, request: admin_pb2.ScaleRequest, context: grpc.ServicerContext
@@ -64,7 +66,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
         with _reported(context):
             check_scale(*asked)
             self._desk.ask(ScaleRequest(*asked))  # type: ignore[arg-type]
-        return wire.encode_status(self._router.status())
+        return wire.encode_status(self._status())
 
     def Compact(
         self, request: admin_pb2.CompactRequest, context: grpc.ServicerContext
@@ -78,7 +80,7 @@ class AdminService(admin_pb2_grpc.AdminServicer):
     ) -> admin_pb2.StatusResponse:
         with _reported(context) as call:
             self._changes.set_defaults(wire.given_fields(request), _caller(call), call)
-        return wire.encode_status(self._router.status())
+        return wire.encode_status(self._status())
 
 
 def _caller(

@@ -54,6 +54,11 @@ class Follower:
                     raise DeadlineExceeded(f"generation {generation} is stored, and still loading")
                 self._moving.wait(0.05)
 
+    @property
+    def fault(self) -> str:
+        """Why searches may not see the index as it is stored, if that is so."""
+        return next(iter(list(self._faults.values())), "")
+
     def close(self) -> None:
         self._closed.set()
         self._wake.set()

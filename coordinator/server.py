@@ -4,7 +4,7 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import grpc
@@ -29,6 +29,7 @@ from coordinator.view import View
 from latefleet.errors import Unavailable
 from latefleet.settings import MAX_CONCURRENT, MAX_QUEUED
 from latefleet.specs import search_spec
+from latefleet.status import Status
 from latefleet.transport import bind_server
 from latefleet.v1 import (
     admin_pb2,
@@ -154,7 +155,7 @@ class CoordinatorServer:
         retrieval_pb2_grpc.add_RetrievalServicer_to_server(retrieval, server)
         indexing = IndexingService(self._changes, self._write_threads, self._observer)
         indexing_pb2_grpc.add_IndexingServicer_to_server(indexing, server)
-        admin = AdminService(self._router, self._desk, self._changes)
+        admin = AdminService(self._status, self._desk, self._changes)
         admin_pb2_grpc.add_AdminServicer_to_server(admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection(
@@ -182,13 +183,19 @@ class CoordinatorServer:
         application = make_application(servicers, gate.admit, self._is_ready, names)
         return WebServer(application, *address, access, DRAIN_SECONDS)
 
+    def _status(self) -> Status:
+        status, fault = self._router.status(), self._follower.fault
+        stale = f"searches may be out of date, since the index cannot be followed: {fault}"
+        return replace(status, advice=stale) if fault else status
+
     def _is_ready(self) -> bool:
         return self._router.routes is not None and all(self._router.ready_replicas())
 
     def _levels(self) -> Levels:
         assert self._router.routes is not None
         wanted = self._router.routes.replicas
-        return Levels(self._router.ready_replicas(), wanted, self._threads.held)
+        is_stale = bool(self._follower.fault)
+        return Levels(self._router.ready_replicas(), wanted, self._threads.held, is_stale)
 
     def _publish_health(self) -> None:
         with self._publishing:

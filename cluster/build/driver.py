@@ -14,7 +14,7 @@ from cluster.build.claim import Check, claim
 from cluster.build.corpus import Corpus
 from cluster.build.hiring import StartWorkers, hiring, on_ray
 from cluster.build.job import Job
-from cluster.build.model import Model, pin_model
+from cluster.build.model import Model, check_model_kept, pin_model
 from cluster.build.progress import Progress
 from cluster.build.quality import Quality
 from cluster.build.reading import Purpose
@@ -66,6 +66,7 @@ def build_index(
         began = check_target(store, overwrite=True)
         check_rebuild(store, began, overwrite, since, discard_writes)
         corpus = Corpus(paths, columns, skip_bad_rows)
+        check_model_kept(store, model, corpus)
         pinned = pin_model(model, settings, corpus)
         settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
         choices = allow_unknown_tokens, overwrite, since, discard_writes

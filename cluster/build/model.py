@@ -1,12 +1,15 @@
 """Pins a build's model and checks it against the corpus, without loading it."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 
 from cluster.build.corpus import Corpus
 from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
-from latefleet.errors import InvalidArgument
+from latefleet.errors import DamagedIndex, InvalidArgument
 from latefleet.index.checksums import new_hash
+from latefleet.index.manifest import generations, read_manifest
+from latefleet.index.store import Store
 from latefleet.index.writer import IndexSettings
 
 WORKER_BYTES = 2**29  # besides the model
@@ -27,6 +30,18 @@ class Model:
             return None
         digest = new_hash(json.dumps(self.spec.to_json()).encode()).hexdigest()
         return f"{self.spec.name} ({digest[:12]})"
+
+
+def check_model_kept(store: Store, name: str | None, corpus: Corpus) -> None:
+    """A rebuild that names no model must not put the default one in the place of another."""
+    with suppress(DamagedIndex):
+        if name is None and not corpus.folders and (kept := generations(store)):
+            used = (read_manifest(store, kept[-1]).encoder or {}).get("name", DEFAULT_MODEL)
+            if used != DEFAULT_MODEL:
+                raise InvalidArgument(
+                    f"{store.location} uses the model {used!r}. Name that with --model to keep "
+                    f"it, or name another, such as {DEFAULT_MODEL}"
+                )
 
 
 def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> Model:

@@ -12,7 +12,7 @@ import numpy as np
 from cluster.build.corpus import Corpus
 from cluster.build.driver import check_rebuild
 from cluster.build.hiring import StartWorkers, hiring, on_ray
-from cluster.build.model import pin_model
+from cluster.build.model import check_model_kept, pin_model
 from cluster.build.progress import Progress
 from cluster.build.reading import Estimate, Purpose
 from cluster.build.report import rows_as_json
@@ -70,6 +70,7 @@ def preview_build(
     store = open_store(location)
     check_rebuild(store, check_target(store, overwrite=True), overwrite, since, discard_writes)
     corpus = Corpus(paths, columns, skips=True)
+    check_model_kept(store, model, corpus)
     pinned = pin_model(model, settings, corpus)
     stride = max(1, ceil(corpus.bytes / COUNTED_BYTES)) if pinned.encodes else 1
     spec = pinned.spec if pinned.encodes else None

@@ -28,6 +28,7 @@ class Levels(NamedTuple):
     ready: list[int]  # replicas, by shard
     wanted: int
     held: int  # requests that run or wait
+    is_stale: bool
 
 
 class Metrics(Collector):
@@ -103,3 +104,4 @@ class Metrics(Collector):
         yield ready
         yield GaugeMetricFamily("lir_replicas_wanted", "For each shard", levels.wanted)
         yield GaugeMetricFamily("lir_requests_held", "Requests that run or wait", levels.held)
+        yield GaugeMetricFamily("lir_index_stale", "1 if it cannot be followed", levels.is_stale)

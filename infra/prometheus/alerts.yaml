@@ -17,6 +17,11 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Shard {{ $labels.shard }} is short of replicas"}
+      - alert: LatefleetIndexStale
+        expr: lir_index_stale == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.instance }} serves an old generation"}
       - alert: LatefleetErrors
         expr: >-
           sum by (job) (rate(lir_requests_total{code=~"INTERNAL|UNAVAILABLE|DATA_LOSS"}[5m]))

@@ -131,6 +131,7 @@ def test_a_generation_that_cannot_load_leaves_the_last_one_serving(tmp_path, mon
         with pytest.raises(Unavailable, match=r"generation 2 is stored, but not served.*checksum"):
             fleet.client.search(QUERY, min_generation=2)
         assert len(fleet.client.search(QUERY, 100).hits) == 40
+        assert "cannot be followed" in fleet.client.status().advice
         assert "switch_failed" in [line["event"] for line in fleet.log()]
         switch_back(Index.open(tmp_path / "index"), False)
         eventually(lambda: fleet.client.status().generation == 3)

@@ -74,7 +74,7 @@ def advice(manifest: Manifest) -> str:
         return "the index has outgrown its codebook; `latefleet compact` encodes its text again"
     return (
         "the index has outgrown its codebook; build it again from a corpus that holds all of its "
-        f"documents, with `latefleet build --overwrite --since {manifest.generation}`"
+        "documents"
     )
 
 

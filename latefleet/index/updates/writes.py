@@ -33,6 +33,7 @@ MakeRows = Callable[[Index], Rows]  # for the generation that the write turns ou
 def upserted(index: Index, documents: Sequence[Document], load: LoadEncoder) -> MakeRows:
     """Encodes `documents`, which are checked, and have distinct ids."""
     first = index.manifest
+    _check_keeps_given(index, [each for each in documents if each.vectors is None])
     entries = encoded([given_entry(each, first) for each in documents], first, load)
 
     def rows_for(head: Index) -> Rows:
@@ -45,6 +46,20 @@ def upserted(index: Index, documents: Sequence[Document], load: LoadEncoder) -> 
         return make_rows(again, head.codebook, has_all_raw(manifest))
 
     return rows_for
+
+
+def _check_keeps_given(index: Index, texts: Sequence[Document]) -> None:
+    """A document that was fetched, edited and sent back must not lose vectors that were given."""
+    places = locate(index, [each.id for each in texts]) if texts else {}
+    for document in texts:
+        if (place := places.get(document.id)) and place.vectors:
+            rows, at = index.rows(place.record), place.position
+            if rows["given"][at] and rows.document(at).text == document.text:
+                raise InvalidArgument(
+                    f"document {document.id!r} was stored with vectors of its own, which this "
+                    "upsert would lose. Send them too, from `get` with vectors; or, to have its "
+                    "text encoded, delete it first"
+                )
 
 
 def deleted(ids: Sequence[str]) -> MakeRows:

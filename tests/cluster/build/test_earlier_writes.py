@@ -151,3 +151,9 @@ def test_a_switch_prefers_the_settings_of_the_new_content_and_says_so(root, tmp_
     switched = switch_to(Index.open(root), Index.open(tmp_path / "other"), None, False)
     assert switched.manifest.search_defaults == {"ndocs": 9}
     assert "k=3, effort=2.0, because the new content has settings of its own" in caplog.text
+
+
+def test_a_rebuild_that_names_no_model_does_not_change_to_the_default_one(texts, root, model):
+    build([texts], root, model=model)
+    with pytest.raises(InvalidArgument, match=r"uses the model .*--model"):
+        build([texts], root, overwrite=True)

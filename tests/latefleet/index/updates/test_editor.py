@@ -258,3 +258,15 @@ def test_an_index_of_the_first_release_takes_writes(tmp_path, request):
     searcher.compact()
     assert searcher.search(np.eye(1, 10), 1).hits[0].id == "new"
     assert contents(tmp_path / "index").keys() == {"d1", "d2", "d3", "d4", "new"}
+
+
+def test_a_document_that_is_fetched_and_sent_back_cannot_lose_its_given_vectors(tmp_path):
+    from latefleet.encoder.checkpoint import resolve
+
+    spec = resolve(str(write_tiny_model(tmp_path / "model", dim=DIM)))
+    searcher = Searcher.open(created(tmp_path / "index", encoder=spec.to_json()))
+    searcher.upsert([document("given"), {"id": "encoded", "text": "a river"}])
+    with pytest.raises(InvalidArgument, match="'given' was stored with vectors of its own"):
+        searcher.upsert(searcher.get(["given"]))
+    assert searcher.upsert(searcher.get(["given"], vectors=True) + searcher.get(["encoded"]))
+    assert searcher.upsert([{"id": "given", "text": "another text"}]).existed == 1
