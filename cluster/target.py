@@ -41,6 +41,15 @@ def open_editor(
     return LocalEditor(Index.open(target), encoder_loader(model))
 
 
+def held_ids(editor: "Client | LocalEditor", ids: list[str]) -> list[str]:
+    from latefleet.client import Client
+    from latefleet.index.lookup import locate
+
+    if isinstance(editor, Client):
+        return [document.id for document in editor.get(ids) if document] if ids else []
+    return list(locate(editor.index, ids))
+
+
 def open_cluster(target: str, credentials: ClientOptions, model: str | None = None) -> "Client":
     if model is not None:
         raise InvalidArgument("a running cluster has its model already; leave out --model")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from cluster.cli import corpus_options, options
 from cluster.cli.terminal import print_json, print_note, print_table
-from cluster.target import open_editor
+from cluster.target import held_ids, open_editor
 from latefleet.credentials import ClientOptions
 from latefleet.errors import InvalidArgument
 
@@ -37,11 +37,14 @@ def upsert(
     editor = open_editor(target, credentials, model)
     source = NewCorpus(corpus, Columns(id_column, text_column, title_column))
     count = source.check((lambda row: print_note(f"skipped: {row}")) if skip_bad_rows else None)
+    source.check_names(lambda ids: held_ids(editor, ids))
     replaced = 0
     with Progress().stage("Upserting", "documents", count) as advance:
         for documents in source.batches(batch):
             result = editor.upsert(documents)
             replaced += result.existed
+            for warning in result.warnings:
+                print_note(warning)
             advance(len(documents))
     added = {"added": count - replaced, "replaced": replaced}
     _report({**added, "generation": result.generation, "documents": result.documents}, json)

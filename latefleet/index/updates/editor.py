@@ -59,7 +59,8 @@ class Editor:
         with explaining_os_errors(self.index.store.location):
             index = self.index = self.index.newest(quick=True)
             caller.check(index.manifest)
-            return self._write(writes.upserted(index, checked, self._load), caller)
+            rows_for, warnings = writes.upserted(index, checked, self._load)
+            return replace(self._write(rows_for, caller), warnings=warnings)
 
     def delete(self, ids: Iterable[str], caller: Caller = IN_PROCESS) -> WriteResult:
         checked = check_ids(ids)

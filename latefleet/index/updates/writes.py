@@ -30,8 +30,10 @@ _MOST_JOINED_BYTES = 2**21
 MakeRows = Callable[[Index], Rows]  # for the generation that the write turns out to follow
 
 
-def upserted(index: Index, documents: Sequence[Document], load: LoadEncoder) -> MakeRows:
-    """Encodes `documents`, which are checked, and have distinct ids."""
+def upserted(
+    index: Index, documents: Sequence[Document], load: LoadEncoder
+) -> tuple[MakeRows, list[str]]:
+    """Encodes `documents`, which are checked, and have distinct ids. Also gives warnings."""
     first = index.manifest
     _check_keeps_given(index, [each for each in documents if each.vectors is None])
     entries = encoded([given_entry(each, first) for each in documents], first, load)
@@ -45,7 +47,17 @@ def upserted(index: Index, documents: Sequence[Document], load: LoadEncoder) -> 
         again = encoded([given_entry(each, manifest) for each in documents], manifest, load)
         return make_rows(again, head.codebook, has_all_raw(manifest))
 
-    return rows_for
+    empty = [
+        e.document.id
+        for e in entries
+        if not e.given and e.vectors is not None and not len(e.vectors)
+    ]
+    if not empty:
+        return rows_for, []
+    return rows_for, [
+        f"{len(empty):,} of {len(entries):,} documents, such as {empty[0]!r}, got no vectors and "
+        "will match no query: their text is empty, or the index's model cannot read it"
+    ]
 
 
 def _check_keeps_given(index: Index, texts: Sequence[Document]) -> None:

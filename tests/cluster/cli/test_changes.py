@@ -64,6 +64,38 @@ def test_a_fault_late_in_a_corpus_stops_the_upsert_before_it_begins(index, tmp_p
     assert "a" not in contents(index)
 
 
+@pytest.fixture
+def notes(index, tmp_path):
+    for name in ("index.md", "sub/index.md", "notes/index.md"):
+        (path := tmp_path / "notes" / name).parent.mkdir(exist_ok=True)
+        path.write_text(name)
+    assert run("upsert", index, tmp_path / "notes")["added"] == 3
+    return tmp_path / "notes"
+
+
+@pytest.mark.parametrize("part", ["sub/index.md", "sub", "sub/*.md"])
+def test_a_text_file_is_not_upserted_under_a_second_id(index, notes, part):
+    before = contents(index)
+    with pytest.raises(InvalidArgument, match=f"as 'sub/index.md'.*the folder {notes} instead"):
+        run("upsert", index, notes / part)
+    assert contents(index) == before
+    for path, count in [(notes, 3), (notes / "index.md", 1), (notes / "s*/index.md", 1)]:
+        assert run("upsert", index, path)["replaced"] == count
+
+
+def test_a_new_file_does_not_replace_its_namesake_in_silence(index, notes, caplog):
+    (notes / "new").mkdir()
+    (notes / "new/index.md").write_text("river")
+    run("upsert", index, notes / "new")
+    assert f"may have come from {notes / 'index.md'}" in caplog.text
+
+
+def test_text_that_gets_no_vectors_is_reported(index, tmp_path):
+    (table := tmp_path / "thai.csv").write_text("id,text\nen,river\nth,สวัสดีครับ\n")
+    printed = CliRunner().invoke(app, ["upsert", str(index), str(table)]).stderr
+    assert "1 of 2 documents, such as 'th', got no vectors" in printed
+
+
 def test_vectors_without_ids_are_not_upserted_over_others(index, tmp_path):
     with pytest.raises(InvalidArgument, match=r"no ids\.txt"):
         run("upsert", index, write_vectors_folder(tmp_path / "v", [tokens(3, 32, 0)]))

@@ -175,3 +175,11 @@ def test_an_answer_s_vectors_are_written_one_at_a_time():
         tracemalloc.stop()
     assert json.loads(text) == {"vectors": [[[1] * 128] * 100] * 50}
     assert peak < 32 * 50 * 100 * 128  # what Python's floats alone would take
+
+
+def test_an_upsert_warns_of_text_that_got_no_vectors(served, http):
+    documents = [{"id": "thai", "text": "สวัสดีครับ"}]
+    warnings = served.client.upsert(documents).warnings
+    assert isinstance(warnings, list) and "got no vectors" in warnings[0]
+    assert http("/v1/upsert", {"documents": documents}).json["warnings"] == warnings
+    assert served.client.delete(["thai"]).warnings == []
