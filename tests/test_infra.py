@@ -28,7 +28,7 @@ def validate(program, *arguments):
 
 
 def test_alerts_and_the_dashboard_use_only_metrics_that_exist():
-    exposed = generate_latest(Metrics(lambda: Levels([1], 1, 0))._registry).decode()
+    exposed = generate_latest(Metrics(lambda: Levels([1], 1, 0, False))._registry).decode()
     text = " ".join([*QUERIES, (INFRA / "prometheus" / "alerts.yaml").read_text()])
     used = {
         re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(r"lir_[a-z_]+(?<!_)", text)

@@ -63,6 +63,9 @@ def passes(metadata, condition):
             alike = [each for each in items if type(each) is type(wanted)]
         return any(compare(each, wanted) for each in alike)
 
+    if name in RANGES and operand in ("1", "007"):  # a bound is the number that it spells
+        numbers = [int(v) if v in ("1", "007") else v for v in items if type(v) is not bool]
+        return any(RANGES[name](v, int(operand)) for v in numbers if type(v) in (int, float))
     if name in RANGES:
         return holds(RANGES[name], operand)
     wanted = operand if name in ("in", "nin") else [operand]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from latefleet.errors import Unavailable
+from latefleet.errors import InvalidArgument, Unavailable
 from latefleet.index.leases import Lease
 from latefleet.index.logs import write_log
 from latefleet.index.lookup import hashes_of, locate
