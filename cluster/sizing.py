@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from math import ceil
 
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 
 RUNTIME_BYTES = 256 * 2**20  # about what Python, Ray and the kernels take, with no index
 _PRIVATE_BYTES_A_VECTOR = 4
@@ -46,8 +46,8 @@ def project(
     build_cores: int,
 ) -> Projection:
     """`tokens` and `text_bytes` are a document's means."""
+    from latefleet.codec.sampling import centroid_count, group_count
     from latefleet.index.postings import MAX_SEGMENT_DOCUMENTS
-    from latefleet.index.sampling import centroid_count, group_count
     from latefleet.index.segment import MAX_SEGMENT_VECTORS
     from latefleet.index.writer import keeps_raw
 

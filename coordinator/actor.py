@@ -10,13 +10,13 @@ from typing import Any
 import ray
 
 from coordinator.control import Report, Routes
-from coordinator.encoding import QueryEncoding
+from coordinator.search.encoding import QueryEncoding
+from coordinator.search.view import View
 from coordinator.server import CoordinatorServer, ServerOptions
-from coordinator.sight.logs import Log
-from coordinator.view import View
+from coordinator.telemetry.logs import Log
 from latefleet.index.reader import Index
 from latefleet.index.updates.entries import model_identity
-from shard_worker.secret import Secret
+from shard_worker.rpc.secret import Secret
 
 _SWITCH_SECONDS = 0.0005  # the thread that accepts and refuses calls must get its turn at the GIL
 

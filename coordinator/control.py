@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from latefleet.errors import LayoutRefused, Unavailable
-from latefleet.status import ShardStatus
+from latefleet.api.errors import LayoutRefused, Unavailable
+from latefleet.api.status import ShardStatus
 
 ALREADY_CHANGING = "the layout is already changing; try again when that ends"
 

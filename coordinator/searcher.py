@@ -8,17 +8,14 @@ from typing import Any, Self, Unpack
 
 import numpy as np
 
-from coordinator.call import Call
-from coordinator.encoding import QueryEncoding
-from coordinator.insight.why import why
-from coordinator.shards import LocalShards
-from coordinator.snapshot import Snapshot
-from coordinator.view import View
-from latefleet.explanations import Verdict
-from latefleet.index.devices import choose_device
-from latefleet.index.reader import Index
-from latefleet.index.updates.editor import LocalEditor
-from latefleet.requests import (
+from coordinator.diagnostics.why import why
+from coordinator.search.call import Call
+from coordinator.search.encoding import QueryEncoding
+from coordinator.search.shards import LocalShards
+from coordinator.search.snapshot import Snapshot
+from coordinator.search.view import View
+from latefleet.api.explanations import Verdict
+from latefleet.api.requests import (
     Query,
     check_ids,
     check_queries,
@@ -26,8 +23,8 @@ from latefleet.requests import (
     check_query_maxlen,
     check_texts,
 )
-from latefleet.results import Compaction, Document, SearchResult, WriteResult
-from latefleet.specs import (
+from latefleet.api.results import Compaction, Document, SearchResult, WriteResult
+from latefleet.api.specs import (
     ResultOptions,
     SearchOptions,
     check_candidates,
@@ -35,8 +32,11 @@ from latefleet.specs import (
     rerank_spec,
     search_spec,
 )
-from latefleet.status import Status, ViewKey
-from latefleet.writes import NewDocument
+from latefleet.api.status import Status, ViewKey
+from latefleet.api.writes import NewDocument
+from latefleet.devices import choose_device
+from latefleet.index.reader import Index
+from latefleet.index.updates.editor import LocalEditor
 from shard_worker.report import report
 from shard_worker.views import Views
 

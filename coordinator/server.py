@@ -12,25 +12,24 @@ import numpy as np
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from coordinator.access import Access
-from coordinator.admission import Gate, SearchThreads
-from coordinator.call import Call
-from coordinator.change_services import AdminService, IndexingService
-from coordinator.changes import Changes
 from coordinator.control import Report, Routes, ScaleDesk
-from coordinator.follower import Follower
-from coordinator.insight.audit import Auditor
-from coordinator.router import Router
-from coordinator.service import RetrievalService
-from coordinator.sight.logs import Log
-from coordinator.sight.metrics import Levels, Metrics
-from coordinator.sight.observer import Observer
-from coordinator.view import View
-from latefleet.errors import Unavailable
-from latefleet.settings import MAX_CONCURRENT, MAX_QUEUED
-from latefleet.specs import search_spec
-from latefleet.status import Status
-from latefleet.transport import bind_server
+from coordinator.diagnostics.audit import Auditor
+from coordinator.routing.router import Router
+from coordinator.rpc.access import Access
+from coordinator.rpc.admission import Gate, SearchThreads
+from coordinator.rpc.change_services import AdminService, IndexingService
+from coordinator.rpc.service import RetrievalService
+from coordinator.search.call import Call
+from coordinator.search.view import View
+from coordinator.telemetry.logs import Log
+from coordinator.telemetry.metrics import Levels, Metrics
+from coordinator.telemetry.observer import Observer
+from coordinator.updates.changes import Changes
+from coordinator.updates.follower import Follower
+from latefleet.api.errors import Unavailable
+from latefleet.api.settings import MAX_CONCURRENT, MAX_QUEUED
+from latefleet.api.specs import search_spec
+from latefleet.api.status import Status
 from latefleet.v1 import (
     admin_pb2,
     admin_pb2_grpc,
@@ -39,7 +38,8 @@ from latefleet.v1 import (
     retrieval_pb2,
     retrieval_pb2_grpc,
 )
-from shard_worker.secret import Secret
+from latefleet.wire.transport import bind_server
+from shard_worker.rpc.secret import Secret
 
 if TYPE_CHECKING:
     from coordinator.web.server import WebServer

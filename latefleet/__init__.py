@@ -6,7 +6,7 @@ The clients load on first use, so that the codec and the kernels import without 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from latefleet.errors import (
+from latefleet.api.errors import (
     DamagedIndex,
     DeadlineExceeded,
     InvalidArgument,
@@ -17,14 +17,21 @@ from latefleet.errors import (
     Unauthenticated,
     Unavailable,
 )
-from latefleet.explanations import Match, Verdict
-from latefleet.results import Compaction, Document, Hit, RetrievalTrace, SearchResult, WriteResult
-from latefleet.settings import SearchSettings
-from latefleet.status import ShardStatus, Status
+from latefleet.api.explanations import Match, Verdict
+from latefleet.api.results import (
+    Compaction,
+    Document,
+    Hit,
+    RetrievalTrace,
+    SearchResult,
+    WriteResult,
+)
+from latefleet.api.settings import SearchSettings
+from latefleet.api.status import ShardStatus, Status
 
 if TYPE_CHECKING:
-    from latefleet.async_client import AsyncClient
-    from latefleet.client import Client
+    from latefleet.client.async_client import AsyncClient
+    from latefleet.client.blocking import Client
 
 __all__ = [
     "AsyncClient",
@@ -51,7 +58,7 @@ __all__ = [
     "WriteResult",
 ]
 
-_LAZY = {"AsyncClient": "latefleet.async_client", "Client": "latefleet.client"}
+_LAZY = {"AsyncClient": "latefleet.client.async_client", "Client": "latefleet.client.blocking"}
 
 
 def __getattr__(name: str) -> Any:

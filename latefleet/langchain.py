@@ -4,9 +4,9 @@ import asyncio
 import logging
 from typing import Any
 
-from latefleet.client import Client
-from latefleet.errors import InvalidArgument
-from latefleet.requests import check_ids
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.requests import check_ids
+from latefleet.client.blocking import Client
 
 try:
     from langchain_core.callbacks import (

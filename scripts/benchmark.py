@@ -26,7 +26,7 @@ from bench.parts import PARTS, Benchmark
 from bench.runner import Runner
 from platformdirs import user_cache_path
 
-from latefleet.errors import LatefleetError
+from latefleet.api.errors import LatefleetError
 
 ENGINES = (OURS, *PEERS)
 

@@ -21,10 +21,10 @@ from typing import Any
 import numpy as np
 from bench.server import COMMAND, Server, serving
 
-from cluster.evaluation import load_queries
+from cluster.quality.evaluation import load_queries
 from coordinator import Searcher
 from latefleet import AsyncClient, Client, LatefleetError, SearchResult
-from latefleet.requests import Query
+from latefleet.api.requests import Query
 
 WARM_UP_QUERIES = 20
 

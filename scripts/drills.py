@@ -53,7 +53,7 @@ def main() -> int:
 
     from drill.exercises import Drills
 
-    from cluster.evaluation import load_queries
+    from cluster.quality.evaluation import load_queries
 
     queries = list(load_queries(options.queries).values())[:100]
     passed = True

@@ -30,10 +30,10 @@ from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
 from latefleet.index.segment import pack_strings
 from latefleet.index.staging import staging_folder
-from latefleet.index.store import open_store
 from latefleet.index.updates.commits import commit_next
 from latefleet.index.updates.segments import store_segments
 from latefleet.index.writer import write_index
+from latefleet.storage.store import open_store
 
 SELECTIVITIES = (0.0001, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.3, 0.5, 0.9, 1.0)
 K = 10

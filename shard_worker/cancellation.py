@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from latefleet.errors import DeadlineExceeded
+from latefleet.api.errors import DeadlineExceeded
 
 
 class _Flags(threading.local):

@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from latefleet.errors import Unavailable
-from latefleet.results import RetrievalTrace
-from shard_worker.holding import Holding
+from latefleet.api.errors import Unavailable
+from latefleet.api.results import RetrievalTrace
+from shard_worker.documents.holding import Holding
 from shard_worker.plan import Plan
 
 

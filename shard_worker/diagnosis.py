@@ -5,9 +5,9 @@ It sees a back end only from outside, so the kernels pay nothing for it.
 
 import numpy as np
 
-from latefleet.explanations import PROBE, PRUNE, SELECT
+from latefleet.api.explanations import PROBE, PRUNE, SELECT
 from shard_worker.cascade import Backend
-from shard_worker.holding import Holding
+from shard_worker.documents.holding import Holding
 from shard_worker.plan import Plan
 
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from math import ceil, log2
 from typing import NamedTuple
 
-from latefleet.settings import MAX_EFFORT, SearchSettings
+from latefleet.api.settings import MAX_EFFORT, SearchSettings
 
 _USUAL_DISTINCT_CELLS = 0.45  # of those that a sentence's vectors choose
 _FEW_DOCUMENTS = 90  # scoring as many in full costs about what the stages before do

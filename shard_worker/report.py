@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from latefleet.status import READY, ShardStatus
+from latefleet.api.status import READY, ShardStatus
 
 if TYPE_CHECKING:
     from shard_worker.views import Views

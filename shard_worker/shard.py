@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from latefleet.errors import InvalidArgument
-from latefleet.filters import Filter
-from latefleet.index.devices import choose_device
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.filters import Filter
+from latefleet.api.results import Detail, RetrievalTrace, ShardResult
+from latefleet.api.settings import MAX_K, SearchSettings
+from latefleet.api.specs import ALL_FIELDS, EVERYTHING, Reading, Scope
+from latefleet.devices import choose_device
 from latefleet.index.layout import DocumentRange
 from latefleet.index.postings import invert
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
-from latefleet.results import Detail, RetrievalTrace, ShardResult
-from latefleet.settings import MAX_K, SearchSettings
-from latefleet.specs import ALL_FIELDS, EVERYTHING, Reading, Scope
-from shard_worker import delta
 from shard_worker.cascade import Backend, Found
 from shard_worker.diagnosis import last_stage
-from shard_worker.holding import Holding
+from shard_worker.documents import delta
+from shard_worker.documents.holding import Holding
+from shard_worker.documents.reading import Reader
+from shard_worker.documents.subsets import Subset, filtered, listed
 from shard_worker.plan import Plan, Size, make_plan, narrowed, widened
-from shard_worker.reading import Reader
-from shard_worker.subsets import Subset, filtered, listed
 
 if TYPE_CHECKING:
     from shard_worker.cuda.device import Device

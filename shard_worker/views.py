@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from time import monotonic
 
-from latefleet.errors import LatefleetError, Unavailable
+from latefleet.api.errors import LatefleetError, Unavailable
+from latefleet.api.status import ViewKey
 from latefleet.index.layout import split
 from latefleet.index.leases import Lease
 from latefleet.index.manifest import Header, descends, read_manifest
 from latefleet.index.reader import Index
 from latefleet.index.updates.cleanup import trim_cache
-from latefleet.status import ViewKey
 from shard_worker.shard import Shard
 
 _KEPT_GENERATIONS = 4

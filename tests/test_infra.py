@@ -13,7 +13,7 @@ import yaml
 from prometheus_client import generate_latest
 
 from cluster.cli import app
-from coordinator.sight.metrics import Levels, Metrics
+from coordinator.telemetry.metrics import Levels, Metrics
 
 INFRA = Path(__file__).resolve().parents[1] / "infra"
 PANELS = json.loads((INFRA / "grafana" / "dashboard.json").read_text())["panels"]

@@ -12,13 +12,13 @@ import numpy as np
 
 from cluster.build.job import Job, blocks, group_file
 from cluster.build.units import Unit, vectors_in
-from latefleet.index.groups import publish_group
+from latefleet.codec.sampling import sample_size, spread_sample
 from latefleet.index.manifest import CODEBOOKS
-from latefleet.index.sampling import sample_size, spread_sample
 from latefleet.index.writer import stage_codebook
+from latefleet.storage.groups import publish_group
 
 if TYPE_CHECKING:
-    from latefleet.index.training import Training
+    from latefleet.codec.training import Training
 
 FOLDER = "training"
 CENTRES = f"{FOLDER}/centres.npz"
@@ -129,11 +129,11 @@ def join_codebook(job: Job, chunks: int) -> None:
 
 
 def _training(job: Job) -> "Training":
-    from latefleet.index.training import Training
+    from latefleet.codec.training import Training
 
     clustering = None
     if job.device != "cpu":
-        from latefleet.index.torch_clustering import TorchClustering
+        from latefleet.codec.torch_clustering import TorchClustering
 
         clustering = TorchClustering(job.device)
     shape = sample_size(job.vectors), job.dim

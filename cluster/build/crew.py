@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import ray
 
-from cluster.build.workers import Crew, result_of
-from cluster.placement import PLACEMENT_SECONDS, check_gpus, free_gpus
-from latefleet.errors import InvalidArgument, Unavailable
-from latefleet.index.devices import choose_device
+from cluster.runtime.placement import PLACEMENT_SECONDS, check_gpus, free_gpus
+from cluster.runtime.workers import Crew, result_of
+from latefleet.api.errors import InvalidArgument, Unavailable
+from latefleet.devices import choose_device
 
 MAX_THREADS = 16  # past this, the Python between kernels keeps threads waiting on one another
 GPU_SHARE = 0.5  # two workers a GPU, so that it computes while one of them reads or tokenises

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import Any
 
-from cluster.build.claim import Check
 from cluster.build.model import Model
-from cluster.build.progress import Progress
-from cluster.build.tasks import Hire, Queue, Task, Workers
-from cluster.ray_runtime import address_of_job, connect
-from latefleet.index.devices import check_device, choose_device
+from cluster.build.resume.claim import Check
+from cluster.runtime.progress import Progress
+from cluster.runtime.ray_runtime import address_of_job, connect
+from cluster.runtime.tasks import Hire, Queue, Task, Workers
+from latefleet.devices import check_device, choose_device
 
 # Given the number of units, the bytes a worker process needs, and whether it encodes text.
 StartWorkers = Callable[[int, int, bool], AbstractContextManager[Workers]]
@@ -54,7 +54,7 @@ def on_ray(address: str | None, device: str, progress: Progress) -> StartWorkers
             with progress.stage("Starting Ray" if address is None else "Joining Ray"):
                 stack.enter_context(connect(address))
             from cluster.build.crew import choose_crew
-            from cluster.build.workers import RayWorkers
+            from cluster.runtime.workers import RayWorkers
 
             # On a cluster that others use too, a worker of one CPU fits wherever one is free.
             share = address is None and not encodes

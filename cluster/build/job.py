@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cluster.build.attempt import GROUPS
-from cluster.build.corpus import check_vectors
-from cluster.build.reading import batch_file, lengths_file
+from cluster.build.resume.attempt import GROUPS
+from cluster.build.resume.workfolder import WorkFolder
+from cluster.build.scan.corpus import check_vectors
+from cluster.build.scan.reading import batch_file, lengths_file
 from cluster.build.units import Unit
-from cluster.build.workfolder import WorkFolder
+from latefleet.api.errors import InvalidArgument
+from latefleet.codec.pooling import pool_vectors
 from latefleet.corpus.files import File, open_array
 from latefleet.encoder.spec import EncoderSpec
-from latefleet.errors import InvalidArgument
-from latefleet.index.groups import Group
-from latefleet.index.pooling import pool_vectors
 from latefleet.index.segment import Strings
 from latefleet.index.writer import IndexSettings
+from latefleet.storage.groups import Group
 
 if TYPE_CHECKING:
     from latefleet.encoder.encoder import Encoder
@@ -105,7 +105,7 @@ def _given_blocks(job: Job, unit: Unit, checked: bool) -> Iterator[tuple[int, np
 
 
 def _checked(block: np.ndarray, first_row: int, source: object) -> np.ndarray:
-    from latefleet.index.codec import check_unit_vectors
+    from latefleet.codec.codec import check_unit_vectors
 
     try:
         check_unit_vectors(block, first_row)

@@ -4,13 +4,13 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 
-from cluster.build.corpus import Corpus
+from cluster.build.scan.corpus import Corpus
+from latefleet.api.errors import DamagedIndex, InvalidArgument
 from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
-from latefleet.errors import DamagedIndex, InvalidArgument
-from latefleet.index.checksums import new_hash
 from latefleet.index.manifest import generations, read_manifest
-from latefleet.index.store import Store
 from latefleet.index.writer import IndexSettings
+from latefleet.storage.checksums import new_hash
+from latefleet.storage.store import Store
 
 WORKER_BYTES = 2**29  # besides the model
 MAX_POOL = 64

@@ -9,24 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from cluster.build.corpus import Corpus
 from cluster.build.driver import check_rebuild
 from cluster.build.hiring import StartWorkers, hiring, on_ray
 from cluster.build.model import check_model_kept, pin_model
-from cluster.build.progress import Progress
-from cluster.build.reading import Estimate, Purpose
 from cluster.build.report import rows_as_json
 from cluster.build.sample import KEPT_VECTORS
-from cluster.build.survey import describe_duplicate, take_survey
-from cluster.build.unknown import check_some_vectors, unknown_share
-from cluster.ray_runtime import address_of_job
+from cluster.build.scan.corpus import Corpus
+from cluster.build.scan.reading import Estimate, Purpose
+from cluster.build.scan.survey import describe_duplicate, take_survey
+from cluster.build.scan.unknown import check_some_vectors, unknown_share
+from cluster.runtime.progress import Progress
+from cluster.runtime.ray_runtime import address_of_job
 from cluster.sizing import build_core_seconds, project
+from latefleet.codec.pooling import pooled_count
+from latefleet.codec.sampling import sample_size
 from latefleet.corpus.documents import Columns
-from latefleet.index.pooling import pooled_count
-from latefleet.index.sampling import sample_size
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
-from latefleet.index.store import open_store
 from latefleet.index.writer import IndexSettings, check_target
+from latefleet.storage.store import open_store
 
 COUNTED_BYTES = 2**24  # of a larger corpus, about so many are tokenised
 _START_SECONDS = 5

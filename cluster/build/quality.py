@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latefleet.index.sampling import spread_sample
+from latefleet.codec.sampling import spread_sample
 
 PASSAGES, PASSAGE_VECTORS = 512, 64
 QUERY_EVERY, QUERY_VECTORS = 8, 16

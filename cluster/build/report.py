@@ -7,7 +7,7 @@ from typing import Any
 from cluster.build.quality import Quality
 from latefleet.corpus.lines import BadRow
 from latefleet.index.manifest import Manifest
-from latefleet.index.store import Store
+from latefleet.storage.store import Store
 
 
 @dataclass(frozen=True, slots=True)

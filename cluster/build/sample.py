@@ -9,10 +9,10 @@ import numpy as np
 from cluster.build import codebook
 from cluster.build.codebook import Chunk, centres_file, chunk_file
 from cluster.build.job import Job, keep_encoded
-from cluster.build.progress import Progress
-from cluster.build.tasks import Queue, Task, Workers, call
 from cluster.build.units import Units, vectors_in
-from latefleet.index.sampling import group_rounds, pick_count, sample_size, spread_sample
+from cluster.runtime.progress import Progress
+from cluster.runtime.tasks import Queue, Task, Workers, call
+from latefleet.codec.sampling import group_rounds, pick_count, sample_size, spread_sample
 
 # Text is encoded in whole units, and neighbouring documents are alike. Sampling from more of them
 # than the sample needs, up to this many vectors, brings more of the corpus into the codebook.

@@ -5,22 +5,22 @@ from collections.abc import Iterator
 import numpy as np
 
 from cluster.build import codebook, steps
-from cluster.build.attempt import GROUPS
 from cluster.build.job import Job, group_file, recorded_group
 from cluster.build.model import Model
-from cluster.build.progress import Progress
 from cluster.build.quality import Quality
-from cluster.build.reading import count_batch, lengths_file
+from cluster.build.resume.attempt import GROUPS
+from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.sample import train
+from cluster.build.scan.reading import count_batch, lengths_file
+from cluster.build.scan.survey import Survey
+from cluster.build.scan.unknown import unknown_share
 from cluster.build.steps import segment_name
-from cluster.build.survey import Survey
-from cluster.build.tasks import Hire, Queue, Task, Workers, call
 from cluster.build.units import Unit, Units, cut_units, unit_rows, vectors_in
-from cluster.build.unknown import unknown_share
-from cluster.build.workfolder import WorkFolder
-from latefleet.index.groups import Group
+from cluster.runtime.progress import Progress
+from cluster.runtime.tasks import Hire, Queue, Task, Workers, call
 from latefleet.index.manifest import SegmentRecord
 from latefleet.index.writer import IndexSettings
+from latefleet.storage.groups import Group
 
 _BYTES_A_VECTOR = 4  # of text; seldom fewer
 

@@ -9,17 +9,17 @@ import numpy as np
 
 from cluster.build import quality
 from cluster.build.job import Job, blocks, group_file, recorded_group, runs_folder, unit_lengths
-from cluster.build.reading import batch_file
+from cluster.build.resume.workfolder import WorkFolder
+from cluster.build.scan.reading import batch_file
 from cluster.build.units import Unit
-from cluster.build.workfolder import WorkFolder
-from latefleet.index.groups import publish_group
+from latefleet.codec.pooling import pooled_count
 from latefleet.index.manifest import SEGMENTS
-from latefleet.index.pooling import pooled_count
 from latefleet.index.segment import STRING_COLUMNS, VECTOR_COLUMNS, stage_segment
 from latefleet.index.writer import keeps_raw
+from latefleet.storage.groups import publish_group
 
 if TYPE_CHECKING:
-    from latefleet.index.codec import Codebook, Compressed
+    from latefleet.codec.codec import Codebook, Compressed
 
 QUALITY = "quality.json"
 
@@ -92,7 +92,7 @@ class _SavedUnit:
 
 @lru_cache(maxsize=1)
 def _codebook(work: WorkFolder) -> "Codebook":
-    from latefleet.index.codec import Codebook
+    from latefleet.codec.codec import Codebook
 
     return Codebook(**recorded_group(work, "codebook").map_arrays(work.store))
 
@@ -101,6 +101,6 @@ def _codebook(work: WorkFolder) -> "Codebook":
 def _compressor(work: WorkFolder, device: str) -> "Callable[[np.ndarray], Compressed]":
     if device == "cpu":
         return _codebook(work).compress
-    from latefleet.index.torch_codec import TorchCodec
+    from latefleet.codec.torch_codec import TorchCodec
 
     return TorchCodec(_codebook(work), device).compress

@@ -15,9 +15,9 @@ import aiohttp
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobSubmissionClient
 
-from cluster.ray_runtime import NO_OUTSIDE_CONTACT, environment
-from latefleet.errors import InvalidArgument, LatefleetError, Unauthenticated, Unavailable
-from latefleet.index.checksums import new_hash
+from cluster.runtime.ray_runtime import NO_OUTSIDE_CONTACT, environment
+from latefleet.api.errors import InvalidArgument, LatefleetError, Unauthenticated, Unavailable
+from latefleet.storage.checksums import new_hash
 
 _PREFIX = "latefleet-build-"
 _TIMEOUT_SECONDS = 60

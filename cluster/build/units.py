@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from latefleet.index.pooling import pooled_count
+from latefleet.codec.pooling import pooled_count
 from latefleet.index.writer import SegmentCutter
 
 # The least and most rows in a unit. Between them a corpus gets about UNITS_WANTED, so that workers

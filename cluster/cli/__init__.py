@@ -5,27 +5,27 @@ import sys
 
 import typer
 
-from cluster.cli.build import build
-from cluster.cli.changes import compact, delete, upsert
-from cluster.cli.create import create
-from cluster.cli.eval import evaluate
-from cluster.cli.import_plaid import import_plaid
-from cluster.cli.jobs import jobs
+from cluster.cli.indexing.build import build
+from cluster.cli.indexing.changes import compact, delete, upsert
+from cluster.cli.indexing.create import create
+from cluster.cli.indexing.import_plaid import import_plaid
+from cluster.cli.indexing.jobs import jobs
+from cluster.cli.indexing.switch import switch
+from cluster.cli.indexing.train import train
+from cluster.cli.indexing.verify import verify
 from cluster.cli.messages import naming_flags
-from cluster.cli.plan import plan
-from cluster.cli.rerank import rerank
-from cluster.cli.scale import scale
-from cluster.cli.search import search
-from cluster.cli.serve import serve
-from cluster.cli.services import find, stop
-from cluster.cli.status import status
-from cluster.cli.switch import switch
+from cluster.cli.searching.eval import evaluate
+from cluster.cli.searching.rerank import rerank
+from cluster.cli.searching.search import search
+from cluster.cli.searching.tune import tune
+from cluster.cli.searching.why import why
+from cluster.cli.serving.plan import plan
+from cluster.cli.serving.scale import scale
+from cluster.cli.serving.serve import serve
+from cluster.cli.serving.services import find, stop
+from cluster.cli.serving.status import status
 from cluster.cli.terminal import print_note
-from cluster.cli.train import train
-from cluster.cli.tune import tune
-from cluster.cli.verify import verify
-from cluster.cli.why import why
-from latefleet.errors import LatefleetError
+from latefleet.api.errors import LatefleetError
 
 app = typer.Typer(
     help="Build, serve and search late-interaction (ColBERTv2, PLAID) indexes.",

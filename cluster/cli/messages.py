@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 from functools import wraps
 from typing import Any
 
-from latefleet.errors import LatefleetError
+from latefleet.api.errors import LatefleetError
 
 _KEYWORD = r"[a-z]+_[a-z_]+\b"
 _ADVICE = re.compile(rf", or set ({_KEYWORD})[^;.]*")

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from latefleet.credentials import ClientOptions, read_secret
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
+from latefleet.client.credentials import ClientOptions, read_secret
 
 Target = Annotated[str, Argument(help="An index's folder or URL, or a cluster's HOST:PORT.")]
 Index = Annotated[str, Argument(help="The index's folder or URL.")]
@@ -59,7 +59,7 @@ def scope(filter_: str | None, ids: list[str] | None, file: Path | None) -> dict
 
 
 def parsed_filter(filter_: str | None) -> Any:
-    from latefleet.filters import parse_filter
+    from latefleet.api.filters import parse_filter
 
     return None if filter_ is None else parse_filter(filter_)
 

@@ -10,12 +10,12 @@ import numpy as np
 import xxhash
 
 from cluster.plaid.source import Source
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
 from latefleet.corpus.columns import Column, Schema
 from latefleet.corpus.documents import Row, checked_row, read_documents
 from latefleet.corpus.lines import read_lines
 from latefleet.corpus.records import format_of, read_records
-from latefleet.errors import InvalidArgument
-from latefleet.results import Document
 
 SAMPLE = 12
 # colbert-ai's own TSV: a position, the text and perhaps a title, which it puts before the text.

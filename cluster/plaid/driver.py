@@ -10,18 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cluster.build.progress import Progress
 from cluster.plaid.collection import Collection
 from cluster.plaid.conversion import Converter, Normaliser
 from cluster.plaid.model import check_pairing, pin_model
 from cluster.plaid.source import Chunk, Source
+from cluster.runtime.progress import Progress
+from latefleet.api.errors import InvalidArgument, LatefleetError
+from latefleet.api.results import Document
+from latefleet.api.writes import check_document
 from latefleet.encoder.tokenization import Tokenizer
-from latefleet.errors import InvalidArgument, LatefleetError
-from latefleet.index.groups import publish_group
 from latefleet.index.manifest import CODEBOOKS, SEGMENTS, SegmentRecord
 from latefleet.index.segment import VECTOR_COLUMNS, pack_documents, stage_segment
 from latefleet.index.staging import staging_folder
-from latefleet.index.store import Store, open_store
 from latefleet.index.writer import (
     IndexSettings,
     SegmentCutter,
@@ -30,8 +30,8 @@ from latefleet.index.writer import (
     commit_build,
     stage_codebook,
 )
-from latefleet.results import Document
-from latefleet.writes import check_document
+from latefleet.storage.groups import publish_group
+from latefleet.storage.store import Store, open_store
 
 _BATCH = 2**18  # vectors converted at once
 _GLANCE = 8  # words; nearly always enough to find a passage readable

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from cluster.plaid.source import METADATA, Source
+from latefleet.api.errors import InvalidArgument, LatefleetError
 from latefleet.corpus.columns import excerpt
 from latefleet.corpus.documents import Row
 from latefleet.encoder import checkpoint, colbert_ai
 from latefleet.encoder.encoder import Encoder
 from latefleet.encoder.spec import EncoderSpec
-from latefleet.errors import InvalidArgument, LatefleetError
 
 _CHECKED_TOKENS = 300
 _TIE = 0.002  # of a mean cosine

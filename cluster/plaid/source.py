@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from latefleet.api.errors import InvalidArgument
+from latefleet.codec.codec import NBITS, UNIT_TOLERANCE
+from latefleet.codec.training import MAX_CENTROIDS
 from latefleet.corpus.columns import excerpt
-from latefleet.errors import InvalidArgument
-from latefleet.index.codec import NBITS, UNIT_TOLERANCE
-from latefleet.index.training import MAX_CENTROIDS
 
 METADATA = "metadata.json"
 _FLOATS = (torch.float16, torch.float32)

@@ -6,15 +6,15 @@ from math import inf
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from cluster.evaluation import DEPTH, for_each
-from coordinator.insight.recall import share_kept
-from latefleet.errors import InvalidArgument
-from latefleet.requests import Query
-from latefleet.results import Hit
+from cluster.quality.evaluation import DEPTH, for_each
+from coordinator.diagnostics.recall import share_kept
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.requests import Query
+from latefleet.api.results import Hit
 
 if TYPE_CHECKING:
     from coordinator import Searcher
-    from latefleet.client import Client
+    from latefleet.client.blocking import Client
 
 _CANDIDATES = 100
 _AT_ONCE = 5

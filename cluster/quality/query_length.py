@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, median
 from typing import Any
 
-from coordinator.insight.recall import share_kept
-from latefleet.requests import Query
-from latefleet.results import SearchResult
+from coordinator.diagnostics.recall import share_kept
+from latefleet.api.requests import Query
+from latefleet.api.results import SearchResult
 
 _LENGTHS = (32, 24, 16)
 _MOST_QUERIES = 100

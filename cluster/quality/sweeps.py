@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from latefleet.errors import InvalidArgument
-from latefleet.settings import SearchSettings
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.settings import SearchSettings
 
 _USUAL_VALUES: dict[str, tuple[float, ...]] = {  # for k=10
     "effort": (0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0),

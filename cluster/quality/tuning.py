@@ -8,12 +8,12 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from cluster.quality.confidence import fewest_queries, lower_bound
-from coordinator.insight.cost import cost
-from coordinator.insight.ladders import counts, efforts, first_enough
-from coordinator.insight.recall import share_kept
-from latefleet.errors import InvalidArgument
-from latefleet.requests import Query
-from latefleet.results import SearchResult
+from coordinator.diagnostics.cost import cost
+from coordinator.diagnostics.ladders import counts, efforts, first_enough
+from coordinator.diagnostics.recall import share_kept
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.requests import Query
+from latefleet.api.results import SearchResult
 
 Settings = dict[str, Any]
 SearchBatch = Callable[..., list[SearchResult]]  # takes queries, and settings as keywords

@@ -8,7 +8,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.serving.spec import ServiceSpec
-from latefleet.errors import LatefleetError, Unavailable
+from latefleet.api.errors import LatefleetError, Unavailable
 
 NAMESPACE = "latefleet"
 

@@ -8,14 +8,14 @@ import time
 import traceback
 from dataclasses import dataclass, replace
 
-from cluster.placement import Seat, assign_seats, await_placement, free_gpus
+from cluster.runtime.placement import Seat, assign_seats, await_placement, free_gpus
 from cluster.serving.coordinators import Coordinators
 from cluster.serving.layout import Layout, Slot, save_layout
 from cluster.serving.replicas import Replicas
 from cluster.serving.spec import ServiceSpec
 from coordinator.control import ALREADY_CHANGING, ScaleRequest
-from coordinator.sight.logs import Log
-from latefleet.errors import InvalidArgument, LatefleetError, LayoutRefused, Unavailable
+from coordinator.telemetry.logs import Log
+from latefleet.api.errors import InvalidArgument, LatefleetError, LayoutRefused, Unavailable
 
 _BUSY_PAUSE, _IDLE_PAUSE, _FAILED_PAUSE = 0.03, 0.25, 5.0
 _SPREAD_SECONDS = 5.0

@@ -11,16 +11,16 @@ from typing import Any
 
 import ray
 
-from cluster.placement import ENCODER_SHARE, ON_CPU, Seat
+from cluster.runtime.placement import ENCODER_SHARE, ON_CPU, Seat
 from cluster.serving.actors import find_actors, has_ended, outcome, start_actor
 from cluster.serving.nodes import Node, survey_nodes
 from cluster.serving.spec import ServiceSpec
 from coordinator.actor import CoordinatorActor
 from coordinator.control import Report, Routes
 from coordinator.server import DRAIN_SECONDS
-from coordinator.sight.logs import Log
-from latefleet.addresses import join_address, split_address
-from latefleet.errors import LatefleetError, Unavailable
+from coordinator.telemetry.logs import Log
+from latefleet.api.addresses import join_address, split_address
+from latefleet.api.errors import LatefleetError, Unavailable
 
 SILENCE_SECONDS, LOAD_SECONDS = 20.0, 600.0
 RETRY_SECONDS = 1.0

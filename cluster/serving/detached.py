@@ -15,10 +15,10 @@ from cluster.serving.controller import Controller, Service
 from cluster.serving.coordinators import drain
 from cluster.serving.layout import load_layout
 from cluster.serving.spec import ServiceSpec
-from coordinator.sight.logs import Log
-from latefleet.errors import InvalidArgument, LatefleetError, Unavailable
+from coordinator.telemetry.logs import Log
+from latefleet.api.errors import InvalidArgument, LatefleetError, Unavailable
 from latefleet.index.manifest import find_generation
-from latefleet.index.store import open_store
+from latefleet.storage.store import open_store
 
 _RETRY_SECONDS = 5.0
 _COORDINATOR_SECONDS = 60.0

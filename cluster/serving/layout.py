@@ -3,9 +3,9 @@
 import json
 from typing import NamedTuple
 
-from latefleet.errors import InvalidArgument
-from latefleet.index.store import open_store
-from latefleet.requests import check_scale
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.requests import check_scale
+from latefleet.storage.store import open_store
 
 _FOLDER = "layouts"
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import ray
 
-from cluster.placement import ON_CPU, PLACEMENT_SECONDS, Seat
+from cluster.runtime.placement import ON_CPU, PLACEMENT_SECONDS, Seat
 from cluster.serving.actors import find_actors, has_ended, outcome, start_actor
 from cluster.serving.layout import Layout, Slot
 from cluster.serving.nodes import Floor, Resources, survey_nodes
 from cluster.serving.spec import ServiceSpec
 from cluster.sizing import private_bytes
 from coordinator.control import Endpoint, Report, Routes
-from coordinator.shares import ShardSize
-from latefleet.errors import LatefleetError, LayoutRefused, Unavailable
+from coordinator.search.shares import ShardSize
+from latefleet.api.errors import LatefleetError, LayoutRefused, Unavailable
+from latefleet.api.status import LOADING, PENDING, ShardStatus
 from latefleet.index.layout import shard_sizes
 from latefleet.index.reader import Index
-from latefleet.status import LOADING, PENDING, ShardStatus
 from shard_worker.actor import ShardActor, ShardPlan
 
 REPLACE_SECONDS = 2.0  # after every coordinator has given a replica up, unless Ray knows it died

@@ -11,13 +11,13 @@ import torch
 from cluster.training.settings import Recipe
 from cluster.training.student import Student
 from cluster.training.team import Team
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder import hub
 from latefleet.encoder.checkpoint import pin
 from latefleet.encoder.files import ModelFiles, Projection
 from latefleet.encoder.pylate import write_modules
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.torch_model import load_pretrained, load_tokenizer
-from latefleet.errors import InvalidArgument
 
 DEFAULT_DIM = 128
 DEFAULT_TRUNCATE = 300

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from cluster.build.driver import build_index
-from cluster.build.progress import Progress
-from cluster.ray_runtime import connect
+from cluster.runtime.progress import Progress
+from cluster.runtime.ray_runtime import connect
 from cluster.training.base import Base
 from cluster.training.examples import TRAINING, Examples
 from cluster.training.job import Job
@@ -22,15 +22,15 @@ from cluster.training.settings import Recipe, Resources, flag
 from cluster.training.teacher import Teacher
 from cluster.training.team import Team
 from cluster.training.watch import watching
+from latefleet.api.errors import InvalidArgument, LatefleetError
+from latefleet.devices import choose_device
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.files import ModelFiles
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer
-from latefleet.errors import InvalidArgument, LatefleetError
-from latefleet.index.devices import choose_device
 from latefleet.index.manifest import WORK, generations
-from latefleet.index.store import Store, is_url, open_store
 from latefleet.index.writer import check_target
+from latefleet.storage.store import Store, is_url, open_store
 
 RunWorkers = Callable[[Job, Resources], None]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from latefleet.index.durable import replacing
+from latefleet.storage.durable import replacing
 
 # A document is named by its row in DOCUMENTS. An example's `documents` are one relevant document
 # and then its negatives; a validation query's are its candidates. `grades` go with `relevant`.

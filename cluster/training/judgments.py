@@ -8,14 +8,14 @@ from typing import Self
 
 import numpy as np
 
-from cluster import evaluation
-from cluster.build.corpus import Corpus
-from cluster.build.progress import Progress
+from cluster.build.scan.corpus import Corpus
+from cluster.quality import evaluation
+from cluster.runtime.progress import Progress
 from cluster.training.settings import Recipe
+from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.queries import read_qrels, read_queries
 from latefleet.encoder.tokenization import Tokenizer
-from latefleet.errors import InvalidArgument
-from latefleet.index.checksums import new_hash
+from latefleet.storage.checksums import new_hash
 
 _DEFAULT_VALIDATION_QUERIES = 200  # or a tenth of all, if that is fewer
 

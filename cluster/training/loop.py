@@ -16,7 +16,7 @@ from cluster.training.student import Student
 from cluster.training.teacher import teacher_scores
 from cluster.training.team import Team
 from cluster.training.validation import validate
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 
 VALIDATIONS = 4  # after that of step 0
 _WARMUP_SHARE = 0.1

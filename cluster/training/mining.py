@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from cluster.build.progress import Progress
-from cluster.evaluation import is_own
+from cluster.quality.evaluation import is_own
+from cluster.runtime.progress import Progress
 from cluster.training.examples import DOCUMENTS, TRAINING, VALIDATION, Example, write_table
 from cluster.training.judgments import Judgments
 from cluster.training.settings import Recipe
 from coordinator import Searcher
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 
 VALIDATION_CANDIDATES = 10
 _DEPTH_PER_NEGATIVE = 4  # negatives are drawn from this many times as many hits

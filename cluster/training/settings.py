@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any
 
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 
 MAX_VALIDATION_QUERIES = 500
 _LIMITS = {

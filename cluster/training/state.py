@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from latefleet.errors import InvalidArgument
-from latefleet.index.durable import replacing
+from latefleet.api.errors import InvalidArgument
+from latefleet.storage.durable import replacing
 
 Log = list[dict[str, float]]  # an entry for each step, from step 0
 

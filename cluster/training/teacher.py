@@ -12,10 +12,10 @@ from torch import Tensor
 from cluster.training.examples import Examples
 from cluster.training.job import Job, Tell
 from cluster.training.team import Team
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.files import ModelFiles
 from latefleet.encoder.torch_model import load_pretrained, load_tokenizer
-from latefleet.errors import InvalidArgument
-from latefleet.index.durable import replacing
+from latefleet.storage.durable import replacing
 
 _AUTO_CLASS = "AutoModelForSequenceClassification"
 _PAIRS_PER_PASS = {"cpu": 4, "cuda": 64}

@@ -2,7 +2,7 @@
 
 import torch
 
-from cluster import evaluation
+from cluster.quality import evaluation
 from cluster.training.examples import Examples
 from cluster.training.student import Student
 from cluster.training.team import Team

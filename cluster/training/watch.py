@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from statistics import fmean
 
-from cluster.build.progress import Progress
+from cluster.runtime.progress import Progress
 from cluster.training.job import Job, follow
 
 _LOSS_LINES = 20

@@ -16,11 +16,11 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from cluster.placement import check_gpus, free_gpus
+from cluster.runtime.placement import check_gpus, free_gpus
 from cluster.training.job import Job
 from cluster.training.settings import Resources
-from latefleet.errors import InvalidArgument, LatefleetError, Unavailable
-from latefleet.index.devices import choose_device
+from latefleet.api.errors import InvalidArgument, LatefleetError, Unavailable
+from latefleet.devices import choose_device
 
 _MAX_THREADS = 16
 _REASON_CHARACTERS = 400

@@ -18,8 +18,8 @@ from coordinator.web.context import Context, Failure
 from coordinator.web.openapi import describe
 from coordinator.web.routes import Route, routes_of
 from coordinator.web.shapes import dump
-from latefleet.errors import InvalidArgument, LatefleetError
-from latefleet.transport import check_timeout, code_of
+from latefleet.api.errors import InvalidArgument, LatefleetError
+from latefleet.wire.transport import check_timeout, code_of
 
 Admit = Callable[[str, dict[str, str]], Executor]  # a gRPC path and headers; raises to refuse
 Answer = Callable[[Any, Context], dict[str, Any]]

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from typing import Any, NoReturn
 
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 
 # Under gRPC's limit, since parsed JSON takes up to 25 times its size.
 MAX_BODY_BYTES = 32 * 2**20

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from ipaddress import ip_address
 
-from latefleet.errors import PermissionDenied
+from latefleet.api.errors import PermissionDenied
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "

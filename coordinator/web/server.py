@@ -12,10 +12,10 @@ from typing import Any
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from coordinator.access import Access
-from latefleet.addresses import join_address
-from latefleet.errors import InvalidArgument
-from latefleet.settings import MAX_QUERY_CHARACTERS
+from coordinator.rpc.access import Access
+from latefleet.api.addresses import join_address
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.settings import MAX_QUERY_CHARACTERS
 
 _LONGEST_URL = 12 * MAX_QUERY_CHARACTERS + 1024  # each as four percent-encoded bytes
 

@@ -14,7 +14,7 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 
 from latefleet import wire
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 from latefleet.v1 import retrieval_pb2
 
 _EMBEDDED = "_json"  # ends the name of a string that holds a JSON object

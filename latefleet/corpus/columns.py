@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 
 
 @dataclass(frozen=True)

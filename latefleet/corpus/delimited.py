@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from itertools import chain, islice
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.columns import Schema, assign, excerpt
 from latefleet.corpus.files import File
 from latefleet.corpus.lines import MAX_ROW_CHARACTERS, BadRow, Scan, check_encoding, unchecked_lines
-from latefleet.errors import InvalidArgument
 
 Cells = tuple[int, list[str]]  # the line on which a row starts, and its fields
 Named = Iterator[tuple[int, dict[str, str]]]

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
+from latefleet.api.writes import check_document
 from latefleet.corpus.columns import Column, Schema, excerpt
 from latefleet.corpus.files import File
 from latefleet.corpus.lines import MAX_ROW_CHARACTERS, BadRow, Scan, read_lines, refuse, too_long
 from latefleet.corpus.records import Record, read_records
 from latefleet.corpus.sources import Source, find_sources
-from latefleet.errors import InvalidArgument
-from latefleet.results import Document
-from latefleet.writes import check_document
 
 _ID = Column("id", ("doc_id", "document_id", "docno", "pid", "passage_id", "corpus_id"))
 _VECTORS = Column("vectors", required=False)

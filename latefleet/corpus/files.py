@@ -9,8 +9,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from latefleet.errors import Unavailable
-from latefleet.index.store import check_url, is_url
+from latefleet.api.errors import Unavailable
+from latefleet.storage.store import check_url, is_url
 
 _BLOCK_BYTES = 2**22
 
@@ -78,7 +78,7 @@ class Remote:
 
     def ask(self, request: Callable[[Any], Any]) -> Any:
         """Readers take an OSError for a fault of the input, so an outage is none."""
-        from latefleet.index.bucket import Bucket, StorageFault
+        from latefleet.storage.bucket import Bucket, StorageFault
 
         try:
             return Bucket(self.bucket).ask(self.key, request)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NoReturn
 
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.writes import MAX_TEXT_CHARACTERS
 from latefleet.corpus.files import File
-from latefleet.errors import InvalidArgument
-from latefleet.writes import MAX_TEXT_CHARACTERS
 
 MAX_ROW_CHARACTERS = MAX_TEXT_CHARACTERS
 _UNDECODED = re.compile("[\udc80-\udcff]")

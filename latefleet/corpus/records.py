@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.writes import MAX_ID_CHARACTERS
 from latefleet.corpus.columns import Schema, assign, excerpt
 from latefleet.corpus.delimited import read_csv, read_tsv
 from latefleet.corpus.files import File, stamp_of
 from latefleet.corpus.lines import BadRow, Scan, check_encoding, unchecked_lines
-from latefleet.errors import InvalidArgument
-from latefleet.writes import MAX_ID_CHARACTERS
 
 Fields = Iterator[tuple[int, dict[str, Any]]]  # line, and column name to value
 

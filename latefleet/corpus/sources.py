@@ -12,10 +12,10 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import NoReturn, TypeVar
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.files import File, Remote, as_file
 from latefleet.corpus.records import TABLE_READERS, format_of
 from latefleet.corpus.vectors import ARRAYS
-from latefleet.errors import InvalidArgument
 from latefleet.index.manifest import MANIFESTS, WORK, generations
 
 TEXT_FORMATS = (".txt", ".text", ".md", ".markdown", ".rst")

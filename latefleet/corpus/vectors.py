@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.files import File, Remote, as_file, open_array
 from latefleet.corpus.lines import read_lines
 from latefleet.corpus.records import TABLE_READERS, Record, format_of
-from latefleet.errors import InvalidArgument
 
 ARRAYS = ("vectors.npy", "lengths.npy")
 

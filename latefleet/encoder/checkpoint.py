@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.colbert_ai import PROJECTION, ColbertAiCheckpoint
 from latefleet.encoder.files import Checkpoint, ModelFiles
 from latefleet.encoder.pylate import PylateCheckpoint, is_pylate
 from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
-from latefleet.errors import InvalidArgument
 
 TRUST_VARIABLE = "LATEFLEET_TRUST_REMOTE_CODE"
 _FORMATS = {kind.FORMAT: kind for kind in (ColbertAiCheckpoint, PylateCheckpoint)}

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder import hub
 from latefleet.encoder.files import Checkpoint, Projection
 from latefleet.encoder.spec import DEFAULT_MODEL
-from latefleet.errors import InvalidArgument
 
 PROJECTION = "linear.weight"
 CONVENTIONS = {

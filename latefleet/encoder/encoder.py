@@ -7,12 +7,12 @@ from typing import Protocol
 
 import numpy as np
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.checkpoint import locate
 from latefleet.encoder.cpu import bert
 from latefleet.encoder.files import Checkpoint
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer, Window
-from latefleet.errors import InvalidArgument
 
 PRECISIONS = ("auto", "int16", "fp16", "fp32")
 

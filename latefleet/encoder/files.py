@@ -10,9 +10,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import xxhash
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder import hub
 from latefleet.encoder.weights import damaged, read_weights
-from latefleet.errors import InvalidArgument
 
 # These families number their positions from past the padding id.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from latefleet.errors import InvalidArgument, Unavailable
+from latefleet.api.errors import InvalidArgument, Unavailable
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 
 DEFAULT_MODEL = "colbert-ir/colbertv2.0"
 

@@ -8,13 +8,13 @@ from numbers import Integral
 
 import numpy as np
 
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.settings import MAX_QUERY_CHARACTERS
 from latefleet.encoder import hub
 from latefleet.encoder.checkpoint import locate
 from latefleet.encoder.files import ModelFiles
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.vocabulary import Span, Vocabulary
-from latefleet.errors import InvalidArgument
-from latefleet.settings import MAX_QUERY_CHARACTERS
 
 FRAME_TOKENS = 3  # [CLS], the marker if the model has one, and [SEP]
 _TOKEN_CHARACTERS = 4  # about those of a token of English

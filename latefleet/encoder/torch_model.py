@@ -9,11 +9,11 @@ import torch
 import transformers
 from torch import Tensor
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder import hub
 from latefleet.encoder.checkpoint import check_trusted
 from latefleet.encoder.files import Checkpoint, ModelFiles
 from latefleet.encoder.tokenization import Window
-from latefleet.errors import InvalidArgument
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 _PAD_TO = 32

@@ -7,11 +7,11 @@ from itertools import pairwise
 
 import tokenizers
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder import hub
 from latefleet.encoder.files import ModelFiles
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.weights import damaged
-from latefleet.errors import InvalidArgument
 
 Span = tuple[int, int]
 

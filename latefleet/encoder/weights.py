@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 
 
 def damaged(path: Path, error: Exception | str) -> InvalidArgument:

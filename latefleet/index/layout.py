@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from latefleet.index.reader import Index

@@ -11,9 +11,9 @@ import uuid
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-from latefleet.errors import LatefleetError
+from latefleet.api.errors import LatefleetError
 from latefleet.index.manifest import LEASES, generations
-from latefleet.index.store import Store
+from latefleet.storage.store import Store
 
 GRACE_SECONDS = 120.0  # a generation is kept this long after the next, lease or none
 LEASE_SECONDS = 600.0

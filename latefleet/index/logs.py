@@ -5,11 +5,11 @@ import uuid
 import numpy as np
 import safetensors.numpy
 
-from latefleet.index.checksums import FileRecord, checked_file
-from latefleet.index.codec import Codebook
+from latefleet.codec.codec import Codebook
 from latefleet.index.manifest import CHANGES, LogRecord
 from latefleet.index.rows import Rows
-from latefleet.index.store import Store
+from latefleet.storage.checksums import FileRecord, checked_file
+from latefleet.storage.store import Store
 
 
 def write_log(store: Store, rows: Rows, generation: int) -> LogRecord:

@@ -11,10 +11,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError, Unavailable
-from latefleet.index.checksums import DamagedFile, FileRecord, new_hash
-from latefleet.index.groups import Group, check_key
-from latefleet.index.store import Store, open_store
+from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError, Unavailable
+from latefleet.storage.checksums import DamagedFile, FileRecord, new_hash
+from latefleet.storage.groups import Group, check_key
+from latefleet.storage.store import Store, open_store
 
 FORMAT_VERSION = 1
 # A feature is anything that a reader would give wrong answers by ignoring.

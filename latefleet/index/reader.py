@@ -11,9 +11,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from latefleet.errors import LatefleetError, Unavailable
-from latefleet.index.checksums import check_size
-from latefleet.index.codec import Codebook
+from latefleet.api.errors import LatefleetError, Unavailable
+from latefleet.codec.codec import Codebook
 from latefleet.index.logs import read_log
 from latefleet.index.manifest import (
     LogRecord,
@@ -28,7 +27,8 @@ from latefleet.index.manifest import (
 )
 from latefleet.index.rows import Rows
 from latefleet.index.segment import Segment
-from latefleet.index.store import Store, open_store
+from latefleet.storage.checksums import check_size
+from latefleet.storage.store import Store, open_store
 
 _OTHER_FILES = 512
 _LISTED_SECONDS = 0.25

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from latefleet.api.results import Document
 from latefleet.index.segment import (
     STRING_COLUMNS,
     VECTOR_COLUMNS,
@@ -13,10 +14,9 @@ from latefleet.index.segment import (
     content_at,
     join_offsets,
 )
-from latefleet.results import Document
 
 if TYPE_CHECKING:
-    from latefleet.index.codec import Codebook
+    from latefleet.codec.codec import Codebook
 
 # Each array of offsets, and the columns whose rows it divides among documents.
 RAGGED = {

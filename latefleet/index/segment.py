@@ -8,10 +8,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from latefleet.errors import InvalidArgument
-from latefleet.index.groups import stage_group
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
 from latefleet.index.manifest import SegmentRecord
-from latefleet.results import Document
+from latefleet.storage.groups import stage_group
 
 MAX_SEGMENT_VECTORS = 2**25  # passed only by a single document that is longer
 STRING_COLUMNS = {"ids": "id_offsets", "text": "text_offsets", "metadata": "metadata_offsets"}

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from latefleet.index.durable import make_folders
 from latefleet.index.leases import Lease
-from latefleet.index.store import Store
+from latefleet.storage.durable import make_folders
+from latefleet.storage.store import Store
 
 STAGING = ".staging-"
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from latefleet.index.checksums import DamagedFile, FileRecord, checked_file
 from latefleet.index.leases import Lease
 from latefleet.index.manifest import find_generation, generations, manifest_key, read_manifest
-from latefleet.index.store import open_store
+from latefleet.storage.checksums import DamagedFile, FileRecord, checked_file
+from latefleet.storage.store import open_store
 
 
 @dataclass(frozen=True, slots=True)

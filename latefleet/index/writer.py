@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
+from latefleet.api.writes import NewDocument, check_document
+from latefleet.codec.sampling import spread_sample
 from latefleet.encoder.spec import EncoderSpec
-from latefleet.errors import InvalidArgument
-from latefleet.index.groups import Group, publish_group, stage_group
 from latefleet.index.manifest import (
     CODEBOOKS,
     MANIFESTS,
@@ -23,7 +25,6 @@ from latefleet.index.manifest import (
     commit,
     generations,
 )
-from latefleet.index.sampling import spread_sample
 from latefleet.index.segment import (
     MAX_SEGMENT_VECTORS,
     VECTOR_COLUMNS,
@@ -31,13 +32,12 @@ from latefleet.index.segment import (
     stage_segment,
 )
 from latefleet.index.staging import staging_folder
-from latefleet.index.store import Store, open_store
 from latefleet.index.updates.succession import check_writes, dated, keeping_defaults
-from latefleet.results import Document
-from latefleet.writes import NewDocument, check_document
+from latefleet.storage.groups import Group, publish_group, stage_group
+from latefleet.storage.store import Store, open_store
 
 if TYPE_CHECKING:
-    from latefleet.index.codec import Codebook
+    from latefleet.codec.codec import Codebook
 
 MAX_SEED = 2**31 - 1
 _MOST_RAW_VECTORS = 2**16
@@ -172,7 +172,7 @@ def commit_build(
 
 def create_index(location: str | Path, settings: IndexSettings, dim: int) -> Manifest:
     """An index with no documents. Its codebook gives way to a trained one at the first write."""
-    from latefleet.index.training import train_codebook
+    from latefleet.codec.training import train_codebook
 
     store = open_store(location)
     check_target(store, False)
@@ -201,8 +201,8 @@ def write_index(
 
     `encoder` is the model that made them: a hub name, a folder, or another index's record of it.
     """
-    from latefleet.index.codec import check_unit_vectors
-    from latefleet.index.training import sample_size, train_codebook
+    from latefleet.codec.codec import check_unit_vectors
+    from latefleet.codec.training import sample_size, train_codebook
 
     store = open_store(location)
     cutter = SegmentCutter(segment_documents)

@@ -4,10 +4,10 @@ from collections.abc import MutableSequence
 from dataclasses import asdict, fields
 from typing import Any, TypeVar
 
-from latefleet.requests import (
+from latefleet.api.requests import (
     check_scale,
 )
-from latefleet.status import ShardStatus, Status
+from latefleet.api.status import ShardStatus, Status
 from latefleet.v1 import admin_pb2
 
 Flat = TypeVar("Flat")

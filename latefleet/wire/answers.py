@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, fields
 from typing import Any
 
-from latefleet.explanations import Match, Verdict
-from latefleet.results import Hit, RetrievalTrace, SearchResult, ShardResult
+from latefleet.api.explanations import Match, Verdict
+from latefleet.api.results import Hit, RetrievalTrace, SearchResult, ShardResult
 from latefleet.v1 import retrieval_pb2, shard_pb2
 from latefleet.wire.documents import (
     decode_document,

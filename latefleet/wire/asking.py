@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from latefleet.errors import InvalidArgument
-from latefleet.filters import parse_filter
-from latefleet.requests import MAX_BATCH_QUERIES, CheckedQuery
-from latefleet.settings import MAX_K, SearchSettings
-from latefleet.specs import (
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.filters import parse_filter
+from latefleet.api.requests import MAX_BATCH_QUERIES, CheckedQuery
+from latefleet.api.settings import MAX_K, SearchSettings
+from latefleet.api.specs import (
     MAX_EXPLAINED,
     Candidates,
     Reading,
@@ -19,12 +19,12 @@ from latefleet.specs import (
     check_candidates,
     search_spec,
 )
-from latefleet.transport import MAX_REQUEST_BYTES
 from latefleet.v1 import retrieval_pb2, shard_pb2
 from latefleet.wire.documents import (
     decode_vectors,
     fill_vectors,
 )
+from latefleet.wire.transport import MAX_REQUEST_BYTES
 
 # Fields have the same names on both sides, so a new one needs no code here.
 _SETTINGS = tuple(field.name for field in fields(SearchSettings))

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from latefleet.errors import InvalidArgument
-from latefleet.results import Document
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
 from latefleet.v1 import indexing_pb2, retrieval_pb2
 
 _FLOAT32 = np.dtype("<f4")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.columns import Column, Schema
 from latefleet.corpus.documents import read_documents
 from latefleet.corpus.queries import read_qrels, read_queries
@@ -16,7 +17,6 @@ from latefleet.corpus.records import read_records
 from latefleet.corpus.vectors import VectorsFolder
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
-from latefleet.errors import InvalidArgument
 
 DOCUMENT_TOKENS, QUERY_TOKENS = 300, 32  # where the ColBERTv2 paper cuts BEIR's texts
 SHORT = "short"  # the set of one to three words from titles; the others are named by their qrels

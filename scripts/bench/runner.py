@@ -13,9 +13,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from latefleet.api.errors import LatefleetError
 from latefleet.encoder.checkpoint import Checkpoint
 from latefleet.encoder.spec import DEFAULT_MODEL
-from latefleet.errors import LatefleetError
 
 from .engines import OURS
 

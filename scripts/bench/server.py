@@ -10,7 +10,7 @@ from time import perf_counter
 
 import psutil
 
-from latefleet.errors import Unavailable
+from latefleet.api.errors import Unavailable
 
 LATEFLEET_ARGUMENTS = ("-c", "from cluster.cli import main; main()")
 COMMAND = (sys.executable, *LATEFLEET_ARGUMENTS)

@@ -17,9 +17,9 @@ import numpy as np
 import psutil
 
 from coordinator import Searcher
+from latefleet.api.results import Document, SearchResult
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
-from latefleet.results import Document, SearchResult
 
 from .timing import latency, load_queries, load_truth, recall, time_calls
 from .usage import memory_of

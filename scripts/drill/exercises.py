@@ -14,7 +14,7 @@ import psutil
 
 from coordinator import Searcher
 from latefleet import Client, LayoutRefused, SearchResult, ShardStatus, Unavailable
-from latefleet.requests import CheckedQuery
+from latefleet.api.requests import CheckedQuery
 
 from .lab import RAY_ADDRESS, Lab
 from .load import Flood, SteadyLoad

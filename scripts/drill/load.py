@@ -12,10 +12,10 @@ import grpc
 import numpy as np
 
 from latefleet import Client, LatefleetError, SearchResult
-from latefleet.requests import CheckedQuery
-from latefleet.specs import search_spec
-from latefleet.transport import open_channel
+from latefleet.api.requests import CheckedQuery
+from latefleet.api.specs import search_spec
 from latefleet.wire import encode_search
+from latefleet.wire.transport import open_channel
 
 Judge = Callable[[int, SearchResult], bool]  # whether it is right for the query at that position
 _PAUSE_SECONDS = 0.01

@@ -8,7 +8,7 @@ from time import perf_counter
 
 import numpy as np
 
-from latefleet.results import RetrievalTrace
+from latefleet.api.results import RetrievalTrace
 from latefleet.simd.dots import ROW_SCALE
 from latefleet.simd.vectors import LANES
 from shard_worker import cancellation
@@ -27,7 +27,7 @@ from shard_worker.cpu.tables import (
     make_lists,
     make_table,
 )
-from shard_worker.holding import Holding
+from shard_worker.documents.holding import Holding
 from shard_worker.plan import Plan, after_probe
 
 _ALL = np.zeros(0, bool)

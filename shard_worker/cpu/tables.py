@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latefleet.index.codec import Codebook
+from latefleet.codec.codec import Codebook
 from latefleet.simd.dots import LANE_SCALE, ROW_SCALE, aligned, as_rows
 from latefleet.simd.target import inner, kernel
 from latefleet.simd.vectors import LANES, address_of, read
-from shard_worker.holding import Holding
+from shard_worker.documents.holding import Holding
 
 CODES, WEIGHTS, RESIDUALS, LENGTH = range(4)  # the columns of Documents.table
 Row = tuple[int, int, int, int]

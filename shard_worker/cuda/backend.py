@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import triton
 
-from latefleet.errors import InvalidArgument
-from latefleet.results import RetrievalTrace
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import RetrievalTrace
 from shard_worker.cascade import DeviceLost, Found, cascade
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.graphs import Graphs

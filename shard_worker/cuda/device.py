@@ -7,8 +7,8 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from latefleet.errors import InvalidArgument
-from latefleet.index.devices import choose_device
+from latefleet.api.errors import InvalidArgument
+from latefleet.devices import choose_device
 
 Result = TypeVar("Result")
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped

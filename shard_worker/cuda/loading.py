@@ -10,7 +10,7 @@ from shard_worker.cuda.backend import CudaBackend
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.memory import Extent, Tier, choose_layout
 from shard_worker.cuda.tables import LOAD_VECTORS, Stored, make_tables
-from shard_worker.holding import Holding
+from shard_worker.documents.holding import Holding
 
 
 def load(holding: Holding, index: Extent, device: Device) -> tuple[CudaBackend, Tier]:

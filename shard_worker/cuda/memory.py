@@ -3,8 +3,8 @@
 from enum import Enum
 from typing import NamedTuple
 
-from latefleet.errors import InvalidArgument
-from latefleet.index.codec import Codebook
+from latefleet.api.errors import InvalidArgument
+from latefleet.codec.codec import Codebook
 from shard_worker.cuda.tables import padded_dim
 
 _MOST_WORKSPACE = 2**31

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from latefleet.results import add_traces
+from latefleet.api.results import add_traces
 from shard_worker.cascade import Backend, Found
-from shard_worker.holding import Holding
+from shard_worker.documents.holding import Holding
 from shard_worker.plan import Plan
 
 if TYPE_CHECKING:

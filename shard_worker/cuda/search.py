@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import torch
 
-from latefleet.results import RetrievalTrace
+from latefleet.api.results import RetrievalTrace
 from shard_worker.cascade import Found
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.gather import rough_scores

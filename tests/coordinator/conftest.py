@@ -1,7 +1,7 @@
 import pytest
 
-from tests.texts import write_texts
-from tests.topics import write_topics
+from tests.support.texts import write_texts
+from tests.support.topics import write_topics
 
 
 @pytest.fixture(scope="session")

@@ -12,13 +12,13 @@ from typer.testing import CliRunner
 
 from cluster.cli import app
 from coordinator import Searcher
-from coordinator.snapshot import Snapshot
+from coordinator.search.snapshot import Snapshot
 from latefleet import AsyncClient, InvalidArgument
+from latefleet.api.specs import SearchOptions
 from latefleet.langchain import LatefleetRetriever
-from latefleet.specs import SearchOptions
 from latefleet.v1 import retrieval_pb2, retrieval_pb2_grpc
-from tests.fleet import Fleet
-from tests.web import call as post
+from tests.support.fleet import Fleet
+from tests.support.web import call as post
 
 QUERY, THAI = "river water of the bridge", "\u0e2a\u0e27\u0e31\u0e2a\u0e14\u0e35"
 IDS, TEXTS = ["p1", "p2", "p3"], ["toll bridge", "river"]

@@ -8,7 +8,7 @@ from coordinator import Searcher
 from latefleet import Document, InvalidArgument
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.index.writer import write_index
-from tests.topics import DIM, TOPICS, ranking
+from tests.support.topics import DIM, TOPICS, ranking
 
 
 @pytest.fixture(scope="module")

@@ -11,18 +11,19 @@ import grpc
 import numpy as np
 import pytest
 
-from coordinator import Searcher, replica
-from coordinator.connection import Connection
+from coordinator import Searcher
+from coordinator.routing import replica
+from coordinator.routing.connection import Connection
 from latefleet import (
     AsyncClient,
     DeadlineExceeded,
     InvalidArgument,
     LatefleetError,
 )
-from latefleet.addresses import split_address
+from latefleet.api.addresses import split_address
 from latefleet.v1 import retrieval_pb2, retrieval_pb2_grpc, shard_pb2
-from tests.fleet import Fleet
-from tests.topics import DIM, METADATA, TOPICS, ranking, write_topics
+from tests.support.fleet import Fleet
+from tests.support.topics import DIM, METADATA, TOPICS, ranking, write_topics
 
 ONES = np.ones((2, DIM), np.float32)
 

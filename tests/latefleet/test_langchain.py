@@ -7,7 +7,7 @@ import pytest
 from coordinator import Searcher
 from latefleet import langchain
 from latefleet.langchain import LatefleetRetriever
-from tests.texts import write_texts
+from tests.support.texts import write_texts
 
 
 @pytest.fixture(scope="module")

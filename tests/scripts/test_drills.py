@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.topics import TOPICS, write_topics
+from tests.support.topics import TOPICS, write_topics
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "drills.py"
 NAMESPACES = (

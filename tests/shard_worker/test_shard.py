@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latefleet.filters import check_filter
+from latefleet.api.filters import check_filter
+from latefleet.api.results import Document
+from latefleet.api.settings import SearchSettings
+from latefleet.api.specs import EVERYTHING, Scope
 from latefleet.index.layout import split
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
-from latefleet.results import Document
-from latefleet.settings import SearchSettings
-from latefleet.specs import EVERYTHING, Scope
 from shard_worker.shard import Shard
-from tests.shards import tokens
+from tests.support.shards import tokens
 
 DIM = 48
 DOCUMENTS = 600

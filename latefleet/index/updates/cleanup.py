@@ -24,7 +24,7 @@ from latefleet.index.manifest import (
     read_manifest,
 )
 from latefleet.index.staging import staging_folders
-from latefleet.index.store import Folder, Store
+from latefleet.storage.store import Folder, Store
 
 _KINDS = (CODEBOOKS, SEGMENTS, DELETIONS, CHANGES)
 # Users' own files in those folders match neither.

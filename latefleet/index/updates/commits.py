@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from latefleet.errors import DeadlineExceeded, InvalidArgument, LatefleetError, Unavailable
+from latefleet.api.errors import DeadlineExceeded, InvalidArgument, LatefleetError, Unavailable
+from latefleet.api.write_ids import MAX_ABANDONED_WRITES
 from latefleet.index.manifest import Manifest, commit, following
 from latefleet.index.reader import Index
-from latefleet.write_ids import MAX_ABANDONED_WRITES
 
 _PATIENCE_SECONDS = 120.0
 _LONGEST_PAUSE = 0.01

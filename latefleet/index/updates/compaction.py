@@ -11,11 +11,11 @@ from latefleet.index.manifest import Manifest, SegmentRecord, is_building
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, Run, latest
 from latefleet.index.staging import staging_folder
-from latefleet.index.store import Store
 from latefleet.index.updates import policy
 from latefleet.index.updates.commits import Superseded, commit_next
 from latefleet.index.updates.journal import journal_with_changes
 from latefleet.index.updates.segments import store_deletions, store_segments
+from latefleet.storage.store import Store
 
 
 def compact(index: Index, thorough: bool) -> Index:

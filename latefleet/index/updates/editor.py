@@ -10,7 +10,10 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
-from latefleet.errors import DamagedIndex, InvalidArgument, LatefleetError
+from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError
+from latefleet.api.requests import check_ids
+from latefleet.api.results import Compaction, WriteResult
+from latefleet.api.writes import NewDocument, check_defaults, check_documents
 from latefleet.index.manifest import Manifest
 from latefleet.index.reader import Index
 from latefleet.index.updates import policy, writes
@@ -24,9 +27,6 @@ from latefleet.index.updates.commits import (
 )
 from latefleet.index.updates.compaction import compact
 from latefleet.index.updates.entries import LoadEncoder, encoder_loader
-from latefleet.requests import check_ids
-from latefleet.results import Compaction, WriteResult
-from latefleet.writes import NewDocument, check_defaults, check_documents
 
 _TIDY_EVERY = 256  # generations, for the clean-up of writes too small to need a compaction
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)

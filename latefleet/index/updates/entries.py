@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from latefleet.errors import InvalidArgument
-from latefleet.index.codec import Codebook, check_unit_vectors
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
+from latefleet.codec.codec import Codebook, check_unit_vectors
+from latefleet.codec.pooling import pool_vectors
 from latefleet.index.manifest import Manifest
-from latefleet.index.pooling import pool_vectors
 from latefleet.index.rows import Rows
 from latefleet.index.segment import VECTOR_COLUMNS, pack_documents, pack_strings
-from latefleet.results import Document
 
 if TYPE_CHECKING:
     from latefleet.encoder.encoder import Encoder

@@ -6,13 +6,13 @@ from itertools import islice
 
 import numpy as np
 
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
+from latefleet.codec.training import sample_size, train_codebook
 from latefleet.index.manifest import CODEBOOKS
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
 from latefleet.index.staging import staging_folder
-from latefleet.index.training import sample_size, train_codebook
 from latefleet.index.updates.compaction import live_documents
 from latefleet.index.updates.entries import Entry, LoadEncoder, encoded, make_rows, stored_entry
 from latefleet.index.updates.policy import SETTLED_VECTORS

@@ -4,8 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from latefleet.errors import DamagedIndex, InvalidArgument, Unavailable
-from latefleet.index.checksums import FileRecord
+from latefleet.api.errors import DamagedIndex, InvalidArgument, Unavailable
 from latefleet.index.leases import Lease
 from latefleet.index.logs import new_log_key, write_log
 from latefleet.index.lookup import locate
@@ -20,7 +19,6 @@ from latefleet.index.manifest import (
 )
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
-from latefleet.index.store import Store
 from latefleet.index.updates.commits import Superseded, commit_next
 from latefleet.index.updates.entries import (
     Entry,
@@ -35,6 +33,8 @@ from latefleet.index.updates.entries import (
 from latefleet.index.updates.journal import journal_with_changes, written_after
 from latefleet.index.updates.policy import has_all_raw
 from latefleet.index.updates.writes import applied
+from latefleet.storage.checksums import FileRecord
+from latefleet.storage.store import Store
 
 _BATCH = 1024
 

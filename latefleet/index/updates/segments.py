@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from latefleet.index.codec import Codebook
-from latefleet.index.groups import Group, publish_group, stage_group
+from latefleet.codec.codec import Codebook
 from latefleet.index.manifest import DELETIONS, SEGMENTS, SegmentRecord
 from latefleet.index.rows import Rows, Run
 from latefleet.index.segment import MAX_SEGMENT_VECTORS, stage_segment
-from latefleet.index.store import Store
 from latefleet.index.writer import SegmentCutter
+from latefleet.storage.groups import Group, publish_group, stage_group
+from latefleet.storage.store import Store
 
 
 def store_segments(

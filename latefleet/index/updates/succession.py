@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from latefleet.errors import DamagedIndex, InvalidArgument
+from latefleet.api.errors import DamagedIndex, InvalidArgument
 from latefleet.index.manifest import Manifest, find_generation, read_manifest
-from latefleet.index.store import Store
+from latefleet.storage.store import Store
 
 
 def check_writes(store: Store, until: int, since: int | None, discard: bool) -> int:

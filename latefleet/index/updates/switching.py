@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from latefleet.errors import InvalidArgument
-from latefleet.index.checksums import checked_file
-from latefleet.index.groups import Group
+from latefleet.api.errors import InvalidArgument
 from latefleet.index.manifest import Manifest, read_manifest
 from latefleet.index.reader import Index
 from latefleet.index.staging import staging_folder
@@ -13,6 +11,8 @@ from latefleet.index.updates.entries import encoder_loader
 from latefleet.index.updates.replacement import Carry, replace_content
 from latefleet.index.updates.segments import new_name
 from latefleet.index.updates.succession import check_writes, dated, has_writes, keeping_defaults
+from latefleet.storage.checksums import checked_file
+from latefleet.storage.groups import Group
 
 
 def switch_back(index: Index, discard: bool, model: str | None = None) -> Index:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from latefleet.errors import InvalidArgument, Unavailable
+from latefleet.api.errors import InvalidArgument, Unavailable
+from latefleet.api.results import Document
 from latefleet.index.leases import Lease
 from latefleet.index.logs import write_log
 from latefleet.index.lookup import hashes_of, locate
@@ -23,7 +24,6 @@ from latefleet.index.updates.entries import (
     model_of,
 )
 from latefleet.index.updates.policy import has_all_raw
-from latefleet.results import Document
 
 _MOST_JOINED_BYTES = 2**21
 

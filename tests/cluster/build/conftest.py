@@ -1,8 +1,8 @@
 import pytest
 
-from tests.builds import IDS, VECTORS, shrink, write_texts
-from tests.stored_indexes import write_vectors_folder
-from tests.tiny_model import write_tiny_model
+from tests.support.builds import IDS, VECTORS, shrink, write_texts
+from tests.support.stored_indexes import write_vectors_folder
+from tests.support.tiny_model import write_tiny_model
 
 
 @pytest.fixture

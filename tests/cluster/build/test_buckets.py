@@ -7,15 +7,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cluster.build import claim, corpus
+from cluster.build.resume import claim
+from cluster.build.scan import corpus
 from coordinator import Searcher
+from latefleet.api.errors import InvalidArgument, LatefleetError
 from latefleet.corpus import files
 from latefleet.corpus.documents import read_documents
 from latefleet.corpus.queries import read_queries
-from latefleet.errors import InvalidArgument, LatefleetError
-from latefleet.index.store import open_store
-from tests.builds import LocalWorkers, build, interrupt, stored
-from tests.stored_indexes import unit_vectors, write_vectors_folder
+from latefleet.storage.store import open_store
+from tests.support.builds import LocalWorkers, build, interrupt, stored
+from tests.support.stored_indexes import unit_vectors, write_vectors_folder
 
 pytestmark = pytest.mark.usefixtures("small_units")
 

@@ -6,17 +6,18 @@ import os
 import numpy as np
 import pytest
 
-from cluster.build import codebook, reading, sample, survey
+from cluster.build import codebook, sample
 from cluster.build.driver import build_index
+from cluster.build.scan import reading, survey
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
+from latefleet.codec import sampling
+from latefleet.codec.pooling import pool_vectors
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
-from latefleet.errors import InvalidArgument
-from latefleet.index import sampling
-from latefleet.index.pooling import pool_vectors
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
-from latefleet.results import Document
-from tests.builds import (
+from tests.support.builds import (
     IDS,
     LENGTHS,
     VECTORS,
@@ -28,7 +29,7 @@ from tests.builds import (
     stored,
     write_jsonl,
 )
-from tests.stored_indexes import (
+from tests.support.stored_indexes import (
     assert_close,
     files_of,
     read_back,

@@ -8,13 +8,13 @@ from typer.testing import CliRunner
 
 from cluster.cli import app
 from coordinator import Searcher
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
 from latefleet.index.reader import Index
 from latefleet.index.updates.switching import switch_back, switch_to
 from latefleet.index.writer import write_index
-from latefleet.results import Document
-from tests.builds import IDS, VECTORS, build, failing_at, interrupt
-from tests.stored_indexes import files_of
+from tests.support.builds import IDS, VECTORS, build, failing_at, interrupt
+from tests.support.stored_indexes import files_of
 
 pytestmark = pytest.mark.usefixtures("small_units")
 REFUSAL = r"upserts or deletes.*--since.*--discard-writes"

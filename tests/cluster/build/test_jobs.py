@@ -17,7 +17,7 @@ from ray.job_submission import JobStatus
 from cluster.build import submission
 from cluster.build.submission import Jobs
 from cluster.cli import app
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 
 REPOSITORY = Path(__file__).parents[3]
 ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
@@ -26,7 +26,7 @@ ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--ki
 def test_a_job_gets_the_arguments_as_they_were_typed(monkeypatch, tmp_path):
     sent, build = [], typer.main.get_command(app).commands["build"]
     monkeypatch.setattr(
-        sys.modules["cluster.cli.build"],
+        sys.modules["cluster.cli.indexing.build"],
         "submit_build",
         lambda url, arguments, *_: sent.extend(arguments),
     )
@@ -40,7 +40,7 @@ def test_a_job_gets_the_arguments_as_they_were_typed(monkeypatch, tmp_path):
 
 
 def test_a_url_that_holds_credentials_is_never_submitted(monkeypatch):
-    monkeypatch.setattr(sys.modules["cluster.cli.build"], "submit_build", pytest.fail)
+    monkeypatch.setattr(sys.modules["cluster.cli.indexing.build"], "submit_build", pytest.fail)
     build, url = typer.main.get_command(app).commands["build"], "s3://key:secret@b/k"
     for typed in ([url, "--index", "i"], ["a.csv", "--index", url]):
         with pytest.raises(InvalidArgument, match="go in the environment"):
@@ -86,7 +86,7 @@ def test_a_wrong_url_is_explained_and_no_variable_overrides_it():
 def run_drill(corpus, model, query):
     if not shutil.which("weed") or subprocess.run([*ISOLATE, "ip", "link"]).returncode:
         pytest.skip("needs SeaweedFS, network namespaces and ip")
-    drill = [*ISOLATE, sys.executable, "-m", "tests.job_drill", corpus, model, query]
+    drill = [*ISOLATE, sys.executable, "-m", "tests.support.job_drill", corpus, model, query]
     variables = os.environ | {"PYTHONPATH": f"{REPOSITORY}:{REPOSITORY / 'scripts'}"}
     finished = subprocess.run(drill, env=variables, capture_output=True, text=True, timeout=1800)
     assert finished.returncode == 0, finished.stderr

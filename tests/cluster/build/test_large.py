@@ -8,7 +8,7 @@ import pytest
 from cluster.build.driver import build_index
 from coordinator import Searcher
 from latefleet.index.reader import Index
-from tests.builds import build
+from tests.support.builds import build
 
 pytestmark = pytest.mark.slow
 

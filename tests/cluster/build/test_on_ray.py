@@ -12,13 +12,13 @@ import psutil
 import pytest
 
 from cluster.build.crew import size_crew, size_gpu_crew
+from latefleet.api.results import Document
 from latefleet.index.manifest import WORK
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
-from latefleet.results import Document
-from tests.builds import stored
-from tests.stored_indexes import numbered, unit_vectors, write_vectors_folder
-from tests.tiny_model import write_tiny_model
+from tests.support.builds import stored
+from tests.support.stored_indexes import numbered, unit_vectors, write_vectors_folder
+from tests.support.tiny_model import write_tiny_model
 
 COMMAND = [sys.executable, "-c", "from cluster.cli import main; main()"]
 
@@ -97,7 +97,7 @@ def test_a_build_survives_ctrl_c_and_a_killed_worker_with_the_same_bytes(tmp_pat
 
 @pytest.mark.ray
 def test_text_builds_on_a_ray_that_is_already_running(tmp_path):
-    from cluster.ray_runtime import connect
+    from cluster.runtime.ray_runtime import connect
 
     model = write_tiny_model(tmp_path / "model")
     corpus = tmp_path / "corpus.tsv"

@@ -11,18 +11,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cluster.build import claim
+from cluster.build.resume import claim
 from coordinator import Searcher
 from latefleet import InvalidArgument, LatefleetError, Unavailable
 from latefleet.corpus.documents import read_documents
-from latefleet.index import bucket
-from latefleet.index.checksums import FileRecord, checked_file
 from latefleet.index.reader import Index
-from latefleet.index.store import open_store
 from latefleet.index.verification import verify_index
-from tests.builds import VECTORS, LocalWorkers, build, stored
-from tests.fleet import Fleet
-from tests.waiting import eventually
+from latefleet.storage import bucket
+from latefleet.storage.checksums import FileRecord, checked_file
+from latefleet.storage.store import open_store
+from tests.support.builds import VECTORS, LocalWorkers, build, stored
+from tests.support.fleet import Fleet
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("small_units")
 OUTAGES = [5, pytest.param(60, marks=pytest.mark.slow)]

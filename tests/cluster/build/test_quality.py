@@ -3,8 +3,8 @@ import pytest
 
 from cluster.build import quality
 from latefleet.index.reader import Index
-from tests.builds import build
-from tests.stored_indexes import read_back, unit_vectors, write_vectors_folder
+from tests.support.builds import build
+from tests.support.stored_indexes import read_back, unit_vectors, write_vectors_folder
 
 
 def test_the_report_matches_the_stored_vectors_and_follows_the_bits(tmp_path):

@@ -2,15 +2,15 @@
 
 import pytest
 
-from cluster.build import survey
+from cluster.build.scan import survey
 from coordinator import Searcher
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
 from latefleet.index.manifest import WORK
 from latefleet.index.reader import Index
-from latefleet.index.store import Folder
 from latefleet.index.writer import write_index
-from latefleet.results import Document
-from tests.builds import (
+from latefleet.storage.store import Folder
+from tests.support.builds import (
     IDS,
     VECTORS,
     LocalWorkers,
@@ -20,7 +20,7 @@ from tests.builds import (
     kill,
     stored,
 )
-from tests.stored_indexes import (
+from tests.support.stored_indexes import (
     assert_close,
     files_of,
     read_back,

@@ -9,12 +9,12 @@ from typer.testing import CliRunner
 
 from cluster.cli import app
 from latefleet import Client, InvalidArgument
-from tests.changing import DIM, built, contents, document
-from tests.serving import Serve
-from tests.shards import tokens
-from tests.stored_indexes import write_vectors_folder
-from tests.tiny_model import write_tiny_model
-from tests.waiting import eventually
+from tests.support.changing import DIM, built, contents, document
+from tests.support.serving import Serve
+from tests.support.shards import tokens
+from tests.support.stored_indexes import write_vectors_folder
+from tests.support.tiny_model import write_tiny_model
+from tests.support.waiting import eventually
 
 TABLE = "ID;Text;year\n007;a toll bridge;2019\nNA;river water;2021\né/2;upload error;2022\n"
 

@@ -25,8 +25,8 @@ IN_PROCESS = ["eval", "rerank", "search", "train", "tune", "why"]
 PASSED_OVER = {
     "cluster.build.driver.build_index": ["train"],  # which says that `build` is speaking
     "cluster.sizing.project": ["build"],  # with the default memory
-    "cluster.target.open_cluster": ["delete", "scale", "status"],  # with no model
-    "coordinator.encoding.QueryEncoding": ["train"],  # speaks of building again
+    "cluster.cli.target.open_cluster": ["delete", "scale", "status"],  # with no model
+    "coordinator.search.encoding.QueryEncoding": ["train"],  # speaks of building again
     "latefleet.index.updates.entries.encoded": ["delete", "train"],  # likewise
     "latefleet.index.writer.create_index": ["create"],  # after its own check for an index
     "shard_worker.cuda.memory.choose_layout": IN_PROCESS,  # which search on the CPU

@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 from cluster.cli import app
 from coordinator import Searcher
 from latefleet import InvalidArgument, LatefleetError
-from tests.fleet import Fleet
-from tests.texts import SPECIAL, sentences, write_texts
-from tests.topics import ids
-from tests.waiting import eventually
+from tests.support.fleet import Fleet
+from tests.support.texts import SPECIAL, sentences, write_texts
+from tests.support.topics import ids
+from tests.support.waiting import eventually
 
 QUERIES = sentences(45, seed=1)
 

@@ -20,11 +20,11 @@ from latefleet import Client, Document, Unavailable
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.index.writer import write_index
-from tests.serving import Serve, latefleet
-from tests.tiny_model import write_tiny_model
-from tests.topics import write_topics
-from tests.waiting import eventually
-from tests.web import call
+from tests.support.serving import Serve, latefleet
+from tests.support.tiny_model import write_tiny_model
+from tests.support.topics import write_topics
+from tests.support.waiting import eventually
+from tests.support.web import call
 
 pytestmark = [
     pytest.mark.ray,
@@ -248,13 +248,13 @@ def test_a_killed_job_leaves_no_worker_nor_its_temporary_files(folder, monkeypat
     """`build` and `train` start Ray as this program does."""
     program = """
 import tempfile, time, ray
-from cluster.ray_runtime import connect
+from cluster.runtime.ray_runtime import connect
 with connect():
     ray.get(ray.remote(lambda: tempfile.mkdtemp()).remote())
     print("written", flush=True)
     time.sleep(600)
 """
-    monkeypatch.setattr("tests.serving.COMMAND", [sys.executable, "-c", program])
+    monkeypatch.setattr("tests.support.serving.COMMAND", [sys.executable, "-c", program])
     with Serve(folder) as job:
         eventually(lambda: "written" in job.log())
         os.killpg(job.process.pid, signal.SIGKILL)

@@ -8,20 +8,20 @@ import torch
 from typer import Typer
 from typer.testing import CliRunner
 
-from cluster.cli.import_plaid import import_plaid
+from cluster.cli.indexing.import_plaid import import_plaid
 from cluster.plaid import driver
 from cluster.plaid.driver import import_index
 from coordinator import Searcher
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
+from latefleet.codec.torch_codec import TorchCodec
 from latefleet.encoder import checkpoint
 from latefleet.encoder.encoder import Encoder
-from latefleet.errors import InvalidArgument
 from latefleet.index.reader import Index
-from latefleet.index.torch_codec import TorchCodec
 from latefleet.index.writer import SegmentCutter
-from latefleet.results import Document
-from tests.cluster.plaid.layout import write_plaid
-from tests.shards import tokens, unit
-from tests.tiny_model import WORDS, write_tiny_model
+from tests.support.plaid_index import write_plaid
+from tests.support.shards import tokens, unit
+from tests.support.tiny_model import WORDS, write_tiny_model
 
 
 def passages(lengths, dim=32):

@@ -4,7 +4,7 @@ import pytest
 from cluster.quality.compression import compression_recall, uncompressed_scores
 from coordinator import Searcher
 from latefleet import Hit, InvalidArgument
-from tests.texts import write_texts
+from tests.support.texts import write_texts
 
 
 def test_only_documents_that_could_reach_the_top_are_encoded():

@@ -7,11 +7,11 @@ import pytest
 
 from cluster.training.judgments import Data
 from cluster.training.settings import Recipe, Resources
+from latefleet.api.results import Document
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.index.writer import write_index
-from latefleet.results import Document
-from tests.tiny_model import WORDS, write_tiny_encoder, write_tiny_model
+from tests.support.tiny_model import WORDS, write_tiny_encoder, write_tiny_model
 
 RECIPE = Recipe(steps=40, batch_size=3, negatives=2, learning_rate=2e-3, validation_queries=5)
 

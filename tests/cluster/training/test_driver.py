@@ -8,17 +8,22 @@ from functools import partial
 import numpy as np
 import pytest
 
-from cluster.build.progress import Progress
+from cluster.runtime.progress import Progress
 from cluster.training.examples import Examples
 from cluster.training.judgments import Judgments
 from cluster.training.settings import Recipe
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.checkpoint import TRUST_VARIABLE, resolve
 from latefleet.encoder.encoder import Encoder
-from latefleet.errors import InvalidArgument
 from latefleet.index.manifest import WORK
-from tests.builds import build
-from tests.stored_indexes import files_of
-from tests.tiny_model import change_json, write_tiny_encoder, write_tiny_model, write_tiny_pylate
+from tests.support.builds import build
+from tests.support.stored_indexes import files_of
+from tests.support.tiny_model import (
+    change_json,
+    write_tiny_encoder,
+    write_tiny_model,
+    write_tiny_pylate,
+)
 
 pytestmark = pytest.mark.training
 

@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from cluster.training.settings import Resources, flag
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 from tests.cluster.build.test_on_ray import running
-from tests.waiting import eventually
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.training
 

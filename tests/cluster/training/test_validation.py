@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from cluster.build.progress import Progress
+from cluster.runtime.progress import Progress
 from cluster.training.examples import Examples
 from cluster.training.judgments import Data, Judgments
 from cluster.training.mining import mine

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.fleet import Fleet
+from tests.support.fleet import Fleet
 
 
 @pytest.fixture(scope="module")

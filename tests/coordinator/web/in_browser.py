@@ -2,10 +2,10 @@
 
 import pytest
 
-from coordinator.access import Access, parse_tokens
-from tests.browser import open_console
-from tests.fleet import Fleet
-from tests.texts import MARKUP, SPECIAL
+from coordinator.rpc.access import Access, parse_tokens
+from tests.support.browser import open_console
+from tests.support.fleet import Fleet
+from tests.support.texts import MARKUP, SPECIAL
 
 TOKEN = "0123456789abcdef"
 

@@ -17,7 +17,7 @@ from coordinator.web.bodies import MAX_BODY_BYTES
 from coordinator.web.shapes import dump, write_message
 from latefleet import wire
 from latefleet.v1 import retrieval_pb2
-from tests.web import call
+from tests.support.web import call
 
 QUERY = "river water & café"
 

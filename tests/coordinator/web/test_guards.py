@@ -7,14 +7,14 @@ from functools import partial
 
 import pytest
 
-from coordinator.access import ROLES, Access, parse_tokens
+from coordinator.rpc.access import ROLES, Access, parse_tokens
 from latefleet import InvalidArgument, Overloaded
-from latefleet.addresses import split_address
-from shard_worker.secret import self_signed
-from tests.fleet import Fleet
-from tests.topics import DIM
-from tests.waiting import eventually
-from tests.web import call, connect
+from latefleet.api.addresses import split_address
+from shard_worker.rpc.secret import self_signed
+from tests.support.fleet import Fleet
+from tests.support.topics import DIM
+from tests.support.waiting import eventually
+from tests.support.web import call, connect
 
 ANY_PORT = ("127.0.0.1", 0)
 SEARCH = {"vectors": [[1] * DIM]}

@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cluster.upserting import NewCorpus
+from cluster.cli.indexing.upserting import NewCorpus
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
 from latefleet.corpus.documents import Columns, read_documents
 from latefleet.corpus.queries import read_qrels, read_queries
-from latefleet.errors import InvalidArgument
-from latefleet.results import Document
 
 UNCLEAR = {
     "questions": "Question,Answer\nHow do I pay?,By card\nWhere is it?,Here\n",

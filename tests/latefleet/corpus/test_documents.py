@@ -13,10 +13,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
 from latefleet.corpus import lines
 from latefleet.corpus.documents import read_documents
-from latefleet.errors import InvalidArgument
-from latefleet.results import Document
 
 PLAIN = [Document("007", "first text"), Document("NA", "second"), Document("é/2", "third")]
 PLAIN_TSV = "007\tfirst text\nNA\tsecond\né/2\tthird\n"

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.queries import read_qrels, read_queries
-from latefleet.errors import InvalidArgument
 
 QUERIES = {
     "beir.jsonl": '{"_id": "01", "text": "why?", "metadata": {}}\n{"_id": 2, "text": "a \\"b"}\n',

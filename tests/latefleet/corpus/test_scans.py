@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
 from latefleet.corpus.documents import Columns, read_documents, read_source
 from latefleet.corpus.lines import Scan, refuse
 from latefleet.corpus.sources import Source
-from latefleet.errors import InvalidArgument
-from latefleet.results import Document
 
 
 def read(path, content, columns=None, on_bad_row=refuse):

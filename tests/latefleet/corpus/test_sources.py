@@ -1,7 +1,7 @@
 import pytest
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.documents import read_documents
-from latefleet.errors import InvalidArgument
 
 
 def lay_out(folder, files):

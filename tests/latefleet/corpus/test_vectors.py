@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.vectors import VectorsFolder, is_vectors_folder
-from latefleet.errors import InvalidArgument
 
 VECTORS = np.eye(5, 8, dtype=np.float16)
 

@@ -2,7 +2,7 @@ import pytest
 
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
-from tests.tiny_model import write_tiny_model
+from tests.support.tiny_model import write_tiny_model
 
 
 @pytest.fixture(scope="session")

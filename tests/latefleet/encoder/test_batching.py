@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.batching import QueryBatcher
-from latefleet.errors import InvalidArgument
 
 QUERIES = [f"river {number}" for number in range(40)]
 

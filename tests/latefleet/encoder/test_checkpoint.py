@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.checkpoint import TRUST_VARIABLE, locate, resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
-from latefleet.errors import InvalidArgument
-from tests.tiny_model import change_json, write_tiny_model, write_tiny_pylate
+from tests.support.tiny_model import change_json, write_tiny_model, write_tiny_pylate
 
 
 def drop_tensor(folder, name):

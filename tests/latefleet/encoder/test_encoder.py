@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
-from latefleet.errors import InvalidArgument
-from tests.tiny_model import write_tiny_model
+from tests.support.tiny_model import write_tiny_model
 
 TEXTS = ["river", "the toll bridge, and the water!", "multipart upload error " * 7]
 

@@ -16,7 +16,7 @@ from latefleet.encoder.cpu.products import CHANNELS, GROUP, ROW, integer_product
 from latefleet.encoder.encoder import Encoder
 from latefleet.simd.target import FEATURES
 from latefleet.simd.vectors import LANES, store
-from tests.tiny_model import write_tiny_model
+from tests.support.tiny_model import write_tiny_model
 
 TEXTS = ["a", "the toll bridge, and the water!", "multipart upload error " * 7, "river " * 14]
 

@@ -7,12 +7,12 @@ import pytest
 import tokenizers
 from safetensors.numpy import load_file, save_file
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.checkpoint import locate, resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer
-from latefleet.errors import InvalidArgument
-from tests.tiny_model import change_json, write_tiny_encoder, write_tiny_pylate
+from tests.support.tiny_model import change_json, write_tiny_encoder, write_tiny_pylate
 
 SETTINGS = "config_sentence_transformers.json"
 

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.tokenization import MAX_QUERY_CHARACTERS, Tokenizer
-from latefleet.errors import InvalidArgument
-from tests.tiny_model import SPECIAL
+from tests.support.tiny_model import SPECIAL
 
 QUERY, DOCUMENT, CLS, SEP, MASK = map(
     SPECIAL.index, ["[unused0]", "[unused1]", "[CLS]", "[SEP]", "[MASK]"]

@@ -18,8 +18,8 @@ from latefleet.index.reader import Index
 from latefleet.index.updates.switching import switch_back
 from latefleet.index.verification import verify_index
 from latefleet.index.writer import write_index
-from tests.changing import contents, document, hasten
-from tests.stored_indexes import numbered, read_back, unit_vectors
+from tests.support.changing import contents, document, hasten
+from tests.support.stored_indexes import numbered, read_back, unit_vectors
 
 LENGTHS = [9, 0, 14, 5, 20]
 

@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latefleet.errors import DamagedIndex, InvalidArgument
-from latefleet.index import checksums
+from latefleet.api.errors import DamagedIndex, InvalidArgument
 from latefleet.index.layout import split
 from latefleet.index.manifest import manifest_key, seal
 from latefleet.index.reader import Index
 from latefleet.index.verification import verify_index
 from latefleet.index.writer import write_index
-from tests.stored_indexes import files_of, numbered, read_back, unit_vectors
+from latefleet.storage import checksums
+from tests.support.stored_indexes import files_of, numbered, read_back, unit_vectors
 
 LENGTHS = [0, 3, 90, 0, 0, 5, 1, 12, 7, 7, 30, 0]
 

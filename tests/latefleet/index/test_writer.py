@@ -10,18 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coordinator import Searcher
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import Document
+from latefleet.codec.sampling import spread_sample
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
-from latefleet.errors import InvalidArgument
 from latefleet.index.manifest import commit
 from latefleet.index.reader import Index
-from latefleet.index.sampling import spread_sample
-from latefleet.index.store import open_store
 from latefleet.index.verification import verify_index
 from latefleet.index.writer import SegmentCutter, write_index
-from latefleet.results import Document
-from tests.stored_indexes import assert_close, files_of, numbered, read_back, unit_vectors
-from tests.tiny_model import write_tiny_model
+from latefleet.storage.store import open_store
+from tests.support.stored_indexes import assert_close, files_of, numbered, read_back, unit_vectors
+from tests.support.tiny_model import write_tiny_model
 
 metadata = st.dictionaries(st.text(max_size=4), st.none() | st.integers() | st.text(), max_size=2)
 

@@ -5,12 +5,12 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from latefleet.errors import DeadlineExceeded
+from latefleet.api.errors import DeadlineExceeded
 from shard_worker import cancellation
 from shard_worker.cpu import scratch
 from shard_worker.cpu.backend import CpuBackend, CpuSearch
 from tests.shard_worker.cpu.test_stages import plan_for
-from tests.shards import corpus, tokens
+from tests.support.shards import corpus, tokens
 
 
 def test_working_memory_does_not_grow_with_query_times_document():

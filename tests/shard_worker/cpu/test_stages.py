@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latefleet.index.training import train_codebook
-from latefleet.settings import SearchSettings
+from latefleet.api.settings import SearchSettings
+from latefleet.codec.training import train_codebook
 from latefleet.simd.dots import ROW_SCALE
 from shard_worker import reference
 from shard_worker.cpu.backend import CpuBackend, CpuSearch
@@ -16,7 +16,7 @@ from shard_worker.cpu.keys import number_of
 from shard_worker.cpu.probe import TABLE_SHIFT
 from shard_worker.cpu.scratch import CHUNK
 from shard_worker.plan import Size, make_plan
-from tests.shards import codebook_for, corpus, tokens, unit
+from tests.support.shards import codebook_for, corpus, tokens, unit
 
 INTEGER_ERROR = 0.015
 

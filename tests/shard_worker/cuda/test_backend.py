@@ -9,14 +9,14 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
 from shard_worker import reference
 from shard_worker.cascade import DeviceLost
 from shard_worker.cuda import backend as backends
 from shard_worker.cuda.device import Interpreter
 from shard_worker.cuda.graphs import Graphs
-from tests.interpreter import interpreted
-from tests.shard_worker.cuda.shards import RAGGED, random_shard
+from tests.support.gpu_shards import RAGGED, random_shard
+from tests.support.interpreter import interpreted
 
 STAGES = ["centroid_probe", "gather_token_hits", "centroid_prune", "select_ndocs", "rescore"]
 

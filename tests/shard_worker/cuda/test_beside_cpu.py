@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
-from latefleet.settings import SearchSettings
+from latefleet.api.settings import SearchSettings
 from shard_worker.cpu.backend import CpuBackend
 from shard_worker.cuda.device import Interpreter
 from shard_worker.cuda.loading import load
 from shard_worker.cuda.memory import Extent
 from shard_worker.plan import Size, make_plan
-from tests.interpreter import interpreted
-from tests.shards import corpus, tokens, unit
+from tests.support.interpreter import interpreted
+from tests.support.shards import corpus, tokens, unit
 
 DIM, DOCUMENTS = 128, 3000
 

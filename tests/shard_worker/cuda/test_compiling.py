@@ -12,7 +12,7 @@ import triton
 from torch.utils.flop_counter import FlopCounterMode
 from triton.backends.compiler import GPUTarget
 
-from latefleet.settings import SearchSettings
+from latefleet.api.settings import SearchSettings
 from shard_worker.cascade import cascade
 from shard_worker.cuda.device import Interpreter
 from shard_worker.cuda.search import CudaSearch

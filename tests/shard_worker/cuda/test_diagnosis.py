@@ -4,8 +4,8 @@ import numpy as np
 
 from shard_worker import reference
 from shard_worker.diagnosis import last_stage
-from tests.interpreter import interpreted
-from tests.shard_worker.cuda.shards import random_shard
+from tests.support.gpu_shards import random_shard
+from tests.support.interpreter import interpreted
 
 
 @interpreted

@@ -15,8 +15,8 @@ from shard_worker.cuda.prune import centroid_max_sim, table_threshold
 from shard_worker.cuda.rescore import max_sim
 from shard_worker.cuda.select import keep_best
 from shard_worker.cuda.tables import Stored
-from tests.interpreter import interpreted
-from tests.shard_worker.cuda.shards import RAGGED, random_shard
+from tests.support.gpu_shards import RAGGED, random_shard
+from tests.support.interpreter import interpreted
 
 LONG = [64, 0, 65, 1, 200]
 

@@ -7,16 +7,16 @@ from unittest.mock import patch
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
-from latefleet.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.settings import SearchSettings
 from latefleet.index.layout import split
 from latefleet.index.reader import Index
-from latefleet.settings import SearchSettings
 from shard_worker.cuda.device import Interpreter
 from shard_worker.cuda.memory import Extent, Tier, choose_layout, device_bytes
 from shard_worker.shard import Shard
-from tests.interpreter import interpreted
-from tests.shard_worker.cuda.shards import random_codebook
-from tests.topics import write_topics
+from tests.support.gpu_shards import random_codebook
+from tests.support.interpreter import interpreted
+from tests.support.topics import write_topics
 
 pytestmark = pytest.mark.triton
 GB = 10**9

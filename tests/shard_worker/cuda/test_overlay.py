@@ -3,14 +3,14 @@ from unittest.mock import patch
 
 from numpy.testing import assert_allclose, assert_equal
 
+from latefleet.api.specs import search_spec
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import Editor
-from latefleet.specs import search_spec
 from shard_worker.cuda.device import Interpreter
 from shard_worker.views import Views
-from tests.changing import DIM, built, created, document
-from tests.interpreter import interpreted
-from tests.shards import tokens
+from tests.support.changing import DIM, built, created, document
+from tests.support.interpreter import interpreted
+from tests.support.shards import tokens
 
 
 def on_both(folder):

@@ -18,8 +18,8 @@ from latefleet.index.updates import compaction, policy
 from latefleet.index.updates.cleanup import clean_up
 from latefleet.index.updates.editor import Editor
 from latefleet.index.verification import verify_index
-from tests.changing import built, contents, document, hasten
-from tests.stored_indexes import files_of
+from tests.support.changing import built, contents, document, hasten
+from tests.support.stored_indexes import files_of
 
 
 def before_the_commit(monkeypatch, meanwhile):

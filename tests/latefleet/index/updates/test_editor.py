@@ -11,14 +11,14 @@ from latefleet.index import writer
 from latefleet.index.leases import Lease
 from latefleet.index.manifest import generations
 from latefleet.index.reader import Index
-from latefleet.index.store import Folder
 from latefleet.index.updates import cleanup, compaction, policy, writes
 from latefleet.index.updates.editor import Editor
 from latefleet.index.verification import verify_index
-from tests.changing import DIM, built, contents, created, document, hasten
-from tests.shards import tokens
-from tests.stored_indexes import files_of
-from tests.tiny_model import write_tiny_model
+from latefleet.storage.store import Folder
+from tests.support.changing import DIM, built, contents, created, document, hasten
+from tests.support.shards import tokens
+from tests.support.stored_indexes import files_of
+from tests.support.tiny_model import write_tiny_model
 
 ONE = tokens(1, DIM, 0)
 

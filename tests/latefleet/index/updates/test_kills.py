@@ -17,9 +17,9 @@ from latefleet.index.manifest import manifest_key
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import LocalEditor
 from latefleet.index.verification import verify_index
-from tests.changing import DIM, contents, created, document, hasten
-from tests.shards import tokens
-from tests.stored_indexes import files_of
+from tests.support.changing import DIM, contents, created, document, hasten
+from tests.support.shards import tokens
+from tests.support.stored_indexes import files_of
 
 KILLS = 200
 STEPS = ("open", "os.link", "os.rename", "os.remove", "os.mkdir", "os.rmdir")

@@ -10,8 +10,8 @@ from latefleet.index.reader import Index
 from latefleet.index.updates.editor import Editor
 from latefleet.index.updates.switching import switch_back, switch_to
 from latefleet.index.verification import verify_index
-from tests.changing import DIM, built, contents, created, document, hasten
-from tests.tiny_model import write_tiny_model
+from tests.support.changing import DIM, built, contents, created, document, hasten
+from tests.support.tiny_model import write_tiny_model
 
 
 def editor(location):

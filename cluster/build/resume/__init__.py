@@ -1,0 +1,1 @@
+"""What a build saves as it goes, so that the same command can resume it."""

@@ -1,0 +1,189 @@
+"""The steps that read a piece of the corpus into batches, and count their vectors."""
+
+import json
+from array import array
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xxhash
+
+from cluster.build.resume.workfolder import WorkFolder
+from cluster.build.scan.corpus import Part, Piece, changed
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.writes import check_document
+from latefleet.codec.pooling import pooled_count
+from latefleet.corpus.documents import Row
+from latefleet.corpus.files import known_stamp, stamp_of
+from latefleet.corpus.lines import BadRow, Scan, refuse
+from latefleet.encoder.spec import EncoderSpec
+from latefleet.index.segment import STRING_COLUMNS, Strings, pack_strings, stored_fields
+from latefleet.storage.checksums import new_hash
+
+if TYPE_CHECKING:
+    from latefleet.encoder.tokenization import Tokenizer
+
+BATCH_BYTES = 2**20
+_DOCUMENT_BYTES = 32  # its offsets and length
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """Asks for the tokens and vectors, from every `stride`th document."""
+
+    spec: EncoderSpec
+    truncate: int | None
+    pool: int
+    stride: int
+
+
+@dataclass(frozen=True, slots=True)
+class Purpose:
+    skips: bool  # bad rows
+    work: WorkFolder | None = None  # where finished readings are
+    saves: bool = False  # the documents, as batches in `work`
+    estimate: Estimate | None = None
+
+
+@dataclass(slots=True)
+class Reading:
+    """What a piece holds. Lines count from the start of their part."""
+
+    parts: list[tuple[str, int]] = field(default_factory=list)  # each one's digest and lines
+    faults: list[tuple[int, int, str]] = field(default_factory=list)  # part, line, cause
+    is_stopped: bool = False  # by the last fault
+    batches: list[str] = field(default_factory=list)
+    bytes: int = 0  # of ids, text and metadata
+    counts: list[float] = field(default_factory=list)  # estimated; as `_count` gives them
+    id_hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+
+
+def id_hash(identifier: bytes) -> int:
+    return xxhash.xxh3_64_intdigest(identifier)
+
+
+def read_if_visible(piece: Piece, purpose: Purpose) -> Reading | None:
+    """None if this node does not see the files that the driver does."""
+    with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
+        if all(known_stamp(part.source.path)[:2] == part.stamp[:2] for part in piece.parts):
+            return read_piece(piece, purpose)
+    return None
+
+
+def read_piece(piece: Piece, purpose: Purpose) -> Reading:
+    work, name = purpose.work, piece.name
+    if work and work.has(f"pieces/{name}.npz"):
+        saved = work.load(f"pieces/{name}.npz")
+        return Reading(**json.loads(saved["summary"].tobytes()), id_hashes=saved["id_hashes"])
+    reading, id_hashes, counts = Reading(), array("Q"), []
+    batch: list[tuple[bytes, bytes, bytes]] = []
+    room = BATCH_BYTES
+
+    def end_batch() -> None:
+        if work and purpose.saves and batch:
+            reading.batches.append(f"{name}-{len(reading.batches)}")
+            _save_batch(work, reading.batches[-1], batch)
+            if piece.folder:
+                offsets = piece.folder.offsets[len(id_hashes) - len(batch) : len(id_hashes) + 1]
+                work.save(lengths_file(reading.batches[-1]), {"lengths": np.diff(offsets)})
+        batch.clear()
+
+    for row, stored in _rows(piece, purpose.skips, reading):
+        if purpose.estimate and len(id_hashes) % purpose.estimate.stride == 0:
+            counts.append(_count(purpose.estimate, row.document.text))
+        id_hashes.append(id_hash(stored[0]))
+        batch.append(stored)
+        reading.bytes += (size := sum(map(len, stored)))
+        if (room := room - size - _DOCUMENT_BYTES) <= 0:
+            end_batch()
+            room = BATCH_BYTES
+    end_batch()
+    reading.id_hashes = np.array(id_hashes, np.uint64)
+    reading.counts = (np.mean(counts, 0) * len(id_hashes)).tolist() if counts else [0] * 5
+    if work and purpose.saves and not reading.is_stopped:
+        summary = {each.name: getattr(reading, each.name) for each in fields(reading)[:-1]}
+        content = np.frombuffer(json.dumps(summary).encode(), np.uint8)
+        work.save(f"pieces/{name}.npz", {"summary": content, "id_hashes": reading.id_hashes})
+    return reading
+
+
+def count_batch(
+    work: WorkFolder, batch: str, spec: EncoderSpec, cut: int | None
+) -> dict[str, np.ndarray]:
+    """The `lengths` that encoding will give the documents, and their `unknown` and all tokens."""
+    if work.has(lengths_file(batch)):
+        return work.load(lengths_file(batch))
+    arrays = work.load(batch_file(batch))
+    texts = Strings(arrays, "text").between(0, len(arrays["text_offsets"]) - 1)
+    lengths = np.array(tokenizer(spec).count_vectors(texts, cut), np.int32)
+    unknown = np.sum([tokenizer(spec).count_unknown(text, cut) for text in texts], 0)
+    work.save(lengths_file(batch), counted := {"lengths": lengths, "unknown": unknown})
+    return counted
+
+
+def batch_file(batch: str) -> str:
+    return f"batches/{batch}.npz"
+
+
+def lengths_file(batch: str) -> str:
+    return f"batches/{batch}.lengths.npz"
+
+
+@lru_cache(maxsize=1)
+def tokenizer(spec: EncoderSpec) -> "Tokenizer":
+    from latefleet.encoder.tokenization import Tokenizer
+
+    return Tokenizer(spec)
+
+
+def _rows(
+    piece: Piece, skips: bool, reading: Reading
+) -> Iterator[tuple[Row, tuple[bytes, bytes, bytes]]]:
+    """Faults are noted and not raised, since only the driver can tell their lines in the file."""
+
+    def note(row: BadRow) -> None:
+        reading.faults.append((len(reading.parts), row.line, row.cause))
+
+    for part in piece.parts:
+        scan, digest = Scan(note if skips else refuse, part.start, part.stop), new_hash()
+        try:
+            for row in piece.rows(part, scan):
+                try:
+                    stored = stored_fields(check_document(row.document))
+                except InvalidArgument as error:
+                    scan.reject(BadRow(row.path, row.line, str(error)))
+                    continue
+                digest.update(b"%b\xff%b\xff%b\xff" % stored)  # 0xff is never part of UTF-8
+                yield row, stored
+        except BadRow as row:
+            note(row)
+            reading.is_stopped = True
+            return
+        if piece.folder is None:
+            _check_unchanged(part)
+        reading.parts.append((digest.hexdigest(), scan.lines))
+
+
+def _check_unchanged(part: Part) -> None:
+    if stamp_of(part.source.path)[:2] != part.stamp[:2]:
+        raise changed(part.source.path)
+
+
+def _save_batch(work: WorkFolder, name: str, batch: list[tuple[bytes, bytes, bytes]]) -> None:
+    arrays = {}
+    columns = zip(*batch, strict=True)
+    for (column, offsets), values in zip(STRING_COLUMNS.items(), columns, strict=True):
+        arrays[column], arrays[offsets] = pack_strings(values)
+    work.save(batch_file(name), arrays)
+
+
+def _count(estimate: Estimate, text: str) -> tuple[int, ...]:
+    """The tokens to encode, the vectors, the pooled vectors, and the two of `count_unknown`."""
+    windows = tokenizer(estimate.spec).stored_windows(text, estimate.truncate)
+    tokens = sum(len(window.ids) for window in windows)
+    vectors = sum(int(window.kept.sum()) for window in windows)
+    unknown = tokenizer(estimate.spec).count_unknown(text, estimate.truncate)
+    return tokens, vectors, pooled_count(vectors, estimate.pool), *unknown

@@ -1,0 +1,151 @@
+"""`latefleet build`"""
+
+import os
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
+
+import typer
+
+from cluster.cli import options
+from cluster.cli.indexing import corpus_options
+from cluster.cli.indexing.build_report import print_remarks, print_report
+from cluster.cli.indexing.jobs import submit_build
+from cluster.cli.indexing.write_options import DiscardWrites, Since
+from cluster.cli.terminal import print_note
+from cluster.runtime.signals import handling_stop_signals, interrupt
+from latefleet.api.errors import InvalidArgument
+
+_ABOUT_SUBMITTING = ("corpus", "submit", "detach", "json")
+
+
+def build(
+    context: typer.Context,
+    corpus: corpus_options.Corpus,
+    index: Annotated[
+        str, typer.Option("--index", help="The folder or URL to write.", metavar="INDEX")
+    ],
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="A hub name or folder. Text uses colbert-ir/colbertv2.0 by default; vectors have "
+            "no model, and so take no text queries, unless one is named."
+        ),
+    ] = None,
+    nbits: Annotated[int, typer.Option(help="Residual bits a dimension: 1, 2 or 4.")] = 2,
+    truncate: Annotated[
+        int | None,
+        typer.Option(help="Encode only each document's first N tokens.", metavar="N"),
+    ] = None,
+    pool: Annotated[
+        int, typer.Option(help="Merge a document's similar vectors, to 1 in N.", metavar="N")
+    ] = 1,
+    seed: Annotated[int, typer.Option(help="The same input and seed give the same index.")] = 0,
+    id_column: corpus_options.IdColumn = None,
+    text_column: corpus_options.TextColumn = None,
+    title_column: corpus_options.TitleColumn = None,
+    skip_bad_rows: corpus_options.SkipBadRows = False,
+    allow_unknown_tokens: Annotated[
+        bool,
+        typer.Option(
+            "--allow-unknown-tokens",
+            help="Go on though the model does not know over a fifth of the corpus's tokens.",
+        ),
+    ] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Check the corpus and project the cost; write nothing."),
+    ] = False,
+    overwrite: Annotated[
+        bool,
+        typer.Option(
+            "--overwrite",
+            help="Replace an index with a new generation, or an unfinished build that differs.",
+        ),
+    ] = False,
+    since: Since = None,
+    discard_writes: DiscardWrites = False,
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"],
+        typer.Option(help="Where to encode, cluster and compress. auto uses Ray's free GPUs."),
+    ] = "auto",
+    ray_address: Annotated[
+        str | None, typer.Option(help="Build on this Ray cluster instead of a private one.")
+    ] = None,
+    submit: Annotated[
+        str | None,
+        typer.Option(help="Run as a job of the Ray Jobs server at this URL.", metavar="JOBS_URL"),
+    ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="With --submit, return once the job is submitted.")
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """Build an index. Run again after an interruption, it resumes."""
+    if submit is not None:
+        if ray_address is not None:
+            raise InvalidArgument(
+                "a job runs on its Jobs server's cluster; leave out --ray-address"
+            )
+        arguments = _for_a_job(context.params | {"index": _from_anywhere(index)})
+        submit_build(submit, arguments, _from_anywhere(index), detach, json)
+        return
+    if detach:
+        raise InvalidArgument("--detach leaves a job running, so it needs --submit JOBS_URL")
+    from cluster.build.driver import build_index
+    from cluster.build.preview import preview_build
+    from cluster.build.scan.unknown import check_unknown
+    from latefleet.corpus.documents import Columns
+
+    shared: dict[str, Any] = {
+        "model": model,
+        "nbits": nbits,
+        "truncate": truncate,
+        "pool": pool,
+        "columns": Columns(id_column, text_column, title_column),
+        "overwrite": overwrite,
+        "since": since,
+        "discard_writes": discard_writes,
+        "ray_address": ray_address,
+    }
+    if dry_run:
+        preview = preview_build(corpus, index, **shared)
+        print_report(asdict(preview), json)
+        if preview.duplicate_ids or (preview.bad_rows and not skip_bad_rows):
+            raise InvalidArgument("a build would stop at the faults above; correct them first")
+        check_unknown(preview.unknown_tokens, allow_unknown_tokens)
+        return
+    try:
+        with handling_stop_signals(interrupt):
+            report = build_index(
+                corpus,
+                index,
+                **shared,
+                seed=seed,
+                skip_bad_rows=skip_bad_rows,
+                allow_unknown_tokens=allow_unknown_tokens,
+                device=device,
+            )
+    except KeyboardInterrupt:
+        print_note("interrupted; run the same command again to resume")
+        raise typer.Exit(130) from None
+    print_report(asdict(report), json)
+    print_remarks(asdict(report))
+
+
+def _for_a_job(given: dict[str, Any]) -> list[str]:
+    """This command's arguments, in one spelling, so that a second submission is recognised."""
+    arguments = []
+    for name, value in sorted(given.items()):
+        if name == "model" and value and os.path.isdir(value):
+            value = _from_anywhere(value)
+        if name not in _ABOUT_SUBMITTING and value is not None and value is not False:
+            flag = f"--{name.replace('_', '-')}"
+            arguments.append(flag if value is True else f"{flag}={value}")
+    return [*arguments, *map(_from_anywhere, given["corpus"])]
+
+
+def _from_anywhere(location: str) -> str:
+    """A job does not start in this folder."""
+    from latefleet.storage.store import check_url, is_url
+
+    return check_url(location) if is_url(location) else os.path.abspath(location)

@@ -1,0 +1,126 @@
+"""`latefleet search`."""
+
+from dataclasses import asdict
+from json import dumps
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from cluster.cli import options
+from cluster.cli.target import is_cluster, open_target
+from cluster.cli.terminal import print_json, print_note, print_table
+from latefleet.api.results import TRACE_COUNTERS, Hit, RetrievalTrace, SearchResult
+from latefleet.api.settings import SearchSettings
+from latefleet.client.credentials import ClientOptions
+
+_EXCERPT_CHARACTERS = 100
+
+
+@options.calls_a_cluster
+def search(
+    target: options.Target,
+    query: Annotated[str, Argument(help="The text to search for.")],
+    k: Annotated[int, Option("-k", "--k", help="Hits wanted.")] = 10,
+    trace: Annotated[bool, Option("--trace", help="Print what each stage did.")] = False,
+    explain: Annotated[bool, Option("--explain", help="Print each query token's match.")] = False,
+    exhaustive: Annotated[bool, Option("--exhaustive", help="Score every document.")] = False,
+    allow_partial: Annotated[
+        bool, Option("--allow-partial", help="Answer without the shards that are unavailable.")
+    ] = False,
+    filter: options.Filter = None,
+    ids: options.Ids = None,
+    ids_file: options.IdsFile = None,
+    fields: options.Fields = None,
+    normalize: options.Normalize = False,
+    ncells: options.Ncells = None,
+    centroid_threshold: options.CentroidThreshold = None,
+    ndocs: options.Ndocs = None,
+    max_vectors: options.MaxVectors = None,
+    effort: options.Effort = None,
+    query_maxlen: options.QueryMaxlen = None,
+    model: options.Model = None,
+    json: options.Json = False,
+    *,
+    credentials: ClientOptions,
+) -> None:
+    """Search an index or a running cluster."""
+    from latefleet.api.requests import check_query
+
+    # These are checked before an index is loaded.
+    settings = SearchSettings(
+        k, ncells, centroid_threshold, ndocs, max_vectors, effort, exhaustive, allow_partial
+    )
+    check_query(query)
+    chosen: dict[str, Any] = {
+        **options.scope(filter, ids, ids_file),
+        "explain": explain,
+        "fields": options.listed_fields(fields),
+        "normalize": normalize,
+    }
+    searcher = open_target(target, credentials, model)
+    if trace and not is_cluster(target):
+        searcher.search(query, k=1)  # keeps loading the model and the kernels out of the stages
+    result = searcher.search(query, query_maxlen=query_maxlen, **chosen, **asdict(settings))
+    print_notes(result)
+    if json:
+        print_json(asdict(result))
+        return
+    print_hits(result.hits, chosen["fields"])
+    if explain:
+        for hit in result.hits:
+            _print_matches(hit)
+    if trace:
+        _print_trace(result.trace)
+
+
+def print_notes(result: SearchResult) -> None:
+    for warning in result.warnings:
+        print_note(f"warning: {warning}")
+    if result.missing_shards:
+        print_note(f"not searched: shard {', '.join(map(str, result.missing_shards))}")
+
+
+def print_hits(hits: list[Hit], fields: list[str] | None) -> None:
+    """Metadata has a column only if `fields` names some."""
+    rows: list[list[Any]] = [["rank", "score", "id", "text", "metadata"]]
+    for rank, hit in enumerate(hits, 1):
+        metadata = dumps(hit.metadata, ensure_ascii=False)
+        rows.append([rank, hit.score, hit.id, _excerpt(hit.text), metadata])
+    has_metadata = any(field.startswith("metadata") for field in fields or ())
+    print_table(row if has_metadata else row[:-1] for row in rows)
+
+
+def _excerpt(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _EXCERPT_CHARACTERS else line[: _EXCERPT_CHARACTERS - 3] + "..."
+
+
+def _print_matches(hit: Hit) -> None:
+    rows = [
+        (
+            each.query_token,
+            each.score,
+            each.token or "-",
+            f"{each.start}:{each.end}" if each.token else "",
+        )
+        for each in hit.matches
+    ]
+    print()
+    print_table(
+        [("query token", "score", f"in {hit.id}", "span"), *rows, ("sum", hit.score, "", "")]
+    )
+
+
+def _print_trace(trace: RetrievalTrace) -> None:
+    shards = [f"shard {number}" for number in range(len(trace.shards))]
+    columns = [trace, *trace.shards]
+    stages = [[name, *(part.stages.get(name, "") for part in columns)] for name in trace.stages]
+    latency = ["latency_ms", *(part.latency_ms for part in columns)]
+    print()
+    print_table([["stage", "ms", *shards], *stages, latency])
+    counters = [
+        [name, *(getattr(part, name) for part in columns)]
+        for name in (*TRACE_COUNTERS, "budget_reached")
+    ]
+    print()
+    print_table([["counter", "total", *shards], *counters])

@@ -1,0 +1,1 @@
+"""The commands that plan, start, inspect and resize a cluster."""

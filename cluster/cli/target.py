@@ -1,0 +1,66 @@
+"""A command's TARGET: an index, or the HOST:PORT of a running cluster."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from latefleet.api.addresses import is_address
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.status import Status
+from latefleet.client.credentials import ClientOptions
+
+if TYPE_CHECKING:
+    from coordinator import Searcher
+    from latefleet.client.blocking import Client
+    from latefleet.index.updates.editor import LocalEditor
+
+
+def is_cluster(target: str) -> bool:
+    return is_address(target) and not Path(target).exists()
+
+
+def open_target(
+    target: str, credentials: ClientOptions, model: str | None = None
+) -> "Client | Searcher":
+    if not is_cluster(target):
+        from coordinator import Searcher
+
+        return Searcher.open(target, model=model)
+    return open_cluster(target, credentials, model)
+
+
+def open_editor(
+    target: str, credentials: ClientOptions, model: str | None = None
+) -> "Client | LocalEditor":
+    """For changes, which need no shard loaded."""
+    if is_cluster(target):
+        return open_cluster(target, credentials, model)
+    from latefleet.index.reader import Index
+    from latefleet.index.updates.editor import LocalEditor
+    from latefleet.index.updates.entries import encoder_loader
+
+    return LocalEditor(Index.open(target), encoder_loader(model))
+
+
+def held_ids(editor: "Client | LocalEditor", ids: list[str]) -> list[str]:
+    from latefleet.client.blocking import Client
+    from latefleet.index.lookup import locate
+
+    if isinstance(editor, Client):
+        return [document.id for document in editor.get(ids) if document] if ids else []
+    return list(locate(editor.index, ids))
+
+
+def open_cluster(target: str, credentials: ClientOptions, model: str | None = None) -> "Client":
+    if model is not None:
+        raise InvalidArgument("a running cluster has its model already; leave out --model")
+    from latefleet.client.blocking import Client
+
+    return Client(target, **credentials)
+
+
+def target_status(target: str, credentials: ClientOptions) -> Status:
+    if is_cluster(target):
+        return open_cluster(target, credentials).status()
+    from latefleet.index.reader import Index
+
+    return Status.of_index(Index.open(target))

@@ -1,0 +1,195 @@
+"""Measures a search's quality and latency on a set of queries."""
+
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from statistics import fmean
+from time import perf_counter
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import numpy as np
+
+from cluster.runtime.progress import Progress
+from coordinator.diagnostics.recall import share_kept
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.requests import Query
+from latefleet.api.results import SearchResult
+from latefleet.api.settings import MAX_K
+from latefleet.corpus.queries import read_queries
+
+if TYPE_CHECKING:
+    from coordinator import Searcher
+    from latefleet.client.blocking import Client
+
+DEPTH = 10
+_IDS_AT_ONCE = 32  # each comes with its text
+Run = dict[str, dict[str, float]]  # query id to document id to score, best first
+Qrels = Mapping[str, Mapping[str, int]]
+Outcome = TypeVar("Outcome")
+
+
+class Searched(NamedTuple):
+    hits: Run
+    p50_ms: float
+    p95_ms: float
+    bytes_read: float  # the mean
+
+
+def load_queries(path: Path) -> Mapping[str, Query]:
+    """Texts, or from an .npz the vectors `q` [queries, tokens, dim] named by `ids`."""
+    if path.suffix != ".npz":
+        return read_queries(path)
+    try:
+        with np.load(path) as arrays:
+            ids, vectors = arrays["ids"], arrays["q"]
+        queries = dict(zip(map(str, ids.astype(str)), vectors, strict=True))
+    except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        raise InvalidArgument(
+            f"cannot read query vectors from {path}: {error}. It must hold the arrays "
+            "`ids` [queries] and `q` [queries, tokens, dim]"
+        ) from None
+    if not queries or len(queries) != len(ids):
+        raise InvalidArgument(f"{path} must hold at least one query, and no id twice")
+    return queries
+
+
+def judged_queries(queries: Mapping[str, Query], qrels: Qrels) -> dict[str, Query]:
+    judged = {name: query for name, query in queries.items() if name in qrels}
+    if not judged:
+        raise InvalidArgument(
+            f"no query has judgments: query ids look like {next(iter(queries))!r}, and judged "
+            f"ones like {next(iter(qrels))!r}; check that the two files belong together"
+        )
+    return judged
+
+
+def absent_documents(engine: "Client | Searcher", qrels: Qrels) -> set[str]:
+    """Those that are judged relevant, and that the index lacks."""
+    names = sorted({name for grades in qrels.values() for name in grades if grades[name] > 0})
+    absent: set[str] = set()
+    for start in range(0, len(names), _IDS_AT_ONCE):
+        part = names[start : start + _IDS_AT_ONCE]
+        found = zip(part, engine.get(part), strict=True)
+        absent |= {name for name, document in found if document is None}
+    if names and len(absent) == len(names):
+        raise InvalidArgument(
+            f"the index has none of the documents that are judged relevant, such as {names[0]!r}; "
+            "check that it and --qrels belong together"
+        )
+    return absent
+
+
+def attainable(qrels: Qrels, absent: set[str]) -> Qrels:
+    """Without the absent documents, and the queries that then have nothing to find."""
+    kept = {query: {n: g for n, g in qrels[query].items() if n not in absent} for query in qrels}
+    return {query: grades for query, grades in kept.items() if max(grades.values(), default=0) > 0}
+
+
+def is_own(query: str, document: str, grades: Mapping[str, int]) -> bool:
+    """A corpus may hold the queries too, and BEIR does not count a hit with the query's id.
+
+    Where that hit is judged relevant, queries and documents are only numbered alike.
+    """
+    return document == query and grades.get(document, 0) <= 0
+
+
+def without_own(
+    search: Callable[..., SearchResult], queries: Mapping[str, Query], run: Run, qrels: Qrels
+) -> Run:
+    """A query that found its own document is searched again, for the hit that takes its place."""
+    ranked = dict(run)
+    for name, hits in run.items():
+        if any(is_own(name, document, qrels[name]) for document in hits):
+            deeper = search(queries[name], k=min(len(hits) + 1, MAX_K)).hits
+            ranked[name] = dict([(h.id, h.score) for h in deeper if h.id != name][: len(hits)])
+    return ranked
+
+
+def distinct(queries: Mapping[str, Query]) -> dict[str, Query]:
+    """A query that is repeated is no more evidence, and is not held back if its twin is not."""
+    first: dict[str | bytes, str] = {}
+    for name, query in queries.items():
+        first.setdefault(query if isinstance(query, str) else np.asarray(query).tobytes(), name)
+    return {name: queries[name] for name in first.values()}
+
+
+def for_each(
+    queries: Mapping[str, Query], work: Callable[[Query], Outcome], label: str
+) -> dict[str, Outcome]:
+    """One query at a time, with progress, and with its id in any error."""
+    outcomes = {}
+    with Progress().stage(label, "queries", len(queries)) as advance:
+        for name, query in queries.items():
+            try:
+                outcomes[name] = work(query)
+            except InvalidArgument as error:
+                raise InvalidArgument(f"query {name!r}: {error}") from None
+            advance()
+    return outcomes
+
+
+def encode(
+    engine: "Client | Searcher", queries: Mapping[str, Query], query_maxlen: int | None = None
+) -> Mapping[str, Query]:
+    """Vectors, for queries that are searched many times."""
+    if not isinstance(next(iter(queries.values())), str):
+        return queries
+
+    def vectors(text: Query) -> Query:
+        try:
+            return engine.encode([str(text)], query_maxlen=query_maxlen)[0]
+        except InvalidArgument:  # unreadable text finds nothing, and other faults are raised again
+            engine.search(text, 1, query_maxlen=query_maxlen)
+            return text
+
+    return for_each(queries, vectors, "Encoding")
+
+
+def search_all(
+    search: Callable[[Query], SearchResult], queries: Mapping[str, Query], label: str
+) -> Searched:
+    latencies: list[float] = []
+    bytes_read = []
+
+    def timed(query: Query) -> dict[str, float]:
+        if not latencies:
+            search(query)  # loads the model and the kernels
+        start = perf_counter()
+        result = search(query)
+        latencies.append((perf_counter() - start) * 1e3)
+        bytes_read.append(result.trace.bytes_read)
+        return {hit.id: hit.score for hit in result.hits}
+
+    hits = for_each(queries, timed, label)
+    p50, p95 = np.percentile(latencies, [50, 95]).tolist()
+    return Searched(hits, p50, p95, fmean(bytes_read))
+
+
+def recall(run: Run, truth: Run) -> float:
+    """The mean share of each query's true top 10 that its top 10 holds."""
+    return fmean(share_kept(list(run[n])[:DEPTH], list(best)[:DEPTH]) for n, best in truth.items())
+
+
+def relevance(run: Run, qrels: Qrels) -> dict[str, float]:
+    import ir_measures
+
+    # ir_measures would order tied scores its own way, so it is given ranks.
+    ranks = {
+        name: {document: -float(rank) for rank, document in enumerate(hits)}
+        for name, hits in run.items()
+    }
+    measures = [ir_measures.nDCG @ DEPTH, ir_measures.RR @ DEPTH]
+    values = ir_measures.calc_aggregate(measures, {name: qrels[name] for name in run}, ranks)
+    return {str(measure): float(values[measure]) for measure in measures}
+
+
+def trec_lines(run: Run) -> Iterable[str]:
+    for name, hits in run.items():
+        for rank, (document, score) in enumerate(hits.items(), 1):
+            line = f"{name} Q0 {document} {rank} {score:.9g} latefleet\n"
+            if len(line.split()) != 6:
+                raise InvalidArgument(
+                    f"a TREC run cannot hold white space in an id, as in query {name!r} or "
+                    f"document {document!r}; leave out --run"
+                )
+            yield line

@@ -1,0 +1,1 @@
+"""Runs work on Ray: starts or joins it, surveys its nodes, and keeps pools of workers."""

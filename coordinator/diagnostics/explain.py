@@ -1,0 +1,84 @@
+"""Gives hits their matches."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from coordinator.diagnostics.matches import Origin, find_matches
+from coordinator.search.call import Call
+from coordinator.search.fetch import Fetch
+from coordinator.search.merge import Winner
+from coordinator.search.shards import Shards
+from coordinator.search.view import View
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.requests import CheckedQuery
+from latefleet.api.results import Document, Hit
+from latefleet.api.settings import MAX_ANSWER_BYTES
+from latefleet.api.specs import Reading, SearchSpec
+from latefleet.index.lookup import locate
+from latefleet.index.manifest import LogRecord, SegmentRecord
+from latefleet.index.reader import Index
+
+_MOST_MATCHES = 512_000
+_FETCHED_AT_ONCE = 32
+_WITH_VECTORS = Reading(("text",), vectors=True)
+
+
+def fetch_vectors(shards: Shards, winners: list[Winner], call: Call) -> Iterator[Document | None]:
+    """A few at a time, since vectors are large. None if a partial search has lost the shard."""
+    for start in range(0, len(winners), _FETCHED_AT_ONCE):
+        some = [[winner] for winner in winners[start : start + _FETCHED_AT_ONCE]]
+        fetch = Fetch(shards, _WITH_VECTORS, call)
+        if (size := sum(fetch.measure(some))) <= MAX_ANSWER_BYTES:
+            documents = fetch.read(some, size)
+            yield from (documents.get(winner[0]) for [winner] in some)
+        else:
+            for alone in some:
+                yield Fetch(shards, _WITH_VECTORS, call).checked(alone).get(alone[0][0])
+
+
+def explain(
+    view: View,
+    query: CheckedQuery,
+    spec: SearchSpec,
+    vectors: np.ndarray,
+    factor: float,
+    hits: list[Hit],
+    documents: Iterable[Document | None],
+    call: Call,
+) -> None:
+    """`vectors` were searched, and their scores multiplied by `factor`. A document for each hit."""
+    if len(hits) * len(vectors) > _MOST_MATCHES:
+        raise InvalidArgument(
+            f"explain takes at most {_MOST_MATCHES:,} hits times query vectors; lower k"
+        )
+    tokens, origin = [""] * len(vectors), None
+    if encoder := view.encoding.loaded:
+        build = view.index.manifest.build
+        origin = Origin(encoder, build.get("truncate"), build.get("pool", 1))
+        if isinstance(query, str):
+            tokens = encoder.tokenizer.query_tokens(query, spec.query_maxlen)
+    given = _given_as_vectors(view.index, [hit.id for hit in hits]) if origin else set()
+    for hit, document in zip(hits, documents, strict=True):
+        if document:
+            own = origin and replace(origin, is_given=hit.id in given)
+            hit.matches = find_matches(
+                vectors, tokens, document.text, document.vectors, own, factor, call
+            )
+
+
+def _given_as_vectors(index: Index, ids: list[str]) -> set[str]:
+    def flags(record: SegmentRecord | LogRecord) -> np.ndarray | None:
+        if isinstance(record, LogRecord):
+            return index.rows(record)["given"]
+        return index.column(record.name, "given") if "given" in record.group.arrays else None
+
+    records: list[SegmentRecord | LogRecord] = [*index.manifest.segments, *index.manifest.changes]
+    if not any(each is not None and each.any() for each in map(flags, records)):
+        return set()  # without the tables that `locate` makes
+    return {
+        id_
+        for id_, place in locate(index, ids).items()
+        if (given := flags(place.record)) is not None and given[place.position]
+    }

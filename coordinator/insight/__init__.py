@@ -1,1 +1,0 @@
-"""Shows why a document was found or lost, and how often that happens."""

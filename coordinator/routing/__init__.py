@@ -1,0 +1,1 @@
+"""Reaches shards in other processes: chooses a replica, hedges, and fails over."""

@@ -1,0 +1,87 @@
+"""Open streams to one process of a shard."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from queue import SimpleQueue
+
+import grpc
+
+from latefleet.api.status import ViewKey
+from latefleet.v1 import shard_pb2, shard_pb2_grpc
+from shard_worker.rpc.secret import Secret
+
+Inbox = SimpleQueue[tuple["Stream", shard_pb2.ShardReply | None]]  # None: the stream has ended
+
+
+class Stream:
+    """Carries one request at a time, so a slow search never holds up another."""
+
+    def __init__(self, connection: "Connection") -> None:
+        self._connection = connection
+        self._requests: SimpleQueue[shard_pb2.ShardRequest | None] = SimpleQueue()
+        self._inbox: Inbox | None = None
+        self.rpc = connection.stub.Exchange(self._relay(), metadata=connection.metadata)
+        self.rpc.add_done_callback(self._end)
+
+    def send(self, request: shard_pb2.ShardRequest, inbox: Inbox) -> None:
+        self._inbox = inbox
+        self._requests.put(request)
+        if self.rpc.done():
+            self._end(self.rpc)
+
+    def release(self) -> None:
+        """After its reply, for the next request."""
+        self._inbox = None
+        self._connection.busy.discard(self)
+        self._connection.idle.append(self)
+
+    def cancel(self) -> None:
+        """The shard stops working on the request."""
+        self._inbox = None
+        self._connection.busy.discard(self)
+        self.rpc.cancel()
+
+    def _relay(self) -> Iterator[shard_pb2.ShardRequest]:
+        """gRPC gives this a thread, which may as well wait for each reply too."""
+        with suppress(grpc.RpcError, StopIteration):
+            for request in iter(self._requests.get, None):
+                yield request
+                self._deliver(next(self.rpc))
+
+    def _end(self, rpc: grpc.Future) -> None:
+        self._requests.put(None)
+        self._deliver(None)
+
+    def _deliver(self, reply: shard_pb2.ShardReply | None) -> None:
+        if (inbox := self._inbox) is not None:
+            inbox.put((self, reply))
+
+
+class Connection:
+    """Thread-safe. It keeps as many streams as there have been requests at once."""
+
+    def __init__(self, address: str, secret: Secret) -> None:
+        self._channel = secret.channel(address)
+        self.stub = shard_pb2_grpc.ShardStub(self._channel)
+        self.metadata = secret.metadata
+        self.idle: list[Stream] = []
+        self.busy: set[Stream] = set()
+
+    def send(self, request: shard_pb2.ShardRequest, inbox: Inbox) -> Stream:
+        """Returns at once. The caller must in the end release the stream, or cancel it."""
+        try:
+            while (stream := self.idle.pop()).rpc.done():  # as all are when a connection is reset
+                pass
+        except IndexError:
+            stream = Stream(self)
+        self.busy.add(stream)
+        stream.send(request, inbox)
+        return stream
+
+    def heartbeat(self, views: Iterable[ViewKey], timeout: float) -> shard_pb2.Heard:
+        wanted = shard_pb2.Wanted(views=[shard_pb2.ViewKey(**view._asdict()) for view in views])
+        return self.stub.Heartbeat(wanted, timeout=timeout, metadata=self.metadata)
+
+    def close(self) -> None:
+        """Fails every request that is still waiting."""
+        self._channel.close()

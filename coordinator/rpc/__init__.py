@@ -1,0 +1,1 @@
+"""The public gRPC services, and the checks that a request passes to reach them."""

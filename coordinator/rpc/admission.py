@@ -1,0 +1,159 @@
+"""Lets a call in or turns it away, before its message is read."""
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from time import perf_counter
+from typing import Any
+
+import grpc
+
+from coordinator.rpc.access import Access
+from coordinator.rpc.places import Places
+from coordinator.search.call import Call
+from latefleet.api.errors import LatefleetError, Overloaded
+from latefleet.wire.transport import refusal
+
+_SEARCHES, _WRITES, _ADMIN = (f"/latefleet.v1.{n}" for n in ("Retrieval", "Indexing", "Admin"))
+_BRIEF_WAIT_SECONDS = 0.01
+_HEAVY_NICENESS = 10  # a tenth of the processor beside a plain search, so that it still ends
+
+
+class SearchThreads(ThreadPoolExecutor):
+    """Health checks, `Status` and refusals run elsewhere, so that they never wait for these.
+
+    A request is read in one of `concurrent` places. If its work is heavy it gives that place up,
+    and waits for one of half as many others, on a thread that no plain request needs.
+    """
+
+    def __init__(self, concurrent: int, queued: int) -> None:
+        self._concurrent, self._limit = concurrent, concurrent + queued
+        heavy = max(1, concurrent // 2)
+        self._plain_places, self._heavy_places = Places(concurrent), Places(heavy)
+        self._heavy_concurrent, self._heavy_limit = heavy, heavy + queued // 4
+        super().__init__(concurrent + self._heavy_limit, "search")
+        self._held: set[Call] = set()
+        self._heavy: set[Call] = set()  # of those; they run or wait
+        self._counting = threading.Lock()
+        self._current = threading.local()
+
+    @property
+    def held(self) -> int:
+        """Requests that run or wait."""
+        return len(self._held)
+
+    def check_room(self) -> None:
+        if self.held >= self._limit:
+            raise Overloaded(
+                f"the server is working on {self._limit:,} requests, the most that it takes; "
+                "retry after a pause, or add replicas or coordinators"
+            )
+
+    def submit(self, function: Callable, /, *args: Any, **kwargs: Any) -> Future:
+        call = Call(perf_counter())
+        queued = self.held - len(self._heavy) >= self._concurrent
+
+        def run() -> Any:
+            current = self._current
+            self._plain_places.take(call)
+            current.call, current.queued, current.places = call, queued, self._plain_places
+            try:
+                return function(*args, **kwargs)
+            finally:
+                if current.places:
+                    current.places.leave()
+                self._heavy.discard(call)
+                self._held.discard(call)
+
+        self._held.add(call)
+        return super().submit(run)
+
+    def begin(self, context: grpc.ServicerContext) -> Call:
+        """The call that this thread is to answer."""
+        call = self._current.call
+        call.deadline, call.on_heavy = perf_counter() + context.time_remaining(), self._move_aside
+        if not context.add_callback(call.cancel):
+            call.cancel()
+        return call
+
+    def check_time_left(self, call: Call) -> None:
+        """Without this, a full queue would serve only requests that are about to expire."""
+        now = perf_counter()
+        waited = now - self._current.call.arrived
+        if self._current.queued and waited > max(_BRIEF_WAIT_SECONDS, call.deadline - now):
+            raise Overloaded(
+                f"the request spent {waited:.2f} s, over half its deadline, in the queue; retry "
+                "after a pause, or add replicas or coordinators"
+            )
+
+    def _move_aside(self, call: Call) -> None:
+        with self._counting:
+            if len(self._heavy) >= self._heavy_limit:
+                raise Overloaded(
+                    f"the server is working on {self._heavy_limit:,} heavy requests, such as "
+                    "exhaustive searches and long batches, the most that it takes; retry after "
+                    "a pause"
+                )
+            self._current.queued = len(self._heavy) >= self._heavy_concurrent
+            self._heavy.add(call)
+        self._plain_places.leave()
+        self._current.places, call.niceness = None, _HEAVY_NICENESS
+        self._heavy_places.take(call)
+        self._current.places = self._heavy_places
+        self.check_time_left(call)
+
+
+class Gate(grpc.ServerInterceptor):
+    """Each port has one thread that accepts calls, so a limit is passed by one call at most."""
+
+    def __init__(
+        self,
+        access: Access,
+        threads: SearchThreads,
+        write_threads: SearchThreads,
+        on_refusal: Callable[[str, LatefleetError], None],
+    ) -> None:
+        self._access, self._on_refusal = access, on_refusal
+        self._bounded = {_SEARCHES: threads, _WRITES: write_threads}
+        # Callers with no token can hold up the threads that answer health checks.
+        self._admin_threads = ThreadPoolExecutor(8, "admin")
+        self._handlers: dict[str, grpc.RpcMethodHandler] = {}
+
+    def intercept_service(
+        self, continuation: Callable, handler_call_details: grpc.HandlerCallDetails
+    ) -> grpc.RpcMethodHandler | None:
+        if (handler := continuation(handler_call_details)) is None:
+            return None
+        method = handler_call_details.method
+        try:
+            threads = self.admit(method, dict(handler_call_details.invocation_metadata))
+        except LatefleetError as error:
+            return refusal(error)
+        if method not in self._handlers and method.startswith((_SEARCHES, _WRITES, _ADMIN)):
+            self._handlers[method] = _on_threads(handler, threads)
+        return self._handlers.get(method, handler)
+
+    def admit(self, method: str, metadata: Mapping[str, str]) -> ThreadPoolExecutor:
+        """The threads that a call is to run on. Raises to refuse it."""
+        service, _, name = method.rpartition("/")
+        bounded = self._bounded.get(service)
+        try:
+            self._access.check(method, metadata)
+            if bounded is not None:
+                bounded.check_room()
+        except LatefleetError as error:
+            self._on_refusal(name, error)
+            raise
+        return bounded or self._admin_threads
+
+
+def _on_threads(
+    handler: grpc.RpcMethodHandler, threads: ThreadPoolExecutor
+) -> grpc.RpcMethodHandler:
+    def answer(request: Any, context: grpc.ServicerContext) -> Any:
+        return handler.unary_unary(request, context)
+
+    answer.experimental_thread_pool = threads  # type: ignore[attr-defined]
+    return grpc.unary_unary_rpc_method_handler(
+        answer, handler.request_deserializer, handler.response_serializer
+    )

@@ -1,0 +1,59 @@
+"""What a coordinator knows of the generation that it searches."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from coordinator.search.encoding import QueryEncoding
+from coordinator.search.shares import ShardSize
+from latefleet.api.status import Status, ViewKey
+from latefleet.index.layout import shard_sizes
+from latefleet.index.reader import Index
+
+
+@dataclass(frozen=True)
+class View:
+    index: Index
+    mapped: Index  # the last generation with the segments that shards search it on
+    encoding: QueryEncoding
+
+    @classmethod
+    def of(cls, index: Index, encoding: QueryEncoding) -> "View":
+        return cls(index, index, encoding)
+
+    @cached_property
+    def generation(self) -> int:
+        return self.index.generation
+
+    @cached_property
+    def key(self) -> ViewKey:
+        return ViewKey.of(self.index, self.mapped)
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        return self.index.manifest.search_defaults
+
+    @cached_property
+    def status(self) -> Status:
+        return Status.of_index(self.index)
+
+    def advanced(self, index: Index) -> "View":
+        """To a later generation, if the same segments and some writes can make it."""
+        if index.epoch != self.index.epoch or index.generation <= self.generation:
+            return self
+        is_same = index.manifest.base == self.mapped.manifest.base
+        return replace(self, index=index, mapped=index if is_same else self.mapped)
+
+    def sizes(self, shards: int) -> list[ShardSize]:
+        """Estimates, once there are writes; but a shard that is said to be empty is."""
+        mapped = self.mapped
+        name = f"sizes {self.key.base} {shards}"
+        stored = mapped.once(
+            mapped.manifest.codebook.path, name, lambda: shard_sizes(mapped, shards)
+        )
+        if self.index is mapped and not mapped.manifest.changes:
+            return [ShardSize(*size) for size in stored]
+        documents, vectors = map(sum, zip(*stored, strict=True))
+        added = (self.index.documents - documents, self.index.vectors - vectors)
+        more = [1 + max(0, count) // shards for count in added]
+        return [ShardSize(size[0] + more[0], size[1] + more[1]) for size in stored]

@@ -1,0 +1,107 @@
+"""Prometheus metrics, on a port of their own."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    start_http_server,
+)
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from coordinator.search.call import Call
+from latefleet.api.addresses import join_address
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.results import TRACE_COUNTERS, SearchResult
+
+_MILLISECONDS = [step * 10.0**power for power in range(-1, 5) for step in (1, 2.5, 5)]
+_COUNTS = [step * 10**power for power in range(1, 9) for step in (1, 2, 5)]
+_SHARES = [0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 1]
+
+
+class Levels(NamedTuple):
+    ready: list[int]  # replicas, by shard
+    wanted: int
+    held: int  # requests that run or wait
+    is_stale: bool
+
+
+class Metrics(Collector):
+    def __init__(self, levels: Callable[[], Levels]) -> None:
+        self._levels = levels
+        registry = self._registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+        def histogram(name: str, about: str, labels: list[str], buckets: list) -> Callable:
+            family = Histogram(f"lir_{name}", about, labels, registry=registry, buckets=buckets)
+            return cache(family.labels)
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(f"lir_{name}", about, labels, registry=registry)
+
+        self._latency = histogram("latency_ms", "Time a search", ["stage", "shard"], _MILLISECONDS)
+        self._counters = {
+            name: histogram(name, f"The trace's {name}", ["shard"], _COUNTS)
+            for name in TRACE_COUNTERS
+        }
+        self._requests = cache(counter("requests", "Calls that ended", "method", "code").labels)
+        self._hedges = counter("hedges", "Requests repeated because a replica was slow")
+        self._failovers = counter("failovers", "Requests repeated because a replica failed")
+        self._partial = counter("partial_results", "Results that lack a shard")
+        self._budget = counter("budget_reached", "Searches that max_vectors cut short")
+        self._audited = Histogram(
+            "lir_audit_recall",
+            "Of searches repeated exhaustively",
+            registry=registry,
+            buckets=_SHARES,
+        )
+        self._unaudited = counter("audits_skipped", "Searches that were sampled but not audited")
+
+    def serve(self, host: str, port: int) -> str:
+        try:
+            self._server, _ = start_http_server(port, host, self._registry)
+        except OSError as error:
+            raise InvalidArgument(
+                f"cannot listen on {join_address(host, port)}: {error}; change --metrics"
+            ) from None
+        return join_address(host, self._server.server_port)
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def count(self, method: str, code: str, call: Call | None = None) -> None:
+        self._requests(method, code).inc()
+        if call is not None and (call.hedges or call.failovers):
+            self._hedges.inc(call.hedges)
+            self._failovers.inc(call.failovers)
+
+    def observe(self, result: SearchResult) -> None:
+        for shard, trace in [("all", result.trace), *enumerate(result.trace.shards)]:
+            if trace.stages:  # or the shard was not asked
+                self._latency("total", shard).observe(trace.latency_ms)
+                for stage, ms in trace.stages.items():
+                    self._latency(stage, shard).observe(ms)
+                for name, histogram in self._counters.items():
+                    histogram(shard).observe(getattr(trace, name))
+        self._partial.inc(bool(result.missing_shards))
+        self._budget.inc(result.trace.budget_reached)
+
+    def audited(self, recall: float | None) -> None:
+        self._unaudited.inc() if recall is None else self._audited.observe(recall)
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        levels = self._levels()
+        ready = GaugeMetricFamily("lir_replicas_ready", "Replicas that answer", labels=["shard"])
+        for shard, count in enumerate(levels.ready):
+            ready.add_metric([str(shard)], count)
+        yield ready
+        yield GaugeMetricFamily("lir_replicas_wanted", "For each shard", levels.wanted)
+        yield GaugeMetricFamily("lir_requests_held", "Requests that run or wait", levels.held)
+        yield GaugeMetricFamily("lir_index_stale", "1 if it cannot be followed", levels.is_stale)

@@ -1,0 +1,306 @@
+"""Reads a filter on metadata into a tree. Values stay data: nothing here becomes query text."""
+
+import json
+import reprlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from functools import lru_cache
+from math import isfinite
+from typing import Any, NamedTuple, TypeAlias
+
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.metadata import plain
+from latefleet.api.readings import (
+    Period,
+    has_year_last,
+    read_code,
+    read_month,
+    read_number,
+    read_period,
+)
+
+MAX_FILTER_DEPTH = 16
+MAX_FILTER_CONDITIONS = 1024
+MAX_FILTER_CHARACTERS = 2**22
+_MOST_REMEMBERED_CHARACTERS = 4096
+_MOST_WARNINGS = 8
+_MOST_NAMED_FIELDS = 20
+_LOWER, _UPPER = ("gt", "gte"), ("lt", "lte")
+_OPERATORS = ("eq", "ne", "in", "nin", *_LOWER, *_UPPER, "exists", "contains")
+
+Value: TypeAlias = str | int | float | bool | Period
+TYPE_NAMES: dict[type, str] = {
+    str: "text",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    Period: "timestamp",
+    dict: "object",
+    list: "list",
+    type(None): "null",
+}
+SEPARATED = "number with separators"  # a type of stored text, which is never read as a number
+# Further kinds of stored text: 007, what is no date, and what is neither a date nor a number.
+CODE, UNDATED, WORDS = TEXT_KINDS = "code", "undated", "words"
+
+
+class AnyOf(NamedTuple):
+    field: str
+    values: tuple[Value, ...]
+    expects_list: bool = False
+
+
+class Between(NamedTuple):
+    field: str
+    ends: tuple[tuple[str, Value | None, Value | None], ...]  # a type, and the bounds read as it
+    with_low: bool
+    with_high: bool
+
+
+class Exists(NamedTuple):
+    field: str
+
+
+class Not(NamedTuple):
+    part: "Condition"
+
+
+class Joined(NamedTuple):
+    needs_all: bool
+    parts: tuple["Condition", ...]
+
+
+Condition: TypeAlias = AnyOf | Between | Exists | Not | Joined
+
+
+class Filter(NamedTuple):
+    json: str
+    condition: Condition
+    fields: frozenset[str]
+
+
+def check_filter(given: Mapping[str, Any] | None) -> Filter | None:
+    if given is None:
+        return None
+    try:
+        return parse_filter(json.dumps(given, default=_plain))
+    except InvalidArgument:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgument(f"the filter cannot be written as JSON: {error}") from None
+
+
+def parse_filter(text: str) -> Filter | None:
+    """None for the empty object, which every document passes."""
+    if len(text) > MAX_FILTER_CHARACTERS:
+        raise InvalidArgument(f"the filter is over {MAX_FILTER_CHARACTERS:,} characters of JSON")
+    return (_parse if len(text) > _MOST_REMEMBERED_CHARACTERS else _remembered)(text)
+
+
+def filter_warnings(
+    filter: Filter, field_types: Mapping[str, Collection[str]], known_fields: Iterable[str]
+) -> list[str]:
+    """Conditions that may not do what was meant, by the `TYPE_NAMES` that each field has."""
+    warnings: dict[str, None] = {}
+    known = sorted(set(known_fields))
+    for test in _tests(filter.condition):
+        field, stored = _show(test.field), field_types.get(test.field, ())
+        if not stored:
+            hint = _spelling_hint(test.field, known)
+            warnings[f"the filter names {field}, but no document has that field{hint}"] = None
+        elif doubt := _doubt(test, set(stored)):
+            warnings[f"the filter compares {field} with {doubt}"] = None
+        if len(warnings) == _MOST_WARNINGS:
+            break
+    return list(warnings)
+
+
+def _spelling_hint(field: str, known: list[str]) -> str:
+    if not known:
+        return ""
+    by_folded = {name.casefold(): name for name in known}
+    close = [by_folded[name] for name in get_close_matches(field[:256].casefold(), by_folded)]
+    named = list(dict.fromkeys(close + known))[:_MOST_NAMED_FIELDS]
+    return f"; check its spelling and letter case. Fields include {', '.join(map(_show, named))}"
+
+
+def _doubt(test: AnyOf | Between | Exists, stored: set[str]) -> str | None:
+    if isinstance(test, Exists):
+        return None
+    if isinstance(test, AnyOf):
+        compared = {TYPE_NAMES[kind] for kind in set(map(type, test.values))}
+        missing = compared - stored
+    else:
+        compared = {name for name, _, _ in test.ends}
+        missing = set() if compared & stored else compared - {CODE, "month"}
+    if missing:
+        return (
+            f"a value of type {' or '.join(sorted(missing))}, but its stored values are of type "
+            f"{' or '.join(sorted(stored.difference(TEXT_KINDS)))}"
+        )
+    if SEPARATED in stored and "number" in compared:
+        return (
+            "a number, but some of its stored values are text such as 1,234 or 12,5, which no "
+            "number matches; save them as 1234 or 12.5"
+        )
+    if isinstance(test, AnyOf):
+        if test.expects_list and "text" in compared and "list" not in stored:
+            return "`contains`, but it holds no lists, so only the whole text matches, never a part"
+    elif "text" in compared and stored & {"number", "timestamp"}:
+        return (
+            "a range of text, in the order of code points, but some of its stored values are "
+            "numbers or timestamps; write the bounds as 1234.5 or 2025-03-01"
+        )
+    elif compared & {CODE, "timestamp"} and (WORDS if CODE in compared else UNDATED) in stored:
+        return (
+            "a range of numbers or dates, but some of its stored values are other text, which "
+            "is in no such range; save them as 1234.5 or 2025-03-01"
+        )
+    return None
+
+
+def _parse(text: str) -> Filter | None:
+    try:
+        given = json.loads(text, object_pairs_hook=_distinct)
+    except InvalidArgument:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"the filter is not valid JSON: {error}") from None
+    if given == {}:
+        return None
+    condition = _condition(given, 1)
+    fields = [test.field for test in _tests(condition)]
+    if len(fields) > MAX_FILTER_CONDITIONS:
+        raise InvalidArgument(
+            f"the filter has over {MAX_FILTER_CONDITIONS:,} conditions; use `in` for many values"
+        )
+    return Filter(text, condition, frozenset(fields))
+
+
+_remembered = lru_cache(maxsize=256)(_parse)
+
+
+def _condition(given: Any, depth: int) -> Condition:
+    if depth > MAX_FILTER_DEPTH:
+        raise InvalidArgument(f"the filter nests more than {MAX_FILTER_DEPTH} levels deep")
+    if not isinstance(given, dict) or not given:
+        raise InvalidArgument(
+            f'a filter is an object such as {{"year": {{"gte": 2020}}}}, not {_show(given)}'
+        )
+    parts: list[Condition] = []
+    for key, value in given.items():
+        word = key.removeprefix("$")
+        if word == "not":
+            parts.append(Not(_condition(value, depth + 1)))
+        elif word not in ("and", "or"):
+            parts += _on_field(key, value if isinstance(value, dict) else {"eq": value})
+        elif isinstance(value, list) and value:
+            parts.append(Joined(word == "and", tuple(_condition(v, depth + 1) for v in value)))
+        else:
+            raise InvalidArgument(f"{key!r} takes a list of filters, not {_show(value)}")
+    return parts[0] if len(parts) == 1 else Joined(True, tuple(parts))
+
+
+def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
+    tests = _distinct([(name.removeprefix("$"), value) for name, value in given.items()])
+    where = f"the filter on {_show(field)}"
+    if field != field.encode(errors="replace").decode():
+        raise InvalidArgument(f"{where}: that name is not valid Unicode")
+    if not tests or tests.keys() - _OPERATORS:
+        found = _show(min(tests.keys() - _OPERATORS, default={}))
+        raise InvalidArgument(
+            f"{where} has {found}, but the operators are {', '.join(_OPERATORS)}; name a nested "
+            "field as outer.inner"
+        )
+    for name, value in tests.items():
+        if name == "exists":
+            if not isinstance(value, bool):
+                raise InvalidArgument(f"{where}: exists takes true or false, not {_show(value)}")
+            yield Exists(field) if value else Not(Exists(field))
+        elif name in ("in", "nin") and not isinstance(value, list):
+            raise InvalidArgument(f"{where}: {name} takes a list, not {_show(value)}")
+        elif name not in (*_LOWER, *_UPPER):
+            values = value if name in ("in", "nin") else [value]
+            matches = AnyOf(
+                field, tuple(_value(each, where) for each in values), name == "contains"
+            )
+            yield Not(matches) if name in ("ne", "nin") else matches
+    lows, highs = ([_value(tests[n], where) for n in ns if n in tests] for ns in (_LOWER, _UPPER))
+    if bounds := lows + highs:
+        kinds = {isinstance(bound, str | Period) for bound in bounds}
+        if len(lows) > 1 or len(highs) > 1 or len(kinds) > 1 or bool in map(type, bounds):
+            raise InvalidArgument(
+                f"{where}: a range has one bound at each end at most, both numbers or both text"
+            )
+        if any(isinstance(bound, str) and has_year_last(bound) for bound in bounds):
+            raise InvalidArgument(
+                f"{where}: a date such as 03/01/2025 has two readings; write it as 2025-03-01"
+            )
+        low, high = (next(iter(end), None) for end in (lows, highs))
+        # Only a date and other text have no type in common.
+        for pair in [(low, high)] if _ends(low, high) else [(low, None), (None, high)]:
+            yield Between(field, _ends(*pair), "gte" in tests, "lte" in tests)
+
+
+def _ends(low: Value | None, high: Value | None) -> tuple[tuple[str, Any, Any], ...]:
+    """The bounds as each type that both spell, or else as text. "2025" is a number and a year."""
+    lows, highs = _readings(high if low is None else low), _readings(low if high is None else high)
+    shared = lows.keys() & highs.keys()
+    return tuple(
+        (name, None if low is None else lows[name], None if high is None else highs[name])
+        for name in sorted(shared - {"text"} or shared)
+    )
+
+
+def _readings(bound: Value | None) -> dict[str, Value | None]:
+    if isinstance(bound, Period):  # a month has a place among dates, though it equals none
+        return {"timestamp": bound, "month": bound}
+    if not isinstance(bound, str):
+        return {"number": bound}
+    number = read_number(bound) if (code := read_code(bound)) is None else code
+    month = read_month(bound)
+    readings = {"text": bound, "number": number, CODE: number, "timestamp": month, "month": month}
+    return {name: value for name, value in readings.items() if value is not None}
+
+
+def _value(value: Any, where: str) -> Value:
+    if isinstance(value, str):
+        return read_period(value) or value
+    if isinstance(value, int) or (isinstance(value, float) and isfinite(value)):
+        return value
+    hint = {type(None): "; use exists", list: "; use in"}.get(type(value), "")
+    raise InvalidArgument(
+        f"{where}: a value is text, a finite number, true or false, not {_show(value)}{hint}"
+    )
+
+
+def _tests(condition: Condition) -> Iterator[AnyOf | Between | Exists]:
+    if isinstance(condition, Joined):
+        yield from (test for part in condition.parts for test in _tests(part))
+    elif isinstance(condition, Not):
+        yield from _tests(condition.part)
+    else:
+        yield condition
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise InvalidArgument(f"the filter has {_show(key)} twice; join them with `and`")
+        members[key] = value
+    return members
+
+
+def _plain(value: Any) -> Any:
+    if (written := plain(value)) is not value:
+        return written
+    if isinstance(value, set | frozenset | range):
+        return list(value)
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _show(value: Any) -> str:
+    return (
+        f"{json.dumps(value):.60}" if isinstance(value, str | bool | None) else reprlib.repr(value)
+    )

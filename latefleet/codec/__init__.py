@@ -1,0 +1,1 @@
+"""Compresses token vectors: trains a codebook, assigns centroids, and quantises residuals."""

@@ -1,0 +1,1 @@
+"""Durable, checksummed files, in a folder or in object storage."""

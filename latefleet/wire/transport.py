@@ -1,0 +1,154 @@
+"""The gRPC options and the error codes that clients, coordinators and shards agree on."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from numbers import Real
+from types import ModuleType
+from typing import Any, NoReturn
+
+import grpc
+
+from latefleet.api.addresses import join_address
+from latefleet.api.errors import (
+    DamagedIndex,
+    DeadlineExceeded,
+    InvalidArgument,
+    LatefleetError,
+    LayoutRefused,
+    Overloaded,
+    PermissionDenied,
+    Unauthenticated,
+    Unavailable,
+)
+
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),  # the default, 4 MiB, is a few thousand hits
+    ("grpc.enable_http_proxy", 0),  # or $http_proxy would be sent loopback traffic too
+    ("grpc.enable_retries", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # a new channel does not inherit another's back-off
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    # Pings end a call to a frozen server without limiting how long a search may take.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+MAX_REQUEST_BYTES = 256 * 2**20
+
+_CODES: dict[type[LatefleetError], grpc.StatusCode] = {
+    InvalidArgument: grpc.StatusCode.INVALID_ARGUMENT,
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
+    DeadlineExceeded: grpc.StatusCode.DEADLINE_EXCEEDED,
+    DamagedIndex: grpc.StatusCode.DATA_LOSS,
+    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    PermissionDenied: grpc.StatusCode.PERMISSION_DENIED,
+    LayoutRefused: grpc.StatusCode.FAILED_PRECONDITION,
+    LatefleetError: grpc.StatusCode.INTERNAL,
+}
+_ERRORS = {code: kind for kind, code in _CODES.items()}
+_OWN_ERROR = ("latefleet-error", "1")  # tells a server's own message from one of gRPC's
+_LONGEST_MESSAGE = 600  # characters; percent-encoded, they must fit 8 KiB of trailers
+
+
+class _AtOnce(ThreadPoolExecutor):
+    """Runs a handler that never waits on gRPC's own thread, which saves waking another."""
+
+    def submit(self, function: Callable, /, *args: Any, **kwargs: Any) -> Future:
+        done: Future = Future()
+        done.set_result(function(*args, **kwargs))
+        return done
+
+
+_AT_ONCE = _AtOnce()
+
+
+def open_channel(
+    api: ModuleType, target: str, tls: grpc.ChannelCredentials | None, *more: tuple[str, str]
+) -> Any:
+    """`api` is grpc or grpc.aio."""
+    options = (*CHANNEL_OPTIONS, *more)
+    return (
+        api.secure_channel(target, tls, options) if tls else api.insecure_channel(target, options)
+    )
+
+
+def bind_server(
+    host: str,
+    port: int,
+    threads: ThreadPoolExecutor,
+    guard: grpc.ServerInterceptor,
+    tls: grpc.ServerCredentials | None,
+    max_request_bytes: int = MAX_REQUEST_BYTES,
+) -> tuple[grpc.Server, str]:
+    """A server that is not yet started, and its address. Port 0 takes any free one."""
+    options = (
+        ("grpc.so_reuseport", 0),  # or two servers would share a port, and split its clients
+        ("grpc.max_receive_message_length", max_request_bytes),
+        ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+    )
+    server = grpc.server(threads, interceptors=(guard,), options=options)
+    address = join_address(host, port)
+    try:
+        port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+        return server, join_address(host, port)
+    except RuntimeError:
+        raise InvalidArgument(
+            f"cannot listen on {address}: it is in use, or is not an address "
+            "of this machine; choose another with --listen"
+        ) from None
+
+
+def code_of(error: Exception) -> grpc.StatusCode:
+    codes = (code for kind, code in _CODES.items() if isinstance(error, kind))
+    return next(codes, grpc.StatusCode.INTERNAL)
+
+
+def abort(
+    context: grpc.ServicerContext, error: LatefleetError, *trailers: tuple[str, str]
+) -> NoReturn:
+    context.set_trailing_metadata((_OWN_ERROR, *trailers))
+    context.abort(code_of(error), str(error)[:_LONGEST_MESSAGE])
+    raise AssertionError("abort returned")
+
+
+def refusal(error: LatefleetError) -> grpc.RpcMethodHandler:
+    """Ends a call of any kind with `error`, and reads none of its messages."""
+
+    def refuse(requests: object, context: grpc.ServicerContext) -> None:
+        abort(context, error)
+
+    refuse.experimental_thread_pool = _AT_ONCE  # type: ignore[attr-defined]
+    return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def own_error(error: grpc.RpcError) -> LatefleetError | None:
+    """The error that the server passed to `abort`, if that is how the call ended."""
+    if _OWN_ERROR not in tuple(error.trailing_metadata() or ()):
+        return None
+    return _ERRORS.get(error.code(), LatefleetError)(error.details())
+
+
+def from_rpc_error(error: grpc.RpcError, target: str) -> LatefleetError:
+    """The error that the server raised, or one that says why it was not reached."""
+    if own := own_error(error):
+        return own
+    code, details = error.code(), error.details()
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return DeadlineExceeded(f"{target} did not answer within the timeout")
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):  # as it stops
+        return Unavailable(
+            f"no server answers at {target}; check the address and the TLS settings, and that "
+            f"`latefleet serve` is running and ready ({details})"
+        )
+    return LatefleetError(f"the call to {target} failed with {code.name}: {details}")
+
+
+def check_timeout(timeout: float | None) -> float | None:
+    if timeout is None:
+        return None
+    if not isinstance(timeout, Real) or not timeout > 0:
+        raise InvalidArgument(f"timeout must be a positive number of seconds, not {timeout!r}")
+    # gRPC takes a deadline that overflows its clock as one that has passed.
+    return float(timeout) if timeout < 1e9 else None

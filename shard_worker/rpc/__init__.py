@@ -1,0 +1,1 @@
+"""A shard's internal gRPC port."""

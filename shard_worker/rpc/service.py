@@ -1,0 +1,103 @@
+"""A shard's internal gRPC port."""
+
+import logging
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
+
+import grpc
+
+from latefleet import wire
+from latefleet.api.errors import LatefleetError
+from latefleet.api.filters import parse_filter
+from latefleet.api.results import Detail
+from latefleet.api.specs import ALL_FIELDS
+from latefleet.api.status import ViewKey
+from latefleet.v1 import admin_pb2, shard_pb2, shard_pb2_grpc
+from latefleet.wire.transport import abort, bind_server
+from shard_worker import cancellation
+from shard_worker.cascade import DeviceLost
+from shard_worker.report import report
+from shard_worker.rpc.background import in_background
+from shard_worker.rpc.secret import RequireSecret, Secret
+from shard_worker.shard import Shard
+from shard_worker.views import Views
+
+# An open stream holds a thread, and a heartbeat must never wait for one. They start on demand,
+# and coordinators bound how many streams they open.
+_THREADS = 4096
+
+
+class CannotCatchUp(Exception):
+    """This replica cannot make the generation that was asked for."""
+
+
+def serve_shard(views: Views, host: str, secret: Secret) -> tuple[grpc.Server, str]:
+    """A started server on a free port of `host`, and its address."""
+    threads = ThreadPoolExecutor(_THREADS, "shard")
+    guard, tls = RequireSecret(secret), secret.server_credentials()
+    server, address = bind_server(host, 0, threads, guard, tls, max_request_bytes=-1)
+    shard_pb2_grpc.add_ShardServicer_to_server(ShardService(views), server)
+    server.start()
+    return server, address
+
+
+class ShardService(shard_pb2_grpc.ShardServicer):
+    def __init__(self, views: Views) -> None:
+        self._views = views
+
+    def Exchange(
+        self, requests: Iterator[shard_pb2.ShardRequest], context: grpc.ServicerContext
+    ) -> Iterator[shard_pb2.ShardReply]:
+        flag = cancellation.renew()
+        context.add_callback(lambda: flag.fill(1))
+        try:
+            for request in requests:
+                yield self._answer(request)
+        except DeviceLost:
+            logging.getLogger(__name__).exception(
+                "shard %d ends, to be replaced", self._views.number
+            )
+            os._exit(1)
+        except CannotCatchUp as error:  # not as our own error, so that another replica is tried
+            context.abort(grpc.StatusCode.UNAVAILABLE, f"{error!s:.600}")
+        except LatefleetError as error:
+            abort(context, error)
+
+    def Heartbeat(self, wanted: shard_pb2.Wanted, context: grpc.ServicerContext) -> shard_pb2.Heard:
+        bases, fault = self._views.prepare(map(_view_key, wanted.views))
+        status = admin_pb2.ShardStatus(**asdict(report(self._views)))
+        return shard_pb2.Heard(status=status, bases=bases, fault=fault)
+
+    def _answer(self, request: shard_pb2.ShardRequest) -> shard_pb2.ShardReply:
+        try:
+            shard = self._views.get(_view_key(request.view))
+        except LatefleetError as error:
+            raise CannotCatchUp(str(error)) from None
+        if request.niceness:
+            return in_background(partial(_reply, shard, request), request.niceness)
+        return _reply(shard, request)
+
+
+def _reply(shard: Shard, request: shard_pb2.ShardRequest) -> shard_pb2.ShardReply:
+    reading = wire.decode_reading(request.reading) if request.HasField("reading") else ALL_FIELDS
+    if request.HasField("search"):
+        search = request.search
+        queries = [*map(wire.decode_vectors, search.queries)]
+        spec = wire.decode_spec(search.request)
+        followed = search.followed if search.HasField("followed") else None
+        how = spec.settings, spec.scope, Detail(search.detail), reading, followed
+        results = shard.search_batch(queries, *how)
+    elif request.HasField("rescore"):
+        rescore = request.rescore
+        finalists = ((wire.decode_vectors(each.vectors), each.ids) for each in rescore.finalists)
+        results = shard.rescore(finalists, reading, parse_filter(rescore.filter_json or "{}"))
+    else:
+        results = [shard.get(request.get.values, reading)]
+    return wire.encode_shard_results(results)
+
+
+def _view_key(message: shard_pb2.ViewKey) -> ViewKey:
+    return ViewKey(message.base, message.generation, message.checksum)

@@ -1,0 +1,69 @@
+"""Small seeded shards, in memory, with clusters as token vectors have."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from latefleet.api.results import Document
+from latefleet.codec.codec import Codebook, Compressed
+from latefleet.codec.training import train_codebook
+from latefleet.index.postings import invert
+from latefleet.index.segment import Segment, pack_documents
+from shard_worker import reference
+from shard_worker.documents.holding import Holding, Part
+
+
+def unit(vectors):
+    return (vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)).astype(np.float32)
+
+
+def tokens(count, dim, seed, noise=0.5):
+    words = unit(np.random.default_rng(dim).standard_normal((300, dim)))
+    random = np.random.default_rng(seed)
+    chosen = words[random.integers(len(words), size=count)]
+    return unit(chosen + noise * random.standard_normal((count, dim)) / dim**0.5 + 1e-6)
+
+
+@cache
+def codebook_for(dim, nbits):
+    return train_codebook(tokens(4000, dim, 0), 4000, nbits, 0, 1)
+
+
+@dataclass
+class Corpus:
+    codebook: Codebook
+    ids: list[str]
+    offsets: np.ndarray
+    stored: Compressed
+
+    def holding(self, cuts=(), start=0, stop=None):
+        """Documents start to stop, out of segments that are cut at `cuts`."""
+        stop = len(self.ids) if stop is None else stop
+        parts = []
+        for first, last in zip([0, *cuts], [*cuts, len(self.ids)], strict=True):
+            low, high = max(first, start), min(last, stop)
+            if low < high:
+                parts.append(Part(self._segment(first, last), low - first, high - first))
+        return Holding.of(self.codebook, parts)
+
+    def scores(self, query):
+        found = reference.rescore(self.codebook, query, self.stored, self.offsets)
+        return dict(zip(self.ids, found.tolist(), strict=True))
+
+    def _segment(self, first, last):
+        offsets = self.offsets[first : last + 1]
+        arrays = pack_documents([Document(id_) for id_ in self.ids[first:last]], np.diff(offsets))
+        for name, array in self.stored._asdict().items():
+            arrays[name] = array[offsets[0] : offsets[-1]].copy()
+        lists = invert(arrays["codes"], arrays["offsets"], self.codebook.ncentroids)
+        arrays["cell_offsets"], arrays["cell_documents"] = lists
+        return Segment("segment", arrays)
+
+
+def corpus(lengths, dim=128, nbits=2, seed=1, vectors=None, codebook=None):
+    codebook = codebook or codebook_for(dim, nbits)
+    offsets = np.cumsum([0, *lengths])
+    vectors = tokens(offsets[-1], dim, seed) if vectors is None else vectors
+    ids = [f"d{n}" for n in np.random.default_rng(seed).permutation(len(lengths))]
+    return Corpus(codebook, ids, offsets, codebook.compress(vectors))
