@@ -8,7 +8,7 @@ LOWEST_TESTS := \
 	tests/cluster/training/test_driver.py::test_training_lowers_the_loss_and_reports_validation \
 	tests/cluster/cli/test_flags.py tests/cluster/cli/test_quality.py \
 	tests/cluster/build/test_buckets.py tests/coordinator/rpc/test_access.py \
-	tests/coordinator/telemetry/test_sight.py tests/coordinator/web/test_api.py \
+	tests/coordinator/telemetry/test_telemetry.py tests/coordinator/web/test_api.py \
 	tests/latefleet/corpus/test_documents.py tests/latefleet/encoder/test_checkpoint.py \
 	tests/latefleet/encoder/test_pylate.py tests/latefleet/index/test_format.py \
 	tests/latefleet/test_langchain.py

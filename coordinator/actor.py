@@ -11,7 +11,7 @@ import ray
 
 from coordinator.control import Report, Routes
 from coordinator.search.encoding import QueryEncoding
-from coordinator.search.view import View
+from coordinator.search.view import IndexView
 from coordinator.server import CoordinatorServer, ServerOptions
 from coordinator.telemetry.logs import Log
 from latefleet.index.reader import Index
@@ -47,7 +47,7 @@ class CoordinatorActor:
             index, log = Index.open(plan.index), Log(plan.hold_log)
             is_same = model_identity(index.encoder) == model_identity(plan.encoder)
             model = plan.model if is_same else None
-            view = View.of(
+            view = IndexView.of(
                 index, QueryEncoding(index.dim, index.encoder, model, device=plan.device)
             )
             self._server = CoordinatorServer(view, plan.secret, plan.options, log)

@@ -59,7 +59,7 @@ class Report:
     logs: tuple[str, ...] = ()
 
 
-class ScaleDesk:
+class PendingScale:
     """Holds a caller's request until the controller has fetched it and answered."""
 
     def __init__(self) -> None:

@@ -11,9 +11,9 @@ import numpy as np
 from coordinator.diagnostics.why import why
 from coordinator.search.call import Call
 from coordinator.search.encoding import QueryEncoding
+from coordinator.search.root import RootSearcher
 from coordinator.search.shards import LocalShards
-from coordinator.search.snapshot import Snapshot
-from coordinator.search.view import View
+from coordinator.search.view import IndexView
 from latefleet.api.explanations import Verdict
 from latefleet.api.requests import (
     Query,
@@ -37,17 +37,16 @@ from latefleet.api.writes import NewDocument
 from latefleet.devices import choose_device
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import LocalEditor
-from shard_worker.report import report
-from shard_worker.views import Views
+from shard_worker.cache import ShardCache, report
 
 
 class Searcher:
     """Thread-safe. It stays at one generation until it writes, or is refreshed."""
 
-    def __init__(self, view: View, shards: list[Views]) -> None:
+    def __init__(self, view: IndexView, shards: list[ShardCache]) -> None:
         self._shards = shards
         self._editor = LocalEditor(
-            view.index, lambda spec: self.snapshot.view.encoding.encoder(spec), self._preload
+            view.index, lambda spec: self.root.view.encoding.encoder(spec), self._preload
         )
         self._refreshing = threading.Lock()
         self._show(view)
@@ -68,9 +67,9 @@ class Searcher:
         if choose_device(device) == "cpu":  # warns once, not once a shard
             device = "cpu"
         encoding = QueryEncoding(opened.dim, opened.encoder, model, threads, device)
-        loaded = [Views(opened, 0, shards, device, 1 / max(1, shards))]
-        loaded += [Views(opened, n, shards, device, 1 / shards) for n in range(1, shards)]
-        return cls(View.of(opened, encoding), loaded)
+        loaded = [ShardCache(opened, 0, shards, device, 1 / max(1, shards))]
+        loaded += [ShardCache(opened, n, shards, device, 1 / shards) for n in range(1, shards)]
+        return cls(IndexView.of(opened, encoding), loaded)
 
     def search(self, query: Query, k: int = 10, **options: Unpack[SearchOptions]) -> SearchResult:
         """The best `k` documents for a text, or for a [tokens, dim] array of query vectors."""
@@ -107,11 +106,11 @@ class Searcher:
     ) -> list[np.ndarray]:
         """The float32 [tokens, dim] vectors that each text is searched with."""
         check_query_maxlen(query_maxlen)
-        return self.snapshot.view.encoding.encode(check_texts(queries), query_maxlen)
+        return self.root.view.encoding.encode(check_texts(queries), query_maxlen)
 
     def get(self, ids: Iterable[str], *, vectors: bool = False) -> list[Document | None]:
         """Each id's document, or None where the index has none."""
-        return self.snapshot.get(ids, vectors)
+        return self.root.get(ids, vectors)
 
     def upsert(self, documents: Iterable[NewDocument]) -> WriteResult:
         """Adds or replaces all of the documents, or none."""
@@ -141,12 +140,12 @@ class Searcher:
 
     def _refresh(self, quick: bool) -> int:
         with self._refreshing:
-            view = self.snapshot.view
+            view = self.root.view
             index = view.index.newest(self._editor.index, quick=quick)
-            if self._editor.is_tidying and view.advanced(index).index is index:
+            if self._editor.is_maintaining and view.advanced(index).index is index:
                 self._show(view.advanced(index))  # on the old segments, while the new ones load
             elif index is not view.mapped:
-                self._show(View.of(index, view.encoding.following(index)))
+                self._show(IndexView.of(index, view.encoding.following(index)))
                 for views in self._shards:
                     views.drop_unused(0)
             return index.generation
@@ -163,16 +162,16 @@ class Searcher:
 
     def status(self) -> Status:
         rows = tuple(map(report, self._shards))
-        return replace(self.snapshot.view.status, replicas=1, shards=rows)
+        return replace(self.root.view.status, replicas=1, shards=rows)
 
-    def _at(self, least: int) -> Snapshot:
-        if least > self.snapshot.view.generation:
+    def _at(self, least: int) -> RootSearcher:
+        if least > self.root.view.generation:
             check_reached(least, self.refresh())
-        return self.snapshot
+        return self.root
 
-    def _show(self, view: View) -> None:
+    def _show(self, view: IndexView) -> None:
         shards = [views.show(view.key, view.index) for views in self._shards]
-        self.snapshot = Snapshot(view, LocalShards(shards))
+        self.root = RootSearcher(view, LocalShards(shards))
 
     def _preload(self, index: Index) -> None:
         for views in self._shards:

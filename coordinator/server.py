@@ -12,20 +12,20 @@ import numpy as np
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from coordinator.control import Report, Routes, ScaleDesk
+from coordinator.control import PendingScale, Report, Routes
 from coordinator.diagnostics.audit import Auditor
 from coordinator.routing.router import Router
 from coordinator.rpc.access import Access
 from coordinator.rpc.admission import Gate, SearchThreads
-from coordinator.rpc.change_services import AdminService, IndexingService
-from coordinator.rpc.service import RetrievalService
+from coordinator.rpc.management import AdminService, IndexingService
+from coordinator.rpc.retrieval import RetrievalService
 from coordinator.search.call import Call
-from coordinator.search.view import View
+from coordinator.search.view import IndexView
 from coordinator.telemetry.logs import Log
 from coordinator.telemetry.metrics import Levels, Metrics
 from coordinator.telemetry.observer import Observer
-from coordinator.updates.changes import Changes
 from coordinator.updates.follower import Follower
+from coordinator.updates.writer import Changes
 from latefleet.api.errors import Unavailable
 from latefleet.api.settings import MAX_CONCURRENT, MAX_QUEUED
 from latefleet.api.specs import search_spec
@@ -72,7 +72,7 @@ class CoordinatorServer:
 
     def __init__(
         self,
-        view: View,
+        view: IndexView,
         secret: Secret,
         options: ServerOptions,
         log: Log,
@@ -87,7 +87,7 @@ class CoordinatorServer:
         self._follower = Follower(self._router, log)
         self._changes = Changes(self._router, self._follower, log)
         self._write_threads = SearchThreads(_WRITES_AT_ONCE, _WRITES_QUEUED)
-        self._desk = ScaleDesk()
+        self._pending_scale = PendingScale()
         self._threads = SearchThreads(options.max_concurrent, options.max_queued)
         self._metrics = Metrics(self._levels) if options.metrics else None
         self._observer = Observer(log, options.log_requests, self._metrics)
@@ -104,7 +104,7 @@ class CoordinatorServer:
         if self.routes is not None:
             self._router.follow(self.routes)
             self._server = self._server or self._open()
-        self._desk.answer(refusals)
+        self._pending_scale.answer(refusals)
         return Report(
             self.address,
             self._metrics_address,
@@ -113,14 +113,14 @@ class CoordinatorServer:
             self._router.routes is self.routes,
             self._router.using(),
             self._router.down(),
-            self._desk.request,
+            self._pending_scale.request,
             self._log.take(),
         )
 
     def drain(self) -> tuple[str, ...]:
         """Takes no more calls, finishes those that it has, and returns the last of its log."""
         self._health.enter_graceful_shutdown()
-        self._desk.close()
+        self._pending_scale.close()
         if self._auditor:
             self._auditor.close()
         if self.web:
@@ -143,9 +143,9 @@ class CoordinatorServer:
 
     def _open(self) -> grpc.Server:
         options, call = self._options, Call()
-        with self._router.snapshot(call) as snapshot, suppress(Unavailable):
-            query = np.eye(1, snapshot.view.index.dim, dtype=np.float32)
-            snapshot.search([query], search_spec(10), call)  # opens the first streams
+        with self._router.root(call) as root, suppress(Unavailable):
+            query = np.eye(1, root.view.index.dim, dtype=np.float32)
+            root.search([query], search_spec(10), call)  # opens the first streams
         gate = Gate(options.access, self._threads, self._write_threads, self._observer.refused)
         others = ThreadPoolExecutor(_OTHER_THREADS, "other")
         server, address = bind_server(*options.listen, others, gate, options.access.credentials())
@@ -155,7 +155,7 @@ class CoordinatorServer:
         retrieval_pb2_grpc.add_RetrievalServicer_to_server(retrieval, server)
         indexing = IndexingService(self._changes, self._write_threads, self._observer)
         indexing_pb2_grpc.add_IndexingServicer_to_server(indexing, server)
-        admin = AdminService(self._status, self._desk, self._changes)
+        admin = AdminService(self._status, self._pending_scale, self._changes)
         admin_pb2_grpc.add_AdminServicer_to_server(admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection(

@@ -30,7 +30,7 @@ from latefleet.api.settings import SearchSettings
 from latefleet.api.status import ShardStatus, Status
 
 if TYPE_CHECKING:
-    from latefleet.client.async_client import AsyncClient
+    from latefleet.client.asynchronous import AsyncClient
     from latefleet.client.blocking import Client
 
 __all__ = [
@@ -58,7 +58,7 @@ __all__ = [
     "WriteResult",
 ]
 
-_LAZY = {"AsyncClient": "latefleet.client.async_client", "Client": "latefleet.client.blocking"}
+_LAZY = {"AsyncClient": "latefleet.client.asynchronous", "Client": "latefleet.client.blocking"}
 
 
 def __getattr__(name: str) -> Any:

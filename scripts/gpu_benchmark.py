@@ -22,7 +22,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from latefleet.api.errors import LatefleetError
 from latefleet.api.settings import SearchSettings
-from latefleet.codec.codec import Codebook, Compressed
+from latefleet.codec.codebook import Codebook, Compressed
 from latefleet.simd.dots import ROW_SCALE
 from shard_worker import reference
 from shard_worker.cascade import Found

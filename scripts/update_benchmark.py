@@ -26,14 +26,14 @@ from bench.truth import exhaustive_top
 from coordinator import Searcher
 from latefleet import Client, Document, SearchResult
 from latefleet.corpus.vectors import VectorsFolder
+from latefleet.index.leases import staging_folder
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
 from latefleet.index.segment import pack_strings
-from latefleet.index.staging import staging_folder
+from latefleet.index.segment_writer import store_segments
 from latefleet.index.updates.commits import commit_next
-from latefleet.index.updates.segments import store_segments
 from latefleet.index.writer import write_index
-from latefleet.storage.store import open_store
+from latefleet.storage.locations import open_store
 
 SELECTIVITIES = (0.0001, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.3, 0.5, 0.9, 1.0)
 K = 10

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import ray
 
 from latefleet.api.status import ShardStatus
-from shard_worker.report import report
+from shard_worker.cache import report
 from shard_worker.rpc.secret import Secret
 
 _SWITCH_SECONDS = 0.0005  # searches must get their turns at the GIL while new segments load
@@ -31,12 +31,12 @@ class ShardActor:
         """Loads, warms and serves the shard, then says where."""
         # Imported here, so that a process that only holds a handle does not load the kernels.
         from latefleet.index.reader import Index
+        from shard_worker.cache import ShardCache
         from shard_worker.rpc.service import serve_shard
         from shard_worker.shard import Shard
-        from shard_worker.views import Views
 
         index = Index.open(plan.index)
-        views = Views(index, plan.number, plan.shards, plan.device, plan.gpu_share, Shard.warm)
+        views = ShardCache(index, plan.number, plan.shards, plan.device, plan.gpu_share, Shard.warm)
         if views.newest.device != "cpu":  # so that a huge query fails alone, not its neighbours
             import torch
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from latefleet.api.errors import Unavailable
 from latefleet.api.results import RetrievalTrace
-from shard_worker.documents.holding import Holding
+from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan
 
 
@@ -81,5 +81,5 @@ class Backend(Protocol):
     def rescore(self, query: np.ndarray, numbers: list[int], plan: Plan) -> Found:
         """Scores these distinct documents alone. The plan is an exhaustive one."""
 
-    def extended(self, whole: Holding, added: Holding) -> "Backend":
-        """One for `whole`, which is this one's holding joined with `added`."""
+    def extended(self, whole: DocumentMap, added: DocumentMap) -> "Backend":
+        """One for `whole`, which is this one's document map joined with `added`."""

@@ -7,13 +7,13 @@ import numpy as np
 
 from latefleet.api.explanations import PROBE, PRUNE, SELECT
 from shard_worker.cascade import Backend
-from shard_worker.documents.holding import Holding
+from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan
 
 
 def last_stage(
     backend: Backend,
-    holding: Holding,
+    document_map: DocumentMap,
     query: np.ndarray,
     plan: Plan,
     allowed: np.ndarray | None,
@@ -26,9 +26,9 @@ def last_stage(
     if plan.exhaustive:
         return SELECT
     all_survivors = plan._replace(
-        min_ndocs=plan.max_pruned, max_ndocs=plan.max_pruned, max_vectors=holding.vectors
+        min_ndocs=plan.max_pruned, max_ndocs=plan.max_pruned, max_vectors=document_map.vectors
     )
     if number in backend.search((query,), all_survivors, allowed)[0].numbers:
         return SELECT
-    alone = np.arange(len(holding.ids)) == holding.positions[number]
+    alone = np.arange(len(document_map.ids)) == document_map.positions[number]
     return PRUNE if backend.search((query,), plan, alone)[0].trace.candidate_docs else PROBE

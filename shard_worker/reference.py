@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from latefleet.codec.codec import Codebook, Compressed
+from latefleet.codec.codebook import Codebook, Compressed
 from latefleet.simd.dots import ROW_SCALE
 
 

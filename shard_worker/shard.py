@@ -13,18 +13,18 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.api.filters import Filter
 from latefleet.api.results import Detail, RetrievalTrace, ShardResult
 from latefleet.api.settings import MAX_K, SearchSettings
-from latefleet.api.specs import ALL_FIELDS, EVERYTHING, Reading, Scope
+from latefleet.api.specs import ALL_FIELDS, EVERYTHING, FieldSelection, Scope
 from latefleet.devices import choose_device
-from latefleet.index.layout import DocumentRange
+from latefleet.index.partition import DocumentRange
 from latefleet.index.postings import invert
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
 from shard_worker.cascade import Backend, Found
 from shard_worker.diagnosis import last_stage
-from shard_worker.documents import delta
-from shard_worker.documents.holding import Holding
-from shard_worker.documents.reading import Reader
-from shard_worker.documents.subsets import Subset, filtered, listed
+from shard_worker.documents import recent_writes
+from shard_worker.documents.document_map import DocumentMap
+from shard_worker.documents.document_set import DocumentSet, filtered, listed
+from shard_worker.documents.field_reader import Reader
 from shard_worker.plan import Plan, Size, make_plan, narrowed, widened
 
 if TYPE_CHECKING:
@@ -44,10 +44,10 @@ class Shard:
         gpu_share: float = 1.0,
     ) -> None:
         """As of the index's generation `folded`."""
-        self._base = Holding.open(index, ranges)
+        self._base = DocumentMap.open(index, ranges)
         self._base_backend, self.device = _open_backend(self._base, index, device, gpu_share)
         self._bytes_per_vector = self._base.bytes_per_vector
-        self._subsets: dict[str, Subset]  # by a filter's JSON
+        self._subsets: dict[str, DocumentSet]  # by a filter's JSON
         self._hold(self._base, self._base_backend)
 
     def changed(self, changes: Sequence[Rows], number: int, shards: int) -> "Shard":
@@ -56,21 +56,23 @@ class Shard:
             return self
         base, shard = self._base, copy(self)
         rows = changes[0] if len(changes) == 1 else latest(changes, base.codebook)
-        holding, backend = self.holding.without(rows.ids), self._backend
-        if (own := delta.owned(rows, number, shards)).count:
-            loaded, added = np.split(holding.live, [len(base.ids)])
-            parts, added = delta.extend(holding.parts[len(base.parts) :], added, own, base.codebook)
-            written = Holding.of(base.codebook, parts)
-            holding = base.joined(written, np.concatenate([loaded, added]))
-            backend = self._base_backend.extended(holding, written)
-        if holding is self.holding:
+        document_map, backend = self.document_map.without(rows.ids), self._backend
+        if (own := recent_writes.owned(rows, number, shards)).count:
+            loaded, added = np.split(document_map.live, [len(base.ids)])
+            parts, added = recent_writes.extend(
+                document_map.parts[len(base.parts) :], added, own, base.codebook
+            )
+            written = DocumentMap.of(base.codebook, parts)
+            document_map = base.joined(written, np.concatenate([loaded, added]))
+            backend = self._base_backend.extended(document_map, written)
+        if document_map is self.document_map:
             return self
-        shard._hold(holding, backend)
+        shard._hold(document_map, backend)
         return shard
 
     @property
     def vectors(self) -> int:
-        return self.holding.live_vectors
+        return self.document_map.live_vectors
 
     def search(
         self, query: np.ndarray, settings: SearchSettings, scope: Scope = EVERYTHING
@@ -78,15 +80,15 @@ class Shard:
         """`query` is finite, C-contiguous float32 [tokens, dim]."""
         return self.search_batch((query,), settings, scope)[0]
 
-    def subset(self, scope: Scope) -> Subset:
+    def subset(self, scope: Scope) -> DocumentSet:
         subset = self._live
         if scope.filter is not None:
             if (known := self._subsets.get(scope.filter.json)) is None:
                 if len(self._subsets) >= _MOST_SUBSETS:
                     self._subsets = {}
-                known = self._subsets[scope.filter.json] = filtered(self.holding, scope.filter)
+                known = self._subsets[scope.filter.json] = filtered(self.document_map, scope.filter)
             subset = known
-        return subset if scope.ids is None else listed(self.holding, subset, scope.ids)
+        return subset if scope.ids is None else listed(self.document_map, subset, scope.ids)
 
     def search_batch(
         self,
@@ -94,7 +96,7 @@ class Shard:
         settings: SearchSettings,
         scope: Scope = EVERYTHING,
         detail: Detail = Detail.SCORES,
-        reading: Reading = ALL_FIELDS,
+        reading: FieldSelection = ALL_FIELDS,
         followed: str | None = None,
     ) -> list[ShardResult]:
         """A GPU gives no estimates: it rescores at little cost.
@@ -123,58 +125,62 @@ class Shard:
         if len(results) == 1:
             results[0].trace.latency_ms = (perf_counter() - started) * 1e3
         if detail == Detail.DOCUMENTS:
-            reader = Reader(self.holding, reading)
+            reader = Reader(self.document_map, reading)
             for result, found in zip(results, answers, strict=True):
                 reader.fill(result, found.numbers)
-        if followed is not None and (number := self.holding.number_of(followed)) is not None:
+        if followed is not None and (number := self.document_map.number_of(followed)) is not None:
             plan = plan._replace(shortlist=self.device == "cpu")
-            stage = last_stage(self._backend, self.holding, queries[0], plan, allowed, number)
+            stage = last_stage(self._backend, self.document_map, queries[0], plan, allowed, number)
             results[0].last_stage = stage
         return results
 
     def rescore(
         self,
         finalists: Iterable[tuple[np.ndarray, Sequence[str]]],
-        reading: Reading = ALL_FIELDS,
+        reading: FieldSelection = ALL_FIELDS,
         filter_: Filter | None = None,
     ) -> list[ShardResult]:
         """For each query, the scores of those of its ids that are here and pass the filter."""
-        holding, subset = self.holding, self.subset(Scope(filter_))
-        reader, results = Reader(holding, reading), []
+        document_map, subset = self.document_map, self.subset(Scope(filter_))
+        reader, results = Reader(document_map, reading), []
         for query, ids in finalists:
-            numbers = sorted(set(holding.numbers_of(ids)))
+            numbers = sorted(set(document_map.numbers_of(ids)))
             if subset.allowed is not None:
-                numbers = list(compress(numbers, subset.allowed[holding.positions[numbers]]))
+                numbers = list(compress(numbers, subset.allowed[document_map.positions[numbers]]))
             settings = SearchSettings(max(1, min(len(numbers), MAX_K)), exhaustive=True)
             found = self._backend.rescore(query, numbers, make_plan(settings, self._size))
             results.append(reader.fill(self._result(found), found.numbers))
         results[0].field_types, results[0].known_fields = subset.field_types, subset.known_fields
         return results
 
-    def get(self, ids: Sequence[str], reading: Reading = ALL_FIELDS) -> ShardResult:
+    def get(self, ids: Sequence[str], reading: FieldSelection = ALL_FIELDS) -> ShardResult:
         """Those of the ids that are here."""
-        numbers = self.holding.numbers_of(ids)
-        held = ShardResult([self.holding.ids[number] for number in numbers], [], RetrievalTrace())
-        return Reader(self.holding, reading).fill(held, numbers)
+        numbers = self.document_map.numbers_of(ids)
+        held = ShardResult(
+            [self.document_map.ids[number] for number in numbers], [], RetrievalTrace()
+        )
+        return Reader(self.document_map, reading).fill(held, numbers)
 
     def warm(self) -> None:
         """Compiles the kernels, or loads them from their cache."""
-        query = np.ones((1, self.holding.codebook.dim), np.float32)
+        query = np.ones((1, self.document_map.codebook.dim), np.float32)
         self.search(query, SearchSettings(k=1))
         self.search_batch([query], SearchSettings(k=1), detail=Detail.ESTIMATES)
         self.rescore([(query, [])])
-        invert(np.zeros(0, self.holding.codebook.code_dtype), np.zeros(1), 1)  # for the first write
+        invert(
+            np.zeros(0, self.document_map.codebook.code_dtype), np.zeros(1), 1
+        )  # for the first write
 
-    def _hold(self, holding: Holding, backend: Backend) -> None:
-        self.holding, self._backend, codebook = holding, backend, holding.codebook
-        self._live = Subset.of(holding.live)
+    def _hold(self, document_map: DocumentMap, backend: Backend) -> None:
+        self.document_map, self._backend, codebook = document_map, backend, document_map.codebook
+        self._live = DocumentSet.of(document_map.live)
         self._subsets = {}
         self.documents = self._live.documents
         groups = len(codebook.group_centres)
-        self._size = Size(len(holding.ids), holding.vectors, codebook.ncentroids, groups)
+        self._size = Size(len(document_map.ids), document_map.vectors, codebook.ncentroids, groups)
 
     def _result(self, found: Found) -> ShardResult:
-        ids, trace = self.holding.ids, found.trace
+        ids, trace = self.document_map.ids, found.trace
         trace.bytes_read = trace.vectors_rescored * self._bytes_per_vector
         trace.latency_ms = sum(trace.stages.values())
         return ShardResult([ids[n] for n in found.numbers], found.scores, trace, found.margin)
@@ -199,19 +205,19 @@ class Shard:
 
 
 def _open_backend(
-    holding: Holding, index: Index, device: str, gpu_share: float
+    document_map: DocumentMap, index: Index, device: str, gpu_share: float
 ) -> tuple[Backend, str]:
     """The back end, and what `status` shows as its device."""
     if (gpu := _open_gpu(device, gpu_share)) is None:
         from shard_worker.cpu.backend import CpuBackend
 
-        return CpuBackend(holding), "cpu"
+        return CpuBackend(document_map), "cpu"
     from shard_worker.cuda.loading import load
     from shard_worker.cuda.memory import Extent
     from shard_worker.cuda.overlay import Overlay
 
-    backend, tier = load(holding, Extent(index.documents, index.vectors), gpu)
-    return Overlay(backend, holding), f"cuda ({tier.value})"
+    backend, tier = load(document_map, Extent(index.documents, index.vectors), gpu)
+    return Overlay(backend, document_map), f"cuda ({tier.value})"
 
 
 def _open_gpu(device: str, share: float) -> "Device | None":

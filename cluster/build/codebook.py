@@ -18,7 +18,7 @@ from latefleet.index.writer import stage_codebook
 from latefleet.storage.groups import publish_group
 
 if TYPE_CHECKING:
-    from latefleet.codec.training import Training
+    from latefleet.codec.clustering import Training
 
 FOLDER = "training"
 CENTRES = f"{FOLDER}/centres.npz"
@@ -129,7 +129,7 @@ def join_codebook(job: Job, chunks: int) -> None:
 
 
 def _training(job: Job) -> "Training":
-    from latefleet.codec.training import Training
+    from latefleet.codec.clustering import Training
 
     clustering = None
     if job.device != "cpu":

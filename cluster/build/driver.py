@@ -9,29 +9,31 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from cluster.build.hiring import StartWorkers, hiring, on_ray
 from cluster.build.job import Job
 from cluster.build.model import Model, check_model_kept, pin_model
 from cluster.build.quality import Quality
 from cluster.build.report import BuildReport, report_on
-from cluster.build.resume.attempt import Attempt, first_difference, source_of
-from cluster.build.resume.claim import Check, claim
+from cluster.build.resume.lock import Check, claim
+from cluster.build.resume.record import Attempt, first_difference, source_of
 from cluster.build.resume.scratch import remove_abandoned
 from cluster.build.scan.corpus import Corpus
 from cluster.build.scan.reading import Purpose
-from cluster.build.scan.survey import Survey, take_survey
-from cluster.build.scan.unknown import check_some_vectors, check_unknown
+from cluster.build.scan.summary import Survey, take_survey
+from cluster.build.scan.unknown_tokens import check_some_vectors, check_unknown
 from cluster.build.stages import plan_units, run_stages
 from cluster.build.units import Units
+from cluster.build.workers import StartWorkers, hiring, on_ray
 from cluster.runtime.progress import Progress
 from cluster.runtime.tasks import Hire
 from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.corpus.documents import Columns
-from latefleet.index.manifest import WORK, Manifest, generations, read_manifest
-from latefleet.index.updates.succession import has_writes
+from latefleet.index.history import generations
+from latefleet.index.manifest import WORK, Manifest, read_manifest
+from latefleet.index.updates.carry_over import has_writes
 from latefleet.index.verification import verify_index
 from latefleet.index.writer import IndexSettings, check_replacement, check_target, commit_build
-from latefleet.storage.store import Store, open_store
+from latefleet.storage.locations import open_store
+from latefleet.storage.store import Store
 
 _UNITS = "units.npz"
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cluster.build.resume.attempt import GROUPS
+from cluster.build.resume.record import GROUPS
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.scan.corpus import check_vectors
 from cluster.build.scan.reading import batch_file, lengths_file
@@ -105,7 +105,7 @@ def _given_blocks(job: Job, unit: Unit, checked: bool) -> Iterator[tuple[int, np
 
 
 def _checked(block: np.ndarray, first_row: int, source: object) -> np.ndarray:
-    from latefleet.codec.codec import check_unit_vectors
+    from latefleet.codec.codebook import check_unit_vectors
 
     try:
         check_unit_vectors(block, first_row)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from cluster.build.scan.corpus import Corpus
 from latefleet.api.errors import DamagedIndex, InvalidArgument
 from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
-from latefleet.index.manifest import generations, read_manifest
+from latefleet.index.history import generations
+from latefleet.index.manifest import read_manifest
 from latefleet.index.writer import IndexSettings
 from latefleet.storage.checksums import new_hash
 from latefleet.storage.store import Store

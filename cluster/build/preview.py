@@ -10,23 +10,23 @@ from typing import Any
 import numpy as np
 
 from cluster.build.driver import check_rebuild
-from cluster.build.hiring import StartWorkers, hiring, on_ray
 from cluster.build.model import check_model_kept, pin_model
 from cluster.build.report import rows_as_json
 from cluster.build.sample import KEPT_VECTORS
 from cluster.build.scan.corpus import Corpus
 from cluster.build.scan.reading import Estimate, Purpose
-from cluster.build.scan.survey import describe_duplicate, take_survey
-from cluster.build.scan.unknown import check_some_vectors, unknown_share
+from cluster.build.scan.summary import describe_duplicate, take_survey
+from cluster.build.scan.unknown_tokens import check_some_vectors, unknown_share
+from cluster.build.workers import StartWorkers, hiring, on_ray
 from cluster.runtime.progress import Progress
-from cluster.runtime.ray_runtime import address_of_job
+from cluster.runtime.startup import address_of_job
 from cluster.sizing import build_core_seconds, project
 from latefleet.codec.pooling import pooled_count
 from latefleet.codec.sampling import sample_size
 from latefleet.corpus.documents import Columns
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
 from latefleet.index.writer import IndexSettings, check_target
-from latefleet.storage.store import open_store
+from latefleet.storage.locations import open_store
 
 COUNTED_BYTES = 2**24  # of a larger corpus, about so many are tokenised
 _START_SECONDS = 5

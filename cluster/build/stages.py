@@ -8,12 +8,12 @@ from cluster.build import codebook, steps
 from cluster.build.job import Job, group_file, recorded_group
 from cluster.build.model import Model
 from cluster.build.quality import Quality
-from cluster.build.resume.attempt import GROUPS
+from cluster.build.resume.record import GROUPS
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.sample import train
 from cluster.build.scan.reading import count_batch, lengths_file
-from cluster.build.scan.survey import Survey
-from cluster.build.scan.unknown import unknown_share
+from cluster.build.scan.summary import Survey
+from cluster.build.scan.unknown_tokens import unknown_share
 from cluster.build.steps import segment_name
 from cluster.build.units import Unit, Units, cut_units, unit_rows, vectors_in
 from cluster.runtime.progress import Progress

@@ -19,7 +19,7 @@ from latefleet.index.writer import keeps_raw
 from latefleet.storage.groups import publish_group
 
 if TYPE_CHECKING:
-    from latefleet.codec.codec import Codebook, Compressed
+    from latefleet.codec.codebook import Codebook, Compressed
 
 QUALITY = "quality.json"
 
@@ -92,7 +92,7 @@ class _SavedUnit:
 
 @lru_cache(maxsize=1)
 def _codebook(work: WorkFolder) -> "Codebook":
-    from latefleet.codec.codec import Codebook
+    from latefleet.codec.codebook import Codebook
 
     return Codebook(**recorded_group(work, "codebook").map_arrays(work.store))
 

@@ -15,7 +15,7 @@ import aiohttp
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobSubmissionClient
 
-from cluster.runtime.ray_runtime import NO_OUTSIDE_CONTACT, environment
+from cluster.runtime.startup import NO_OUTSIDE_CONTACT, environment
 from latefleet.api.errors import InvalidArgument, LatefleetError, Unauthenticated, Unavailable
 from latefleet.storage.checksums import new_hash
 

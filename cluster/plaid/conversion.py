@@ -9,8 +9,8 @@ from statistics import NormalDist
 import numpy as np
 
 from cluster.plaid.source import Source, Vectors
-from latefleet.codec.codec import REMAINDER_SCALE, Codebook, Compressed, weight_positions
-from latefleet.codec.training import CpuClustering, group_count
+from latefleet.codec.clustering import CpuClustering, group_count
+from latefleet.codec.codebook import REMAINDER_SCALE, Codebook, Compressed, weight_positions
 from latefleet.simd.dots import ROW_SCALE
 from latefleet.simd.target import sum_kernel
 from latefleet.simd.vectors import address_of, prefetch

@@ -19,9 +19,9 @@ from latefleet.api.errors import InvalidArgument, LatefleetError
 from latefleet.api.results import Document
 from latefleet.api.writes import check_document
 from latefleet.encoder.tokenization import Tokenizer
+from latefleet.index.leases import staging_folder
 from latefleet.index.manifest import CODEBOOKS, SEGMENTS, SegmentRecord
 from latefleet.index.segment import VECTOR_COLUMNS, pack_documents, stage_segment
-from latefleet.index.staging import staging_folder
 from latefleet.index.writer import (
     IndexSettings,
     SegmentCutter,
@@ -31,7 +31,8 @@ from latefleet.index.writer import (
     stage_codebook,
 )
 from latefleet.storage.groups import publish_group
-from latefleet.storage.store import Store, open_store
+from latefleet.storage.locations import open_store
+from latefleet.storage.store import Store
 
 _BATCH = 2**18  # vectors converted at once
 _GLANCE = 8  # words; nearly always enough to find a passage readable

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.codec.codec import NBITS, UNIT_TOLERANCE
-from latefleet.codec.training import MAX_CENTROIDS
+from latefleet.codec.clustering import MAX_CENTROIDS
+from latefleet.codec.codebook import NBITS, UNIT_TOLERANCE
 from latefleet.corpus.columns import excerpt
 
 METADATA = "metadata.json"

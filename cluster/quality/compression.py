@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from cluster.quality.evaluation import DEPTH, for_each
-from coordinator.diagnostics.recall import share_kept
+from coordinator.diagnostics.measures import share_kept
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import Query
 from latefleet.api.results import Hit

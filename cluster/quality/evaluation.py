@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from cluster.runtime.progress import Progress
-from coordinator.diagnostics.recall import share_kept
+from coordinator.diagnostics.measures import share_kept
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import Query
 from latefleet.api.results import SearchResult

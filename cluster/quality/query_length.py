@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, median
 from typing import Any
 
-from coordinator.diagnostics.recall import share_kept
+from coordinator.diagnostics.measures import share_kept
 from latefleet.api.requests import Query
 from latefleet.api.results import SearchResult
 

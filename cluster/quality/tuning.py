@@ -8,9 +8,8 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from cluster.quality.confidence import fewest_queries, lower_bound
-from coordinator.diagnostics.cost import cost
-from coordinator.diagnostics.ladders import counts, efforts, first_enough
-from coordinator.diagnostics.recall import share_kept
+from coordinator.diagnostics.measures import cost, share_kept
+from coordinator.diagnostics.parameter_search import counts, efforts, first_enough
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import Query
 from latefleet.api.results import SearchResult

@@ -17,8 +17,8 @@ from cluster.serving.layout import load_layout
 from cluster.serving.spec import ServiceSpec
 from coordinator.telemetry.logs import Log
 from latefleet.api.errors import InvalidArgument, LatefleetError, Unavailable
-from latefleet.index.manifest import find_generation
-from latefleet.storage.store import open_store
+from latefleet.index.history import find_generation
+from latefleet.storage.locations import open_store
 
 _RETRY_SECONDS = 5.0
 _COORDINATOR_SECONDS = 60.0

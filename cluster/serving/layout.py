@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import check_scale
-from latefleet.storage.store import open_store
+from latefleet.storage.locations import open_store
 
 _FOLDER = "layouts"
 

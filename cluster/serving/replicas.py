@@ -15,10 +15,10 @@ from cluster.serving.nodes import Floor, Resources, survey_nodes
 from cluster.serving.spec import ServiceSpec
 from cluster.sizing import private_bytes
 from coordinator.control import Endpoint, Report, Routes
-from coordinator.search.shares import ShardSize
+from coordinator.search.budgets import ShardSize
 from latefleet.api.errors import LatefleetError, LayoutRefused, Unavailable
 from latefleet.api.status import LOADING, PENDING, ShardStatus
-from latefleet.index.layout import shard_sizes
+from latefleet.index.partition import shard_sizes
 from latefleet.index.reader import Index
 from shard_worker.actor import ShardActor, ShardPlan
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from cluster.build.driver import build_index
 from cluster.runtime.progress import Progress
-from cluster.runtime.ray_runtime import connect
+from cluster.runtime.startup import connect
 from cluster.training.base import Base
 from cluster.training.examples import TRAINING, Examples
 from cluster.training.job import Job
@@ -28,9 +28,11 @@ from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.files import ModelFiles
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer
-from latefleet.index.manifest import WORK, generations
+from latefleet.index.history import generations
+from latefleet.index.manifest import WORK
 from latefleet.index.writer import check_target
-from latefleet.storage.store import Store, is_url, open_store
+from latefleet.storage.locations import is_url, open_store
+from latefleet.storage.store import Store
 
 RunWorkers = Callable[[Job, Resources], None]
 

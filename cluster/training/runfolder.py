@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cluster.build.resume.claim import claim
+from cluster.build.resume.lock import claim
 from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.pylate import MODULES
 from latefleet.storage.durable import replacing, sync
-from latefleet.storage.store import open_store
+from latefleet.storage.locations import open_store
 
 RECORD = "training.json"
 _RECORD_START = b'{"settings": {"--base": '

@@ -8,10 +8,10 @@ from queue import Full, Queue
 from random import random
 from time import perf_counter
 
-from coordinator.diagnostics.recall import share_kept
+from coordinator.diagnostics.measures import share_kept
 from coordinator.routing.router import Router
 from coordinator.search.call import Call
-from coordinator.search.snapshot import Snapshot
+from coordinator.search.root import RootSearcher
 from coordinator.telemetry.logs import Log
 from latefleet.api.errors import LatefleetError
 from latefleet.api.requests import CheckedQuery
@@ -52,8 +52,8 @@ class Auditor:
             started, call, recall = perf_counter(), Call(), None
             self._call = call
             try:
-                with self._router.snapshot(call) as snapshot:
-                    recall = measure(snapshot, *sampled, call)
+                with self._router.root(call) as root:
+                    recall = measure(root, *sampled, call)
             except Exception as error:
                 if not isinstance(error, LatefleetError):  # whose message may quote the query
                     self._log.write("error", "audit_failed", error=repr(error))
@@ -61,14 +61,14 @@ class Auditor:
             self._closed.wait(_REST * (perf_counter() - started))
 
 
-def measure(snapshot: Snapshot, query: CheckedQuery, spec: SearchSpec, call: Call) -> float:
+def measure(root: RootSearcher, query: CheckedQuery, spec: SearchSpec, call: Call) -> float:
     """Repeats the search too, since the index may have changed since it was answered."""
-    vectors = snapshot.view.encoding.encode([query], spec.query_maxlen)
+    vectors = root.view.encoding.encode([query], spec.query_maxlen)
 
     def ids(exhaustive: bool) -> list[str]:
         settings = replace(spec.settings, exhaustive=exhaustive, allow_partial=False)
         plain = spec._replace(settings=settings, fields=(), explain=False)
         call.niceness = _LOWEST_PRIORITY if exhaustive else 0
-        return [hit.id for hit in snapshot.search([*vectors], plain, call)[0].hits]
+        return [hit.id for hit in root.search([*vectors], plain, call)[0].hits]
 
     return share_kept(ids(exhaustive=False), ids(exhaustive=True))

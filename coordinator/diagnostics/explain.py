@@ -10,19 +10,19 @@ from coordinator.search.call import Call
 from coordinator.search.fetch import Fetch
 from coordinator.search.merge import Winner
 from coordinator.search.shards import Shards
-from coordinator.search.view import View
+from coordinator.search.view import IndexView
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import CheckedQuery
 from latefleet.api.results import Document, Hit
 from latefleet.api.settings import MAX_ANSWER_BYTES
-from latefleet.api.specs import Reading, SearchSpec
+from latefleet.api.specs import FieldSelection, SearchSpec
 from latefleet.index.lookup import locate
 from latefleet.index.manifest import LogRecord, SegmentRecord
 from latefleet.index.reader import Index
 
 _MOST_MATCHES = 512_000
 _FETCHED_AT_ONCE = 32
-_WITH_VECTORS = Reading(("text",), vectors=True)
+_WITH_VECTORS = FieldSelection(("text",), vectors=True)
 
 
 def fetch_vectors(shards: Shards, winners: list[Winner], call: Call) -> Iterator[Document | None]:
@@ -39,7 +39,7 @@ def fetch_vectors(shards: Shards, winners: list[Winner], call: Call) -> Iterator
 
 
 def explain(
-    view: View,
+    view: IndexView,
     query: CheckedQuery,
     spec: SearchSpec,
     vectors: np.ndarray,

@@ -78,8 +78,10 @@ class Connection:
         stream.send(request, inbox)
         return stream
 
-    def heartbeat(self, views: Iterable[ViewKey], timeout: float) -> shard_pb2.Heard:
-        wanted = shard_pb2.Wanted(views=[shard_pb2.ViewKey(**view._asdict()) for view in views])
+    def heartbeat(self, views: Iterable[ViewKey], timeout: float) -> shard_pb2.HeartbeatResponse:
+        wanted = shard_pb2.HeartbeatRequest(
+            views=[shard_pb2.ViewKey(**view._asdict()) for view in views]
+        )
         return self.stub.Heartbeat(wanted, timeout=timeout, metadata=self.metadata)
 
     def close(self) -> None:

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
-from coordinator.routing.exchange import Exchange
+from coordinator.routing.fan_out import Exchange
 from coordinator.routing.replica_set import ReplicaSet
+from coordinator.search.budgets import ShardSize
 from coordinator.search.call import Call
 from coordinator.search.shards import Ask, Finalists
-from coordinator.search.shares import ShardSize
 from latefleet import wire
 from latefleet.api.filters import Filter
 from latefleet.api.results import Detail, ShardResult
-from latefleet.api.specs import ALL_FIELDS, Reading, Scope, SearchSpec
+from latefleet.api.specs import ALL_FIELDS, FieldSelection, Scope, SearchSpec
 from latefleet.api.status import ViewKey
 from latefleet.v1 import retrieval_pb2, shard_pb2
 
@@ -23,25 +23,34 @@ class RemoteShards:
         self._view = shard_pb2.ViewKey(**key._asdict())
 
     def search(
-        self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, reading: Reading, call: Call
+        self,
+        asks: Mapping[int, Ask],
+        scope: Scope,
+        detail: Detail,
+        reading: FieldSelection,
+        call: Call,
     ) -> dict[int, list[ShardResult]]:
         requests = {shard: _search_request(ask, scope, detail, call) for shard, ask in asks.items()}
         return self._results(requests, reading, call)
 
     def rescore(
-        self, asks: Mapping[int, Finalists], filter_: Filter | None, reading: Reading, call: Call
+        self,
+        asks: Mapping[int, Finalists],
+        filter_: Filter | None,
+        reading: FieldSelection,
+        call: Call,
     ) -> dict[int, list[ShardResult]]:
         requests = {shard: _rescore_request(asked, filter_) for shard, asked in asks.items()}
         return self._results(requests, reading, call)
 
     def get(
-        self, ids: Mapping[int, list[str]], reading: Reading, call: Call
+        self, ids: Mapping[int, list[str]], reading: FieldSelection, call: Call
     ) -> dict[int, ShardResult]:
         requests = {shard: _get_request(wanted) for shard, wanted in ids.items()}
         return {shard: held for shard, [held] in self._results(requests, reading, call).items()}
 
     def _results(
-        self, requests: Mapping[int, shard_pb2.ShardRequest], reading: Reading, call: Call
+        self, requests: Mapping[int, shard_pb2.ShardRequest], reading: FieldSelection, call: Call
     ) -> dict[int, list[ShardResult]]:
         for request in requests.values():
             request.view.CopyFrom(self._view)

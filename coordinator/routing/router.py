@@ -12,8 +12,8 @@ from coordinator.routing.remote import RemoteShards
 from coordinator.routing.replica import Replica
 from coordinator.routing.replica_set import ReplicaSet
 from coordinator.search.call import Call
-from coordinator.search.snapshot import Snapshot
-from coordinator.search.view import View
+from coordinator.search.root import RootSearcher
+from coordinator.search.view import IndexView
 from latefleet.api.errors import Unavailable
 from latefleet.api.status import Status, ViewKey
 from shard_worker.rpc.secret import Secret
@@ -23,14 +23,14 @@ from shard_worker.rpc.secret import Secret
 class _Layout:
     routes: Routes
     sets: list[ReplicaSet]
-    snapshot: Snapshot | None = None  # of the last view that was searched
+    root: RootSearcher | None = None  # of the last view that was searched
     calls: set[Call] = field(default_factory=set)
 
 
 class Router:
     """One thread calls `follow`; any may call the rest, once `routes` is set."""
 
-    def __init__(self, view: View, secret: Secret, on_change: Callable[[], None]) -> None:
+    def __init__(self, view: IndexView, secret: Secret, on_change: Callable[[], None]) -> None:
         self.view, self._secret = view, secret
         self.upcoming: ViewKey | None = None  # which replicas load beside the view
         self._on_change = on_change
@@ -59,12 +59,12 @@ class Router:
             self._retired[-1][1].retire()
         self._retired = [each for each in self._retired if not each[1].closed.is_set()]
 
-    def show(self, view: View) -> None:
+    def show(self, view: IndexView) -> None:
         self.view = view
         for replica in list(self._replicas.values()):
             replica.poke()
 
-    def has_loaded(self, view: View) -> bool:
+    def has_loaded(self, view: IndexView) -> bool:
         """Asks replicas to load a view, and says whether all that answer have."""
         self.upcoming = view.key
         sets = self._layouts[-1].sets if self._layouts else []
@@ -79,15 +79,15 @@ class Router:
         return all(replica.fault for replica in behind)
 
     @contextmanager
-    def snapshot(self, call: Call) -> Iterator[Snapshot]:
+    def root(self, call: Call) -> Iterator[RootSearcher]:
         with self._lock:
             layout, view = self._layouts[-1], self.view
             layout.calls.add(call)
         try:
-            if (snapshot := layout.snapshot) is None or snapshot.view is not view:
+            if (root := layout.root) is None or root.view is not view:
                 shards = RemoteShards(layout.sets, view.key, view.sizes(len(layout.sets)))
-                snapshot = layout.snapshot = Snapshot(view, shards)
-            yield snapshot
+                root = layout.root = RootSearcher(view, shards)
+            yield root
         finally:
             layout.calls.discard(call)
 

@@ -9,8 +9,7 @@ from typing import Any
 import grpc
 
 from coordinator.rpc.access import Access
-from coordinator.rpc.places import Places
-from coordinator.search.call import Call
+from coordinator.search.call import Call, FairSemaphore
 from latefleet.api.errors import LatefleetError, Overloaded
 from latefleet.wire.transport import refusal
 
@@ -29,7 +28,7 @@ class SearchThreads(ThreadPoolExecutor):
     def __init__(self, concurrent: int, queued: int) -> None:
         self._concurrent, self._limit = concurrent, concurrent + queued
         heavy = max(1, concurrent // 2)
-        self._plain_places, self._heavy_places = Places(concurrent), Places(heavy)
+        self._plain_places, self._heavy_places = FairSemaphore(concurrent), FairSemaphore(heavy)
         self._heavy_concurrent, self._heavy_limit = heavy, heavy + queued // 4
         super().__init__(concurrent + self._heavy_limit, "search")
         self._held: set[Call] = set()

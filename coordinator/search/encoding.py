@@ -2,12 +2,12 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from math import frexp
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from coordinator.rpc.places import Places
-from coordinator.search.call import Call
+from coordinator.search.call import Call, FairSemaphore
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import CheckedQuery
 from latefleet.devices import choose_device
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from latefleet.encoder.tokenization import Window
     from latefleet.index.reader import Index
 
+
+_SMALLEST, _LARGEST = 1e-8, 1e12  # sums of squares that are passed on as they are
 UNREADABLE = (
     "the index's model knows no word of the query, so the query finds nothing; the model may be "
     "for another language"
@@ -49,7 +51,7 @@ class QueryEncoding:
         self._device = device
         self._loaded: tuple[Encoder, QueryBatcher] | None = None
         self._loading = threading.Lock()
-        self._turn = Places(1)
+        self._turn = FairSemaphore(1)
 
     def warm(self) -> None:
         if self._spec is not None:
@@ -180,3 +182,14 @@ def _batches(
         tokens += len(window.ids)
     if batch:
         yield batch
+
+
+def bring_into_range(query: np.ndarray) -> tuple[np.ndarray, float]:
+    """A query to search instead, and the factor that restores its scores.
+
+    The factor is a power of two, so that neither step rounds.
+    """
+    if _SMALLEST < float(np.vdot(query, query)) < _LARGEST:
+        return query, 1.0
+    _, exponent = frexp(np.abs(query).max())
+    return np.ldexp(query, -exponent), 2.0**exponent

@@ -1,12 +1,13 @@
 """Reads documents from shards: their sizes first, so that too large an answer is never read."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 
 from coordinator.search.call import Call
 from coordinator.search.merge import Winner
 from coordinator.search.shards import Shards
-from latefleet.api.results import Document, ShardResult
-from latefleet.api.specs import NO_FIELDS, Reading, check_answer
+from latefleet.api.errors import DamagedIndex
+from latefleet.api.results import Document, Hit, ShardResult
+from latefleet.api.specs import NO_FIELDS, FieldSelection, check_answer
 
 _HEAVY_BYTES = 2**24
 
@@ -17,7 +18,7 @@ class Fetch:
     Documents of a shard that a partial search has lost are left out.
     """
 
-    def __init__(self, shards: Shards, reading: Reading, call: Call) -> None:
+    def __init__(self, shards: Shards, reading: FieldSelection, call: Call) -> None:
         self._shards, self._reading, self._call = shards, reading, call
         self._sizes: dict[str, int] = {}
         self._documents: dict[str, Document] = {}
@@ -49,7 +50,9 @@ class Fetch:
         check_answer(size)
         return self.read([winners], size)
 
-    def _get(self, rankings: list[list[Winner]], known: Container[str], reading: Reading) -> None:
+    def _get(
+        self, rankings: list[list[Winner]], known: Container[str], reading: FieldSelection
+    ) -> None:
         if self._reading == NO_FIELDS:
             return
         wanted: dict[int, dict[str, None]] = {}
@@ -60,3 +63,19 @@ class Fetch:
         if wanted:
             asks = {shard: list(ids) for shard, ids in wanted.items()}
             self.note(self._shards.get(asks, reading, self._call).values())
+
+
+def make_hits(
+    winners: list[Winner],
+    factor: float,
+    documents: Mapping[str, Document],
+    fields: tuple[str, ...] | None,
+) -> list[Hit]:
+    if fields == ():
+        return [Hit(identifier, score * factor, "", {}) for identifier, score, _ in winners]
+    hits = []
+    for identifier, score, shard in winners:
+        if (document := documents.get(identifier)) is None:
+            raise DamagedIndex(f"shard {shard} ranked {identifier!r} but does not hold it")
+        hits.append(Hit(identifier, score * factor, document.text, dict(document.metadata)))
+    return hits

@@ -12,9 +12,9 @@ from coordinator.search.fetch import Fetch
 from coordinator.search.merge import Round, Winner, merge, merged_warnings
 from coordinator.search.shards import Shards, holders
 from coordinator.search.traces import Stopwatch
-from coordinator.search.view import View
+from coordinator.search.view import IndexView
 from latefleet.api.results import Document, RetrievalTrace
-from latefleet.api.specs import NO_FIELDS, Reading, SearchSpec, check_answer
+from latefleet.api.specs import NO_FIELDS, FieldSelection, SearchSpec, check_answer
 
 
 @dataclass(slots=True)
@@ -38,7 +38,7 @@ def rank_stored(
 ) -> Ranked:
     """An id that the filter excludes is reported as unknown, so that it gives nothing away."""
     ids, k, filter_ = list(dict.fromkeys(given)), spec.settings.k, spec.scope.filter
-    reading, asks = Reading(spec.fields), {n: [(query, ids)] for n in holders(shards)}
+    reading, asks = FieldSelection(spec.fields), {n: [(query, ids)] for n in holders(shards)}
     replies = shards.rescore(asks, filter_, reading if k >= len(ids) else NO_FIELDS, call)
     watch.lap("fan_out")
     answers = {shard: result for shard, [result] in replies.items()}
@@ -60,7 +60,12 @@ def rank_stored(
 
 
 def rank_texts(
-    view: View, query: np.ndarray, texts: list[str], spec: SearchSpec, call: Call, watch: Stopwatch
+    view: IndexView,
+    query: np.ndarray,
+    texts: list[str],
+    spec: SearchSpec,
+    call: Call,
+    watch: Stopwatch,
 ) -> Ranked:
     """A text's id is its position. Its vectors are scored as encoded, with no compression."""
     truncate = view.index.manifest.build.get("truncate")

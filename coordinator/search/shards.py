@@ -1,16 +1,16 @@
-"""What a Snapshot needs of its shards, and the shards that live in its own process."""
+"""What a RootSearcher needs of its shards, and the shards that live in its own process."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from coordinator.search.budgets import ShardSize
 from coordinator.search.call import Call
-from coordinator.search.shares import ShardSize
 from latefleet.api.filters import Filter
 from latefleet.api.results import Detail, ShardResult
 from latefleet.api.settings import SearchSettings
-from latefleet.api.specs import Reading, Scope
+from latefleet.api.specs import FieldSelection, Scope
 
 if TYPE_CHECKING:
     from shard_worker.shard import Shard
@@ -29,15 +29,24 @@ class Shards(Protocol):
     sizes: Sequence[ShardSize]
 
     def search(
-        self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, reading: Reading, call: Call
+        self,
+        asks: Mapping[int, Ask],
+        scope: Scope,
+        detail: Detail,
+        reading: FieldSelection,
+        call: Call,
     ) -> dict[int, list[ShardResult]]: ...
 
     def rescore(
-        self, asks: Mapping[int, Finalists], filter_: Filter | None, reading: Reading, call: Call
+        self,
+        asks: Mapping[int, Finalists],
+        filter_: Filter | None,
+        reading: FieldSelection,
+        call: Call,
     ) -> dict[int, list[ShardResult]]: ...
 
     def get(
-        self, ids: Mapping[int, list[str]], reading: Reading, call: Call
+        self, ids: Mapping[int, list[str]], reading: FieldSelection, call: Call
     ) -> dict[int, ShardResult]: ...
 
 
@@ -51,11 +60,16 @@ class LocalShards:
     def __init__(self, shards: Sequence["Shard"]) -> None:
         self._shards = shards
         self.sizes: Sequence[ShardSize] = [
-            ShardSize(shard.documents, shard.holding.vectors) for shard in shards
+            ShardSize(shard.documents, shard.document_map.vectors) for shard in shards
         ]
 
     def search(
-        self, asks: Mapping[int, Ask], scope: Scope, detail: Detail, reading: Reading, call: Call
+        self,
+        asks: Mapping[int, Ask],
+        scope: Scope,
+        detail: Detail,
+        reading: FieldSelection,
+        call: Call,
     ) -> dict[int, list[ShardResult]]:
         return {
             n: self._shards[n].search_batch(*ask, scope, detail, reading, call.followed)
@@ -63,11 +77,15 @@ class LocalShards:
         }
 
     def rescore(
-        self, asks: Mapping[int, Finalists], filter_: Filter | None, reading: Reading, call: Call
+        self,
+        asks: Mapping[int, Finalists],
+        filter_: Filter | None,
+        reading: FieldSelection,
+        call: Call,
     ) -> dict[int, list[ShardResult]]:
         return {n: self._shards[n].rescore(asked, reading, filter_) for n, asked in asks.items()}
 
     def get(
-        self, ids: Mapping[int, list[str]], reading: Reading, call: Call
+        self, ids: Mapping[int, list[str]], reading: FieldSelection, call: Call
     ) -> dict[int, ShardResult]:
         return {number: self._shards[number].get(wanted, reading) for number, wanted in ids.items()}

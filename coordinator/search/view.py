@@ -4,21 +4,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from coordinator.search.budgets import ShardSize
 from coordinator.search.encoding import QueryEncoding
-from coordinator.search.shares import ShardSize
 from latefleet.api.status import Status, ViewKey
-from latefleet.index.layout import shard_sizes
+from latefleet.index.partition import shard_sizes
 from latefleet.index.reader import Index
 
 
 @dataclass(frozen=True)
-class View:
+class IndexView:
     index: Index
     mapped: Index  # the last generation with the segments that shards search it on
     encoding: QueryEncoding
 
     @classmethod
-    def of(cls, index: Index, encoding: QueryEncoding) -> "View":
+    def of(cls, index: Index, encoding: QueryEncoding) -> "IndexView":
         return cls(index, index, encoding)
 
     @cached_property
@@ -37,7 +37,7 @@ class View:
     def status(self) -> Status:
         return Status.of_index(self.index)
 
-    def advanced(self, index: Index) -> "View":
+    def advanced(self, index: Index) -> "IndexView":
         """To a later generation, if the same segments and some writes can make it."""
         if index.epoch != self.index.epoch or index.generation <= self.generation:
             return self

@@ -6,7 +6,7 @@ from time import perf_counter
 
 from coordinator.routing.router import Router
 from coordinator.search.call import Call
-from coordinator.search.view import View
+from coordinator.search.view import IndexView
 from coordinator.telemetry.logs import Log
 from latefleet.api.errors import DeadlineExceeded, LatefleetError, Unavailable
 from latefleet.api.specs import check_reached
@@ -28,7 +28,7 @@ class Follower:
         self._lease = Lease(self.newest.store, self.newest.generation)
         self._moving = threading.Condition()
         self._wake, self._closed = threading.Event(), threading.Event()
-        self._next: View | None = None
+        self._next: IndexView | None = None
         self._began = 0.0  # when replicas were first asked to load that
         self._faults: dict[str, str] = {}  # by what failed
         threading.Thread(target=self._run, name="follower", daemon=True).start()
@@ -79,7 +79,7 @@ class Follower:
         if self._next is None and not _is_mapped(self._router.view, self.newest):
             self._wake.set()
 
-    def _show(self, view: View) -> None:
+    def _show(self, view: IndexView) -> None:
         if view is not self._router.view:
             self._router.show(view)
             self._lease.generation = view.mapped.generation
@@ -120,7 +120,7 @@ class Follower:
             encoding = current.encoding.following(newest)
             if encoding is not current.encoding:
                 encoding.warm()
-            self._next, self._began = View.of(newest, encoding), perf_counter()
+            self._next, self._began = IndexView.of(newest, encoding), perf_counter()
         if self._router.has_loaded(self._next):
             with self._moving:
                 self._show(self._next.advanced(self._router.view.index).advanced(self.newest))
@@ -130,6 +130,6 @@ class Follower:
                 self._log.write("info", "switched", generation=self._router.view.generation)
 
 
-def _is_mapped(view: View, index: Index) -> bool:
+def _is_mapped(view: IndexView, index: Index) -> bool:
     """Whether the view is of that index, and on its segments."""
     return view.index.history is index.history and view.key.base == index.manifest.base_digest

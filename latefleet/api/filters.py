@@ -9,8 +9,7 @@ from math import isfinite
 from typing import Any, NamedTuple, TypeAlias
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.api.metadata import plain
-from latefleet.api.readings import (
+from latefleet.api.literals import (
     Period,
     has_year_last,
     read_code,
@@ -18,6 +17,7 @@ from latefleet.api.readings import (
     read_number,
     read_period,
 )
+from latefleet.api.metadata import plain
 
 MAX_FILTER_DEPTH = 16
 MAX_FILTER_CONDITIONS = 1024

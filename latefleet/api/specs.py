@@ -77,7 +77,7 @@ class SearchSpec(NamedTuple):
     explain: bool = False
 
 
-class Reading(NamedTuple):
+class FieldSelection(NamedTuple):
     """What shards are to read of each document."""
 
     fields: tuple[str, ...] | None = None
@@ -85,7 +85,7 @@ class Reading(NamedTuple):
     unbounded: bool = False  # the sizes are known to fit, so none is held back
 
 
-ALL_FIELDS, NO_FIELDS = Reading(), Reading(())
+ALL_FIELDS, NO_FIELDS = FieldSelection(), FieldSelection(())
 
 
 class Candidates(NamedTuple):

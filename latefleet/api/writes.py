@@ -1,7 +1,7 @@
 """Checks the documents of an upsert, and the settings that an index may store as its defaults."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import isfinite
 from typing import Any, TypeAlias
 
@@ -13,6 +13,8 @@ from latefleet.api.requests import as_list, check_unicode
 from latefleet.api.results import Document
 from latefleet.api.settings import SearchSettings
 
+MAX_ABANDONED_WRITES = 1_000  # that a request names, and that an index remembers
+_LONGEST = 64
 MAX_WRITE_DOCUMENTS = 10_000
 MAX_WRITE_BYTES = 2**27  # of ids, text, metadata and float32 vectors
 MAX_ID_CHARACTERS = 1024
@@ -119,3 +121,10 @@ def _matrix(vectors: Any) -> np.ndarray:
     if matrix.ndim != 2 or not matrix.shape[1]:
         raise InvalidArgument(f"its vectors must have the shape [tokens, dim], not {matrix.shape}")
     return matrix
+
+
+def check_write_ids(write_id: str, abandoned: Sequence[str]) -> None:
+    if len(abandoned) > MAX_ABANDONED_WRITES:
+        raise InvalidArgument(f"abandoned_writes takes at most {MAX_ABANDONED_WRITES:,} ids")
+    if not all(abandoned) or max(map(len, [write_id, *abandoned])) > _LONGEST:
+        raise InvalidArgument(f"the id of a write has 1 to {_LONGEST} characters")

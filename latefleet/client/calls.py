@@ -24,8 +24,7 @@ from latefleet.api.requests import (
 from latefleet.api.results import Compaction, Document, SearchResult, WriteResult
 from latefleet.api.specs import check_candidates, rerank_spec, search_spec
 from latefleet.api.status import Status
-from latefleet.api.write_ids import MAX_ABANDONED_WRITES
-from latefleet.api.writes import NewDocument, check_defaults, check_documents
+from latefleet.api.writes import MAX_ABANDONED_WRITES, NewDocument, check_defaults, check_documents
 from latefleet.v1 import (
     admin_pb2,
     admin_pb2_grpc,

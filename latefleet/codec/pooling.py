@@ -17,7 +17,7 @@ def pooled_count(n: int, factor: int) -> int:
 def pool_members(vectors: np.ndarray, factor: int) -> np.ndarray:
     """int64 [tokens]: each vector's row among the pooled. Rows follow their first members."""
     # Imported here, because planning a build needs no numba.
-    from latefleet.codec.codec import check_unit_vectors
+    from latefleet.codec.codebook import check_unit_vectors
     from latefleet.codec.ward import cluster
 
     check_unit_vectors(vectors)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from latefleet.codec.assignment import GROUPS_SEARCHED
-from latefleet.codec.codec import Codebook, Compressed
+from latefleet.codec.codebook import Codebook, Compressed
 from latefleet.simd.dots import ROW_SCALE
 
 _BATCH = 2**13

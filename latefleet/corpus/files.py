@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from latefleet.api.errors import Unavailable
-from latefleet.storage.store import check_url, is_url
+from latefleet.storage.locations import check_url, is_url
 
 _BLOCK_BYTES = 2**22
 

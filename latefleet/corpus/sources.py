@@ -16,7 +16,8 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.files import File, Remote, as_file
 from latefleet.corpus.records import TABLE_READERS, format_of
 from latefleet.corpus.vectors import ARRAYS
-from latefleet.index.manifest import MANIFESTS, WORK, generations
+from latefleet.index.history import generations
+from latefleet.index.manifest import MANIFESTS, WORK
 
 TEXT_FORMATS = (".txt", ".text", ".md", ".markdown", ".rst")
 _FORMATS = (*TABLE_READERS, *TEXT_FORMATS)

@@ -8,13 +8,19 @@ import re
 import threading
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple, Self
 
 from latefleet.api.errors import LatefleetError
-from latefleet.index.manifest import LEASES, generations
+from latefleet.index.history import generations
+from latefleet.index.manifest import LEASES
+from latefleet.storage.durable import make_folders
 from latefleet.storage.store import Store
 
+STAGING = ".staging-"
 GRACE_SECONDS = 120.0  # a generation is kept this long after the next, lease or none
 LEASE_SECONDS = 600.0
 _RENEW_SECONDS = 20.0
@@ -85,3 +91,19 @@ def live_leases(store: Store) -> list[LeaseRecord]:
                 continue
         store.delete([key])
     return live
+
+
+@contextmanager
+def staging_folder(store: Store, since: int) -> Iterator[Path]:
+    """Clean-up spares what is published meanwhile. `since` is the newest generation, or 0."""
+    make_folders(store.folder)
+    with (
+        Lease(store, since, publishing=since > 0),
+        TemporaryDirectory(prefix=STAGING, dir=store.folder) as name,
+    ):
+        yield Path(name)
+
+
+def staging_folders(store: Store) -> list[Path]:
+    """Those in use, and those that killed writers left."""
+    return list(store.folder.glob(f"{STAGING}*"))

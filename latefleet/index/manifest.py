@@ -2,19 +2,14 @@
 
 import json
 import re
-import time
-from bisect import bisect_left
-from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError, Unavailable
+from latefleet.api.errors import InvalidArgument, LatefleetError, Unavailable
 from latefleet.storage.checksums import DamagedFile, FileRecord, new_hash
 from latefleet.storage.groups import Group, check_key
-from latefleet.storage.store import Store, open_store
+from latefleet.storage.store import Store
 
 FORMAT_VERSION = 1
 # A feature is anything that a reader would give wrong answers by ignoring.
@@ -23,7 +18,6 @@ KNOWN_FEATURES = frozenset({"changes", "deletions", "centroid_remainders"})
 MANIFESTS, CODEBOOKS, SEGMENTS = "manifests", "codebooks", "segments"
 DELETIONS, CHANGES, LEASES = "deletions", "changes", "leases"
 WORK = ".latefleet-build"  # an unfinished build; hidden, so that corpus readers pass over it
-_MANIFEST_KEY = re.compile(MANIFESTS + r"/([0-9]{20})\.json")
 _HEADER = re.compile(
     rb'{"checksum":"(\w{32})",\n(?:.*?"origin":"(\w*)","parent":"(\w*)","committed":([0-9.]+))?'
 )
@@ -161,112 +155,10 @@ def manifest_key(generation: int) -> str:
     return f"{MANIFESTS}/{generation:020d}.json"
 
 
-def generations(location: str | Path | Store, first: int = 1) -> list[int]:
-    """The generations that are kept, oldest first.
-
-    They are listed, since NFS remembers for up to a minute that a name was missing.
-    """
-    store = open_store(location)
-    try:
-        keys = store.keys(MANIFESTS, manifest_key(first - 1))
-    except OSError as error:
-        raise _unreadable(store.location, error) from None
-    return [int(match[1]) for match in map(_MANIFEST_KEY.fullmatch, keys) if match]
-
-
-def read_header(store: Store, generation: int) -> Header | None:
-    try:
-        return Header.parse(generation, store.read(manifest_key(generation), _HEADER_BYTES))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise _unreadable(store.location, error) from None
-
-
-def descends(store: Store, later: Header, earlier: Header) -> bool:
-    """Whether the manifests that are kept show that `later` is `earlier`, or follows from it."""
-    while later.generation > earlier.generation + 1:
-        parent = read_header(store, later.generation - 1)
-        if parent is None or parent.checksum != later.parent:
-            return False
-        later = parent
-    return earlier.checksum in (later.checksum, later.parent)
-
-
-def find_generation(store: Store, wanted: int | None = None) -> int:
-    """The newest generation, or `wanted` if the index has it."""
-    committed, root = _unmixed_generations(store), store.location
-    if wanted is None and committed:
-        return committed[-1]
-    if wanted is not None and wanted in committed:
-        return wanted
-    if committed:
-        raise InvalidArgument(f"{root} has no generation {wanted}; its newest is {committed[-1]}")
-    if is_building(store):
-        raise InvalidArgument(
-            f"the build of {root} has not finished; wait for it, or run it again to resume"
-        )
-    if store.list(CODEBOOKS) and store.list(SEGMENTS):
-        raise DamagedFile(f"{root}/{manifest_key(wanted or 1)}", "is missing")
-    raise InvalidArgument(f"there is no index at {root}; create one with `latefleet build`")
-
-
-def _unmixed_generations(store: Store) -> list[int]:
-    """Refuses a place that holds manifests of two indexes, or of two forks of one.
-
-    The lower would be passed over, and then cleaned up. File times say where forks may meet.
-    """
-    try:
-        listed = store.list(MANIFESTS)
-    except OSError as error:
-        raise _unreadable(store.location, error) from None
-    matches = ((_MANIFEST_KEY.fullmatch(key), entry) for key, entry in sorted(listed.items()))
-    times = {int(match[1]): entry.modified for match, entry in matches if match}
-    first_own = _first_of_newest_origin(store, list(times))
-    for low, high in pairwise(times):
-        if (high == first_own or times[low] > times[high]) and _are_unrelated(store, low, high):
-            raise DamagedIndex(
-                f"{store.location} holds two indexes, as one was copied into the other: the "
-                f"manifests of one end at number {low}, and the other's go on from {high}. To "
-                f"keep the first, remove the files of {MANIFESTS}/ from {high} on; to keep the "
-                f"other, those up to {low}. `latefleet switch --to` replaces an index safely"
-            )
-    return list(times)
-
-
-def _first_of_newest_origin(store: Store, stored: list[int]) -> int | None:
-    """None if the oldest has the same origin."""
-
-    def origin(generation: int) -> str:
-        return (read_header(store, generation) or Header(generation)).origin
-
-    if len(stored) < 2 or origin(stored[0]) == (own := origin(stored[-1])):
-        return None
-    return stored[bisect_left(stored, True, hi=len(stored) - 1, key=lambda n: origin(n) == own)]
-
-
-def _are_unrelated(store: Store, low: int, high: int) -> bool:
-    earlier, later = read_header(store, low), read_header(store, high)
-    if not (earlier and later and earlier.checksum and later.checksum):
-        return False  # cleaned up just now, or damaged, which reading it reports
-    if later.parent and high == low + 1:
-        return later.parent != earlier.checksum
-    if earlier.origin and later.origin and earlier.origin != later.origin:
-        return True
-    with suppress(DamagedIndex):  # likewise
-        first, second = read_manifest(store, low), read_manifest(store, high)
-        return second.epoch <= low and second.codebook != first.codebook
-    return False
-
-
-def _unreadable(location: str, error: OSError) -> LatefleetError:
+def unreadable(location: str, error: OSError) -> LatefleetError:
     is_mistake = isinstance(error, PermissionError | FileNotFoundError)
     kind = InvalidArgument if is_mistake else Unavailable
     return kind(f"cannot read {location}: {error.strerror}")
-
-
-def is_building(store: Store) -> bool:
-    return store.exists(WORK) if store.is_local else bool(store.list(WORK))
 
 
 def read_manifest(store: Store, generation: int, key: str | None = None) -> Manifest:
@@ -277,7 +169,7 @@ def read_manifest(store: Store, generation: int, key: str | None = None) -> Mani
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedFile(path, "is missing") from None
     except OSError as error:
-        raise _unreadable(path, error) from None
+        raise unreadable(path, error) from None
     if content != seal(content.partition(b"\n")[2]):
         raise DamagedFile(path, "does not match its checksum")
     try:
@@ -327,44 +219,3 @@ def _from_json(stored: dict[str, Any]) -> Manifest:
     values |= {"codebook": Group.from_json(stored["codebook"]), "segments": segments}
     values["previous"] = stored.get("previous") and log(stored["previous"])
     return Manifest(**values)
-
-
-def following(store: Store, parent: Header, manifest: Manifest) -> Manifest:
-    """`manifest`, as the generation after `parent`."""
-    origin = parent.origin
-    if not origin:  # the index is older than this key
-        origin = (read_header(store, 1) or parent).checksum
-    return replace(
-        manifest,
-        generation=parent.generation + 1,
-        origin=origin,
-        parent=parent.checksum,
-        committed=round(time.time(), 3),
-    )
-
-
-def commit(store: Store, manifest: Manifest, parent: Manifest | None = None) -> bool:
-    """Make `manifest` a generation. False if its number is taken.
-
-    The files that `parent` lacks are checked first. Clean-up removes manifests oldest first, so
-    while the one before is still there, this number has not been used and freed.
-    """
-    known = set(parent.paths) if parent else set()
-    missing = [log.path for log in manifest.logs if log.path not in known]
-    missing = [key for key in missing if not store.exists(key)]
-    for group in manifest.groups:
-        if group.path not in known:
-            missing += sorted(group.keyed_files().keys() - store.list(group.path).keys())
-    if manifest.parent:
-        before = read_header(store, manifest.generation - 1)
-        if before is None or before.checksum != manifest.parent:
-            raise Unavailable(
-                f"{store.location} was cleaned up or replaced while this writer stood still, and "
-                "nothing was changed; try again"
-            )
-    if missing:
-        raise Unavailable(
-            f"{store.location}/{missing[0]} was removed before its commit, and nothing was "
-            "changed; try again"
-        )
-    return store.create(manifest_key(manifest.generation), manifest.content)

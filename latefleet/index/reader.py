@@ -12,23 +12,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from latefleet.api.errors import LatefleetError, Unavailable
-from latefleet.codec.codec import Codebook
-from latefleet.index.logs import read_log
-from latefleet.index.manifest import (
-    LogRecord,
-    Manifest,
-    SegmentRecord,
-    descends,
-    find_generation,
-    generations,
-    manifest_key,
-    read_header,
-    read_manifest,
-)
+from latefleet.codec.codebook import Codebook
+from latefleet.index.history import descends, find_generation, generations, read_header
+from latefleet.index.manifest import LogRecord, Manifest, SegmentRecord, manifest_key, read_manifest
 from latefleet.index.rows import Rows
 from latefleet.index.segment import Segment
+from latefleet.index.wal import read_log
 from latefleet.storage.checksums import check_size
-from latefleet.storage.store import Store, open_store
+from latefleet.storage.locations import open_store
+from latefleet.storage.store import Store
 
 _OTHER_FILES = 512
 _LISTED_SECONDS = 0.25
@@ -36,7 +28,7 @@ Loaded = TypeVar("Loaded")
 
 
 class Index:
-    """One generation, which never changes. Reading it writes nothing to the index."""
+    """One generation, which never changes. FieldSelection it writes nothing to the index."""
 
     def __init__(self, store: Store, manifest: Manifest, other: "Index | None" = None) -> None:
         """`other` is of the same history, and what it has loaded of the same files is shared."""

@@ -16,7 +16,7 @@ from latefleet.index.segment import (
 )
 
 if TYPE_CHECKING:
-    from latefleet.codec.codec import Codebook
+    from latefleet.codec.codebook import Codebook
 
 # Each array of offsets, and the columns whose rows it divides among documents.
 RAGGED = {

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from latefleet.index.history import find_generation, generations
 from latefleet.index.leases import Lease
-from latefleet.index.manifest import find_generation, generations, manifest_key, read_manifest
+from latefleet.index.manifest import manifest_key, read_manifest
 from latefleet.storage.checksums import DamagedFile, FileRecord, checked_file
-from latefleet.storage.store import open_store
+from latefleet.storage.locations import open_store
 
 
 @dataclass(frozen=True, slots=True)

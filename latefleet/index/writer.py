@@ -16,28 +16,22 @@ from latefleet.api.results import Document
 from latefleet.api.writes import NewDocument, check_document
 from latefleet.codec.sampling import spread_sample
 from latefleet.encoder.spec import EncoderSpec
-from latefleet.index.manifest import (
-    CODEBOOKS,
-    MANIFESTS,
-    SEGMENTS,
-    Manifest,
-    SegmentRecord,
-    commit,
-    generations,
-)
+from latefleet.index.history import commit, generations
+from latefleet.index.leases import staging_folder
+from latefleet.index.manifest import CODEBOOKS, MANIFESTS, SEGMENTS, Manifest, SegmentRecord
 from latefleet.index.segment import (
     MAX_SEGMENT_VECTORS,
     VECTOR_COLUMNS,
     pack_documents,
     stage_segment,
 )
-from latefleet.index.staging import staging_folder
-from latefleet.index.updates.succession import check_writes, dated, keeping_defaults
+from latefleet.index.updates.carry_over import check_writes, dated, keeping_defaults
 from latefleet.storage.groups import Group, publish_group, stage_group
-from latefleet.storage.store import Store, open_store
+from latefleet.storage.locations import open_store
+from latefleet.storage.store import Store
 
 if TYPE_CHECKING:
-    from latefleet.codec.codec import Codebook
+    from latefleet.codec.codebook import Codebook
 
 MAX_SEED = 2**31 - 1
 _MOST_RAW_VECTORS = 2**16
@@ -158,10 +152,10 @@ def commit_build(
         folded=0,
     )
     if since:
-        from latefleet.index.updates.replacement import Carry, commit_rebuild
+        from latefleet.index.updates.swap import Replay, commit_rebuild
 
         with keeping_defaults(store, dated(manifest, since)) as content:
-            return commit_rebuild(store, content, Carry(since, discard_writes))
+            return commit_rebuild(store, content, Replay(since, discard_writes))
     if generations(store) or not commit(store, manifest):
         raise InvalidArgument(
             f"another writer committed generation 1 of {store.location} first, and its index "
@@ -172,7 +166,7 @@ def commit_build(
 
 def create_index(location: str | Path, settings: IndexSettings, dim: int) -> Manifest:
     """An index with no documents. Its codebook gives way to a trained one at the first write."""
-    from latefleet.codec.training import train_codebook
+    from latefleet.codec.clustering import train_codebook
 
     store = open_store(location)
     check_target(store, False)
@@ -201,8 +195,8 @@ def write_index(
 
     `encoder` is the model that made them: a hub name, a folder, or another index's record of it.
     """
-    from latefleet.codec.codec import check_unit_vectors
-    from latefleet.codec.training import sample_size, train_codebook
+    from latefleet.codec.clustering import sample_size, train_codebook
+    from latefleet.codec.codebook import check_unit_vectors
 
     store = open_store(location)
     cutter = SegmentCutter(segment_documents)

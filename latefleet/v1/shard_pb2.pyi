@@ -50,7 +50,7 @@ class ViewKey(_message.Message):
 Global___ViewKey: _TypeAlias = ViewKey  # noqa: Y015
 
 @_typing.final
-class Wanted(_message.Message):
+class HeartbeatRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     VIEWS_FIELD_NUMBER: _builtins.int
@@ -69,10 +69,10 @@ class Wanted(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Wanted: _TypeAlias = Wanted  # noqa: Y015
+Global___HeartbeatRequest: _TypeAlias = HeartbeatRequest  # noqa: Y015
 
 @_typing.final
-class Heard(_message.Message):
+class HeartbeatResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     STATUS_FIELD_NUMBER: _builtins.int
@@ -99,7 +99,7 @@ class Heard(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Heard: _TypeAlias = Heard  # noqa: Y015
+Global___HeartbeatResponse: _TypeAlias = HeartbeatResponse  # noqa: Y015
 
 @_typing.final
 class ShardRequest(_message.Message):
@@ -122,7 +122,7 @@ class ShardRequest(_message.Message):
     @_builtins.property
     def view(self) -> Global___ViewKey: ...
     @_builtins.property
-    def reading(self) -> Global___Reading:
+    def reading(self) -> Global___FieldSelection:
         """Text and metadata, if left out."""
 
     def __init__(
@@ -132,7 +132,7 @@ class ShardRequest(_message.Message):
         get: _retrieval_pb2.Strings | None = ...,
         rescore: Global___ShardRescore | None = ...,
         view: Global___ViewKey | None = ...,
-        reading: Global___Reading | None = ...,
+        reading: Global___FieldSelection | None = ...,
         niceness: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "reading", b"reading", "request", b"request", "rescore", b"rescore", "search", b"search", "view", b"view"]  # noqa: Y015
@@ -146,7 +146,7 @@ class ShardRequest(_message.Message):
 Global___ShardRequest: _TypeAlias = ShardRequest  # noqa: Y015
 
 @_typing.final
-class Reading(_message.Message):
+class FieldSelection(_message.Message):
     """What to read of each document."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -172,7 +172,7 @@ class Reading(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Reading: _TypeAlias = Reading  # noqa: Y015
+Global___FieldSelection: _TypeAlias = FieldSelection  # noqa: Y015
 
 @_typing.final
 class ShardSearch(_message.Message):

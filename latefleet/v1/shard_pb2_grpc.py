@@ -43,8 +43,8 @@ class ShardStub:
                 _registered_method=True)
         self.Heartbeat = channel.unary_unary(
                 '/latefleet.v1.Shard/Heartbeat',
-                request_serializer=latefleet_dot_v1_dot_shard__pb2.Wanted.SerializeToString,
-                response_deserializer=latefleet_dot_v1_dot_shard__pb2.Heard.FromString,
+                request_serializer=latefleet_dot_v1_dot_shard__pb2.HeartbeatRequest.SerializeToString,
+                response_deserializer=latefleet_dot_v1_dot_shard__pb2.HeartbeatResponse.FromString,
                 _registered_method=True)
 
 
@@ -75,8 +75,8 @@ def add_ShardServicer_to_server(servicer, server):
             ),
             'Heartbeat': grpc.unary_unary_rpc_method_handler(
                     servicer.Heartbeat,
-                    request_deserializer=latefleet_dot_v1_dot_shard__pb2.Wanted.FromString,
-                    response_serializer=latefleet_dot_v1_dot_shard__pb2.Heard.SerializeToString,
+                    request_deserializer=latefleet_dot_v1_dot_shard__pb2.HeartbeatRequest.FromString,
+                    response_serializer=latefleet_dot_v1_dot_shard__pb2.HeartbeatResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -132,8 +132,8 @@ class Shard:
             request,
             target,
             '/latefleet.v1.Shard/Heartbeat',
-            latefleet_dot_v1_dot_shard__pb2.Wanted.SerializeToString,
-            latefleet_dot_v1_dot_shard__pb2.Heard.FromString,
+            latefleet_dot_v1_dot_shard__pb2.HeartbeatRequest.SerializeToString,
+            latefleet_dot_v1_dot_shard__pb2.HeartbeatResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,15 +7,15 @@ from latefleet.wire.admin import (
     encode_status,
     given_fields,
 )
-from latefleet.wire.answers import (
-    decode_result,
-    decode_shard_results,
-    decode_verdict,
-    encode_result,
-    encode_shard_results,
-    encode_verdict,
+from latefleet.wire.documents import (
+    decode_documents,
+    decode_upsert,
+    decode_vectors,
+    encode_documents,
+    encode_upsert,
+    fill_vectors,
 )
-from latefleet.wire.asking import (
+from latefleet.wire.requests import (
     decode_candidates,
     decode_query,
     decode_reading,
@@ -25,13 +25,13 @@ from latefleet.wire.asking import (
     encode_search,
     fill_reading,
 )
-from latefleet.wire.documents import (
-    decode_documents,
-    decode_upsert,
-    decode_vectors,
-    encode_documents,
-    encode_upsert,
-    fill_vectors,
+from latefleet.wire.responses import (
+    decode_result,
+    decode_shard_results,
+    decode_verdict,
+    encode_result,
+    encode_shard_results,
+    encode_verdict,
 )
 
 __all__ = [

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 from bench.server import COMMAND
 
-from cluster.runtime.ray_runtime import NO_OUTSIDE_CONTACT
+from cluster.runtime.startup import NO_OUTSIDE_CONTACT
 
 HEAD = "10.77.0.1"
 RAY_ADDRESS = f"{HEAD}:6379"

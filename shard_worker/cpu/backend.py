@@ -27,7 +27,7 @@ from shard_worker.cpu.tables import (
     make_lists,
     make_table,
 )
-from shard_worker.documents.holding import Holding
+from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan, after_probe
 
 _ALL = np.zeros(0, bool)
@@ -35,15 +35,15 @@ _POOLED_BLOCKS = 4  # a longer query gets working memory of its own, which is no
 
 
 class CpuBackend:
-    def __init__(self, holding: Holding) -> None:
-        self.cells = make_cells(holding.codebook)
-        self.lists, bounds = make_lists(holding)
-        self.documents = make_documents(holding)
+    def __init__(self, document_map: DocumentMap) -> None:
+        self.cells = make_cells(document_map.codebook)
+        self.lists, bounds = make_lists(document_map)
+        self.documents = make_documents(document_map)
         self._room = Room.of(self.lists, int(self.documents.table[:, LENGTH].max(initial=0)))
-        self._addressed: object = (holding, bounds)  # the tables point into these
+        self._addressed: object = (document_map, bounds)  # the tables point into these
         self._idle: list[Scratch] = []  # shared with the back ends that extend it
 
-    def extended(self, whole: Holding, added: Holding) -> "CpuBackend":
+    def extended(self, whole: DocumentMap, added: DocumentMap) -> "CpuBackend":
         backend, table = copy(self), make_table(added)
         more, bounds = make_lists(added)
         parts, sizes = np.concatenate([self.lists.parts, more.parts]), self.lists.cell_sizes

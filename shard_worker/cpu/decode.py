@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from latefleet.codec.codec import REMAINDER_SCALE
+from latefleet.codec.codebook import REMAINDER_SCALE
 from latefleet.simd.dots import ROW_BIAS, TILE, score_tile
 from latefleet.simd.target import inner
 from latefleet.simd.vectors import (

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latefleet.codec.codec import Codebook
+from latefleet.codec.codebook import Codebook
 from latefleet.simd.dots import LANE_SCALE, ROW_SCALE, aligned, as_rows
 from latefleet.simd.target import inner, kernel
 from latefleet.simd.vectors import LANES, address_of, read
-from shard_worker.documents.holding import Holding
+from shard_worker.documents.document_map import DocumentMap
 
 CODES, WEIGHTS, RESIDUALS, LENGTH = range(4)  # the columns of Documents.table
 Row = tuple[int, int, int, int]
@@ -39,7 +39,7 @@ class Documents(NamedTuple):
 
     table: np.ndarray  # int64 [documents, 4], by number: three addresses and a length
     added: np.ndarray  # the same, for the numbers past those
-    ranks: np.ndarray  # of the added documents, as in Holding
+    ranks: np.ndarray  # of the added documents, as in DocumentMap
     centroid_rows: np.ndarray
     remainder_rows: np.ndarray  # laid out as centroid_rows; empty if the codebook has none
     levels: np.ndarray  # int8 [3, 32]: look-up tables of coarse levels, and of fine ones' bytes
@@ -64,12 +64,12 @@ def make_cells(codebook: Codebook) -> Cells:
     return Cells(codebook.rotate.matrix, rows.centre_rows, rows.centroid_rows, rows.group_offsets)
 
 
-def make_lists(holding: Holding) -> tuple[Lists, list[np.ndarray]]:
+def make_lists(document_map: DocumentMap) -> tuple[Lists, list[np.ndarray]]:
     """Also returns the arrays that the addresses point into, which the caller must keep."""
-    cell_sizes = np.zeros(holding.codebook.ncentroids, np.int64)
-    parts = np.zeros((len(holding.parts), 5), np.int64)
+    cell_sizes = np.zeros(document_map.codebook.ncentroids, np.int64)
+    parts = np.zeros((len(document_map.parts), 5), np.int64)
     kept = []
-    for row, part in zip(parts, holding.parts, strict=True):
+    for row, part in zip(parts, document_map.parts, strict=True):
         segment, start, stop = part
         begins, ends = segment.cell_offsets[:-1], segment.cell_offsets[1:]
         if start > 0:
@@ -80,7 +80,7 @@ def make_lists(holding: Holding) -> tuple[Lists, list[np.ndarray]]:
         row[:] = *(array.ctypes.data for array in arrays), start, stop
         kept += arrays
         _count_codes(part.stored.codes, cell_sizes)
-    return Lists(parts, cell_sizes, holding.numbers), kept
+    return Lists(parts, cell_sizes, document_map.numbers), kept
 
 
 @inner
@@ -98,11 +98,11 @@ def row_of_document(documents: Documents, number: int) -> Row:
     return codes, weights, read(at + 16, np.int64), read(at + 24, np.int64)
 
 
-def make_table(holding: Holding) -> np.ndarray:
-    table = aligned((len(holding.ids), 4), np.int64)
+def make_table(document_map: DocumentMap) -> np.ndarray:
+    table = aligned((len(document_map.ids), 4), np.int64)
     first = 0
-    for part in holding.parts:
-        numbers = holding.numbers[first : first + part.stop - part.start]
+    for part in document_map.parts:
+        numbers = document_map.numbers[first : first + part.stop - part.start]
         tokens = part.offsets[:-1] - part.offsets[0]
         for column, array in enumerate(part.stored):
             row_bytes = array.itemsize * int(np.prod(array.shape[1:]))
@@ -112,8 +112,8 @@ def make_table(holding: Holding) -> np.ndarray:
     return table
 
 
-def make_documents(holding: Holding) -> Documents:
-    codebook, table = holding.codebook, make_table(holding)
+def make_documents(document_map: DocumentMap) -> Documents:
+    codebook, table = document_map.codebook, make_table(document_map)
     largest = float(np.abs(codebook.levels).max())
     relative = np.resize(codebook.levels / largest, LANES)
     fine = np.rint(relative * FINE_LEVEL).astype(np.int16)
@@ -124,7 +124,7 @@ def make_documents(holding: Holding) -> Documents:
     return Documents(
         table,
         table[:0],
-        holding.ranks,
+        document_map.ranks,
         codebook.assigner.centroid_rows,
         np.zeros((0, 0), np.uint8) if remainders is None else as_rows(remainders),
         levels.astype(np.int8),

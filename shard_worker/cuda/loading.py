@@ -10,27 +10,27 @@ from shard_worker.cuda.backend import CudaBackend
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.memory import Extent, Tier, choose_layout
 from shard_worker.cuda.tables import LOAD_VECTORS, Stored, make_tables
-from shard_worker.documents.holding import Holding
+from shard_worker.documents.document_map import DocumentMap
 
 
-def load(holding: Holding, index: Extent, device: Device) -> tuple[CudaBackend, Tier]:
-    """`index` is the whole of which `holding` is a part."""
-    shard = Extent(len(holding.ids), holding.vectors)
+def load(document_map: DocumentMap, index: Extent, device: Device) -> tuple[CudaBackend, Tier]:
+    """`index` is the whole of which `document_map` is a part."""
+    shard = Extent(len(document_map.ids), document_map.vectors)
     # A node's shards take turns here, so that each sees what the others have taken.
     with open(__file__, "rb") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
         host_free = psutil.virtual_memory().available
-        layout = choose_layout(holding.codebook, shard, index, device.free_bytes(), host_free)
-        stored = _allocate(holding, layout.tier, device)
-    _copy_vectors(holding, stored)
-    lengths = [np.diff(part.offsets) for part in holding.parts]
+        layout = choose_layout(document_map.codebook, shard, index, device.free_bytes(), host_free)
+        stored = _allocate(document_map, layout.tier, device)
+    _copy_vectors(document_map, stored)
+    lengths = [np.diff(part.offsets) for part in document_map.parts]
     offsets = np.concatenate([np.zeros(1, np.int64), *lengths]).cumsum()
-    tables = make_tables(holding.codebook, offsets, holding.numbers, stored)
+    tables = make_tables(document_map.codebook, offsets, document_map.numbers, stored)
     return CudaBackend(tables, device, layout.workspace), layout.tier
 
 
-def _allocate(holding: Holding, tier: Tier, device: Device) -> Stored:
-    vectors, width = holding.vectors, holding.codebook.residual_bytes
+def _allocate(document_map: DocumentMap, tier: Tier, device: Device) -> Stored:
+    vectors, width = document_map.vectors, document_map.codebook.residual_bytes
     return Stored(
         codes=torch.empty(vectors, dtype=torch.int32, device=device.where),
         weights=torch.empty((vectors, 2), dtype=torch.uint8, device=device.where),
@@ -40,9 +40,9 @@ def _allocate(holding: Holding, tier: Tier, device: Device) -> Stored:
     )
 
 
-def _copy_vectors(holding: Holding, stored: Stored) -> None:
+def _copy_vectors(document_map: DocumentMap, stored: Stored) -> None:
     first = 0
-    for part in holding.parts:
+    for part in document_map.parts:
         for target, source, dtype in zip(stored, part.stored, ("i4", "u1", "u1"), strict=True):
             for start in range(0, len(source), LOAD_VECTORS):
                 block = torch.from_numpy(source[start : start + LOAD_VECTORS].astype(dtype))

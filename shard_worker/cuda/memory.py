@@ -4,7 +4,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.codec.codec import Codebook
+from latefleet.codec.codebook import Codebook
 from shard_worker.cuda.tables import padded_dim
 
 _MOST_WORKSPACE = 2**31

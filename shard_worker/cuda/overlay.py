@@ -7,7 +7,7 @@ import numpy as np
 
 from latefleet.api.results import add_traces
 from shard_worker.cascade import Backend, Found
-from shard_worker.documents.holding import Holding
+from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan
 
 if TYPE_CHECKING:
@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
 
 class Overlay:
-    def __init__(self, gpu: "CudaBackend", base: Holding) -> None:
+    def __init__(self, gpu: "CudaBackend", base: DocumentMap) -> None:
         self._gpu, self._base, self._whole = gpu, base, base
-        self._added: tuple[Holding, Backend] | None = None
+        self._added: tuple[DocumentMap, Backend] | None = None
         self._last_mask: tuple[np.ndarray, np.ndarray] | None = None
 
-    def extended(self, whole: Holding, added: Holding) -> "Overlay":
+    def extended(self, whole: DocumentMap, added: DocumentMap) -> "Overlay":
         from shard_worker.cpu.backend import CpuBackend
 
         overlay = Overlay(self._gpu, self._base)

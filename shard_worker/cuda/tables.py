@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from latefleet.codec.codec import Codebook
+from latefleet.codec.codebook import Codebook
 
 LOAD_VECTORS = 2**21  # handled at once while loading
 _LEAST_DOT = 16  # the shortest side of a tensor-core product

@@ -18,12 +18,11 @@ from latefleet.api.status import ViewKey
 from latefleet.v1 import admin_pb2, shard_pb2, shard_pb2_grpc
 from latefleet.wire.transport import abort, bind_server
 from shard_worker import cancellation
+from shard_worker.cache import ShardCache, report
 from shard_worker.cascade import DeviceLost
-from shard_worker.report import report
-from shard_worker.rpc.background import in_background
+from shard_worker.rpc.priority import in_background
 from shard_worker.rpc.secret import RequireSecret, Secret
 from shard_worker.shard import Shard
-from shard_worker.views import Views
 
 # An open stream holds a thread, and a heartbeat must never wait for one. They start on demand,
 # and coordinators bound how many streams they open.
@@ -34,7 +33,7 @@ class CannotCatchUp(Exception):
     """This replica cannot make the generation that was asked for."""
 
 
-def serve_shard(views: Views, host: str, secret: Secret) -> tuple[grpc.Server, str]:
+def serve_shard(views: ShardCache, host: str, secret: Secret) -> tuple[grpc.Server, str]:
     """A started server on a free port of `host`, and its address."""
     threads = ThreadPoolExecutor(_THREADS, "shard")
     guard, tls = RequireSecret(secret), secret.server_credentials()
@@ -45,7 +44,7 @@ def serve_shard(views: Views, host: str, secret: Secret) -> tuple[grpc.Server, s
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
-    def __init__(self, views: Views) -> None:
+    def __init__(self, views: ShardCache) -> None:
         self._views = views
 
     def Exchange(
@@ -66,10 +65,12 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         except LatefleetError as error:
             abort(context, error)
 
-    def Heartbeat(self, wanted: shard_pb2.Wanted, context: grpc.ServicerContext) -> shard_pb2.Heard:
+    def Heartbeat(
+        self, wanted: shard_pb2.HeartbeatRequest, context: grpc.ServicerContext
+    ) -> shard_pb2.HeartbeatResponse:
         bases, fault = self._views.prepare(map(_view_key, wanted.views))
         status = admin_pb2.ShardStatus(**asdict(report(self._views)))
-        return shard_pb2.Heard(status=status, bases=bases, fault=fault)
+        return shard_pb2.HeartbeatResponse(status=status, bases=bases, fault=fault)
 
     def _answer(self, request: shard_pb2.ShardRequest) -> shard_pb2.ShardReply:
         try:

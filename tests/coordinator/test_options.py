@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from cluster.cli import app
 from coordinator import Searcher
-from coordinator.search.snapshot import Snapshot
+from coordinator.search.root import RootSearcher
 from latefleet import AsyncClient, InvalidArgument
 from latefleet.api.specs import SearchOptions
 from latefleet.langchain import LatefleetRetriever
@@ -117,8 +117,8 @@ def test_no_option_is_left_out_here():
 
 @pytest.mark.parametrize("call", TAKEN)
 def test_an_option_reaches_the_search_or_is_refused(interfaces, call, monkeypatch):
-    seen, encode = [], Snapshot._encode
-    monkeypatch.setattr(Snapshot, "_encode", lambda *a: seen.append(a[2]) or encode(*a))
+    seen, encode = [], RootSearcher._encode
+    monkeypatch.setattr(RootSearcher, "_encode", lambda *a: seen.append(a[2]) or encode(*a))
     plain = outcome(interfaces[0](call, {}))
     for name, value in OPTIONS.items():
         if name == "ids" and call.startswith("rerank"):  # its candidates
@@ -185,7 +185,7 @@ def run(*arguments):
 
 @pytest.mark.parametrize(("call", "more"), [("search", []), ("rerank", IDS), ("why", IDS[:1])])
 def test_a_command_passes_on_each_of_its_flags(searcher, monkeypatch, call, more):
-    module = import_module(f"cluster.cli.{call}")
+    module = import_module(f"cluster.cli.searching.{call}")
     seen, method = [], getattr(searcher, call)
     monkeypatch.setattr(module, "open_target", lambda *given: searcher)
     monkeypatch.setattr(searcher, call, lambda *a, **k: seen.append(k) or method(*a, **k))
@@ -226,7 +226,7 @@ def test_a_query_that_the_model_cannot_read_finds_nothing(fleet, searcher, query
 def test_a_text_that_the_model_cannot_read_scores_0_in_a_rerank(searcher, explain):
     long = "of the and " * 120 + "river"
     hits = searcher.rerank(QUERY, texts=["", THAI, long, " "], explain=explain).hits
-    [vectors] = searcher.snapshot.view.encoding.loaded.encode_documents([long])
+    [vectors] = searcher.root.view.encoding.loaded.encode_documents([long])
     exact = (vectors @ searcher.encode([QUERY])[0].T).max(axis=0).sum()
     assert [hit.id for hit in hits] == ["2", "0", "1", "3"]
     assert [hit.score for hit in hits] == pytest.approx([exact, 0, 0, 0], abs=1e-4)

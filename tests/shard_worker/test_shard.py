@@ -9,7 +9,7 @@ from latefleet.api.filters import check_filter
 from latefleet.api.results import Document
 from latefleet.api.settings import SearchSettings
 from latefleet.api.specs import EVERYTHING, Scope
-from latefleet.index.layout import split
+from latefleet.index.partition import split
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
 from shard_worker.shard import Shard

@@ -50,7 +50,7 @@ def hasten(monkeypatch, pending=100):
     monkeypatch.setattr(policy, "_PENDING_VECTORS", (pending, pending))
     monkeypatch.setattr(leases, "GRACE_SECONDS", 0)
     # With no grace, clean-up on another thread would take generations from under the writer.
-    monkeypatch.setattr(LocalEditor, "_tidy_soon", LocalEditor._tidy_now)
+    monkeypatch.setattr(LocalEditor, "_maintain_soon", LocalEditor._maintain_now)
 
 
 @contextmanager

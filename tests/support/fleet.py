@@ -9,20 +9,19 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from coordinator.control import Endpoint, Routes
 from coordinator.search.encoding import QueryEncoding
-from coordinator.search.view import View
+from coordinator.search.view import IndexView
 from coordinator.server import CoordinatorServer, ServerOptions
 from coordinator.telemetry.logs import Log
 from latefleet import Client
 from latefleet.index.reader import Index
-from shard_worker.report import report
+from shard_worker.cache import ShardCache, report
 from shard_worker.rpc.secret import Secret
 from shard_worker.rpc.service import serve_shard
-from shard_worker.views import Views
 
 
 @dataclass
 class Member:
-    views: Views
+    views: ShardCache
     server: grpc.Server
     endpoint: Endpoint
 
@@ -58,11 +57,11 @@ class Fleet:
 
     def coordinator(self, options):
         index = Index.open(self.location)
-        view = View.of(index, QueryEncoding(index.dim, index.encoder))
+        view = IndexView.of(index, QueryEncoding(index.dim, index.encoder))
         return CoordinatorServer(view, self.secret, options, Log(hold=True))
 
     def start(self, shards, number, replica):
-        views = Views(Index.open(self.location), number, shards)
+        views = ShardCache(Index.open(self.location), number, shards)
         server, address = serve_shard(views, "127.0.0.1", self.secret)
         status = replace(report(views), replica=replica)
         self._started.append(

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from latefleet.api.settings import SearchSettings
-from latefleet.codec.codec import Codebook, Compressed
+from latefleet.codec.codebook import Codebook, Compressed
 from shard_worker import reference
 from shard_worker.cuda.backend import CudaBackend
 from shard_worker.cuda.device import Interpreter

@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 from drill.lab import HEAD, JOBS_URL, RAY_ADDRESS, Lab
 
-from latefleet.storage.store import open_store
+from latefleet.storage.locations import open_store
 from tests.support.s3 import BUCKET, seaweed
 from tests.support.waiting import eventually
 

@@ -15,14 +15,14 @@ from pathlib import Path
 import pytest
 
 from cluster.build import codebook, driver, sample
-from cluster.build.hiring import on_ray
-from cluster.build.resume.attempt import Attempt
+from cluster.build.resume.record import Attempt
 from cluster.build.scan import corpus
+from cluster.build.workers import on_ray
 from cluster.runtime.progress import Progress
 from cluster.runtime.tasks import Task
 from latefleet.codec import sampling
 from latefleet.index.manifest import WORK
-from latefleet.storage.store import Folder
+from latefleet.storage.folder import Folder
 from tests.support.builds import shrink
 
 

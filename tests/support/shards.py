@@ -6,12 +6,12 @@ from functools import cache
 import numpy as np
 
 from latefleet.api.results import Document
-from latefleet.codec.codec import Codebook, Compressed
-from latefleet.codec.training import train_codebook
+from latefleet.codec.clustering import train_codebook
+from latefleet.codec.codebook import Codebook, Compressed
 from latefleet.index.postings import invert
 from latefleet.index.segment import Segment, pack_documents
 from shard_worker import reference
-from shard_worker.documents.holding import Holding, Part
+from shard_worker.documents.document_map import DocumentMap, Part
 
 
 def unit(vectors):
@@ -37,7 +37,7 @@ class Corpus:
     offsets: np.ndarray
     stored: Compressed
 
-    def holding(self, cuts=(), start=0, stop=None):
+    def document_map(self, cuts=(), start=0, stop=None):
         """Documents start to stop, out of segments that are cut at `cuts`."""
         stop = len(self.ids) if stop is None else stop
         parts = []
@@ -45,7 +45,7 @@ class Corpus:
             low, high = max(first, start), min(last, stop)
             if low < high:
                 parts.append(Part(self._segment(first, last), low - first, high - first))
-        return Holding.of(self.codebook, parts)
+        return DocumentMap.of(self.codebook, parts)
 
     def scores(self, query):
         found = reference.rescore(self.codebook, query, self.stored, self.offsets)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from latefleet.api.results import Document
-from latefleet.codec.codec import Compressed
+from latefleet.codec.codebook import Compressed
 
 
 def unit_vectors(lengths, dim=16, seed=0, dtype=np.float16):

@@ -15,7 +15,7 @@ from latefleet.corpus.vectors import VectorsFolder, is_vectors_folder
 from latefleet.storage.checksums import new_hash
 
 if TYPE_CHECKING:
-    from cluster.build.scan.survey import Survey
+    from cluster.build.scan.summary import Survey
 
 PIECE_BYTES = 2**25
 _FILE_BYTES = 2**14  # what opening a file counts as
@@ -87,7 +87,7 @@ class Corpus:
     def survey(self, on_documents: Callable[[int], None]) -> "Survey":
         """Reads it all in this process, refusing bad rows, repeated ids or nothing."""
         from cluster.build.scan.reading import Purpose, read_piece
-        from cluster.build.scan.survey import Survey
+        from cluster.build.scan.summary import Survey
 
         survey = Survey(self)
         for piece in self.pieces:

@@ -9,8 +9,8 @@ import typer
 from cluster.cli import options
 from cluster.cli.indexing import corpus_options
 from cluster.cli.indexing.build_report import print_remarks, print_report
+from cluster.cli.indexing.corpus_options import DiscardWrites, Since
 from cluster.cli.indexing.jobs import submit_build
-from cluster.cli.indexing.write_options import DiscardWrites, Since
 from cluster.cli.terminal import print_note
 from cluster.runtime.signals import handling_stop_signals, interrupt
 from latefleet.api.errors import InvalidArgument
@@ -93,7 +93,7 @@ def build(
         raise InvalidArgument("--detach leaves a job running, so it needs --submit JOBS_URL")
     from cluster.build.driver import build_index
     from cluster.build.preview import preview_build
-    from cluster.build.scan.unknown import check_unknown
+    from cluster.build.scan.unknown_tokens import check_unknown
     from latefleet.corpus.documents import Columns
 
     shared: dict[str, Any] = {
@@ -146,6 +146,6 @@ def _for_a_job(given: dict[str, Any]) -> list[str]:
 
 def _from_anywhere(location: str) -> str:
     """A job does not start in this folder."""
-    from latefleet.storage.store import check_url, is_url
+    from latefleet.storage.locations import check_url, is_url
 
     return check_url(location) if is_url(location) else os.path.abspath(location)

@@ -31,7 +31,7 @@ def upsert(
     credentials: ClientOptions,
 ) -> None:
     """Add documents, and replace those whose ids exist. Safe to run again."""
-    from cluster.cli.indexing.upserting import NewCorpus
+    from cluster.cli.indexing.upsert_input import NewCorpus
     from cluster.runtime.progress import Progress
     from latefleet.corpus.documents import Columns
 

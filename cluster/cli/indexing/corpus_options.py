@@ -33,3 +33,20 @@ TitleColumn = Annotated[
 SkipBadRows = Annotated[
     bool, Option("--skip-bad-rows", help="List bad rows and leave them out, rather than stop.")
 ]
+
+
+Since = Annotated[
+    int | None,
+    Option(
+        "--since",
+        help="Keep the upserts and deletes after this generation of the index that is replaced.",
+        metavar="GENERATION",
+    ),
+]
+DiscardWrites = Annotated[
+    bool,
+    Option(
+        "--discard-writes",
+        help="Drop earlier writes that --since does not keep, and upserts that cannot be kept.",
+    ),
+]

@@ -29,7 +29,7 @@ def create(
     from latefleet.encoder import checkpoint
     from latefleet.encoder.spec import DEFAULT_MODEL
     from latefleet.encoder.tokenization import Tokenizer
-    from latefleet.index.manifest import generations
+    from latefleet.index.history import generations
     from latefleet.index.reader import Index
     from latefleet.index.updates.commits import explaining_os_errors
     from latefleet.index.writer import IndexSettings, create_index

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli.indexing.write_options import DiscardWrites, Since
+from cluster.cli.indexing.corpus_options import DiscardWrites, Since
 from cluster.cli.options import Json
 from cluster.cli.terminal import print_json, print_note, print_table
 from cluster.runtime.signals import handling_stop_signals, interrupt

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from cluster.cli import options
-from cluster.cli.indexing.write_options import DiscardWrites, Since
+from cluster.cli.indexing.corpus_options import DiscardWrites, Since
 from cluster.cli.serving.status import print_status
 from cluster.cli.target import is_cluster
 from latefleet.api.errors import InvalidArgument

@@ -95,7 +95,7 @@ def serve(
     from cluster.runtime.signals import handling_stop_signals, interrupt
 
     with suppress(KeyboardInterrupt), handling_stop_signals(interrupt):
-        from cluster.runtime.ray_runtime import connect
+        from cluster.runtime.startup import connect
         from cluster.serving.layout import Layout, load_layout
         from cluster.serving.listening import check_listen_address
         from coordinator.rpc.access import Access

@@ -19,7 +19,7 @@ def find(
     name: Name = DEFAULT_NAME, ray_address: RayAddress = "auto", json: options.Json = False
 ) -> None:
     """Show where a detached service listens."""
-    from cluster.runtime.ray_runtime import connect
+    from cluster.runtime.startup import connect
 
     with connect(ray_address):
         from cluster.serving import detached
@@ -32,7 +32,7 @@ def stop(
     name: Name = DEFAULT_NAME, ray_address: RayAddress = "auto", json: options.Json = False
 ) -> None:
     """End a detached service, once it has answered the requests that it holds."""
-    from cluster.runtime.ray_runtime import connect
+    from cluster.runtime.startup import connect
 
     with connect(ray_address):
         from cluster.serving import detached

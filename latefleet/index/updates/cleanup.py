@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from latefleet.index import leases
-from latefleet.index.leases import live_leases
+from latefleet.index.history import find_generation, generations, is_building, read_header
+from latefleet.index.leases import live_leases, staging_folders
 from latefleet.index.manifest import (
     CHANGES,
     CODEBOOKS,
@@ -16,15 +17,11 @@ from latefleet.index.manifest import (
     MANIFESTS,
     SEGMENTS,
     Manifest,
-    find_generation,
-    generations,
-    is_building,
     manifest_key,
-    read_header,
     read_manifest,
 )
-from latefleet.index.staging import staging_folders
-from latefleet.storage.store import Folder, Store
+from latefleet.storage.folder import Folder
+from latefleet.storage.store import Store
 
 _KINDS = (CODEBOOKS, SEGMENTS, DELETIONS, CHANGES)
 # Users' own files in those folders match neither.

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from latefleet.api.errors import DeadlineExceeded, InvalidArgument, LatefleetError, Unavailable
-from latefleet.api.write_ids import MAX_ABANDONED_WRITES
-from latefleet.index.manifest import Manifest, commit, following
+from latefleet.api.writes import MAX_ABANDONED_WRITES
+from latefleet.index.history import commit, following
+from latefleet.index.manifest import Manifest
 from latefleet.index.reader import Index
 
 _PATIENCE_SECONDS = 120.0

@@ -6,15 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
+from latefleet.index.history import is_building
+from latefleet.index.leases import staging_folder
 from latefleet.index.lookup import locate_in_segments
-from latefleet.index.manifest import Manifest, SegmentRecord, is_building
+from latefleet.index.manifest import Manifest, SegmentRecord
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, Run, latest
-from latefleet.index.staging import staging_folder
+from latefleet.index.segment_writer import store_deletions, store_segments
 from latefleet.index.updates import policy
 from latefleet.index.updates.commits import Superseded, commit_next
 from latefleet.index.updates.journal import journal_with_changes
-from latefleet.index.updates.segments import store_deletions, store_segments
 from latefleet.storage.store import Store
 
 

@@ -28,7 +28,7 @@ from latefleet.index.updates.commits import (
 from latefleet.index.updates.compaction import compact
 from latefleet.index.updates.entries import LoadEncoder, encoder_loader
 
-_TIDY_EVERY = 256  # generations, for the clean-up of writes too small to need a compaction
+_MAINTAIN_EVERY = 256  # generations, for the clean-up of writes too small to need a compaction
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 _log = logging.getLogger(__name__)
@@ -44,14 +44,14 @@ class Editor:
         on_due: Callable[[], None] = lambda: None,
         most_encoded: int = 0,
     ) -> None:
-        """A write that makes upkeep due calls `on_due`, which is to have `tidy` run elsewhere.
+        """A write that makes upkeep due calls `on_due`, which is to have `maintain` run elsewhere.
 
-        `tidy` encodes the text again for a new codebook only up to `most_encoded` vectors.
+        `maintain` encodes the text again for a new codebook only up to `most_encoded` vectors.
         """
         self.index = index  # the newest that it knows of
         self._load, self._on_due = load or encoder_loader(), on_due
         self._most_encoded = most_encoded
-        self._writing, self._tidying = threading.Lock(), threading.Lock()
+        self._writing, self._maintaining = threading.Lock(), threading.Lock()
 
     def upsert(self, documents: Iterable[NewDocument], caller: Caller = IN_PROCESS) -> WriteResult:
         if not (checked := check_documents(documents)):
@@ -73,18 +73,18 @@ class Editor:
     def compact(self, *, drop_previous: bool = False) -> Compaction:
         if drop_previous and self.index.newest().manifest.previous:
             self._amend(lambda head: replace(head.manifest, previous=None), IN_PROCESS)
-        return self.tidy(thorough=True)
+        return self.maintain(thorough=True)
 
-    def tidy(self, thorough: bool = False) -> Compaction:
+    def maintain(self, thorough: bool = False) -> Compaction:
         """Unless `thorough`, only what is due."""
         store = self.index.store
-        with self._tidying, explaining_os_errors(store.location):
+        with self._maintaining, explaining_os_errors(store.location):
             first = index = self.index.newest()
             freed = clean_up(store)  # first too, since the compaction may need the room
             try:
                 while True:
                     with suppress(Superseded):
-                        index = self.index = self._tidied(index.newest(), thorough)
+                        index = self.index = self._maintained(index.newest(), thorough)
                         break
             finally:
                 freed += clean_up(store)
@@ -94,7 +94,7 @@ class Editor:
         segments, advice = len(manifest.segments), policy.advice(manifest)
         return Compaction(index.generation, segments, renewed, freed, advice)
 
-    def _tidied(self, index: Index, thorough: bool) -> Index:
+    def _maintained(self, index: Index, thorough: bool) -> Index:
         if policy.wants_codebook(index.manifest, inf if thorough else self._most_encoded):
             try:
                 index = self._renewed(index)
@@ -105,7 +105,7 @@ class Editor:
         return index
 
     def _renewed(self, index: Index) -> Index:
-        from latefleet.index.updates.renewal import renew  # Faiss is slow to import
+        from latefleet.index.updates.retraining import renew  # Faiss is slow to import
 
         return renew(index, self._load)
 
@@ -139,7 +139,7 @@ class Editor:
     def _with_fit_codebook(self, written: Index) -> Index:
         """Whatever fails here, the write itself stands."""
         try:
-            with self._tidying, explaining_os_errors(written.store.location):
+            with self._maintaining, explaining_os_errors(written.store.location):
                 index = written.newest()
                 if policy.wants_codebook(index.manifest, 0):
                     index = self._renewed(index)
@@ -155,7 +155,7 @@ class Editor:
         return (
             policy.wants_compaction(manifest)
             or policy.wants_codebook(manifest, self._most_encoded)
-            or manifest.generation % _TIDY_EVERY == 0
+            or manifest.generation % _MAINTAIN_EVERY == 0
         )
 
 
@@ -166,28 +166,28 @@ class LocalEditor(Editor):
         self,
         index: Index,
         load: LoadEncoder | None = None,
-        on_tidied: Callable[[Index], object] = lambda index: None,
+        on_maintained: Callable[[Index], object] = lambda index: None,
     ) -> None:
-        super().__init__(index, load, self._tidy_soon)
-        self._on_tidied, self._thread = on_tidied, ThreadPoolExecutor(1, "upkeep")
+        super().__init__(index, load, self._maintain_soon)
+        self._on_maintained, self._thread = on_maintained, ThreadPoolExecutor(1, "upkeep")
         self._upkeep: Future[None] = Future()
         self._upkeep.set_result(None)
 
     @property
-    def is_tidying(self) -> bool:
+    def is_maintaining(self) -> bool:
         return not self._upkeep.done()
 
     def wait(self) -> None:
         """Returns when no upkeep is under way."""
         self._upkeep.result()
 
-    def _tidy_soon(self) -> None:
+    def _maintain_soon(self) -> None:
         if self._upkeep.running() or self._upkeep.done():  # otherwise one is waiting already
-            self._upkeep = self._thread.submit(self._tidy_now)
+            self._upkeep = self._thread.submit(self._maintain_now)
 
-    def _tidy_now(self) -> None:
+    def _maintain_now(self) -> None:
         try:
-            self.tidy()
-            self._on_tidied(self.index)
+            self.maintain()
+            self._on_maintained(self.index)
         except LatefleetError as error:
             _log.warning("the index was not compacted: %s", error)

@@ -7,7 +7,7 @@ import numpy as np
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
-from latefleet.codec.codec import Codebook, check_unit_vectors
+from latefleet.codec.codebook import Codebook, check_unit_vectors
 from latefleet.codec.pooling import pool_vectors
 from latefleet.index.manifest import Manifest
 from latefleet.index.rows import Rows

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from latefleet.index.logs import read_log, write_log
 from latefleet.index.manifest import LogRecord
 from latefleet.index.reader import Index
 from latefleet.index.updates.entries import deleted_rows
+from latefleet.index.wal import read_log, write_log
 
 
 def written_after(index: Index, generation: int) -> dict[str, int]:

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.index.leases import staging_folder
 from latefleet.index.manifest import Manifest, read_manifest
 from latefleet.index.reader import Index
-from latefleet.index.staging import staging_folder
+from latefleet.index.segment_writer import new_name
+from latefleet.index.updates.carry_over import check_writes, dated, has_writes, keeping_defaults
 from latefleet.index.updates.compaction import fold
 from latefleet.index.updates.entries import encoder_loader
-from latefleet.index.updates.replacement import Carry, replace_content
-from latefleet.index.updates.segments import new_name
-from latefleet.index.updates.succession import check_writes, dated, has_writes, keeping_defaults
+from latefleet.index.updates.swap import Replay, replace_content
 from latefleet.storage.checksums import checked_file
 from latefleet.storage.groups import Group
 
@@ -22,7 +22,7 @@ def switch_back(index: Index, discard: bool, model: str | None = None) -> Index:
             "switched, or `compact --drop-previous` has run since"
         )
     earlier = Index(index.store, read_manifest(index.store, previous.generation, previous.path))
-    carry = Carry(previous.generation, discard, encoder_loader(model))
+    carry = Replay(previous.generation, discard, encoder_loader(model))
     return _switch(index, earlier, earlier.manifest, carry)
 
 
@@ -33,10 +33,10 @@ def switch_to(
     content = dated(
         other.manifest, since, has_writes(other.store, other.manifest, other.generation)
     )
-    return _switch(index, other, content, Carry(since, discard, encoder_loader(model)))
+    return _switch(index, other, content, Replay(since, discard, encoder_loader(model)))
 
 
-def _switch(index: Index, other: Index, content: Manifest, carry: Carry) -> Index:
+def _switch(index: Index, other: Index, content: Manifest, carry: Replay) -> Index:
     store = index.store
     foreign = {group.path for group in other.manifest.groups if other.store != store}
 

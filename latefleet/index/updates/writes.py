@@ -9,7 +9,6 @@ import numpy as np
 from latefleet.api.errors import InvalidArgument, Unavailable
 from latefleet.api.results import Document
 from latefleet.index.leases import Lease
-from latefleet.index.logs import write_log
 from latefleet.index.lookup import hashes_of, locate
 from latefleet.index.manifest import LogRecord, Manifest, manifest_key
 from latefleet.index.reader import Index
@@ -24,6 +23,7 @@ from latefleet.index.updates.entries import (
     model_of,
 )
 from latefleet.index.updates.policy import has_all_raw
+from latefleet.index.wal import write_log
 
 _MOST_JOINED_BYTES = 2**21
 

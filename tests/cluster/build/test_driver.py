@@ -8,7 +8,7 @@ import pytest
 
 from cluster.build import codebook, sample
 from cluster.build.driver import build_index
-from cluster.build.scan import reading, survey
+from cluster.build.scan import reading, summary
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
 from latefleet.codec import sampling
@@ -188,7 +188,7 @@ def test_mistakes_are_refused_before_any_task_and_leave_nothing(folder, texts, m
 
 
 def test_ids_whose_hashes_collide_are_not_duplicates(folder, root, monkeypatch):
-    for module in (reading, survey):
+    for module in (reading, summary):
         monkeypatch.setattr(module, "id_hash", len)
     assert build([folder], root).documents == len(IDS)
 

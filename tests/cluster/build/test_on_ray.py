@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from cluster.build.crew import size_crew, size_gpu_crew
+from cluster.build.pool_size import size_crew, size_gpu_crew
 from latefleet.api.results import Document
 from latefleet.index.manifest import WORK
 from latefleet.index.reader import Index
@@ -97,7 +97,7 @@ def test_a_build_survives_ctrl_c_and_a_killed_worker_with_the_same_bytes(tmp_pat
 
 @pytest.mark.ray
 def test_text_builds_on_a_ray_that_is_already_running(tmp_path):
-    from cluster.runtime.ray_runtime import connect
+    from cluster.runtime.startup import connect
 
     model = write_tiny_model(tmp_path / "model")
     corpus = tmp_path / "corpus.tsv"

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cluster.build.resume import claim
+from cluster.build.resume import lock
 from coordinator import Searcher
 from latefleet import InvalidArgument, LatefleetError, Unavailable
 from latefleet.corpus.documents import read_documents
@@ -19,7 +19,7 @@ from latefleet.index.reader import Index
 from latefleet.index.verification import verify_index
 from latefleet.storage import bucket
 from latefleet.storage.checksums import FileRecord, checked_file
-from latefleet.storage.store import open_store
+from latefleet.storage.locations import open_store
 from tests.support.builds import VECTORS, LocalWorkers, build, stored
 from tests.support.fleet import Fleet
 from tests.support.waiting import eventually
@@ -157,16 +157,16 @@ def test_a_mistake_is_not_waited_out(proxy, s3, folder, monkeypatch):
 
 
 def test_a_claim_is_neither_lost_nor_taken_in_an_outage(proxy, s3, monkeypatch):
-    monkeypatch.setattr(claim, "PULSE_SECONDS", 0.2)
+    monkeypatch.setattr(lock, "PULSE_SECONDS", 0.2)
     store = open_store(s3)
 
     def refuse_writes(note):
         proxy.fail(503, "PUT", seconds=4)
 
-    with claim.claim(store, print) as check:
+    with lock.claim(store, print) as check:
         with (
             pytest.raises(InvalidArgument, match="another build"),
-            claim.claim(store, refuse_writes),
+            lock.claim(store, refuse_writes),
         ):
             pass
         check()

@@ -2,14 +2,14 @@
 
 import pytest
 
-from cluster.build.scan import survey
+from cluster.build.scan import summary
 from coordinator import Searcher
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
 from latefleet.index.manifest import WORK
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
-from latefleet.storage.store import Folder
+from latefleet.storage.folder import Folder
 from tests.support.builds import (
     IDS,
     VECTORS,
@@ -142,14 +142,14 @@ def test_writes_while_a_rebuild_first_compares_its_input_are_kept(
     folder, root, tmp_path, monkeypatch
 ):
     build([folder], root)
-    other, read = write_vectors_folder(tmp_path / "other", VECTORS[::-1], IDS), survey.read_piece
+    other, read = write_vectors_folder(tmp_path / "other", VECTORS[::-1], IDS), summary.read_piece
 
     def read_slowly(piece, purpose):
         if not present(root, "new")[0]:
             write_to(root, "new", "007")
         return read(piece, purpose)
 
-    monkeypatch.setattr(survey, "read_piece", read_slowly)
+    monkeypatch.setattr(summary, "read_piece", read_slowly)
     build([other], root, overwrite=True)
     assert present(root, "new", "007", "NA") == [True, False, True]
 

@@ -31,7 +31,7 @@ PASSED_OVER = {
     "latefleet.index.writer.create_index": ["create"],  # after its own check for an index
     "shard_worker.cuda.memory.choose_layout": IN_PROCESS,  # which search on the CPU
     # A new codebook keeps the model, so it can carry every write over.
-    "latefleet.index.updates.replacement._carried": [
+    "latefleet.index.updates.swap._carried": [
         *IN_PROCESS,
         *("compact", "delete", "serve", "upsert"),
     ],

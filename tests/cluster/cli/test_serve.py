@@ -248,7 +248,7 @@ def test_a_killed_job_leaves_no_worker_nor_its_temporary_files(folder, monkeypat
     """`build` and `train` start Ray as this program does."""
     program = """
 import tempfile, time, ray
-from cluster.runtime.ray_runtime import connect
+from cluster.runtime.startup import connect
 with connect():
     ray.get(ray.remote(lambda: tempfile.mkdtemp()).remote())
     print("written", flush=True)

@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.build.crew import choose_crew
+from cluster.build.pool_size import choose_crew
 from cluster.runtime import placement
 from cluster.runtime.placement import assign_seats, free_gpus
-from cluster.runtime.ray_runtime import connect
+from cluster.runtime.startup import connect
 from latefleet import Client
 from latefleet.api.errors import InvalidArgument, LayoutRefused, Unavailable
 from tests.support.serving import Serve

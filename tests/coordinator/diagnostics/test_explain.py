@@ -101,7 +101,7 @@ def test_vectors_that_were_given_have_scores_but_no_spans(texts, topics, tmp_pat
 def test_given_vectors_have_spans_only_in_the_text_that_made_them(texts, tmp_path):
     searcher = Searcher.open(shutil.copytree(texts, tmp_path / "index"))
     text = "river water upload bridge toll"
-    [own] = searcher.snapshot.view.encoding.loaded.encode_documents([text], None)
+    [own] = searcher.root.view.encoding.loaded.encode_documents([text], None)
     other = own[:, ::-1].copy()
     searcher.upsert(
         [{"id": n, "text": text, "vectors": v} for n, v in (("own", own), ("other", other))]
@@ -114,7 +114,7 @@ def test_given_vectors_have_spans_only_in_the_text_that_made_them(texts, tmp_pat
 
 
 def test_spans_are_right_where_unknown_tokens_were_given_vectors(searcher, tmp_path):
-    encoder, text = searcher.snapshot.view.encoding.loaded, "\U0001f355 river \U0001f355 water"
+    encoder, text = searcher.root.view.encoding.loaded, "\U0001f355 river \U0001f355 water"
     vectors = encoder.encode_documents([text], keep_unreadable=True)
     write_index(tmp_path, [Document("old", text)], vectors, encoder=encoder.spec.to_json())
     [hit] = Searcher.open(tmp_path).search(QUERY, explain=True).hits

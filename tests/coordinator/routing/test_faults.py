@@ -76,7 +76,7 @@ def test_a_partial_search_lists_what_is_missing_and_still_gives_k_hits(
     with Fleet(topics.index, shards) as fleet:
         lost, query = fleet.members[0][0], topics.query(0)
         everything = ranking(fleet.client.search(query, 600, exhaustive=True))
-        held = set(lost.shard.holding.ids)
+        held = set(lost.shard.document_map.ids)
         assert everything[0][0] in held
         assert fleet.client.search(query, allow_partial=True).missing_shards == []
         setattr(lost.shard, step, lambda *_: lost.server.stop(None).wait(1))

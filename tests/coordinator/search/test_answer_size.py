@@ -45,7 +45,7 @@ def api(request, index, fleet):
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    for module in ("latefleet.api.specs", "coordinator.search.rounds", "coordinator.rpc.service"):
+    for module in ("latefleet.api.specs", "coordinator.search.phases", "coordinator.rpc.retrieval"):
         monkeypatch.setattr(f"{module}.MAX_ANSWER_BYTES", 5 * MIB)
 
 
@@ -121,7 +121,7 @@ def test_a_list_whose_answers_together_pass_the_limit_is_answered_whole(api, sma
 def test_an_index_with_many_centroids_takes_shorter_queries(index, monkeypatch):
     searcher, long = Searcher.open(index), tokens(716, DIM, 1)
     assert searcher.search(long, 1).hits
-    monkeypatch.setattr("latefleet.codec.codec.Codebook.ncentroids", 3_000_000)
+    monkeypatch.setattr("latefleet.codec.codebook.Codebook.ncentroids", 3_000_000)
     assert searcher.rerank(long[:715], ["1"]).hits
     for ask in (searcher.search, lambda query: searcher.rerank(query, ["1"])):
         with allocating_under(MIB), pytest.raises(InvalidArgument, match="at most 715"):

@@ -15,7 +15,7 @@ from latefleet.index.updates.editor import Editor
 from latefleet.index.updates.switching import switch_back, switch_to
 from latefleet.index.writer import IndexSettings, create_index
 from latefleet.v1 import indexing_pb2, indexing_pb2_grpc
-from shard_worker.views import Views
+from shard_worker.cache import ShardCache
 from tests.support.changing import DIM, built, document
 from tests.support.fleet import Fleet
 from tests.support.shards import tokens
@@ -77,8 +77,8 @@ def test_a_cluster_follows_writes_made_to_its_stored_index(s3):
 
 def test_writes_are_served_while_shards_load_a_compaction(tmp_path, monkeypatch):
     with Fleet(built(tmp_path)) as fleet, searching(fleet.client, QUERY) as results:
-        release, load = threading.Event(), Views._load
-        monkeypatch.setattr(Views, "_load", lambda *given: release.wait(60) and load(*given))
+        release, load = threading.Event(), ShardCache._load
+        monkeypatch.setattr(ShardCache, "_load", lambda *given: release.wait(60) and load(*given))
         for n in range(3):
             fleet.client.upsert([document(f"new{n}", 1000)])
             Editor(Index.open(tmp_path)).compact()

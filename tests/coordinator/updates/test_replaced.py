@@ -13,7 +13,8 @@ from latefleet.index.reader import Index
 from latefleet.index.updates import compaction
 from latefleet.index.updates.cleanup import clean_up
 from latefleet.index.updates.editor import Editor
-from latefleet.storage.store import Folder, open_store
+from latefleet.storage.folder import Folder
+from latefleet.storage.locations import open_store
 from tests.support.changing import DIM, built, contents, document, hasten
 from tests.support.fleet import Fleet
 from tests.support.shards import tokens

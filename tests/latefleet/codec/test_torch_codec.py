@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from latefleet.codec import torch_codec
+from latefleet.codec.clustering import train_codebook
 from latefleet.codec.torch_clustering import TorchClustering
 from latefleet.codec.torch_codec import TorchCodec
-from latefleet.codec.training import train_codebook
 from tests.support.shards import codebook_for, tokens
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from cluster.cli.indexing.upserting import NewCorpus
+from cluster.cli.indexing.upsert_input import NewCorpus
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
 from latefleet.corpus.documents import Columns, read_documents

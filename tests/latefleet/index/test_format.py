@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from coordinator import Searcher
-from latefleet.index.manifest import FORMAT_VERSION, generations
+from latefleet.index.history import generations
+from latefleet.index.manifest import FORMAT_VERSION
 from latefleet.index.reader import Index
 from latefleet.index.updates.switching import switch_back
 from latefleet.index.verification import verify_index

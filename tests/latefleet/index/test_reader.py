@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latefleet.api.errors import DamagedIndex, InvalidArgument
-from latefleet.index.layout import split
 from latefleet.index.manifest import manifest_key, seal
+from latefleet.index.partition import split
 from latefleet.index.reader import Index
 from latefleet.index.verification import verify_index
 from latefleet.index.writer import write_index

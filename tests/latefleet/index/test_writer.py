@@ -15,11 +15,11 @@ from latefleet.api.results import Document
 from latefleet.codec.sampling import spread_sample
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
-from latefleet.index.manifest import commit
+from latefleet.index.history import commit
 from latefleet.index.reader import Index
 from latefleet.index.verification import verify_index
 from latefleet.index.writer import SegmentCutter, write_index
-from latefleet.storage.store import open_store
+from latefleet.storage.locations import open_store
 from tests.support.stored_indexes import assert_close, files_of, numbered, read_back, unit_vectors
 from tests.support.tiny_model import write_tiny_model
 

@@ -12,7 +12,7 @@ import pytest
 from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.sources import find_sources
 from latefleet.index.writer import check_target
-from latefleet.storage.store import open_store
+from latefleet.storage.locations import open_store
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -14,7 +14,7 @@ from tests.support.shards import corpus, tokens
 
 
 def test_working_memory_does_not_grow_with_query_times_document():
-    backend = CpuBackend(corpus([10], 20).holding())
+    backend = CpuBackend(corpus([10], 20).document_map())
 
     def allocated(longest):
         tracemalloc.start()
@@ -27,13 +27,15 @@ def test_working_memory_does_not_grow_with_query_times_document():
 
 
 def test_peaks_that_are_made_twice_give_the_same_estimates(monkeypatch):
-    holding, query = corpus([5, 3000, 40, 700, 9] * 3, 20).holding(), tokens(200, 20, 7)
-    plan = plan_for(holding, k=15)._replace(shortlist=True)
-    [kept] = CpuBackend(holding).search([query], plan)
-    [exact] = CpuBackend(holding).search([query], plan_for(holding, k=15, exhaustive=True))
+    document_map, query = corpus([5, 3000, 40, 700, 9] * 3, 20).document_map(), tokens(200, 20, 7)
+    plan = plan_for(document_map, k=15)._replace(shortlist=True)
+    [kept] = CpuBackend(document_map).search([query], plan)
+    [exact] = CpuBackend(document_map).search(
+        [query], plan_for(document_map, k=15, exhaustive=True)
+    )
     assert sorted(kept.scores) == pytest.approx(sorted(exact.scores), rel=0.05)
     monkeypatch.setattr(scratch, "KEPT_PEAKS", 0)
-    [again] = CpuBackend(holding).search([query], plan)
+    [again] = CpuBackend(document_map).search([query], plan)
     assert (again.numbers, again.scores) == (kept.numbers, kept.scores)
 
 
@@ -47,8 +49,8 @@ def flag():
     ("done", "counter"), [(0, "cells_probed"), (1, "candidate_docs"), (2, "pruned_docs_kept")]
 )
 def test_every_stage_stops_once_the_search_is_cancelled(flag, done, counter):
-    holding, query = corpus([30] * 20, 20).holding(), tokens(70, 20, 1)
-    backend, plan = CpuBackend(holding), plan_for(holding)
+    document_map, query = corpus([30] * 20, 20).document_map(), tokens(70, 20, 1)
+    backend, plan = CpuBackend(document_map), plan_for(document_map)
     [before] = backend.search([query], plan)
     search = CpuSearch(backend, backend.borrow(3), query, plan, np.zeros(0, bool))
     for at, stage in enumerate((search.probe, search.gather, search.prune)):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latefleet.api.settings import SearchSettings
-from latefleet.codec.training import train_codebook
+from latefleet.codec.clustering import train_codebook
 from latefleet.simd.dots import ROW_SCALE
 from shard_worker import reference
 from shard_worker.cpu.backend import CpuBackend, CpuSearch
@@ -21,16 +21,23 @@ from tests.support.shards import codebook_for, corpus, tokens, unit
 INTEGER_ERROR = 0.015
 
 
-def plan_for(holding, **settings):
-    codebook = holding.codebook
-    size = Size(len(holding.ids), holding.vectors, codebook.ncentroids, len(codebook.group_centres))
+def plan_for(document_map, **settings):
+    codebook = document_map.codebook
+    size = Size(
+        len(document_map.ids),
+        document_map.vectors,
+        codebook.ncentroids,
+        len(codebook.group_centres),
+    )
     return make_plan(SearchSettings(**settings), size)
 
 
-def probed(holding, query, **settings):
+def probed(document_map, query, **settings):
     """A search that has probed with every group open, and its working memory."""
-    plan = plan_for(holding, **settings)._replace(ngroups=len(holding.codebook.group_centres))
-    backend = CpuBackend(holding)
+    plan = plan_for(document_map, **settings)._replace(
+        ngroups=len(document_map.codebook.group_centres)
+    )
+    backend = CpuBackend(document_map)
     work = backend.borrow(-(-len(query) // 32))
     search = CpuSearch(backend, work, query, plan, np.zeros(0, bool))
     search.probe()
@@ -38,14 +45,14 @@ def probed(holding, query, **settings):
     return search, work, [cells[1 : 1 + cells[0]] for cells in blocks]
 
 
-def assert_exact(data, holding, query, k, **settings):
-    [found] = CpuBackend(holding).search([query], plan_for(holding, k=k, **settings))
-    expected = {id_: score for id_, score in data.scores(query).items() if id_ in holding.ids}
+def assert_exact(data, document_map, query, k, **settings):
+    [found] = CpuBackend(document_map).search([query], plan_for(document_map, k=k, **settings))
+    expected = {id_: score for id_, score in data.scores(query).items() if id_ in document_map.ids}
     best = sorted(expected.values(), reverse=True)[:k]
     tolerance = 2e-5 * len(query)
     assert found.scores == pytest.approx(best, abs=tolerance)
     assert found.scores == pytest.approx(
-        [expected[holding.ids[n]] for n in found.numbers], abs=tolerance
+        [expected[document_map.ids[n]] for n in found.numbers], abs=tolerance
     )
 
 
@@ -59,8 +66,8 @@ def assert_exact(data, holding, query, k, **settings):
 )
 def test_exhaustive_scores_match_the_reference(dim, nbits, lengths, query_length, k, seed):
     data = corpus(lengths, dim, nbits, seed)
-    holding = data.holding(cuts=[len(lengths) // 2])
-    assert_exact(data, holding, tokens(query_length, dim, seed + 1), k, exhaustive=True)
+    document_map = data.document_map(cuts=[len(lengths) // 2])
+    assert_exact(data, document_map, tokens(query_length, dim, seed + 1), k, exhaustive=True)
 
 
 @pytest.mark.parametrize(
@@ -75,15 +82,15 @@ def test_scores_are_exact_where_integers_are_coarsest(dim, nbits, norm):
     codebook = train_codebook(vectors, len(vectors), nbits, 0, 1)
     data = corpus([60] * 40, vectors=vectors, codebook=codebook)
     for k in (5, 40):
-        assert_exact(data, data.holding(), unit(vectors[k::75]), k, exhaustive=True)
+        assert_exact(data, data.document_map(), unit(vectors[k::75]), k, exhaustive=True)
 
 
 @pytest.mark.parametrize("factor", [1e-12, 1e-3, 50.0, 1e12])
 def test_a_query_of_any_length_scales_its_scores(factor):
-    holding = corpus([30] * 40).holding()
+    document_map = corpus([30] * 40).document_map()
     query = tokens(20, 128, 5) * np.linspace(0, 1, 20, dtype=np.float32)[:, None]
     queries = [query, query * np.float32(factor)]
-    plain, scaled = CpuBackend(holding).search(queries, plan_for(holding))
+    plain, scaled = CpuBackend(document_map).search(queries, plan_for(document_map))
     assert scaled.numbers == plain.numbers
     assert np.array(scaled.scores) / factor == pytest.approx(plain.scores, rel=1e-5)
 
@@ -92,7 +99,7 @@ def test_a_query_of_any_length_scales_its_scores(factor):
 def test_a_document_longer_than_the_score_buffer_is_scored_whole(settings):
     data = corpus([10, 3 * CHUNK + 5, 7])
     query = unit(data.codebook.decompress(data.stored)[[20, CHUNK + 20, 3 * CHUNK + 14] * 13])
-    assert_exact(data, data.holding(), query, 1, **settings)
+    assert_exact(data, data.document_map(), query, 1, **settings)
 
 
 def test_centroid_ids_past_16_bits_are_searched():
@@ -106,15 +113,15 @@ def test_centroid_ids_past_16_bits_are_searched():
     )
     data = corpus([25] * 30, 20, codebook=wide)
     assert (data.stored.codes >= 2**16).mean() > 0.5
-    assert_exact(data, data.holding(), tokens(32, 20, 3), 5, ndocs=30, ncells=wide.ncentroids)
+    assert_exact(data, data.document_map(), tokens(32, 20, 3), 5, ndocs=30, ncells=wide.ncentroids)
 
 
 @given(st.sampled_from([20, 128]), st.sampled_from([1, 7, 32, 45]), st.integers(1, 300))
 def test_the_probe_opens_each_vectors_best_cells(dim, query_length, ncells):
-    holding, query = corpus([20] * 5, dim).holding(), tokens(query_length, dim, ncells)
-    _, _, blocks = probed(holding, query, ncells=ncells)
+    document_map, query = corpus([20] * 5, dim).document_map(), tokens(query_length, dim, ncells)
+    _, _, blocks = probed(document_map, query, ncells=ncells)
     for first, cells in zip(range(0, query_length, 32), blocks, strict=True):
-        scores = reference.centroid_scores(holding.codebook, query[first : first + 32])
+        scores = reference.centroid_scores(document_map.codebook, query[first : first + 32])
         nth_best = np.maximum(0, np.sort(scores, axis=0)[-ncells])
         assert ncells <= len(set(cells)) == len(cells) <= len(scores.T) * ncells
         assert set(np.flatnonzero((scores > nth_best + 2 * INTEGER_ERROR).any(1))) <= set(cells)
@@ -126,8 +133,8 @@ def test_the_probe_opens_each_vectors_best_cells(dim, query_length, ncells):
 def test_gather_finds_the_union_within_the_shards_ranges(start, count, ncells, query_length):
     data = corpus([0, 3, 30, 11] * 15)
     stop = min(60, start + count)
-    holding = data.holding([20, 45], start, stop)
-    search, work, [cells] = probed(holding, tokens(query_length, 128, start), ncells=ncells)
+    document_map = data.document_map([20, 45], start, stop)
+    search, work, [cells] = probed(document_map, tokens(query_length, 128, start), ncells=ncells)
     search.gather()
     offsets = data.offsets[start : stop + 1]
     codes = data.stored.codes[offsets[0] : offsets[-1]]
@@ -139,13 +146,13 @@ def test_gather_finds_the_union_within_the_shards_ranges(start, count, ncells, q
 @pytest.mark.parametrize("threshold", [0.3, 0.6, 0.85])
 def test_the_prune_keeps_the_documents_with_a_centroid_above_the_threshold(threshold):
     data, query = corpus([12] * 80), tokens(6, 128, 2)
-    holding = data.holding()
+    document_map = data.document_map()
     settings = {"ncells": 5000, "ndocs": 80, "centroid_threshold": threshold}
-    search, work, _ = probed(holding, query, **settings)
+    search, work, _ = probed(document_map, query, **settings)
     search.gather()
     search.prune()
     keys = work.keys[: search.trace.pruned_docs_kept]
-    kept = {holding.ids[number_of.py_func(key)] for key in keys}
+    kept = {document_map.ids[number_of.py_func(key)] for key in keys}
     scores = reference.centroid_scores(data.codebook, query)
 
     def above(limit):
@@ -157,8 +164,8 @@ def test_the_prune_keeps_the_documents_with_a_centroid_above_the_threshold(thres
 
 
 def test_the_table_holds_the_centroid_scores():
-    holding, query = corpus([20] * 5).holding(), tokens(32, 128, 4)
-    search, work, _ = probed(holding, query)
+    document_map, query = corpus([20] * 5).document_map(), tokens(32, 128, 4)
+    search, work, _ = probed(document_map, query)
     table = work.probe.table[0, work.probe.row_of[0]] + 0.5
-    expected = np.maximum(0, reference.centroid_scores(holding.codebook, query))
+    expected = np.maximum(0, reference.centroid_scores(document_map.codebook, query))
     assert np.abs(table * 2**TABLE_SHIFT / (search.scale * ROW_SCALE) - expected).max() < 0.02

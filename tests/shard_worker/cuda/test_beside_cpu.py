@@ -22,11 +22,11 @@ DIM, DOCUMENTS = 128, 3000
 @cache
 def backends():
     lengths = np.random.default_rng(0).integers(0, 25, DOCUMENTS)
-    holding = corpus(lengths, DIM).holding(cuts=[700, 2000])
-    codebook = holding.codebook
-    size = Size(DOCUMENTS, holding.vectors, codebook.ncentroids, len(codebook.group_centres))
-    cuda, _ = load(holding, Extent(DOCUMENTS, holding.vectors), Interpreter())
-    return CpuBackend(holding), cuda, size
+    document_map = corpus(lengths, DIM).document_map(cuts=[700, 2000])
+    codebook = document_map.codebook
+    size = Size(DOCUMENTS, document_map.vectors, codebook.ncentroids, len(codebook.group_centres))
+    cuda, _ = load(document_map, Extent(DOCUMENTS, document_map.vectors), Interpreter())
+    return CpuBackend(document_map), cuda, size
 
 
 def search_both(queries, **settings):

@@ -12,7 +12,9 @@ from tests.support.interpreter import interpreted
 def test_a_document_is_followed_through_a_gpu_s_stages():
     shard = random_shard([3, 2, 4, 2, 3, 2])
     [query], backend = shard.queries(1), shard.backend()
-    holding = SimpleNamespace(ids=range(6), positions=range(6), vectors=16)  # masks go by number
+    document_map = SimpleNamespace(
+        ids=range(6), positions=range(6), vectors=16
+    )  # masks go by number
     scores = reference.centroid_scores(shard.codebook, query)
     best = shard.by_number(reference.prune(scores, shard.stored.codes, shard.offsets))
     weakest, between = int(best.argmin()), float(np.sort(best)[:2].mean())
@@ -21,5 +23,5 @@ def test_a_document_is_followed_through_a_gpu_s_stages():
         ({"ncells": 40, "centroid_threshold": between}, "prune"),
         ({"ncells": 40}, "select"),
     ]:
-        found = last_stage(backend, holding, query, shard.plan(k=6, **settings), None, weakest)
+        found = last_stage(backend, document_map, query, shard.plan(k=6, **settings), None, weakest)
         np.testing.assert_equal(found, stage)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.settings import SearchSettings
-from latefleet.index.layout import split
+from latefleet.index.partition import split
 from latefleet.index.reader import Index
 from shard_worker.cuda.device import Interpreter
 from shard_worker.cuda.memory import Extent, Tier, choose_layout, device_bytes

@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_equal
 from latefleet.api.specs import search_spec
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import Editor
+from shard_worker.cache import ShardCache
 from shard_worker.cuda.device import Interpreter
-from shard_worker.views import Views
 from tests.support.changing import DIM, built, created, document
 from tests.support.interpreter import interpreted
 from tests.support.shards import tokens
@@ -19,8 +19,8 @@ def on_both(folder):
         patch("shard_worker.shard.choose_device", return_value="cuda"),
         patch("shard_worker.cuda.device.Gpu", return_value=Interpreter(2**34)),
     ):
-        gpu = Views(index, 0, 1, "cuda").newest
-    return gpu, Views(index, 0, 1).newest
+        gpu = ShardCache(index, 0, 1, "cuda").newest
+    return gpu, ShardCache(index, 0, 1).newest
 
 
 @interpreted

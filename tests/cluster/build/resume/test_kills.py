@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import ray
 
-from cluster.runtime import workers
-from cluster.runtime.ray_runtime import connect, environment
+from cluster.runtime import worker_pool
+from cluster.runtime.startup import connect, environment
 from cluster.runtime.tasks import call
 from latefleet.api.errors import InvalidArgument, Unavailable
 from tests.support.builds import build, stored
@@ -73,8 +73,8 @@ def test_a_kill_in_every_stage_repeats_little_and_changes_nothing(
 def test_a_build_says_what_it_waits_for_and_gives_up_on_a_task_that_always_kills(
     address, monkeypatch
 ):
-    monkeypatch.setattr(workers, "NOTICE_SECONDS", 0.2)
-    monkeypatch.setattr(workers, "RETRIES", 1)
+    monkeypatch.setattr(worker_pool, "NOTICE_SECONDS", 0.2)
+    monkeypatch.setattr(worker_pool, "RETRIES", 1)
     other = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
     assert other.wait(60)
     notes = []
@@ -84,7 +84,7 @@ def test_a_build_says_what_it_waits_for_and_gives_up_on_a_task_that_always_kills
             ray.util.remove_placement_group(other)
         notes.append(message)
 
-    with closing(workers.RayWorkers(workers.Crew(1, 1, 10**8, 1), 1, note)) as crew:
+    with closing(worker_pool.RayWorkers(worker_pool.Crew(1, 1, 10**8, 1), 1, note)) as crew:
         assert call(crew, abs, -3) == 3
         assert "waiting for Ray to place a worker with 1 CPU and 0.1 GB" in notes[0]
         with pytest.raises(Unavailable, match="keep dying"):
@@ -92,7 +92,7 @@ def test_a_build_says_what_it_waits_for_and_gives_up_on_a_task_that_always_kills
 
 
 def test_a_frozen_worker_is_replaced_but_a_slow_one_is_not(address, tmp_path, monkeypatch):
-    monkeypatch.setattr(workers, "NOTICE_SECONDS", 0.2)
+    monkeypatch.setattr(worker_pool, "NOTICE_SECONDS", 0.2)
     mark, notes = tmp_path / "frozen", []
 
     def freeze_once():
@@ -102,7 +102,7 @@ def test_a_frozen_worker_is_replaced_but_a_slow_one_is_not(address, tmp_path, mo
             time.sleep(60)  # another thread may take the signal, and this one run on for a moment
         return os.getpid()
 
-    with closing(workers.RayWorkers(workers.Crew(1, 1, 10**8, 1), 1, notes.append)) as crew:
+    with closing(worker_pool.RayWorkers(worker_pool.Crew(1, 1, 10**8, 1), 1, notes.append)) as crew:
         first = call(crew, os.getpid)
         call(crew, time.sleep, 3)
         assert call(crew, os.getpid) == first

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cluster.build import job, steps
-from cluster.build.resume.attempt import Attempt
+from cluster.build.resume.record import Attempt
 from cluster.build.resume.workfolder import WorkFolder
 from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.index.manifest import WORK

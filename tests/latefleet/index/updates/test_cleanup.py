@@ -12,7 +12,7 @@ import pytest
 from coordinator import Searcher
 from latefleet import Unavailable
 from latefleet.index import leases
-from latefleet.index.manifest import generations
+from latefleet.index.history import generations
 from latefleet.index.reader import Index
 from latefleet.index.updates import compaction, policy
 from latefleet.index.updates.cleanup import clean_up

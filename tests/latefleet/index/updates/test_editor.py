@@ -8,13 +8,13 @@ import pytest
 from coordinator import Searcher
 from latefleet import InvalidArgument, Unavailable
 from latefleet.index import writer
+from latefleet.index.history import generations
 from latefleet.index.leases import Lease
-from latefleet.index.manifest import generations
 from latefleet.index.reader import Index
 from latefleet.index.updates import cleanup, compaction, policy, writes
 from latefleet.index.updates.editor import Editor
 from latefleet.index.verification import verify_index
-from latefleet.storage.store import Folder
+from latefleet.storage.folder import Folder
 from tests.support.changing import DIM, built, contents, created, document, hasten
 from tests.support.shards import tokens
 from tests.support.stored_indexes import files_of
@@ -208,13 +208,13 @@ def test_a_number_that_clean_up_freed_is_not_won_again(tmp_path, monkeypatch):
 def test_an_empty_index_grows_through_codebooks_and_then_drops_its_raw_vectors(
     tmp_path, monkeypatch
 ):
-    for module in ("policy", "renewal"):
+    for module in ("policy", "retraining"):
         monkeypatch.setattr(f"latefleet.index.updates.{module}.SETTLED_VECTORS", 2000)
     own, sizes = editor(created(tmp_path / "grown")), []
     documents = [document(n, n, 20) for n in range(200)]
     for start in range(0, 200, 10):
         own.upsert(documents[start : start + 10])
-        own.tidy()
+        own.maintain()
         sizes.append(own.index.codebook.ncentroids)
     assert sizes == sorted(sizes) and len(set(sizes)) > 4
     assert not any("raw" in each.group.arrays for each in own.index.manifest.segments)
@@ -236,15 +236,15 @@ def test_an_outgrown_index_of_text_encodes_it_again(tmp_path, monkeypatch):
 
     spec = resolve(str(write_tiny_model(tmp_path / "model", dim=DIM)))
     own = editor(created(tmp_path / "index", encoder=spec.to_json(), pool=2, truncate=20))
-    for module in ("policy", "renewal"):
+    for module in ("policy", "retraining"):
         monkeypatch.setattr(f"latefleet.index.updates.{module}.SETTLED_VECTORS", 1)
     texts = [{"id": str(n), "text": f"river {n} bridge {n * n} " * 9} for n in range(60)]
     own.upsert(texts[:5])
     first = own.index.manifest
     assert not policy.has_all_raw(first) and first.vectors <= 5 * 11
     own.upsert(texts[5:])
-    assert not own.tidy().renewed and "`latefleet compact`" in own.tidy().advice
-    assert Editor(own.index, most_encoded=policy.MOST_ENCODED_UNASKED).tidy().renewed
+    assert not own.maintain().renewed and "`latefleet compact`" in own.maintain().advice
+    assert Editor(own.index, most_encoded=policy.MOST_ENCODED_UNASKED).maintain().renewed
     own = editor(tmp_path / "index")
     assert own.index.codebook.ncentroids > 4 * first.codebook.arrays["centroids"].shape[0]
     assert contents(tmp_path / "index") == {each["id"]: each["text"] for each in texts}

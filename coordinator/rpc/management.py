@@ -1,0 +1,102 @@
+"""The public gRPC services that change an index or a cluster."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from time import perf_counter
+
+import grpc
+
+from coordinator.control import PendingScale, ScaleRequest
+from coordinator.rpc.admission import SearchThreads
+from coordinator.rpc.request_scope import Observed
+from coordinator.search.call import Call
+from coordinator.telemetry.observer import Observer
+from coordinator.updates.writer import Changes
+from latefleet import wire
+from latefleet.api.errors import LatefleetError
+from latefleet.api.requests import check_scale
+from latefleet.api.status import Status as ClusterStatus
+from latefleet.api.writes import check_write_ids
+from latefleet.index.updates.commits import Caller
+from latefleet.v1 import (
+    admin_pb2,
+    admin_pb2_grpc,
+    indexing_pb2,
+    indexing_pb2_grpc,
+)
+from latefleet.wire.transport import abort
+
+
+class IndexingService(Observed, indexing_pb2_grpc.IndexingServicer):
+    def __init__(self, changes: Changes, threads: SearchThreads, observer: Observer) -> None:
+        super().__init__(threads, observer)
+        self._changes = changes
+
+    def Upsert(
+        self, request: indexing_pb2.UpsertRequest, context: grpc.ServicerContext
+    ) -> indexing_pb2.WriteResponse:
+        with self._turn("Upsert", context) as (call, _):
+            result = self._changes.upsert(wire.decode_upsert(request), _caller(call, request), call)
+        return indexing_pb2.WriteResponse(**asdict(result))
+
+    def Delete(
+        self, request: indexing_pb2.DeleteRequest, context: grpc.ServicerContext
+    ) -> indexing_pb2.WriteResponse:
+        with self._turn("Delete", context) as (call, _):
+            result = self._changes.delete(request.ids, _caller(call, request), call)
+        return indexing_pb2.WriteResponse(**asdict(result))
+
+
+class AdminService(admin_pb2_grpc.AdminServicer):
+    def __init__(
+        self, status: Callable[[], ClusterStatus], pending_scale: PendingScale, changes: Changes
+    ) -> None:
+        self._status, self._pending_scale, self._changes = status, pending_scale, changes
+
+    def Status(
+        self, request: admin_pb2.StatusRequest, context: grpc.ServicerContext
+    ) -> admin_pb2.StatusResponse:
+        return wire.encode_status(self._status())
+
+    def Scale(
+        self, request: admin_pb2.ScaleRequest, context: grpc.ServicerContext
+    ) -> admin_pb2.StatusResponse:
+        asked = [wire.given_fields(request).get(n) for n in ("shards", "replicas", "wait_seconds")]
+        with _reported(context):
+            check_scale(*asked)
+            self._pending_scale.ask(ScaleRequest(*asked))  # type: ignore[arg-type]
+        return wire.encode_status(self._status())
+
+    def Compact(
+        self, request: admin_pb2.CompactRequest, context: grpc.ServicerContext
+    ) -> admin_pb2.CompactResponse:
+        with _reported(context) as call:
+            result = self._changes.compact(request.drop_previous, call)
+        return admin_pb2.CompactResponse(**asdict(result))
+
+    def SetDefaults(
+        self, request: admin_pb2.SearchDefaults, context: grpc.ServicerContext
+    ) -> admin_pb2.StatusResponse:
+        with _reported(context) as call:
+            self._changes.set_defaults(wire.given_fields(request), _caller(call), call)
+        return wire.encode_status(self._status())
+
+
+def _caller(
+    call: Call, request: indexing_pb2.UpsertRequest | indexing_pb2.DeleteRequest | None = None
+) -> Caller:
+    write_id, abandoned = (request.write_id, request.abandoned_writes[:]) if request else ("", [])
+    check_write_ids(write_id, abandoned)
+    return Caller(write_id, abandoned, lambda: call.cancelled or perf_counter() >= call.deadline)
+
+
+@contextmanager
+def _reported(context: grpc.ServicerContext) -> Iterator[Call]:
+    call = Call(deadline=perf_counter() + context.time_remaining())
+    if not context.add_callback(call.cancel):
+        call.cancel()
+    try:
+        yield call
+    except LatefleetError as error:
+        abort(context, error)

@@ -1,0 +1,154 @@
+"""The public gRPC service that reads: a thin shell round a RootSearcher."""
+
+from contextlib import AbstractContextManager
+from itertools import groupby
+
+import grpc
+
+from coordinator.diagnostics.audit import Auditor
+from coordinator.diagnostics.why import why
+from coordinator.routing.router import Router
+from coordinator.rpc import cost
+from coordinator.rpc.admission import SearchThreads
+from coordinator.rpc.request_scope import Observed
+from coordinator.search.call import Call
+from coordinator.search.root import RootSearcher
+from coordinator.telemetry.observer import Observer
+from coordinator.updates.follower import Follower
+from latefleet import wire
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.requests import (
+    MAX_BATCH_QUERIES,
+    CheckedQuery,
+    check_ids,
+    check_queries,
+    check_query,
+    check_query_maxlen,
+)
+from latefleet.api.results import SearchResult
+from latefleet.api.settings import MAX_ANSWER_BYTES, MAX_K
+from latefleet.api.specs import SearchSpec, check_explained
+from latefleet.v1 import (
+    retrieval_pb2,
+    retrieval_pb2_grpc,
+)
+
+
+class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
+    def __init__(
+        self,
+        router: Router,
+        follower: Follower,
+        threads: SearchThreads,
+        observer: Observer,
+        auditor: Auditor | None,
+    ) -> None:
+        super().__init__(threads, observer)
+        self._router, self._follower, self._auditor = router, follower, auditor
+
+    def Search(
+        self, request: retrieval_pb2.SearchRequest, context: grpc.ServicerContext
+    ) -> retrieval_pb2.SearchResponse:
+        with self._turn("Search", context) as (call, results):
+            query, spec = check_query(wire.decode_query(request)), wire.decode_spec(request)
+            cost.weigh(call, cost.of_search(query, spec))
+            with self._root(spec.min_generation, call) as root:
+                results += self._search(root, [query], spec, call)
+        return wire.encode_result(results[0])
+
+    def SearchBatch(
+        self, batch: retrieval_pb2.SearchBatchRequest, context: grpc.ServicerContext
+    ) -> retrieval_pb2.SearchBatchResponse:
+        with self._turn("SearchBatch", context) as (call, results):
+            specs = _checked_specs(batch)
+            queries = check_queries(map(wire.decode_query, batch.requests))
+            cost.weigh(call, sum(map(cost.of_search, queries, specs)))
+            call.room, call.allow_fewer = MAX_ANSWER_BYTES, batch.allow_fewer
+            least = max((spec.min_generation for spec in specs), default=0)
+            with self._root(least, call) as root:
+                for _, members in groupby(specs, _sameness):
+                    alike = list(members)
+                    stop = len(results) + len(alike)
+                    results += self._search(root, queries[len(results) : stop], alike[0], call)
+                    if len(results) < stop:
+                        break
+        return retrieval_pb2.SearchBatchResponse(responses=map(wire.encode_result, results))
+
+    def Rerank(
+        self, request: retrieval_pb2.RerankRequest, context: grpc.ServicerContext
+    ) -> retrieval_pb2.SearchResponse:
+        with self._turn("Rerank", context) as (call, results):
+            query, spec = check_query(wire.decode_query(request)), wire.decode_spec(request)
+            given = wire.decode_candidates(request)
+            cost.weigh(call, cost.of_rerank(query, given, spec))
+            with self._root(spec.min_generation, call) as root:
+                results.append(root.rerank(query, given, spec, call))
+        return wire.encode_result(results[0])
+
+    def Get(
+        self, request: retrieval_pb2.GetRequest, context: grpc.ServicerContext
+    ) -> retrieval_pb2.GetResponse:
+        with self._turn("Get", context) as (call, _):
+            ids = check_ids(request.ids, request.vectors)
+            cost.weigh(call, cost.of_get(len(ids), request.vectors))
+            with self._root(request.min_generation, call) as root:
+                documents = root.get(ids, request.vectors, call)
+        return retrieval_pb2.GetResponse(documents=wire.encode_documents(request.ids, documents))
+
+    def Encode(
+        self, request: retrieval_pb2.EncodeRequest, context: grpc.ServicerContext
+    ) -> retrieval_pb2.EncodeResponse:
+        response = retrieval_pb2.EncodeResponse()
+        with self._turn("Encode", context) as (call, _):
+            _check_batch(len(request.queries))
+            maxlen = request.query_maxlen if request.HasField("query_maxlen") else None
+            check_query_maxlen(maxlen)
+            queries = check_queries(request.queries)
+            cost.weigh(call, cost.of_encoding(request.queries))
+            for vectors in self._router.view.encoding.encode(queries, maxlen, call):
+                wire.fill_vectors(response.vectors.add(), vectors)
+        return response
+
+    def Why(
+        self, request: retrieval_pb2.WhyRequest, context: grpc.ServicerContext
+    ) -> retrieval_pb2.Verdict:
+        with self._turn("Why", context) as (call, _):
+            query = check_query(wire.decode_query(request.search))
+            spec = wire.decode_spec(request.search)
+            call.step_aside()
+            with self._root(spec.min_generation, call) as root:
+                verdict = why(root, query, request.id, spec, call)
+        return wire.encode_verdict(verdict)
+
+    def _search(
+        self, root: RootSearcher, queries: list[CheckedQuery], spec: SearchSpec, call: Call
+    ) -> list[SearchResult]:
+        results = root.search(queries, spec, call)
+        if self._auditor:
+            self._auditor.offer(queries, spec)
+        return results
+
+    def _root(self, least: int, call: Call) -> AbstractContextManager[RootSearcher]:
+        self._follower.reach(least, call)
+        return self._router.root(call)
+
+
+def _sameness(spec: SearchSpec) -> tuple:
+    """A filter goes by its JSON, since true and 1 are equal to Python."""
+    return spec, spec.scope.filter and spec.scope.filter.json
+
+
+def _check_batch(queries: int) -> None:
+    if queries > MAX_BATCH_QUERIES:
+        raise InvalidArgument(
+            f"the batch has {queries:,} queries; send at most {MAX_BATCH_QUERIES}"
+        )
+
+
+def _checked_specs(batch: retrieval_pb2.SearchBatchRequest) -> list[SearchSpec]:
+    _check_batch(len(batch.requests))
+    specs = [wire.decode_spec(request) for request in batch.requests]
+    if (hits := sum(spec.settings.k for spec in specs)) > MAX_K:
+        raise InvalidArgument(f"the batch asks for {hits:,} hits; split it into {MAX_K:,} or fewer")
+    check_explained(sum(spec.settings.k for spec in specs if spec.explain))
+    return specs

@@ -1,0 +1,50 @@
+"""A coordinator's changes to its index. Each returns once its own searches see it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from coordinator.routing.router import Router
+from coordinator.search.call import Call
+from coordinator.telemetry.logs import Log
+from coordinator.updates.compactor import Compactor
+from coordinator.updates.follower import Follower
+from latefleet.api.results import Compaction, WriteResult
+from latefleet.api.writes import NewDocument
+from latefleet.index.updates import writes
+from latefleet.index.updates.commits import Caller
+from latefleet.index.updates.editor import Editor
+from latefleet.index.updates.policy import MOST_ENCODED_UNASKED
+
+
+class Changes:
+    def __init__(self, router: Router, follower: Follower, log: Log) -> None:
+        view, self._follower = router.view, follower
+        writes.warm(view.index)
+        self._upkeep = Compactor(view.index.store, lambda: router.view.encoding.model, log)
+        self._editor = Editor(
+            view.index,
+            lambda spec: router.view.encoding.encoder(spec),
+            self._upkeep.nudge,
+            MOST_ENCODED_UNASKED,
+        )
+
+    def upsert(self, documents: Iterable[NewDocument], caller: Caller, call: Call) -> WriteResult:
+        result = self._editor.upsert(documents, caller)
+        self._follower.publish(result.generation, call, self._editor.index)
+        return result
+
+    def delete(self, ids: Iterable[str], caller: Caller, call: Call) -> WriteResult:
+        result = self._editor.delete(ids, caller)
+        self._follower.publish(result.generation, call, self._editor.index)
+        return result
+
+    def set_defaults(self, defaults: Mapping[str, Any], caller: Caller, call: Call) -> None:
+        self._follower.publish(self._editor.set_defaults(defaults, caller), call)
+
+    def compact(self, drop_previous: bool, call: Call) -> Compaction:
+        result = self._upkeep.compact(drop_previous)
+        self._follower.publish(result.generation, call)
+        return result
+
+    def close(self) -> None:
+        self._upkeep.close()

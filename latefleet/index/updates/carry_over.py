@@ -1,0 +1,87 @@
+"""What a rebuild or a switch owes to the index that it replaces: its writes and its settings."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from latefleet.api.errors import DamagedIndex, InvalidArgument
+from latefleet.index.history import find_generation
+from latefleet.index.manifest import Manifest, read_manifest
+from latefleet.storage.store import Store
+
+
+def check_writes(store: Store, until: int, since: int | None, discard: bool) -> int:
+    """Refuses to drop the writes up to generation `until` unless the caller said what is meant.
+
+    Returns the generation after which writes are to be carried over.
+    """
+    if since is not None:
+        if not 1 <= since <= until:
+            raise InvalidArgument(f"--since must be a generation from 1 to {until}, not {since}")
+        return since
+    if discard:
+        return until
+    try:
+        if not has_writes(store, read_manifest(store, find_generation(store)), until):
+            return until
+        fact = "has taken upserts or deletes that its new content may lack"
+    except DamagedIndex as error:
+        if until == 1:
+            return until
+        fact = f"may have taken upserts or deletes, but is too damaged to tell ({error})"
+    raise InvalidArgument(
+        f"{store.location} {fact}. To keep them, pass --since with the generation that `status` "
+        "showed when the new corpus was taken. To drop them, pass --discard-writes"
+    )
+
+
+def has_writes(store: Store, manifest: Manifest, until: int) -> bool:
+    """Whether it holds writes, up to generation `until`, that the corpus of its build may lack."""
+    if manifest.build.get("came_with_writes"):
+        return True
+    since = manifest.build.get("since", 0)
+    records = [each for each in (*manifest.journal, *manifest.changes) if each.generation > since]
+    if not records:
+        return False
+    # Imported here, because they bring in numba, which build drivers do without.
+    from latefleet.index.reader import Index
+    from latefleet.index.wal import read_log
+
+    codebook = Index(store, manifest).codebook
+    logs = (read_log(store, each, codebook)["generations"] for each in reversed(records))
+    return any(((since < written) & (written <= until)).any() for written in logs)
+
+
+def dated(content: Manifest, since: int, came_with_writes: bool = False) -> Manifest:
+    """Records that new content settles the writes up to `since`, for `has_writes` to read."""
+    build = content.build | {"since": since, "came_with_writes": came_with_writes}
+    return replace(content, build=build)
+
+
+@contextmanager
+def keeping_defaults(store: Store, content: Manifest) -> Iterator[Manifest]:
+    """Gives the content to commit, and afterwards logs the stored settings that it lost.
+
+    Its own come first. Otherwise it takes the index's, whose depths hold only for like vectors.
+    """
+    from latefleet.index.updates.entries import model_of
+
+    def kind(manifest: Manifest) -> tuple[object, ...]:
+        return model_of(manifest), manifest.nbits, manifest.build.get("pool", 1)
+
+    stored, kept = {}, content.search_defaults
+    cause = "the new content has settings of its own"
+    with suppress(DamagedIndex):
+        old = read_manifest(store, find_generation(store))
+        stored = old.search_defaults
+        if not kept:
+            is_alike, cause = kind(old) == kind(content), "the model, nbits or pooling changed"
+            kept = {name: value for name, value in stored.items() if is_alike or name == "k"}
+    yield replace(content, search_defaults=kept)
+    if lost := [f"{name}={value}" for name, value in stored.items() if kept.get(name) != value]:
+        logging.getLogger(__name__).warning(
+            "dropped the stored search settings %s, because %s; `latefleet tune` finds new ones",
+            ", ".join(lost),
+            cause,
+        )

@@ -1,0 +1,79 @@
+"""Gives an index a new codebook, from its float16 vectors or by encoding its text again."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from latefleet.api.errors import InvalidArgument
+from latefleet.codec.clustering import sample_size, train_codebook
+from latefleet.index.leases import staging_folder
+from latefleet.index.manifest import CODEBOOKS
+from latefleet.index.reader import Index
+from latefleet.index.rows import Rows
+from latefleet.index.segment import MAX_SEGMENT_VECTORS
+from latefleet.index.segment_writer import new_name, publish, store_segments
+from latefleet.index.updates.compaction import live_documents
+from latefleet.index.updates.entries import Entry, LoadEncoder, encoded, make_rows, stored_entry
+from latefleet.index.updates.policy import SETTLED_VECTORS
+from latefleet.index.updates.swap import Replay, replace_content
+from latefleet.index.writer import stage_codebook
+
+_BATCH = 256
+
+
+def renew(index: Index, load: LoadEncoder) -> Index:
+    manifest, store = index.manifest, index.store
+    masks, written = live_documents(index)
+    sources = [(index.rows(s), mask) for s, mask in zip(manifest.segments, masks, strict=True)]
+    sources.append((written, np.ones(written.count, bool)))
+    for rows, mask in sources:
+        _check_source(rows, mask)
+    seed, raw = manifest.build.get("seed", 0), manifest.vectors < SETTLED_VECTORS
+
+    def batches(share: float) -> Iterator[list[Entry]]:
+        """Documents at even steps, which hold about that share of the vectors."""
+        entries = (
+            stored_entry(rows, position)
+            for rows, mask in sources
+            for position in _spread(np.flatnonzero(mask), share).tolist()
+        )
+        while batch := list(islice(entries, _BATCH)):
+            yield encoded(batch, manifest, load)
+
+    with staging_folder(store, index.generation) as staging:
+        share = sample_size(manifest.vectors) / manifest.vectors
+        with (staging / "sample").open("w+b") as file:
+            for entry in (entry for batch in batches(share) for entry in batch):
+                file.write(np.asarray(entry.vectors).tobytes())
+            file.write(np.eye(0 if file.tell() else 1, index.dim, dtype=np.float16).tobytes())
+            file.flush()
+            sample = np.memmap(file, np.float16, "r").reshape(-1, index.dim)
+            codebook = train_codebook(sample, manifest.vectors, index.nbits, seed, 1)
+        made = (make_rows(batch, codebook, raw) for batch in batches(1))
+        runs = (rows.run(0, rows.count) for rows in made)
+        segments = store_segments(store, staging, runs, codebook, raw, MAX_SEGMENT_VECTORS // 2)
+        group = publish(store, staging, stage_codebook(staging, new_name(), codebook), CODEBOOKS)
+        content = replace(
+            manifest, codebook=group, segments=tuple(segments), trained_on=manifest.vectors
+        )
+        carry = Replay(index.generation, load=load)
+        return replace_content(index, content, carry, keep_previous=False, epoch=manifest.epoch)
+
+
+def _check_source(rows: Rows, live: np.ndarray) -> None:
+    is_lost = (
+        live & (rows["given"] == 1) & (np.diff(rows["raw_offsets"]) < np.diff(rows["offsets"]))
+    )
+    if is_lost.any():
+        raise InvalidArgument(
+            f"the index has outgrown its codebook, but document {rows.ids[is_lost.argmax()]!r} was "
+            "given as vectors, which are kept only compressed; build it again from a corpus that "
+            "holds all of its documents"
+        )
+
+
+def _spread(positions: np.ndarray, share: float) -> np.ndarray:
+    count = int(np.ceil(len(positions) * share))
+    return positions[np.arange(count) * len(positions) // max(1, count)]

@@ -1,0 +1,117 @@
+"""Searches and reranks, as they are asked for."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from latefleet.api.errors import InvalidArgument
+from latefleet.api.filters import parse_filter
+from latefleet.api.requests import MAX_BATCH_QUERIES, CheckedQuery
+from latefleet.api.settings import MAX_K, SearchSettings
+from latefleet.api.specs import (
+    MAX_EXPLAINED,
+    Candidates,
+    FieldSelection,
+    SearchSpec,
+    check_candidates,
+    search_spec,
+)
+from latefleet.v1 import retrieval_pb2, shard_pb2
+from latefleet.wire.documents import (
+    decode_vectors,
+    fill_vectors,
+)
+from latefleet.wire.transport import MAX_REQUEST_BYTES
+
+# Fields have the same names on both sides, so a new one needs no code here.
+_SETTINGS = tuple(field.name for field in fields(SearchSettings))
+_RESULT_OPTIONS = ("query_maxlen", "normalize", "min_generation", "explain")
+_OPTIONS = frozenset({*_SETTINGS, *_RESULT_OPTIONS, "use_defaults"})
+Asking = retrieval_pb2.SearchRequest | retrieval_pb2.RerankRequest
+
+
+def encode_search(query: CheckedQuery | None, spec: SearchSpec) -> retrieval_pb2.SearchRequest:
+    request = retrieval_pb2.SearchRequest(**{n: getattr(spec.settings, n) for n in _SETTINGS})
+    if not spec.use_defaults:
+        request.use_defaults = False
+    if spec.scope.ids is not None:
+        request.ids.CopyFrom(retrieval_pb2.Strings(values=spec.scope.ids))
+    _fill_asking(request, query, spec)
+    return request
+
+
+def encode_rerank(
+    query: CheckedQuery, given: Candidates, spec: SearchSpec
+) -> retrieval_pb2.RerankRequest:
+    request = retrieval_pb2.RerankRequest(ids=given.ids, texts=given.texts, k=spec.settings.k)
+    _fill_asking(request, query, spec)
+    return request
+
+
+def _fill_asking(request: Asking, query: CheckedQuery | None, spec: SearchSpec) -> None:
+    request.normalize, request.min_generation = spec.normalize, spec.min_generation
+    request.explain = spec.explain
+    if spec.scope.filter is not None:
+        request.filter_json = spec.scope.filter.json
+    if spec.query_maxlen is not None:
+        request.query_maxlen = spec.query_maxlen
+    if spec.fields is not None:
+        request.fields.CopyFrom(retrieval_pb2.Strings(values=spec.fields))
+    if isinstance(query, str):
+        request.query = query
+    elif query is not None:
+        fill_vectors(request.vectors, query)
+
+
+def encode_batch(
+    queries: Sequence[CheckedQuery], spec: SearchSpec
+) -> retrieval_pb2.SearchBatchRequest:
+    """The first queries, as many as a server's limits allow. It may answer fewer still."""
+    largest = max(q.nbytes if isinstance(q, np.ndarray) else 4 * len(q) for q in queries)
+    largest += encode_search(None, spec).ByteSize()
+    by_hits = (MAX_EXPLAINED if spec.explain else MAX_K) // spec.settings.k
+    size = max(1, min(MAX_BATCH_QUERIES, by_hits, MAX_REQUEST_BYTES // 2 // largest))
+    requests = [encode_search(query, spec) for query in queries[:size]]
+    return retrieval_pb2.SearchBatchRequest(requests=requests, allow_fewer=True)
+
+
+def decode_spec(request: Asking) -> SearchSpec:
+    if unknown := UnknownFieldSet(request):  # protobuf would drop a newer client's option
+        raise InvalidArgument(
+            f"this server does not know field {unknown[0].field_number} of "
+            f"{request.DESCRIPTOR.name}; leave that option out, or upgrade the server"
+        )
+    is_search = isinstance(request, retrieval_pb2.SearchRequest)
+    given: dict[str, Any] = {"k": 10 if is_search else MAX_K}
+    for field, value in request.ListFields():
+        if (name := field.name) in _OPTIONS:
+            given[name] = value
+        elif name == "fields" or (name == "ids" and is_search):
+            given[name] = value.values
+        elif name == "filter_json":
+            given["filter"] = parse_filter(value)
+    return search_spec(**given)
+
+
+def decode_candidates(request: retrieval_pb2.RerankRequest) -> Candidates:
+    """With neither, the list of ids is empty."""
+    ids = request.ids if request.ids or not request.texts else None
+    return check_candidates(ids, request.texts or None)
+
+
+def fill_reading(message: shard_pb2.FieldSelection, reading: FieldSelection) -> None:
+    message.vectors, message.unbounded = reading.vectors, reading.unbounded
+    if reading.fields is not None:
+        message.fields.CopyFrom(retrieval_pb2.Strings(values=reading.fields))
+
+
+def decode_reading(message: shard_pb2.FieldSelection) -> FieldSelection:
+    chosen = tuple(message.fields.values) if message.HasField("fields") else None
+    return FieldSelection(chosen, message.vectors, message.unbounded)
+
+
+def decode_query(request: Asking) -> str | np.ndarray:
+    return decode_vectors(request.vectors) if request.HasField("vectors") else request.query

@@ -1,0 +1,167 @@
+"""One shard at whichever generations its coordinators search.
+
+A view is named by a base, whose segments it maps, and a generation, whose writes it has applied to
+them. So writes go on being served from the old segments while those of a compaction load.
+"""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from time import monotonic
+
+import psutil
+
+from latefleet.api.errors import LatefleetError, Unavailable
+from latefleet.api.status import READY, ShardStatus, ViewKey
+from latefleet.index.history import descends
+from latefleet.index.leases import Lease
+from latefleet.index.manifest import Header, read_manifest
+from latefleet.index.partition import split
+from latefleet.index.reader import Index
+from latefleet.index.updates.cleanup import trim_cache
+from shard_worker.shard import Shard
+
+_KEPT_GENERATIONS = 4
+_UNUSED_SECONDS = 5.0
+_RETRY_SECONDS = 5.0
+_BRIEF_SECONDS = 0.05
+
+
+class _Base:
+    def __init__(self, root: Shard, folded: int) -> None:
+        self.root, self.folded = root, folded
+        self.shards: dict[int, tuple[Shard, Header]] = {}  # by checksum, oldest made first
+        self.advancing = threading.Lock()
+        self.used = monotonic()
+
+
+class ShardCache:
+    """Thread-safe."""
+
+    def __init__(
+        self,
+        index: Index,
+        number: int,
+        shards: int,
+        device: str = "cpu",
+        gpu_share: float = 1.0,
+        on_load: Callable[[Shard], None] = lambda shard: None,
+    ) -> None:
+        self.number, self._shards, self._index = number, shards, index
+        self._device, self._gpu_share, self._on_load = device, gpu_share, on_load
+        self._bases: dict[int, _Base] = {}
+        self._loading = threading.Lock()
+        self._threads = ThreadPoolExecutor(4, "view")
+        self._preparing: dict[int, tuple[Future[Shard], float]] = {}  # by base, and since when
+        self.show(ViewKey.of(index, index), index)
+
+    def show(self, key: ViewKey, index: Index | None = None) -> Shard:
+        """As `get`, for the view that status is to report."""
+        self.newest, self.key = self.get(key, index), key
+        return self.newest
+
+    def get(self, key: ViewKey, index: Index | None = None) -> Shard:
+        """Catches up first, if it must. `index` is that generation, if the caller has it open."""
+        try:
+            base = self._bases.get(key.base) or self._load(key, index)
+            base.used = monotonic()
+            return (base.shards.get(key.checksum) or self._advance(base, key, index))[0]
+        except OSError as error:
+            raise Unavailable(f"shard {self.number} cannot read the index: {error}") from None
+
+    def prepare(self, keys: Iterable[ViewKey]) -> tuple[list[int], str]:
+        """Makes views in the background. The first is the one that is searched.
+
+        Returns the bases that are loaded, and any failure.
+        """
+        fault, started = "", []
+        for at, key in enumerate(keys):
+            make, base = self.get if at else self.show, self._bases.get(key.base)
+            if base and key.checksum in base.shards:
+                make(key)
+                self._preparing.pop(key.base, None)
+                continue
+            work, since = self._preparing.get(key.base, (None, 0.0))
+            if work is not None and not work.done():
+                if base:
+                    base.used = monotonic()
+                continue
+            if work is not None and (error := work.exception()):
+                is_ours = isinstance(error, LatefleetError)
+                fault = str(error) if is_ours else f"it cannot load the index: {error!r}"
+                if monotonic() < since + _RETRY_SECONDS:
+                    continue
+            started.append(self._threads.submit(make, key))
+            self._preparing[key.base] = started[-1], monotonic()
+        wait(started, _BRIEF_SECONDS)
+        self.drop_unused(_UNUSED_SECONDS)
+        return list(self._bases), fault
+
+    def drop_unused(self, seconds: float) -> None:
+        """Drops each base that another has outlasted by so long."""
+        bases = dict(self._bases)
+        last = max(base.used for base in bases.values())
+        for number, base in bases.items():
+            if base.used < last - seconds:
+                self._bases.pop(number, None)
+                self._preparing.pop(number, None)
+                if len(self._bases) == 1:
+                    self._threads.submit(trim_cache, self._index.store, self._index.manifest)
+
+    def _load(self, key: ViewKey, index: Index | None) -> _Base:
+        with self._loading:
+            if key.base in self._bases:
+                return self._bases[key.base]
+            index = index or self._open(key)
+            while index.manifest.base_digest != key.base:
+                index = index.ancestor(index.manifest.base - 1)
+            with Lease(index.store, index.generation):
+                ranges = split(index, self._shards)[self.number]
+                root = Shard(index, ranges, self._device, self._gpu_share)
+                self._on_load(root)
+            loaded = self.number, index.manifest.base
+            logging.getLogger(__name__).info("shard %d loaded base %d", *loaded)
+            self._index = index
+            base = self._bases[key.base] = _Base(root, index.manifest.folded)
+            return base
+
+    def _advance(self, base: _Base, key: ViewKey, index: Index | None) -> tuple[Shard, Header]:
+        """From the nearest generation that it holds and that this one follows from."""
+        with base.advancing:
+            if key.checksum in base.shards:
+                return base.shards[key.checksum]
+            index = self._index = index or self._open(key)
+            header, start, since = index.manifest.header, base.root, base.folded
+            for shard, held in sorted(base.shards.values(), key=lambda each: -each[1].generation):
+                if descends(index.store, header, held):
+                    start, since = shard, held.generation
+                    break
+            made = start.changed(index.changes_after(since), self.number, self._shards), header
+            base.shards = dict([*base.shards.items(), (key.checksum, made)][-_KEPT_GENERATIONS:])
+            return made
+
+    def _open(self, key: ViewKey) -> Index:
+        store = self._index.store
+        index = Index(store, read_manifest(store, key.generation), self._index)
+        if ViewKey.of(index, index).checksum != key.checksum:
+            raise Unavailable(f"{store.location} was replaced just now; try again")
+        return index
+
+
+def report(views: "ShardCache") -> ShardStatus:
+    shard = views.newest
+    return ShardStatus(
+        shard=views.number,
+        replica=0,
+        state=READY,
+        node=socket.gethostname(),
+        pid=os.getpid(),
+        device=shard.device,
+        documents=shard.documents,
+        vectors=shard.vectors,
+        generation=views.key.generation,
+        memory_bytes=psutil.Process().memory_info().rss,
+    )

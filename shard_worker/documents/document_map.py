@@ -1,0 +1,174 @@
+"""The documents that one shard holds, numbered for its kernels."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from latefleet.codec.codebook import Codebook, Compressed
+from shard_worker.documents.ordering import string_order
+
+if TYPE_CHECKING:  # the kernels import without the storage layer
+    from latefleet.index.partition import DocumentRange
+    from latefleet.index.reader import Index
+    from latefleet.index.segment import Segment
+
+_DECOMPRESSED_AT_ONCE = 8192  # vectors, since that takes several times their size
+
+
+class Part(NamedTuple):
+    """Documents start to stop of one segment."""
+
+    segment: "Segment"
+    start: int
+    stop: int
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return self.segment.offsets[self.start : self.stop + 1]
+
+    @property
+    def stored(self) -> Compressed:
+        rows = slice(self.segment.offsets[self.start], self.segment.offsets[self.stop])
+        segment = self.segment
+        return Compressed(segment.codes[rows], segment.weights[rows], segment.residuals[rows])
+
+
+class _Chained(Sequence[str]):
+    def __init__(self, first: Sequence[str], second: Sequence[str]) -> None:
+        self._first, self._second, self._cut = first, second, len(first)
+
+    def __len__(self) -> int:
+        return self._cut + len(self._second)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._first[at] if at < self._cut else self._second[at - self._cut]
+
+
+@dataclass(frozen=True)
+class DocumentMap:
+    """A document has a *position*, in storage order, and a *number*, in the order of the ids.
+
+    Kernels break ties by number, which is how ties go by id at every stage. A document that was
+    deleted or replaced keeps both, and is not live. Those written since the shard loaded are
+    numbered after the rest, and the rescore breaks their ties by `ranks`.
+    """
+
+    codebook: Codebook
+    parts: list[Part]
+    ids: Sequence[str]  # by number
+    numbers: np.ndarray  # int32 [documents], by position
+    addresses: np.ndarray  # int32 [documents, 2], by number: the part, and the place in its segment
+    positions: np.ndarray  # int32 [documents], by number
+    live: np.ndarray  # bool [documents], by position
+    runs: tuple[Sequence[str], ...]  # of `ids`, each sorted
+    ranks: np.ndarray  # int64: where the ids of a second run fall among all
+
+    @classmethod
+    def open(cls, index: "Index", ranges: Sequence["DocumentRange"]) -> "DocumentMap":
+        """As of the index's generation `folded`."""
+        parts = [Part(index.segment(r.segment), r.start, r.stop) for r in ranges]
+        document_map, first = cls.of(index.codebook, parts), 0
+        records = {segment.name: segment for segment in index.manifest.segments}
+        for segment, start, stop in parts:
+            deleted = index.deleted(records[segment.name]).astype(np.int64)
+            document_map.live[deleted[(start <= deleted) & (deleted < stop)] + first - start] = (
+                False
+            )
+            first += stop - start
+        return document_map
+
+    @classmethod
+    def of(cls, codebook: Codebook, parts: list[Part]) -> "DocumentMap":
+        ids = [id_ for part in parts for id_ in part.segment.ids(part.start, part.stop)]
+        positions = _id_order(parts)
+        numbers = np.empty_like(positions)
+        numbers[positions] = np.arange(len(ids), dtype=np.int32)
+        addresses = np.empty((len(ids), 2), np.int32)
+        first = 0
+        for at, (_, start, stop) in enumerate(parts):
+            held = numbers[first : first + stop - start]
+            addresses[held, 0], addresses[held, 1] = at, np.arange(start, stop)
+            first += len(held)
+        ordered, live = [ids[at] for at in positions.data], np.ones(len(ids), bool)
+        ranks = np.zeros(0, np.int64)
+        return cls(codebook, parts, ordered, numbers, addresses, positions, live, (ordered,), ranks)
+
+    def joined(self, added: "DocumentMap", live: np.ndarray) -> "DocumentMap":
+        """With `added` stored and numbered after it."""
+        first = np.int32(len(self.ids))
+        places = np.array([bisect_left(self.ids, id_) for id_ in added.ids], np.int64)
+        return DocumentMap(
+            self.codebook,
+            self.parts + added.parts,
+            _Chained(self.ids, added.ids),
+            np.concatenate([self.numbers, added.numbers + first]),
+            np.concatenate(
+                [self.addresses, added.addresses + np.array([len(self.parts), 0], np.int32)]
+            ),
+            np.concatenate([self.positions, added.positions + first]),
+            live,
+            (self.ids, added.ids),
+            places + np.arange(len(places)),
+        )
+
+    def without(self, ids: Iterable[str]) -> "DocumentMap":
+        if not (numbers := self.numbers_of(ids)):
+            return self
+        live = self.live.copy()
+        live[self.positions[numbers]] = False
+        return replace(self, live=live)
+
+    @cached_property
+    def vectors(self) -> int:
+        """Those that are stored, live or not."""
+        return sum(len(part.stored.codes) for part in self.parts)
+
+    @cached_property
+    def live_vectors(self) -> int:
+        vectors, first = self.vectors, 0
+        for part in self.parts:
+            dead = np.flatnonzero(~self.live[first : first + part.stop - part.start])
+            vectors -= int((part.offsets[dead + 1] - part.offsets[dead]).sum())
+            first += part.stop - part.start
+        return vectors
+
+    @property
+    def bytes_per_vector(self) -> int:
+        return self.codebook.code_dtype.itemsize + 2 + self.codebook.residual_bytes
+
+    def number_of(self, id_: str) -> int | None:
+        first = 0
+        for ids in self.runs:
+            at = bisect_left(ids, id_)
+            while at < len(ids) and ids[at] == id_:
+                if self.live[self.positions[first + at]]:
+                    return first + at
+                at += 1
+            first += len(ids)
+        return None
+
+    def numbers_of(self, ids: Iterable[str]) -> list[int]:
+        """Of those that it holds."""
+        return [number for number in map(self.number_of, ids) if number is not None]
+
+    def vectors_of(self, number: int) -> np.ndarray:
+        part, place = self.addresses[number].tolist()
+        stored = Part(self.parts[part].segment, place, place + 1).stored
+        vectors = np.empty((len(stored.codes), self.codebook.dim), np.float32)
+        for start in range(0, len(vectors), _DECOMPRESSED_AT_ONCE):
+            rows = slice(start, start + _DECOMPRESSED_AT_ONCE)
+            vectors[rows] = self.codebook.decompress(Compressed(*(each[rows] for each in stored)))
+        return vectors
+
+
+def _id_order(parts: list[Part]) -> np.ndarray:
+    contents, lengths = [np.zeros(0, np.uint8)], [np.zeros(1, np.int64)]
+    for segment, start, stop in parts:
+        bounds = segment.arrays["id_offsets"][start : stop + 1]
+        contents.append(segment.arrays["ids"][bounds[0] : bounds[-1]])
+        lengths.append(np.diff(bounds))
+    return string_order(np.concatenate(contents), np.concatenate(lengths).cumsum())

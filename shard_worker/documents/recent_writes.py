@@ -1,0 +1,40 @@
+"""The documents that were written since a shard's segments, as a few segments in memory."""
+
+from zlib import crc32
+
+import numpy as np
+
+from latefleet.codec.codebook import Codebook
+from latefleet.index.postings import MAX_SEGMENT_DOCUMENTS, invert
+from latefleet.index.rows import Rows
+from latefleet.index.segment import Segment
+from shard_worker.documents.document_map import Part
+
+_MERGE_RATIO = 4
+
+
+def owned(rows: Rows, number: int, shards: int) -> Rows:
+    """The upserts that fall to one shard. Which does not depend on how they were batched."""
+    owners = np.array([crc32(id_.encode()) % shards for id_ in rows.ids], np.int64)
+    return rows.without_raw().take((owners == number) & (rows["deleted"] == 0))
+
+
+def extend(
+    parts: list[Part], live: np.ndarray, rows: Rows, codebook: Codebook
+) -> tuple[list[Part], np.ndarray]:
+    """Adds `rows`, merged with the last parts if those are of like size, so that few remain."""
+    kept, size, end = list(parts), len(rows["codes"]) + rows.count, len(live)
+    runs = [rows.run(0, rows.count)]
+    while kept and (last := kept[-1].segment).vectors <= _MERGE_RATIO * size:
+        arrays = {name: last.arrays[name] for name in rows.arrays}
+        runs[:0] = Rows(arrays, codebook).runs(live[end - last.documents : end])
+        size, end = size + last.vectors, end - last.documents
+        kept.pop()
+    joined = Rows.join(runs, codebook)
+    pieces = np.arange(joined.count) // MAX_SEGMENT_DOCUMENTS
+    for number in range(pieces[-1] + 1):
+        piece = joined.take(pieces == number)
+        bounds, entries = invert(piece["codes"], piece["offsets"], codebook.ncentroids)
+        segment = Segment("", {**piece.arrays, "cell_offsets": bounds, "cell_documents": entries})
+        kept.append(Part(segment, 0, piece.count))
+    return kept, np.concatenate([live[:end], np.ones(joined.count, bool)])
