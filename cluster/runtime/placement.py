@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import ray
-from ray._private.state import available_resources_per_node
 
+from cluster.runtime.nodes import survey_nodes
 from latefleet.api.errors import InvalidArgument, Unavailable
 
 ENCODER_SHARE = 0.05
@@ -24,7 +24,7 @@ ON_CPU = Seat("cpu", 0.0)
 
 def free_gpus() -> dict[str, float]:
     """By node id: those that no other job has reserved, whole or in part."""
-    return {node: free.get("GPU", 0.0) for node, free in available_resources_per_node().items()}
+    return {node_id: node.free.get("GPU", 0.0) for node_id, node in survey_nodes().items()}
 
 
 def check_gpus(device: str, free: Mapping[str, float]) -> None:

@@ -96,7 +96,9 @@ def _private_ray() -> Iterator[None]:
     with environment(_PRIVATE):
         import ray
 
-        _reread_environment()
+        from cluster.runtime.nodes import reread_environment
+
+        reread_environment()
         cleanup = ExitStack()
         try:
             root = tempfile.gettempdir()
@@ -113,16 +115,6 @@ def _private_ray() -> Iterator[None]:
             # An impatient second Ctrl-C must not cut the clean-up short.
             with handling_stop_signals(signal.SIG_IGN):
                 cleanup.close()
-
-
-def _reread_environment() -> None:
-    """Ray reads these settings at import, which may have come before they were set."""
-    from ray._private import ray_constants
-    from ray._raylet import Config  # type: ignore[attr-defined]
-
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
-    Config.initialize("")
 
 
 def _start_head(folder: Path, scratch: Path) -> None:

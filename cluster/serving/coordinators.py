@@ -11,9 +11,9 @@ from typing import Any
 
 import ray
 
+from cluster.runtime.nodes import Node, survey_nodes
 from cluster.runtime.placement import ENCODER_SHARE, ON_CPU, Seat
 from cluster.serving.actors import find_actors, has_ended, outcome, start_actor
-from cluster.serving.nodes import Node, survey_nodes
 from cluster.serving.spec import ServiceSpec
 from coordinator.actor import CoordinatorActor
 from coordinator.control import Report, Routes

@@ -3,30 +3,11 @@
 from collections import Counter
 from collections.abc import Container, Mapping
 from math import ceil
-from typing import NamedTuple
 
-import ray
-from ray._private.state import available_resources_per_node
-
+from cluster.runtime.nodes import Node
 from cluster.serving.layout import Slot
 
 Resources = Mapping[str, float]  # by Ray's names: CPU, GPU, memory
-
-
-class Node(NamedTuple):
-    address: str
-    total: Resources
-    free: dict[str, float]
-
-
-def survey_nodes() -> dict[str, Node]:
-    """Those that are alive, by id."""
-    free = available_resources_per_node()
-    return {
-        node["NodeID"]: Node(node["NodeManagerAddress"], node["Resources"], dict(free[node_id]))
-        for node in ray.nodes()
-        if node["Alive"] and (node_id := node["NodeID"]) in free
-    }
 
 
 class Floor:

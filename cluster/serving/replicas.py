@@ -8,10 +8,11 @@ from typing import Any
 
 import ray
 
+from cluster.runtime.nodes import survey_nodes
 from cluster.runtime.placement import ON_CPU, PLACEMENT_SECONDS, Seat
 from cluster.serving.actors import find_actors, has_ended, outcome, start_actor
 from cluster.serving.layout import Layout, Slot
-from cluster.serving.nodes import Floor, Resources, survey_nodes
+from cluster.serving.nodes import Floor, Resources
 from cluster.serving.spec import ServiceSpec
 from cluster.sizing import private_bytes
 from coordinator.control import Endpoint, Report, Routes

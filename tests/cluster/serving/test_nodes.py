@@ -3,8 +3,9 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cluster.runtime.nodes import Node
 from cluster.serving.layout import Layout, Slot
-from cluster.serving.nodes import Floor, Node
+from cluster.serving.nodes import Floor
 
 NEED = {"CPU": 0, "memory": 1}
 
