@@ -7,10 +7,10 @@ from math import ceil
 from latefleet.api.errors import InvalidArgument
 
 RUNTIME_BYTES = 256 * 2**20  # about what Python, Ray and the kernels take, with no index
-_PRIVATE_BYTES_A_VECTOR = 4
+_PRIVATE_BYTES_PER_VECTOR = 4
 _ID_BYTES = 8
-_VECTORS_A_CORE_SECOND = 2_300  # ColBERTv2, from text; see docs/performance.md
-_GIVEN_VECTORS_A_CORE_SECOND = 220_000
+_ENCODED_PER_CORE_SECOND = 2_300  # ColBERTv2, from text; see docs/performance.md
+_COMPRESSED_PER_CORE_SECOND = 220_000
 _UNITS = ("", "k", "m", "g", "t")
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *([kmgt]?)(i?)b?", re.IGNORECASE | re.ASCII)
 
@@ -29,11 +29,11 @@ class Projection:
 
 def private_bytes(vectors: int) -> int:
     """A replica's memory beside its mapped files."""
-    return RUNTIME_BYTES + _PRIVATE_BYTES_A_VECTOR * vectors
+    return RUNTIME_BYTES + _PRIVATE_BYTES_PER_VECTOR * vectors
 
 
 def build_core_seconds(vectors: int, encodes: bool) -> float:
-    return vectors / (_VECTORS_A_CORE_SECOND if encodes else _GIVEN_VECTORS_A_CORE_SECOND)
+    return vectors / (_ENCODED_PER_CORE_SECOND if encodes else _COMPRESSED_PER_CORE_SECOND)
 
 
 def project(
@@ -65,7 +65,7 @@ def project(
         raise InvalidArgument(
             f"a shard needs {fixed / 1e9:.2f} GB before it holds a vector; raise --shard-memory"
         )
-    divided = mapped + _PRIVATE_BYTES_A_VECTOR * vectors
+    divided = mapped + _PRIVATE_BYTES_PER_VECTOR * vectors
     shards = ceil(divided / (shard_memory - fixed))
     core_hours = build_core_seconds(vectors, encodes=True) / 3600
     return Projection(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cluster.build.job import Job, blocks, group_file
+from cluster.build.job import BuildPlan, blocks, group_file
 from cluster.build.units import Unit, vectors_in
 from latefleet.codec.sampling import sample_size, spread_sample
 from latefleet.index.manifest import CODEBOOKS
@@ -27,7 +27,7 @@ _PICKS = f"{FOLDER}/picks"
 
 
 @dataclass(frozen=True, slots=True)
-class Chunk:
+class SampleChunk:
     """The part of the sample that is drawn from some units, which begin at `start`."""
 
     number: int
@@ -40,101 +40,103 @@ def chunk_file(number: int, kind: str) -> str:
     return f"{FOLDER}/{number}.{kind}"
 
 
-def draw_chunk(job: Job, chunk: Chunk) -> None:
+def draw_chunk(plan: BuildPlan, chunk: SampleChunk) -> None:
     """Also checks every vector of its units."""
     stop = chunk.start + vectors_in(chunk.units)
-    size, first = sample_size(job.vectors), chunk.start
-    rows = spread_sample(chunk.population, size, job.settings.seed, first, stop)
-    sample = np.empty((len(rows), job.dim), np.float16)
+    size, first = sample_size(plan.vectors), chunk.start
+    rows = spread_sample(chunk.population, size, plan.settings.seed, first, stop)
+    sample = np.empty((len(rows), plan.dim), np.float16)
     for unit in chunk.units:
-        for _, block in blocks(job, unit, checked=True):
+        for _, block in blocks(plan, unit, checked=True):
             picked = slice(*np.searchsorted(rows, [first, first + len(block)]))
             sample[picked] = block[rows[picked] - first]
             first += len(block)
-    job.work.save_rows(chunk_file(chunk.number, "sample"), sample)
+    plan.work.save_rows(chunk_file(chunk.number, "sample"), sample)
 
 
 def centres_file(moves: int, rounds: int) -> str:
     return CENTRES if moves == rounds else f"{FOLDER}/centres-{moves}.npz"
 
 
-def find_groups(job: Job, chunks: int, threads: int) -> None:
+def find_groups(plan: BuildPlan, chunks: int, threads: int) -> None:
     """For a large corpus this only starts them, and rounds of the next two steps follow."""
-    training, first = _training(job), 0
+    training, first = _training(plan), 0
     picks = training.picks()
-    vectors = np.empty((len(picks), job.dim), np.float16)
+    vectors = np.empty((len(picks), plan.dim), np.float16)
     for number in range(chunks):
-        sample = job.work.rows(chunk_file(number, "sample"))[:]
+        sample = plan.work.rows(chunk_file(number, "sample"))[:]
         picked = slice(*np.searchsorted(picks, [first, first + len(sample)]))
         vectors[picked] = sample[picks[picked] - first]
         first += len(sample)
     if training.rounds:
-        job.work.save_rows(_PICKS, vectors)
+        plan.work.save_rows(_PICKS, vectors)
     centres = training.first_centres(vectors, threads)
-    job.work.save(centres_file(0, training.rounds), {"centres": centres})
+    plan.work.save(centres_file(0, training.rounds), {"centres": centres})
 
 
-def label_picks(job: Job, moves: int, first: int) -> None:
-    training = _training(job)
-    centres = job.work.load(centres_file(moves, training.rounds))["centres"]
-    labels = training.labels(job.work.rows(_PICKS)[first : first + PICKS_A_TASK], centres, 1)
-    job.work.save(chunk_file(first, f"labels-{moves}"), {"labels": labels})
+def label_picks(plan: BuildPlan, moves: int, first: int) -> None:
+    training = _training(plan)
+    centres = plan.work.load(centres_file(moves, training.rounds))["centres"]
+    labels = training.labels(plan.work.rows(_PICKS)[first : first + PICKS_A_TASK], centres, 1)
+    plan.work.save(chunk_file(first, f"labels-{moves}"), {"labels": labels})
 
 
-def move_centres(job: Job, moves: int) -> None:
-    training, picked = _training(job), np.asarray(job.work.rows(_PICKS)[:])
-    centres = job.work.load(centres_file(moves, training.rounds))["centres"]
+def move_centres(plan: BuildPlan, moves: int) -> None:
+    training, picked = _training(plan), np.asarray(plan.work.rows(_PICKS)[:])
+    centres = plan.work.load(centres_file(moves, training.rounds))["centres"]
     files = (chunk_file(at, f"labels-{moves}") for at in range(0, len(picked), PICKS_A_TASK))
-    labels = np.concatenate([job.work.load(file)["labels"] for file in files])
+    labels = np.concatenate([plan.work.load(file)["labels"] for file in files])
     moved = training.moved(centres, picked, labels)
-    job.work.save(centres_file(moves + 1, training.rounds), {"centres": moved})
+    plan.work.save(centres_file(moves + 1, training.rounds), {"centres": moved})
 
 
-def sort_chunk(job: Job, number: int) -> None:
-    if not job.work.has(chunk_file(number, "bounds")):
-        training, sample = _training(job), job.work.rows(chunk_file(number, "sample"))[:]
-        labels = training.labels(sample, job.work.load(CENTRES)["centres"], 1)
+def sort_chunk(plan: BuildPlan, number: int) -> None:
+    if not plan.work.has(chunk_file(number, "bounds")):
+        training, sample = _training(plan), plan.work.rows(chunk_file(number, "sample"))[:]
+        labels = training.labels(sample, plan.work.load(CENTRES)["centres"], 1)
         order, bounds = training.by_group(labels)
-        job.work.save_rows(chunk_file(number, "sorted"), sample[order])
-        job.work.save(chunk_file(number, "bounds"), {"bounds": bounds})
-    job.work.drop([chunk_file(number, "sample")])
+        plan.work.save_rows(chunk_file(number, "sorted"), sample[order])
+        plan.work.save(chunk_file(number, "bounds"), {"bounds": bounds})
+    plan.work.drop([chunk_file(number, "sample")])
 
 
-def split_groups(job: Job, number: int, chunks: int, threads: int) -> None:
-    training = _training(job)
+def split_groups(plan: BuildPlan, number: int, chunks: int, threads: int) -> None:
+    training = _training(plan)
     first, last = (at * training.groups // chunks for at in (number, number + 1))
     parts = []
     for chunk in range(chunks):
-        bounds = job.work.load(chunk_file(chunk, "bounds"))["bounds"][first : last + 1]
-        rows = np.asarray(job.work.rows(chunk_file(chunk, "sorted"))[bounds[0] : bounds[-1]])
+        bounds = plan.work.load(chunk_file(chunk, "bounds"))["bounds"][first : last + 1]
+        rows = np.asarray(plan.work.rows(chunk_file(chunk, "sorted"))[bounds[0] : bounds[-1]])
         parts.append((rows, bounds - bounds[0]))
 
     def members(group: int) -> np.ndarray:
         return np.concatenate([rows[bounds[group] : bounds[group + 1]] for rows, bounds in parts])
 
     centroids, counts = training.split(members, last - first, threads)
-    job.work.save(chunk_file(number, "centroids"), {"centroids": centroids, "counts": counts})
+    plan.work.save(chunk_file(number, "centroids"), {"centroids": centroids, "counts": counts})
 
 
-def join_codebook(job: Job, chunks: int) -> None:
-    if not job.work.has(group_file("codebook")):
-        parts = [job.work.load(chunk_file(number, "centroids")) for number in range(chunks)]
+def join_codebook(plan: BuildPlan, chunks: int) -> None:
+    if not plan.work.has(group_file("codebook")):
+        parts = [plan.work.load(chunk_file(number, "centroids")) for number in range(chunks)]
         joined = (
             np.concatenate([each[name] for each in parts]) for name in ("centroids", "counts")
         )
-        codebook = _training(job).codebook(job.work.load(CENTRES)["centres"], *joined)
-        with job.work.staging() as staging:
+        codebook = _training(plan).codebook(plan.work.load(CENTRES)["centres"], *joined)
+        with plan.work.staging() as staging:
             staged = stage_codebook(staging, "codebook", codebook)
-            job.record_group("codebook", publish_group(staging, staged, job.work.store, CODEBOOKS))
+            plan.record_group(
+                "codebook", publish_group(staging, staged, plan.work.store, CODEBOOKS)
+            )
 
 
-def _training(job: Job) -> "Training":
+def _training(plan: BuildPlan) -> "Training":
     from latefleet.codec.clustering import Training
 
     clustering = None
-    if job.device != "cpu":
+    if plan.device != "cpu":
         from latefleet.codec.torch_clustering import TorchClustering
 
-        clustering = TorchClustering(job.device)
-    shape = sample_size(job.vectors), job.dim
-    return Training(shape, job.vectors, job.settings.nbits, job.settings.seed, clustering)
+        clustering = TorchClustering(plan.device)
+    shape = sample_size(plan.vectors), plan.dim
+    return Training(shape, plan.vectors, plan.settings.nbits, plan.settings.seed, clustering)

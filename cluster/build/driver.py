@@ -9,22 +9,22 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from cluster.build.job import Job
-from cluster.build.model import Model, check_model_kept, pin_model
+from cluster.build.job import BuildPlan
+from cluster.build.model import PinnedModel, check_model_kept, pin_model
 from cluster.build.quality import Quality
-from cluster.build.report import BuildReport, report_on
-from cluster.build.resume.lock import Check, claim
-from cluster.build.resume.record import Attempt, first_difference, source_of
+from cluster.build.report import BuildReport, make_report
+from cluster.build.resume.lock import CheckLock, lock_index
+from cluster.build.resume.record import BuildRecord, first_difference, source_digest
 from cluster.build.resume.scratch import remove_abandoned
 from cluster.build.scan.corpus import Corpus
-from cluster.build.scan.reading import Purpose
-from cluster.build.scan.summary import Survey, take_survey
+from cluster.build.scan.reading import ReadOptions
+from cluster.build.scan.summary import CorpusSummary, scan_corpus
 from cluster.build.scan.unknown_tokens import check_some_vectors, check_unknown
 from cluster.build.stages import plan_units, run_stages
 from cluster.build.units import Units
-from cluster.build.workers import StartWorkers, hiring, on_ray
+from cluster.build.workers import StartWorkers, lazy_workers, on_ray
 from cluster.runtime.progress import Progress
-from cluster.runtime.tasks import Hire
+from cluster.runtime.tasks import GetWorkers
 from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.corpus.documents import Columns
 from latefleet.index.history import generations
@@ -73,30 +73,30 @@ def build_index(
         settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
         choices = allow_unknown_tokens, overwrite, since, discard_writes
         build = _Build(store, began, corpus, pinned, settings, *choices, progress)
-        with claim(store, progress.note) as check_claim:
+        with lock_index(store, progress.note) as check_lock:
             try:
-                with hiring(start_workers, pinned, check_claim) as hire:
-                    manifest, survey = build.run(hire, check_claim)
+                with lazy_workers(start_workers, pinned, check_lock) as get_workers:
+                    manifest, summary = build.run(get_workers, check_lock)
             except InvalidArgument:
-                check_claim()
-                if build.attempt and not build.attempt.holds_costly_work():
-                    build.attempt.give_up()
+                check_lock()
+                if build.record and not build.record.has_costly_work():
+                    build.record.abandon()
                 raise
             finally:
                 remove_abandoned()  # by the workers that have just been stopped
-            if build.attempt:  # only now that no worker can write to it
+            if build.record:  # only now that no worker can write to it
                 with progress.stage("Clearing the work folder"):
-                    build.attempt.end()
+                    build.record.end()
     seconds = time.monotonic() - started
-    measured = build.quality, build.attempt.unknown_tokens if build.attempt else None
-    return report_on(store, manifest, survey.bad_rows, *measured, build.resumed, seconds)
+    measured = build.quality, build.record.unknown_tokens if build.record else None
+    return make_report(store, manifest, summary.bad_rows, *measured, build.resumed, seconds)
 
 
 def check_rebuild(
     store: Store, newest: int, overwrite: bool, since: int | None, discard_writes: bool
 ) -> None:
     """An unfinished rebuild keeps the writes since it began, and remembers its --since."""
-    if since is None and (earlier := Attempt.find(store)) and earlier.since:
+    if since is None and (earlier := BuildRecord.find(store)) and earlier.since:
         if earlier.is_dated:
             return
         newest = min(earlier.since, newest)
@@ -108,14 +108,14 @@ class _Build:
     store: Store
     began: int  # the newest generation when the command started, or 0
     corpus: Corpus
-    model: Model
+    model: PinnedModel
     settings: IndexSettings
     allow_unknown_tokens: bool
     overwrite: bool
     since: int | None
     discard_writes: bool
     progress: Progress
-    attempt: Attempt | None = None  # once it is this command's
+    record: BuildRecord | None = None  # once it is this command's
     resumed: bool = False
     quality: Quality | None = None  # stays None if the index is up to date
 
@@ -134,41 +134,45 @@ class _Build:
             "latefleet": version("latefleet"),
         }
 
-    def run(self, hire: Hire, check_claim: Check) -> tuple[Manifest, Survey]:
-        named, newest, earlier = self.named_settings, self._newest(), Attempt.find(self.store)
+    def run(self, get_workers: GetWorkers, check_lock: CheckLock) -> tuple[Manifest, CorpusSummary]:
+        named, newest, earlier = self.named_settings, self._newest(), BuildRecord.find(self.store)
         is_committed = earlier and newest and _is_commit_of(earlier, newest)
         if earlier and is_committed:
             earlier.end()
             earlier = None
         elif not earlier:
             self.store.delete_tree(WORK)  # what a kill left of an attempt that had ended
-        if newest and _source(newest).startswith(source_of(named)):
+        if newest and _source(newest).startswith(source_digest(named)):
             # With --overwrite the same input also repairs an index, and drops what was written.
             is_changed = self.overwrite and (earlier or _was_written(self.store, newest))
             may_stand = is_committed or not is_changed
-            if may_stand and self._holds(newest, survey := self._survey(hire), bool(is_committed)):
-                return newest, survey
+            if may_stand and self._holds(
+                newest, summary := self._scan(get_workers), bool(is_committed)
+            ):
+                return newest, summary
         generation = check_target(self.store, self.overwrite)
         # Again, since the attempt that the first check saw may have ended.
         check_rebuild(
             self.store, self.began or generation, self.overwrite, self.since, self.discard_writes
         )
-        self.attempt, survey, units = self._plan(earlier, generation, hire)
-        assert self.attempt.inputs is not None
-        settings = replace(self.settings, source=source_of(named, self.attempt.inputs))
-        workers = hire(len(units))
+        self.record, summary, units = self._plan(earlier, generation, get_workers)
+        assert self.record.inputs is not None
+        settings = replace(self.settings, source=source_digest(named, self.record.inputs))
+        workers = get_workers(len(units))
         folders = tuple(folder.path for folder in self.corpus.folders)
         vectors = int(units.vectors.sum())
         given = folders, self.corpus.versions
-        job = Job(self.attempt.work, settings, self.model.dim, vectors, *given, workers.device)
-        codebook, segments, self.quality = run_stages(job, units, workers, self.progress)
+        plan = BuildPlan(
+            self.record.work, settings, self.model.dim, vectors, *given, workers.device
+        )
+        codebook, segments, self.quality = run_stages(plan, units, workers, self.progress)
         self.corpus.check_vectors_unchanged()
-        content = settings, job.dim, codebook, segments
+        content = settings, plan.dim, codebook, segments
         # An index that came while a first build was unfinished is replaced as it now stands.
-        since = min(self.attempt.since or generation, generation)
+        since = min(self.record.since or generation, generation)
         with self.progress.stage("Committing"):
-            check_claim()
-            return commit_build(self.store, since, *content, self.discard_writes), survey
+            check_lock()
+            return commit_build(self.store, since, *content, self.discard_writes), summary
 
     def _newest(self) -> Manifest | None:
         with suppress(DamagedIndex):
@@ -176,28 +180,28 @@ class _Build:
                 return read_manifest(self.store, committed[-1])
         return None
 
-    def _holds(self, newest: Manifest, survey: Survey, is_committed: bool) -> bool:
+    def _holds(self, newest: Manifest, summary: CorpusSummary, is_committed: bool) -> bool:
         """Whether the index is what this command would build."""
-        if _source(newest) != source_of(self.named_settings, survey.inputs):
+        if _source(newest) != source_digest(self.named_settings, summary.inputs):
             return False
         if is_committed or not self.overwrite:
             return True
         with self.progress.stage("Verifying the index", "bytes") as advance:
             is_whole = not verify_index(self.store.location, newest.generation, advance).damaged
-        return is_whole and newest.documents == survey.documents
+        return is_whole and newest.documents == summary.documents
 
     def _plan(
-        self, earlier: Attempt | None, generation: int, hire: Hire
-    ) -> tuple[Attempt, Survey, Units]:
+        self, earlier: BuildRecord | None, generation: int, get_workers: GetWorkers
+    ) -> tuple[BuildRecord, CorpusSummary, Units]:
         named = self.named_settings
         difference = earlier and earlier.changed_setting(named)
         if earlier and earlier.inputs is not None:
             if not difference:
-                survey = self._survey(hire, earlier)
-                if (changed := first_difference(earlier.inputs, survey.inputs)) is None:
+                summary = self._scan(get_workers, earlier)
+                if (changed := first_difference(earlier.inputs, summary.inputs)) is None:
                     self.progress.note("Resuming the unfinished build")
                     self.resumed = True
-                    return self._dated(earlier), survey, Units(**earlier.work.load(_UNITS))
+                    return self._dated(earlier), summary, Units(**earlier.work.load(_UNITS))
                 difference = f"{changed} differs from what it read"
             if not self.overwrite:
                 raise InvalidArgument(
@@ -207,24 +211,30 @@ class _Build:
         self.resumed = earlier is not None and not difference
         if earlier and difference:
             earlier = earlier.restarted(generation, named)
-        attempt = self._dated(earlier or Attempt.begin(self.store, generation, self.began, named))
-        self.attempt = attempt
-        survey = self._survey(hire, attempt)
-        survey.check()
-        work = attempt.work
-        units, unknown = plan_units(work, survey, self.model, self.settings, hire, self.progress)
+        record = self._dated(
+            earlier or BuildRecord.begin(self.store, generation, self.began, named)
+        )
+        self.record = record
+        summary = self._scan(get_workers, record)
+        summary.check()
+        work = record.work
+        units, unknown = plan_units(
+            work, summary, self.model, self.settings, get_workers, self.progress
+        )
         check_unknown(unknown, self.allow_unknown_tokens)
         check_some_vectors(int(units.vectors.sum()))
         work.save(_UNITS, {"batches": units.batches, "table": units.table})
-        return attempt.amended(inputs=survey.inputs, unknown_tokens=unknown), survey, units
+        return record.amended(inputs=summary.inputs, unknown_tokens=unknown), summary, units
 
-    def _dated(self, attempt: Attempt) -> Attempt:
-        return attempt if self.since is None else attempt.amended(since=self.since, is_dated=True)
+    def _dated(self, record: BuildRecord) -> BuildRecord:
+        return record if self.since is None else record.amended(since=self.since, is_dated=True)
 
-    def _survey(self, hire: Hire, attempt: Attempt | None = None) -> Survey:
-        saves = attempt is not None and attempt.inputs is None
-        purpose = Purpose(self.corpus.skips, attempt.work if attempt else None, saves)
-        return take_survey(self.corpus, purpose, hire, self.progress)
+    def _scan(self, get_workers: GetWorkers, record: BuildRecord | None = None) -> CorpusSummary:
+        save_batches = record is not None and record.inputs is None
+        options = ReadOptions(
+            self.corpus.skip_bad_rows, record.work if record else None, save_batches
+        )
+        return scan_corpus(self.corpus, options, get_workers, self.progress)
 
 
 def _source(manifest: Manifest) -> str:
@@ -239,10 +249,10 @@ def _was_written(store: Store, manifest: Manifest) -> bool:
     return True
 
 
-def _is_commit_of(attempt: Attempt, newest: Manifest) -> bool:
+def _is_commit_of(record: BuildRecord, newest: Manifest) -> bool:
     """As after a kill between the commit and the end."""
-    is_alike = attempt.inputs and _source(newest) == source_of(attempt.settings, attempt.inputs)
-    return bool(is_alike) and newest.epoch > attempt.began
+    is_alike = record.inputs and _source(newest) == source_digest(record.settings, record.inputs)
+    return bool(is_alike) and newest.epoch > record.began
 
 
 @contextmanager

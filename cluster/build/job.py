@@ -29,11 +29,11 @@ if TYPE_CHECKING:
     from latefleet.encoder.encoder import Encoder
 
 BLOCK_BYTES = 2**21
-RUN_TOKENS = 2**14  # a unit with more is saved after each so many: about 7 seconds of a core
+SAVE_EVERY_TOKENS = 2**14  # a unit with more is saved after each so many: about 7 seconds of a core
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class BuildPlan:
     work: WorkFolder
     settings: IndexSettings
     dim: int
@@ -44,7 +44,7 @@ class Job:
 
     def record_group(self, name: str, group: Group) -> None:
         """Marks a group that is in the index as finished."""
-        self.work.record(group_file(name), asdict(group))
+        self.work.save_json(group_file(name), asdict(group))
 
 
 def group_file(name: str) -> str:
@@ -52,45 +52,45 @@ def group_file(name: str) -> str:
 
 
 def recorded_group(work: WorkFolder, name: str) -> Group:
-    return Group.from_json(work.recorded(group_file(name)))
+    return Group.from_json(work.load_json(group_file(name)))
 
 
-def unit_lengths(job: Job, unit: Unit) -> np.ndarray:
+def unit_lengths(plan: BuildPlan, unit: Unit) -> np.ndarray:
     """Each document's rows."""
-    lengths = _loaded(job.work, lengths_file(unit.batch))["lengths"]
+    lengths = _loaded(plan.work, lengths_file(unit.batch))["lengths"]
     return lengths[unit.first_document :][: unit.documents]
 
 
-def keep_encoded(job: Job, unit: Unit) -> None:
-    if not job.work.has(unit.encoded_file):
-        job.work.save(unit.encoded_file, {"vectors": _encode(job, unit)})
+def save_encoded(plan: BuildPlan, unit: Unit) -> None:
+    if not plan.work.has(unit.encoded_file):
+        plan.work.save(unit.encoded_file, {"vectors": _encode(plan, unit)})
 
 
-def blocks(job: Job, unit: Unit, checked: bool = False) -> Iterator[tuple[int, np.ndarray]]:
+def blocks(plan: BuildPlan, unit: Unit, checked: bool = False) -> Iterator[tuple[int, np.ndarray]]:
     """A unit's vectors as they are to be stored, in blocks, each with its place in the unit."""
-    if not job.folders:
-        is_kept = job.work.has(unit.encoded_file)
-        block = job.work.load(unit.encoded_file)["vectors"] if is_kept else _encode(job, unit)
+    if not plan.folders:
+        is_kept = plan.work.has(unit.encoded_file)
+        block = plan.work.load(unit.encoded_file)["vectors"] if is_kept else _encode(plan, unit)
         yield 0, _checked(block, 0, "the model") if checked else block
         return
-    planned = job.folders[unit.folder], job.versions[unit.folder]
+    planned = plan.folders[unit.folder], plan.versions[unit.folder]
     check_vectors(*planned)
     try:
-        yield from _given_blocks(job, unit, checked)
+        yield from _given_blocks(plan, unit, checked)
     except ValueError:  # as from a file that is being written
         check_vectors(*planned)
         raise
     check_vectors(*planned)  # before the caller saves anything
 
 
-def _given_blocks(job: Job, unit: Unit, checked: bool) -> Iterator[tuple[int, np.ndarray]]:
-    step, pool = max(1, BLOCK_BYTES // (2 * job.dim)), job.settings.pool
+def _given_blocks(plan: BuildPlan, unit: Unit, checked: bool) -> Iterator[tuple[int, np.ndarray]]:
+    step, pool = max(1, BLOCK_BYTES // (2 * plan.dim)), plan.settings.pool
     if pool == 1:
         cuts = np.array([*range(0, unit.rows, step), unit.rows])
     else:  # between documents
-        ends = np.cumulative_sum(unit_lengths(job, unit), include_initial=True)
+        ends = np.cumulative_sum(unit_lengths(plan, unit), include_initial=True)
         cuts = np.unique([*ends[np.searchsorted(ends, range(0, unit.rows, step))], unit.rows])
-    file, place = job.folders[unit.folder] / "vectors.npy", 0
+    file, place = plan.folders[unit.folder] / "vectors.npy", 0
     for start, stop in zip(cuts[:-1].tolist(), cuts[1:].tolist(), strict=True):
         # A mapping for each block, so that its pages leave this process when it is done.
         rows = slice(unit.first_row + start, unit.first_row + stop)
@@ -114,33 +114,37 @@ def _checked(block: np.ndarray, first_row: int, source: object) -> np.ndarray:
     return block
 
 
-def _encode(job: Job, unit: Unit) -> np.ndarray:
-    assert job.settings.encoder is not None
+def _encode(plan: BuildPlan, unit: Unit) -> np.ndarray:
+    assert plan.settings.encoder is not None
     if not unit.rows:
-        return np.empty((0, job.dim), np.float16)
-    encoder = _encoder(EncoderSpec.from_json(job.settings.encoder), job.device)
+        return np.empty((0, plan.dim), np.float16)
+    encoder = _encoder(EncoderSpec.from_json(plan.settings.encoder), plan.device)
     stop = unit.first_document + unit.documents
-    texts = Strings(_loaded(job.work, batch_file(unit.batch)), "text")
+    texts = Strings(_loaded(plan.work, batch_file(unit.batch)), "text")
     windows = [
         window
         for text in texts.between(unit.first_document, stop)
-        for window in encoder.tokenizer.stored_windows(text, job.settings.truncate)
+        for window in encoder.tokenizer.stored_windows(text, plan.settings.truncate)
     ]
     ends = iter(np.cumsum([len(window.ids) for window in windows]))
-    *runs, last = (list(run) for _, run in groupby(windows, lambda _: next(ends) // RUN_TOKENS))
+    *runs, last = (
+        list(run) for _, run in groupby(windows, lambda _: next(ends) // SAVE_EVERY_TOKENS)
+    )
     encoded = []
     for number, run in enumerate(runs):
-        if not job.work.has(file := f"{runs_folder(unit)}/{number}.npz"):
-            job.work.save(file, {"vectors": np.concatenate(encoder.encode_windows(run))})
-        encoded.append(job.work.load(file)["vectors"])
+        if not plan.work.has(file := f"{partial_folder(unit)}/{number}.npz"):
+            plan.work.save(file, {"vectors": np.concatenate(encoder.encode_windows(run))})
+        encoded.append(plan.work.load(file)["vectors"])
     rows = np.concatenate([*encoded, *encoder.encode_windows(last)])
     assert len(rows) == unit.rows, "miscounted vectors"
-    documents = np.split(rows, np.cumsum(unit_lengths(job, unit))[:-1])
+    documents = np.split(rows, np.cumsum(unit_lengths(plan, unit))[:-1])
     # Half precision whether kept or not, so that a document's codes do not depend on which.
-    return np.concatenate([pool_vectors(d, job.settings.pool) for d in documents], dtype=np.float16)
+    return np.concatenate(
+        [pool_vectors(d, plan.settings.pool) for d in documents], dtype=np.float16
+    )
 
 
-def runs_folder(unit: Unit) -> str:
+def partial_folder(unit: Unit) -> str:
     return f"encoded/{unit.number}"
 
 

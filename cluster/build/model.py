@@ -18,7 +18,7 @@ MAX_POOL = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class PinnedModel:
     dim: int
     spec: EncoderSpec | None = None
     encodes: bool = False  # the corpus is text
@@ -45,7 +45,7 @@ def check_model_kept(store: Store, name: str | None, corpus: Corpus) -> None:
                 )
 
 
-def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> Model:
+def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> PinnedModel:
     if not 1 <= settings.pool <= MAX_POOL:
         raise InvalidArgument(f"--pool must be from 1 to {MAX_POOL}, not {settings.pool}")
     if corpus.folders and settings.truncate is not None:
@@ -54,7 +54,7 @@ def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> Mode
             "vectors; leave it out"
         )
     if corpus.folders and name is None:
-        return Model(corpus.folders[0].dim)
+        return PinnedModel(corpus.folders[0].dim)
 
     from latefleet.encoder import checkpoint, hub
     from latefleet.encoder.tokenization import Tokenizer
@@ -68,6 +68,8 @@ def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> Mode
                 f"{corpus.folders[0].path} has vectors of dimension {corpus.folders[0].dim}, but "
                 f"model {spec.name!r} makes {spec.dim}; name the model that encoded them"
             )
-        return Model(spec.dim, spec)
+        return PinnedModel(spec.dim, spec)
     # Loading holds the stored weights and the converted ones at once.
-    return Model(spec.dim, spec, True, WORKER_BYTES + 2 * files.file(*hub.WEIGHTS).stat().st_size)
+    return PinnedModel(
+        spec.dim, spec, True, WORKER_BYTES + 2 * files.file(*hub.WEIGHTS).stat().st_size
+    )

@@ -5,7 +5,7 @@ from dataclasses import replace
 import ray
 
 from cluster.runtime.placement import PLACEMENT_SECONDS, check_gpus, free_gpus
-from cluster.runtime.worker_pool import Crew, result_of
+from cluster.runtime.worker_pool import PoolSize, result_of
 from latefleet.api.errors import InvalidArgument, Unavailable
 from latefleet.devices import choose_device
 
@@ -15,7 +15,9 @@ _GPU_THREADS = 8  # each holds working memory on the GPU
 _TORCH_BYTES = 2**31  # about what torch's CUDA libraries add to a worker
 
 
-def size_crew(nodes: list[dict[str, float]], units: int, memory: int, share: bool) -> Crew:
+def cpu_pool_size(
+    nodes: list[dict[str, float]], units: int, memory: int, threaded: bool
+) -> PoolSize:
     """The most workers that the nodes' CPUs and memory can hold and the units keep busy.
 
     With `share`, the workers of a node are threads of few processes, which saves memory.
@@ -23,28 +25,28 @@ def size_crew(nodes: list[dict[str, float]], units: int, memory: int, share: boo
     nodes = [node for node in nodes if node.get("CPU", 0) >= 1] or [{"CPU": 1, "memory": memory}]
     cpus = int(min(node["CPU"] for node in nodes))
     processes_per_node = -(-cpus // MAX_THREADS)
-    threads = cpus // processes_per_node if share else 1
+    threads = cpus // processes_per_node if threaded else 1
     memory = int(min(memory, max(node.get("memory", 0) for node in nodes)))
     fitting = sum(
         int(min(node["CPU"] // threads, node.get("memory", 0) // max(memory, 1) or 1))
         for node in nodes
     )
-    return Crew(min(fitting, -(-units // threads)), threads, memory, cpus)
+    return PoolSize(min(fitting, -(-units // threads)), threads, memory, cpus)
 
 
-def size_gpu_crew(nodes: list[dict[str, float]], units: int, memory: int) -> Crew | None:
+def gpu_pool_size(nodes: list[dict[str, float]], units: int, memory: int) -> PoolSize | None:
     """Workers for the nodes that have a CPU and some of a GPU, if any has."""
     nodes = [node for node in nodes if node.get("GPU", 0) > 0 and node.get("CPU", 0) >= 1]
     if not nodes:
         return None
     gpus = min(GPU_SHARE, max(node["GPU"] for node in nodes))
     limited = [node | {"CPU": min(node["CPU"], node["GPU"] // gpus)} for node in nodes]
-    crew = size_crew(limited, units, memory + _TORCH_BYTES, share=False)
+    size = cpu_pool_size(limited, units, memory + _TORCH_BYTES, threaded=False)
     threads = int(min(_GPU_THREADS, *(node["CPU"] for node in nodes)))
-    return replace(crew, training_threads=threads, gpus=gpus)
+    return replace(size, training_threads=threads, gpus=gpus)
 
 
-def choose_crew(device: str, units: int, memory: int, share: bool) -> Crew:
+def choose_pool_size(device: str, units: int, memory: int, threaded: bool) -> PoolSize:
     free = free_gpus()
     check_gpus(device, free)
     nodes = [
@@ -52,12 +54,12 @@ def choose_crew(device: str, units: int, memory: int, share: bool) -> Crew:
         for node in ray.nodes()
         if node["Alive"]
     ]
-    crew = None if device == "cpu" else size_gpu_crew(nodes, units, memory)
-    if crew is not None and _device_of_a_worker(device, crew.gpus) == "cuda":
-        return crew
+    size = None if device == "cpu" else gpu_pool_size(nodes, units, memory)
+    if size is not None and _device_of_a_worker(device, size.gpus) == "cuda":
+        return size
     if device == "cuda":
         raise InvalidArgument("--device cuda needs a node on which Ray has both a GPU and a CPU")
-    return size_crew(nodes, units, memory, share)
+    return cpu_pool_size(nodes, units, memory, threaded)
 
 
 def _device_of_a_worker(device: str, gpus: float) -> str:

@@ -12,12 +12,12 @@ import numpy as np
 from cluster.build.driver import check_rebuild
 from cluster.build.model import check_model_kept, pin_model
 from cluster.build.report import rows_as_json
-from cluster.build.sample import KEPT_VECTORS
+from cluster.build.sample import ENCODED_SAMPLE_VECTORS
 from cluster.build.scan.corpus import Corpus
-from cluster.build.scan.reading import Estimate, Purpose
-from cluster.build.scan.summary import describe_duplicate, take_survey
+from cluster.build.scan.reading import ReadOptions, TokenEstimate
+from cluster.build.scan.summary import describe_duplicate, scan_corpus
 from cluster.build.scan.unknown_tokens import check_some_vectors, unknown_share
-from cluster.build.workers import StartWorkers, hiring, on_ray
+from cluster.build.workers import StartWorkers, lazy_workers, on_ray
 from cluster.runtime.progress import Progress
 from cluster.runtime.startup import address_of_job
 from cluster.sizing import build_core_seconds, project
@@ -69,30 +69,32 @@ def preview_build(
     settings = IndexSettings(nbits, truncate=truncate, pool=pool)
     store = open_store(location)
     check_rebuild(store, check_target(store, overwrite=True), overwrite, since, discard_writes)
-    corpus = Corpus(paths, columns, skips=True)
+    corpus = Corpus(paths, columns, skip_bad_rows=True)
     check_model_kept(store, model, corpus)
     pinned = pin_model(model, settings, corpus)
     stride = max(1, ceil(corpus.bytes / COUNTED_BYTES)) if pinned.encodes else 1
     spec = pinned.spec if pinned.encodes else None
-    purpose = Purpose(True, estimate=Estimate(spec, truncate, pool, stride) if spec else None)
-    with hiring(start_workers or on_ray(ray_address, "cpu", progress), pinned) as hire:
-        survey = take_survey(corpus, purpose, hire, progress, "bad row")
-    survey.check_not_empty()
-    duplicates = list(survey.duplicates())
+    options = ReadOptions(
+        True, estimate=TokenEstimate(spec, truncate, pool, stride) if spec else None
+    )
+    with lazy_workers(start_workers or on_ray(ray_address, "cpu", progress), pinned) as get_workers:
+        summary = scan_corpus(corpus, options, get_workers, progress, "bad row")
+    summary.check_not_empty()
+    duplicates = list(summary.duplicates())
     for duplicate in duplicates:
         progress.note(describe_duplicate(*duplicate))
-    counts = np.sum([each.counts for each in survey.readings], 0)
+    counts = np.sum([each.counts for each in summary.readings], 0)
     tokens, rows, vectors, *unknown = map(round, counts)
     for lengths in (np.diff(folder.offsets).tolist() for folder in corpus.folders):
         rows += sum(lengths)
         vectors += sum(pooled_count(length, pool) for length in lengths)
     check_some_vectors(vectors)
 
-    documents, raw = survey.documents, 2 * pinned.dim
-    text = survey.bytes // documents if pinned.encodes else 0
+    documents, raw = summary.documents, 2 * pinned.dim
+    text = summary.bytes // documents if pinned.encodes else 0
     stored = project(documents, vectors / documents, nbits, pinned.dim, text, 2**62, 1)
     sample = raw * sample_size(vectors)
-    kept = max(sample, raw * min(vectors, KEPT_VECTORS)) if pinned.encodes else 0
+    kept = max(sample, raw * min(vectors, ENCODED_SAMPLE_VECTORS)) if pinned.encodes else 0
     units = stored.bytes * min(1, MAX_SEGMENT_VECTORS / vectors)  # of the segment being joined
     core_seconds = build_core_seconds(rows, pinned.encodes)
     is_local = (ray_address or address_of_job()) is None
@@ -102,10 +104,10 @@ def preview_build(
         vectors=vectors,
         unknown_tokens=unknown_share(*unknown) if pinned.encodes else None,
         counts_are_exact=stride == 1,
-        bad_rows=rows_as_json(survey.bad_rows),
+        bad_rows=rows_as_json(summary.bad_rows),
         duplicate_ids=[dict(zip(("id", "first", "again"), d, strict=True)) for d in duplicates],
         index_bytes=stored.bytes,
-        peak_disk_bytes=ceil(max(survey.bytes + kept + sample, stored.bytes + units)),
+        peak_disk_bytes=ceil(max(summary.bytes + kept + sample, stored.bytes + units)),
         worker_memory_bytes=pinned.worker_bytes,
         serving_memory_bytes=stored.shard_memory_bytes,
         core_seconds=ceil(core_seconds),

@@ -32,7 +32,7 @@ class BuildReport:
     seconds: float
 
 
-def report_on(
+def make_report(
     store: Store,
     manifest: Manifest,
     skipped: Sequence[BadRow],

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cluster.build import codebook
-from cluster.build.codebook import Chunk, centres_file, chunk_file
-from cluster.build.job import Job, keep_encoded
+from cluster.build.codebook import SampleChunk, centres_file, chunk_file
+from cluster.build.job import BuildPlan, save_encoded
 from cluster.build.units import Units, vectors_in
 from cluster.runtime.progress import Progress
 from cluster.runtime.tasks import Queue, Task, Workers, call
@@ -16,48 +16,58 @@ from latefleet.codec.sampling import group_rounds, pick_count, sample_size, spre
 
 # Text is encoded in whole units, and neighbouring documents are alike. Sampling from more of them
 # than the sample needs, up to this many vectors, brings more of the corpus into the codebook.
-KEPT_VECTORS = 2**22
+ENCODED_SAMPLE_VECTORS = 2**22
 # The least and most sampled vectors in a chunk, between which there are about CHUNKS_WANTED. Every
 # chunk is read by as many tasks as there are chunks, hence the last limit, which comes first.
 CHUNK_VECTORS, CHUNKS_WANTED, MAX_CHUNKS = (2**14, 2**17), 8, 256
 
 
-class _Due(NamedTuple):
+class _StageTask(NamedTuple):
     task: Task
     file: str  # that it leaves
-    share: int = 1  # of its stage's count
+    amount: int = 1  # of its stage's count
 
 
-def train(job: Job, units: Units, workers: Workers, progress: Progress) -> None:
-    chunks = _chunks(job, units)
-    finished = job.work.files(codebook.FOLDER) | job.work.files("encoded")
+def train_codebook(plan: BuildPlan, units: Units, workers: Workers, progress: Progress) -> None:
+    chunks = _chunks(plan, units)
+    finished = plan.work.files(codebook.FOLDER) | plan.work.files("encoded")
 
-    def stage(label: str, noun: str, *waves: Iterable[_Due]) -> None:
+    def stage(label: str, noun: str, *waves: Iterable[_StageTask]) -> None:
         """A wave begins when the one before has ended."""
         listed = list(map(list, waves))
-        total = sum(due.share for wave in listed for due in wave)
-        done = sum(due.share for wave in listed for due in wave if due.file in finished)
+        total = sum(item.amount for wave in listed for item in wave)
+        done = sum(item.amount for wave in listed for item in wave if item.file in finished)
         with progress.stage(label, noun, total, done) as advance:
             for wave in listed:
-                left = {id(due.task): due for due in wave if due.file not in finished}
-                for task, _ in workers.run(Queue(due.task for due in left.values())):
-                    advance(left[id(task)].share)
+                left = {id(item.task): item for item in wave if item.file not in finished}
+                for task, _ in workers.run(Queue(item.task for item in left.values())):
+                    advance(left[id(task)].amount)
 
-    def each_chunk(kind: str, step: Callable[..., None], *more: int) -> Iterable[_Due]:
-        return (_Due(Task(step, (job, n, *more)), chunk_file(n, kind)) for n in range(len(chunks)))
+    def each_chunk(kind: str, step: Callable[..., None], *more: int) -> Iterable[_StageTask]:
+        return (
+            _StageTask(Task(step, (plan, n, *more)), chunk_file(n, kind))
+            for n in range(len(chunks))
+        )
 
     if codebook.CENTRES not in finished:
-        if not job.folders:
+        if not plan.folders:
             sampled = (unit for chunk in chunks for unit in chunk.units)
-            kept = (_Due(Task(keep_encoded, (job, u)), u.encoded_file, u.vectors) for u in sampled)
+            kept = (
+                _StageTask(Task(save_encoded, (plan, u)), u.encoded_file, u.vectors)
+                for u in sampled
+            )
             stage("Encoding the sample", "vectors", kept)
-        stage("Checking and sampling", "vectors", (_drawing(job, chunk) for chunk in chunks))
-        stage("Finding groups", "parts", *_group_waves(job, len(chunks), workers.training_threads))
+        stage("Checking and sampling", "vectors", (_draw_task(plan, chunk) for chunk in chunks))
+        stage(
+            "Finding groups",
+            "parts",
+            *_group_centre_waves(plan, len(chunks), workers.training_threads),
+        )
     stage("Sorting the sample", "parts", each_chunk("bounds", codebook.sort_chunk))
-    threads = 1 if job.device == "cpu" else workers.training_threads  # to keep a GPU busy
+    threads = 1 if plan.device == "cpu" else workers.training_threads  # to keep a GPU busy
     splitting = each_chunk("centroids", codebook.split_groups, len(chunks), threads)
     stage("Clustering", "parts", splitting)
-    call(workers, codebook.join_codebook, job, len(chunks))
+    call(workers, codebook.join_codebook, plan, len(chunks))
 
 
 def choose_units(vectors: np.ndarray, wanted: int, seed: int) -> np.ndarray:
@@ -70,31 +80,35 @@ def choose_units(vectors: np.ndarray, wanted: int, seed: int) -> np.ndarray:
         count += 1 + count // 50
 
 
-def _chunks(job: Job, units: Units) -> list[Chunk]:
-    size = sample_size(job.vectors)
-    wanted = job.vectors if job.folders else max(size, KEPT_VECTORS)
-    chosen = choose_units(units.vectors, wanted, job.settings.seed)
+def _chunks(plan: BuildPlan, units: Units) -> list[SampleChunk]:
+    size = sample_size(plan.vectors)
+    wanted = plan.vectors if plan.folders else max(size, ENCODED_SAMPLE_VECTORS)
+    chosen = choose_units(units.vectors, wanted, plan.settings.seed)
     *starts, population = np.cumulative_sum(units.vectors[chosen], include_initial=True).tolist()
     count = min(-(-size // int(np.clip(size // CHUNKS_WANTED, *CHUNK_VECTORS))), MAX_CHUNKS)
     runs = groupby(range(len(chosen)), lambda at: starts[at] * count // population)
     return [
-        Chunk(number, [units[chosen[at]] for at in run], starts[run[0]], population)
+        SampleChunk(number, [units[chosen[at]] for at in run], starts[run[0]], population)
         for number, run in enumerate(list(run) for _, run in runs)
     ]
 
 
-def _drawing(job: Job, chunk: Chunk) -> _Due:
-    task = Task(codebook.draw_chunk, (job, chunk))
-    return _Due(task, chunk_file(chunk.number, "sample"), vectors_in(chunk.units))
+def _draw_task(plan: BuildPlan, chunk: SampleChunk) -> _StageTask:
+    task = Task(codebook.draw_chunk, (plan, chunk))
+    return _StageTask(task, chunk_file(chunk.number, "sample"), vectors_in(chunk.units))
 
 
-def _group_waves(job: Job, chunks: int, threads: int) -> Iterable[list[_Due]]:
-    picks = pick_count(sample_size(job.vectors), job.vectors)
+def _group_centre_waves(plan: BuildPlan, chunks: int, threads: int) -> Iterable[list[_StageTask]]:
+    picks = pick_count(sample_size(plan.vectors), plan.vectors)
     rounds = group_rounds(picks)
-    yield [_Due(Task(codebook.find_groups, (job, chunks, threads)), centres_file(0, rounds))]
+    yield [_StageTask(Task(codebook.find_groups, (plan, chunks, threads)), centres_file(0, rounds))]
     for moves in range(rounds):
         yield [
-            _Due(Task(codebook.label_picks, (job, moves, at)), chunk_file(at, f"labels-{moves}"))
+            _StageTask(
+                Task(codebook.label_picks, (plan, moves, at)), chunk_file(at, f"labels-{moves}")
+            )
             for at in range(0, picks, codebook.PICKS_A_TASK)
         ]
-        yield [_Due(Task(codebook.move_centres, (job, moves)), centres_file(moves + 1, rounds))]
+        yield [
+            _StageTask(Task(codebook.move_centres, (plan, moves)), centres_file(moves + 1, rounds))
+        ]

@@ -5,46 +5,46 @@ from collections.abc import Iterator
 import numpy as np
 
 from cluster.build import codebook, steps
-from cluster.build.job import Job, group_file, recorded_group
-from cluster.build.model import Model
+from cluster.build.job import BuildPlan, group_file, recorded_group
+from cluster.build.model import PinnedModel
 from cluster.build.quality import Quality
 from cluster.build.resume.record import GROUPS
 from cluster.build.resume.workfolder import WorkFolder
-from cluster.build.sample import train
+from cluster.build.sample import train_codebook
 from cluster.build.scan.reading import count_batch, lengths_file
-from cluster.build.scan.summary import Survey
+from cluster.build.scan.summary import CorpusSummary
 from cluster.build.scan.unknown_tokens import unknown_share
 from cluster.build.steps import segment_name
 from cluster.build.units import Unit, Units, cut_units, unit_rows, vectors_in
 from cluster.runtime.progress import Progress
-from cluster.runtime.tasks import Hire, Queue, Task, Workers, call
+from cluster.runtime.tasks import GetWorkers, Queue, Task, Workers, call
 from latefleet.index.manifest import SegmentRecord
 from latefleet.index.writer import IndexSettings
 from latefleet.storage.groups import Group
 
-_BYTES_A_VECTOR = 4  # of text; seldom fewer
+_TEXT_BYTES_PER_VECTOR = 4  # of text; seldom fewer
 
 
 def plan_units(
     work: WorkFolder,
-    survey: Survey,
-    model: Model,
+    summary: CorpusSummary,
+    model: PinnedModel,
     settings: IndexSettings,
-    hire: Hire,
+    get_workers: GetWorkers,
     progress: Progress,
 ) -> tuple[Units, float | None]:
     """With the units comes the share of a text's tokens that the model does not know."""
-    is_text, unknown = not survey.corpus.folders, np.zeros(2, np.int64)
+    is_text, unknown = not summary.corpus.folders, np.zeros(2, np.int64)
     folders = {
         batch: 0 if is_text else piece
-        for piece, reading in enumerate(survey.readings)
+        for piece, reading in enumerate(summary.readings)
         for batch in reading.batches
     }
     if is_text:
-        rows = survey.bytes // _BYTES_A_VECTOR
-        workers, lengths = hire(1 + rows // unit_rows(rows, is_text)), {}
+        rows = summary.bytes // _TEXT_BYTES_PER_VECTOR
+        workers, lengths = get_workers(1 + rows // unit_rows(rows, is_text)), {}
         tasks = (Task(count_batch, (work, each, model.spec, settings.truncate)) for each in folders)
-        with progress.stage("Counting tokens", "documents", survey.documents) as advance:
+        with progress.stage("Counting tokens", "documents", summary.documents) as advance:
             for task, counted in workers.run(Queue(tasks)):
                 lengths[task.arguments[1]] = counted["lengths"]
                 unknown += counted["unknown"]
@@ -58,49 +58,49 @@ def plan_units(
 
 
 def run_stages(
-    job: Job, units: Units, workers: Workers, progress: Progress
+    plan: BuildPlan, units: Units, workers: Workers, progress: Progress
 ) -> tuple[Group, list[SegmentRecord], Quality]:
     """Returns the codebook and segments, which are in the index but in no generation yet."""
-    if not job.work.has(group_file("codebook")):
-        train(job, units, workers, progress)
-    job.work.store.delete_tree(job.work.key(codebook.FOLDER))
-    _compress(job, units, workers, progress)
+    if not plan.work.has(group_file("codebook")):
+        train_codebook(plan, units, workers, progress)
+    plan.work.store.delete_tree(plan.work.key(codebook.FOLDER))
+    _compress(plan, units, workers, progress)
     segments = [
         SegmentRecord(
             sum(unit.documents for unit in members),
             vectors_in(members),
-            recorded_group(job.work, segment_name(members[0].segment)),
+            recorded_group(plan.work, segment_name(members[0].segment)),
         )
         for members in units.segments()
     ]
-    quality = Quality(**job.work.recorded(steps.QUALITY))
-    return recorded_group(job.work, "codebook"), segments, quality
+    quality = Quality(**plan.work.load_json(steps.QUALITY))
+    return recorded_group(plan.work, "codebook"), segments, quality
 
 
-def _compress(job: Job, units: Units, workers: Workers, progress: Progress) -> None:
+def _compress(plan: BuildPlan, units: Units, workers: Workers, progress: Progress) -> None:
     """A segment is assembled as soon as it can be, so that its units' files can go."""
-    assembled = job.work.files(GROUPS)
+    assembled = plan.work.files(GROUPS)
     missing: dict[int, int] = {}  # by segment
     waiting: dict[int, list[Unit]] = {}
 
     def unfinished() -> Iterator[tuple[list[Unit], list[Unit]]]:
         for members in units.segments():
             if group_file(segment_name(members[0].segment)) not in assembled:
-                finished = job.work.files(f"compressed/{members[0].segment}")
+                finished = plan.work.files(f"compressed/{members[0].segment}")
                 yield members, [unit for unit in members if unit.compressed_file not in finished]
 
     def tasks() -> Iterator[Task]:
         for members, left in unfinished():
             missing[members[0].segment], waiting[members[0].segment] = len(left), members
-            yield from (Task(steps.compress_unit, (job, unit)) for unit in left)
+            yield from (Task(steps.compress_unit, (plan, unit)) for unit in left)
             if not left:
-                yield Task(steps.assemble_segment, (job, waiting.pop(members[0].segment)))
+                yield Task(steps.assemble_segment, (plan, waiting.pop(members[0].segment)))
 
     counts = [(len(left), vectors_in(left)) for _, left in unfinished()]
-    units_left, done = sum(n for n, _ in counts), job.vectors - sum(n for _, n in counts)
+    units_left, done = sum(n for n, _ in counts), plan.vectors - sum(n for _, n in counts)
     queue = Queue(tasks())
-    label = "Compressing" if job.folders else "Encoding and compressing"
-    with progress.stage(label, "vectors", job.vectors, done) as advance:
+    label = "Compressing" if plan.folders else "Encoding and compressing"
+    with progress.stage(label, "vectors", plan.vectors, done) as advance:
         for task, _ in workers.run(queue):
             if task.step is not steps.compress_unit:
                 continue
@@ -108,8 +108,8 @@ def _compress(job: Job, units: Units, workers: Workers, progress: Progress) -> N
             advance(unit.vectors)
             missing[unit.segment] -= 1
             if not missing[unit.segment]:
-                queue.push(Task(steps.assemble_segment, (job, waiting.pop(unit.segment))))
+                queue.push(Task(steps.assemble_segment, (plan, waiting.pop(unit.segment))))
             if not (units_left := units_left - 1):  # beside the last assembly
-                queue.push(Task(steps.measure_quality, (job,)))
-    if not job.work.has(steps.QUALITY):
-        call(workers, steps.measure_quality, job)
+                queue.push(Task(steps.measure_quality, (plan,)))
+    if not plan.work.has(steps.QUALITY):
+        call(workers, steps.measure_quality, plan)

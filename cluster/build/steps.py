@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cluster.build import quality
-from cluster.build.job import Job, blocks, group_file, recorded_group, runs_folder, unit_lengths
+from cluster.build.job import (
+    BuildPlan,
+    blocks,
+    group_file,
+    partial_folder,
+    recorded_group,
+    unit_lengths,
+)
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.scan.reading import batch_file
 from cluster.build.units import Unit
@@ -24,47 +31,47 @@ if TYPE_CHECKING:
 QUALITY = "quality.json"
 
 
-def compress_unit(job: Job, unit: Unit) -> None:
-    if not job.work.has(unit.compressed_file):
-        compress = _compressor(job.work, job.device)
-        empty = np.empty((0, job.dim), np.float16)
-        columns = compress(empty)._asdict() | ({"raw": empty} if keeps_raw(job.vectors) else {})
+def compress_unit(plan: BuildPlan, unit: Unit) -> None:
+    if not plan.work.has(unit.compressed_file):
+        compress = _compressor(plan.work, plan.device)
+        empty = np.empty((0, plan.dim), np.float16)
+        columns = compress(empty)._asdict() | ({"raw": empty} if keeps_raw(plan.vectors) else {})
         for name, column in columns.items():
             columns[name] = np.empty((unit.vectors, *column.shape[1:]), column.dtype)
         passages = []
-        for start, block in blocks(job, unit):
+        for start, block in blocks(plan, unit):
             made = compress(block)._asdict() | {"raw": block}
             for name, column in columns.items():
                 column[start : start + len(block)] = made[name]
-            passages += quality.passages_in(block, unit.first_vector + start, job.vectors)
+            passages += quality.passages_in(block, unit.first_vector + start, plan.vectors)
         if passages:
-            job.work.save(f"passages/{unit.number:09}.npz", {"passages": passages})
-        job.work.save(unit.compressed_file, columns)
-    if not job.folders:
-        job.work.drop([unit.encoded_file])
-        job.work.store.delete_tree(job.work.key(runs_folder(unit)))
+            plan.work.save(f"passages/{unit.number:09}.npz", {"passages": passages})
+        plan.work.save(unit.compressed_file, columns)
+    if not plan.folders:
+        plan.work.drop([unit.encoded_file])
+        plan.work.store.delete_tree(plan.work.key(partial_folder(unit)))
 
 
-def assemble_segment(job: Job, units: Sequence[Unit]) -> None:
+def assemble_segment(plan: BuildPlan, units: Sequence[Unit]) -> None:
     name = segment_name(units[0].segment)
-    if not job.work.has(group_file(name)):
-        ncentroids = _codebook(job.work).ncentroids
-        with job.work.staging() as staging:
-            load = lru_cache(4)(lambda file, array: job.work.load_one(file, array, staging))
-            parts = [_SavedUnit(job, unit, load) for unit in units]
-            staged = stage_segment(staging, name, parts, ncentroids, keeps_raw(job.vectors))
-            job.record_group(name, publish_group(staging, staged.group, job.work.store, SEGMENTS))
+    if not plan.work.has(group_file(name)):
+        ncentroids = _codebook(plan.work).ncentroids
+        with plan.work.staging() as staging:
+            load = lru_cache(4)(lambda file, array: plan.work.load_one(file, array, staging))
+            parts = [_SavedUnit(plan, unit, load) for unit in units]
+            staged = stage_segment(staging, name, parts, ncentroids, keeps_raw(plan.vectors))
+            plan.record_group(name, publish_group(staging, staged.group, plan.work.store, SEGMENTS))
     # The first and last batches may reach into other segments.
     batches = {unit.batch for unit in units} - {units[0].batch, units[-1].batch}
-    job.work.drop([*(unit.compressed_file for unit in units), *map(batch_file, batches)])
+    plan.work.drop([*(unit.compressed_file for unit in units), *map(batch_file, batches)])
 
 
-def measure_quality(job: Job) -> None:
-    files = sorted(job.work.files("passages"))
-    given = np.concatenate([job.work.load(file)["passages"] for file in files])
-    compressed = _compressor(job.work, job.device)(given.reshape(-1, job.dim))
-    stored = _codebook(job.work).decompress(compressed).reshape(given.shape)
-    job.work.record(QUALITY, asdict(quality.measure(given.astype(np.float32), stored)))
+def measure_quality(plan: BuildPlan) -> None:
+    files = sorted(plan.work.files("passages"))
+    given = np.concatenate([plan.work.load(file)["passages"] for file in files])
+    compressed = _compressor(plan.work, plan.device)(given.reshape(-1, plan.dim))
+    stored = _codebook(plan.work).decompress(compressed).reshape(given.shape)
+    plan.work.save_json(QUALITY, asdict(quality.measure(given.astype(np.float32), stored)))
 
 
 def segment_name(number: int) -> str:
@@ -74,16 +81,16 @@ def segment_name(number: int) -> str:
 class _SavedUnit:
     """Reads a unit's arrays one at a time, when they are asked for."""
 
-    def __init__(self, job: Job, unit: Unit, load: Callable[[str, str], np.ndarray]) -> None:
-        self._job, self._unit, self._load = job, unit, load
+    def __init__(self, plan: BuildPlan, unit: Unit, load: Callable[[str, str], np.ndarray]) -> None:
+        self._plan, self._unit, self._load = plan, unit, load
 
     def __getitem__(self, name: str) -> np.ndarray:
         unit, batch = self._unit, batch_file(self._unit.batch)
         if name in (*VECTOR_COLUMNS, "raw"):
             return self._load(unit.compressed_file, name)
         if name in ("offsets", "raw_offsets"):
-            rows = unit_lengths(self._job, unit).tolist()
-            return np.cumsum([0, *(pooled_count(each, self._job.settings.pool) for each in rows)])
+            rows = unit_lengths(self._plan, unit).tolist()
+            return np.cumsum([0, *(pooled_count(each, self._plan.settings.pool) for each in rows)])
         offsets = self._load(batch, STRING_COLUMNS.get(name, name))[unit.first_document :]
         if name in STRING_COLUMNS:
             return self._load(batch, name)[offsets[0] : offsets[unit.documents]]

@@ -4,21 +4,21 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import Any
 
-from cluster.build.model import Model
-from cluster.build.resume.lock import Check
+from cluster.build.model import PinnedModel
+from cluster.build.resume.lock import CheckLock
 from cluster.runtime.progress import Progress
 from cluster.runtime.startup import address_of_job, connect
-from cluster.runtime.tasks import Hire, Queue, Task, Workers
+from cluster.runtime.tasks import GetWorkers, Queue, Task, Workers
 from latefleet.devices import check_device, choose_device
 
 # Given the number of units, the bytes a worker process needs, and whether it encodes text.
 StartWorkers = Callable[[int, int, bool], AbstractContextManager[Workers]]
 
 
-class _Checked:
+class _LockCheckingWorkers:
     """Workers that get no more tasks once the check fails."""
 
-    def __init__(self, workers: Workers, check: Check) -> None:
+    def __init__(self, workers: Workers, check: CheckLock) -> None:
         self.device, self.training_threads = workers.device, workers.training_threads
         self._workers, self._check = workers, check
 
@@ -29,17 +29,19 @@ class _Checked:
 
 
 @contextmanager
-def hiring(start: StartWorkers, model: Model, check: Check = lambda: None) -> Iterator[Hire]:
-    hired: list[Workers] = []
+def lazy_workers(
+    start: StartWorkers, model: PinnedModel, check: CheckLock = lambda: None
+) -> Iterator[GetWorkers]:
+    started: list[Workers] = []
 
-    def hire(units: int) -> Workers:
-        if not hired:
+    def get_workers(units: int) -> Workers:
+        if not started:
             workers = stack.enter_context(start(units, model.worker_bytes, model.encodes))
-            hired.append(_Checked(workers, check))
-        return hired[0]
+            started.append(_LockCheckingWorkers(workers, check))
+        return started[0]
 
     with ExitStack() as stack:
-        yield hire
+        yield get_workers
 
 
 def on_ray(address: str | None, device: str, progress: Progress) -> StartWorkers:
@@ -53,14 +55,14 @@ def on_ray(address: str | None, device: str, progress: Progress) -> StartWorkers
         with ExitStack() as stack:
             with progress.stage("Starting Ray" if address is None else "Joining Ray"):
                 stack.enter_context(connect(address))
-            from cluster.build.pool_size import choose_crew
+            from cluster.build.pool_size import choose_pool_size
             from cluster.runtime.worker_pool import RayWorkers
 
             # On a cluster that others use too, a worker of one CPU fits wherever one is free.
-            share = address is None and not encodes
-            crew = choose_crew(device, units, memory, share)
-            if crew.gpus:
-                progress.note(f"Building on GPUs; workers: {crew.processes}")
-            yield stack.enter_context(closing(RayWorkers(crew, units, progress.note)))
+            threaded = address is None and not encodes
+            size = choose_pool_size(device, units, memory, threaded)
+            if size.gpus:
+                progress.note(f"Building on GPUs; workers: {size.processes}")
+            yield stack.enter_context(closing(RayWorkers(size, units, progress.note)))
 
     return start

@@ -26,7 +26,7 @@ def compression_recall(
     """The share of the uncompressed top 10 that the exhaustive top 10 holds, on a sample."""
 
     def kept(query: Query) -> float | None:
-        def score_anew(hits: Sequence[Hit]) -> dict[str, float]:
+        def score_uncompressed(hits: Sequence[Hit]) -> dict[str, float]:
             # Only a text that its vectors were made from has spans.
             explained = engine.rerank(query, [hit.id for hit in hits], explain=True).hits
             own = [hit for hit in explained if any(match.token for match in hit.matches)]
@@ -34,7 +34,7 @@ def compression_recall(
             return {own[int(hit.id)].id: hit.score for hit in scored}
 
         hits = engine.search(query, _CANDIDATES, exhaustive=True, fields=[]).hits
-        fresh = uncompressed_scores(hits, score_anew, DEPTH)
+        fresh = uncompressed_scores(hits, score_uncompressed, DEPTH)
         best = sorted(fresh, key=lambda id_: (-fresh[id_], id_))
         return share_kept(list(fresh)[:DEPTH], best[:DEPTH]) if fresh else None
 
@@ -49,7 +49,7 @@ def compression_recall(
 
 
 def uncompressed_scores(
-    hits: Sequence[Hit], score_anew: Callable[[Sequence[Hit]], Mapping[str, float]], k: int
+    hits: Sequence[Hit], score_uncompressed: Callable[[Sequence[Hit]], Mapping[str, float]], k: int
 ) -> dict[str, float]:
     """Of those of an exhaustive search's hits that can be encoded anew, in the hits' order.
 
@@ -61,7 +61,7 @@ def uncompressed_scores(
         batch = hits[start : start + _AT_ONCE]
         if len(fresh) > k and batch[0].score + gain < sorted(fresh.values())[-k]:
             break
-        scores = score_anew(batch)
+        scores = score_uncompressed(batch)
         for hit in batch:
             if hit.id in scores:
                 fresh[hit.id] = scores[hit.id]

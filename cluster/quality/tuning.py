@@ -16,7 +16,7 @@ from latefleet.api.results import SearchResult
 
 Settings = dict[str, Any]
 SearchBatch = Callable[..., list[SearchResult]]  # takes queries, and settings as keywords
-Example = tuple[Query, list[str]]  # a query, and the ids that exhaustive search gives
+QueryWithTruth = tuple[Query, list[str]]  # a query, and the ids that exhaustive search gives
 Item = TypeVar("Item")
 
 _HELD_BACK = 1 / 3
@@ -63,7 +63,7 @@ def split(queries: Sequence[Item], recall: float, k: int) -> tuple[list[Item], l
     return shuffled[held:], shuffled[:held]
 
 
-def measure(search: SearchBatch, examples: Sequence[Example], settings: Settings) -> Trial:
+def measure(search: SearchBatch, examples: Sequence[QueryWithTruth], settings: Settings) -> Trial:
     results = search([query for query, _ in examples], **settings)
     shares = [
         share_kept((hit.id for hit in result.hits), best)
@@ -85,17 +85,17 @@ def tune(
     k: int,
 ) -> Tuned:
     """`run` measures settings on the queries to tune on, and `check` on those held back."""
-    explorer = _Explorer(run, k, recall)
-    while best := explorer.cheapest():
+    search = _ParameterSearch(run, k, recall)
+    while best := search.cheapest():
         held_back = check(best.settings)
         if held_back.recall >= recall:
-            return Tuned(True, best, held_back, explorer.trials)
-        explorer.go_past(best)
-    closest = max(explorer.trials, key=lambda trial: (trial.lower_bound, trial.cost))
-    return Tuned(False, closest, check(closest.settings), explorer.trials)
+            return Tuned(True, best, held_back, search.trials)
+        search.exclude(best)
+    closest = max(search.trials, key=lambda trial: (trial.lower_bound, trial.cost))
+    return Tuned(False, closest, check(closest.settings), search.trials)
 
 
-class _Explorer:
+class _ParameterSearch:
     def __init__(self, run: Callable[[Settings], Trial], k: int, recall: float) -> None:
         self._run, self._k = run, k
         self._least_recall, self._least_cost = recall, 0.0
@@ -104,19 +104,19 @@ class _Explorer:
     def cheapest(self) -> Trial | None:
         """Moves `ndocs`, the threshold and `ncells` in turn, then lets all three adapt."""
         ndocs = counts(self._k, _MOST_NDOCS * self._k, _STEPS)
-        settings = self._climb({}, "ndocs", ndocs)
+        settings = self._increase({}, "ndocs", ndocs)
         cut = [self._try({**settings, "centroid_threshold": value}) for value in _THRESHOLDS]
         if best := self._best([self._try(settings), *cut]):
             settings = best.settings
-        settings = self._climb(settings, "ncells", counts(_FEWEST_CELLS, _MOST_CELLS, _STEPS))
-        self._climb(settings, "ndocs", ndocs)  # more cells may need fewer documents
-        self._climb({}, "effort", efforts(1 / 16, _STEPS))
+        settings = self._increase(settings, "ncells", counts(_FEWEST_CELLS, _MOST_CELLS, _STEPS))
+        self._increase(settings, "ndocs", ndocs)  # more cells may need fewer documents
+        self._increase({}, "effort", efforts(1 / 16, _STEPS))
         return self._best(self.trials)
 
-    def go_past(self, failed: Trial) -> None:
+    def exclude(self, failed: Trial) -> None:
         self._least_recall, self._least_cost = failed.lower_bound, 1.05 * failed.cost
 
-    def _climb(self, settings: Settings, name: str, values: Sequence[float]) -> Settings:
+    def _increase(self, settings: Settings, name: str, values: Sequence[float]) -> Settings:
         """To the first value that reaches the goal, or that is too dear to be of use."""
         budget = best.cost if (best := self._best(self.trials)) else inf
 

@@ -36,7 +36,7 @@ class Workers(Protocol):
 
 
 # Starts the workers at the first call, given the most that there is work for.
-Hire = Callable[[int], Workers]
+GetWorkers = Callable[[int], Workers]
 
 
 def call(workers: Workers, step: Callable[..., Any], *arguments: Any) -> Any:

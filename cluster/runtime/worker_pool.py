@@ -19,14 +19,14 @@ from latefleet.api.errors import LatefleetError, Unavailable
 
 RETRIES = 3  # of one task
 NOTICE_SECONDS = 15.0
-SILENT_LOOKS = 8  # of that many seconds each, after which a worker counts as frozen
+MISSED_HEARTBEATS = 8  # of that many seconds each, after which a worker counts as frozen
 _POLL_SECONDS = 0.2
 # Parallelism comes from running many units at once, not from inside a library call.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 @dataclass(frozen=True, slots=True)
-class Crew:
+class PoolSize:
     processes: int
     threads: int  # in each process, and the CPUs it reserves
     memory: int  # bytes reserved by each process
@@ -50,55 +50,59 @@ class RayWorkers:
     The task of one that died goes to the next that is free: its own node may be gone for good.
     """
 
-    def __init__(self, crew: Crew, units: int, note: Callable[[str], None]) -> None:
-        self.device = "cuda" if crew.gpus else "cpu"
-        self.training_threads = crew.training_threads
-        self._crew, self._most, self._note = crew, -(-units // crew.threads), note
-        apart: dict[str, Any] = {"concurrency_groups": {"pulse": 1}}  # which Ray's types omit
+    def __init__(self, size: PoolSize, units: int, note: Callable[[str], None]) -> None:
+        self.device = "cuda" if size.gpus else "cpu"
+        self.training_threads = size.training_threads
+        self._size, self._most, self._note = size, -(-units // size.threads), note
+        apart: dict[str, Any] = {"concurrency_groups": {"heartbeat": 1}}  # which Ray's types omit
         self._remote = ray.remote(**apart)(BuildWorker).options(
-            num_cpus=crew.threads,
-            num_gpus=crew.gpus,
-            memory=crew.memory,
-            max_concurrency=crew.threads,
+            num_cpus=size.threads,
+            num_gpus=size.gpus,
+            memory=size.memory,
+            max_concurrency=size.threads,
             max_restarts=-1,
             runtime_env={"env_vars": _ONE_THREAD},
         )
         self._actors: list[Any] = []
         # These three have an actor once for each of its threads.
         self._starting: dict[Any, Any] = {}  # by the call that it is to answer
-        self._away: list[Any] = []  # restarting; Ray's own retry of that call would fill the log
+        self._restarting: list[
+            Any
+        ] = []  # restarting; Ray's own retry of that call would fill the log
         self._idle: list[Any] = []
-        self._pulses: dict[Any, tuple[Any, int]] = {}  # by actor: a call, and the looks it missed
+        self._heartbeats: dict[
+            Any, tuple[Any, int]
+        ] = {}  # by actor: a call, and the looks it missed
         self._nodes = {node["NodeID"] for node in ray.nodes()}
-        self._looked = self._polled = self._worked = time.monotonic()
-        self._add(crew.processes)
+        self._checked = self._polled = self._worked = time.monotonic()
+        self._add(size.processes)
 
     def run(self, queue: Queue) -> Iterator[tuple[Task, Any]]:
         running: dict[Any, tuple[Any, Task, int]] = {}  # actor, task, and the deaths it has met
-        due: list[tuple[Task, int]] = []
+        pending: list[tuple[Task, int]] = []
         while True:
-            if not due and (self._idle or not running) and (task := queue.pop()):
-                due.append((task, 0))
-            if due and self._idle:
-                actor, (task, deaths) = self._idle.pop(), due.pop()
+            if not pending and (self._idle or not running) and (task := queue.pop()):
+                pending.append((task, 0))
+            if pending and self._idle:
+                actor, (task, deaths) = self._idle.pop(), pending.pop()
                 running[actor.run.remote(task.step, *task.arguments)] = actor, task, deaths
                 continue
-            if not due and not running:
+            if not pending and not running:
                 return
             if not (awaited := [*running, *self._starting]):
                 time.sleep(_POLL_SECONDS)  # a wait for nothing returns at once
             ended, _ = ray.wait(awaited, timeout=_POLL_SECONDS)
-            self._look_around({actor for actor, _, _ in running.values()})
+            self._supervise({actor for actor, _, _ in running.values()})
             for reference in ended:
                 if reference in self._starting:
-                    self._greet(reference)
+                    self._on_ready(reference)
                     continue
                 actor, task, deaths = running.pop(reference)
                 if deaths < RETRIES and _failed(reference, RayActorError | OutOfMemoryError):
                     self._note(f"A worker died in {task.step.__name__}; that task runs again")
-                    self._away += [actor, *self._idle]  # idle ones may have died with it
+                    self._restarting += [actor, *self._idle]  # idle ones may have died with it
                     self._idle.clear()
-                    due.append((task, deaths + 1))
+                    pending.append((task, deaths + 1))
                     continue
                 self._idle.append(actor)
                 yield task, result_of(reference)
@@ -106,56 +110,59 @@ class RayWorkers:
     def _add(self, processes: int) -> None:
         for _ in range(min(processes, self._most - len(self._actors))):
             self._actors.append(self._remote.remote())
-            for _ in range(self._crew.threads):
-                self._await(self._actors[-1])
+            for _ in range(self._size.threads):
+                self._probe(self._actors[-1])
 
-    def _await(self, actor: Any) -> None:
+    def _probe(self, actor: Any) -> None:
         self._starting[actor.run.remote(bool)] = actor
 
-    def _greet(self, reference: Any) -> None:
+    def _on_ready(self, reference: Any) -> None:
         if _failed(reference, ActorUnavailableError):
-            self._away.append(self._starting.pop(reference))
+            self._restarting.append(self._starting.pop(reference))
         else:
             result_of(reference)
             self._idle.append(self._starting.pop(reference))
 
-    def _look_around(self, working: set[Any]) -> None:
+    def _supervise(self, working: set[Any]) -> None:
         """Takes on the nodes that have joined, and says what Ray has yet to place."""
-        now, crew = time.monotonic(), self._crew
+        now, size = time.monotonic(), self._size
         self._worked = now if working else self._worked
         if now - self._polled >= _POLL_SECONDS:
             self._polled = now
-            while self._away:
-                self._await(self._away.pop())
-        if now - self._looked < NOTICE_SECONDS:
+            while self._restarting:
+                self._probe(self._restarting.pop())
+        if now - self._checked < NOTICE_SECONDS:
             return
-        self._looked = now
-        self._end_the_frozen(working)
+        self._checked = now
+        self._kill_frozen(working)
         joined = [n for n in ray.nodes() if n["Alive"] and n["NodeID"] not in self._nodes]
         self._nodes.update(node["NodeID"] for node in joined)
-        unplaced = (len(self._starting) + len(self._away)) // crew.threads
-        self._add(sum(crew.fitting(node["Resources"]) for node in joined) - unplaced)
+        unplaced = (len(self._starting) + len(self._restarting)) // size.threads
+        self._add(sum(size.fitting(node["Resources"]) for node in joined) - unplaced)
         if now - self._worked >= NOTICE_SECONDS:
-            gpus = f", {crew.gpus:g} GPU" if crew.gpus else ""
+            gpus = f", {size.gpus:g} GPU" if size.gpus else ""
             free = ray.available_resources()
             self._note(
-                f"waiting for Ray to place a worker with {crew.threads} CPU{gpus} and "
-                f"{crew.memory / 1e9:.1f} GB of memory; all nodes together have free "
+                f"waiting for Ray to place a worker with {size.threads} CPU{gpus} and "
+                f"{size.memory / 1e9:.1f} GB of memory; all nodes together have free "
                 f"{free.get('CPU', 0):g} CPU, {free.get('GPU', 0):g} GPU and "
                 f"{free.get('memory', 0) / 1e9:.1f} GB"
             )
 
-    def _end_the_frozen(self, working: set[Any]) -> None:
+    def _kill_frozen(self, working: set[Any]) -> None:
         """Ray never notices one. A thread apart answers, so a long task is not taken for one."""
-        asked, self._pulses = self._pulses, {}
+        asked, self._heartbeats = self._heartbeats, {}
         for actor in working:
             call, missed = asked.get(actor, (None, 0))
             if call is None or ray.wait([call], timeout=0)[0]:
-                self._pulses[actor] = actor.run.options(concurrency_group="pulse").remote(bool), 0
-            elif missed + 1 < SILENT_LOOKS:
-                self._pulses[actor] = call, missed + 1
+                self._heartbeats[actor] = (
+                    actor.run.options(concurrency_group="heartbeat").remote(bool),
+                    0,
+                )
+            elif missed + 1 < MISSED_HEARTBEATS:
+                self._heartbeats[actor] = call, missed + 1
             else:
-                self._note(f"A worker has been silent for {SILENT_LOOKS * NOTICE_SECONDS:g} s")
+                self._note(f"A worker has been silent for {MISSED_HEARTBEATS * NOTICE_SECONDS:g} s")
                 ray.kill(actor, no_restart=False)
 
     def close(self) -> None:

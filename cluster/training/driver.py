@@ -12,16 +12,16 @@ from typing import Any
 from cluster.build.driver import build_index
 from cluster.runtime.progress import Progress
 from cluster.runtime.startup import connect
-from cluster.training.base import Base
+from cluster.training.base_model import BaseModel
 from cluster.training.examples import TRAINING, Examples
-from cluster.training.job import Job
-from cluster.training.judgments import Data, Judgments, digest
+from cluster.training.job import TrainingPlan
+from cluster.training.judgments import Judgments, TrainingData, digest
 from cluster.training.mining import mine
+from cluster.training.process_group import ProcessGroup
 from cluster.training.runfolder import RunFolder, write_once
 from cluster.training.settings import Recipe, Resources, flag
 from cluster.training.teacher import Teacher
-from cluster.training.team import Team
-from cluster.training.watch import watching
+from cluster.training.watch import showing_progress
 from latefleet.api.errors import InvalidArgument, LatefleetError
 from latefleet.devices import choose_device
 from latefleet.encoder.checkpoint import resolve
@@ -34,7 +34,7 @@ from latefleet.index.writer import check_target
 from latefleet.storage.locations import is_url, open_store
 from latefleet.storage.store import Store
 
-RunWorkers = Callable[[Job, Resources], None]
+RunWorkers = Callable[[TrainingPlan, Resources], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ class TrainingReport:
 def train_model(
     base: str,
     out: str | Path,
-    data: Data | None,
+    data: TrainingData | None,
     *,
     teacher: str | None = None,
     recipe: Recipe,
@@ -70,8 +70,8 @@ def train_model(
     if resources.device == "cuda" and resources.ray_address is None:
         choose_device("cuda")
     try:
-        with folder.claim(overwrite, progress.note):
-            run = _Run(Base.find(base, recipe), folder, recipe, resources, progress)
+        with folder.lock(overwrite, progress.note):
+            run = _TrainingRun(BaseModel.find(base, recipe), folder, recipe, resources, progress)
             if recipe.steps == 0:
                 resumed = run.save_start(overwrite)
             elif data is None:
@@ -92,10 +92,10 @@ def train_model(
     return TrainingReport(str(folder.out), steps, run.examples, validation, resumed, seconds)
 
 
-class _Run:
+class _TrainingRun:
     def __init__(
         self,
-        base: Base,
+        base: BaseModel,
         folder: RunFolder,
         recipe: Recipe,
         resources: Resources,
@@ -105,33 +105,33 @@ class _Run:
             raise InvalidArgument("--out would overwrite --base; choose another folder")
         self._base, self._folder, self._progress = base, folder, progress
         self._recipe, self._resources = recipe, resources
-        self._plan: dict[str, Any] = {"--base": _identity(base.files, base.spec)}
-        self._plan |= {flag(name): value for name, value in asdict(recipe).items()}
+        self._settings: dict[str, Any] = {"--base": _identity(base.files, base.spec)}
+        self._settings |= {flag(name): value for name, value in asdict(recipe).items()}
         self.log: list[dict[str, float]] = []
         self.examples = 0
 
     def save_start(self, overwrite: bool) -> bool:
-        resumed = self._folder.begin(self._plan, overwrite)
+        resumed = self._folder.begin(self._settings, overwrite)
         self._start()
-        self._folder.publish(self._folder.start, self._plan, [])
+        self._folder.publish(self._folder.start, self._settings, [])
         return resumed
 
     def train(
-        self, data: Data, teacher_name: str | None, overwrite: bool, run_workers: RunWorkers
+        self, data: TrainingData, teacher_name: str | None, overwrite: bool, run_workers: RunWorkers
     ) -> bool:
         folder, recipe = self._folder, self._recipe
         teacher = None if teacher_name is None else ModelFiles.find(teacher_name)
         if teacher:
-            Teacher(teacher, Team())  # refuses a wrong one before the mining
+            Teacher(teacher, ProcessGroup())  # refuses a wrong one before the mining
         judgments = Judgments.read(data, recipe, self._progress)
         index = None if data.negatives_index is None else open_store(data.negatives_index)
         if index and Path(index.location).is_relative_to(folder.out):
             raise InvalidArgument("--negatives-index must lie outside --out")
-        self._plan |= judgments.digests | {
+        self._settings |= judgments.digests | {
             "--teacher": teacher and _identity(teacher),
             "--negatives-index": index and index.location,
         }
-        if resumed := folder.begin(self._plan, overwrite):
+        if resumed := folder.begin(self._settings, overwrite):
             self._progress.note("Resuming the unfinished run")
         start = self._start()
         if not (folder.path / TRAINING).exists():
@@ -145,7 +145,7 @@ class _Run:
                 raise
         self.examples = len(Examples(folder.path))
         steps = recipe.steps or -(-self.examples // recipe.batch_size)
-        job = Job(
+        plan = TrainingPlan(
             folder=folder,
             start=start,
             teacher=teacher.reference if teacher else None,
@@ -154,10 +154,10 @@ class _Run:
             truncate=self._base.truncate,
             checkpoint_seconds=self._resources.checkpoint_seconds,
         )
-        with watching(job, self.examples, self._progress):
-            run_workers(job, self._resources)
+        with showing_progress(plan, self.examples, self._progress):
+            run_workers(plan, self._resources)
         self.log = json.loads(folder.log.read_bytes())
-        folder.publish(folder.trained, self._plan, self.log)
+        folder.publish(folder.trained, self._settings, self.log)
         return resumed
 
     def _start(self) -> EncoderSpec:
@@ -172,7 +172,7 @@ class _Run:
             raise
         return start
 
-    def _index(self, named: Store | None, data: Data, overwrite: bool) -> str:
+    def _index(self, named: Store | None, data: TrainingData, overwrite: bool) -> str:
         """The index to mine, built with the starting model if there is none yet."""
         index = named.location if named else str(self._folder.index)
         if generations(index):
@@ -219,8 +219,8 @@ def _identity(files: ModelFiles, spec: EncoderSpec | None = None) -> str:
     return f"{files.name} ({content})"
 
 
-def _ray_workers(job: Job, resources: Resources) -> None:
+def _ray_workers(plan: TrainingPlan, resources: Resources) -> None:
     with connect(resources.ray_address):
         from cluster.training.workers import run_on_ray  # Ray is imported once it is configured
 
-        run_on_ray(job, resources)
+        run_on_ray(plan, resources)

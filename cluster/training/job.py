@@ -13,11 +13,11 @@ from latefleet.encoder.spec import EncoderSpec
 
 _POLL_SECONDS = 0.1
 
-Tell = Callable[..., None]  # announces an event, if this worker is the first
+Emit = Callable[..., None]  # announces an event, if this worker is the first
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class TrainingPlan:
     folder: RunFolder
     start: EncoderSpec
     teacher: str | None  # by name, since each node has a cache of its own
@@ -27,13 +27,13 @@ class Job:
     checkpoint_seconds: float
 
 
-def announce(path: Path, **event: Any) -> None:
+def append_event(path: Path, **event: Any) -> None:
     """A file, because `ray.train.report` holds a worker until the controller's next poll."""
     with path.open("a") as file:
         file.write(json.dumps(event) + "\n")
 
 
-def follow(path: Path, ended: Event) -> Iterator[dict[str, Any]]:
+def _read_events(path: Path, ended: Event) -> Iterator[dict[str, Any]]:
     """Each event as it is announced, until the workers have ended."""
     offset, last = 0, False
     while not last:

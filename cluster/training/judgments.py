@@ -21,7 +21,7 @@ _DEFAULT_VALIDATION_QUERIES = 200  # or a tenth of all, if that is fewer
 
 
 @dataclass(frozen=True, slots=True)
-class Data:
+class TrainingData:
     corpus: Sequence[Path]
     queries: Path
     qrels: Path
@@ -38,14 +38,14 @@ class Judgments:
     digests: dict[str, str]
 
     @classmethod
-    def read(cls, data: Data, recipe: Recipe, progress: Progress) -> Self:
+    def read(cls, data: TrainingData, recipe: Recipe, progress: Progress) -> Self:
         texts, qrels = read_queries(data.queries), read_qrels(data.qrels)
         judged = evaluation.judged_queries(texts, qrels)
         corpus = Corpus(data.corpus)
         if corpus.folders:
             raise InvalidArgument(f"{corpus.folders[0].path} holds vectors; training needs text")
         with progress.stage("Checking the corpus", "documents") as advance:
-            survey = corpus.survey(advance)
+            summary = corpus.summary(advance)
         named = {document for grades in qrels.values() for document in grades}
         present = {row.document.id for row in corpus.rows() if row.document.id in named}
         if not present:
@@ -67,7 +67,7 @@ class Judgments:
             raise InvalidArgument(f"{data.qrels} gives no document of the corpus a score above 0")
         texts = {query: texts[query] for query in relevant}
         digests = {
-            "--corpus": digest([each for _, each in survey.inputs]),
+            "--corpus": digest([each for _, each in summary.inputs]),
             "--queries": digest(texts),
             "--qrels": digest(relevant),
         }
@@ -84,25 +84,25 @@ class Judgments:
 def _split(
     texts: dict[str, str], relevant: dict[str, dict[str, int]], recipe: Recipe
 ) -> tuple[list[tuple[str, str]], list[str]]:
-    held = recipe.validation_queries
-    if held is None:
-        held = min(_DEFAULT_VALIDATION_QUERIES, len(relevant) // 10)
+    held_out = recipe.validation_queries
+    if held_out is None:
+        held_out = min(_DEFAULT_VALIDATION_QUERIES, len(relevant) // 10)
     rng = np.random.default_rng(recipe.seed)
     names = list(relevant)
     queries = [names[n] for n in rng.permutation(len(names))]
     # Data that was made from pairs often repeats a query under another id.
     wording = {query: " ".join(text.casefold().split()) for query, text in texts.items()}
-    unseen = {wording[query] for query in queries[:held]}
+    unseen = {wording[query] for query in queries[:held_out]}
     training = [query for query in queries if wording[query] not in unseen]
     if not training:
         raise InvalidArgument(
-            f"--validation-queries {held} leaves none of the {len(relevant):,} judged queries to "
-            "train on; lower it"
+            f"--validation-queries {held_out} leaves none of the {len(relevant):,} judged "
+            "queries to train on; lower it"
         )
     pairs = [(query, document) for query in training for document in relevant[query]]
     # Examples that a short run would never reach are not worth mining or scoring.
     wanted = recipe.steps * recipe.batch_size if recipe.steps else len(pairs)
-    return [pairs[n] for n in rng.permutation(len(pairs))[:wanted]], queries[:held]
+    return [pairs[n] for n in rng.permutation(len(pairs))[:wanted]], queries[:held_out]
 
 
 def digest(content: object) -> str:

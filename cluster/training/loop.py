@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from cluster.training.examples import Example, Examples
-from cluster.training.job import Job, Tell, announce
+from cluster.training.job import Emit, TrainingPlan, append_event
 from cluster.training.losses import batch_loss
+from cluster.training.process_group import ProcessGroup
 from cluster.training.state import load_state, save_state
 from cluster.training.student import Student
 from cluster.training.teacher import teacher_scores
-from cluster.training.team import Team
 from cluster.training.validation import validate
 from latefleet.api.errors import InvalidArgument
 
@@ -23,40 +23,40 @@ _WARMUP_SHARE = 0.1
 _MAX_GRADIENT_NORM = 2.0
 
 
-def work(job: Job, team: Team) -> None:
-    examples = Examples(job.folder.path)
-    tell: Tell = partial(announce, job.folder.events) if team.rank == 0 else lambda **_: None
-    targets = teacher_scores(job, team, examples, tell) if job.teacher else None
-    student = Student(job.start, team)
+def work(plan: TrainingPlan, group: ProcessGroup) -> None:
+    examples = Examples(plan.folder.path)
+    emit: Emit = partial(append_event, plan.folder.events) if group.rank == 0 else lambda **_: None
+    targets = teacher_scores(plan, group, examples, emit) if plan.teacher else None
+    student = Student(plan.start, group)
     trained = [parameter for parameter in student.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, job.recipe.learning_rate, fused=True)
-    log = load_state(job.folder.state, student, optimizer)
+    optimizer = torch.optim.AdamW(trained, plan.recipe.learning_rate, fused=True)
+    log = load_state(plan.folder.state, student, optimizer)
     network: nn.Module = student
-    if team.size > 1:  # a backbone's pooler is never used
+    if group.size > 1:  # a backbone's pooler is never used
         network = nn.parallel.DistributedDataParallel(student, find_unused_parameters=True)
 
     def record(step: int, **figures: float) -> None:
-        if examples.validation and _is_validated(step, job.steps):
-            figures["nDCG@10"] = validate(student, examples, job.truncate, team)
+        if examples.validation and _is_validated(step, plan.steps):
+            figures["nDCG@10"] = validate(student, examples, plan.truncate, group)
         log.append({"step": step} | figures)
-        tell(**log[-1])
+        emit(**log[-1])
 
-    tell(stage="training", done=max(0, len(log) - 1))
+    emit(stage="training", done=max(0, len(log) - 1))
     if not log:
         record(0)
     saved = time.monotonic()
-    for step in range(len(log) - 1, job.steps):
-        numbers = examples.batch(step, job.recipe.batch_size, job.recipe.seed)
+    for step in range(len(log) - 1, plan.steps):
+        numbers = examples.batch(step, plan.recipe.batch_size, plan.recipe.seed)
         batch = [examples[number] for number in numbers]
         queries = [student.tokenizer.query(example["query"]) for example in batch]
         documents = [
-            student.window(examples.text(row), job.truncate)
+            student.window(examples.text(row), plan.truncate)
             for example in batch
             for row in example["documents"]
         ]
         scores = network(queries, documents).reshape(len(batch), len(batch), -1)
         wanted = None if targets is None else targets[numbers]
-        loss = batch_loss(scores, wanted, _relevant(batch, scores), job.recipe.temperature)
+        loss = batch_loss(scores, wanted, _relevant(batch, scores), plan.recipe.temperature)
         loss.backward()
         norm = nn.utils.clip_grad_norm_(trained, _MAX_GRADIENT_NORM)
         if not norm.isfinite():
@@ -64,16 +64,16 @@ def work(job: Job, team: Team) -> None:
                 f"training diverged at step {step + 1}; lower --learning-rate or raise "
                 "--temperature, and pass --overwrite"
             )
-        optimizer.param_groups[0]["lr"] = job.recipe.learning_rate * _schedule(step, job.steps)
+        optimizer.param_groups[0]["lr"] = plan.recipe.learning_rate * _schedule(step, plan.steps)
         optimizer.step()
         optimizer.zero_grad()
         record(step + 1, loss=loss.item(), gradient_norm=norm.item())
-        if team.rank == 0 and time.monotonic() - saved >= job.checkpoint_seconds:
-            save_state(job.folder.state, student, optimizer, log)
+        if group.rank == 0 and time.monotonic() - saved >= plan.checkpoint_seconds:
+            save_state(plan.folder.state, student, optimizer, log)
             saved = time.monotonic()
-    if team.rank == 0:
-        student.save(job.folder.trained)
-        job.folder.log.write_text(json.dumps(log))
+    if group.rank == 0:
+        student.save(plan.folder.trained)
+        plan.folder.log.write_text(json.dumps(log))
 
 
 def _relevant(batch: list[Example], scores: Tensor) -> Tensor:

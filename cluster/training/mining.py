@@ -44,9 +44,9 @@ def mine(
 
     wanted = {name for _, documents in training + validation for name in documents}
     rows = _write_documents(folder / DOCUMENTS, judgments, wanted)
-    if strangers := wanted - rows.keys():
+    if unknown := wanted - rows.keys():
         raise InvalidArgument(
-            f"the index {index} holds documents that the corpus lacks, such as {min(strangers)!r}; "
+            f"the index {index} holds documents that the corpus lacks, such as {min(unknown)!r}; "
             "give --negatives-index an index of this corpus, or a new folder"
         )
 

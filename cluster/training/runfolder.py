@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from cluster.build.resume.lock import claim
+from cluster.build.resume.lock import lock_index
 from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.pylate import MODULES
 from latefleet.storage.durable import replacing, sync
@@ -30,43 +30,46 @@ class RunFolder:
         self.events = self.path / "events.jsonl"
         self.trained = self.path / "trained"
         self.log = self.path / "log.json"
-        self._plan = self.path / "plan.json"
+        self._settings_file = self.path / "plan.json"
 
     @contextmanager
-    def claim(self, overwrite: bool, note: Callable[[str], None]) -> Iterator[None]:
+    def lock(self, overwrite: bool, note: Callable[[str], None]) -> Iterator[None]:
         """Holds --out against other runs. A run that fails before it begins leaves nothing."""
         if self.out.exists() and not self.out.is_dir():
             raise InvalidArgument(f"{self.out} is a file; give --out a new or empty folder")
-        with claim(open_store(self.out), note):
+        with lock_index(open_store(self.out), note):
             self._check_replaceable(overwrite)
             yield
 
-    def begin(self, plan: dict[str, Any], overwrite: bool) -> bool:
+    def begin(self, settings: dict[str, Any], overwrite: bool) -> bool:
         """Returns whether an unfinished run had this plan, and so goes on."""
         earlier = None
         with suppress(FileNotFoundError, ValueError):
-            earlier = json.loads(self._plan.read_bytes())
-        if earlier == plan:
+            earlier = json.loads(self._settings_file.read_bytes())
+        if earlier == settings:
             for partial in self.path.glob("*.tmp"):
                 partial.unlink()
             return True
         if earlier and not overwrite:
-            name = next(name for name in plan | earlier if plan.get(name) != earlier.get(name))
+            name = next(
+                name for name in settings | earlier if settings.get(name) != earlier.get(name)
+            )
             raise InvalidArgument(
                 f"cannot resume the unfinished run in {self.out}: {name} was {earlier.get(name)} "
-                f"and is now {plan.get(name)}; run it as before, or pass --overwrite to start again"
+                f"and is now {settings.get(name)}; run it as before, or pass --overwrite to "
+                "start again"
             )
         self.discard()
         self.path.mkdir()
-        with replacing(self._plan) as file:
-            file.write(json.dumps(plan).encode())
+        with replacing(self._settings_file) as file:
+            file.write(json.dumps(settings).encode())
         return False
 
-    def publish(self, model: Path, plan: dict[str, Any], log: list[dict[str, float]]) -> None:
+    def publish(self, model: Path, settings: dict[str, Any], log: list[dict[str, float]]) -> None:
         """Copies the model's files into --out. It loads only once the last of them is there."""
         (self.out / MODULES).unlink(missing_ok=True)
         with replacing(self.out / RECORD) as file:
-            file.write(json.dumps({"settings": plan, "log": log}).encode())
+            file.write(json.dumps({"settings": settings, "log": log}).encode())
         files = [path for path in model.rglob("*") if path.is_file()]
         for source in sorted(files, key=lambda path: path.name == MODULES):
             target = self.out / source.relative_to(model)
@@ -77,13 +80,15 @@ class RunFolder:
 
     def discard(self) -> None:
         if self.path.exists():
-            self._plan.unlink(missing_ok=True)  # first, so a half-deleted folder is never resumed
+            self._settings_file.unlink(
+                missing_ok=True
+            )  # first, so a half-deleted folder is never resumed
             shutil.rmtree(self.path)
 
     def _check_replaceable(self, overwrite: bool) -> None:
         names = sorted(set(os.listdir(self.out)) - {"lost+found"})
         visible = [name for name in names if not name.startswith(".")]
-        if not visible or self._plan.exists():
+        if not visible or self._settings_file.exists():
             return
         if not _is_record(self.out / RECORD):
             raise InvalidArgument(

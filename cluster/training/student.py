@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from cluster.training.losses import maxsim
-from cluster.training.team import Team
+from cluster.training.process_group import ProcessGroup
 from latefleet.encoder import hub
 from latefleet.encoder.checkpoint import locate
 from latefleet.encoder.files import Projection
@@ -19,24 +19,24 @@ from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer, Window
 from latefleet.encoder.torch_model import load_pretrained, pad
 
-_GROUP_TOKENS = {"cpu": 1_024, "cuda": 16_384}  # a CPU is fastest on what fits its cache
+_TOKENS_PER_PASS = {"cpu": 1_024, "cuda": 16_384}  # a CPU is fastest on what fits its cache
 
 
 class Student(nn.Module):
     """Runs without dropout, so that an update does not depend on how workers divide the batch."""
 
-    def __init__(self, spec: EncoderSpec, team: Team) -> None:
+    def __init__(self, spec: EncoderSpec, group: ProcessGroup) -> None:
         super().__init__()
-        self._spec, self._team = spec, team
+        self._spec, self._group = spec, group
         self._checkpoint = locate(spec)
         self.tokenizer = Tokenizer(spec, self._checkpoint)
         self.backbone = load_pretrained(self._checkpoint, spec.remote_code)
-        if team.device.type == "cpu" and self.backbone.config.model_type == "bert":
+        if group.device.type == "cpu" and self.backbone.config.model_type == "bert":
             self.backbone.set_attn_implementation("eager")  # the fused backward pass is slower
         weight, bias = map(torch.tensor, self._checkpoint.projection())
         self.weight = nn.Parameter(weight)
         self.bias = nn.Parameter(bias, requires_grad=bool(bias.any()))
-        self.to(team.device)
+        self.to(group.device)
 
     def window(self, text: str, truncate: int | None = None) -> Window:
         """A document's first, which keeps the vectors that an index would."""
@@ -47,15 +47,17 @@ class Student(nn.Module):
 
     def forward(self, queries: Sequence[Window], documents: Sequence[Window]) -> Tensor:
         """[queries, documents]. Every worker passes the same, and encodes its share of both."""
-        team = self._team
-        scores = self.score(self.encode_queries(queries), documents[team.share(len(documents))])
-        return team.join(scores.T, len(documents)).T
+        group = self._group
+        scores = self.score(
+            self.encode_queries(queries), documents[group.local_slice(len(documents))]
+        )
+        return group.all_gather(scores.T, len(documents)).T
 
     def encode_queries(self, queries: Sequence[Window]) -> Tensor:
         """[queries, tokens, dim], padded with zero vectors."""
         width = max(len(window.ids) for window in queries)
-        vectors, kept = self._encode(queries[self._team.share(len(queries))], width)
-        return self._team.join(vectors * kept[..., None], len(queries))
+        vectors, kept = self._encode(queries[self._group.local_slice(len(queries))], width)
+        return self._group.all_gather(vectors * kept[..., None], len(queries))
 
     def score(self, queries: Tensor, documents: Sequence[Window]) -> Tensor:
         """[queries, documents]. Documents of like length share a pass, which saves padding."""
@@ -63,9 +65,9 @@ class Student(nn.Module):
         scores, start = [], 0
         while start < len(order):
             width = len(documents[order[start]].ids)
-            count = max(1, _GROUP_TOKENS[self._team.device.type] // width)
-            group = [documents[position] for position in order[start : start + count]]
-            scores.append(maxsim(queries, *self._encode(group, width)))
+            count = max(1, _TOKENS_PER_PASS[self._group.device.type] // width)
+            members = [documents[position] for position in order[start : start + count]]
+            scores.append(maxsim(queries, *self._encode(members, width)))
             start += count
         return torch.cat(scores, dim=1)[:, np.argsort(order)]
 
@@ -83,8 +85,8 @@ class Student(nn.Module):
 
     def _encode(self, windows: Sequence[Window], width: int) -> tuple[Tensor, Tensor]:
         """Unit vectors [windows, width, dim], and which of them are kept."""
-        with self._team.autocast():
-            hidden = self.backbone(**pad(windows, width, self._team.device))[0]
+        with self._group.autocast():
+            hidden = self.backbone(**pad(windows, width, self._group.device))[0]
         projected = nn.functional.linear(hidden.float(), self.weight, self.bias)
         kept = np.stack([np.pad(each.kept, (0, width - len(each.kept))) for each in windows])
         return nn.functional.normalize(projected, dim=-1), torch.from_numpy(kept).to(hidden.device)

@@ -6,16 +6,16 @@ from contextlib import ExitStack, contextmanager
 from statistics import fmean
 
 from cluster.runtime.progress import Progress
-from cluster.training.job import Job, follow
+from cluster.training.job import TrainingPlan, _read_events
 
 _LOSS_LINES = 20
 
 
 @contextmanager
-def watching(job: Job, examples: int, progress: Progress) -> Iterator[None]:
-    job.folder.events.write_bytes(b"")
+def showing_progress(plan: TrainingPlan, examples: int, progress: Progress) -> Iterator[None]:
+    plan.folder.events.write_bytes(b"")
     ended = threading.Event()
-    thread = threading.Thread(target=_show, args=(job, examples, progress, ended), daemon=True)
+    thread = threading.Thread(target=_show, args=(plan, examples, progress, ended), daemon=True)
     thread.start()
     try:
         yield
@@ -24,15 +24,15 @@ def watching(job: Job, examples: int, progress: Progress) -> Iterator[None]:
         thread.join()
 
 
-def _show(job: Job, examples: int, progress: Progress, ended: threading.Event) -> None:
+def _show(plan: TrainingPlan, examples: int, progress: Progress, ended: threading.Event) -> None:
     stages = {
         "scoring": ("Scoring with the teacher", "examples", examples),
-        "training": ("Training", "steps", job.steps),
+        "training": ("Training", "steps", plan.steps),
     }
     losses = []
     with ExitStack() as current:
         advance = current.enter_context(progress.stage("Starting the workers"))
-        for event in follow(job.folder.events, ended):
+        for event in _read_events(plan.folder.events, ended):
             if "stage" in event:
                 current.close()
                 stage = progress.stage(*stages[event["stage"]], done=event["done"])
@@ -43,7 +43,7 @@ def _show(job: Job, examples: int, progress: Progress, ended: threading.Event) -
                 advance()
                 losses.append(event["loss"])
             figures = []
-            if losses and ("nDCG@10" in event or len(losses) * _LOSS_LINES >= job.steps):
+            if losses and ("nDCG@10" in event or len(losses) * _LOSS_LINES >= plan.steps):
                 figures.append(f"loss {fmean(losses):.3f}")
                 losses.clear()
             if "nDCG@10" in event:

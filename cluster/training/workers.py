@@ -17,7 +17,7 @@ from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from cluster.runtime.placement import check_gpus, free_gpus
-from cluster.training.job import Job
+from cluster.training.job import TrainingPlan
 from cluster.training.settings import Resources
 from latefleet.api.errors import InvalidArgument, LatefleetError, Unavailable
 from latefleet.devices import choose_device
@@ -28,20 +28,20 @@ _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True, slots=True)
-class Crew:
+class Scaling:
     workers: int
     threads: int
     on_gpus: bool
 
 
-def size_crew(nodes: list[dict[str, float]], resources: Resources, batch_size: int) -> Crew:
+def choose_scaling(nodes: list[dict[str, float]], resources: Resources, batch_size: int) -> Scaling:
     """By default a worker for each free GPU, and without any, one on the largest node."""
     nodes = [node for node in nodes if node.get("CPU", 0) >= 1]
     gpus = sum(int(min(node.get("GPU", 0), node["CPU"])) for node in nodes)
     if resources.device == "cuda" or (resources.device == "auto" and gpus):
         workers = resources.workers or max(1, min(gpus, batch_size))
         if workers <= gpus:
-            return Crew(workers, 1, on_gpus=True)
+            return Scaling(workers, 1, on_gpus=True)
         raise InvalidArgument(
             f"{workers} workers need a GPU each, and Ray has {gpus} free; lower --workers, or use "
             "--device cpu"
@@ -49,7 +49,7 @@ def size_crew(nodes: list[dict[str, float]], resources: Resources, batch_size: i
     workers = resources.workers or 1
     for threads in range(_MAX_THREADS, 0, -1):
         if sum(node["CPU"] // threads for node in nodes) >= workers:
-            return Crew(workers, threads, on_gpus=False)
+            return Scaling(workers, threads, on_gpus=False)
     cpus = sum(int(node["CPU"]) for node in nodes)
     raise InvalidArgument(
         f"{workers} workers need a CPU each, and Ray has {cpus} free; lower --workers"
@@ -66,7 +66,7 @@ class _BackendConfig(BackendConfig):
     backend_cls = _Backend
 
 
-def run_on_ray(job: Job, resources: Resources) -> None:
+def run_on_ray(plan: TrainingPlan, resources: Resources) -> None:
     """Returns when the workers have ended. Ray must be connected."""
     # Ray Train logs its every move, and without a dashboard a warning each second.
     global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
@@ -76,19 +76,19 @@ def run_on_ray(job: Job, resources: Resources) -> None:
         # Ray counts GPUs whether or not torch can use them.
         resources = replace(resources, device=choose_device(resources.device))
     nodes = list(available_resources_per_node().values())
-    crew = size_crew(nodes, resources, job.recipe.batch_size)
-    rendezvous = (job.folder.path / f"{uuid.uuid4().hex}.tmp").as_uri()
+    scaling = choose_scaling(nodes, resources, plan.recipe.batch_size)
+    rendezvous = (plan.folder.path / f"{uuid.uuid4().hex}.tmp").as_uri()
     trainer = DataParallelTrainer(
-        partial(_work, job, resources, crew, rendezvous),
+        partial(_work, plan, resources, scaling, rendezvous),
         backend_config=_BackendConfig(),
         scaling_config=ScalingConfig(
-            num_workers=crew.workers,
-            use_gpu=crew.on_gpus,
-            resources_per_worker={"CPU": crew.threads},
+            num_workers=scaling.workers,
+            use_gpu=scaling.on_gpus,
+            resources_per_worker={"CPU": scaling.threads},
         ),
         run_config=RunConfig(  # type: ignore[arg-type]
             name="ray",
-            storage_path=str(job.folder.path),
+            storage_path=str(plan.folder.path),
             # By default it would wait for ever for resources that another job has taken.
             failure_config=FailureConfig(controller_failure_limit=1, max_preemption_failures=0),
         ),
@@ -115,26 +115,28 @@ def _explained(error: Exception) -> Exception:
     return Unavailable("\n".join(["training stopped", *(reasons or [str(error)]), advice]))
 
 
-def _work(job: Job, resources: Resources, crew: Crew, rendezvous: str) -> None:
+def _work(plan: TrainingPlan, resources: Resources, scaling: Scaling, rendezvous: str) -> None:
     import torch
 
     from cluster.training.loop import work
-    from cluster.training.team import Team
+    from cluster.training.process_group import ProcessGroup
 
-    torch.set_num_threads(crew.threads)
+    torch.set_num_threads(scaling.threads)
     device = torch.device("cpu")
-    if crew.on_gpus:
+    if scaling.on_gpus:
         from ray.train.torch import get_device
 
         choose_device("cuda")
         torch.cuda.set_device(device := get_device())
-    team = Team(ray.train.get_context().get_world_rank(), crew.workers, device, resources.precision)
-    if team.size > 1:
+    group = ProcessGroup(
+        ray.train.get_context().get_world_rank(), scaling.workers, device, resources.precision
+    )
+    if group.size > 1:
         if resources.ray_address is None:
             loopback = socket.if_indextoname(1)
             os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
         backend = "nccl" if device.type == "cuda" else "gloo"
         torch.distributed.init_process_group(
-            backend, rendezvous, _COLLECTIVE_TIMEOUT, team.size, team.rank
+            backend, rendezvous, _COLLECTIVE_TIMEOUT, group.size, group.rank
         )
-    work(job, team)
+    work(plan, group)

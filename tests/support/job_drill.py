@@ -1,6 +1,6 @@
 """Submits a build to a Ray cluster of two nodes and a head, into S3, and serves it from there.
 
-    python -m tests.job_drill CORPUS MODEL QUERY
+    python -m tests.support.job_drill CORPUS MODEL QUERY
 
 On the way the job is detached from and stopped, and a node is lost and two join.
 Run it as the first process of new namespaces. Prints what it saw as JSON.

@@ -1,6 +1,6 @@
 """Builds on a running Ray, and has a process killed in the middle of each kind of step.
 
-    python -m tests.killing ADDRESS FOLDER CORPUS MODEL worker|driver
+    python -m tests.support.killing ADDRESS FOLDER CORPUS MODEL worker|driver
 
 A kill comes when the step has done its work and is about to write. FOLDER gets the index, a file
 for each kill, and `writes`: a line for each result that a worker has computed.
@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from cluster.build import codebook, driver, sample
-from cluster.build.resume.record import Attempt
+from cluster.build.resume.record import BuildRecord
 from cluster.build.scan import corpus
 from cluster.build.workers import on_ray
 from cluster.runtime.progress import Progress
@@ -26,7 +26,7 @@ from latefleet.storage.folder import Folder
 from tests.support.builds import shrink
 
 
-def arrange(monkeypatch):
+def enable_every_step(monkeypatch):
     """So that a small corpus takes every kind of step."""
     shrink(monkeypatch)
     monkeypatch.setattr(corpus, "PIECE_BYTES", 2000)
@@ -35,7 +35,7 @@ def arrange(monkeypatch):
     monkeypatch.setattr(codebook, "PICKS_A_TASK", 500)
 
 
-def strike(folder, name, pid):
+def kill_once(folder, name, pid):
     with suppress(FileExistsError):
         (folder / f"killed-in-{name}").touch(exist_ok=False)
         os.kill(pid, signal.SIGKILL)
@@ -48,12 +48,12 @@ def watched(step, folder, driver_pid):
             if key.startswith(WORK):
                 with (folder / "writes").open("a") as log:
                     log.write(f"{key.split('/', 2)[2]}\n")
-            strike(folder, step.__name__, driver_pid or os.getpid())
+            kill_once(folder, step.__name__, driver_pid or os.getpid())
             plain(store, key, content)
 
         plain = Folder.write
         with pytest.MonkeyPatch.context() as patch:
-            arrange(patch)
+            enable_every_step(patch)
             patch.setattr(Folder, "write", write)
             return step(*arguments)
 
@@ -79,18 +79,18 @@ class Watched:
 
 def main(address, folder, texts, model, victim):
     folder, patch = Path(folder), pytest.MonkeyPatch()
-    arrange(patch)
+    enable_every_step(patch)
 
     def killed_before(owner, name):
         plain = getattr(owner, name)
         patch.setattr(
-            owner, name, lambda *a, **k: strike(folder, name, os.getpid()) or plain(*a, **k)
+            owner, name, lambda *a, **k: kill_once(folder, name, os.getpid()) or plain(*a, **k)
         )
 
     if victim == "driver":
-        killed_before(Attempt, "amended")
+        killed_before(BuildRecord, "amended")
         killed_before(driver, "commit_build")
-        killed_before(Attempt, "end")
+        killed_before(BuildRecord, "end")
 
     @contextmanager
     def start(units, memory, encodes):

@@ -19,7 +19,7 @@ _RECORD = f"{WORK}/plan.json"
 
 
 @dataclass(frozen=True, slots=True)
-class Attempt:
+class BuildRecord:
     work: WorkFolder
     began: int  # the index's newest generation then, or 0
     since: int  # writes after this one are kept; it outlasts restarts
@@ -29,35 +29,37 @@ class Attempt:
     is_dated: bool = False  # `since` is the user's word
 
     @classmethod
-    def begin(cls, store: Store, newest: int, since: int, settings: dict[str, Any]) -> "Attempt":
-        attempt = cls(WorkFolder(store, uuid.uuid4().hex), newest, since, settings)
+    def begin(
+        cls, store: Store, newest: int, since: int, settings: dict[str, Any]
+    ) -> "BuildRecord":
+        record = cls(WorkFolder(store, uuid.uuid4().hex), newest, since, settings)
         # As the commit will, so that storage that cannot do this fails now and not at the end.
-        store.create(_RECORD, attempt._content())
-        return attempt
+        store.create(_RECORD, record._content())
+        return record
 
     @classmethod
-    def find(cls, store: Store) -> "Attempt | None":
+    def find(cls, store: Store) -> "BuildRecord | None":
         try:
             stored = json.loads(store.read(_RECORD))
             return cls(WorkFolder(store, stored.pop("folder")), **stored)
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return None
 
-    def amended(self, **changes: Any) -> "Attempt":
-        attempt = replace(self, **changes)
-        self.work.store.write(_RECORD, attempt._content())
-        return attempt
+    def amended(self, **changes: Any) -> "BuildRecord":
+        record = replace(self, **changes)
+        self.work.store.write(_RECORD, record._content())
+        return record
 
-    def restarted(self, newest: int, settings: dict[str, Any]) -> "Attempt":
+    def restarted(self, newest: int, settings: dict[str, Any]) -> "BuildRecord":
         """In an index, a generation may share the old groups, so they are left to clean-up."""
         store = self.work.store
-        records = () if generations(store) else self.work.files(GROUPS)
-        groups = [Group.from_json(self.work.recorded(record)) for record in records]
+        files = () if generations(store) else self.work.files(GROUPS)
+        groups = [Group.from_json(self.work.load_json(file)) for file in files]
         work = WorkFolder(store, uuid.uuid4().hex)
-        attempt = self.amended(work=work, began=newest, settings=settings, inputs=None)
+        record = self.amended(work=work, began=newest, settings=settings, inputs=None)
         for prefix in (self.work.key(""), *(group.path for group in groups)):
             store.delete_tree(prefix)
-        return attempt
+        return record
 
     def changed_setting(self, settings: dict[str, Any]) -> str | None:
         for name, value in settings.items():
@@ -65,7 +67,7 @@ class Attempt:
                 return f"{name} was {self.settings.get(name)} and is now {value}"
         return None
 
-    def holds_costly_work(self) -> bool:
+    def has_costly_work(self) -> bool:
         return bool(self.work.files(GROUPS) or self.work.files("encoded"))
 
     def end(self) -> None:
@@ -73,7 +75,7 @@ class Attempt:
         self.work.store.delete([_RECORD])
         self.work.store.delete_tree(WORK)
 
-    def give_up(self) -> None:
+    def abandon(self) -> None:
         """After a mistake, so that the corrected command is not refused as a change."""
         newest = max(generations(self.work.store), default=0)
         if 0 < self.since < newest:  # it must remember which writes to keep
@@ -86,7 +88,7 @@ class Attempt:
         return json.dumps(stored | {"folder": self.work.name}).encode()
 
 
-def source_of(settings: dict[str, Any], inputs: Inputs | None = None) -> str:
+def source_digest(settings: dict[str, Any], inputs: Inputs | None = None) -> str:
     """What an index records of its origin. Without `inputs`, how that begins."""
     digests = "" if inputs is None else _digest([digest for _, digest in inputs])
     return f"{_digest(settings)}-{digests}"

@@ -65,10 +65,10 @@ class WorkFolder:
         """What `save_rows` saved, to be read a slice at a time."""
         return open_array(as_file(self.store.location) / self.key(file))
 
-    def record(self, file: str, value: Any) -> None:
+    def save_json(self, file: str, value: Any) -> None:
         self.store.write(self.key(file), json.dumps(value).encode())
 
-    def recorded(self, file: str) -> Any:
+    def load_json(self, file: str) -> Any:
         try:
             return json.loads(self.store.read(self.key(file)))
         except ValueError as error:

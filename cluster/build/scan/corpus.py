@@ -15,14 +15,14 @@ from latefleet.corpus.vectors import VectorsFolder, is_vectors_folder
 from latefleet.storage.checksums import new_hash
 
 if TYPE_CHECKING:
-    from cluster.build.scan.summary import Survey
+    from cluster.build.scan.summary import CorpusSummary
 
 PIECE_BYTES = 2**25
 _FILE_BYTES = 2**14  # what opening a file counts as
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class FileRange:
     """A file, a stretch of its bytes, or a vectors folder."""
 
     source: Source
@@ -39,7 +39,7 @@ class Part:
 class Piece:
     """What one task reads."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[FileRange, ...]
     columns: Columns
     folder: VectorsFolder | None = None
 
@@ -53,7 +53,7 @@ class Piece:
         parts = [(str(p.source.path), p.source.name, p.stamp, p.start, p.stop) for p in self.parts]
         return new_hash(ascii(parts).encode()).hexdigest()
 
-    def rows(self, part: Part, scan: Scan) -> Iterator[Row]:
+    def rows(self, part: FileRange, scan: Scan) -> Iterator[Row]:
         if self.folder is None:
             return read_source(part.source, self.columns, scan)
         ids = enumerate(self.folder.ids(), 1)
@@ -62,10 +62,13 @@ class Piece:
 
 class Corpus:
     def __init__(
-        self, paths: Sequence[str | File], columns: Columns | None = None, skips: bool = False
+        self,
+        paths: Sequence[str | File],
+        columns: Columns | None = None,
+        skip_bad_rows: bool = False,
     ) -> None:
         self.name = ", ".join(map(str, paths))
-        self.columns, self.skips = columns or Columns(), skips
+        self.columns, self.skip_bad_rows = columns or Columns(), skip_bad_rows
         files = list(map(as_file, paths))
         try:
             self.folders = [VectorsFolder.open(f.absolute()) for f in files if is_vectors_folder(f)]
@@ -84,17 +87,17 @@ class Corpus:
             for part in piece.parts:
                 yield from piece.rows(part, Scan(start=part.start, stop=part.stop))
 
-    def survey(self, on_documents: Callable[[int], None]) -> "Survey":
+    def summary(self, on_documents: Callable[[int], None]) -> "CorpusSummary":
         """Reads it all in this process, refusing bad rows, repeated ids or nothing."""
-        from cluster.build.scan.reading import Purpose, read_piece
-        from cluster.build.scan.summary import Survey
+        from cluster.build.scan.reading import ReadOptions, read_piece
+        from cluster.build.scan.summary import CorpusSummary
 
-        survey = Survey(self)
+        summary = CorpusSummary(self)
         for piece in self.pieces:
-            survey.add(reading := read_piece(piece, Purpose(self.skips)))
+            summary.add(reading := read_piece(piece, ReadOptions(self.skip_bad_rows)))
             on_documents(len(reading.id_hashes))
-        survey.check()
-        return survey
+        summary.check()
+        return summary
 
     def vector_inputs(self) -> Iterator[tuple[str, str]]:
         for folder, version in zip(self.folders, self.versions, strict=True):
@@ -127,10 +130,10 @@ class Corpus:
         files = [folder.path / "lengths.npy", folder.path / "ids.txt"]
         stamps = [stamp_of(file) for file in files if file.is_file()]
         stamp = Stamp(sum(each.size for each in stamps), str(stamps))
-        return Piece((Part(Source(folder.path, ""), stamp),), self.columns, folder)
+        return Piece((FileRange(Source(folder.path, ""), stamp),), self.columns, folder)
 
     def _text_pieces(self, sources: list[Source]) -> Iterator[Piece]:
-        parts: list[Part] = []
+        parts: list[FileRange] = []
         size = 0
         for part in (part for source in sources for part in _parts(source)):
             if parts and size + part.size > PIECE_BYTES:
@@ -152,13 +155,15 @@ def check_vectors(folder: File, version: str) -> None:
         raise changed(folder / "vectors.npy")
 
 
-def _parts(source: Source) -> list[Part]:
+def _parts(source: Source) -> list[FileRange]:
     source = Source(source.path.absolute(), source.name)  # for workers
     stamp = known_stamp(source.path)
     if stamp.size <= PIECE_BYTES or not is_divisible(source.path):
-        return [Part(source, stamp)]
+        return [FileRange(source, stamp)]
     starts = range(0, stamp.size, PIECE_BYTES)
-    return [Part(source, stamp, start, min(start + PIECE_BYTES, stamp.size)) for start in starts]
+    return [
+        FileRange(source, stamp, start, min(start + PIECE_BYTES, stamp.size)) for start in starts
+    ]
 
 
 def changed(path: object) -> InvalidArgument:

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from cluster.build.resume.workfolder import WorkFolder
-from cluster.build.scan.corpus import Part, Piece, changed
+from cluster.build.scan.corpus import FileRange, Piece, changed
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.writes import check_document
 from latefleet.codec.pooling import pooled_count
@@ -31,7 +31,7 @@ _DOCUMENT_BYTES = 32  # its offsets and length
 
 
 @dataclass(frozen=True, slots=True)
-class Estimate:
+class TokenEstimate:
     """Asks for the tokens and vectors, from every `stride`th document."""
 
     spec: EncoderSpec
@@ -41,15 +41,15 @@ class Estimate:
 
 
 @dataclass(frozen=True, slots=True)
-class Purpose:
-    skips: bool  # bad rows
+class ReadOptions:
+    skip_bad_rows: bool  # bad rows
     work: WorkFolder | None = None  # where finished readings are
-    saves: bool = False  # the documents, as batches in `work`
-    estimate: Estimate | None = None
+    save_batches: bool = False  # the documents, as batches in `work`
+    estimate: TokenEstimate | None = None
 
 
 @dataclass(slots=True)
-class Reading:
+class PieceSummary:
     """What a piece holds. Lines count from the start of their part."""
 
     parts: list[tuple[str, int]] = field(default_factory=list)  # each one's digest and lines
@@ -65,25 +65,25 @@ def id_hash(identifier: bytes) -> int:
     return xxhash.xxh3_64_intdigest(identifier)
 
 
-def read_if_visible(piece: Piece, purpose: Purpose) -> Reading | None:
+def read_if_visible(piece: Piece, options: ReadOptions) -> PieceSummary | None:
     """None if this node does not see the files that the driver does."""
     with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
         if all(known_stamp(part.source.path)[:2] == part.stamp[:2] for part in piece.parts):
-            return read_piece(piece, purpose)
+            return read_piece(piece, options)
     return None
 
 
-def read_piece(piece: Piece, purpose: Purpose) -> Reading:
-    work, name = purpose.work, piece.name
+def read_piece(piece: Piece, options: ReadOptions) -> PieceSummary:
+    work, name = options.work, piece.name
     if work and work.has(f"pieces/{name}.npz"):
         saved = work.load(f"pieces/{name}.npz")
-        return Reading(**json.loads(saved["summary"].tobytes()), id_hashes=saved["id_hashes"])
-    reading, id_hashes, counts = Reading(), array("Q"), []
+        return PieceSummary(**json.loads(saved["summary"].tobytes()), id_hashes=saved["id_hashes"])
+    reading, id_hashes, counts = PieceSummary(), array("Q"), []
     batch: list[tuple[bytes, bytes, bytes]] = []
     room = BATCH_BYTES
 
     def end_batch() -> None:
-        if work and purpose.saves and batch:
+        if work and options.save_batches and batch:
             reading.batches.append(f"{name}-{len(reading.batches)}")
             _save_batch(work, reading.batches[-1], batch)
             if piece.folder:
@@ -91,9 +91,9 @@ def read_piece(piece: Piece, purpose: Purpose) -> Reading:
                 work.save(lengths_file(reading.batches[-1]), {"lengths": np.diff(offsets)})
         batch.clear()
 
-    for row, stored in _rows(piece, purpose.skips, reading):
-        if purpose.estimate and len(id_hashes) % purpose.estimate.stride == 0:
-            counts.append(_count(purpose.estimate, row.document.text))
+    for row, stored in _rows(piece, options.skip_bad_rows, reading):
+        if options.estimate and len(id_hashes) % options.estimate.stride == 0:
+            counts.append(_count(options.estimate, row.document.text))
         id_hashes.append(id_hash(stored[0]))
         batch.append(stored)
         reading.bytes += (size := sum(map(len, stored)))
@@ -103,23 +103,23 @@ def read_piece(piece: Piece, purpose: Purpose) -> Reading:
     end_batch()
     reading.id_hashes = np.array(id_hashes, np.uint64)
     reading.counts = (np.mean(counts, 0) * len(id_hashes)).tolist() if counts else [0] * 5
-    if work and purpose.saves and not reading.is_stopped:
-        summary = {each.name: getattr(reading, each.name) for each in fields(reading)[:-1]}
-        content = np.frombuffer(json.dumps(summary).encode(), np.uint8)
+    if work and options.save_batches and not reading.is_stopped:
+        saved_fields = {each.name: getattr(reading, each.name) for each in fields(reading)[:-1]}
+        content = np.frombuffer(json.dumps(saved_fields).encode(), np.uint8)
         work.save(f"pieces/{name}.npz", {"summary": content, "id_hashes": reading.id_hashes})
     return reading
 
 
 def count_batch(
-    work: WorkFolder, batch: str, spec: EncoderSpec, cut: int | None
+    work: WorkFolder, batch: str, spec: EncoderSpec, truncate: int | None
 ) -> dict[str, np.ndarray]:
     """The `lengths` that encoding will give the documents, and their `unknown` and all tokens."""
     if work.has(lengths_file(batch)):
         return work.load(lengths_file(batch))
     arrays = work.load(batch_file(batch))
     texts = Strings(arrays, "text").between(0, len(arrays["text_offsets"]) - 1)
-    lengths = np.array(tokenizer(spec).count_vectors(texts, cut), np.int32)
-    unknown = np.sum([tokenizer(spec).count_unknown(text, cut) for text in texts], 0)
+    lengths = np.array(tokenizer(spec).count_vectors(texts, truncate), np.int32)
+    unknown = np.sum([tokenizer(spec).count_unknown(text, truncate) for text in texts], 0)
     work.save(lengths_file(batch), counted := {"lengths": lengths, "unknown": unknown})
     return counted
 
@@ -140,7 +140,7 @@ def tokenizer(spec: EncoderSpec) -> "Tokenizer":
 
 
 def _rows(
-    piece: Piece, skips: bool, reading: Reading
+    piece: Piece, skip_bad_rows: bool, reading: PieceSummary
 ) -> Iterator[tuple[Row, tuple[bytes, bytes, bytes]]]:
     """Faults are noted and not raised, since only the driver can tell their lines in the file."""
 
@@ -148,7 +148,7 @@ def _rows(
         reading.faults.append((len(reading.parts), row.line, row.cause))
 
     for part in piece.parts:
-        scan, digest = Scan(note if skips else refuse, part.start, part.stop), new_hash()
+        scan, digest = Scan(note if skip_bad_rows else refuse, part.start, part.stop), new_hash()
         try:
             for row in piece.rows(part, scan):
                 try:
@@ -167,7 +167,7 @@ def _rows(
         reading.parts.append((digest.hexdigest(), scan.lines))
 
 
-def _check_unchanged(part: Part) -> None:
+def _check_unchanged(part: FileRange) -> None:
     if stamp_of(part.source.path)[:2] != part.stamp[:2]:
         raise changed(part.source.path)
 
@@ -180,7 +180,7 @@ def _save_batch(work: WorkFolder, name: str, batch: list[tuple[bytes, bytes, byt
     work.save(batch_file(name), arrays)
 
 
-def _count(estimate: Estimate, text: str) -> tuple[int, ...]:
+def _count(estimate: TokenEstimate, text: str) -> tuple[int, ...]:
     """The tokens to encode, the vectors, the pooled vectors, and the two of `count_unknown`."""
     windows = tokenizer(estimate.spec).stored_windows(text, estimate.truncate)
     tokens = sum(len(window.ids) for window in windows)

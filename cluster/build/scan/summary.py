@@ -5,10 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from cluster.build.scan import corpus as pieces
-from cluster.build.scan.corpus import Corpus, Part, Piece
-from cluster.build.scan.reading import Purpose, Reading, id_hash, read_if_visible, read_piece
+from cluster.build.scan.corpus import Corpus, FileRange, Piece
+from cluster.build.scan.reading import (
+    PieceSummary,
+    ReadOptions,
+    id_hash,
+    read_if_visible,
+    read_piece,
+)
 from cluster.runtime.progress import Progress
-from cluster.runtime.tasks import Hire, Queue, Task
+from cluster.runtime.tasks import GetWorkers, Queue, Task
 from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.lines import BadRow, Scan, place
 from latefleet.storage.checksums import new_hash
@@ -16,16 +22,16 @@ from latefleet.storage.checksums import new_hash
 _ALL_WORKERS = 2**30
 
 
-class Survey:
+class CorpusSummary:
     def __init__(self, corpus: Corpus) -> None:
         self.corpus = corpus
-        self.readings: list[Reading] = []  # one for each piece
+        self.readings: list[PieceSummary] = []  # one for each piece
         self.inputs = list(corpus.vector_inputs())  # each one's path, and a digest of its content
         self.bad_rows: list[BadRow] = []
-        self._lines_above: dict[Part, int] = {}  # for the later stretches of a file
+        self._lines_above: dict[FileRange, int] = {}  # for the later stretches of a file
         self._lines = 0  # of the last file, so far
 
-    def add(self, reading: Reading) -> list[BadRow]:
+    def add(self, reading: PieceSummary) -> list[BadRow]:
         """Takes the next piece's. Returns its bad rows, or raises one that may not be skipped."""
         parts = self.corpus.pieces[len(self.readings)].parts
         for part, (digest, lines) in zip(parts, [*reading.parts, ("", 0)], strict=False):
@@ -38,7 +44,9 @@ class Survey:
             BadRow(parts[at].source.path, self._lines_above.get(parts[at], 0) + line, cause)
             for at, line, cause in reading.faults
         ]
-        if rows and not self.corpus.skips:  # an earlier run, which saved the reading, may have
+        if (
+            rows and not self.corpus.skip_bad_rows
+        ):  # an earlier run, which saved the reading, may have
             raise rows[0]
         if reading.is_stopped:
             raise rows[-1]
@@ -97,34 +105,42 @@ class Survey:
                     )
 
 
-def take_survey(
-    corpus: Corpus, purpose: Purpose, hire: Hire, progress: Progress, word: str = "skipped"
-) -> Survey:
+def scan_corpus(
+    corpus: Corpus,
+    options: ReadOptions,
+    get_workers: GetWorkers,
+    progress: Progress,
+    label: str = "skipped",
+) -> CorpusSummary:
     """Lists each bad row after `word`, and raises at the first that may not be skipped."""
-    survey = Survey(corpus)
+    summary = CorpusSummary(corpus)
     with progress.stage("Reading the corpus", "bytes", corpus.bytes) as advance:
-        for piece, reading in zip(corpus.pieces, _readings(corpus, purpose, hire), strict=True):
-            for row in survey.add(reading):
-                progress.note(f"{word}: {row}")
+        for piece, reading in zip(
+            corpus.pieces, _readings(corpus, options, get_workers), strict=True
+        ):
+            for row in summary.add(reading):
+                progress.note(f"{label}: {row}")
             advance(piece.size)
-    return survey
+    return summary
 
 
-def _readings(corpus: Corpus, purpose: Purpose, hire: Hire) -> Iterator[Reading]:
+def _readings(
+    corpus: Corpus, options: ReadOptions, get_workers: GetWorkers
+) -> Iterator[PieceSummary]:
     """In order. A small corpus is read here, so that its faults are seen before Ray starts."""
     is_small = len(corpus.pieces) == 1 and corpus.bytes <= pieces.PIECE_BYTES
     if corpus.folders or is_small:
-        yield from (read_piece(piece, purpose) for piece in corpus.pieces)
+        yield from (read_piece(piece, options) for piece in corpus.pieces)
         return
-    tasks = [Task(read_if_visible, (piece, purpose)) for piece in corpus.pieces]
+    tasks = [Task(read_if_visible, (piece, options)) for piece in corpus.pieces]
     numbers = {id(task): number for number, task in enumerate(tasks)}
-    early: dict[int, Reading | None] = {}
-    due = 0
-    for task, reading in hire(_ALL_WORKERS).run(Queue(tasks)):
+    early: dict[int, PieceSummary | None] = {}
+    next_piece = 0
+    for task, reading in get_workers(_ALL_WORKERS).run(Queue(tasks)):
         early[numbers[id(task)]] = reading
-        while due in early:
-            yield early.pop(due) or read_piece(corpus.pieces[due], purpose)
-            due += 1
+        while next_piece in early:
+            yield early.pop(next_piece) or read_piece(corpus.pieces[next_piece], options)
+            next_piece += 1
 
 
 def describe_duplicate(identifier: str, first: str, again: str) -> str:

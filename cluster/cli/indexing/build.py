@@ -15,7 +15,7 @@ from cluster.cli.terminal import print_note
 from cluster.runtime.signals import handling_stop_signals, interrupt
 from latefleet.api.errors import InvalidArgument
 
-_ABOUT_SUBMITTING = ("corpus", "submit", "detach", "json")
+_NOT_JOB_FLAGS = ("corpus", "submit", "detach", "json")
 
 
 def build(
@@ -86,8 +86,8 @@ def build(
             raise InvalidArgument(
                 "a job runs on its Jobs server's cluster; leave out --ray-address"
             )
-        arguments = _for_a_job(context.params | {"index": _from_anywhere(index)})
-        submit_build(submit, arguments, _from_anywhere(index), detach, json)
+        arguments = _job_arguments(context.params | {"index": _absolute(index)})
+        submit_build(submit, arguments, _absolute(index), detach, json)
         return
     if detach:
         raise InvalidArgument("--detach leaves a job running, so it needs --submit JOBS_URL")
@@ -132,19 +132,19 @@ def build(
     print_remarks(asdict(report))
 
 
-def _for_a_job(given: dict[str, Any]) -> list[str]:
+def _job_arguments(given: dict[str, Any]) -> list[str]:
     """This command's arguments, in one spelling, so that a second submission is recognised."""
     arguments = []
     for name, value in sorted(given.items()):
         if name == "model" and value and os.path.isdir(value):
-            value = _from_anywhere(value)
-        if name not in _ABOUT_SUBMITTING and value is not None and value is not False:
+            value = _absolute(value)
+        if name not in _NOT_JOB_FLAGS and value is not None and value is not False:
             flag = f"--{name.replace('_', '-')}"
             arguments.append(flag if value is True else f"{flag}={value}")
-    return [*arguments, *map(_from_anywhere, given["corpus"])]
+    return [*arguments, *map(_absolute, given["corpus"])]
 
 
-def _from_anywhere(location: str) -> str:
+def _absolute(location: str) -> str:
     """A job does not start in this folder."""
     from latefleet.storage.locations import check_url, is_url
 

@@ -96,11 +96,11 @@ def train(
     try:
         with handling_stop_signals(interrupt):
             from cluster.training.driver import train_model
-            from cluster.training.judgments import Data
+            from cluster.training.judgments import TrainingData
 
             data = None
             if corpus and queries and qrels:
-                data = Data(corpus, queries, qrels, negatives_index)
+                data = TrainingData(corpus, queries, qrels, negatives_index)
             report = train_model(
                 base,
                 out,

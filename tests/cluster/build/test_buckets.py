@@ -84,9 +84,9 @@ def test_an_index_lies_at_its_prefix_as_typed(s3, tmp_path):
 
 
 def test_a_bucket_takes_one_build_at_a_time_and_outlives_a_killed_one(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "PULSE_SECONDS", 0.1)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.1)
     folder = write_vectors_folder(tmp_path / "v", unit_vectors([50]))
-    open_store(s3).write(lock._PULSE, b"the last of a killed build")
+    open_store(s3).write(lock._HEARTBEAT, b"the last of a killed build")
 
     def compete(finished):
         if finished == 1:
@@ -105,15 +105,15 @@ def test_missing_credentials_are_named(s3, texts, model, root, monkeypatch):
 
 
 def test_a_build_that_was_taken_for_dead_gives_way(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "PULSE_SECONDS", 0.05)
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.05)
     folder, store = write_vectors_folder(tmp_path / "v", unit_vectors([50])), open_store(s3)
 
     def take_over(finished):
         for _ in range(5 if finished == 1 else 0):
-            store.write(lock._PULSE, b"another's")
+            store.write(lock._HEARTBEAT, b"another's")
             time.sleep(0.1)
 
     with pytest.raises(LatefleetError, match="another build has taken over"):
         build([folder], s3, LocalWorkers(take_over))
-    assert store.read(lock._PULSE) == b"another's"
+    assert store.read(lock._HEARTBEAT) == b"another's"
     assert build([folder], s3).resumed

@@ -106,7 +106,7 @@ def test_text_is_stored_whole_and_each_document_is_encoded_once(texts, model, ro
         "encode_windows",
         lambda self, batch: encoded.extend(each.kept for each in batch) or encode(self, batch),
     )
-    monkeypatch.setattr(sample, "KEPT_VECTORS", 0)
+    monkeypatch.setattr(sample, "ENCODED_SAMPLE_VECTORS", 0)
     for module in (sample, codebook):
         monkeypatch.setattr(module, "sample_size", lambda total: 400)
     for stop in (2, 9):

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from cluster.build.pool_size import size_crew, size_gpu_crew
+from cluster.build.pool_size import cpu_pool_size, gpu_pool_size
 from latefleet.api.results import Document
 from latefleet.index.manifest import WORK
 from latefleet.index.reader import Index
@@ -139,10 +139,10 @@ def test_verify_lists_damage_and_exits_with_status_2(tmp_path):
         ([(24, 64)], 100, True, (2, 12)),
     ],
 )
-def test_workers_are_bounded_by_cpus_memory_and_work(nodes, units, share, expected):
+def test_workers_are_bounded_by_cpus_memory_and_work(nodes, units, threaded, expected):
     resources = [{"CPU": cpus, "memory": gigabytes * 2**30} for cpus, gigabytes in nodes]
-    crew = size_crew(resources, units, 2 * 2**30, share)
-    assert (crew.processes, crew.threads) == expected
+    size = cpu_pool_size(resources, units, 2 * 2**30, threaded)
+    assert (size.processes, size.threads) == expected
 
 
 @pytest.mark.parametrize(
@@ -156,5 +156,5 @@ def test_workers_are_bounded_by_cpus_memory_and_work(nodes, units, share, expect
 )
 def test_gpu_workers_go_only_where_there_is_a_gpu_and_a_cpu(nodes, expected):
     resources = [{"CPU": cpus, "GPU": gpus, "memory": 2**40} for cpus, gpus in nodes]
-    crew = size_gpu_crew(resources, 100, 2**30)
-    assert (crew and (crew.processes, crew.gpus)) == expected
+    size = gpu_pool_size(resources, 100, 2**30)
+    assert (size and (size.processes, size.gpus)) == expected

@@ -156,17 +156,17 @@ def test_a_mistake_is_not_waited_out(proxy, s3, folder, monkeypatch):
             build([folder], s3)
 
 
-def test_a_claim_is_neither_lost_nor_taken_in_an_outage(proxy, s3, monkeypatch):
-    monkeypatch.setattr(lock, "PULSE_SECONDS", 0.2)
+def test_a_lock_is_neither_lost_nor_taken_in_an_outage(proxy, s3, monkeypatch):
+    monkeypatch.setattr(lock, "HEARTBEAT_SECONDS", 0.2)
     store = open_store(s3)
 
     def refuse_writes(note):
         proxy.fail(503, "PUT", seconds=4)
 
-    with lock.claim(store, print) as check:
+    with lock.lock_index(store, print) as check:
         with (
             pytest.raises(InvalidArgument, match="another build"),
-            lock.claim(store, refuse_writes),
+            lock.lock_index(store, refuse_writes),
         ):
             pass
         check()

@@ -144,10 +144,10 @@ def test_writes_while_a_rebuild_first_compares_its_input_are_kept(
     build([folder], root)
     other, read = write_vectors_folder(tmp_path / "other", VECTORS[::-1], IDS), summary.read_piece
 
-    def read_slowly(piece, purpose):
+    def read_slowly(piece, options):
         if not present(root, "new")[0]:
             write_to(root, "new", "007")
-        return read(piece, purpose)
+        return read(piece, options)
 
     monkeypatch.setattr(summary, "read_piece", read_slowly)
     build([other], root, overwrite=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cluster.training.judgments import Data
+from cluster.training.judgments import TrainingData
 from cluster.training.settings import Recipe, Resources
 from latefleet.api.results import Document
 from latefleet.encoder.checkpoint import resolve
@@ -16,14 +16,14 @@ from tests.support.tiny_model import WORDS, write_tiny_encoder, write_tiny_model
 RECIPE = Recipe(steps=40, batch_size=3, negatives=2, learning_rate=2e-3, validation_queries=5)
 
 
-def in_this_process(job, resources):
+def in_this_process(plan, resources):
     import torch
 
     from cluster.training.loop import work
-    from cluster.training.team import Team
+    from cluster.training.process_group import ProcessGroup
 
     torch.set_num_threads(1)  # on a tiny model, threads only wait for one another
-    work(job, Team())
+    work(plan, ProcessGroup())
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Task:
 
     base: Path
     teacher: Path
-    data: Data
+    data: TrainingData
     recipe: Recipe = RECIPE
 
     def train(self, out, run_workers=in_this_process, overwrite=False, **recipe):
@@ -68,7 +68,7 @@ def task(tmp_path_factory):
     files = folder / "queries.jsonl", folder / "qrels.txt", folder / "index"
     base = write_tiny_encoder(folder / "base")
     teacher = write_tiny_encoder(folder / "teacher", labels=1)
-    return Task(base, teacher, Data([folder / "corpus.jsonl"], *files))
+    return Task(base, teacher, TrainingData([folder / "corpus.jsonl"], *files))
 
 
 @pytest.fixture(scope="session")

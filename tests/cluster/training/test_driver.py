@@ -35,7 +35,7 @@ def log_of(model):
     return json.loads((model / "training.json").read_text())["log"]
 
 
-def stopping(job, resources):
+def stopping(plan, resources):
     raise KeyboardInterrupt
 
 
@@ -171,10 +171,10 @@ def test_a_named_index_is_built_once_and_outlives_its_run(task, tmp_path, monkey
 
 
 def test_training_scores_as_serving_does(trained):
+    from cluster.training.process_group import ProcessGroup
     from cluster.training.student import Student
-    from cluster.training.team import Team
 
-    encoder, student = Encoder(resolve(trained)), Student(resolve(trained), Team())
+    encoder, student = Encoder(resolve(trained)), Student(resolve(trained), ProcessGroup())
     documents = encoder.encode_documents(DOCUMENTS)
     served = [
         [(query @ document.T).max(axis=1).sum() if len(document) else 0 for document in documents]

@@ -54,7 +54,7 @@ def test_two_workers_make_the_updates_of_one_and_resume_after_a_kill(task, train
 
 
 @pytest.mark.parametrize(
-    ("nodes", "resources", "crew"),
+    ("nodes", "resources", "scaling"),
     [
         ([{"CPU": 64}], {}, (1, 16, False)),
         ([{"CPU": 8}, {"CPU": 4}], {"workers": 3}, (3, 4, False)),
@@ -64,11 +64,11 @@ def test_two_workers_make_the_updates_of_one_and_resume_after_a_kill(task, train
         ([{"CPU": 8, "GPU": 1}], {"workers": 2}, "GPU each"),
     ],
 )
-def test_workers_fit_what_ray_has_free(nodes, resources, crew):
-    from cluster.training.workers import Crew, size_crew
+def test_workers_fit_what_ray_has_free(nodes, resources, scaling):
+    from cluster.training.workers import Scaling, choose_scaling
 
-    if isinstance(crew, str):
-        with pytest.raises(InvalidArgument, match=crew):
-            size_crew(nodes, Resources(**resources), batch_size=8)
+    if isinstance(scaling, str):
+        with pytest.raises(InvalidArgument, match=scaling):
+            choose_scaling(nodes, Resources(**resources), batch_size=8)
     else:
-        assert size_crew(nodes, Resources(**resources), batch_size=8) == Crew(*crew)
+        assert choose_scaling(nodes, Resources(**resources), batch_size=8) == Scaling(*scaling)

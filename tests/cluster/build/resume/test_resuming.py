@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cluster.build import job, steps
-from cluster.build.resume.record import Attempt
+from cluster.build.resume.record import BuildRecord
 from cluster.build.resume.workfolder import WorkFolder
 from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.index.manifest import WORK
@@ -56,7 +56,7 @@ def test_a_kill_after_any_write_loses_no_other_and_gives_the_same_index(
             raise KeyboardInterrupt
 
     monkeypatch.setattr(WorkFolder, "save", save)
-    monkeypatch.setattr(job, "RUN_TOKENS", 100)
+    monkeypatch.setattr(job, "SAVE_EVERY_TOKENS", 100)
     build([texts], tmp_path / "whole", model=model)
     for doomed[0] in range(1, (total := len(written)) + 1):
         written.clear()
@@ -93,7 +93,7 @@ def test_a_failure_at_any_disk_sync_is_explained_and_recovered_from(tmp_path, mo
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_work_left_by_a_kill_just_after_the_commit_is_cleared(folder, root, monkeypatch, overwrite):
     with monkeypatch.context() as patch:
-        patch.setattr(Attempt, "end", lambda attempt: None)
+        patch.setattr(BuildRecord, "end", lambda record: None)
         build([folder], root, overwrite=overwrite)
     assert (root / WORK).exists()
     report = build([folder], root, failing_at(0, AssertionError), overwrite=overwrite)

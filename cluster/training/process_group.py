@@ -8,7 +8,7 @@ from torch import Tensor, distributed
 
 
 @dataclass(frozen=True, slots=True)
-class Team:
+class ProcessGroup:
     """As one worker sees it."""
 
     rank: int = 0
@@ -16,16 +16,16 @@ class Team:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     precision: str = "fp32"
 
-    def share(self, total: int) -> slice:
+    def local_slice(self, total: int) -> slice:
         return slice(total * self.rank // self.size, total * (self.rank + 1) // self.size)
 
-    def join(self, share: Tensor, total: int) -> Tensor:
+    def all_gather(self, local: Tensor, total: int) -> Tensor:
         """Every worker's share of `total` rows, on every worker. Gradients flow back through it."""
         if self.size == 1:
-            return share
-        whole = share.new_zeros(total, *share.shape[1:])
-        whole[self.share(total)] = share
-        return _Sum.apply(whole)
+            return local
+        whole = local.new_zeros(total, *local.shape[1:])
+        whole[self.local_slice(total)] = local
+        return _AllReduce.apply(whole)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self._uses_bf16())
@@ -36,7 +36,7 @@ class Team:
         return self.device.type == "cuda" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     """Adds over workers. Each then computes the same loss, so a gradient arrives once from each,
     which the averaging of the weights' gradients undoes."""
 
@@ -48,4 +48,4 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        return _Sum.apply(gradient)
+        return _AllReduce.apply(gradient)

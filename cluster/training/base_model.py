@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 import torch
 
+from cluster.training.process_group import ProcessGroup
 from cluster.training.settings import Recipe
 from cluster.training.student import Student
-from cluster.training.team import Team
 from latefleet.api.errors import InvalidArgument
 from latefleet.encoder import hub
 from latefleet.encoder.checkpoint import pin
@@ -25,7 +25,7 @@ _MARKERS = {"query_marker": "[Q] ", "document_marker": "[D] "}
 
 
 @dataclass(frozen=True, slots=True)
-class Base:
+class BaseModel:
     files: ModelFiles
     spec: EncoderSpec | None  # None for a plain encoder
     truncate: int  # tokens of a document that training reads
@@ -49,7 +49,7 @@ class Base:
 
     def write_start(self, folder: Path, recipe: Recipe) -> None:
         if self.spec:
-            Student(self.spec, Team()).save(folder)
+            Student(self.spec, ProcessGroup()).save(folder)
             return
         torch.manual_seed(recipe.seed)
         backbone = load_pretrained(self.files, self.files.has_code())
