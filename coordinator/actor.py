@@ -39,7 +39,7 @@ class CoordinatorActor:
         self._plan = plan
         self._server: CoordinatorServer | None = None
 
-    def sync(self, routes: Routes | None, refusals: Mapping[str, str | None]) -> Report:
+    def sync(self, routes: Routes | None, scale_results: Mapping[str, str | None]) -> Report:
         """The first call loads the model: Ray would report an error in `__init__` as a death."""
         if self._server is None:
             plan = self._plan
@@ -53,9 +53,9 @@ class CoordinatorActor:
             self._server = CoordinatorServer(view, plan.secret, plan.options, log)
             sys.setswitchinterval(_SWITCH_SECONDS)
             gc.freeze()  # or full collections would walk every imported module in mid-search
-        return self._server.sync(routes, refusals)
+        return self._server.sync(routes, scale_results)
 
-    def recall(self) -> tuple[str, Routes | None, Report]:
+    def describe(self) -> tuple[str, Routes | None, Report]:
         """For a controller that has restarted: this node's id, and the newest routes."""
         report = self.sync(None, {})
         assert self._server is not None

@@ -75,11 +75,11 @@ class PendingScale:
             self.request = request
         answer.result()
 
-    def answer(self, refusals: Mapping[str, str | None]) -> None:
+    def answer(self, scale_results: Mapping[str, str | None]) -> None:
         """By request id: why it was refused, or None if it is done."""
         with self._lock:
-            if self.request is not None and self.request.id in refusals:
-                refusal, self.request = refusals[self.request.id], None
+            if self.request is not None and self.request.id in scale_results:
+                refusal, self.request = scale_results[self.request.id], None
                 if refusal is None:
                     self._answer.set_result(None)
                 else:

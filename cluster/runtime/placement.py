@@ -14,12 +14,12 @@ PLACEMENT_SECONDS = 120
 _WHOLE = 10_000  # Ray counts resources in these parts
 
 
-class Seat(NamedTuple):
+class DeviceAssignment(NamedTuple):
     device: str  # on a GPU, auto lets the actor use the CPU if its torch cannot use that GPU
     gpu_share: float
 
 
-ON_CPU = Seat("cpu", 0.0)
+ON_CPU = DeviceAssignment("cpu", 0.0)
 
 
 def free_gpus() -> dict[str, float]:
@@ -35,10 +35,10 @@ def check_gpus(device: str, free: Mapping[str, float]) -> None:
         )
 
 
-def assign_seats(
+def assign_devices(
     device: str, shards: int, free: Mapping[str, float], encoder_node: str | None
-) -> tuple[Seat, list[Seat]]:
-    """The encoder's seat and each shard's, given the `free` GPUs of each node.
+) -> tuple[DeviceAssignment, list[DeviceAssignment]]:
+    """The encoder's assignment and each shard's, given the `free` GPUs of each node.
 
     Shards get equal shares, so that all fit in whatever order Ray packs them.
     """
@@ -46,20 +46,22 @@ def assign_seats(
     if device == "cpu":
         return ON_CPU, [ON_CPU] * shards
     has_encoder = encoder_node is not None and free.get(encoder_node, 0) >= ENCODER_SHARE
-    encoder = Seat(device, ENCODER_SHARE) if has_encoder else ON_CPU
+    encoder = DeviceAssignment(device, ENCODER_SHARE) if has_encoder else ON_CPU
     # Ray chooses the encoder's GPU, so every one leaves room for it.
     reserved = round(encoder.gpu_share * _WHOLE)
     rooms = [max(0, room - reserved) for gpus in free.values() for room in _rooms(gpus)]
     least = (_WHOLE - reserved) // AUTO_SHARDS_PER_GPU if device == "auto" else 1
     shares = {max(least, room // n) for room in set(rooms) for n in range(1, shards + 1)}
-    seats = {share: min(shards, sum(room // share for room in rooms)) for share in shares | {least}}
-    share = max(seats, key=lambda share: (seats[share], share))
-    if device == "cuda" and seats[share] < shards:
+    devices = {
+        share: min(shards, sum(room // share for room in rooms)) for share in shares | {least}
+    }
+    share = max(devices, key=lambda share: (devices[share], share))
+    if device == "cuda" and devices[share] < shards:
         raise InvalidArgument(
             f"--device cuda cannot divide {sum(free.values()):g} free GPUs among {shards} shards; "
             "use fewer shards, or --device auto"
         )
-    on_gpus = [Seat(device, share / _WHOLE)] * seats[share]
+    on_gpus = [DeviceAssignment(device, share / _WHOLE)] * devices[share]
     return encoder, on_gpus + [ON_CPU] * (shards - len(on_gpus))
 
 

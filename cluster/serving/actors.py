@@ -20,10 +20,10 @@ def start_actor(
     *arguments: Any,
     node: str | None,
     threads: int = 1,
-    insist: bool = False,
+    pinned: bool = False,
     **resources: float,
 ) -> tuple[str, Any]:
-    """Its name and handle. Unless `insist`, Ray may pass over a `node` that has gone."""
+    """Its name and handle. Unless `pinned`, Ray may pass over a `node` that has gone."""
     name = f"{spec.prefix}{role}/{uuid.uuid4().hex[:8]}"
     # Left alone, Ray lowers its workers' priority and gives each one thread.
     environment = {"RAY_worker_niceness": "0", "OMP_NUM_THREADS": str(threads)}
@@ -31,7 +31,7 @@ def start_actor(
         name=name,
         namespace=NAMESPACE,
         lifetime="detached" if spec.detached else None,
-        scheduling_strategy=NodeAffinitySchedulingStrategy(node, not insist) if node else "SPREAD",
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node, not pinned) if node else "SPREAD",
         enable_task_events=False,  # or Ray would keep a record of every poll
         runtime_env={"env_vars": environment},
         # Actors that each reserve a core never all start on a small machine.
@@ -56,7 +56,7 @@ def has_ended(pending: ray.ObjectRef) -> bool:
     return bool(ray.wait([pending], timeout=0)[0])
 
 
-def outcome(pending: ray.ObjectRef) -> Any:
+def call_result(pending: ray.ObjectRef) -> Any:
     try:
         return ray.get(pending)
     except RayTaskError as error:

@@ -8,7 +8,7 @@ import time
 import traceback
 from dataclasses import dataclass, replace
 
-from cluster.runtime.placement import Seat, assign_seats, await_placement, free_gpus
+from cluster.runtime.placement import DeviceAssignment, assign_devices, await_placement, free_gpus
 from cluster.serving.coordinators import Coordinators
 from cluster.serving.layout import Layout, Slot, save_layout
 from cluster.serving.replicas import Replicas
@@ -24,11 +24,11 @@ _SETTLE_SECONDS = 2.0  # for the old layout to give its room back, before the ne
 
 
 @dataclass(slots=True)
-class _Change:
+class _LayoutChange:
     layout: Layout
     wait_seconds: float
     request: str | None  # its id; None for the first layout
-    routed: float = 0.0  # when all of it had loaded
+    routed_at: float = 0.0  # when all of it had loaded
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +47,9 @@ class Controller:
         self._spec, self._log = spec, Log()
         self._replicas = Replicas(spec)
         self._coordinators = Coordinators(spec, self._log)
-        self._refusals: dict[str, str | None] = {}
+        self._scale_results: dict[str, str | None] = {}
         self._spread_at = self._settled_at = 0.0
-        self._change: _Change | None = None
+        self._change: _LayoutChange | None = None
         self._serving: Layout | None = None
         self._routes = routes = self._coordinators.adopt() if spec.detached else None
         if spec.detached:
@@ -80,7 +80,7 @@ class Controller:
                 raise
             self._log.write("error", "controller_failed", error=traceback.format_exc())
             time.sleep(_FAILED_PAUSE)
-        time.sleep(_BUSY_PAUSE if self._change or self._refusals else _IDLE_PAUSE)
+        time.sleep(_BUSY_PAUSE if self._change or self._scale_results else _IDLE_PAUSE)
 
     def drain(self) -> None:
         self._coordinators.drain()
@@ -96,13 +96,13 @@ class Controller:
         layouts = [each for each in (serving, change and change.layout) if each]
         wanted = dict.fromkeys(slot for layout in layouts for slot in layout.slots())
         self._replicas.fill(wanted, change.wait_seconds if change else 0.0)
-        if routed := change.layout if change and change.routed else serving:
+        if routed := change.layout if change and change.routed_at else serving:
             routes = self._replicas.routes(routed, self._version)
             if routes != self._routes:
                 self._routes = replace(routes, version=self._version + 1)
         self._replicas.retire_all_but(wanted.keys(), self._version)
         self._replicas.reap(self._coordinators.reports)
-        self._coordinators.send(self._routes, self._refusals)
+        self._coordinators.send(self._routes, self._scale_results)
 
     @property
     def _version(self) -> int:
@@ -110,27 +110,27 @@ class Controller:
 
     def _start(self) -> None:
         spec, slots = self._spec, self._spec.layout.slots()
-        encoder_node = spec.home if spec.coordinator.encoder else None
+        encoder_node = spec.launch_node if spec.coordinator.encoder else None
         if spec.gpu_share:
-            seats = [Seat(spec.device, spec.gpu_share)] * len(slots)
+            devices = [DeviceAssignment(spec.device, spec.gpu_share)] * len(slots)
         else:
-            _, seats = assign_seats(spec.device, len(slots), free_gpus(), encoder_node)
-        self._replicas.seats = dict(zip(slots, seats, strict=True))
+            _, devices = assign_devices(spec.device, len(slots), free_gpus(), encoder_node)
+        self._replicas.devices = dict(zip(slots, devices, strict=True))
         if not spec.wait_seconds:
             self._replicas.check_room(spec.layout)
         # Ray starts only a few workers at once, and the model takes longest to load.
         self._coordinators.send(None, {})
         if self._coordinators.use_gpus:  # before the shards, which could leave them no room
             await_placement(self._coordinators.actors)
-        self._change = _Change(spec.layout, spec.wait_seconds, None)
+        self._change = _LayoutChange(spec.layout, spec.wait_seconds, None)
 
     def _check(self) -> None:
         for number, error in self._coordinators.check().items():
             if self._serving is None:
-                raise _naming("the coordinator", error)
+                raise _startup_error("the coordinator", error)
             self._log.write("error", "coordinator_failed", coordinator=number, error=str(error))
         for slot, error in self._replicas.check(self._coordinators.reports).items():
-            named = _naming(f"shard {slot.shard}", error)
+            named = _startup_error(f"shard {slot.shard}", error)
             if self._serving is None:
                 raise named
             self._log.write("error", "replica_failed", **slot._asdict(), error=str(error))
@@ -141,12 +141,14 @@ class Controller:
 
     def _take_requests(self) -> None:
         requests = {each.scale.id: each.scale for each in self._coordinators.reports if each.scale}
-        self._refusals = {id_: why for id_, why in self._refusals.items() if id_ in requests}
+        self._scale_results = {
+            id_: why for id_, why in self._scale_results.items() if id_ in requests
+        }
         for id_, request in requests.items():
-            if id_ in self._refusals or (self._change and self._change.request == id_):
+            if id_ in self._scale_results or (self._change and self._change.request == id_):
                 continue
             if self._change and self._serving:
-                self._refusals[id_] = ALREADY_CHANGING
+                self._scale_results[id_] = ALREADY_CHANGING
             elif self._serving and time.monotonic() > self._settled_at:
                 self._begin(request)
 
@@ -154,38 +156,49 @@ class Controller:
         assert self._serving is not None
         layout = self._serving.changed(request.shards, request.replicas)
         wait = self._spec.wait_seconds if request.wait_seconds is None else request.wait_seconds
-        change = self._change = _Change(layout, wait, request.id)
+        change = self._change = _LayoutChange(layout, wait, request.id)
         self._log.write("info", "scale_began", **layout._asdict())
         try:
             self._replicas.measure(layout.shards)  # reads the index, which may fail
-            self._seat(self._new_slots(layout))
+            self._assign_devices(self._new_slots(layout))
             if not wait:
                 self._replicas.check_room(layout)
         except (LatefleetError, OSError) as error:
             self._end(change, str(error))
 
-    def _seat(self, slots: list[Slot]) -> None:
+    def _assign_devices(self, slots: list[Slot]) -> None:
         """A layout on GPUs is followed by one on GPUs, even if those have yet to be added."""
-        held = max((seat.gpu_share for seat in self._replicas.seats.values()), default=0.0)
+        held = max(
+            (assignment.gpu_share for assignment in self._replicas.devices.values()), default=0.0
+        )
         device = self._spec.device
         if self._spec.gpu_share:
-            self._replicas.seats |= dict.fromkeys(slots, Seat(device, self._spec.gpu_share))
+            self._replicas.devices |= dict.fromkeys(
+                slots, DeviceAssignment(device, self._spec.gpu_share)
+            )
             return
         try:
-            _, seats = assign_seats("cuda" if held else device, len(slots) or 1, free_gpus(), None)
-            seats = [Seat(device, seat.gpu_share) if seat.gpu_share else seat for seat in seats]
+            _, devices = assign_devices(
+                "cuda" if held else device, len(slots) or 1, free_gpus(), None
+            )
+            devices = [
+                DeviceAssignment(device, assignment.gpu_share)
+                if assignment.gpu_share
+                else assignment
+                for assignment in devices
+            ]
         except InvalidArgument:
-            seats = [Seat(device, held or 1.0)] * len(slots)
-        self._replicas.seats |= zip(slots, seats, strict=False)
+            devices = [DeviceAssignment(device, held or 1.0)] * len(slots)
+        self._replicas.devices |= zip(slots, devices, strict=False)
 
-    def _advance(self, change: _Change) -> None:
+    def _advance(self, change: _LayoutChange) -> None:
         reports, routes = self._coordinators.reports, self._routes
         serving = self._serving.slots() if self._serving else []
         if refusal := self._replicas.unplaced(change.layout.slots(), serving):
             self._end(change, refusal)
-        elif not change.routed:
-            change.routed = time.monotonic() if self._replicas.loaded(change.layout) else 0.0
-        elif serving and time.monotonic() > change.routed + _SWITCH_SECONDS:
+        elif not change.routed_at:
+            change.routed_at = time.monotonic() if self._replicas.loaded(change.layout) else 0.0
+        elif serving and time.monotonic() > change.routed_at + _SWITCH_SECONDS:
             self._end(change, "not every coordinator reaches the new replicas; check the network")
         elif routes and len(reports) >= (1 if self._serving else self._spec.coordinators):
             names = {endpoint.name for endpoint in routes.endpoints}
@@ -193,7 +206,7 @@ class Controller:
             if switched and any(names.isdisjoint(each.down) for each in reports):
                 self._end(change, None)
 
-    def _end(self, change: _Change, refusal: str | None) -> None:
+    def _end(self, change: _LayoutChange, refusal: str | None) -> None:
         self._change = None
         if refusal is None:
             self._serving = change.layout
@@ -203,11 +216,11 @@ class Controller:
             if self._spec.detached:
                 self._save(change.layout)
         elif refusal:
-            self._refusals[change.request] = f"{refusal}. Still serving on {self._serving}"
+            self._scale_results[change.request] = f"{refusal}. Still serving on {self._serving}"
             self._log.write("error", "scale_refused", **change.layout._asdict(), error=refusal)
         else:
             self._save(change.layout)
-            self._refusals[change.request] = None
+            self._scale_results[change.request] = None
             self._settled_at = time.monotonic() + _SETTLE_SECONDS
             self._log.write("info", "scale_ended", **change.layout._asdict())
 
@@ -226,13 +239,17 @@ class Controller:
         if layout.replicas == 1 or time.monotonic() < self._spread_at:
             return
         self._spread_at = time.monotonic() + _SPREAD_SECONDS
-        is_well = not any(report.down for report in self._coordinators.reports)
-        if is_well and self._replicas.loaded(layout) and (slot := self._replicas.crowded(layout)):
+        is_healthy = not any(report.down for report in self._coordinators.reports)
+        if (
+            is_healthy
+            and self._replicas.loaded(layout)
+            and (slot := self._replicas.colocated(layout))
+        ):
             self._log.write("info", "replica_moved", **slot._asdict())
             self._replicas.retire(slot, self._version + 1)
 
 
-def _naming(what: str, error: LatefleetError) -> LatefleetError:
+def _startup_error(what: str, error: LatefleetError) -> LatefleetError:
     if isinstance(error, Unavailable):
         return Unavailable(f"{what} did not start: {error}")
     return error

@@ -12,10 +12,10 @@ from typing import Any
 import ray
 
 from cluster.runtime.nodes import Node, survey_nodes
-from cluster.runtime.placement import ENCODER_SHARE, ON_CPU, Seat
-from cluster.serving.actors import find_actors, has_ended, outcome, start_actor
+from cluster.runtime.placement import ENCODER_SHARE, ON_CPU, DeviceAssignment
+from cluster.serving.actors import call_result, find_actors, has_ended, start_actor
 from cluster.serving.spec import ServiceSpec
-from coordinator.actor import CoordinatorActor
+from state.actor import CoordinatorActor
 from coordinator.control import Report, Routes
 from coordinator.server import DRAIN_SECONDS
 from coordinator.telemetry.logs import Log
@@ -24,7 +24,7 @@ from latefleet.api.errors import LatefleetError, Unavailable
 
 SILENCE_SECONDS, LOAD_SECONDS = 20.0, 600.0
 RETRY_SECONDS = 1.0
-_RECALL_SECONDS = 10.0
+_ADOPT_SECONDS = 10.0
 _PORTS = ("listen", "metrics", "http")  # of ServerOptions
 _NO_NODE = (
     "the node that --listen names an address of has gone; stop the service and serve it again, "
@@ -33,7 +33,7 @@ _NO_NODE = (
 
 
 @dataclass(slots=True)
-class _Post:
+class _CoordinatorState:
     number: int
     node: str = ""
     node_address: str = ""
@@ -47,41 +47,41 @@ class _Post:
 class Coordinators:
     def __init__(self, spec: ServiceSpec, log: Log) -> None:
         self._spec, self._log = spec, log
-        self._posts = [_Post(number) for number in range(spec.coordinators)]
+        self._states = [_CoordinatorState(number) for number in range(spec.coordinators)]
         self._spread = ip_address(spec.coordinator.options.listen[0]).is_unspecified
         self.use_gpus = False
 
     @property
     def actors(self) -> list[Any]:
-        return [post.actor for post in self._posts if post.actor is not None]
+        return [state.actor for state in self._states if state.actor is not None]
 
     @property
     def reports(self) -> list[Report]:
         """The latest of each that has loaded."""
-        return [post.report for post in self._posts if post.report]
+        return [state.report for state in self._states if state.report]
 
     def addresses(self, of: str = "address") -> list[str]:
         """Of those that serve. One that listens everywhere is given by its node's address."""
         found = []
-        for post in self._posts:
-            if address := getattr(post.report, of, None):
+        for state in self._states:
+            if address := getattr(state.report, of, None):
                 host, port = split_address(address)
                 everywhere = ip_address(host).is_unspecified
-                found.append(join_address(post.node_address, port) if everywhere else address)
+                found.append(join_address(state.node_address, port) if everywhere else address)
         return found
 
     def adopt(self) -> Routes | None:
         """Takes over what an earlier controller left, and returns the newest routes they have."""
         nodes, known = survey_nodes(), []
         actors = find_actors(f"{self._spec.prefix}coordinator-")
-        asked = {name: actor.recall.remote() for name, actor in actors.items()}
-        answered = _await_all(list(asked.values()), _RECALL_SECONDS)
+        asked = {name: actor.describe.remote() for name, actor in actors.items()}
+        answered = _await_all(list(asked.values()), _ADOPT_SECONDS)
         for name, pending in asked.items():
-            post = self._posts[int(name.split("/")[-2].removeprefix("coordinator-"))]
+            state = self._states[int(name.split("/")[-2].removeprefix("coordinator-"))]
             with suppress(LatefleetError, KeyError):
-                if pending in answered and post.actor is None:
-                    post.node, routes, post.report = outcome(pending)
-                    post.node_address, post.actor = nodes[post.node].address, actors.pop(name)
+                if pending in answered and state.actor is None:
+                    state.node, routes, state.report = call_result(pending)
+                    state.node_address, state.actor = (nodes[state.node].address, actors.pop(name))
                     known += [routes] if routes else []
         for actor in actors.values():
             ray.kill(actor)
@@ -90,111 +90,117 @@ class Coordinators:
     def check(self) -> dict[int, LatefleetError]:
         """Collects reports. Ends and returns the coordinators that have failed, by number."""
         failures = {}
-        for post in self._posts:
+        for state in self._states:
             try:
-                self._collect(post)
+                self._collect(state)
             except LatefleetError as error:
-                failures[post.number] = error
-                ray.kill(post.actor)
-                post.actor = post.pending = post.report = None
-                post.since = monotonic()
+                failures[state.number] = error
+                ray.kill(state.actor)
+                state.actor = state.pending = state.report = None
+                state.since = monotonic()
         return failures
 
-    def send(self, routes: Routes | None, refusals: Mapping[str, str | None]) -> None:
-        for post in self._posts:
-            if post.actor is None and monotonic() > post.since + RETRY_SECONDS:
-                self._start(post)
-            if post.actor is not None and post.pending is None:
+    def send(self, routes: Routes | None, scale_results: Mapping[str, str | None]) -> None:
+        for state in self._states:
+            if state.actor is None and monotonic() > state.since + RETRY_SECONDS:
+                self._start(state)
+            if state.actor is not None and state.pending is None:
                 # One that is loading gets no routes, which would be stale by the time it is done.
-                is_news = routes and post.report and post.report.version != routes.version
-                post.pending = post.actor.sync.remote(routes if is_news else None, refusals)
-                post.since = monotonic()
+                is_outdated = routes and state.report and state.report.version != routes.version
+                state.pending = state.actor.sync.remote(
+                    routes if is_outdated else None, scale_results
+                )
+                state.since = monotonic()
 
     def drain(self) -> None:
         self.check()
-        drain([post.actor for post in self._posts if post.report], self._log)
+        drain([state.actor for state in self._states if state.report], self._log)
 
-    def _collect(self, post: _Post) -> None:
-        if post.pending is None:
+    def _collect(self, state: _CoordinatorState) -> None:
+        if state.pending is None:
             return
-        if not has_ended(post.pending):
+        if not has_ended(state.pending):
             # The very first may be downloading the model.
-            limit = SILENCE_SECONDS if post.report else LOAD_SECONDS if post.ports else inf
-            if monotonic() > post.since + limit:
+            limit = SILENCE_SECONDS if state.report else LOAD_SECONDS if state.ports else inf
+            if monotonic() > state.since + limit:
                 raise Unavailable(f"it was silent for {limit:g} s")
             return
-        report = post.report = outcome(post.pending)
-        post.pending = None
+        report = state.report = call_result(state.pending)
+        state.pending = None
         for line in report.logs:
             self._log.relay(line)
         if report.address:
             opened = report.address, report.metrics_address, report.http_address
-            post.ports = tuple(split_address(each)[1] if each else 0 for each in opened)
+            state.ports = tuple(split_address(each)[1] if each else 0 for each in opened)
 
-    def _start(self, post: _Post) -> None:
+    def _start(self, state: _CoordinatorState) -> None:
         spec, nodes = self._spec, survey_nodes()
-        taken = [other.node for other in self._posts if other.actor is not None]
-        if (node := self._choose_node(post, nodes, taken)) is None:
-            self._log.write("error", "coordinator_failed", coordinator=post.number, error=_NO_NODE)
-            post.since = monotonic() + SILENCE_SECONDS
+        taken = [other.node for other in self._states if other.actor is not None]
+        if (node := self._choose_node(state, nodes, taken)) is None:
+            self._log.write("error", "coordinator_failed", coordinator=state.number, error=_NO_NODE)
+            state.since = monotonic() + SILENCE_SECONDS
             return
         options = spec.coordinator.options
-        for name, port in zip(_PORTS, self._choose_ports(post, node, taken), strict=True):
+        for name, port in zip(_PORTS, self._choose_ports(state, node, taken), strict=True):
             if address := getattr(options, name):
                 moved: dict[str, Any] = {name: (address[0], port)}
                 options = replace(options, **moved)
-        total, seat = nodes[node].total, ON_CPU
+        total, assignment = nodes[node].total, ON_CPU
         has_room = nodes[node].free.get("GPU", 0) >= ENCODER_SHARE and node not in taken
         if has_room and self._shards_leave_room(nodes):
-            seat, self.use_gpus = Seat(spec.device, ENCODER_SHARE), True
-        plan = replace(spec.coordinator, options=options, device=seat.device)
+            assignment, self.use_gpus = DeviceAssignment(spec.device, ENCODER_SHARE), True
+        plan = replace(spec.coordinator, options=options, device=assignment.device)
         # Ray's count respects a container's limit, but a head may be set to offer none.
         cores = spec.encoder_threads or int(total.get("CPU") or os.cpu_count() or 1)
-        _, post.actor = start_actor(
+        _, state.actor = start_actor(
             CoordinatorActor,
             spec,
-            f"coordinator-{post.number}",
+            f"coordinator-{state.number}",
             plan,
             node=node,
             threads=cores,
-            insist=True,
-            num_gpus=seat.gpu_share,
+            pinned=True,
+            num_gpus=assignment.gpu_share,
         )
-        post.node, post.node_address = node, nodes[node].address
+        state.node, state.node_address = node, nodes[node].address
 
-    def _choose_ports(self, post: _Post, node: str, taken: list[str]) -> tuple[int, ...]:
+    def _choose_ports(
+        self, state: _CoordinatorState, node: str, taken: list[str]
+    ) -> tuple[int, ...]:
         """Its own, unless it moves in beside another. Those on one node take the next ones."""
         options = self._spec.coordinator.options
         given = [(getattr(options, name) or ("", 0))[1] for name in _PORTS]
-        moves_in = node in taken and node != post.node
-        if post.ports and not (moves_in and given[0]):
-            return post.ports
-        offset = post.number if node in taken or not self._spread else 0
+        moves_in = node in taken and node != state.node
+        if state.ports and not (moves_in and given[0]):
+            return state.ports
+        offset = state.number if node in taken or not self._spread else 0
         return tuple(port and port + offset for port in given)  # 0 takes any
 
     def _shards_leave_room(self, nodes: Mapping[str, Node]) -> bool:
-        """For an encoder on each GPU. `assign_seats` does if the home node has a GPU."""
+        """For an encoder on each GPU. `assign_devices` does if the launch_node node has a GPU."""
         spec = self._spec
         if spec.device == "cpu" or not spec.coordinator.encoder:
             return False
         if spec.gpu_share:
             return ENCODER_SHARE <= round(1 % spec.gpu_share, 4) < round(spec.gpu_share, 4)
-        return spec.home in nodes and bool(nodes[spec.home].total.get("GPU"))
+        return spec.launch_node in nodes and bool(nodes[spec.launch_node].total.get("GPU"))
 
-    def _choose_node(self, post: _Post, nodes: Mapping[str, Node], taken: list[str]) -> str | None:
+    def _choose_node(
+        self, state: _CoordinatorState, nodes: Mapping[str, Node], taken: list[str]
+    ) -> str | None:
         """Its own while that lives. An address other than the wildcard belongs to one node."""
-        home = self._spec.home
-        if post.node in nodes:
-            return post.node
+        launch_node = self._spec.launch_node
+        if state.node in nodes:
+            return state.node
         if not self._spread:
-            return home if home in nodes else None
-        return min(nodes, key=lambda node: (taken.count(node), node != home), default=None)
+            return launch_node if launch_node in nodes else None
+        return min(nodes, key=lambda node: (taken.count(node), node != launch_node), default=None)
 
 
 def drain(actors: list[Any], log: Log) -> None:
     for pending in _await_all([actor.drain.remote() for actor in actors], DRAIN_SECONDS + 3):
         with suppress(LatefleetError):
-            for line in outcome(pending):
+            for line in call_result(pending):
                 log.relay(line)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster.serving.actors import NAMESPACE, find_actors, outcome
+from cluster.serving.actors import NAMESPACE, call_result, find_actors
 from cluster.serving.controller import Controller, Service
 from cluster.serving.coordinators import drain
 from cluster.serving.layout import load_layout
@@ -68,7 +68,7 @@ def start(spec: ServiceSpec) -> Service:
         num_cpus=0,
         max_restarts=-1,
         max_task_retries=-1,
-        scheduling_strategy=NodeAffinitySchedulingStrategy(spec.home, soft=True),
+        scheduling_strategy=NodeAffinitySchedulingStrategy(spec.launch_node, soft=True),
     )
     try:
         controller = remote.remote(spec)
@@ -116,7 +116,7 @@ def _actors(name: str) -> dict[str, Any]:
 
 def _await_service(controller: Any) -> Service:
     deadline = time.monotonic() + _COORDINATOR_SECONDS
-    while not ((service := outcome(controller.service.remote())) and service.addresses):
+    while not ((service := call_result(controller.service.remote())) and service.addresses):
         if service is None:
             deadline = time.monotonic() + _COORDINATOR_SECONDS
         elif time.monotonic() > deadline:

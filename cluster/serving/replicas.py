@@ -9,10 +9,10 @@ from typing import Any
 import ray
 
 from cluster.runtime.nodes import survey_nodes
-from cluster.runtime.placement import ON_CPU, PLACEMENT_SECONDS, Seat
-from cluster.serving.actors import find_actors, has_ended, outcome, start_actor
+from cluster.runtime.placement import ON_CPU, PLACEMENT_SECONDS, DeviceAssignment
+from cluster.serving.actors import call_result, find_actors, has_ended, start_actor
 from cluster.serving.layout import Layout, Slot
-from cluster.serving.nodes import Floor, Resources
+from cluster.serving.scheduler import ReplicaScheduler, ResourceAmounts
 from cluster.serving.spec import ServiceSpec
 from cluster.sizing import private_bytes
 from coordinator.control import Endpoint, Report, Routes
@@ -24,7 +24,7 @@ from latefleet.index.reader import Index
 from shard_worker.actor import ShardActor, ShardPlan
 
 REPLACE_SECONDS = 2.0  # after every coordinator has given a replica up, unless Ray knows it died
-SHUN_SECONDS = 120.0  # Ray can take a minute to notice that a node has gone
+AVOID_SECONDS = 120.0  # Ray can take a minute to notice that a node has gone
 RETRY_SECONDS = 5.0  # after a load that failed
 BAD_NODE_SECONDS = 3600.0  # for which the node that it failed on is the last choice
 LOAD_SILENCE_SECONDS, LOAD_SECONDS = 60.0, 7200.0
@@ -32,7 +32,7 @@ DRAIN_SECONDS = 600.0
 
 
 @dataclass(eq=False, slots=True)
-class _Member:
+class _Replica:
     name: str
     actor: Any
     node: str | None  # the one chosen, and once it is placed the one that Ray took
@@ -48,12 +48,12 @@ class Replicas:
     def __init__(self, spec: ServiceSpec) -> None:
         self._spec, self.index = spec, Index.open(spec.index)
         self._sizes: dict[int, list[ShardSize]] = {}  # by the number of shards
-        self.seats: dict[Slot, Seat] = {}
-        self._members: dict[Slot, _Member] = {}
-        self._draining: dict[_Member, tuple[int, float]] = {}  # from a version, until a time
+        self.devices: dict[Slot, DeviceAssignment] = {}
+        self._replicas: dict[Slot, _Replica] = {}
+        self._draining: dict[_Replica, tuple[int, float]] = {}  # from a version, until a time
         self._errors: dict[Slot, str] = {}
         self._retry_at: dict[Slot, float] = {}
-        self._shunned: dict[str, float] = {}  # node, until
+        self._avoided: dict[str, float] = {}  # node, until
 
     def adopt(self, routes: Routes | None) -> None:
         """Takes over what an earlier controller left."""
@@ -67,12 +67,15 @@ class Replicas:
         for endpoint in routes.endpoints:
             slot = Slot(routes.shards, endpoint.status.shard, endpoint.status.replica)
             if endpoint.gpu_share:
-                self.seats[slot] = Seat(self._spec.device, endpoint.gpu_share)
+                self.devices[slot] = DeviceAssignment(self._spec.device, endpoint.gpu_share)
             if (actor := actors.pop(endpoint.name, None)) is not None:
-                member = _Member(endpoint.name, actor, endpoint.node_id, endpoint=endpoint)
-                self._members[slot] = member
+                replica = _Replica(endpoint.name, actor, endpoint.node_id, endpoint=endpoint)
+                self._replicas[slot] = replica
         for name, actor in actors.items():
-            self._draining[_Member(name, actor, None)] = routes.version, monotonic() + DRAIN_SECONDS
+            self._draining[_Replica(name, actor, None)] = (
+                routes.version,
+                monotonic() + DRAIN_SECONDS,
+            )
 
     def measure(self, shards: int) -> None:
         """Replicas that start from now on reserve room for the index as it has become."""
@@ -81,22 +84,22 @@ class Replicas:
         self.index, self._sizes = newest, sizes
 
     def check_room(self, layout: Layout) -> None:
-        floor = self._floor()
+        scheduler = self._scheduler()
         for slot in layout.slots():
-            if slot not in self._members and floor.place(slot, self._need(slot)) is None:
+            if slot not in self._replicas and scheduler.place(slot, self._need(slot)) is None:
                 raise LayoutRefused(self._no_room(slot))
 
     def fill(self, slots: Iterable[Slot], wait_seconds: float) -> None:
         now = monotonic()
-        empty = [s for s in slots if s not in self._members and not self.failed_to_load(s)]
+        empty = [s for s in slots if s not in self._replicas and not self.failed_to_load(s)]
         if not empty:
             return
         with suppress(LatefleetError, OSError):  # a replica that loads will say what is wrong
             self.measure(empty[0].shards)
-        floor = self._floor()
+        scheduler = self._scheduler()
         for slot in empty:
             need, spec = self._need(slot), self._spec
-            node = floor.place(slot, need)  # with none, it waits for the autoscaler
+            node = scheduler.place(slot, need)  # with none, it waits for the autoscaler
             name, actor = start_actor(
                 ShardActor,
                 spec,
@@ -108,28 +111,30 @@ class Replicas:
                 num_gpus=need["GPU"],
                 memory=need["memory"],
             )
-            seat = self.seats.get(slot, ON_CPU)
-            plan = ShardPlan(spec.index, slot.shard, slot.shards, *seat, spec.coordinator.secret)
+            assignment = self.devices.get(slot, ON_CPU)
+            plan = ShardPlan(
+                spec.index, slot.shard, slot.shards, *assignment, spec.coordinator.secret
+            )
             deadline = now + (max(PLACEMENT_SECONDS, wait_seconds) if node else wait_seconds)
             placing, loading = actor.node_id.remote(), actor.load.remote(plan)
-            self._members[slot] = _Member(name, actor, node, deadline, now, placing, loading)
+            self._replicas[slot] = _Replica(name, actor, node, deadline, now, placing, loading)
 
     def check(self, reports: Collection[Report]) -> dict[Slot, LatefleetError]:
         """Notes who has loaded. Ends and returns those that have failed."""
         failures = {}
-        for slot, member in list(self._members.items()):
+        for slot, replica in list(self._replicas.items()):
             try:
-                if member.endpoint is None:
-                    self._check_loading(slot, member)
+                if replica.endpoint is None:
+                    self._check_loading(slot, replica)
                 else:
-                    self._check_serving(member, reports)
+                    self._check_serving(replica, reports)
             except LatefleetError as error:
                 failures[slot] = error
                 self._errors[slot] = str(error)
-                if member.endpoint is None:
+                if replica.endpoint is None:
                     self._retry_at[slot] = monotonic() + RETRY_SECONDS
-                    self._shunned[member.node or ""] = monotonic() + BAD_NODE_SECONDS
-                ray.kill(self._members.pop(slot).actor)
+                    self._avoided[replica.node or ""] = monotonic() + BAD_NODE_SECONDS
+                ray.kill(self._replicas.pop(slot).actor)
         return failures
 
     def failed_to_load(self, slot: Slot) -> bool:
@@ -138,109 +143,113 @@ class Replicas:
     def unplaced(self, slots: Iterable[Slot], serving: Iterable[Slot]) -> str | None:
         """Why one of `slots` may wait for a node no longer, if that is so."""
         # Whatever room comes free must go to the layout that serves.
-        in_the_way = any(each.node is None for each in map(self._members.get, serving) if each)
+        in_the_way = any(each.node is None for each in map(self._replicas.get, serving) if each)
         for slot in slots:
-            member = self._members.get(slot)
-            if member is None or member.placing is None:
+            replica = self._replicas.get(slot)
+            if replica is None or replica.placing is None:
                 continue
-            if monotonic() > member.deadline or (in_the_way and member.node is None):
+            if monotonic() > replica.deadline or (in_the_way and replica.node is None):
                 return self._no_room(slot)
         return None
 
     def loaded(self, layout: Layout) -> bool:
         return all(
-            slot in self._members and self._members[slot].endpoint for slot in layout.slots()
+            slot in self._replicas and self._replicas[slot].endpoint for slot in layout.slots()
         )
 
     def routes(self, layout: Layout, version: int) -> Routes:
         endpoints, awaited = [], []
         for slot in layout.slots():
-            member = self._members.get(slot)
-            if member and member.endpoint:
-                endpoints.append(member.endpoint)
+            replica = self._replicas.get(slot)
+            if replica and replica.endpoint:
+                endpoints.append(replica.endpoint)
                 continue
-            state = LOADING if member and member.placing is None else PENDING
+            state = LOADING if replica and replica.placing is None else PENDING
             size, error = self._size(slot), self._errors.get(slot, "")
             generation = self.index.generation
             awaited.append(ShardStatus(*slot[1:], state, "", 0, "", *size, generation, 0, error))
         return Routes(version, layout.shards, layout.replicas, tuple(endpoints), tuple(awaited))
 
-    def crowded(self, layout: Layout) -> Slot | None:
+    def colocated(self, layout: Layout) -> Slot | None:
         """A replica to move, since it shares a node with another of its shard and need not."""
-        floor = self._floor()
-        return next((s for s in layout.slots()[::-1] if floor.could_spread(s, self._need(s))), None)
+        scheduler = self._scheduler()
+        return next(
+            (s for s in layout.slots()[::-1] if scheduler.could_spread(s, self._need(s))), None
+        )
 
     def retire(self, slot: Slot, version: int) -> None:
         """`version` is that of the first routes without it."""
-        self._draining[self._members.pop(slot)] = version, monotonic() + DRAIN_SECONDS
+        self._draining[self._replicas.pop(slot)] = version, monotonic() + DRAIN_SECONDS
 
     def retire_all_but(self, slots: Collection[Slot], version: int) -> None:
-        for slot in self._members.keys() - slots:
+        for slot in self._replicas.keys() - slots:
             self.retire(slot, version)
-        for by_slot in (self.seats, self._errors, self._retry_at):
+        for by_slot in (self.devices, self._errors, self._retry_at):
             for slot in by_slot.keys() - slots:
                 del by_slot[slot]
 
     def reap(self, reports: Collection[Report]) -> None:
         """Ends the retired replicas that no coordinator uses."""
-        for member, (version, deadline) in list(self._draining.items()):
-            used = any(each.version < version or member.name in each.using for each in reports)
+        for replica, (version, deadline) in list(self._draining.items()):
+            used = any(each.version < version or replica.name in each.using for each in reports)
             if not used or monotonic() > deadline:
-                ray.kill(member.actor)
-                del self._draining[member]
+                ray.kill(replica.actor)
+                del self._draining[replica]
 
-    def _check_loading(self, slot: Slot, member: _Member) -> None:
-        assert member.loading is not None
+    def _check_loading(self, slot: Slot, replica: _Replica) -> None:
+        assert replica.loading is not None
         now = monotonic()
-        if member.placing is not None:
-            if has_ended(member.placing):
-                member.node, member.placing = outcome(member.placing), None
-                member.deadline, member.pinged = now + LOAD_SECONDS, now
-            elif member.node and now > member.deadline:
+        if replica.placing is not None:
+            if has_ended(replica.placing):
+                replica.node, replica.placing = call_result(replica.placing), None
+                replica.deadline, replica.pinged = now + LOAD_SECONDS, now
+            elif replica.node and now > replica.deadline:
                 raise Unavailable("the node chosen for it no longer has room")
-        elif not has_ended(member.loading):
-            if now > member.pinged + 1 and (member.pinging is None or has_ended(member.pinging)):
-                member.pinging, member.pinged = member.actor.node_id.remote(), now
-            if now > min(member.deadline, member.pinged + LOAD_SILENCE_SECONDS):
+        elif not has_ended(replica.loading):
+            if now > replica.pinged + 1 and (replica.pinging is None or has_ended(replica.pinging)):
+                replica.pinging, replica.pinged = replica.actor.node_id.remote(), now
+            if now > min(replica.deadline, replica.pinged + LOAD_SILENCE_SECONDS):
                 raise Unavailable("it hung while it was loading; check its node and the storage")
         else:
-            address, status = outcome(member.loading)
+            address, status = call_result(replica.loading)
             status = replace(status, replica=slot.replica, last_error=self._errors.get(slot, ""))
-            gpu_share = self.seats.get(slot, ON_CPU).gpu_share
-            member.endpoint = Endpoint(member.name, address, status, member.node or "", gpu_share)
+            gpu_share = self.devices.get(slot, ON_CPU).gpu_share
+            replica.endpoint = Endpoint(
+                replica.name, address, status, replica.node or "", gpu_share
+            )
 
-    def _check_serving(self, member: _Member, reports: Collection[Report]) -> None:
-        verdicts = [each.down.get(member.name) for each in reports if member.name in each.using]
-        if not verdicts or None in verdicts:
-            member.pinging = None
+    def _check_serving(self, replica: _Replica, reports: Collection[Report]) -> None:
+        outages = [each.down.get(replica.name) for each in reports if replica.name in each.using]
+        if not outages or None in outages:
+            replica.pinging = None
             return
-        seconds, reason = min(filter(None, verdicts))
-        if member.pinging is None:
-            member.pinging = member.actor.node_id.remote()
-        elif has_ended(member.pinging):
-            outcome(member.pinging)  # raises if it is dead
+        seconds, reason = min(filter(None, outages))
+        if replica.pinging is None:
+            replica.pinging = replica.actor.node_id.remote()
+        elif has_ended(replica.pinging):
+            call_result(replica.pinging)  # raises if it is dead
         if seconds > REPLACE_SECONDS:
-            self._shunned[member.node or ""] = monotonic() + SHUN_SECONDS
-            assert member.endpoint is not None
-            raise Unavailable(f"no coordinator reaches it at {member.endpoint.address}: {reason}")
+            self._avoided[replica.node or ""] = monotonic() + AVOID_SECONDS
+            assert replica.endpoint is not None
+            raise Unavailable(f"no coordinator reaches it at {replica.endpoint.address}: {reason}")
 
-    def _floor(self) -> Floor:
-        self._shunned = {node: end for node, end in self._shunned.items() if monotonic() < end}
-        placed = {slot: member.node for slot, member in self._members.items() if member.node}
-        floor = Floor(survey_nodes(), placed, self._shunned)
+    def _scheduler(self) -> ReplicaScheduler:
+        self._avoided = {node: end for node, end in self._avoided.items() if monotonic() < end}
+        placed = {slot: replica.node for slot, replica in self._replicas.items() if replica.node}
+        scheduler = ReplicaScheduler(survey_nodes(), placed, self._avoided)
         for slot, node in placed.items():
-            if self._members[slot].placing is not None:  # Ray may not have counted it yet
-                floor.reserve(node, self._need(slot))
-        return floor
+            if self._replicas[slot].placing is not None:  # Ray may not have counted it yet
+                scheduler.reserve(node, self._need(slot))
+        return scheduler
 
     def _size(self, slot: Slot) -> ShardSize:
         if slot.shards not in self._sizes:
             self._sizes[slot.shards] = [ShardSize(*s) for s in shard_sizes(self.index, slot.shards)]
         return self._sizes[slot.shards][slot.shard]
 
-    def _need(self, slot: Slot) -> Resources:
+    def _need(self, slot: Slot) -> ResourceAmounts:
         vectors = self._size(slot).vectors
-        memory, gpus = private_bytes(vectors), self.seats.get(slot, ON_CPU).gpu_share
+        memory, gpus = private_bytes(vectors), self.devices.get(slot, ON_CPU).gpu_share
         if self._spec.reserves_vectors and not gpus:
             searched = self.index.bytes - self.index.manifest.text_size()
             memory += searched * vectors // max(1, self.index.vectors, vectors)

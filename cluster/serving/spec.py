@@ -17,7 +17,7 @@ class ServiceSpec:
     coordinator: CoordinatorPlan
     coordinators: int
     encoder_threads: int  # 0 for the cores of its node
-    home: str  # the id of the node that `serve` ran on
+    launch_node: str  # the id of the node that `serve` ran on
     shard_cpus: float
     gpu_share: float  # of each replica; 0 divides the free GPUs
     reserves_vectors: bool  # whether a replica reserves memory for its mapped files too

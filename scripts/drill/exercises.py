@@ -22,7 +22,7 @@ from .load import Flood, SteadyLoad
 Figures = dict[str, Any]
 _NAME = ("--name", "drill")
 _RAY = ("--ray-address", RAY_ADDRESS)
-_PATIENCE_SECONDS = 240
+_RECOVERY_SECONDS = 240
 
 
 @dataclass
@@ -203,7 +203,7 @@ class Drills:
 def _await(condition: Callable[[], bool]) -> float:
     start = time.monotonic()
     while not condition():
-        if time.monotonic() > start + _PATIENCE_SECONDS:
-            raise TimeoutError(f"the cluster did not recover in {_PATIENCE_SECONDS} s")
+        if time.monotonic() > start + _RECOVERY_SECONDS:
+            raise TimeoutError(f"the cluster did not recover in {_RECOVERY_SECONDS} s")
         time.sleep(0.1)
     return time.monotonic() - start

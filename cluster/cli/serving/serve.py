@@ -105,7 +105,7 @@ def serve(
         from latefleet.index.reader import Index
         from shard_worker.rpc.secret import Secret
 
-        _check_placing(name, detach, ray_address, shard_cpus)
+        _check_ray_flags(name, detach, ray_address, shard_cpus)
         if not 0 <= gpu_share <= 1 or (gpu_share and device == "cpu"):
             raise InvalidArgument("--gpu-share must be from 0 to 1, and not with --device cpu")
         check_wait(wait)
@@ -159,7 +159,7 @@ def serve(
                 coordinator=coordinator,
                 coordinators=coordinators,
                 encoder_threads=int(os.environ.get("OMP_NUM_THREADS") or 0),
-                home=ray.get_runtime_context().get_node_id(),
+                launch_node=ray.get_runtime_context().get_node_id(),
                 shard_cpus=shard_cpus,
                 gpu_share=gpu_share,
                 # On one machine, all replicas and layouts share one copy of the mapped files.
@@ -169,11 +169,11 @@ def serve(
             if detach:
                 service = detached.start(spec)
             else:
-                _attend(spec, stdout, json)
+                _run_in_foreground(spec, stdout, json)
         print_service(service, json)
 
 
-def _attend(spec: "ServiceSpec", stdout: TextIO, json: bool) -> None:
+def _run_in_foreground(spec: "ServiceSpec", stdout: TextIO, json: bool) -> None:
     """Controls the service from this process until interrupted, and prints where it is."""
     from cluster.serving.controller import Controller
 
@@ -182,8 +182,8 @@ def _attend(spec: "ServiceSpec", stdout: TextIO, json: bool) -> None:
         while True:
             controller.step()
             service = controller.service
-            is_whole = service and len(service.addresses) == spec.coordinators
-            if service and is_whole and service.addresses != printed:
+            is_complete = service and len(service.addresses) == spec.coordinators
+            if service and is_complete and service.addresses != printed:
                 printed = service.addresses
                 with redirect_stdout(stdout):
                     print_service(service, json)
@@ -192,7 +192,7 @@ def _attend(spec: "ServiceSpec", stdout: TextIO, json: bool) -> None:
         raise
 
 
-def _check_placing(name: str, detach: bool, ray_address: str | None, shard_cpus: float) -> None:
+def _check_ray_flags(name: str, detach: bool, ray_address: str | None, shard_cpus: float) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", name, re.ASCII):
         raise InvalidArgument(f"--name must be up to 63 letters, digits and ._-, not {name!r}")
     if detach and ray_address is None:

@@ -4,9 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.build.pool_size import choose_crew
+from cluster.build.pool_size import choose_pool_size
 from cluster.runtime import placement
-from cluster.runtime.placement import assign_seats, free_gpus
+from cluster.runtime.placement import assign_devices, free_gpus
 from cluster.runtime.startup import connect
 from latefleet import Client
 from latefleet.api.errors import InvalidArgument, LayoutRefused, Unavailable
@@ -33,27 +33,27 @@ from tests.support.waiting import eventually
 def test_shards_get_whole_or_equal_shares_of_gpus_and_the_rest_get_cpus(
     device, free, encoder_node, encoder, shares
 ):
-    first, seats = assign_seats(device, len(shares), free, encoder_node)
+    first, devices = assign_devices(device, len(shares), free, encoder_node)
     expected = [(device if share else "cpu", share) for share in (encoder, *shares)]
-    assert [first, *seats] == expected
+    assert [first, *devices] == expected
 
 
 @given(st.lists(st.sampled_from([0, 0.1, 0.5, 1, 2.25, 8]), min_size=1), st.integers(1, 64))
-def test_every_seat_fits_on_one_gpu(nodes, shards):
+def test_every_share_fits_on_one_gpu(nodes, shards):
     nodes = [1, *nodes]
-    encoder, seats = assign_seats("cuda", shards, dict(enumerate(nodes)), 0)
+    encoder, devices = assign_devices("cuda", shards, dict(enumerate(nodes)), 0)
     rooms = [room for gpus in nodes for room in [1] * int(gpus) + [gpus % 1]]
     rooms[0] -= encoder.gpu_share
-    for seat in seats:
-        rooms[rooms.index(max(rooms))] -= seat.gpu_share
+    for assignment in devices:
+        rooms[rooms.index(max(rooms))] -= assignment.gpu_share
     assert min(rooms) > -1e-9
-    assert min(seat.gpu_share for seat in seats) > 0
+    assert min(assignment.gpu_share for assignment in devices) > 0
 
 
 @pytest.mark.parametrize(("gpus", "cause"), [(0, "none free"), (0.0002, "among 3 shards")])
 def test_cuda_without_gpus_enough_is_refused(gpus, cause):
     with pytest.raises(InvalidArgument, match=cause):
-        assign_seats("cuda", 3, {"a": gpus}, "a")
+        assign_devices("cuda", 3, {"a": gpus}, "a")
 
 
 @pytest.mark.ray
@@ -63,7 +63,7 @@ def test_auto_reserves_rays_gpus_and_falls_back_where_torch_cannot_use_them(tmp_
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with connect():
-        assert choose_crew("auto", 4, 2**20, False).gpus == 0
+        assert choose_pool_size("auto", 4, 2**20, False).gpus == 0
         eventually(lambda: sum(free_gpus().values()) == 1)
         late = ray.remote(num_gpus=2)(type("Late", (), {})).remote()
         monkeypatch.setattr(placement, "PLACEMENT_SECONDS", 0.2)

@@ -7,25 +7,25 @@ from math import ceil
 from cluster.runtime.nodes import Node
 from cluster.serving.layout import Slot
 
-Resources = Mapping[str, float]  # by Ray's names: CPU, GPU, memory
+ResourceAmounts = Mapping[str, float]  # by Ray's names: CPU, GPU, memory
 
 
-class Floor:
+class ReplicaScheduler:
     """The nodes, and the replicas on them."""
 
     def __init__(
-        self, nodes: Mapping[str, Node], placed: Mapping[Slot, str], shunned: Container[str]
+        self, nodes: Mapping[str, Node], placed: Mapping[Slot, str], avoided: Container[str]
     ) -> None:
         # A head that offers no CPU is meant to run no work.
         working = {name: node for name, node in nodes.items() if node.total.get("CPU")}
         self._free = {name: dict(node.free) for name, node in (working or nodes).items()}
-        self._placed, self._shunned = dict(placed), shunned
+        self._placed, self._avoided = dict(placed), avoided
 
-    def reserve(self, node: str, need: Resources) -> None:
+    def reserve(self, node: str, need: ResourceAmounts) -> None:
         if (free := self._free.get(node)) is not None:
             free |= {name: free.get(name, 0.0) - amount for name, amount in need.items()}
 
-    def place(self, slot: Slot, need: Resources) -> str | None:
+    def place(self, slot: Slot, need: ResourceAmounts) -> str | None:
         """Away from its shard's other replicas, then evenly, then where its files are cached."""
         load = Counter(node for other, node in self._placed.items() if other.shards == slot.shards)
         cached: Counter[str] = Counter()
@@ -36,25 +36,25 @@ class Floor:
 
         def cost(node: str) -> tuple[float, ...]:
             excess = max(0, load[node] + 1 - fair)
-            return node in self._shunned, siblings[node], excess, -cached[node], load[node]
+            return node in self._avoided, siblings[node], excess, -cached[node], load[node]
 
-        chosen = min(self._roomy(need), key=cost, default=None)
+        chosen = min(self._with_room(need), key=cost, default=None)
         if chosen is not None:
             self._placed[slot] = chosen
             self.reserve(chosen, need)
         return chosen
 
-    def could_spread(self, slot: Slot, need: Resources) -> bool:
+    def could_spread(self, slot: Slot, need: ResourceAmounts) -> bool:
         """Whether it shares a node with its shard's other replica, and need not."""
         siblings = self._siblings(slot)
-        apart = (n for n in self._roomy(need) if not siblings[n] and n not in self._shunned)
+        apart = (n for n in self._with_room(need) if not siblings[n] and n not in self._avoided)
         return siblings[self._placed[slot]] > 0 and any(apart)
 
     def _siblings(self, slot: Slot) -> Counter[str]:
         placed = self._placed.items()
         return Counter(node for other, node in placed if other[:2] == slot[:2] and other != slot)
 
-    def _roomy(self, need: Resources) -> list[str]:
+    def _with_room(self, need: ResourceAmounts) -> list[str]:
         return [
             node
             for node, free in self._free.items()
