@@ -1,7 +1,7 @@
 """Divides Ray's GPUs among the actors of a cluster."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 
@@ -12,14 +12,6 @@ ENCODER_SHARE = 0.05
 AUTO_SHARDS_PER_GPU = 4  # each has a CUDA context of its own, and they take turns
 PLACEMENT_SECONDS = 120
 _WHOLE = 10_000  # Ray counts resources in these parts
-
-
-class DeviceAssignment(NamedTuple):
-    device: str  # on a GPU, auto lets the actor use the CPU if its torch cannot use that GPU
-    gpu_share: float
-
-
-ON_CPU = DeviceAssignment("cpu", 0.0)
 
 
 def free_gpus() -> dict[str, float]:
@@ -35,38 +27,35 @@ def check_gpus(device: str, free: Mapping[str, float]) -> None:
         )
 
 
-def assign_devices(
-    device: str, shards: int, free: Mapping[str, float], encoder_node: str | None
-) -> tuple[DeviceAssignment, list[DeviceAssignment]]:
-    """The encoder's assignment and each shard's, given the `free` GPUs of each node.
+def divide_gpus(
+    device: str, replicas: int, free: Mapping[str, float], encoder_node: str | None
+) -> list[float]:
+    """Each replica's share of a GPU, given the `free` GPUs of each node. 0 means the CPU.
 
-    Shards get equal shares, so that all fit in whatever order Ray packs them.
+    The shares are equal, so that all fit in whatever order Ray packs them.
     """
     check_gpus(device, free)
     if device == "cpu":
-        return ON_CPU, [ON_CPU] * shards
+        return [0.0] * replicas
     has_encoder = encoder_node is not None and free.get(encoder_node, 0) >= ENCODER_SHARE
-    encoder = DeviceAssignment(device, ENCODER_SHARE) if has_encoder else ON_CPU
     # Ray chooses the encoder's GPU, so every one leaves room for it.
-    reserved = round(encoder.gpu_share * _WHOLE)
-    rooms = [max(0, room - reserved) for gpus in free.values() for room in _rooms(gpus)]
+    reserved = round(ENCODER_SHARE * _WHOLE) if has_encoder else 0
+    rooms = [max(0, room - reserved) for gpus in free.values() for room in _room_per_gpu(gpus)]
     least = (_WHOLE - reserved) // AUTO_SHARDS_PER_GPU if device == "auto" else 1
-    shares = {max(least, room // n) for room in set(rooms) for n in range(1, shards + 1)}
-    devices = {
-        share: min(shards, sum(room // share for room in rooms)) for share in shares | {least}
-    }
-    share = max(devices, key=lambda share: (devices[share], share))
-    if device == "cuda" and devices[share] < shards:
+    shares = {max(least, room // n) for room in set(rooms) for n in range(1, replicas + 1)}
+    fitting, share = max(
+        (min(replicas, sum(room // share for room in rooms)), share) for share in shares | {least}
+    )
+    if device == "cuda" and fitting < replicas:
         raise InvalidArgument(
-            f"--device cuda cannot divide {sum(free.values()):g} free GPUs among {shards} shards; "
-            "use fewer shards, or --device auto"
+            f"--device cuda cannot divide {sum(free.values()):g} free GPUs among {replicas} "
+            "shards; use fewer shards, or --device auto"
         )
-    on_gpus = [DeviceAssignment(device, share / _WHOLE)] * devices[share]
-    return encoder, on_gpus + [ON_CPU] * (shards - len(on_gpus))
+    return [share / _WHOLE] * fitting + [0.0] * (replicas - fitting)
 
 
-def _rooms(gpus: float) -> list[int]:
-    """A node's free GPUs one by one, in Ray's parts: a share never spans two."""
+def _room_per_gpu(gpus: float) -> list[int]:
+    """What is free on each GPU of a node, in Ray's units. A share cannot span two GPUs."""
     whole, rest = divmod(round(gpus * _WHOLE), _WHOLE)
     return [_WHOLE] * whole + [rest]
 

@@ -8,9 +8,9 @@ import time
 import traceback
 from dataclasses import dataclass, replace
 
-from cluster.runtime.placement import DeviceAssignment, assign_devices, await_placement, free_gpus
+from cluster.runtime.placement import await_placement, divide_gpus, free_gpus
 from cluster.serving.coordinators import Coordinators
-from cluster.serving.layout import Layout, Slot, save_layout
+from cluster.serving.layout import Layout, save_layout
 from cluster.serving.replicas import Replicas
 from cluster.serving.spec import ServiceSpec
 from coordinator.control import ALREADY_CHANGING, ScaleRequest
@@ -112,10 +112,10 @@ class Controller:
         spec, slots = self._spec, self._spec.layout.slots()
         encoder_node = spec.launch_node if spec.coordinator.encoder else None
         if spec.gpu_share:
-            devices = [DeviceAssignment(spec.device, spec.gpu_share)] * len(slots)
+            shares = [spec.gpu_share] * len(slots)
         else:
-            _, devices = assign_devices(spec.device, len(slots), free_gpus(), encoder_node)
-        self._replicas.devices = dict(zip(slots, devices, strict=True))
+            shares = divide_gpus(spec.device, len(slots), free_gpus(), encoder_node)
+        self._replicas.gpu_shares = dict(zip(slots, shares, strict=True))
         if not spec.wait_seconds:
             self._replicas.check_room(spec.layout)
         # Ray starts only a few workers at once, and the model takes longest to load.
@@ -160,36 +160,23 @@ class Controller:
         self._log.write("info", "scale_began", **layout._asdict())
         try:
             self._replicas.measure(layout.shards)  # reads the index, which may fail
-            self._assign_devices(self._new_slots(layout))
+            old = set(self._serving.slots())
+            new = [slot for slot in layout.slots() if slot not in old]
+            self._replicas.gpu_shares |= zip(new, self._gpu_shares(len(new)), strict=True)
             if not wait:
                 self._replicas.check_room(layout)
         except (LatefleetError, OSError) as error:
             self._end(change, str(error))
 
-    def _assign_devices(self, slots: list[Slot]) -> None:
-        """A layout on GPUs is followed by one on GPUs, even if those have yet to be added."""
-        held = max(
-            (assignment.gpu_share for assignment in self._replicas.devices.values()), default=0.0
-        )
-        device = self._spec.device
+    def _gpu_shares(self, replicas: int) -> list[float]:
+        """For new replicas. A service on GPUs stays on GPUs, even if it must wait for more."""
         if self._spec.gpu_share:
-            self._replicas.devices |= dict.fromkeys(
-                slots, DeviceAssignment(device, self._spec.gpu_share)
-            )
-            return
+            return [self._spec.gpu_share] * replicas
+        held = max(self._replicas.gpu_shares.values(), default=0.0)
         try:
-            _, devices = assign_devices(
-                "cuda" if held else device, len(slots) or 1, free_gpus(), None
-            )
-            devices = [
-                DeviceAssignment(device, assignment.gpu_share)
-                if assignment.gpu_share
-                else assignment
-                for assignment in devices
-            ]
+            return divide_gpus("cuda" if held else self._spec.device, replicas, free_gpus(), None)
         except InvalidArgument:
-            devices = [DeviceAssignment(device, held or 1.0)] * len(slots)
-        self._replicas.devices |= zip(slots, devices, strict=False)
+            return [held or 1.0] * replicas
 
     def _advance(self, change: _LayoutChange) -> None:
         reports, routes = self._coordinators.reports, self._routes
@@ -229,10 +216,6 @@ class Controller:
             save_layout(self._spec.index, self._spec.name, layout)
         except OSError as error:
             self._log.write("warning", "layout_not_saved", error=str(error))
-
-    def _new_slots(self, layout: Layout) -> list[Slot]:
-        old = set(self._serving.slots() if self._serving else ())
-        return [slot for slot in layout.slots() if slot not in old]
 
     def _spread(self, layout: Layout) -> None:
         """Moves one replica at a time, and only while all are well."""

@@ -10,12 +10,12 @@ from time import monotonic
 from typing import Any
 
 import ray
+from state.actor import CoordinatorActor
 
 from cluster.runtime.nodes import Node, survey_nodes
-from cluster.runtime.placement import ENCODER_SHARE, ON_CPU, DeviceAssignment
+from cluster.runtime.placement import ENCODER_SHARE
 from cluster.serving.actors import call_result, find_actors, has_ended, start_actor
 from cluster.serving.spec import ServiceSpec
-from state.actor import CoordinatorActor
 from coordinator.control import Report, Routes
 from coordinator.server import DRAIN_SECONDS
 from coordinator.telemetry.logs import Log
@@ -145,11 +145,11 @@ class Coordinators:
             if address := getattr(options, name):
                 moved: dict[str, Any] = {name: (address[0], port)}
                 options = replace(options, **moved)
-        total, assignment = nodes[node].total, ON_CPU
+        total, gpu_share = nodes[node].total, 0.0
         has_room = nodes[node].free.get("GPU", 0) >= ENCODER_SHARE and node not in taken
         if has_room and self._shards_leave_room(nodes):
-            assignment, self.use_gpus = DeviceAssignment(spec.device, ENCODER_SHARE), True
-        plan = replace(spec.coordinator, options=options, device=assignment.device)
+            gpu_share, self.use_gpus = ENCODER_SHARE, True
+        plan = replace(spec.coordinator, options=options, device=spec.device_for(gpu_share))
         # Ray's count respects a container's limit, but a head may be set to offer none.
         cores = spec.encoder_threads or int(total.get("CPU") or os.cpu_count() or 1)
         _, state.actor = start_actor(
@@ -160,7 +160,7 @@ class Coordinators:
             node=node,
             threads=cores,
             pinned=True,
-            num_gpus=assignment.gpu_share,
+            num_gpus=gpu_share,
         )
         state.node, state.node_address = node, nodes[node].address
 

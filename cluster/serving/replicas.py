@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from cluster.runtime.nodes import survey_nodes
-from cluster.runtime.placement import ON_CPU, PLACEMENT_SECONDS, DeviceAssignment
+from cluster.runtime.placement import PLACEMENT_SECONDS
 from cluster.serving.actors import call_result, find_actors, has_ended, start_actor
 from cluster.serving.layout import Layout, Slot
 from cluster.serving.scheduler import ReplicaScheduler, ResourceAmounts
@@ -48,7 +48,7 @@ class Replicas:
     def __init__(self, spec: ServiceSpec) -> None:
         self._spec, self.index = spec, Index.open(spec.index)
         self._sizes: dict[int, list[ShardSize]] = {}  # by the number of shards
-        self.devices: dict[Slot, DeviceAssignment] = {}
+        self.gpu_shares: dict[Slot, float] = {}
         self._replicas: dict[Slot, _Replica] = {}
         self._draining: dict[_Replica, tuple[int, float]] = {}  # from a version, until a time
         self._errors: dict[Slot, str] = {}
@@ -66,8 +66,7 @@ class Replicas:
             return
         for endpoint in routes.endpoints:
             slot = Slot(routes.shards, endpoint.status.shard, endpoint.status.replica)
-            if endpoint.gpu_share:
-                self.devices[slot] = DeviceAssignment(self._spec.device, endpoint.gpu_share)
+            self.gpu_shares[slot] = endpoint.gpu_share
             if (actor := actors.pop(endpoint.name, None)) is not None:
                 replica = _Replica(endpoint.name, actor, endpoint.node_id, endpoint=endpoint)
                 self._replicas[slot] = replica
@@ -111,10 +110,8 @@ class Replicas:
                 num_gpus=need["GPU"],
                 memory=need["memory"],
             )
-            assignment = self.devices.get(slot, ON_CPU)
-            plan = ShardPlan(
-                spec.index, slot.shard, slot.shards, *assignment, spec.coordinator.secret
-            )
+            device = spec.device_for(need["GPU"]), need["GPU"]
+            plan = ShardPlan(spec.index, slot.shard, slot.shards, *device, spec.coordinator.secret)
             deadline = now + (max(PLACEMENT_SECONDS, wait_seconds) if node else wait_seconds)
             placing, loading = actor.node_id.remote(), actor.load.remote(plan)
             self._replicas[slot] = _Replica(name, actor, node, deadline, now, placing, loading)
@@ -184,7 +181,7 @@ class Replicas:
     def retire_all_but(self, slots: Collection[Slot], version: int) -> None:
         for slot in self._replicas.keys() - slots:
             self.retire(slot, version)
-        for by_slot in (self.devices, self._errors, self._retry_at):
+        for by_slot in (self.gpu_shares, self._errors, self._retry_at):
             for slot in by_slot.keys() - slots:
                 del by_slot[slot]
 
@@ -213,7 +210,7 @@ class Replicas:
         else:
             address, status = call_result(replica.loading)
             status = replace(status, replica=slot.replica, last_error=self._errors.get(slot, ""))
-            gpu_share = self.devices.get(slot, ON_CPU).gpu_share
+            gpu_share = self.gpu_shares.get(slot, 0.0)
             replica.endpoint = Endpoint(
                 replica.name, address, status, replica.node or "", gpu_share
             )
@@ -249,7 +246,7 @@ class Replicas:
 
     def _need(self, slot: Slot) -> ResourceAmounts:
         vectors = self._size(slot).vectors
-        memory, gpus = private_bytes(vectors), self.devices.get(slot, ON_CPU).gpu_share
+        memory, gpus = private_bytes(vectors), self.gpu_shares.get(slot, 0.0)
         if self._spec.reserves_vectors and not gpus:
             searched = self.index.bytes - self.index.manifest.text_size()
             memory += searched * vectors // max(1, self.index.vectors, vectors)

@@ -22,3 +22,7 @@ class ServiceSpec:
     gpu_share: float  # of each replica; 0 divides the free GPUs
     reserves_vectors: bool  # whether a replica reserves memory for its mapped files too
     wait_seconds: float  # for the autoscaler
+
+    def device_for(self, gpu_share: float) -> str:
+        """With a share of a GPU, auto still lets an actor use the CPU if its torch has no CUDA."""
+        return self.device if gpu_share else "cpu"

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from cluster.build.pool_size import choose_pool_size
 from cluster.runtime import placement
-from cluster.runtime.placement import assign_devices, free_gpus
+from cluster.runtime.placement import ENCODER_SHARE, divide_gpus, free_gpus
 from cluster.runtime.startup import connect
 from latefleet import Client
 from latefleet.api.errors import InvalidArgument, LayoutRefused, Unavailable
@@ -16,44 +16,42 @@ from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize(
-    ("device", "free", "encoder_node", "encoder", "shares"),
+    ("device", "free", "encoder_node", "shares"),
     [
-        ("auto", {"a": 0}, "a", 0, [0, 0]),
-        ("cpu", {"a": 8}, "a", 0, [0, 0]),
-        ("auto", {"a": 2, "b": 1}, None, 0, [1, 1, 1]),
-        ("auto", {"a": 1}, "a", 0.05, [0.95]),
-        ("cuda", {"a": 0, "b": 2}, "a", 0, [0.5, 0.5, 0.5]),
-        ("auto", {"a": 1.5}, None, 0, [0.5, 0.5, 0.5]),
-        ("auto", {"a": 0.3}, None, 0, [0.3, 0]),
-        ("auto", {"a": 0.1}, None, 0, [0]),
-        ("auto", {"a": 1}, None, 0, [0.25] * 4 + [0, 0]),
-        ("cuda", {"a": 1}, None, 0, [0.1666] * 6),
+        ("auto", {"a": 0}, "a", [0, 0]),
+        ("cpu", {"a": 8}, "a", [0, 0]),
+        ("auto", {"a": 2, "b": 1}, None, [1, 1, 1]),
+        ("auto", {"a": 1}, "a", [0.95]),
+        ("cuda", {"a": 0, "b": 2}, "a", [0.5, 0.5, 0.5]),
+        ("auto", {"a": 1.5}, None, [0.5, 0.5, 0.5]),
+        ("auto", {"a": 0.3}, None, [0.3, 0]),
+        ("auto", {"a": 0.1}, None, [0]),
+        ("auto", {"a": 1}, None, [0.25] * 4 + [0, 0]),
+        ("cuda", {"a": 1}, None, [0.1666] * 6),
     ],
 )
 def test_shards_get_whole_or_equal_shares_of_gpus_and_the_rest_get_cpus(
-    device, free, encoder_node, encoder, shares
+    device, free, encoder_node, shares
 ):
-    first, devices = assign_devices(device, len(shares), free, encoder_node)
-    expected = [(device if share else "cpu", share) for share in (encoder, *shares)]
-    assert [first, *devices] == expected
+    assert divide_gpus(device, len(shares), free, encoder_node) == shares
 
 
 @given(st.lists(st.sampled_from([0, 0.1, 0.5, 1, 2.25, 8]), min_size=1), st.integers(1, 64))
 def test_every_share_fits_on_one_gpu(nodes, shards):
     nodes = [1, *nodes]
-    encoder, devices = assign_devices("cuda", shards, dict(enumerate(nodes)), 0)
+    shares = divide_gpus("cuda", shards, dict(enumerate(nodes)), 0)
     rooms = [room for gpus in nodes for room in [1] * int(gpus) + [gpus % 1]]
-    rooms[0] -= encoder.gpu_share
-    for assignment in devices:
-        rooms[rooms.index(max(rooms))] -= assignment.gpu_share
+    rooms[0] -= ENCODER_SHARE
+    for share in shares:
+        rooms[rooms.index(max(rooms))] -= share
     assert min(rooms) > -1e-9
-    assert min(assignment.gpu_share for assignment in devices) > 0
+    assert min(shares) > 0
 
 
 @pytest.mark.parametrize(("gpus", "cause"), [(0, "none free"), (0.0002, "among 3 shards")])
 def test_cuda_without_gpus_enough_is_refused(gpus, cause):
     with pytest.raises(InvalidArgument, match=cause):
-        assign_devices("cuda", 3, {"a": gpus}, "a")
+        divide_gpus("cuda", 3, {"a": gpus}, "a")
 
 
 @pytest.mark.ray
