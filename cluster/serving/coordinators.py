@@ -10,12 +10,12 @@ from time import monotonic
 from typing import Any
 
 import ray
-from state.actor import CoordinatorActor
 
 from cluster.runtime.nodes import Node, survey_nodes
 from cluster.runtime.placement import ENCODER_SHARE
 from cluster.serving.actors import call_result, find_actors, has_ended, start_actor
 from cluster.serving.spec import ServiceSpec
+from coordinator.actor import CoordinatorActor
 from coordinator.control import Report, Routes
 from coordinator.server import DRAIN_SECONDS
 from coordinator.telemetry.logs import Log
