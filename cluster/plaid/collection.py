@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from cluster.plaid.source import Source
+from cluster.plaid.reader import PlaidIndex
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
 from latefleet.corpus.columns import Column, Schema
@@ -25,16 +25,16 @@ _TITLED = Schema((Column("id"), Column("text"), Column("title")), (("id", "text"
 class Collection:
     """A corpus that has been found to have one row, with an id of its own, for each passage."""
 
-    def __init__(self, path: Path, source: Source, on_row: Callable[[], None]) -> None:
+    def __init__(self, path: Path, plaid: PlaidIndex, on_row: Callable[[], None]) -> None:
         self._path, first = path, _first_fields(path)
         self._is_titled = len(first) == 3 and (
             first[0] == "0" or {*first} == {"id", "text", "title"}
         )
         self._hashes = array("Q")
-        step, spread = -(-source.passages // SAMPLE), {}
+        step, spread = -(-plaid.passages // SAMPLE), {}
         for position, row in enumerate(self._rows()):
             self._hashes.append(_hash(row))
-            if position % step == 0 and position < source.passages:
+            if position % step == 0 and position < plaid.passages:
                 spread[position] = row
             on_row()
         self._refuse_repeated_ids()
@@ -42,14 +42,14 @@ class Collection:
         # colbert-ai allows one header, above rows numbered from 1, and indexes it as passage 0.
         rows = len(self._hashes)
         may_index_header = rows and "id" in first and spread[0].document.id == "1"
-        self._headers = source.passages - rows
+        self._headers = plaid.passages - rows
         if self._headers != 0 and not (self._headers == 1 and may_index_header):
             raise InvalidArgument(
-                f"{path} has {rows:,} documents, but {source.folder} has {source.passages:,} "
+                f"{path} has {rows:,} documents, but {plaid.folder} has {plaid.passages:,} "
                 "passages; give every passage that colbert-ai indexed, in that order, with any "
                 "that were added or removed later"
             )
-        self._is_kept = np.concatenate(source.lengths)[self._headers :] > 0
+        self._is_kept = np.concatenate(plaid.lengths)[self._headers :] > 0
         self.kept = int(self._is_kept.sum())
         self.removed = rows - self.kept
         self.sample = {  # by passage

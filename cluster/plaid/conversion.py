@@ -8,7 +8,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from cluster.plaid.source import Source, Vectors
+from cluster.plaid.reader import PlaidIndex, Vectors
 from latefleet.codec.clustering import CpuClustering, group_count
 from latefleet.codec.codebook import REMAINDER_SCALE, Codebook, Compressed, weight_positions
 from latefleet.simd.dots import ROW_SCALE
@@ -22,12 +22,12 @@ _AHEAD = 4  # vectors between asking for a centroid and reading it
 
 
 class Normaliser:
-    """Finds the factor that gives each of a source's vectors the length 1."""
+    """Finds the factor that gives each of a plaid's vectors the length 1."""
 
-    def __init__(self, source: Source) -> None:
-        self._shifts = tuple(range(0, 8, source.nbits))
-        buckets = (_REVERSED[:, None] >> self._shifts) & (2**source.nbits - 1)
-        self._centroids, self._unpacked = source.centroids, source.bucket_weights[buckets]
+    def __init__(self, plaid: PlaidIndex) -> None:
+        self._shifts = tuple(range(0, 8, plaid.nbits))
+        buckets = (_REVERSED[:, None] >> self._shifts) & (2**plaid.nbits - 1)
+        self._centroids, self._unpacked = plaid.centroids, plaid.bucket_weights[buckets]
 
     def __call__(self, vectors: Vectors) -> np.ndarray:
         codes, residuals = map(np.ascontiguousarray, vectors)
@@ -35,17 +35,17 @@ class Normaliser:
 
 
 class Converter:
-    """`least` and `most` bound the source's normalising factors."""
+    """`least` and `most` bound the plaid's normalising factors."""
 
-    def __init__(self, source: Source, least: float, most: float) -> None:
-        dim = source.dim
-        dimensions = np.arange(dim).reshape(-1, 8 // source.nbits).T.ravel()
-        scaled = source.centroids[:, dimensions]
+    def __init__(self, plaid: PlaidIndex, least: float, most: float) -> None:
+        dim = plaid.dim
+        dimensions = np.arange(dim).reshape(-1, 8 // plaid.nbits).T.ravel()
+        scaled = plaid.centroids[:, dimensions]
         order, centres, offsets = _group(scaled)
         scaled = scaled[order] * ROW_SCALE
         rounded = np.rint(scaled).clip(-ROW_SCALE, ROW_SCALE)
         remainders = np.rint((scaled - rounded) * REMAINDER_SCALE).clip(-128, 127)
-        levels, self._spread = _standard_levels(source.bucket_weights)
+        levels, self._spread = _standard_levels(plaid.bucket_weights)
         # Most of each table is for these vectors, and the rest for those that are added later.
         of_centroid = [
             *np.linspace(least, most, 192),
@@ -66,7 +66,7 @@ class Converter:
             centroid_remainders=remainders.astype(np.int8),
         )
         self._codes = np.argsort(order).astype(self.codebook.code_dtype)
-        self._normaliser = Normaliser(source)
+        self._normaliser = Normaliser(plaid)
 
     def column(self, name: str, vectors: Vectors) -> np.ndarray:
         """One field of `Compressed`."""

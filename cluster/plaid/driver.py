@@ -13,7 +13,7 @@ import numpy as np
 from cluster.plaid.collection import Collection
 from cluster.plaid.conversion import Converter, Normaliser
 from cluster.plaid.model import check_pairing, pin_model
-from cluster.plaid.source import Chunk, Source
+from cluster.plaid.reader import PlaidChunk, PlaidIndex
 from cluster.runtime.progress import Progress
 from latefleet.api.errors import InvalidArgument, LatefleetError
 from latefleet.api.results import Document
@@ -35,8 +35,8 @@ from latefleet.storage.locations import open_store
 from latefleet.storage.store import Store
 
 _BATCH = 2**18  # vectors converted at once
-_GLANCE = 8  # words; nearly always enough to find a passage readable
-_MOST_FACTOR = 8  # no unit vector is stored as one this many times too short, or too long
+_PREFIX_WORDS = 8  # words; nearly always enough to find a passage readable
+_MAX_FACTOR = 8  # no unit vector is stored as one this many times too short, or too long
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,13 +55,13 @@ class ImportReport:
 
 class _Passage(NamedTuple):
     document: Document
-    chunk: Chunk
+    chunk: PlaidChunk
     start: int
     stop: int
     gaps: int  # how many passages before it were left without their vectors
 
 
-class _Part:
+class _PassageRun:
     """Neighbouring passages of one chunk. Their vectors are converted as they are written."""
 
     def __init__(self, converter: Converter, passages: list[_Passage]) -> None:
@@ -96,30 +96,30 @@ def import_index(
         store = open_store(location)
         newest = check_target(store, overwrite)
         since = check_replacement(store, newest, since, discard_writes)
-        source = Source.open(folder)
-        spec = None if no_model else pin_model(source, model)
+        plaid = PlaidIndex.open(folder)
+        spec = None if no_model else pin_model(plaid, model)
         settings = IndexSettings(
-            source.nbits,
-            truncate=source.count("doc_maxlen"),
+            plaid.nbits,
+            truncate=plaid.count("doc_maxlen"),
             encoder=spec.to_json() if spec else None,
-            pool=source.count("pool_factor") or 1,
+            pool=plaid.count("pool_factor") or 1,
         )
         with progress.stage("Checking the collection", "documents") as advance:
-            collection = Collection(collection_path, source, advance)
-        bounds = _check_vectors(source, progress)
+            collection = Collection(collection_path, plaid, advance)
+        bounds = _check_vectors(plaid, progress)
         with progress.stage("Grouping the centroids"):
-            converter = Converter(source, *bounds)
+            converter = Converter(plaid, *bounds)
         if spec:
             with progress.stage("Checking the model"):
-                stored = [converter.restore(source.passage(each)) for each in collection.sample]
+                stored = [converter.restore(plaid.passage(each)) for each in collection.sample]
                 check_pairing(spec, settings.truncate, [*collection.sample.values()], stored)
-        passages = _pair(source, collection, Tokenizer(spec) if spec else None)
+        passages = _pair(plaid, collection, Tokenizer(spec) if spec else None)
         with staging_folder(store, newest) as staging:
             with progress.stage("Converting", "documents", collection.kept) as advance:
                 segments = list(_write_segments(passages, converter, staging, store, advance))
             staged = stage_codebook(staging, "codebook", converter.codebook)
             codebook = publish_group(staging, staged, store, CODEBOOKS)
-            content = settings, source.dim, codebook, segments
+            content = settings, plaid.dim, codebook, segments
             manifest = commit_build(store, since, *content, discard_writes)
     except OSError as error:
         raise LatefleetError(f"cannot import into {location}: {error}") from error
@@ -130,35 +130,35 @@ def import_index(
         removed=collection.removed,
         vectors=sum(segment.vectors for segment in segments),
         segments=len(segments),
-        dim=source.dim,
-        nbits=source.nbits,
+        dim=plaid.dim,
+        nbits=plaid.nbits,
         model=spec.name if spec else None,
         seconds=round(time.monotonic() - started, 3),
     )
 
 
-def _check_vectors(source: Source, progress: Progress) -> tuple[float, float]:
+def _check_vectors(plaid: PlaidIndex, progress: Progress) -> tuple[float, float]:
     """Reads every chunk. Returns the least and the most factor that normalises a vector."""
-    normaliser, least, most = Normaliser(source), np.inf, 0.0
-    with progress.stage("Checking the index", "vectors", source.vectors) as advance:
-        for chunk in source.chunks():
+    normaliser, least, most = Normaliser(plaid), np.inf, 0.0
+    with progress.stage("Checking the index", "vectors", plaid.vectors) as advance:
+        for chunk in plaid.chunks():
             for start in range(0, chunk.offsets[-1], _BATCH):
                 factors = normaliser(chunk.vectors.between(start, start + _BATCH))
                 least, most = min(least, factors.min()), max(most, factors.max())
                 advance(len(factors))
-    if least < 1 / _MOST_FACTOR or most > _MOST_FACTOR:
+    if least < 1 / _MAX_FACTOR or most > _MAX_FACTOR:
         raise InvalidArgument(
-            f"{source.folder} holds vectors of length {1 / most:.3g} to {1 / least:.3g}, which "
+            f"{plaid.folder} holds vectors of length {1 / most:.3g} to {1 / least:.3g}, which "
             "should be near 1; check that all its files come from one index"
         )
     return float(least), float(most)
 
 
 def _pair(
-    source: Source, collection: Collection, tokenizer: Tokenizer | None
+    plaid: PlaidIndex, collection: Collection, tokenizer: Tokenizer | None
 ) -> Iterator[_Passage]:
     """The passages that the index will hold, in order. An unreadable one gets no vectors."""
-    places = ((chunk, *span) for chunk in source.chunks() for span in pairwise(chunk.offsets.data))
+    places = ((chunk, *span) for chunk in plaid.chunks() for span in pairwise(chunk.offsets.data))
     gaps = 0
     for document, (chunk, start, stop) in zip(collection.documents(), places, strict=True):
         if document:
@@ -168,7 +168,7 @@ def _pair(
 
 
 def _is_readable(tokenizer: Tokenizer, text: str) -> bool:
-    opening = " ".join(text.split(" ", _GLANCE)[:_GLANCE])
+    opening = " ".join(text.split(" ", _PREFIX_WORDS)[:_PREFIX_WORDS])
     return tokenizer.is_readable(opening) or tokenizer.is_readable(text)
 
 
@@ -189,7 +189,7 @@ def _write_segments(
     cutter = SegmentCutter()
     for number, members in groupby(passages, lambda each: cutter.place(each.stop - each.start)):
         runs = groupby(members, lambda each: (each.chunk, each.start // _BATCH, each.gaps))
-        parts = [_Part(converter, list(run)) for _, run in runs]
+        parts = [_PassageRun(converter, list(run)) for _, run in runs]
         staged = stage_segment(staging, f"segment-{number}", parts, converter.codebook.ncentroids)
         yield replace(staged, group=publish_group(staging, staged.group, store, SEGMENTS))
         shutil.rmtree(staging / staged.group.path)

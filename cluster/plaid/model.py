@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cluster.plaid.source import METADATA, Source
+from cluster.plaid.reader import METADATA, PlaidIndex
 from latefleet.api.errors import InvalidArgument, LatefleetError
 from latefleet.corpus.columns import excerpt
 from latefleet.corpus.documents import Row
@@ -21,38 +21,38 @@ _HUB_CACHE = re.compile(r"(?:^|/)models--([^/]+)/snapshots/([0-9a-f]{40})/?$")
 _OTHERWISE = "pass --model with the model that encoded it, or --no-model to search with vectors"
 
 
-def pin_model(source: Source, name: str | None) -> EncoderSpec:
+def pin_model(plaid: PlaidIndex, name: str | None) -> EncoderSpec:
     """The model `name` or else the index's own, with the conventions that the index records."""
-    spec = _recorded_model(source) if name is None else checkpoint.resolve(name)
-    if spec.dim != source.dim:
+    spec = _recorded_model(plaid) if name is None else checkpoint.resolve(name)
+    if spec.dim != plaid.dim:
         raise InvalidArgument(
-            f"{source.folder} has vectors of dimension {source.dim}, but model {spec.name!r} "
+            f"{plaid.folder} has vectors of dimension {plaid.dim}, but model {spec.name!r} "
             f"makes {spec.dim}; {_OTHERWISE}"
         )
     conventions: dict[str, Any] = {}
     for theirs, (ours, kind) in colbert_ai.CONVENTIONS.items():
-        if (value := source.config.get(theirs)) is None:
+        if (value := plaid.config.get(theirs)) is None:
             continue
         if type(value) is not kind:
             raise InvalidArgument(
-                f"{source.folder / METADATA} gives {theirs} as {excerpt(value)}; it should be a "
+                f"{plaid.folder / METADATA} gives {theirs} as {excerpt(value)}; it should be a "
                 f"value like {getattr(spec, ours)!r}"
             )
         conventions[ours] = value
     return replace(spec, **conventions)
 
 
-def _recorded_model(source: Source) -> EncoderSpec:
-    name = source.config.get("checkpoint")
+def _recorded_model(plaid: PlaidIndex) -> EncoderSpec:
+    name = plaid.config.get("checkpoint")
     if not isinstance(name, str) or not name:
-        raise InvalidArgument(f"{source.folder} does not name its model; {_OTHERWISE}")
+        raise InvalidArgument(f"{plaid.folder} does not name its model; {_OTHERWISE}")
     if cached := _HUB_CACHE.search(name):  # under its hub name, every machine can find it
         name = f"{cached[1].replace('--', '/')}@{cached[2]}"
     try:
         return checkpoint.resolve(name)
     except LatefleetError as error:
         raise InvalidArgument(
-            f"cannot load the model that {source.folder} names ({error}); {_OTHERWISE}"
+            f"cannot load the model that {plaid.folder} names ({error}); {_OTHERWISE}"
         ) from None
 
 
@@ -65,14 +65,14 @@ def check_pairing(
     texts = [row.document.text for row in rows]
     cut = min(truncate or _CHECKED_TOKENS, _CHECKED_TOKENS)
     encoded = encoder.encode_documents(texts, cut, keep_unreadable=True)
-    strays = []
+    wrong = []
     for own, (row, vectors) in enumerate(zip(rows, encoded, strict=True)):
-        likeness = [(vectors @ each.T).max(axis=1).mean() for each in stored]
-        if likeness[own] < max(likeness) - _TIE:
-            strays.append(row)
-    if len(strays) > len(rows) / 4:
+        similarity = [(vectors @ each.T).max(axis=1).mean() for each in stored]
+        if similarity[own] < max(similarity) - _TIE:
+            wrong.append(row)
+    if len(wrong) > len(rows) / 4:
         raise InvalidArgument(
-            f"{len(strays)} of {len(rows)} sampled documents, such as {strays[0].path} line "
-            f"{strays[0].line}, do not match their vectors; give the collection in the order in "
+            f"{len(wrong)} of {len(rows)} sampled documents, such as {wrong[0].path} line "
+            f"{wrong[0].line}, do not match their vectors; give the collection in the order in "
             f"which it was indexed, and check that {spec.name!r} is the model that encoded it"
         )

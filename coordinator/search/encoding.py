@@ -11,7 +11,7 @@ from coordinator.search.call import Call, FairSemaphore
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import CheckedQuery
 from latefleet.devices import choose_device
-from latefleet.index.updates.entries import model_identity
+from latefleet.index.updates.ingest import model_identity
 
 if TYPE_CHECKING:
     from latefleet.encoder.batching import QueryBatcher

@@ -24,20 +24,20 @@ class Compactor:
     def __init__(self, store: Store, model: Callable[[], str | None], log: Log) -> None:
         """`model` says where the served checkpoint is now, if it has moved."""
         self._store, self._model, self._log = store, model, log
-        self._again_at = inf
+        self._next_run = inf
         if staging_folders(store):
-            self._come_back(leases.LEASE_SECONDS)
+            self._run_again_after(leases.LEASE_SECONDS)
         self._due, self._closed = threading.Event(), threading.Event()
-        self._turn = threading.Lock()
+        self._running = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
-        threading.Thread(target=self._keep, name="upkeep", daemon=True).start()
+        threading.Thread(target=self._loop, name="compactor", daemon=True).start()
 
-    def nudge(self) -> None:
+    def schedule(self) -> None:
         self._due.set()
 
     def compact(self, drop_previous: bool) -> Compaction:
         result = self._run("drop_previous" if drop_previous else "compact")
-        self._come_back(leases.GRACE_SECONDS)
+        self._run_again_after(leases.GRACE_SECONDS)
         return result
 
     def close(self) -> None:
@@ -46,36 +46,36 @@ class Compactor:
         if process := self._process:
             process.kill()
 
-    def _come_back(self, seconds: float) -> None:
+    def _run_again_after(self, seconds: float) -> None:
         """Replaced files can go after the grace, and a killed writer's after its lease."""
-        self._again_at = monotonic() + seconds + _POLL_SECONDS
+        self._next_run = monotonic() + seconds + _POLL_SECONDS
 
-    def _keep(self) -> None:
+    def _loop(self) -> None:
         last = 0
         while True:
-            is_due = self._due.wait(_POLL_SECONDS) or monotonic() > self._again_at
+            is_due = self._due.wait(_POLL_SECONDS) or monotonic() > self._next_run
             if self._closed.is_set():
                 return
             if not is_due:
                 continue
             self._due.clear()
-            self._again_at = inf
+            self._next_run = inf
             try:
                 generation = self._run("maintain").generation
                 if generation != last or staging_folders(self._store):
-                    self._come_back(leases.GRACE_SECONDS)
+                    self._run_again_after(leases.GRACE_SECONDS)
                 last = generation
             except (LatefleetError, OSError) as error:
                 if not self._closed.is_set():
                     self._log.write("error", "compaction_failed", error=str(error))
-                self._come_back(leases.GRACE_SECONDS)
+                self._run_again_after(leases.GRACE_SECONDS)
                 self._closed.wait(_RETRY_SECONDS)
 
     def _run(self, task: str) -> Compaction:
         arguments = task, self._store.location, self._model() or ""
         command = [sys.executable, "-P", "-m", __name__, *arguments]
         paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
-        with self._turn:
+        with self._running:
             process = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | paths)
             self._process = process
             os.setpriority(os.PRIO_PROCESS, process.pid, 19)
@@ -91,12 +91,12 @@ class Compactor:
 def main(task: str, location: str, model: str) -> None:
     from latefleet.index.reader import Index
     from latefleet.index.updates.editor import Editor
-    from latefleet.index.updates.entries import encoder_loader
-    from latefleet.index.updates.policy import MOST_ENCODED_UNASKED
+    from latefleet.index.updates.ingest import encoder_loader
+    from latefleet.index.updates.policy import AUTO_REENCODE_LIMIT
 
     try:
         load = encoder_loader(model or None)
-        editor = Editor(Index.open(location), load, most_encoded=MOST_ENCODED_UNASKED)
+        editor = Editor(Index.open(location), load, reencode_limit=AUTO_REENCODE_LIMIT)
         done = (
             editor.maintain()
             if task == "maintain"

@@ -15,7 +15,7 @@ from latefleet.index.reader import Index
 from latefleet.index.updates.cleanup import trim_cache
 
 _POLL_SECONDS = {True: 0.25, False: 1.0}  # by whether the index is in a folder
-_BRIEF_SECONDS = 0.01
+_FAST_POLL_SECONDS = 0.01
 _RETRY_SECONDS = 5.0
 
 
@@ -26,16 +26,16 @@ class Follower:
         self._router, self._log = router, log
         self.newest = router.view.index
         self._lease = Lease(self.newest.store, self.newest.generation)
-        self._moving = threading.Condition()
+        self._view_changed = threading.Condition()
         self._wake, self._closed = threading.Event(), threading.Event()
         self._next: IndexView | None = None
-        self._began = 0.0  # when replicas were first asked to load that
+        self._loading_since = 0.0  # when replicas were first asked to load that
         self._faults: dict[str, str] = {}  # by what failed
         threading.Thread(target=self._run, name="follower", daemon=True).start()
 
     def reach(self, generation: int, call: Call) -> None:
         """Returns when new searches see `generation`."""
-        if generation and not self._shows(generation):
+        if generation and not self._serves(generation):
             self.publish(generation, call)
 
     def publish(self, generation: int, call: Call, known: Index | None = None) -> None:
@@ -44,15 +44,15 @@ class Follower:
             self._catch_up(known)
         except OSError as error:
             raise Unavailable(f"cannot read the index: {error}") from None
-        with self._moving:
-            while not self._shows(generation):
+        with self._view_changed:
+            while not self._serves(generation):
                 check_reached(generation, self.newest.generation)
                 self._wake.set()
                 if fault := self._faults.get("switch_failed"):
                     raise Unavailable(f"generation {generation} is stored, but not served: {fault}")
                 if call.cancelled or self._closed.is_set() or perf_counter() > call.deadline:
                     raise DeadlineExceeded(f"generation {generation} is stored, and still loading")
-                self._moving.wait(0.05)
+                self._view_changed.wait(0.05)
 
     @property
     def fault(self) -> str:
@@ -64,39 +64,39 @@ class Follower:
         self._wake.set()
         self._lease.close()
 
-    def _shows(self, generation: int) -> bool:
+    def _serves(self, generation: int) -> bool:
         index = self._router.view.index
         return index.generation >= generation and index.history is self.newest.history
 
     def _catch_up(self, known: Index | None = None) -> None:
-        with self._moving:
+        with self._view_changed:
             before = self.newest
             self.newest = before.newest(known, quick=known is not None)
             if self.newest.history is not before.history:
                 numbers = {"generation": self.newest.generation, "was": before.generation}
                 self._log.write("warning", "index_replaced", **numbers)
-            self._show(self._router.view.advanced(self.newest))
+            self._serve(self._router.view.advanced(self.newest))
         if self._next is None and not _is_mapped(self._router.view, self.newest):
             self._wake.set()
 
-    def _show(self, view: IndexView) -> None:
+    def _serve(self, view: IndexView) -> None:
         if view is not self._router.view:
             self._router.show(view)
             self._lease.generation = view.mapped.generation
-            self._moving.notify_all()
+            self._view_changed.notify_all()
 
     def _run(self) -> None:
         pause = 0.0
         while not self._closed.is_set():
             self._wake.wait(pause)
             if self._attempt("index_unreadable", self._catch_up):
-                self._attempt("switch_failed", self._move_base)
+                self._attempt("switch_failed", self._load_new_base)
             self._wake.clear()
             pause = _POLL_SECONDS[self.newest.store.is_local]
             if "switch_failed" in self._faults and self._next is None:
                 self._closed.wait(_RETRY_SECONDS)
             elif self._next is not None and not self._faults:
-                pause = _BRIEF_SECONDS if perf_counter() < self._began + 1 else pause
+                pause = _FAST_POLL_SECONDS if perf_counter() < self._loading_since + 1 else pause
 
     def _attempt(self, event: str, step: Callable[[], None]) -> bool:
         """Whatever fails, the generation before serves on."""
@@ -111,7 +111,7 @@ class Follower:
         self._faults.pop(event, None)
         return True
 
-    def _move_base(self) -> None:
+    def _load_new_base(self) -> None:
         current, newest = self._router.view, self.newest
         if self._next is None or self._next.index.epoch != newest.epoch:
             self._next = self._router.upcoming = None
@@ -120,10 +120,10 @@ class Follower:
             encoding = current.encoding.following(newest)
             if encoding is not current.encoding:
                 encoding.warm()
-            self._next, self._began = IndexView.of(newest, encoding), perf_counter()
+            self._next, self._loading_since = IndexView.of(newest, encoding), perf_counter()
         if self._router.has_loaded(self._next):
-            with self._moving:
-                self._show(self._next.advanced(self._router.view.index).advanced(self.newest))
+            with self._view_changed:
+                self._serve(self._next.advanced(self._router.view.index).advanced(self.newest))
                 self._next = self._router.upcoming = None
             trim_cache(newest.store, newest.manifest)
             if current.index.epoch != newest.epoch:

@@ -13,19 +13,19 @@ from latefleet.api.writes import NewDocument
 from latefleet.index.updates import writes
 from latefleet.index.updates.commits import Caller
 from latefleet.index.updates.editor import Editor
-from latefleet.index.updates.policy import MOST_ENCODED_UNASKED
+from latefleet.index.updates.policy import AUTO_REENCODE_LIMIT
 
 
-class Changes:
+class IndexWriter:
     def __init__(self, router: Router, follower: Follower, log: Log) -> None:
         view, self._follower = router.view, follower
         writes.warm(view.index)
-        self._upkeep = Compactor(view.index.store, lambda: router.view.encoding.model, log)
+        self._compactor = Compactor(view.index.store, lambda: router.view.encoding.model, log)
         self._editor = Editor(
             view.index,
             lambda spec: router.view.encoding.encoder(spec),
-            self._upkeep.nudge,
-            MOST_ENCODED_UNASKED,
+            self._compactor.schedule,
+            AUTO_REENCODE_LIMIT,
         )
 
     def upsert(self, documents: Iterable[NewDocument], caller: Caller, call: Call) -> WriteResult:
@@ -42,9 +42,9 @@ class Changes:
         self._follower.publish(self._editor.set_defaults(defaults, caller), call)
 
     def compact(self, drop_previous: bool, call: Call) -> Compaction:
-        result = self._upkeep.compact(drop_previous)
+        result = self._compactor.compact(drop_previous)
         self._follower.publish(result.generation, call)
         return result
 
     def close(self) -> None:
-        self._upkeep.close()
+        self._compactor.close()

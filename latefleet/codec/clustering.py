@@ -60,7 +60,7 @@ class CpuClustering:
         return Assigner(centres, centres[:1], np.array([0, len(centres)]))
 
 
-class Training:
+class CodebookTrainer:
     """The steps of training on a sample of `shape`. However it is divided, they give one result."""
 
     def __init__(
@@ -174,17 +174,17 @@ def train_codebook(
     """`sample` is unit vectors [n, dim]. It may be mapped: only slices of it are held."""
     if not len(sample):
         sample = np.eye(1, sample.shape[1], dtype=np.float32)
-    training = Training(sample.shape, total_vectors, nbits, seed, clustering)
-    picked = sample[training.picks()]
-    centres = training.first_centres(picked, threads)
-    for _ in range(training.rounds):
-        centres = training.moved(centres, picked, training.labels(picked, centres, threads))
-    order, bounds = training.by_group(training.labels(sample, centres, threads))
+    trainer = CodebookTrainer(sample.shape, total_vectors, nbits, seed, clustering)
+    picked = sample[trainer.picks()]
+    centres = trainer.first_centres(picked, threads)
+    for _ in range(trainer.rounds):
+        centres = trainer.moved(centres, picked, trainer.labels(picked, centres, threads))
+    order, bounds = trainer.by_group(trainer.labels(sample, centres, threads))
 
     def members(group: int) -> np.ndarray:
         return sample[order[bounds[group] : bounds[group + 1]]]
 
-    return training.codebook(centres, *training.split(members, training.groups, threads))
+    return trainer.codebook(centres, *trainer.split(members, trainer.groups, threads))
 
 
 def _map(function: Callable[[int], np.ndarray], over: range, threads: int) -> list[np.ndarray]:

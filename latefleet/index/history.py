@@ -119,7 +119,7 @@ def is_building(store: Store) -> bool:
     return store.exists(WORK) if store.is_local else bool(store.list(WORK))
 
 
-def following(store: Store, parent: Header, manifest: Manifest) -> Manifest:
+def child_of(store: Store, parent: Header, manifest: Manifest) -> Manifest:
     """`manifest`, as the generation after `parent`."""
     origin = parent.origin
     if not origin:  # the index is older than this key
@@ -140,7 +140,7 @@ def commit(store: Store, manifest: Manifest, parent: Manifest | None = None) -> 
     while the one before is still there, this number has not been used and freed.
     """
     known = set(parent.paths) if parent else set()
-    missing = [log.path for log in manifest.logs if log.path not in known]
+    missing = [wal.path for wal in manifest.wal_files if wal.path not in known]
     missing = [key for key in missing if not store.exists(key)]
     for group in manifest.groups:
         if group.path not in known:

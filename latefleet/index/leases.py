@@ -47,7 +47,7 @@ class Lease:
         self._is_written = False
         if publishing:
             self._write()
-        threading.Thread(target=self._keep, name="lease", daemon=True).start()
+        threading.Thread(target=self._renew_until_closed, name="lease", daemon=True).start()
 
     def renew(self) -> None:
         with suppress(OSError, LatefleetError):
@@ -75,7 +75,7 @@ class Lease:
                 self._store.write(self._key, json.dumps(record._asdict()).encode())
                 self._is_written = True
 
-    def _keep(self) -> None:
+    def _renew_until_closed(self) -> None:
         while not self._ended.wait(_RENEW_SECONDS):
             self.renew()
 

@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latefleet.index.manifest import LogRecord, SegmentRecord
+from latefleet.index.manifest import SegmentRecord, WalFile
 from latefleet.index.reader import Index
-from latefleet.index.segment import Part, Strings, pack_strings
+from latefleet.index.segment import DocumentArrays, Strings, pack_strings
 from latefleet.simd.target import kernel
 
 
-class Place(NamedTuple):
-    record: SegmentRecord | LogRecord
+class StoredDocument(NamedTuple):
+    record: SegmentRecord | WalFile
     position: int
     vectors: int
 
 
 class _Table:
-    def __init__(self, columns: Part) -> None:
+    def __init__(self, columns: DocumentArrays) -> None:
         hashes = _hash(np.array(columns["ids"]), np.array(columns["id_offsets"]))
         order = np.argsort(hashes)
         self._hashes, self._positions = hashes[order], order.astype(np.min_scalar_type(len(order)))
@@ -32,7 +32,7 @@ class _Table:
                     yield ids[at], position
 
 
-def locate(index: Index, ids: Sequence[str]) -> dict[str, Place]:
+def locate(index: Index, ids: Sequence[str]) -> dict[str, StoredDocument]:
     """Where those of the ids are that a search can find."""
     hashes, places = hashes_of(ids), locate_in_segments(index, ids)
     for record in index.manifest.changes:
@@ -46,7 +46,7 @@ def locate(index: Index, ids: Sequence[str]) -> dict[str, Place]:
     return places
 
 
-def locate_in_segments(index: Index, ids: Sequence[str]) -> dict[str, Place]:
+def locate_in_segments(index: Index, ids: Sequence[str]) -> dict[str, StoredDocument]:
     """The same as of generation `folded`."""
     hashes, places = hashes_of(ids), {}
     for record in index.manifest.segments:
@@ -67,8 +67,10 @@ def _segment_table(index: Index, record: SegmentRecord) -> _Table:
     return index.once(record.group.path, "table", make)
 
 
-def _place(record: SegmentRecord | LogRecord, table: _Table, position: int) -> Place:
-    return Place(record, position, int(table.offsets[position + 1] - table.offsets[position]))
+def _place(record: SegmentRecord | WalFile, table: _Table, position: int) -> StoredDocument:
+    return StoredDocument(
+        record, position, int(table.offsets[position + 1] - table.offsets[position])
+    )
 
 
 def hashes_of(ids: Sequence[str]) -> np.ndarray:

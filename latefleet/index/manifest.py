@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from latefleet.api.errors import InvalidArgument, LatefleetError, Unavailable
 from latefleet.storage.checksums import DamagedFile, FileRecord, new_hash
-from latefleet.storage.groups import Group, check_key
+from latefleet.storage.groups import ZarrGroup, check_key
 from latefleet.storage.store import Store
 
 FORMAT_VERSION = 1
@@ -47,8 +47,8 @@ class Header(NamedTuple):
 class SegmentRecord:
     documents: int  # these two count what is stored, deleted or not
     vectors: int
-    group: Group
-    deletions: Group | None = None
+    group: ZarrGroup
+    deletions: ZarrGroup | None = None
 
     @property
     def name(self) -> str:
@@ -56,7 +56,7 @@ class SegmentRecord:
 
 
 @dataclass(frozen=True, slots=True)
-class LogRecord:
+class WalFile:
     """One file that the index's history left: written rows, their ids, or an earlier manifest."""
 
     path: str
@@ -78,7 +78,7 @@ class Manifest:
     encoder: dict[str, Any] | None
     build: dict[str, Any]  # the settings that documents added later must share
     search_defaults: dict[str, Any] = field(default_factory=dict)
-    codebook: Group
+    codebook: ZarrGroup
     segments: tuple[SegmentRecord, ...]
     documents: int  # these two count what a search can find
     vectors: int
@@ -86,9 +86,9 @@ class Manifest:
     epoch: int  # the generation that brought this codebook and content
     base: int  # the generation that brought these segments
     folded: int  # the segments hold the writes up to this generation, and `changes` the rest
-    changes: tuple[LogRecord, ...] = ()
-    journal: tuple[LogRecord, ...] = ()  # when each id was last written, up to `folded`
-    previous: LogRecord | None = None  # what a rebuild or a switch replaced
+    changes: tuple[WalFile, ...] = ()
+    journal: tuple[WalFile, ...] = ()  # when each id was last written, up to `folded`
+    previous: WalFile | None = None  # what a rebuild or a switch replaced
     abandoned: dict[str, float] = field(default_factory=dict)  # write ids to refuse, and since when
 
     @cached_property
@@ -102,21 +102,21 @@ class Manifest:
         return new_hash(f"{self.base} {self.folded} {paths}".encode()).intdigest() >> 64
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[ZarrGroup]:
         parts = (group for each in self.segments for group in (each.group, each.deletions))
         return [self.codebook, *filter(None, parts)]
 
     @property
-    def logs(self) -> list[LogRecord]:
+    def wal_files(self) -> list[WalFile]:
         return [*self.changes, *self.journal, *filter(None, [self.previous])]
 
     @property
     def paths(self) -> list[str]:
-        return [group.path for group in self.groups] + [log.path for log in self.logs]
+        return [group.path for group in self.groups] + [wal.path for wal in self.wal_files]
 
     def files(self) -> dict[str, FileRecord]:
         """Every file of this generation but the manifest itself, by key."""
-        files = {each.path: each.file for each in self.logs}
+        files = {each.path: each.file for each in self.wal_files}
         for group in self.groups:
             files |= group.keyed_files()
         return files
@@ -200,13 +200,13 @@ def _refuse_unknown(path: str, stored: dict[str, Any]) -> None:
 
 
 def _from_json(stored: dict[str, Any]) -> Manifest:
-    def log(each: dict[str, Any]) -> LogRecord:
+    def wal(each: dict[str, Any]) -> WalFile:
         path, file = check_key(each["path"]), FileRecord(**each["file"])
-        return LogRecord(path, file, each["generation"], each["rows"], each["vectors"])
+        return WalFile(path, file, each["generation"], each["rows"], each["vectors"])
 
     def segment(each: dict[str, Any]) -> SegmentRecord:
-        deletions = each["deletions"] and Group.from_json(each["deletions"])
-        group = Group.from_json(each["group"])
+        deletions = each["deletions"] and ZarrGroup.from_json(each["deletions"])
+        group = ZarrGroup.from_json(each["group"])
         return SegmentRecord(each["documents"], each["vectors"], group, deletions)
 
     segments = tuple(map(segment, stored["segments"]))
@@ -215,7 +215,7 @@ def _from_json(stored: dict[str, Any]) -> Manifest:
     values |= dict.fromkeys(("vectors", "trained_on"), sum(each.vectors for each in segments))
     values |= dict.fromkeys(("epoch", "base", "folded"), stored["generation"])
     values |= {each.name: stored[each.name] for each in fields(Manifest) if each.name in stored}
-    values |= {name: tuple(map(log, stored.get(name, ()))) for name in ("changes", "journal")}
-    values |= {"codebook": Group.from_json(stored["codebook"]), "segments": segments}
-    values["previous"] = stored.get("previous") and log(stored["previous"])
+    values |= {name: tuple(map(wal, stored.get(name, ()))) for name in ("changes", "journal")}
+    values |= {"codebook": ZarrGroup.from_json(stored["codebook"]), "segments": segments}
+    values["previous"] = stored.get("previous") and wal(stored["previous"])
     return Manifest(**values)

@@ -24,7 +24,7 @@ def split(index: "Index", shards: int) -> list[list[DocumentRange]]:
     """Each shard's ranges: consecutive documents, cut as near to equal vectors as they allow."""
     if shards < 1:
         raise InvalidArgument(f"shards must be at least 1, not {shards}")
-    layout: list[list[DocumentRange]] = [[] for _ in range(shards)]
+    ranges: list[list[DocumentRange]] = [[] for _ in range(shards)]
     vectors_before, stored = 0, sum(segment.vectors for segment in index.manifest.segments)
     for segment in index.manifest.segments:
         offsets = index.offsets(segment.name)
@@ -34,9 +34,9 @@ def split(index: "Index", shards: int) -> list[list[DocumentRange]]:
         for shard, start, count in zip(
             *np.unique(owners, return_index=True, return_counts=True), strict=True
         ):
-            layout[shard].append(DocumentRange(segment.name, int(start), int(start + count)))
+            ranges[shard].append(DocumentRange(segment.name, int(start), int(start + count)))
         vectors_before += segment.vectors
-    return layout
+    return ranges
 
 
 def shard_sizes(index: "Index", shards: int) -> list[tuple[int, int]]:

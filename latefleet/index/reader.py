@@ -14,10 +14,10 @@ import numpy as np
 from latefleet.api.errors import LatefleetError, Unavailable
 from latefleet.codec.codebook import Codebook
 from latefleet.index.history import descends, find_generation, generations, read_header
-from latefleet.index.manifest import LogRecord, Manifest, SegmentRecord, manifest_key, read_manifest
+from latefleet.index.manifest import Manifest, SegmentRecord, WalFile, manifest_key, read_manifest
 from latefleet.index.rows import Rows
 from latefleet.index.segment import Segment
-from latefleet.index.wal import read_log
+from latefleet.index.wal import read_wal
 from latefleet.storage.checksums import check_size
 from latefleet.storage.locations import open_store
 from latefleet.storage.store import Store
@@ -137,9 +137,9 @@ class Index:
             return np.zeros(0, np.uint16)
         return self.once(group.path, "", lambda: np.array(group.map_array(self.store, "positions")))
 
-    def rows(self, record: SegmentRecord | LogRecord) -> Rows:
-        if isinstance(record, LogRecord):
-            return self.once(record.path, "", lambda: read_log(self.store, record, self.codebook))
+    def rows(self, record: SegmentRecord | WalFile) -> Rows:
+        if isinstance(record, WalFile):
+            return self.once(record.path, "", lambda: read_wal(self.store, record, self.codebook))
         arrays = self.segment(record.name).arrays
         # With no text at all, a segment was built from vectors.
         given = np.full(record.documents, "text" not in arrays, np.uint8)

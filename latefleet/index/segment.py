@@ -20,7 +20,7 @@ VECTOR_COLUMNS = ("codes", "weights", "residuals")
 _parse = json.JSONDecoder().raw_decode  # `loads` also seeks white space, of which none is stored
 
 
-class Part(Protocol):
+class DocumentArrays(Protocol):
     """Consecutive documents' arrays: what `pack_documents` returns, and the VECTOR_COLUMNS."""
 
     def __getitem__(self, name: str, /) -> np.ndarray: ...
@@ -31,7 +31,7 @@ class Strings:
 
     __slots__ = ("_bytes", "_offsets")
 
-    def __init__(self, arrays: Part, column: str) -> None:
+    def __init__(self, arrays: DocumentArrays, column: str) -> None:
         self._bytes = arrays[column].data
         self._offsets = arrays[STRING_COLUMNS[column]].data
 
@@ -127,7 +127,7 @@ def join_offsets(blocks: Iterable[np.ndarray]) -> np.ndarray:
 def stage_segment(
     staging: Path,
     name: str,
-    parts: Sequence[Part],
+    parts: Sequence[DocumentArrays],
     ncentroids: int,
     raw: bool = False,
     given: bool = False,

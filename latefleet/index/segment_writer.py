@@ -14,7 +14,7 @@ from latefleet.index.manifest import DELETIONS, SEGMENTS, SegmentRecord
 from latefleet.index.rows import Rows, Run
 from latefleet.index.segment import MAX_SEGMENT_VECTORS, stage_segment
 from latefleet.index.writer import SegmentCutter
-from latefleet.storage.groups import Group, publish_group, stage_group
+from latefleet.storage.groups import ZarrGroup, publish_group, stage_group
 from latefleet.storage.store import Store
 
 
@@ -46,12 +46,12 @@ def store_segments(
     return records
 
 
-def store_deletions(store: Store, staging: Path, positions: np.ndarray) -> Group:
+def store_deletions(store: Store, staging: Path, positions: np.ndarray) -> ZarrGroup:
     staged = stage_group(staging, new_name(), {"positions": [positions.astype(np.uint16)]})
     return publish(store, staging, staged, DELETIONS)
 
 
-def publish(store: Store, staging: Path, staged: Group, kind: str) -> Group:
+def publish(store: Store, staging: Path, staged: ZarrGroup, kind: str) -> ZarrGroup:
     group = publish_group(staging, staged, store, kind, staged.path)
     shutil.rmtree(staging / staged.path)
     return group

@@ -25,8 +25,8 @@ from latefleet.index.segment import (
     pack_documents,
     stage_segment,
 )
-from latefleet.index.updates.carry_over import check_writes, dated, keeping_defaults
-from latefleet.storage.groups import Group, publish_group, stage_group
+from latefleet.index.updates.carry_over import check_writes, keeping_defaults, with_since
+from latefleet.storage.groups import ZarrGroup, publish_group, stage_group
 from latefleet.storage.locations import open_store
 from latefleet.storage.store import Store
 
@@ -34,9 +34,11 @@ if TYPE_CHECKING:
     from latefleet.codec.codebook import Codebook
 
 MAX_SEED = 2**31 - 1
-_MOST_RAW_VECTORS = 2**16
+_MAX_RAW_VECTORS = 2**16
 # What an unfinished build leaves: groups named by a digest, or the draft of a manifest.
-_OURS = re.compile(rf"({CODEBOOKS}|{SEGMENTS})/[0-9a-f-]{{32,}}/|{MANIFESTS}/[0-9]{{20}}\.")
+_BUILD_LEFTOVER = re.compile(
+    rf"({CODEBOOKS}|{SEGMENTS})/[0-9a-f-]{{32,}}/|{MANIFESTS}/[0-9]{{20}}\."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +80,7 @@ class SegmentCutter:
 
 def keeps_raw(vectors: int) -> bool:
     """Whether a build is small enough to keep float16 vectors, for the codebooks it grows into."""
-    return vectors <= _MOST_RAW_VECTORS
+    return vectors <= _MAX_RAW_VECTORS
 
 
 def check_target(store: Store, overwrite: bool) -> int:
@@ -98,7 +100,7 @@ def check_target(store: Store, overwrite: bool) -> int:
     else:
         names = [key.partition("/")[0] for key in store.list()]
     kinds = {MANIFESTS, CODEBOOKS, SEGMENTS}
-    names += [key for kind in kinds for key in store.list(kind) if not _OURS.match(key)]
+    names += [key for kind in kinds for key in store.list(kind) if not _BUILD_LEFTOVER.match(key)]
     for name in sorted(names):
         if name not in (*kinds, "lost+found") and not name.startswith("."):
             raise InvalidArgument(
@@ -119,7 +121,7 @@ def check_replacement(store: Store, newest: int, since: int | None, discard_writ
     return 0
 
 
-def stage_codebook(staging: Path, name: str, codebook: "Codebook") -> Group:
+def stage_codebook(staging: Path, name: str, codebook: "Codebook") -> ZarrGroup:
     arrays = {array: [np.asarray(values)] for array, values in codebook.arrays().items()}
     return stage_group(staging, name, arrays)
 
@@ -129,7 +131,7 @@ def commit_build(
     since: int,
     settings: IndexSettings,
     dim: int,
-    codebook: Group,
+    codebook: ZarrGroup,
     segments: Iterable[SegmentRecord],
     discard_writes: bool = False,
 ) -> Manifest:
@@ -154,7 +156,7 @@ def commit_build(
     if since:
         from latefleet.index.updates.swap import Replay, commit_rebuild
 
-        with keeping_defaults(store, dated(manifest, since)) as content:
+        with keeping_defaults(store, with_since(manifest, since)) as content:
             return commit_rebuild(store, content, Replay(since, discard_writes))
     if generations(store) or not commit(store, manifest):
         raise InvalidArgument(

@@ -24,7 +24,7 @@ from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from latefleet.api.errors import InvalidArgument, Unavailable
 from latefleet.storage.checksums import new_hash
 from latefleet.storage.durable import replacing
-from latefleet.storage.store import Entry
+from latefleet.storage.store import KeyInfo
 
 INSTANCE_VARIABLE = "LATEFLEET_INSTANCE_CREDENTIALS"
 # With no whole set of these, obstore would ask the cloud's metadata address for credentials.
@@ -45,20 +45,20 @@ _CREDENTIALS = {
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
 # Below the grace of leases.py, so that no commit is sent after clean-up may have freed its number.
-PATIENCE_SECONDS = 100.0
-_LONGEST_PAUSE = 2.0
-_HASTY_TIMEOUT = timedelta(seconds=4)
+RETRY_SECONDS = 100.0
+_MAX_BACKOFF = 2.0
+_FAIL_FAST_TIMEOUT = timedelta(seconds=4)
 # obstore tells of a status only in its message. S3 forgets an upload once it is complete, so
 # NoSuchUpload is what a completion gets that was sent again after its answer was lost.
 _STATUS = re.compile(r"status code: (\d{3})")
-_PASSING = re.compile(r"status code: (408|409|429|50[0234])|\b(RequestTimeout|NoSuchUpload)\b")
-_BROKEN = re.compile(r"HTTP error|returned error response")
+_TRANSIENT = re.compile(r"status code: (408|409|429|50[0234])|\b(RequestTimeout|NoSuchUpload)\b")
+_CONNECTION_ERROR = re.compile(r"HTTP error|returned error response")
 
 Answer = TypeVar("Answer")
 
 _log = logging.getLogger(__name__)
-_answered: set[tuple[str, str]] = set()  # the endpoints and buckets that this process has reached
-_exclusive: set[tuple[str, str]] = set()  # those that it has seen refuse to create a key twice
+_reached: set[tuple[str, str]] = set()  # the endpoints and buckets that this process has reached
+_conditional: set[tuple[str, str]] = set()  # those that it has seen refuse to create a key twice
 
 
 class StorageFault(OSError, Unavailable):
@@ -71,7 +71,9 @@ class StorageFault(OSError, Unavailable):
 @dataclass(frozen=True)
 class Bucket:
     location: str
-    hasty: bool = field(default=False, compare=False)  # sends a request once, with a short timeout
+    fail_fast: bool = field(
+        default=False, compare=False
+    )  # sends a request once, with a short timeout
     is_local: ClassVar[bool] = False
 
     @property
@@ -83,10 +85,10 @@ class Bucket:
     def _server(self) -> tuple[str, str]:
         return _endpoint(), "/".join(self.location.split("/")[:3])
 
-    def list(self, prefix: str = "") -> dict[str, Entry]:
+    def list(self, prefix: str = "") -> dict[str, KeyInfo]:
         found = self.ask(prefix, lambda client: client.list(prefix.rstrip("/") or None).collect())
         return {
-            each["path"]: Entry(each["size"], each["last_modified"].timestamp())
+            each["path"]: KeyInfo(each["size"], each["last_modified"].timestamp())
             for each in found
             if each["path"] != prefix.rstrip("/")  # the object that a console makes as a folder
         }
@@ -115,12 +117,12 @@ class Bucket:
 
     def create(self, key: str, content: bytes) -> bool:
         since = time.monotonic()
-        if self._server not in _exclusive:
-            self._check_exclusive(since)
-            _exclusive.add(self._server)
+        if self._server not in _conditional:
+            self._check_conditional_writes(since)
+            _conditional.add(self._server)
         return self._create(key, content, since)
 
-    def _check_exclusive(self, since: float) -> None:
+    def _check_conditional_writes(self, since: float) -> None:
         key = f".latefleet-trial-{uuid.uuid4().hex}"
         self._create(key, b"first", since)
         try:
@@ -191,19 +193,19 @@ class Bucket:
                 except (BaseError, FileNotFoundError) as error:
                     cause, now = _cause(error), time.monotonic()
                     if _STATUS.search(cause):
-                        _answered.add(server)
-                    passes = _PASSING.search(cause) or (
-                        server in _answered and _BROKEN.search(cause)
+                        _reached.add(server)
+                    is_transient = _TRANSIENT.search(cause) or (
+                        server in _reached and _CONNECTION_ERROR.search(cause)
                     )
                     since = since or now
-                    if self.hasty or not passes or now - since > PATIENCE_SECONDS:
+                    if self.fail_fast or not is_transient or now - since > RETRY_SECONDS:
                         raise
                 else:
-                    _answered.add(server)
+                    _reached.add(server)
                     return answer
             if not pause:
                 _log.warning("trying %s/%s again: %s", self.location, key, cause)
-            pause = min(2 * pause or 0.1, _LONGEST_PAUSE)
+            pause = min(2 * pause or 0.1, _MAX_BACKOFF)
             time.sleep(random.uniform(0, pause))
 
     @contextmanager
@@ -215,13 +217,13 @@ class Bucket:
             all(map(os.environ.get, names)) for names in sets
         )
         try:
-            yield _connect(self.location, _endpoint(), is_signed, self.hasty)
+            yield _connect(self.location, _endpoint(), is_signed, self.fail_fast)
         except FileNotFoundError as error:
             cause = f"no such object or bucket{_reason(error)}"
             raise FileNotFoundError(errno.ENOENT, cause, url) from None
         except BaseError as error:
             cause = _cause(error)
-            if not is_signed and not _PASSING.search(cause):
+            if not is_signed and not _TRANSIENT.search(cause):
                 begun = next((names for names in sets if os.environ.get(names[0])), sets[0])
                 wanted = " and ".join(begun)
                 cause += f" (no credentials were sent; set {wanted}, or {INSTANCE_VARIABLE}=1)"
@@ -243,16 +245,19 @@ def _endpoint() -> str:
 
 
 @cache
-def _connect(url: str, endpoint: str, is_signed: bool, hasty: bool) -> Any:
+def _connect(url: str, endpoint: str, is_signed: bool, fail_fast: bool) -> Any:
     options: Any = {
         "client_options": {
             "allow_http": endpoint.startswith("http://"),
             # Of a whole request, which may be a gigabyte.
-            "timeout": _HASTY_TIMEOUT if hasty else timedelta(minutes=30),
+            "timeout": _FAIL_FAST_TIMEOUT if fail_fast else timedelta(minutes=30),
             "read_timeout": timedelta(seconds=60),
         },
         # These repeat one part of an upload, or resume a download, where `ask` would start again.
-        "retry_config": {"max_retries": 0 if hasty else 4, "retry_timeout": timedelta(seconds=10)},
+        "retry_config": {
+            "max_retries": 0 if fail_fast else 4,
+            "retry_timeout": timedelta(seconds=10),
+        },
     }
     if not is_signed:
         options["skip_signature"] = True

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from latefleet.storage.durable import make_folders, replacing, sync, temporary_beside
-from latefleet.storage.store import Entry
+from latefleet.storage.store import KeyInfo
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Folder:
     def location(self) -> str:
         return str(self.folder)
 
-    def list(self, prefix: str = "") -> dict[str, Entry]:
-        found: dict[str, Entry] = {}
+    def list(self, prefix: str = "") -> dict[str, KeyInfo]:
+        found: dict[str, KeyInfo] = {}
         with suppress(FileNotFoundError, NotADirectoryError):
             for entry in os.scandir(self.folder / prefix):
                 key = f"{prefix.rstrip('/')}/{entry.name}".lstrip("/")
@@ -30,7 +30,7 @@ class Folder:
                     if entry.is_dir():
                         found |= self.list(key)
                     else:  # the change time is when it was linked here
-                        found[key] = Entry(entry.stat().st_size, entry.stat().st_ctime)
+                        found[key] = KeyInfo(entry.stat().st_size, entry.stat().st_ctime)
         return found
 
     def keys(self, prefix: str, after: str = "") -> Sequence[str]:

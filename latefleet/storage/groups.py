@@ -37,13 +37,13 @@ class ArrayRecord:
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class ZarrGroup:
     path: str  # from the index's root
     arrays: dict[str, ArrayRecord]
     files: dict[str, FileRecord]  # by key within the group
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Group":
+    def from_json(cls, stored: Mapping[str, Any]) -> "ZarrGroup":
         arrays, files = stored["arrays"], stored["files"]
         for key in (stored["path"], *files):
             check_key(key)
@@ -85,10 +85,10 @@ def check_key(key: str) -> str:
     return key
 
 
-def stage_group(staging: Path, name: str, arrays: Mapping[str, Iterable[np.ndarray]]) -> Group:
+def stage_group(staging: Path, name: str, arrays: Mapping[str, Iterable[np.ndarray]]) -> ZarrGroup:
     """Write a file under `staging` for each array, which comes as blocks of its rows."""
     (staging / name).mkdir()
-    group = Group(name, {}, {})
+    group = ZarrGroup(name, {}, {})
     for array, blocks in arrays.items():
         group.arrays[array], chunk = _write_chunk(staging / name / array, blocks)
         if key := group.arrays[array].chunk_key(array):
@@ -117,8 +117,8 @@ def _write_chunk(path: Path, blocks: Iterable[np.ndarray]) -> tuple[ArrayRecord,
 
 
 def publish_group(
-    staging: Path, staged: Group, store: Store, kind: str, name: str | None = None
-) -> Group:
+    staging: Path, staged: ZarrGroup, store: Store, kind: str, name: str | None = None
+) -> ZarrGroup:
     """Put a staged group into the index under `kind`, with its Zarr metadata.
 
     By default the group is named after its content. So publishing can be repeated, and can replace
@@ -128,7 +128,9 @@ def publish_group(
     files = staged.files | {key: FileRecord.of(content) for key, content in metadata.items()}
     files = dict(sorted(files.items()))
     listing = json.dumps({key: asdict(record) for key, record in files.items()})
-    group = Group(f"{kind}/{name or new_hash(listing.encode()).hexdigest()}", staged.arrays, files)
+    group = ZarrGroup(
+        f"{kind}/{name or new_hash(listing.encode()).hexdigest()}", staged.arrays, files
+    )
     for key, record in files.items():
         if key in metadata:
             store.write(f"{group.path}/{key}", metadata[key])

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol
 
 
-class Entry(NamedTuple):
+class KeyInfo(NamedTuple):
     size: int
     modified: float  # seconds, by the storage's own clock
 
@@ -22,7 +22,7 @@ class Store(Protocol):
     def folder(self) -> Path:
         """Where files are mapped from: the index itself, or this node's cache of it."""
 
-    def list(self, prefix: str = "") -> dict[str, Entry]:
+    def list(self, prefix: str = "") -> dict[str, KeyInfo]:
         """Every key below the folder `prefix`."""
 
     def keys(self, prefix: str, after: str = "") -> Sequence[str]:

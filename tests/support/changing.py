@@ -57,7 +57,7 @@ def hasten(monkeypatch, pending=100):
 def held_upsert():
     """The next upsert stops after encoding, and has ended, either way, when the block has."""
     release, ended = threading.Event(), threading.Event()
-    upserted, upsert, entered = writes.upserted, Editor.upsert, []
+    upserted, upsert, entered = writes.prepare_upsert, Editor.upsert, []
 
     def held(*arguments):
         rows_for = upserted(*arguments)
@@ -72,7 +72,7 @@ def held_upsert():
             ended.set()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writes, "upserted", held)
+        patch.setattr(writes, "prepare_upsert", held)
         patch.setattr(Editor, "upsert", noted)
         yield
         release.set()

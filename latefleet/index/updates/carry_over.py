@@ -46,14 +46,14 @@ def has_writes(store: Store, manifest: Manifest, until: int) -> bool:
         return False
     # Imported here, because they bring in numba, which build drivers do without.
     from latefleet.index.reader import Index
-    from latefleet.index.wal import read_log
+    from latefleet.index.wal import read_wal
 
     codebook = Index(store, manifest).codebook
-    logs = (read_log(store, each, codebook)["generations"] for each in reversed(records))
-    return any(((since < written) & (written <= until)).any() for written in logs)
+    written_in = (read_wal(store, each, codebook)["generations"] for each in reversed(records))
+    return any(((since < written) & (written <= until)).any() for written in written_in)
 
 
-def dated(content: Manifest, since: int, came_with_writes: bool = False) -> Manifest:
+def with_since(content: Manifest, since: int, came_with_writes: bool = False) -> Manifest:
     """Records that new content settles the writes up to `since`, for `has_writes` to read."""
     build = content.build | {"since": since, "came_with_writes": came_with_writes}
     return replace(content, build=build)
@@ -65,7 +65,7 @@ def keeping_defaults(store: Store, content: Manifest) -> Iterator[Manifest]:
 
     Its own come first. Otherwise it takes the index's, whose depths hold only for like vectors.
     """
-    from latefleet.index.updates.entries import model_of
+    from latefleet.index.updates.ingest import model_of
 
     def kind(manifest: Manifest) -> tuple[object, ...]:
         return model_of(manifest), manifest.nbits, manifest.build.get("pool", 1)

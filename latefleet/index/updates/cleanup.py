@@ -25,7 +25,7 @@ from latefleet.storage.store import Store
 
 _KINDS = (CODEBOOKS, SEGMENTS, DELETIONS, CHANGES)
 # Users' own files in those folders match neither.
-_LOG = re.compile(CHANGES + r"/(?:([0-9]+)-)?[0-9a-f]{32}\.(safetensors|json)")
+_WAL_KEY = re.compile(CHANGES + r"/(?:([0-9]+)-)?[0-9a-f]{32}\.(safetensors|json)")
 _GROUP = re.compile(rf"({CODEBOOKS}|{SEGMENTS}|{DELETIONS})/[0-9a-f-]{{32,36}}/")
 _UNCACHED_SECONDS = 3600
 
@@ -40,11 +40,11 @@ def clean_up(store: Store) -> int:
     publishing = any(lease.publishing for lease in leased)
     newest = read_manifest(store, find_generation(store))
     kept = _to_keep(store, newest, [lease.generation for lease in leased])
-    used = {path for manifest in _landmarks(store, kept) for path in manifest.paths}
+    used = {path for manifest in _boundary_manifests(store, kept) for path in manifest.paths}
 
     def is_garbage(key: str) -> bool:
-        if log := _LOG.match(key):
-            return int(log[1] or 0) < kept[0]
+        if wal := _WAL_KEY.match(key):
+            return int(wal[1] or 0) < kept[0]
         is_built = "-" not in _group_of(key)  # named by its content, as a build may do again
         return bool(_GROUP.match(key)) and not publishing and not (building and is_built)
 
@@ -97,7 +97,7 @@ def _to_keep(store: Store, newest: Manifest, leased: list[int]) -> list[int]:
     return stored[max(0, min([first, *(bisect_left(stored, each) for each in leased)])) :]
 
 
-def _landmarks(store: Store, kept: list[int]) -> Iterator[Manifest]:
+def _boundary_manifests(store: Store, kept: list[int]) -> Iterator[Manifest]:
     """The first and last manifests with each set of segments, and what they can switch back to.
 
     They name every file of `kept` but small logs, which their own names protect.

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 from latefleet.api.errors import DeadlineExceeded, InvalidArgument, LatefleetError, Unavailable
 from latefleet.api.writes import MAX_ABANDONED_WRITES
-from latefleet.index.history import commit, following
+from latefleet.index.history import child_of, commit
 from latefleet.index.manifest import Manifest
 from latefleet.index.reader import Index
 
-_PATIENCE_SECONDS = 120.0
-_LONGEST_PAUSE = 0.01
+_RETRY_SECONDS = 120.0
+_MAX_BACKOFF = 0.01
 _ABANDONED_SECONDS = 3600  # for which an abandoned write's id is refused
 
 
@@ -61,11 +61,11 @@ def commit_next(
         # A caller who is still there has sent no later write, so `head` holds none; and a later
         # one that commits from here on either takes this number or follows it.
         caller.check(head)
-        manifest = following(index.store, head.header, manifest)
+        manifest = child_of(index.store, head.header, manifest)
         if commit(index.store, manifest, head):
             return Index(index.store, manifest, index)
-        deadline = deadline or time.monotonic() + _PATIENCE_SECONDS
-        time.sleep(random.uniform(0, _LONGEST_PAUSE))
+        deadline = deadline or time.monotonic() + _RETRY_SECONDS
+        time.sleep(random.uniform(0, _MAX_BACKOFF))
     raise Unavailable(f"other writers kept {index.store.location} busy; nothing was changed")
 
 

@@ -23,7 +23,7 @@ def compact(index: Index, thorough: bool) -> Index:
     """No search gives another result afterwards, and writes go on meanwhile."""
     manifest = index.manifest
     with staging_folder(index.store, index.generation) as staging:
-        segments = fold(index, index.store, staging, thorough)
+        segments = flush(index, index.store, staging, thorough)
         if segments == manifest.segments and not manifest.changes:
             return index
         journal = journal_with_changes(index)
@@ -55,7 +55,7 @@ def live_documents(index: Index) -> tuple[list[np.ndarray], Rows]:
     return list(masks.values()), written.take(written["deleted"] == 0)
 
 
-def fold(index: Index, store: Store, staging: Path, thorough: bool) -> tuple[SegmentRecord, ...]:
+def flush(index: Index, store: Store, staging: Path, thorough: bool) -> tuple[SegmentRecord, ...]:
     """Segments that hold all of the index. The new ones are put in `store`."""
     masks, written = live_documents(index)
     live = dict(zip((each.name for each in index.manifest.segments), masks, strict=True))
@@ -86,7 +86,7 @@ def _choose(
     chosen, size = set(), len(written["codes"]) + written.count
     for segment in segments:
         deleted = int(np.sum(~live[segment.name]))
-        if deleted and (thorough or policy.is_wasteful(segment, deleted)):
+        if deleted and (thorough or policy.has_many_deletions(segment, deleted)):
             chosen.add(segment.name)
     small = sorted(filter(policy.is_small, segments), key=lambda each: each.vectors)
     if thorough and len(chosen | {each.name for each in small}) + bool(written.count) > 1:

@@ -26,7 +26,7 @@ from latefleet.index.updates.commits import (
     explaining_os_errors,
 )
 from latefleet.index.updates.compaction import compact
-from latefleet.index.updates.entries import LoadEncoder, encoder_loader
+from latefleet.index.updates.ingest import LoadEncoder, encoder_loader
 
 _MAINTAIN_EVERY = 256  # generations, for the clean-up of writes too small to need a compaction
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
@@ -42,15 +42,15 @@ class Editor:
         index: Index,
         load: LoadEncoder | None = None,
         on_due: Callable[[], None] = lambda: None,
-        most_encoded: int = 0,
+        reencode_limit: int = 0,
     ) -> None:
-        """A write that makes upkeep due calls `on_due`, which is to have `maintain` run elsewhere.
+        """`on_due` is called when maintenance is due, and should run `maintain` elsewhere.
 
-        `maintain` encodes the text again for a new codebook only up to `most_encoded` vectors.
+        `maintain` encodes the text again for a new codebook only up to `reencode_limit` vectors.
         """
         self.index = index  # the newest that it knows of
         self._load, self._on_due = load or encoder_loader(), on_due
-        self._most_encoded = most_encoded
+        self._reencode_limit = reencode_limit
         self._writing, self._maintaining = threading.Lock(), threading.Lock()
 
     def upsert(self, documents: Iterable[NewDocument], caller: Caller = IN_PROCESS) -> WriteResult:
@@ -59,12 +59,12 @@ class Editor:
         with explaining_os_errors(self.index.store.location):
             index = self.index = self.index.newest(quick=True)
             caller.check(index.manifest)
-            rows_for, warnings = writes.upserted(index, checked, self._load)
+            rows_for, warnings = writes.prepare_upsert(index, checked, self._load)
             return replace(self._write(rows_for, caller), warnings=warnings)
 
     def delete(self, ids: Iterable[str], caller: Caller = IN_PROCESS) -> WriteResult:
         checked = check_ids(ids)
-        return self._write(writes.deleted(checked) if checked else None, caller)
+        return self._write(writes.prepare_delete(checked) if checked else None, caller)
 
     def set_defaults(self, defaults: Mapping[str, Any], caller: Caller = IN_PROCESS) -> int:
         checked = check_defaults(defaults)
@@ -95,19 +95,19 @@ class Editor:
         return Compaction(index.generation, segments, renewed, freed, advice)
 
     def _maintained(self, index: Index, thorough: bool) -> Index:
-        if policy.wants_codebook(index.manifest, inf if thorough else self._most_encoded):
+        if policy.needs_retraining(index.manifest, inf if thorough else self._reencode_limit):
             try:
-                index = self._renewed(index)
+                index = self._retrained(index)
             except (InvalidArgument, DamagedIndex) as error:  # which must not stop the rest
                 _log.warning("the index did not get a new codebook: %s", error)
-        if thorough or policy.wants_compaction(index.manifest):
+        if thorough or policy.needs_compaction(index.manifest):
             index = compact(index, thorough)
         return index
 
-    def _renewed(self, index: Index) -> Index:
-        from latefleet.index.updates.retraining import renew  # Faiss is slow to import
+    def _retrained(self, index: Index) -> Index:
+        from latefleet.index.updates.retraining import retrain  # Faiss is slow to import
 
-        return renew(index, self._load)
+        return retrain(index, self._load)
 
     def _amend(self, change: Callable[[Index], Manifest], caller: Caller) -> int:
         return self._commit(lambda head: (commit_next(head, change, caller), 0))[0].generation
@@ -118,8 +118,8 @@ class Editor:
             lambda head: writes.write(head, rows_for, caller) if rows_for else (head, 0)
         )
         documents = index.documents
-        if policy.is_urgent(index.manifest, index.vectors - before):
-            index = self._with_fit_codebook(index)
+        if policy.needs_retraining_now(index.manifest, index.vectors - before):
+            index = self._retrain_now(index)
         if self._is_due(index.manifest):
             self._on_due()
         return WriteResult(index.generation, existed, documents)
@@ -136,13 +136,13 @@ class Editor:
             self.index = index
         return index, existed
 
-    def _with_fit_codebook(self, written: Index) -> Index:
+    def _retrain_now(self, written: Index) -> Index:
         """Whatever fails here, the write itself stands."""
         try:
             with self._maintaining, explaining_os_errors(written.store.location):
                 index = written.newest()
-                if policy.wants_codebook(index.manifest, 0):
-                    index = self._renewed(index)
+                if policy.needs_retraining(index.manifest, 0):
+                    index = self._retrained(index)
                 self.index = index
                 return index
         except Superseded:
@@ -153,14 +153,14 @@ class Editor:
 
     def _is_due(self, manifest: Manifest) -> bool:
         return (
-            policy.wants_compaction(manifest)
-            or policy.wants_codebook(manifest, self._most_encoded)
+            policy.needs_compaction(manifest)
+            or policy.needs_retraining(manifest, self._reencode_limit)
             or manifest.generation % _MAINTAIN_EVERY == 0
         )
 
 
 class LocalEditor(Editor):
-    """Does its upkeep on a thread of its own, which the process waits for before it exits."""
+    """Does its maintenance on a thread of its own, which the process waits for before it exits."""
 
     def __init__(
         self,
@@ -169,21 +169,23 @@ class LocalEditor(Editor):
         on_maintained: Callable[[Index], object] = lambda index: None,
     ) -> None:
         super().__init__(index, load, self._maintain_soon)
-        self._on_maintained, self._thread = on_maintained, ThreadPoolExecutor(1, "upkeep")
-        self._upkeep: Future[None] = Future()
-        self._upkeep.set_result(None)
+        self._on_maintained, self._thread = on_maintained, ThreadPoolExecutor(1, "maintenance")
+        self._maintenance: Future[None] = Future()
+        self._maintenance.set_result(None)
 
     @property
     def is_maintaining(self) -> bool:
-        return not self._upkeep.done()
+        return not self._maintenance.done()
 
     def wait(self) -> None:
-        """Returns when no upkeep is under way."""
-        self._upkeep.result()
+        """Returns when no maintenance is under way."""
+        self._maintenance.result()
 
     def _maintain_soon(self) -> None:
-        if self._upkeep.running() or self._upkeep.done():  # otherwise one is waiting already
-            self._upkeep = self._thread.submit(self._maintain_now)
+        if (
+            self._maintenance.running() or self._maintenance.done()
+        ):  # otherwise one is waiting already
+            self._maintenance = self._thread.submit(self._maintain_now)
 
     def _maintain_now(self) -> None:
         try:

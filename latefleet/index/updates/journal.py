@@ -2,33 +2,33 @@
 
 from collections.abc import Iterable
 
-from latefleet.index.manifest import LogRecord
+from latefleet.index.manifest import WalFile
 from latefleet.index.reader import Index
-from latefleet.index.updates.entries import deleted_rows
-from latefleet.index.wal import read_log, write_log
+from latefleet.index.updates.ingest import deleted_rows
+from latefleet.index.wal import read_wal, write_wal
 
 
 def written_after(index: Index, generation: int) -> dict[str, int]:
     records = (*index.manifest.journal, *index.manifest.changes)
-    found = _entries(index, (each for each in records if each.generation > generation))
+    found = _last_writes(index, (each for each in records if each.generation > generation))
     return {id_: written for id_, written in found.items() if written > generation}
 
 
-def journal_with_changes(index: Index) -> tuple[LogRecord, ...]:
+def journal_with_changes(index: Index) -> tuple[WalFile, ...]:
     """The journal that is to follow when the index's changes leave its manifest."""
     kept, joined = list(index.manifest.journal), list(index.manifest.changes)
     if not joined:
         return tuple(kept)
     while kept and kept[-1].rows <= 2 * sum(each.rows for each in joined):
         joined.insert(0, kept.pop())
-    rows = deleted_rows(_entries(index, joined), index.codebook)
-    return (*kept, write_log(index.store, rows, index.generation))
+    rows = deleted_rows(_last_writes(index, joined), index.codebook)
+    return (*kept, write_wal(index.store, rows, index.generation))
 
 
-def _entries(index: Index, records: Iterable[LogRecord]) -> dict[str, int]:
-    entries: dict[str, int] = {}
+def _last_writes(index: Index, records: Iterable[WalFile]) -> dict[str, int]:
+    last: dict[str, int] = {}
     for record in records:
-        rows = read_log(index.store, record, index.codebook)
+        rows = read_wal(index.store, record, index.codebook)
         for id_, generation in zip(rows.ids, rows["generations"].tolist(), strict=True):
-            entries[id_] = max(generation, entries.get(id_, 0))
-    return entries
+            last[id_] = max(generation, last.get(id_, 0))
+    return last

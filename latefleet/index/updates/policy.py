@@ -3,18 +3,20 @@
 from latefleet.index.manifest import Manifest, SegmentRecord
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
 
-SETTLED_VECTORS = 2**21  # a codebook trained on as many needs no raw vectors kept for the next
-MOST_ENCODED_UNASKED = 2**22  # vectors whose text a cluster encodes again without `compact`
+STABLE_CODEBOOK_VECTORS = (
+    2**21
+)  # a codebook trained on as many needs no raw vectors kept for the next
+AUTO_REENCODE_LIMIT = 2**22  # vectors whose text a cluster encodes again without `compact`
 _RAW_GROWTH, _TEXT_GROWTH, _URGENT_GROWTH = 1.5, 8, 4
 _QUICK_VECTORS = 2**16  # get a new codebook in about a second
 _PENDING_VECTORS = (2**16, 2**20)
 _PENDING_ROWS = 2**14
-_WASTE = 0.25
+_DELETED_SHARE = 0.25
 
 
 def has_all_raw(manifest: Manifest) -> bool:
     """Whether every document has its float16 vectors, and new ones are to keep theirs."""
-    return manifest.trained_on < SETTLED_VECTORS and all(map(_is_raw, manifest.segments))
+    return manifest.trained_on < STABLE_CODEBOOK_VECTORS and all(map(_is_raw, manifest.segments))
 
 
 def is_outgrown(manifest: Manifest) -> bool:
@@ -22,7 +24,7 @@ def is_outgrown(manifest: Manifest) -> bool:
     return manifest.vectors > growth * manifest.trained_on
 
 
-def is_urgent(manifest: Manifest, added: int) -> bool:
+def needs_retraining_now(manifest: Manifest, added: int) -> bool:
     """Whether a write that `added` so many vectors is to wait for a new codebook.
 
     It does if scores would be poor without one, and the work is in proportion to the write.
@@ -38,15 +40,15 @@ def can_encode_again(manifest: Manifest) -> bool:
     return manifest.encoder is not None and all(is_text(s) or _is_raw(s) for s in manifest.segments)
 
 
-def wants_codebook(manifest: Manifest, most_encoded: float) -> bool:
-    """`most_encoded` is the size, in vectors, up to which the text may be encoded again for it."""
+def needs_retraining(manifest: Manifest, reencode_limit: float) -> bool:
+    """Text is encoded again only for an index of up to `reencode_limit` vectors."""
     if not is_outgrown(manifest):
         return False
-    is_affordable = manifest.vectors <= most_encoded
+    is_affordable = manifest.vectors <= reencode_limit
     return has_all_raw(manifest) or (is_affordable and can_encode_again(manifest))
 
 
-def wants_compaction(manifest: Manifest) -> bool:
+def needs_compaction(manifest: Manifest) -> bool:
     """Shards load again after each, so changes are left to gather in their memory for a while."""
     least, most = _PENDING_VECTORS
     pending = sum(each.vectors for each in manifest.changes)
@@ -54,12 +56,12 @@ def wants_compaction(manifest: Manifest) -> bool:
     return bool(manifest.changes) and (
         pending >= min(max(least, stored // 16), most)
         or sum(each.rows for each in manifest.changes) >= _PENDING_ROWS
-        or stored - manifest.vectors >= max(least, _WASTE * stored)
+        or stored - manifest.vectors >= max(least, _DELETED_SHARE * stored)
     )
 
 
-def is_wasteful(segment: SegmentRecord, deleted: int) -> bool:
-    return deleted >= 0.8 * _WASTE * segment.documents
+def has_many_deletions(segment: SegmentRecord, deleted: int) -> bool:
+    return deleted >= 0.8 * _DELETED_SHARE * segment.documents
 
 
 def is_small(segment: SegmentRecord) -> bool:

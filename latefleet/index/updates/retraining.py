@@ -15,38 +15,44 @@ from latefleet.index.rows import Rows
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
 from latefleet.index.segment_writer import new_name, publish, store_segments
 from latefleet.index.updates.compaction import live_documents
-from latefleet.index.updates.entries import Entry, LoadEncoder, encoded, make_rows, stored_entry
-from latefleet.index.updates.policy import SETTLED_VECTORS
-from latefleet.index.updates.swap import Replay, replace_content
+from latefleet.index.updates.ingest import (
+    LoadEncoder,
+    PendingDocument,
+    from_storage,
+    make_rows,
+    with_vectors,
+)
+from latefleet.index.updates.policy import STABLE_CODEBOOK_VECTORS
+from latefleet.index.updates.swap import Replay, swap_content
 from latefleet.index.writer import stage_codebook
 
 _BATCH = 256
 
 
-def renew(index: Index, load: LoadEncoder) -> Index:
+def retrain(index: Index, load: LoadEncoder) -> Index:
     manifest, store = index.manifest, index.store
     masks, written = live_documents(index)
     sources = [(index.rows(s), mask) for s, mask in zip(manifest.segments, masks, strict=True)]
     sources.append((written, np.ones(written.count, bool)))
     for rows, mask in sources:
         _check_source(rows, mask)
-    seed, raw = manifest.build.get("seed", 0), manifest.vectors < SETTLED_VECTORS
+    seed, raw = manifest.build.get("seed", 0), manifest.vectors < STABLE_CODEBOOK_VECTORS
 
-    def batches(share: float) -> Iterator[list[Entry]]:
+    def batches(share: float) -> Iterator[list[PendingDocument]]:
         """Documents at even steps, which hold about that share of the vectors."""
-        entries = (
-            stored_entry(rows, position)
+        documents = (
+            from_storage(rows, position)
             for rows, mask in sources
             for position in _spread(np.flatnonzero(mask), share).tolist()
         )
-        while batch := list(islice(entries, _BATCH)):
-            yield encoded(batch, manifest, load)
+        while batch := list(islice(documents, _BATCH)):
+            yield with_vectors(batch, manifest, load)
 
     with staging_folder(store, index.generation) as staging:
         share = sample_size(manifest.vectors) / manifest.vectors
         with (staging / "sample").open("w+b") as file:
-            for entry in (entry for batch in batches(share) for entry in batch):
-                file.write(np.asarray(entry.vectors).tobytes())
+            for pending in (pending for batch in batches(share) for pending in batch):
+                file.write(np.asarray(pending.vectors).tobytes())
             file.write(np.eye(0 if file.tell() else 1, index.dim, dtype=np.float16).tobytes())
             file.flush()
             sample = np.memmap(file, np.float16, "r").reshape(-1, index.dim)
@@ -58,8 +64,8 @@ def renew(index: Index, load: LoadEncoder) -> Index:
         content = replace(
             manifest, codebook=group, segments=tuple(segments), trained_on=manifest.vectors
         )
-        carry = Replay(index.generation, load=load)
-        return replace_content(index, content, carry, keep_previous=False, epoch=manifest.epoch)
+        replay = Replay(index.generation, load=load)
+        return swap_content(index, content, replay, keep_previous=False, epoch=manifest.epoch)
 
 
 def _check_source(rows: Rows, live: np.ndarray) -> None:

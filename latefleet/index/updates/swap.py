@@ -5,27 +5,27 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from latefleet.api.errors import DamagedIndex, InvalidArgument, Unavailable
-from latefleet.index.history import commit, find_generation, following, read_header
+from latefleet.index.history import child_of, commit, find_generation, read_header
 from latefleet.index.leases import Lease
 from latefleet.index.lookup import locate
-from latefleet.index.manifest import Header, LogRecord, Manifest
+from latefleet.index.manifest import Header, Manifest, WalFile
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
 from latefleet.index.updates.commits import Superseded, commit_next
-from latefleet.index.updates.entries import (
-    Entry,
+from latefleet.index.updates.ingest import (
     LoadEncoder,
+    PendingDocument,
     deleted_rows,
-    encoded,
     encoder_loader,
+    from_storage,
     make_rows,
     model_of,
-    stored_entry,
+    with_vectors,
 )
 from latefleet.index.updates.journal import journal_with_changes, written_after
 from latefleet.index.updates.policy import has_all_raw
-from latefleet.index.updates.writes import applied
-from latefleet.index.wal import new_log_key, write_log
+from latefleet.index.updates.writes import apply_rows
+from latefleet.index.wal import new_wal_key, write_wal
 from latefleet.storage.checksums import FileRecord
 from latefleet.storage.store import Store
 
@@ -39,40 +39,40 @@ class Replay:
     load: LoadEncoder = field(default_factory=encoder_loader)
 
 
-def commit_rebuild(store: Store, content: Manifest, carry: Replay) -> Manifest:
+def commit_rebuild(store: Store, content: Manifest, replay: Replay) -> Manifest:
     """An index that is too damaged to read is replaced too, if that loses no write."""
     Index(store, content)  # so that damage below is the old index's
     try:
-        return replace_content(Index.open(store), content, carry, keep_previous=True).manifest
+        return swap_content(Index.open(store), content, replay, keep_previous=True).manifest
     except DamagedIndex as error:
         newest = find_generation(store)
-        if newest != carry.since and not carry.discard:
+        if newest != replay.since and not replay.discard:
             raise InvalidArgument(
-                f"the writes since generation {carry.since} cannot be carried over, and nothing "
+                f"the writes since generation {replay.since} cannot be carried over, and nothing "
                 f"was replaced; pass --discard-writes to go on without them. The cause: {error}"
             ) from None
         parent = read_header(store, newest) or Header(newest)
         manifest = replace(content, epoch=newest + 1, base=newest + 1, folded=newest)
-        if not commit(store, manifest := following(store, parent, manifest)):
+        if not commit(store, manifest := child_of(store, parent, manifest)):
             raise Unavailable(f"{store.location} was written to just then; try again") from None
         return manifest
 
 
-def replace_content(
-    index: Index, content: Manifest, carry: Replay, keep_previous: bool, epoch: int | None = None
+def swap_content(
+    index: Index, content: Manifest, replay: Replay, keep_previous: bool, epoch: int | None = None
 ) -> Index:
     """`content` is a codebook and segments in the index's store. With `epoch`, only over that."""
-    start = replace(content, folded=carry.since, changes=(), journal=(), previous=None)
-    draft, done = Index(index.store, start), carry.since
-    journals: dict[int, tuple[LogRecord, ...]] = {}  # by base
+    start = replace(content, folded=replay.since, changes=(), journal=(), previous=None)
+    draft, done = Index(index.store, start), replay.since
+    journals: dict[int, tuple[WalFile, ...]] = {}  # by base
 
     def change(head: Index) -> Manifest:
         nonlocal draft, done
         if epoch is not None and head.manifest.epoch != epoch:
             raise Superseded
-        for rows in _carried(head, draft, done, carry):
-            record = write_log(head.store, rows, head.generation)
-            manifest, _ = applied(draft, rows, [*draft.manifest.changes, record])
+        for rows in _replayed(head, draft, done, replay):
+            record = write_wal(head.store, rows, head.generation)
+            manifest, _ = apply_rows(draft, rows, [*draft.manifest.changes, record])
             draft = Index(head.store, manifest, draft)
         # Later writes are among the new changes, so one journal lasts until a compaction.
         base, done = head.manifest.base, head.generation
@@ -90,19 +90,19 @@ def replace_content(
         return commit_next(index, change)
 
 
-def _carried(old: Index, new: Index, since: int, carry: Replay) -> Iterator[Rows]:
+def _replayed(old: Index, new: Index, since: int, replay: Replay) -> Iterator[Rows]:
     written = written_after(old, since)
     places = locate(old, list(written))
     if deleted := {id_: written[id_] for id_ in written.keys() - places.keys()}:
         yield deleted_rows(deleted, new.codebook)
     ids = list(places)
     for start in range(0, len(ids), _BATCH):
-        entries = []
+        batch = []
         for id_ in ids[start : start + _BATCH]:
-            stored = stored_entry(old.rows(places[id_].record), places[id_].position)
-            if entry := _adapted(stored, old.manifest, new.manifest):
-                entries.append(entry._replace(generation=written[id_]))
-            elif carry.discard:
+            stored = from_storage(old.rows(places[id_].record), places[id_].position)
+            if pending := _adapted(stored, old.manifest, new.manifest):
+                batch.append(pending._replace(generation=written[id_]))
+            elif replay.discard:
                 logging.getLogger(__name__).warning("discarded the upsert of %r", id_)
             else:
                 raise InvalidArgument(
@@ -111,27 +111,27 @@ def _carried(old: Index, new: Index, since: int, carry: Replay) -> Iterator[Rows
                     "uncompressed vectors of its model. Nothing was replaced. Pass "
                     "--discard-writes to go on without such upserts, and then send them again"
                 )
-        if entries:
-            ready = encoded(entries, new.manifest, carry.load)
+        if batch:
+            ready = with_vectors(batch, new.manifest, replay.load)
             yield make_rows(ready, new.codebook, has_all_raw(new.manifest))
 
 
-def _adapted(entry: Entry, old: Manifest, new: Manifest) -> Entry | None:
+def _adapted(pending: PendingDocument, old: Manifest, new: Manifest) -> PendingDocument | None:
     """Vectors that were compressed once are never compressed again."""
 
     def alike(setting: str, default: int | None) -> bool:
         return old.build.get(setting, default) == new.build.get(setting, default)
 
     same_model = model_of(old) == model_of(new)
-    same_cut = entry.given or (alike("pool", 1) and alike("truncate", None))
-    if entry.vectors is not None and same_model and same_cut:
-        return entry
-    has_text = not entry.given or (entry.document.text and not same_model)
-    return entry._replace(vectors=None, given=False) if new.encoder and has_text else None
+    same_cut = pending.given or (alike("pool", 1) and alike("truncate", None))
+    if pending.vectors is not None and same_model and same_cut:
+        return pending
+    has_text = not pending.given or (pending.document.text and not same_model)
+    return pending._replace(vectors=None, given=False) if new.encoder and has_text else None
 
 
-def _copy(index: Index) -> LogRecord:
+def _copy(index: Index) -> WalFile:
     """Of a manifest, which then outlasts clean-up with all of its files."""
     content = replace(index.manifest, journal=(), previous=None).content
-    index.store.write(key := new_log_key(index.generation, "json"), content)
-    return LogRecord(key, FileRecord.of(content), index.generation)
+    index.store.write(key := new_wal_key(index.generation, "json"), content)
+    return WalFile(key, FileRecord.of(content), index.generation)

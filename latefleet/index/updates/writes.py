@@ -10,52 +10,50 @@ from latefleet.api.errors import InvalidArgument, Unavailable
 from latefleet.api.results import Document
 from latefleet.index.leases import Lease
 from latefleet.index.lookup import hashes_of, locate
-from latefleet.index.manifest import LogRecord, Manifest, manifest_key
+from latefleet.index.manifest import Manifest, WalFile, manifest_key
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
 from latefleet.index.updates.commits import Caller, commit_next
-from latefleet.index.updates.entries import (
+from latefleet.index.updates.ingest import (
     LoadEncoder,
     deleted_rows,
-    encoded,
-    given_entry,
+    from_request,
     make_rows,
     model_of,
+    with_vectors,
 )
 from latefleet.index.updates.policy import has_all_raw
-from latefleet.index.wal import write_log
+from latefleet.index.wal import write_wal
 
-_MOST_JOINED_BYTES = 2**21
+_MAX_JOINED_BYTES = 2**21
 
 MakeRows = Callable[[Index], Rows]  # for the generation that the write turns out to follow
 
 
-def upserted(
+def prepare_upsert(
     index: Index, documents: Sequence[Document], load: LoadEncoder
 ) -> tuple[MakeRows, list[str]]:
     """Encodes `documents`, which are checked, and have distinct ids. Also gives warnings."""
     first = index.manifest
     _check_keeps_given(index, [each for each in documents if each.vectors is None])
-    entries = encoded([given_entry(each, first) for each in documents], first, load)
+    batch = with_vectors([from_request(each, first) for each in documents], first, load)
 
     def rows_for(head: Index) -> Rows:
         manifest = head.manifest
         if model_of(manifest) == model_of(first) and manifest.build == first.build:
-            return make_rows(entries, head.codebook, has_all_raw(manifest))
-        if model_of(manifest) != model_of(first) and any(entry.given for entry in entries):
+            return make_rows(batch, head.codebook, has_all_raw(manifest))
+        if model_of(manifest) != model_of(first) and any(pending.given for pending in batch):
             raise Unavailable("the index changed its model during the write, which was not made")
-        again = encoded([given_entry(each, manifest) for each in documents], manifest, load)
+        again = with_vectors([from_request(each, manifest) for each in documents], manifest, load)
         return make_rows(again, head.codebook, has_all_raw(manifest))
 
     empty = [
-        e.document.id
-        for e in entries
-        if not e.given and e.vectors is not None and not len(e.vectors)
+        e.document.id for e in batch if not e.given and e.vectors is not None and not len(e.vectors)
     ]
     if not empty:
         return rows_for, []
     return rows_for, [
-        f"{len(empty):,} of {len(entries):,} documents, such as {empty[0]!r}, got no vectors and "
+        f"{len(empty):,} of {len(batch):,} documents, such as {empty[0]!r}, got no vectors and "
         "will match no query: their text is empty, or the index's model cannot read it"
     ]
 
@@ -74,7 +72,7 @@ def _check_keeps_given(index: Index, texts: Sequence[Document]) -> None:
                 )
 
 
-def deleted(ids: Sequence[str]) -> MakeRows:
+def prepare_delete(ids: Sequence[str]) -> MakeRows:
     """An unknown id is recorded too, since a rebuild that is under way may hold it."""
     return lambda head: deleted_rows(dict.fromkeys(ids, 0), head.codebook)
 
@@ -91,7 +89,7 @@ def warm(index: Index) -> None:
     hashes_of([""])
 
 
-def applied(index: Index, rows: Rows, changes: Sequence[LogRecord]) -> tuple[Manifest, int]:
+def apply_rows(index: Index, rows: Rows, changes: Sequence[WalFile]) -> tuple[Manifest, int]:
     """The manifest with `changes`, which end in `rows`; and how many of their ids it had."""
     before, manifest = locate(index, rows.ids), index.manifest
     documents = manifest.documents - len(before) + int(np.sum(rows["deleted"] == 0))
@@ -104,7 +102,7 @@ def write(index: Index, rows_for: MakeRows, caller: Caller) -> tuple[Index, int]
     """The generation with the write, and how many of its ids the one before had."""
     store, found = index.store, 0
     made: dict[int, Rows] = {}  # by epoch
-    stored: dict[int, LogRecord] = {}  # likewise, for the generation that was last tried
+    stored: dict[int, WalFile] = {}  # likewise, for the generation that was last tried
 
     def change(head: Index) -> Manifest:
         nonlocal found
@@ -113,27 +111,27 @@ def write(index: Index, rows_for: MakeRows, caller: Caller) -> tuple[Index, int]
         # Files of like size are joined, so that n writes leave about log n of them.
         kept, joined = list(head.manifest.changes), [rows]
         size = sum(array.nbytes for array in rows.arrays.values()) + 1024
-        while kept and kept[-1].file.size <= min(2 * size, _MOST_JOINED_BYTES - size):
+        while kept and kept[-1].file.size <= min(2 * size, _MAX_JOINED_BYTES - size):
             size += kept[-1].file.size
             joined.insert(0, head.rows(kept.pop()))
         # A large file is stored only once, or quick writers could keep it from ever winning.
-        if epoch not in stored or stored[epoch].file.size <= 2 * _MOST_JOINED_BYTES:
+        if epoch not in stored or stored[epoch].file.size <= 2 * _MAX_JOINED_BYTES:
             content = latest(joined, head.codebook) if len(joined) > 1 else rows
-            stored[epoch] = write_log(store, content, generation)
+            stored[epoch] = write_wal(store, content, generation)
         stored[epoch] = replace(stored[epoch], generation=generation)
-        manifest, found = applied(head, rows, [*kept, stored[epoch]])
+        manifest, found = apply_rows(head, rows, [*kept, stored[epoch]])
         return manifest
 
     with Lease(store, index.generation):
         try:
             written = commit_next(index, change, caller)
         except Exception:
-            _take_back(index, stored.values())
+            _roll_back(index, stored.values())
             raise
     return written, found
 
 
-def _take_back(index: Index, records: Iterable[LogRecord]) -> None:
+def _roll_back(index: Index, records: Iterable[WalFile]) -> None:
     """Removes a failed write's files, which may be what filled the disk.
 
     In a bucket, a commit that seemed to fail can still arrive, so they are left to clean-up.

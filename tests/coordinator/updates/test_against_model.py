@@ -203,7 +203,9 @@ def run(machine, monkeypatch, examples, steps):
     hasten(monkeypatch)
     if machine is Served:  # whose coordinator relies on the grace until its lease is written
         monkeypatch.setattr(leases, "GRACE_SECONDS", 60)
-        monkeypatch.setattr("coordinator.updates.compactor.Compactor.nudge", lambda upkeep: None)
+        monkeypatch.setattr(
+            "coordinator.updates.compactor.Compactor.schedule", lambda compactor: None
+        )
     chosen = settings(
         max_examples=examples, stateful_step_count=steps, suppress_health_check=list(HealthCheck)
     )

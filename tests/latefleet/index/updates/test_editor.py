@@ -58,7 +58,7 @@ def test_a_write_stores_its_own_rows_and_few_files_gather(tmp_path):
 
 
 def test_writes_during_a_compaction_outlast_it(tmp_path, monkeypatch):
-    own, fold = editor(built(tmp_path, 5)), compaction.fold
+    own, fold = editor(built(tmp_path, 5)), compaction.flush
     own.upsert([document("a", 1), document("b", 1)])
 
     def interrupted(*arguments):
@@ -66,7 +66,7 @@ def test_writes_during_a_compaction_outlast_it(tmp_path, monkeypatch):
         editor(tmp_path).delete(["b", "d1"])
         return fold(*arguments)
 
-    monkeypatch.setattr(compaction, "fold", interrupted)
+    monkeypatch.setattr(compaction, "flush", interrupted)
     own.compact()
     expected = {"a": 2, "d0": 2, "d2": 2, "d3": 3, "d4": 4}
     assert contents(tmp_path) == {id_: f"version {n}" for id_, n in expected.items()}
@@ -189,16 +189,16 @@ def test_clean_up_spares_a_commit_whose_lease_ends_as_it_looks(tmp_path, monkeyp
 
 def test_a_number_that_clean_up_freed_is_not_won_again(tmp_path, monkeypatch):
     hasten(monkeypatch)
-    stale, applied = editor(built(tmp_path)), writes.applied
+    stale, applied = editor(built(tmp_path)), writes.apply_rows
 
     def after_standing_still(*arguments):
         manifest = applied(*arguments)
-        monkeypatch.setattr(writes, "applied", applied)
+        monkeypatch.setattr(writes, "apply_rows", applied)
         editor(tmp_path).delete(["d0"])
         editor(tmp_path).compact()
         return manifest
 
-    monkeypatch.setattr(writes, "applied", after_standing_still)
+    monkeypatch.setattr(writes, "apply_rows", after_standing_still)
     with pytest.raises(Unavailable, match="stood still"):
         stale.upsert([document("a")])
     assert generations(tmp_path) == [3]
@@ -209,7 +209,7 @@ def test_an_empty_index_grows_through_codebooks_and_then_drops_its_raw_vectors(
     tmp_path, monkeypatch
 ):
     for module in ("policy", "retraining"):
-        monkeypatch.setattr(f"latefleet.index.updates.{module}.SETTLED_VECTORS", 2000)
+        monkeypatch.setattr(f"latefleet.index.updates.{module}.STABLE_CODEBOOK_VECTORS", 2000)
     own, sizes = editor(created(tmp_path / "grown")), []
     documents = [document(n, n, 20) for n in range(200)]
     for start in range(0, 200, 10):
@@ -237,14 +237,14 @@ def test_an_outgrown_index_of_text_encodes_it_again(tmp_path, monkeypatch):
     spec = resolve(str(write_tiny_model(tmp_path / "model", dim=DIM)))
     own = editor(created(tmp_path / "index", encoder=spec.to_json(), pool=2, truncate=20))
     for module in ("policy", "retraining"):
-        monkeypatch.setattr(f"latefleet.index.updates.{module}.SETTLED_VECTORS", 1)
+        monkeypatch.setattr(f"latefleet.index.updates.{module}.STABLE_CODEBOOK_VECTORS", 1)
     texts = [{"id": str(n), "text": f"river {n} bridge {n * n} " * 9} for n in range(60)]
     own.upsert(texts[:5])
     first = own.index.manifest
     assert not policy.has_all_raw(first) and first.vectors <= 5 * 11
     own.upsert(texts[5:])
     assert not own.maintain().renewed and "`latefleet compact`" in own.maintain().advice
-    assert Editor(own.index, most_encoded=policy.MOST_ENCODED_UNASKED).maintain().renewed
+    assert Editor(own.index, reencode_limit=policy.AUTO_REENCODE_LIMIT).maintain().renewed
     own = editor(tmp_path / "index")
     assert own.index.codebook.ncentroids > 4 * first.codebook.arrays["centroids"].shape[0]
     assert contents(tmp_path / "index") == {each["id"]: each["text"] for each in texts}

@@ -30,13 +30,13 @@ class Vectors(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Chunk:
+class PlaidChunk:
     offsets: np.ndarray  # int64 [passages + 1]
     vectors: Vectors
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class PlaidIndex:
     """A vector is `centroids[code] + bucket_weights[buckets]`, normalised."""
 
     folder: Path
@@ -46,7 +46,7 @@ class Source:
     lengths: list[np.ndarray]  # each chunk's passages; one that was removed has no vectors
 
     @classmethod
-    def open(cls, folder: Path) -> "Source":
+    def open(cls, folder: Path) -> "PlaidIndex":
         """Reads all but the chunks' vectors."""
         _check_folder(folder)
         metadata = _read_json(folder / METADATA)
@@ -65,16 +65,16 @@ class Source:
         dim, chunks = _count(config, "dim", folder), _count(metadata, "num_chunks", folder)
         if dim % 8:
             raise _damaged(folder / METADATA, f"dim is {dim}, not a multiple of 8")
-        source = cls(
+        plaid = cls(
             folder,
             config,
             _read_centroids(folder / "centroids.pt", dim),
             _read_bucket_weights(folder / "buckets.pt", nbits),
             [_read_lengths(folder / f"doclens.{chunk}.json") for chunk in range(chunks)],
         )
-        if not source.vectors:
+        if not plaid.vectors:
             raise InvalidArgument(f"there are no vectors in {folder}")
-        return source
+        return plaid
 
     @property
     def dim(self) -> int:
@@ -102,10 +102,10 @@ class Source:
         chunk = self.chunk(number)
         return chunk.vectors.between(*chunk.offsets[position - firsts[number] :][:2])
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self) -> Iterator[PlaidChunk]:
         return map(self.chunk, range(len(self.lengths)))
 
-    def chunk(self, number: int) -> Chunk:
+    def chunk(self, number: int) -> PlaidChunk:
         offsets = np.cumulative_sum(self.lengths[number], dtype=np.int64, include_initial=True)
         rows, width = int(offsets[-1]), self.dim * self.nbits // 8
         basis = f"doclens.{number}.json and {METADATA}"
@@ -115,7 +115,7 @@ class Source:
         codes = _array(path, _load(path), (torch.int32,), (rows,), basis)
         if codes.min(initial=0) < 0 or codes.max(initial=0) >= len(self.centroids):
             raise _damaged(path, f"it names a centroid beyond the {len(self.centroids):,} stored")
-        return Chunk(offsets, Vectors(codes, residuals))
+        return PlaidChunk(offsets, Vectors(codes, residuals))
 
 
 def _check_folder(folder: Path) -> None:

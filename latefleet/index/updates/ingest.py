@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 LoadEncoder = Callable[[dict[str, Any]], "Encoder"]  # given the manifest's record of the model
 
 
-class Entry(NamedTuple):
+class PendingDocument(NamedTuple):
     document: Document
     vectors: np.ndarray | None  # as they are to be compressed; None to encode the text
     given: bool  # whether a caller supplied them, so that the text cannot make them again
@@ -51,9 +51,9 @@ def model_identity(spec: Mapping[str, Any] | None) -> dict[str, Any]:
     return {key: value for key, value in (spec or {}).items() if key not in ("name", "revision")}
 
 
-def given_entry(document: Document, manifest: Manifest) -> Entry:
+def from_request(document: Document, manifest: Manifest) -> PendingDocument:
     if (vectors := document.vectors) is None:
-        return Entry(document, None, False)
+        return PendingDocument(document, None, False)
     if vectors.shape[1] != manifest.dim:
         raise InvalidArgument(
             f"document {document.id!r} has vectors of dimension {vectors.shape[1]}, but this "
@@ -63,19 +63,21 @@ def given_entry(document: Document, manifest: Manifest) -> Entry:
         check_unit_vectors(vectors)
     except InvalidArgument as error:
         raise InvalidArgument(f"document {document.id!r}: {error}") from None
-    return Entry(document, _pooled(vectors, manifest), True)
+    return PendingDocument(document, _pooled(vectors, manifest), True)
 
 
-def stored_entry(rows: Rows, position: int) -> Entry:
+def from_storage(rows: Rows, position: int) -> PendingDocument:
     given, generation = bool(rows["given"][position]), int(rows["generations"][position])
-    return Entry(rows.document(position), rows.raw(position), given, generation)
+    return PendingDocument(rows.document(position), rows.raw(position), given, generation)
 
 
-def encoded(entries: Sequence[Entry], manifest: Manifest, load: LoadEncoder) -> list[Entry]:
-    """The same entries, all with vectors."""
-    texts = [entry.document for entry in entries if entry.vectors is None]
+def with_vectors(
+    batch: Sequence[PendingDocument], manifest: Manifest, load: LoadEncoder
+) -> list[PendingDocument]:
+    """The same batch, all with vectors."""
+    texts = [pending.document for pending in batch if pending.vectors is None]
     if not texts:
-        return list(entries)
+        return list(batch)
     if manifest.encoder is None:
         raise InvalidArgument(
             f"document {texts[0].id!r} has no vectors, and this index has no model to encode its "
@@ -84,19 +86,21 @@ def encoded(entries: Sequence[Entry], manifest: Manifest, load: LoadEncoder) -> 
     encoder, truncate = load(manifest.encoder), manifest.build.get("truncate")
     made = iter(encoder.encode_documents([document.text for document in texts], truncate))
     return [
-        entry._replace(vectors=_pooled(next(made), manifest)) if entry.vectors is None else entry
-        for entry in entries
+        pending._replace(vectors=_pooled(next(made), manifest))
+        if pending.vectors is None
+        else pending
+        for pending in batch
     ]
 
 
-def make_rows(entries: Sequence[Entry], codebook: Codebook, all_raw: bool) -> Rows:
+def make_rows(batch: Sequence[PendingDocument], codebook: Codebook, all_raw: bool) -> Rows:
     """Given vectors stay raw in any case, so that a rebuild can take them over."""
-    vectors = [entry.vectors for entry in entries if entry.vectors is not None]
+    vectors = [pending.vectors for pending in batch if pending.vectors is not None]
     joined = np.concatenate(vectors)
-    arrays = pack_documents([entry.document for entry in entries], map(len, vectors))
+    arrays = pack_documents([pending.document for pending in batch], map(len, vectors))
     arrays |= zip(VECTOR_COLUMNS, codebook.compress(joined), strict=True)
-    arrays["given"] = np.array([entry.given for entry in entries], np.uint8)
-    arrays["generations"] = np.array([entry.generation for entry in entries], np.int64)
+    arrays["given"] = np.array([pending.given for pending in batch], np.uint8)
+    arrays["generations"] = np.array([pending.generation for pending in batch], np.int64)
     is_raw, lengths = arrays["given"].astype(bool) | all_raw, np.diff(arrays["offsets"])
     arrays["raw"] = joined[np.repeat(is_raw, lengths)]
     arrays["raw_offsets"] = np.cumulative_sum(lengths * is_raw, include_initial=True)
