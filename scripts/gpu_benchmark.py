@@ -25,13 +25,13 @@ from latefleet.api.settings import SearchSettings
 from latefleet.codec.codebook import Codebook, Compressed
 from latefleet.simd.dots import ROW_SCALE
 from shard_worker import reference
-from shard_worker.cascade import Found
+from shard_worker.cascade import TopDocs
 from shard_worker.cuda.backend import MAX_BATCH, CudaBackend
 from shard_worker.cuda.device import Device, Gpu, Interpreter
 from shard_worker.cuda.queries import LANES, prepare, rotate
 from shard_worker.cuda.rescore import max_sim
 from shard_worker.cuda.search import prune_depths
-from shard_worker.cuda.tables import LOAD_VECTORS, Stored, Tables, make_tables
+from shard_worker.cuda.tables import LOAD_VECTORS, StoredVectors, Tables, make_tables
 from shard_worker.plan import Plan, Size, make_plan
 
 Item = TypeVar("Item")
@@ -53,23 +53,23 @@ class Synthetic(NamedTuple):
         size = Size(len(self.offsets) - 1, int(self.offsets[-1]), self.codebook.ncentroids, 1)
         return make_plan(SearchSettings(K, **settings), size)
 
-    def document(self, number: int) -> Compressed:
-        rows = slice(*self.offsets[number : number + 2].tolist())
-        return Compressed(*(column[rows].cpu().numpy() for column in self.tables.stored))
+    def document(self, ordinal: int) -> Compressed:
+        vector_rows = slice(*self.offsets[ordinal : ordinal + 2].tolist())
+        return Compressed(*(column[vector_rows].cpu().numpy() for column in self.tables.stored))
 
     def queries(self, count: int, length: int = LANES) -> list[np.ndarray]:
         """Each is noisy copies of one document's vectors."""
         random, queries = np.random.default_rng(1), []
-        for number in random.integers(len(self.offsets) - 1, size=count):
-            vectors = random.choice(self.codebook.decompress(self.document(number)), length)
+        for ordinal in random.integers(len(self.offsets) - 1, size=count):
+            vectors = random.choice(self.codebook.decompress(self.document(ordinal)), length)
             queries.append(unit(vectors + random.normal(0, 0.5 / DIM**0.5, vectors.shape)))
         return queries
 
-    def error(self, query: np.ndarray, numbers: list[int], scores: list[float]) -> float:
+    def error(self, query: np.ndarray, ordinals: list[int], scores: list[float]) -> float:
         """The furthest that these scores are from the reference."""
         expected = [
             reference.rescore(self.codebook, query, stored, np.array([0, len(stored.codes)]))[0]
-            for stored in map(self.document, numbers)
+            for stored in map(self.document, ordinals)
         ]
         return float(np.nan_to_num(np.abs(np.subtract(scores, expected)), nan=np.inf).max())
 
@@ -97,7 +97,7 @@ def make_shard(vectors: int, tokens: int, most_centroids: int, device: Device) -
         levels=np.linspace(-1.5, 1.5, 2**NBITS, dtype=np.float32),
         weights=np.linspace([0.8, 0.03], [0.95, 0.05], 256, axis=1, dtype=np.float32),
     )
-    stored = Stored(
+    stored = StoredVectors(
         torch.empty(vectors, dtype=torch.int32, device=where),
         torch.empty((vectors, 2), dtype=torch.uint8, device=where),
         torch.empty((vectors, codebook.residual_bytes), dtype=torch.uint8, device=where),
@@ -105,17 +105,19 @@ def make_shard(vectors: int, tokens: int, most_centroids: int, device: Device) -
     ends = torch.tensor(offsets[1:], device=where)
     topics = torch.randint(ncentroids, ends.shape, device=where)
     for start in range(0, vectors, LOAD_VECTORS):
-        rows = slice(start, min(start + LOAD_VECTORS, vectors))
-        owners = torch.bucketize(torch.arange(start, rows.stop, device=where), ends, right=True)
+        vector_rows = slice(start, min(start + LOAD_VECTORS, vectors))
+        owners = torch.bucketize(
+            torch.arange(start, vector_rows.stop, device=where), ends, right=True
+        )
         # Half of a document's cells are its topic's, and half are anyone's, some far likelier.
         coin, draw = torch.rand((2, len(owners)), device=where)
         topical = topics[owners] + (draw * TOPIC_CELLS).long()
         common = (draw * draw * ncentroids).long()
-        stored.codes[rows] = torch.where(coin < 0.5, topical, common) % ncentroids
-        stored.weights[rows].random_(256)
-        stored.residuals[rows].random_(256)
-    numbers = np.arange(len(lengths), dtype=np.int32)
-    return Synthetic(codebook, offsets, make_tables(codebook, offsets, numbers, stored))
+        stored.codes[vector_rows] = torch.where(coin < 0.5, topical, common) % ncentroids
+        stored.weights[vector_rows].random_(256)
+        stored.residuals[vector_rows].random_(256)
+    ordinals = np.arange(len(lengths), dtype=np.int32)
+    return Synthetic(codebook, offsets, make_tables(codebook, offsets, ordinals, stored))
 
 
 class TorchPlaid:
@@ -139,39 +141,39 @@ class TorchPlaid:
         marks["centroid_probe"] = mark()
         starts = tables.lists.offsets[cells]
         entries, _ = self._runs(starts, tables.lists.offsets[cells + 1] - starts)
-        numbers = tables.lists.documents[entries].unique().long()
+        ordinals = tables.lists.documents[entries].unique().long()
         marks["gather_token_hits"] = mark()
         counts = scores.amax(1) >= PLAID_THRESHOLD
         for only, depth in ((counts, PLAID_NDOCS), (None, PLAID_NDOCS // 4)):
-            rough = torch.cat([self._prune(scores, only, run) for run in numbers.split(2**14)])
-            numbers = numbers[rough.topk(min(depth, len(rough))).indices]
+            rough = torch.cat([self._prune(scores, only, run) for run in ordinals.split(2**14)])
+            ordinals = ordinals[rough.topk(min(depth, len(rough))).indices]
         marks["centroid_prune"] = mark()
-        best = numbers[self.rescore(rotated, numbers).topk(min(K, len(numbers))).indices]
+        best = ordinals[self.rescore(rotated, ordinals).topk(min(K, len(ordinals))).indices]
         marks["rescore"] = mark()
         hits, moments = best.tolist(), list(marks.values())
         spans = map(self._device.milliseconds, moments, moments[1:])
         return hits, dict(zip(list(marks)[1:], spans, strict=False))
 
-    def rescore(self, rotated: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
-        rows, owners = self._rows(numbers)
-        codes, weights, packed = (column[rows] for column in self._tables.stored)
+    def rescore(self, rotated: torch.Tensor, ordinals: torch.Tensor) -> torch.Tensor:
+        vector_rows, owners = self._vector_rows(ordinals)
+        codes, weights, packed = (column[vector_rows] for column in self._tables.stored)
         planes = [(packed >> shift) & (2**NBITS - 1) for shift in range(0, 8, NBITS)]
         w_c, w_r = (self._weights[at][weights[:, at, None].int()] for at in range(2))
         vectors = w_c * self._centroids[codes] + w_r * self._levels[torch.cat(planes, 1).int()]
-        return self._max_sim(vectors @ rotated.T, owners, len(numbers))
+        return self._max_sim(vectors @ rotated.T, owners, len(ordinals))
 
     def _prune(
-        self, scores: torch.Tensor, only: torch.Tensor | None, numbers: torch.Tensor
+        self, scores: torch.Tensor, only: torch.Tensor | None, ordinals: torch.Tensor
     ) -> torch.Tensor:
-        rows, owners = self._rows(numbers)
-        codes = self._tables.stored.codes[rows]
+        vector_rows, owners = self._vector_rows(ordinals)
+        codes = self._tables.stored.codes[vector_rows]
         if only is not None:
             kept = only[codes].nonzero()[:, 0]
             codes, owners = codes[kept], owners[kept]
-        return self._max_sim(scores[codes], owners, len(numbers))
+        return self._max_sim(scores[codes], owners, len(ordinals))
 
-    def _rows(self, numbers: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._runs(self._tables.starts[numbers], self._tables.lengths[numbers].long())
+    def _vector_rows(self, ordinals: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._runs(self._tables.starts[ordinals], self._tables.lengths[ordinals].long())
 
     @staticmethod
     def _runs(starts: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -220,7 +222,7 @@ def bytes_a_millisecond(device: Device, size: int) -> float:
     return 2 * size / min(timed(copy, list(range(10)))[0])
 
 
-def least_bytes(shard: Synthetic, found: Found) -> dict[str, float]:
+def least_bytes(shard: Synthetic, found: TopDocs) -> dict[str, float]:
     """What each stage must read, its own tables and working memory aside."""
     trace, tokens = found.trace, shard.offsets[-1] / (len(shard.offsets) - 1)
     examined = min(prune_depths(shard.plan())[0], trace.candidate_docs)
@@ -245,7 +247,7 @@ def measure_queries(
 
     def recall(rankings: list[list[int]]) -> float:
         pairs = zip(truth, rankings, strict=False)
-        return float(np.mean([np.isin(best.numbers, ranking) for best, ranking in pairs]))
+        return float(np.mean([np.isin(best.ordinals, ranking) for best, ranking in pairs]))
 
     stages = {
         stage: {
@@ -261,13 +263,13 @@ def measure_queries(
         "ms": ours_ms,
         "torch_ms": plain_ms,
         "speedup": plain_ms / ours_ms,
-        "recall@10": recall([each.numbers for each in found]),
+        "recall@10": recall([each.ordinals for each in found]),
         "torch_recall@10": recall([hits for hits, _ in plain]),
         "best_found": float(
-            np.mean([b.numbers[0] in f.numbers for b, f in zip(truth, found, strict=False)])
+            np.mean([b.ordinals[0] in f.ordinals for b, f in zip(truth, found, strict=False)])
         ),
         "stages": stages,
-        "error": max(shard.error(query, each.numbers, each.scores) for query, each in checked),
+        "error": max(shard.error(query, each.ordinals, each.scores) for query, each in checked),
     }
 
 
@@ -279,18 +281,22 @@ def measure_rescore(
     even = torch.arange(0, len(tables.lengths), 2, dtype=torch.int32, device=device.where)
     draws = [even[torch.randperm(len(even), device=device.where)[:1024]] for _ in range(count)]
     prepared = prepare(rotate([query], 1, tables.rotation))
-    numbers, plaid = draws[0].clone(), TorchPlaid(tables, device)
+    ordinals, plaid = draws[0].clone(), TorchPlaid(tables, device)
     rotated = plaid.rotate(query)
 
     def ours() -> tuple[Any, torch.Tensor, Any]:
-        return device.mark(), max_sim(tables, prepared, numbers[None], exact=True)[0], device.mark()
+        return (
+            device.mark(),
+            max_sim(tables, prepared, ordinals[None], exact=True)[0],
+            device.mark(),
+        )
 
     def plain() -> tuple[Any, torch.Tensor, Any]:
-        return device.mark(), plaid.rescore(rotated, numbers), device.mark()
+        return device.mark(), plaid.rescore(rotated, ordinals), device.mark()
 
     def measure(work: Callable[[], tuple[Any, torch.Tensor, Any]]) -> tuple[float, float]:
         def run(drawn: torch.Tensor) -> tuple[float, list[float]]:
-            numbers.copy_(drawn)
+            ordinals.copy_(drawn)
             start, scores, stop = work()
             values = scores.tolist()
             return device.milliseconds(start, stop), values
@@ -300,9 +306,9 @@ def measure_rescore(
 
     ours()  # compiles, which a capture cannot
     (ms, error), (plain_ms, plain_error) = measure(device.capture(ours)), measure(plain)
-    vectors = int(tables.lengths[numbers].sum())
+    vectors = int(tables.lengths[ordinals].sum())
     return {
-        "documents": len(numbers),
+        "documents": len(ordinals),
         "vectors": vectors,
         "ms": ms,
         "torch_ms": plain_ms,
@@ -322,7 +328,7 @@ def measure_batches(shard: Synthetic, device: Device, count: int) -> dict[str, A
         "vectors": int(shard.offsets[-1]),
         "batch": len(queries),
         "queries_a_second": len(queries) / ms * 1e3,
-        "error": max(shard.error(query, each.numbers, each.scores) for query, each in checked),
+        "error": max(shard.error(query, each.ordinals, each.scores) for query, each in checked),
     }
 
 
@@ -334,13 +340,13 @@ def check_host_tier(shard: Synthetic, device: Device) -> dict[str, Any]:
     backend, [query] = CudaBackend(tables, device, WORKSPACE), shard.queries(1, LANES + 8)
     [everything] = backend.search([query], shard.plan(exhaustive=True))
     allowed = np.ones(len(tables.lengths), bool)
-    allowed[everything.numbers[1::2]] = False
+    allowed[everything.ordinals[1::2]] = False
     for _ in range(2):  # the second captures a graph
         [found] = backend.search([query], shard.plan(), allowed)
     return {
-        "is_ranked": found.numbers[0] == everything.numbers[0]
-        and bool(allowed[found.numbers].all()),
-        "error": shard.error(query, found.numbers, found.scores),
+        "is_ranked": found.ordinals[0] == everything.ordinals[0]
+        and bool(allowed[found.ordinals].all()),
+        "error": shard.error(query, found.ordinals, found.scores),
     }
 
 

@@ -14,7 +14,7 @@ _SWITCH_SECONDS = 0.0005  # searches must get their turns at the GIL while new s
 
 
 @dataclass(frozen=True, slots=True)
-class ShardPlan:
+class ShardConfig:
     index: str
     number: int
     shards: int
@@ -27,7 +27,7 @@ class ShardActor:
     def node_id(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
-    def load(self, plan: ShardPlan) -> tuple[str, ShardStatus]:
+    def load(self, config: ShardConfig) -> tuple[str, ShardStatus]:
         """Loads, warms and serves the shard, then says where."""
         # Imported here, so that a process that only holds a handle does not load the kernels.
         from latefleet.index.reader import Index
@@ -35,13 +35,15 @@ class ShardActor:
         from shard_worker.rpc.service import serve_shard
         from shard_worker.shard import Shard
 
-        index = Index.open(plan.index)
-        views = ShardCache(index, plan.number, plan.shards, plan.device, plan.gpu_share, Shard.warm)
-        if views.newest.device != "cpu":  # so that a huge query fails alone, not its neighbours
+        index = Index.open(config.index)
+        cache = ShardCache(
+            index, config.number, config.shards, config.device, config.gpu_share, Shard.warm
+        )
+        if cache.newest.device != "cpu":  # so that a huge query fails alone, not its neighbours
             import torch
 
-            torch.cuda.set_per_process_memory_fraction(float(plan.gpu_share))
+            torch.cuda.set_per_process_memory_fraction(float(config.gpu_share))
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # or full collections would walk every imported module in mid-search
-        self._server, address = serve_shard(views, ray.util.get_node_ip_address(), plan.secret)
-        return address, report(views)
+        self._server, address = serve_shard(cache, ray.util.get_node_ip_address(), config.secret)
+        return address, report(cache)

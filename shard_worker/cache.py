@@ -27,12 +27,12 @@ from shard_worker.shard import Shard
 _KEPT_GENERATIONS = 4
 _UNUSED_SECONDS = 5.0
 _RETRY_SECONDS = 5.0
-_BRIEF_SECONDS = 0.05
+_PREPARE_WAIT_SECONDS = 0.05
 
 
 class _Base:
-    def __init__(self, root: Shard, folded: int) -> None:
-        self.root, self.folded = root, folded
+    def __init__(self, root: Shard, flushed: int) -> None:
+        self.root, self.flushed = root, flushed
         self.shards: dict[int, tuple[Shard, Header]] = {}  # by checksum, oldest made first
         self.advancing = threading.Lock()
         self.used = monotonic()
@@ -56,9 +56,9 @@ class ShardCache:
         self._loading = threading.Lock()
         self._threads = ThreadPoolExecutor(4, "view")
         self._preparing: dict[int, tuple[Future[Shard], float]] = {}  # by base, and since when
-        self.show(ViewKey.of(index, index), index)
+        self.activate(ViewKey.of(index, index), index)
 
-    def show(self, key: ViewKey, index: Index | None = None) -> Shard:
+    def activate(self, key: ViewKey, index: Index | None = None) -> Shard:
         """As `get`, for the view that status is to report."""
         self.newest, self.key = self.get(key, index), key
         return self.newest
@@ -79,7 +79,7 @@ class ShardCache:
         """
         fault, started = "", []
         for at, key in enumerate(keys):
-            make, base = self.get if at else self.show, self._bases.get(key.base)
+            make, base = self.get if at else self.activate, self._bases.get(key.base)
             if base and key.checksum in base.shards:
                 make(key)
                 self._preparing.pop(key.base, None)
@@ -90,13 +90,13 @@ class ShardCache:
                     base.used = monotonic()
                 continue
             if work is not None and (error := work.exception()):
-                is_ours = isinstance(error, LatefleetError)
-                fault = str(error) if is_ours else f"it cannot load the index: {error!r}"
+                is_expected = isinstance(error, LatefleetError)
+                fault = str(error) if is_expected else f"it cannot load the index: {error!r}"
                 if monotonic() < since + _RETRY_SECONDS:
                     continue
             started.append(self._threads.submit(make, key))
             self._preparing[key.base] = started[-1], monotonic()
-        wait(started, _BRIEF_SECONDS)
+        wait(started, _PREPARE_WAIT_SECONDS)
         self.drop_unused(_UNUSED_SECONDS)
         return list(self._bases), fault
 
@@ -104,10 +104,10 @@ class ShardCache:
         """Drops each base that another has outlasted by so long."""
         bases = dict(self._bases)
         last = max(base.used for base in bases.values())
-        for number, base in bases.items():
+        for digest, base in bases.items():
             if base.used < last - seconds:
-                self._bases.pop(number, None)
-                self._preparing.pop(number, None)
+                self._bases.pop(digest, None)
+                self._preparing.pop(digest, None)
                 if len(self._bases) == 1:
                     self._threads.submit(trim_cache, self._index.store, self._index.manifest)
 
@@ -134,14 +134,16 @@ class ShardCache:
             if key.checksum in base.shards:
                 return base.shards[key.checksum]
             index = self._index = index or self._open(key)
-            header, start, since = index.manifest.header, base.root, base.folded
-            for shard, held in sorted(base.shards.values(), key=lambda each: -each[1].generation):
-                if descends(index.store, header, held):
-                    start, since = shard, held.generation
+            header, start, since = index.manifest.header, base.root, base.flushed
+            for shard, ancestor in sorted(
+                base.shards.values(), key=lambda each: -each[1].generation
+            ):
+                if descends(index.store, header, ancestor):
+                    start, since = shard, ancestor.generation
                     break
-            made = start.changed(index.changes_after(since), self.number, self._shards), header
-            base.shards = dict([*base.shards.items(), (key.checksum, made)][-_KEPT_GENERATIONS:])
-            return made
+            view = start.with_writes(index.changes_after(since), self.number, self._shards), header
+            base.shards = dict([*base.shards.items(), (key.checksum, view)][-_KEPT_GENERATIONS:])
+            return view
 
     def _open(self, key: ViewKey) -> Index:
         store = self._index.store
@@ -151,10 +153,10 @@ class ShardCache:
         return index
 
 
-def report(views: "ShardCache") -> ShardStatus:
-    shard = views.newest
+def report(cache: ShardCache) -> ShardStatus:
+    shard = cache.newest
     return ShardStatus(
-        shard=views.number,
+        shard=cache.number,
         replica=0,
         state=READY,
         node=socket.gethostname(),
@@ -162,6 +164,6 @@ def report(views: "ShardCache") -> ShardStatus:
         device=shard.device,
         documents=shard.documents,
         vectors=shard.vectors,
-        generation=views.key.generation,
+        generation=cache.key.generation,
         memory_bytes=psutil.Process().memory_info().rss,
     )

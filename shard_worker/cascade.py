@@ -15,10 +15,10 @@ class DeviceLost(Unavailable):
     """A back end can never search again in this process."""
 
 
-class Found(NamedTuple):
-    """At most k documents, or a whole shortlist. Best first, ties by number."""
+class TopDocs(NamedTuple):
+    """At most k documents, or a whole shortlist. Best first, ties by ordinal."""
 
-    numbers: list[int]
+    ordinals: list[int]
     scores: list[float]
     trace: RetrievalTrace  # all but bytes_read and latency_ms, which the shard adds
     margin: float | None = None  # as in ShardResult
@@ -45,10 +45,10 @@ class Search(Protocol):
     def rescore(self) -> None:
         """Float32 MaxSim over all stored vectors of the selected documents."""
 
-    def lap(self, stage: str) -> None:
+    def end_stage(self, stage: str) -> None:
         """Books the time since the last lap to `stage`."""
 
-    def found(self) -> list[Found]:
+    def top_docs(self) -> list[TopDocs]:
         """One for each query."""
 
 
@@ -57,28 +57,28 @@ def cascade(search: Search, plan: Plan) -> None:
         search.select_all()
     else:
         search.probe()
-        search.lap("centroid_probe")
+        search.end_stage("centroid_probe")
         search.gather()
-        search.lap("gather_token_hits")
+        search.end_stage("gather_token_hits")
         search.prune()
-        search.lap("centroid_prune")
+        search.end_stage("centroid_prune")
         search.select()
-    search.lap("select_ndocs")
+    search.end_stage("select_ndocs")
     if not plan.shortlist:
         search.rescore()
-        search.lap("rescore")
+        search.end_stage("rescore")
 
 
 class Backend(Protocol):
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
-    ) -> list[Found]:
+    ) -> list[TopDocs]:
         """Runs `cascade` on float32 [tokens, dim] queries. Safe to call from many threads.
 
-        `allowed` is bool [documents], by position. The others are never candidates.
+        `allowed` is bool [documents], by row. The others are never candidates.
         """
 
-    def rescore(self, query: np.ndarray, numbers: list[int], plan: Plan) -> Found:
+    def rescore(self, query: np.ndarray, ordinals: list[int], plan: Plan) -> TopDocs:
         """Scores these distinct documents alone. The plan is an exhaustive one."""
 
     def extended(self, whole: DocumentMap, added: DocumentMap) -> "Backend":

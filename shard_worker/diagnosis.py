@@ -17,7 +17,7 @@ def last_stage(
     query: np.ndarray,
     plan: Plan,
     allowed: np.ndarray | None,
-    number: int,
+    ordinal: int,
 ) -> str:
     """The last stage that a document enters, of those before the rescore.
 
@@ -28,7 +28,7 @@ def last_stage(
     all_survivors = plan._replace(
         min_ndocs=plan.max_pruned, max_ndocs=plan.max_pruned, max_vectors=document_map.vectors
     )
-    if number in backend.search((query,), all_survivors, allowed)[0].numbers:
+    if ordinal in backend.search((query,), all_survivors, allowed)[0].ordinals:
         return SELECT
-    alone = np.arange(len(document_map.ids)) == document_map.positions[number]
+    alone = np.arange(len(document_map.ids)) == document_map.rows[ordinal]
     return PRUNE if backend.search((query,), plan, alone)[0].trace.candidate_docs else PROBE

@@ -19,18 +19,18 @@ from latefleet.index.partition import DocumentRange
 from latefleet.index.postings import invert
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
-from shard_worker.cascade import Backend, Found
+from shard_worker.cascade import Backend, TopDocs
 from shard_worker.diagnosis import last_stage
 from shard_worker.documents import recent_writes
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.documents.document_set import DocumentSet, filtered, listed
-from shard_worker.documents.field_reader import Reader
+from shard_worker.documents.field_reader import FieldReader
 from shard_worker.plan import Plan, Size, make_plan, narrowed, widened
 
 if TYPE_CHECKING:
     from shard_worker.cuda.device import Device
 
-_MOST_SUBSETS = 32
+_MAX_CACHED_FILTERS = 32
 
 
 class Shard:
@@ -47,27 +47,27 @@ class Shard:
         self._base = DocumentMap.open(index, ranges)
         self._base_backend, self.device = _open_backend(self._base, index, device, gpu_share)
         self._bytes_per_vector = self._base.bytes_per_vector
-        self._subsets: dict[str, DocumentSet]  # by a filter's JSON
-        self._hold(self._base, self._base_backend)
+        self._filter_cache: dict[str, DocumentSet]  # by a filter's JSON
+        self._set_documents(self._base, self._base_backend)
 
-    def changed(self, changes: Sequence[Rows], number: int, shards: int) -> "Shard":
+    def with_writes(self, changes: Sequence[Rows], shard_number: int, shards: int) -> "Shard":
         """A later generation of shard `number`, which shares what the changes leave alone."""
         if not changes:
             return self
         base, shard = self._base, copy(self)
         rows = changes[0] if len(changes) == 1 else latest(changes, base.codebook)
         document_map, backend = self.document_map.without(rows.ids), self._backend
-        if (own := recent_writes.owned(rows, number, shards)).count:
+        if (own := recent_writes.owned(rows, shard_number, shards)).count:
             loaded, added = np.split(document_map.live, [len(base.ids)])
-            parts, added = recent_writes.extend(
-                document_map.parts[len(base.parts) :], added, own, base.codebook
+            slices, added = recent_writes.extend(
+                document_map.slices[len(base.slices) :], added, own, base.codebook
             )
-            written = DocumentMap.of(base.codebook, parts)
+            written = DocumentMap.of(base.codebook, slices)
             document_map = base.joined(written, np.concatenate([loaded, added]))
             backend = self._base_backend.extended(document_map, written)
         if document_map is self.document_map:
             return self
-        shard._hold(document_map, backend)
+        shard._set_documents(document_map, backend)
         return shard
 
     @property
@@ -80,15 +80,21 @@ class Shard:
         """`query` is finite, C-contiguous float32 [tokens, dim]."""
         return self.search_batch((query,), settings, scope)[0]
 
-    def subset(self, scope: Scope) -> DocumentSet:
-        subset = self._live
+    def document_set(self, scope: Scope) -> DocumentSet:
+        document_set = self._live
         if scope.filter is not None:
-            if (known := self._subsets.get(scope.filter.json)) is None:
-                if len(self._subsets) >= _MOST_SUBSETS:
-                    self._subsets = {}
-                known = self._subsets[scope.filter.json] = filtered(self.document_map, scope.filter)
-            subset = known
-        return subset if scope.ids is None else listed(self.document_map, subset, scope.ids)
+            if (cached := self._filter_cache.get(scope.filter.json)) is None:
+                if len(self._filter_cache) >= _MAX_CACHED_FILTERS:
+                    self._filter_cache = {}
+                cached = self._filter_cache[scope.filter.json] = filtered(
+                    self.document_map, scope.filter
+                )
+            document_set = cached
+        return (
+            document_set
+            if scope.ids is None
+            else listed(self.document_map, document_set, scope.ids)
+        )
 
     def search_batch(
         self,
@@ -96,7 +102,7 @@ class Shard:
         settings: SearchSettings,
         scope: Scope = EVERYTHING,
         detail: Detail = Detail.SCORES,
-        reading: FieldSelection = ALL_FIELDS,
+        selection: FieldSelection = ALL_FIELDS,
         followed: str | None = None,
     ) -> list[ShardResult]:
         """A GPU gives no estimates: it rescores at little cost.
@@ -104,8 +110,8 @@ class Shard:
         `followed` is an id that the scope allows, and needs a lone query.
         """
         started = perf_counter()
-        subset = self._live if scope is EVERYTHING else self.subset(scope)
-        allowed, matching = subset.allowed, subset.documents
+        document_set = self._live if scope is EVERYTHING else self.document_set(scope)
+        allowed, matching = document_set.allowed, document_set.documents
         filter_ms = (perf_counter() - started) * 1e3
         shortlist = detail == Detail.ESTIMATES and self.device == "cpu"
         plan = make_plan(settings, self._size, shortlist)
@@ -114,52 +120,60 @@ class Shard:
         wanted = min(plan.k, matching)
         answers = self._backend.search(queries, plan, allowed)
         for at, query in enumerate(queries):
-            if len(answers[at].numbers) < wanted:
+            if len(answers[at].ordinals) < wanted:
                 answers[at], plan = self._widen(query, settings, allowed, wanted, answers[at])
         if scope is not EVERYTHING:
             for found in answers:
                 found.trace.stages = {"filter": filter_ms, **found.trace.stages}
         results = list(map(self._result, answers))
-        results[0].field_types, results[0].known_fields = subset.field_types, subset.known_fields
+        results[0].field_types, results[0].known_fields = (
+            document_set.field_types,
+            document_set.known_fields,
+        )
         # A query in a batch is charged the stages in its trace; a lone one everything.
         if len(results) == 1:
             results[0].trace.latency_ms = (perf_counter() - started) * 1e3
         if detail == Detail.DOCUMENTS:
-            reader = Reader(self.document_map, reading)
+            reader = FieldReader(self.document_map, selection)
             for result, found in zip(results, answers, strict=True):
-                reader.fill(result, found.numbers)
-        if followed is not None and (number := self.document_map.number_of(followed)) is not None:
+                reader.fill(result, found.ordinals)
+        if followed is not None and (ordinal := self.document_map.ordinal_of(followed)) is not None:
             plan = plan._replace(shortlist=self.device == "cpu")
-            stage = last_stage(self._backend, self.document_map, queries[0], plan, allowed, number)
+            stage = last_stage(self._backend, self.document_map, queries[0], plan, allowed, ordinal)
             results[0].last_stage = stage
         return results
 
     def rescore(
         self,
         finalists: Iterable[tuple[np.ndarray, Sequence[str]]],
-        reading: FieldSelection = ALL_FIELDS,
+        selection: FieldSelection = ALL_FIELDS,
         filter_: Filter | None = None,
     ) -> list[ShardResult]:
         """For each query, the scores of those of its ids that are here and pass the filter."""
-        document_map, subset = self.document_map, self.subset(Scope(filter_))
-        reader, results = Reader(document_map, reading), []
+        document_map, document_set = self.document_map, self.document_set(Scope(filter_))
+        reader, results = FieldReader(document_map, selection), []
         for query, ids in finalists:
-            numbers = sorted(set(document_map.numbers_of(ids)))
-            if subset.allowed is not None:
-                numbers = list(compress(numbers, subset.allowed[document_map.positions[numbers]]))
-            settings = SearchSettings(max(1, min(len(numbers), MAX_K)), exhaustive=True)
-            found = self._backend.rescore(query, numbers, make_plan(settings, self._size))
-            results.append(reader.fill(self._result(found), found.numbers))
-        results[0].field_types, results[0].known_fields = subset.field_types, subset.known_fields
+            ordinals = sorted(set(document_map.ordinals_of(ids)))
+            if document_set.allowed is not None:
+                ordinals = list(
+                    compress(ordinals, document_set.allowed[document_map.rows[ordinals]])
+                )
+            settings = SearchSettings(max(1, min(len(ordinals), MAX_K)), exhaustive=True)
+            found = self._backend.rescore(query, ordinals, make_plan(settings, self._size))
+            results.append(reader.fill(self._result(found), found.ordinals))
+        results[0].field_types, results[0].known_fields = (
+            document_set.field_types,
+            document_set.known_fields,
+        )
         return results
 
-    def get(self, ids: Sequence[str], reading: FieldSelection = ALL_FIELDS) -> ShardResult:
+    def get(self, ids: Sequence[str], selection: FieldSelection = ALL_FIELDS) -> ShardResult:
         """Those of the ids that are here."""
-        numbers = self.document_map.numbers_of(ids)
-        held = ShardResult(
-            [self.document_map.ids[number] for number in numbers], [], RetrievalTrace()
+        ordinals = self.document_map.ordinals_of(ids)
+        result = ShardResult(
+            [self.document_map.ids[ordinal] for ordinal in ordinals], [], RetrievalTrace()
         )
-        return Reader(self.document_map, reading).fill(held, numbers)
+        return FieldReader(self.document_map, selection).fill(result, ordinals)
 
     def warm(self) -> None:
         """Compiles the kernels, or loads them from their cache."""
@@ -171,19 +185,19 @@ class Shard:
             np.zeros(0, self.document_map.codebook.code_dtype), np.zeros(1), 1
         )  # for the first write
 
-    def _hold(self, document_map: DocumentMap, backend: Backend) -> None:
+    def _set_documents(self, document_map: DocumentMap, backend: Backend) -> None:
         self.document_map, self._backend, codebook = document_map, backend, document_map.codebook
         self._live = DocumentSet.of(document_map.live)
-        self._subsets = {}
+        self._filter_cache = {}
         self.documents = self._live.documents
         groups = len(codebook.group_centres)
         self._size = Size(len(document_map.ids), document_map.vectors, codebook.ncentroids, groups)
 
-    def _result(self, found: Found) -> ShardResult:
+    def _result(self, found: TopDocs) -> ShardResult:
         ids, trace = self.document_map.ids, found.trace
         trace.bytes_read = trace.vectors_rescored * self._bytes_per_vector
         trace.latency_ms = sum(trace.stages.values())
-        return ShardResult([ids[n] for n in found.numbers], found.scores, trace, found.margin)
+        return ShardResult([ids[n] for n in found.ordinals], found.scores, trace, found.margin)
 
     def _widen(
         self,
@@ -191,10 +205,10 @@ class Shard:
         settings: SearchSettings,
         allowed: np.ndarray | None,
         wanted: int,
-        found: Found,
-    ) -> tuple[Found, Plan]:
+        found: TopDocs,
+    ) -> tuple[TopDocs, Plan]:
         """Searches until enough are found. The trace counts the last try and times them all."""
-        while len(found.numbers) < wanted:
+        while len(found.ordinals) < wanted:
             settings = widened(settings, self._size)
             spent, plan = found.trace.stages, make_plan(settings, self._size)
             [found] = self._backend.search((query,), plan, allowed)

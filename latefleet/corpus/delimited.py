@@ -10,8 +10,8 @@ from latefleet.corpus.columns import Schema, assign, excerpt
 from latefleet.corpus.files import File
 from latefleet.corpus.lines import MAX_ROW_CHARACTERS, BadRow, Scan, check_encoding, unchecked_lines
 
-Cells = tuple[int, list[str]]  # the line on which a row starts, and its fields
-Named = Iterator[tuple[int, dict[str, str]]]
+RawRow = tuple[int, list[str]]  # the line on which a row starts, and its fields
+NamedRows = Iterator[tuple[int, dict[str, str]]]
 
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _SEPARATOR_HINT = re.compile(r"sep=(.)\s*", re.IGNORECASE)  # a first line that Excel understands
@@ -24,7 +24,7 @@ _POSITION = re.compile(r"@\d+")
 _HEAD_ROWS = 10
 
 
-def read_tsv(path: File, schema: Schema, scan: Scan) -> Named:
+def read_tsv(path: File, schema: Schema, scan: Scan) -> NamedRows:
     top = _tab_rows(unchecked_lines(path, Scan())) if scan.stop else None
     return split_at_tabs(path, unchecked_lines(path, scan), schema, scan, top)
 
@@ -34,25 +34,25 @@ def split_at_tabs(
     lines: Iterator[tuple[int, str]],
     schema: Schema,
     scan: Scan,
-    top: Iterator[Cells] | None = None,
-) -> Named:
+    top: Iterator[RawRow] | None = None,
+) -> NamedRows:
     advice = "separate fields by tabs; commas as separators, or line breaks in text, need a .csv"
     return name_fields(path, _tab_rows(lines), schema, advice, scan, top)
 
 
-def read_csv(path: File, schema: Schema, scan: Scan) -> Named:
+def read_csv(path: File, schema: Schema, scan: Scan) -> NamedRows:
     advice = "use one separator throughout, and quote text that holds it or a line break"
     return name_fields(path, _csv_rows(path, schema, scan), schema, advice, scan)
 
 
 def name_fields(
     path: File,
-    rows: Iterator[Cells],
+    rows: Iterator[RawRow],
     schema: Schema,
     advice: str,
     scan: Scan,
-    top: Iterator[Cells] | None = None,
-) -> Named:
+    top: Iterator[RawRow] | None = None,
+) -> NamedRows:
     """Pair each row's fields with the header's names, or with the schema's if there is none.
 
     `top` is the file's first rows, if `rows` are only a stretch of it.
@@ -93,11 +93,11 @@ def _check_row(path: File, line: int, fields: list[str], names: list[str], advic
         raise BadRow(path, line, "a value is in a column with no name; name it in the header")
 
 
-def _is_filled(row: Cells) -> bool:
+def _is_filled(row: RawRow) -> bool:
     return any(map(str.strip, row[1]))
 
 
-def _tab_rows(lines: Iterator[tuple[int, str]]) -> Iterator[Cells]:
+def _tab_rows(lines: Iterator[tuple[int, str]]) -> Iterator[RawRow]:
     """One row a line. A quote never hides a tab or a line break, so a stray one is harmless."""
     for number, line in lines:
         yield number, [_unquote(field) for field in line.rstrip("\r\n").split("\t")]
@@ -124,10 +124,12 @@ def _column_names(head: list[list[str]], schema: Schema, advice: str) -> tuple[l
         raise InvalidArgument("there is a row above the header; remove it")
     # The last field of the first row may be an empty text.
     for width in (len(first), len(head[0])):
-        for layout in schema.headerless:
+        for column_order in schema.headerless:
             # Judgments have no text, and a header of theirs is refused as a grade.
-            if len(layout) == width and ("text" not in layout or _starts_with_ids(head)):
-                return list(layout), False
+            if len(column_order) == width and (
+                "text" not in column_order or _starts_with_ids(head)
+            ):
+                return list(column_order), False
     fix = f"start the file with a header that names {', '.join(each.name for each in required)}"
     if len(head[0]) == 1:
         fix = advice
@@ -161,7 +163,7 @@ def _unquote(field: str) -> str:
     return field[1:-1].replace('""', '"') if _QUOTED.fullmatch(field) else field
 
 
-def _csv_rows(path: File, schema: Schema, scan: Scan) -> Iterator[Cells]:
+def _csv_rows(path: File, schema: Schema, scan: Scan) -> Iterator[RawRow]:
     lines = unchecked_lines(path, scan)
     start, first = next(
         ((n, line) for n, line in lines if line.strip(f"{_SEPARATORS} \r\n")), (0, "")

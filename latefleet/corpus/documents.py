@@ -12,7 +12,7 @@ from latefleet.corpus.columns import Column, Schema, excerpt
 from latefleet.corpus.files import File
 from latefleet.corpus.lines import MAX_ROW_CHARACTERS, BadRow, Scan, read_lines, refuse, too_long
 from latefleet.corpus.records import Record, read_records
-from latefleet.corpus.sources import Source, find_sources
+from latefleet.corpus.sources import CorpusFile, find_sources
 
 _ID = Column("id", ("doc_id", "document_id", "docno", "pid", "passage_id", "corpus_id"))
 _VECTORS = Column("vectors", required=False)
@@ -64,7 +64,7 @@ def read_documents(
 
 
 def read_source(
-    source: Source, columns: Columns | None, scan: Scan, with_vectors: bool = False
+    source: CorpusFile, columns: Columns | None, scan: Scan, with_vectors: bool = False
 ) -> Iterator[Row]:
     if source.is_text:
         try:
@@ -94,7 +94,7 @@ def checked_row(document: Document, path: File, line: int) -> Row:
         raise BadRow(path, line, str(error)) from None
 
 
-def _text_document(source: Source) -> Document:
+def _text_document(source: CorpusFile) -> Document:
     if source.name != source.name.encode(errors="replace").decode():
         raise BadRow(source.path, 1, "the file's name is not UTF-8; rename it")
     lines, characters = [], 0

@@ -24,10 +24,10 @@ class BadRow(InvalidArgument):
         self.path, self.line, self.cause = path, line, cause
 
     def __str__(self) -> str:
-        return f"{place(self.path, self.line)}: {self.cause}"
+        return f"{describe_line(self.path, self.line)}: {self.cause}"
 
 
-def place(path: File, line: int) -> str:
+def describe_line(path: File, line: int) -> str:
     return f"{path}, {'row' if path.suffix.lower() == '.parquet' else 'line'} {line}"
 
 
@@ -67,7 +67,7 @@ def unchecked_lines(path: File, scan: Scan) -> Iterator[tuple[int, str]]:
     """Bad bytes are escaped, which leaves the error to the row that has them."""
     try:
         with path.open("rb") as stored:
-            left = _enter(stored, scan)
+            left = _seek_to_start(stored, scan)
             binary: Any = gzip.open(stored) if path.suffix.lower() == ".gz" else stored  # noqa: SIM115
             file = io.TextIOWrapper(binary, "utf-8", "surrogateescape", newline="")
             line = "\n"
@@ -88,7 +88,7 @@ def unchecked_lines(path: File, scan: Scan) -> Iterator[tuple[int, str]]:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
 
 
-def _enter(file: IO[bytes], scan: Scan) -> int | None:
+def _seek_to_start(file: IO[bytes], scan: Scan) -> int | None:
     """Moves to the first byte of the stretch that follows a line feed. Returns the bytes left."""
     if scan.stop is None:
         return None

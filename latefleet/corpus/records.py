@@ -81,7 +81,7 @@ def to_records(path: File, rows: Fields, schema: Schema, scan: Scan) -> Iterator
             scan.reject(BadRow(path, line, str(error)))
             continue
         yield Record(
-            path, line, {part: fields.pop(name) for part, name in assigned.items()}, fields
+            path, line, {role: fields.pop(name) for role, name in assigned.items()}, fields
         )
 
 

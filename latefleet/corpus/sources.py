@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Source:
+class CorpusFile:
     path: File
     name: str  # the path below the folder or glob that led here: a text file's id
 
@@ -39,8 +39,8 @@ class Source:
         return format_of(self.path) in TEXT_FORMATS
 
 
-def find_sources(paths: Sequence[str | File]) -> list[Source]:
-    found: dict[File, Source] = {}
+def find_sources(paths: Sequence[str | File]) -> list[CorpusFile]:
+    found: dict[File, CorpusFile] = {}
     for path in map(as_file, paths):
         for source in _expand(path) if isinstance(path, Path) else _expand_remote(path):
             # A text file's name is its id, so a link to one is another document.
@@ -53,7 +53,7 @@ def find_sources(paths: Sequence[str | File]) -> list[Source]:
     return sources
 
 
-def _expand(path: Path) -> list[Source]:
+def _expand(path: Path) -> list[CorpusFile]:
     if os.path.lexists(path):
         root = path if path.is_dir() else path.parent
         matches = [path]
@@ -70,16 +70,16 @@ def _expand(path: Path) -> list[Source]:
     else:
         raise InvalidArgument(f"{path} does not exist")
     files = [file for match in matches for file in _files(match)]
-    return [Source(file, file.relative_to(root).as_posix()) for file in files]
+    return [CorpusFile(file, file.relative_to(root).as_posix()) for file in files]
 
 
-def _expand_remote(path: Remote) -> list[Source]:
+def _expand_remote(path: Remote) -> list[CorpusFile]:
     parts = PurePosixPath(path.key).parts
     fixed = list(takewhile(lambda part: glob.escape(part) == part, parts))
     root = Remote(path.bucket, "/".join(fixed))
     try:
         if path.suffix and path.is_file():
-            return [Source(_of_known_format(path), path.name)]
+            return [CorpusFile(_of_known_format(path), path.name)]
         objects = root.walk()
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
@@ -101,7 +101,7 @@ def _expand_remote(path: Remote) -> list[Source]:
             f"{path} does not exist" if root == path else f"no file matches {path}"
         )
     return [
-        Source(file, str(names[file]))
+        CorpusFile(file, str(names[file]))
         for match, files in matches.items()
         for file in ([_of_known_format(files[0])] if files == [match] else _choose(match, files))
     ]

@@ -40,4 +40,4 @@ class ColbertAiCheckpoint(Checkpoint):
             )
         if stored.get("interaction", "colbert") != "colbert":
             raise self.unsupported("interaction", stored["interaction"], hub.CONVENTIONS)
-        return self._pick(hub.CONVENTIONS, stored, CONVENTIONS)
+        return self._read_conventions(hub.CONVENTIONS, stored, CONVENTIONS)

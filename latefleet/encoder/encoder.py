@@ -17,7 +17,7 @@ from latefleet.encoder.tokenization import Tokenizer, Window
 PRECISIONS = ("auto", "int16", "fp16", "fp32")
 
 
-class Model(Protocol):
+class ModelRunner(Protocol):
     batch_tokens: int  # the most that is worth passing to `forward` at once
 
     def forward(self, windows: Sequence[Window]) -> list[np.ndarray]:
@@ -96,7 +96,7 @@ class Encoder:
 def _choose_precision(
     spec: EncoderSpec, checkpoint: Checkpoint, device: str, precision: str
 ) -> str:
-    has_kernels = device == "cpu" and not spec.remote_code and bert.covers(checkpoint.config)
+    has_kernels = device == "cpu" and not spec.remote_code and bert.supports(checkpoint.config)
     if precision == "auto":
         return "int16" if has_kernels else "fp32" if device == "cpu" else "fp16"
     if precision == "int16" and not has_kernels:
@@ -108,7 +108,7 @@ def _choose_precision(
 
 def _load_model(
     spec: EncoderSpec, checkpoint: Checkpoint, device: str, precision: str, threads: int | None
-) -> Model:
+) -> ModelRunner:
     if precision == "int16":
         return bert.Bert(checkpoint, threads)
     from latefleet.encoder.torch_model import TorchModel  # takes seconds to import

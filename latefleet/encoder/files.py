@@ -142,7 +142,9 @@ class Checkpoint(ModelFiles):
         """The fields of EncoderSpec that the checkpoint sets."""
         raise NotImplementedError
 
-    def _pick(self, file: str, stored: dict, known: dict[str, tuple[str, type]]) -> dict[str, Any]:
+    def _read_conventions(
+        self, file: str, stored: dict, known: dict[str, tuple[str, type]]
+    ) -> dict[str, Any]:
         """Renames what is stored, given each of its names with our name and its type."""
         picked = {}
         for theirs, (ours, kind) in known.items():

@@ -87,7 +87,7 @@ class PylateCheckpoint(Checkpoint):
         if isinstance(prompts := stored.get("prompts"), dict):
             stored["prompts"] = {name: text for name, text in prompts.items() if text}
         self._check(_SETTINGS, stored, _OTHER_SETTINGS | dict.fromkeys(_CONVENTIONS))
-        conventions = _DEFAULTS | self._pick(_SETTINGS, stored, _CONVENTIONS)
+        conventions = _DEFAULTS | self._read_conventions(_SETTINGS, stored, _CONVENTIONS)
         skipped = conventions["skip_tokens"]
         if not isinstance(skipped, list) or not all(isinstance(word, str) for word in skipped):
             raise self.unsupported("skiplist_words", skipped, _SETTINGS)

@@ -71,7 +71,9 @@ class Vocabulary:
 
     def is_word(self, token_id: int) -> bool:
         """Whether a token stands for text that the model knows, other than punctuation."""
-        return token_id != self.unknown and any(map(_is_meant, self._tokenizer.decode([token_id])))
+        return token_id != self.unknown and any(
+            map(_is_word_character, self._tokenizer.decode([token_id]))
+        )
 
     def find(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
@@ -91,6 +93,6 @@ class Vocabulary:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
-def _is_meant(character: str) -> bool:
+def _is_word_character(character: str) -> bool:
     """Neither punctuation, nor a space, nor a control character."""
     return character not in string.punctuation and unicodedata.category(character)[0] not in "PZC"

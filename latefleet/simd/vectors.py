@@ -74,7 +74,7 @@ def put(builder: Any, address: Any, value: Any) -> None:
     builder.store(value, pointer_to(builder, address, value.type), align=1)
 
 
-def ask_for(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any) -> None:
     pointer = pointer_to(builder, address, I8)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
@@ -160,7 +160,7 @@ def store(typer: Any, address: Any, vector: Any) -> Any:
 @intrinsic
 def prefetch(typer: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        ask_for(builder, args[0])
+        emit_prefetch(builder, args[0])
 
     return types.void(types.int64), emit
 

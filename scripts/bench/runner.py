@@ -63,11 +63,11 @@ class Runner:
         result: Path = Path(os.devnull),
     ) -> Iterator[subprocess.Popen]:
         cores = sorted(os.sched_getaffinity(0))[-threads:] if threads else None
-        job = {"function": function, "arguments": arguments, "cores": cores, "result": result}
+        request = {"function": function, "arguments": arguments, "cores": cores, "result": result}
         with self.python(engine, ["-m", f"{_PACKAGE.name}.worker"], threads) as process:
             assert process.stdin
             with process.stdin:
-                process.stdin.write(json.dumps(job, default=str).encode())
+                process.stdin.write(json.dumps(request, default=str).encode())
             yield process
 
     @contextmanager

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    job = json.load(sys.stdin)
-    if job["cores"]:
-        os.sched_setaffinity(0, job["cores"])
-    module, _, name = job["function"].partition(":")
+    request = json.load(sys.stdin)
+    if request["cores"]:
+        os.sched_setaffinity(0, request["cores"])
+    module, _, name = request["function"].partition(":")
     function = getattr(importlib.import_module(f".{module}", __package__), name)
-    Path(job["result"]).write_text(json.dumps(function(**job["arguments"])))
+    Path(request["result"]).write_text(json.dumps(function(**request["arguments"])))

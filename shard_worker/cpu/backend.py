@@ -12,16 +12,16 @@ from latefleet.api.results import RetrievalTrace
 from latefleet.simd.dots import ROW_SCALE
 from latefleet.simd.vectors import LANES
 from shard_worker import cancellation
-from shard_worker.cascade import Found, cascade
+from shard_worker.cascade import TopDocs, cascade
 from shard_worker.cpu.gather import gather
 from shard_worker.cpu.probe import load_query, probe
 from shard_worker.cpu.prune import prune
 from shard_worker.cpu.rescore import rescore
-from shard_worker.cpu.scratch import Room, Scratch
+from shard_worker.cpu.scratch import Capacity, Scratch
 from shard_worker.cpu.select import read_keys, select, select_all
 from shard_worker.cpu.tables import (
     LENGTH,
-    Lists,
+    InvertedLists,
     make_cells,
     make_documents,
     make_lists,
@@ -39,42 +39,44 @@ class CpuBackend:
         self.cells = make_cells(document_map.codebook)
         self.lists, bounds = make_lists(document_map)
         self.documents = make_documents(document_map)
-        self._room = Room.of(self.lists, int(self.documents.table[:, LENGTH].max(initial=0)))
-        self._addressed: object = (document_map, bounds)  # the tables point into these
+        self._capacity = Capacity.of(
+            self.lists, int(self.documents.table[:, LENGTH].max(initial=0))
+        )
+        self._keep_alive: object = (document_map, bounds)  # the tables point into these
         self._idle: list[Scratch] = []  # shared with the back ends that extend it
 
     def extended(self, whole: DocumentMap, added: DocumentMap) -> "CpuBackend":
         backend, table = copy(self), make_table(added)
         more, bounds = make_lists(added)
-        parts, sizes = np.concatenate([self.lists.parts, more.parts]), self.lists.cell_sizes
-        backend.lists = Lists(parts, sizes + more.cell_sizes, whole.numbers)
+        slices, sizes = np.concatenate([self.lists.slices, more.slices]), self.lists.cell_sizes
+        backend.lists = InvertedLists(slices, sizes + more.cell_sizes, whole.ordinals)
         backend.documents = self.documents._replace(added=table, ranks=whole.ranks)
-        backend._room = Room.of(
-            backend.lists, int(table[:, LENGTH].max(initial=self._room.longest))
+        backend._capacity = Capacity.of(
+            backend.lists, int(table[:, LENGTH].max(initial=self._capacity.longest))
         )
-        backend._addressed = (self._addressed, added, bounds)
+        backend._keep_alive = (self._keep_alive, added, bounds)
         return backend
 
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
-    ) -> list[Found]:
+    ) -> list[TopDocs]:
         results = []
         for query in queries:
             work = self.borrow(-(-len(query) // LANES))
             search = CpuSearch(self, work, query, plan, _ALL if allowed is None else allowed)
             cascade(search, plan)
-            results += search.found()
+            results += search.top_docs()
             self._give_back(work)
             cancellation.check()
         return results
 
-    def rescore(self, query: np.ndarray, numbers: list[int], plan: Plan) -> Found:
+    def rescore(self, query: np.ndarray, ordinals: list[int], plan: Plan) -> TopDocs:
         work = self.borrow(-(-len(query) // LANES))
         search = CpuSearch(self, work, query, plan, _ALL)
-        search.select_only(np.array(numbers, np.int32))
+        search.select_only(np.array(ordinals, np.int32))
         search.rescore()
-        search.lap("rescore")
-        [found] = search.found()
+        search.end_stage("rescore")
+        [found] = search.top_docs()
         self._give_back(work)
         cancellation.check()
         return found
@@ -84,9 +86,9 @@ class CpuBackend:
         with suppress(IndexError):
             if blocks <= _POOLED_BLOCKS:
                 work = self._idle.pop()
-                if len(work.query.blocks) >= blocks and all(map(ge, work.room, self._room)):
+                if len(work.query.blocks) >= blocks and all(map(ge, work.capacity, self._capacity)):
                     return work
-        return Scratch(self.cells, self._room.with_slack(), blocks)
+        return Scratch(self.cells, self._capacity.with_slack(), blocks)
 
     def _give_back(self, work: Scratch) -> None:
         if len(work.query.blocks) <= _POOLED_BLOCKS:
@@ -127,7 +129,7 @@ class CpuSearch:
         shard, work = self._shard, self._work
         self.trace.pruned_docs_kept, self._deviation = prune(
             shard.documents,
-            shard.lists.numbers,
+            shard.lists.ordinals,
             work.query,
             work.probe,
             work.hits.rough,
@@ -151,16 +153,16 @@ class CpuSearch:
         )
 
     def select_all(self) -> None:
-        self.select_only(self._shard.lists.numbers)
+        self.select_only(self._shard.lists.ordinals)
 
-    def select_only(self, numbers: np.ndarray) -> None:
+    def select_only(self, ordinals: np.ndarray) -> None:
         self.trace.rescored_docs, self.trace.vectors_rescored = select_all(
-            self._shard.documents, numbers, self._work.keys, self._allowed
+            self._shard.documents, ordinals, self._work.keys, self._allowed
         )
 
     def rescore(self) -> None:
         work = self._work
-        self._numbers, self._scores = rescore(
+        self._ordinals, self._scores = rescore(
             self._shard.documents,
             work.query,
             work.scoring,
@@ -173,17 +175,17 @@ class CpuSearch:
             self._cancelled,
         )
 
-    def lap(self, stage: str) -> None:
+    def end_stage(self, stage: str) -> None:
         now = perf_counter()
         self.trace.stages[stage] = (now - self._clock) * 1e3
         self._clock = now
 
-    def found(self) -> list[Found]:
+    def top_docs(self) -> list[TopDocs]:
         trace = self.trace
         if not self._plan.shortlist:
-            return [Found(self._numbers.tolist(), self._scores.tolist(), trace)]
+            return [TopDocs(self._ordinals.tolist(), self._scores.tolist(), trace)]
         unit = 1 / (self.scale * ROW_SCALE)
-        numbers, estimates = read_keys(self._work.keys, trace.rescored_docs, unit)
+        ordinals, estimates = read_keys(self._work.keys, trace.rescored_docs, unit)
         trace.rescored_docs = trace.vectors_rescored = 0
         margin = self._plan.margin * self._deviation * unit
-        return [Found(numbers.tolist(), estimates.tolist(), trace, margin)]
+        return [TopDocs(ordinals.tolist(), estimates.tolist(), trace, margin)]

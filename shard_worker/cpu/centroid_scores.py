@@ -20,14 +20,14 @@ from latefleet.simd.vectors import (
     where_at_least,
 )
 from shard_worker.cpu.scratch import RUN, Probe, Pruning
-from shard_worker.cpu.tables import CODES, LENGTH, Row, code_at
+from shard_worker.cpu.tables import CODES, LENGTH, Pointers, code_at
 
 _NEAR_MAXIMUM = 8  # in table bytes, each about 0.004
 
 
 @inner
 def centroid_score(
-    document: Row,
+    document: Pointers,
     upcoming: int,
     code_bytes: int,
     probed: Probe,
@@ -42,19 +42,19 @@ def centroid_score(
     for block in range(blocks):
         if cancelled[0]:
             return 0
-        table, row_of = address_of(probed.table[block]), address_of(probed.row_of[block])
+        table, table_rows = address_of(probed.table[block]), address_of(probed.table_rows[block])
         peaks = address_of(work.peaks) + block * stride
         if code_bytes == 2:  # as a constant, so that the loop does not branch
-            best = _maxima(document, upcoming, 2, table, row_of, peaks)
+            best = _maxima(document, upcoming, 2, table, table_rows, peaks)
         else:
-            best = _maxima(document, upcoming, 4, table, row_of, peaks)
+            best = _maxima(document, upcoming, 4, table, table_rows, peaks)
         store(address_of(work.maxima[block]), best)
         score += total(where_at_least(best, splat(threshold, np.uint8), best, splat(0, np.uint8)))
     return score
 
 
 @inner
-def _peaks_stride(document: Row, blocks: int, work: Pruning) -> int:
+def _peaks_stride(document: Pointers, blocks: int, work: Pruning) -> int:
     """Bytes from one block's peaks to the next's; 0 if there is no room to keep them all."""
     runs = document[LENGTH] // RUN + 1
     return runs * LANES if blocks * runs <= len(work.peaks) else 0
@@ -62,7 +62,7 @@ def _peaks_stride(document: Row, blocks: int, work: Pruning) -> int:
 
 @inner
 def _maxima(
-    document: Row, upcoming: int, code_bytes: int, table: int, row_of: int, peaks: int
+    document: Pointers, upcoming: int, code_bytes: int, table: int, table_rows: int, peaks: int
 ) -> Any:
     """Each lane's best centroid score. Writes the best of each run of tokens to `peaks`."""
     codes, length = document[CODES], document[LENGTH]
@@ -71,19 +71,21 @@ def _maxima(
         prefetch(upcoming + run * RUN * code_bytes)
         peak = splat(0, np.uint8)
         for token in range(RUN):
-            peak = maximum(peak, _row(table, row_of, codes, run * RUN + token, code_bytes))
+            peak = maximum(
+                peak, _scores_of_token(table, table_rows, codes, run * RUN + token, code_bytes)
+            )
         store(peaks + run * LANES, peak)
         best = maximum(best, peak)
     peak = splat(0, np.uint8)
     for token in range(length - length % RUN, length):
-        peak = maximum(peak, _row(table, row_of, codes, token, code_bytes))
+        peak = maximum(peak, _scores_of_token(table, table_rows, codes, token, code_bytes))
     store(peaks + length // RUN * LANES, peak)
     return maximum(best, peak)
 
 
 @inner
 def pick_tokens(
-    document: Row,
+    document: Pointers,
     code_bytes: int,
     probed: Probe,
     work: Pruning,
@@ -98,10 +100,10 @@ def pick_tokens(
     for block in range(blocks):
         if cancelled[0]:
             break
-        table, row_of = address_of(probed.table[block]), address_of(probed.row_of[block])
+        table, table_rows = address_of(probed.table[block]), address_of(probed.table_rows[block])
         peaks, earlier = address_of(work.peaks) + block * stride, picked
         if not stride:
-            _maxima(document, codes, code_bytes, table, row_of, peaks)
+            _maxima(document, codes, code_bytes, table, table_rows, peaks)
         live = (1 << min(LANES, count - block * LANES)) - 1
         best = load(address_of(work.maxima[block]), np.uint8)
         least = subtract_saturating(best, splat(_NEAR_MAXIMUM, np.uint8))
@@ -112,7 +114,7 @@ def pick_tokens(
         for run in work.runs[:runs]:
             for token in range(run * RUN, min((run + 1) * RUN, length)):
                 tokens[np.uint64(picked)] = token
-                row = _row(table, row_of, codes, token, code_bytes)
+                row = _scores_of_token(table, table_rows, codes, token, code_bytes)
                 picked += (lanes_at_least(row, least) & live) != 0
         if blocks > 1:
             picked = _drop_repeats(tokens, earlier, picked, work.listed)
@@ -133,6 +135,6 @@ def _drop_repeats(tokens: np.ndarray, start: int, stop: int, listed: np.ndarray)
 
 
 @inner
-def _row(table: int, row_of: int, codes: int, token: int, code_bytes: int) -> Any:
-    row = read(row_of + 4 * code_at(codes, token, code_bytes), np.int32)
+def _scores_of_token(table: int, table_rows: int, codes: int, token: int, code_bytes: int) -> Any:
+    row = read(table_rows + 4 * code_at(codes, token, code_bytes), np.int32)
     return load(table + row * LANES, np.uint8)

@@ -30,13 +30,13 @@ from shard_worker.cpu.tables import (
     RESIDUALS,
     WEIGHTS,
     Documents,
-    Row,
+    Pointers,
     code_at,
 )
 
 
 @inner
-def prefetch_token(documents: Documents, document: Row, token: int) -> None:
+def prefetch_token(documents: Documents, document: Pointers, token: int) -> None:
     stride = documents.centroid_rows.shape[1]
     code = code_at(document[CODES], token, documents.code_bytes)
     centroid = address_of(documents.centroid_rows) + code * stride
@@ -49,7 +49,7 @@ def prefetch_token(documents: Documents, document: Row, token: int) -> None:
 @inner
 def score_tokens(
     documents: Documents,
-    document: Row,
+    document: Pointers,
     tokens: np.ndarray,
     query: Query,
     blocks: int,
@@ -90,7 +90,7 @@ def score_tokens(
 
 @inner
 def _decode_row(
-    documents: Documents, document: Row, token: int, out: int, nbits: int, width: int
+    documents: Documents, document: Pointers, token: int, out: int, nbits: int, width: int
 ) -> None:
     """Each plane overwrites what the one before it wrote past its end."""
     centroid, residual, end, of_centroid, of_residual = _locate(documents, document, token)
@@ -122,7 +122,7 @@ def _combine(base: Any, centroid_weight: int, level: Any, residual_weight: int, 
 
 
 @inner
-def decode_vector(documents: Documents, document: Row, token: int, out: int) -> None:
+def decode_vector(documents: Documents, document: Pointers, token: int, out: int) -> None:
     if documents.nbits == 2 and documents.residual_bytes == 32:
         _decode_vector(documents, document, token, out, 2, 32)
     else:
@@ -133,7 +133,7 @@ def decode_vector(documents: Documents, document: Row, token: int, out: int) -> 
 
 @inner
 def _decode_vector(
-    documents: Documents, document: Row, token: int, out: int, nbits: int, width: int
+    documents: Documents, document: Pointers, token: int, out: int, nbits: int, width: int
 ) -> None:
     """The stored vector, rotated, as float32. What lies past its last dimension is finite."""
     centroid, residual, end, of_centroid, of_residual = _locate(documents, document, token)
@@ -154,7 +154,7 @@ def _decode_vector(
 
 
 @inner
-def _add_remainder(documents: Documents, document: Row, token: int, out: int) -> None:
+def _add_remainder(documents: Documents, document: Pointers, token: int, out: int) -> None:
     centroid, _, _, of_centroid, _ = _locate(documents, document, token)
     row = address_of(documents.remainder_rows) + centroid - address_of(documents.centroid_rows)
     weight = splat(documents.fine_weights[0, of_centroid] / REMAINDER_SCALE, np.float32)
@@ -165,7 +165,7 @@ def _add_remainder(documents: Documents, document: Row, token: int, out: int) ->
 
 
 @inner
-def _locate(documents: Documents, document: Row, token: int) -> tuple[int, int, int, int, int]:
+def _locate(documents: Documents, document: Pointers, token: int) -> tuple[int, int, int, int, int]:
     """Addresses of the centroid, the residual and the document's end; the two weight bytes."""
     code = code_at(document[CODES], token, documents.code_bytes)
     return (  # type: ignore[return-value]

@@ -16,18 +16,23 @@ from latefleet.simd.vectors import (
     total,
 )
 from shard_worker.cpu.scratch import Hits, Probe
-from shard_worker.cpu.tables import BEGINS, ENDS, ENTRIES, START, STOP, Lists
+from shard_worker.cpu.tables import BEGINS, ENDS, ENTRIES, START, STOP, InvertedLists
 
 _AHEAD = 6  # cells between asking for a list and reading it
 
 
 @kernel
 def gather(
-    lists: Lists, probed: Probe, out: Hits, count: int, allowed: np.ndarray, cancelled: np.ndarray
+    lists: InvertedLists,
+    probed: Probe,
+    out: Hits,
+    count: int,
+    allowed: np.ndarray,
+    cancelled: np.ndarray,
 ) -> tuple[int, int]:
     """Fills out.rough with how far above the floors each document's best cells lie.
 
-    `allowed` is by position; empty, it allows all. Returns the token hits and distinct documents.
+    `allowed` is by row; empty, it allows all. Returns the token hits and distinct documents.
     """
     out.rough[:] = 0
     best = address_of(out.best)
@@ -38,16 +43,16 @@ def gather(
         cells = probed.cells[block, 1 : 1 + probed.cells[block, 0]]
         for cell in cells:
             token_hits += lists.cell_sizes[cell]
-        position = 0
-        for part in lists.parts:
-            _mark_documents(part, cells, probed, block, best - part[START] * LANES)
-            rough = out.rough[position : position + part[STOP] - part[START]]
+        row = 0
+        for slice_ in lists.slices:
+            _mark_documents(slice_, cells, probed, block, best - slice_[START] * LANES)
+            rough = out.rough[row : row + slice_[STOP] - slice_[START]]
             for at in range(len(rough)):
                 rough[at] += total(load(best + at * LANES, np.uint8))
                 store(best + at * LANES, splat(0, np.uint8))
-            position += len(rough)
-    for position in range(len(allowed)):
-        out.rough[position] *= allowed[position]
+            row += len(rough)
+    for row in range(len(allowed)):
+        out.rough[row] *= allowed[row]
     documents = 0
     for at in range(len(out.rough)):
         documents += out.rough[at] > 0
@@ -56,12 +61,12 @@ def gather(
 
 @inner
 def _mark_documents(
-    part: np.ndarray, cells: np.ndarray, probed: Probe, block: int, best: int
+    slice_: np.ndarray, cells: np.ndarray, probed: Probe, block: int, best: int
 ) -> None:
     """One pass over each list serves all 32 lanes, whichever of them opened the cell."""
-    begins, ends, entries = part[BEGINS], part[ENDS], part[ENTRIES]
+    begins, ends, entries = slice_[BEGINS], slice_[ENDS], slice_[ENTRIES]
     floors = load(address_of(probed.floors[block]), np.uint8)
-    table, row_of = address_of(probed.table[block]), probed.row_of[block]
+    table, table_rows = address_of(probed.table[block]), probed.table_rows[block]
     last = len(cells) - 1
     for at, cell in enumerate(cells):
         prefetch(begins + 4 * cells[min(at + 2 * _AHEAD, last)])
@@ -70,7 +75,7 @@ def _mark_documents(
         )
         for line in range(0, 256, 64):
             prefetch(upcoming + line)
-        gains = subtract_saturating(load(table + row_of[cell] * LANES, np.uint8), floors)
+        gains = subtract_saturating(load(table + table_rows[cell] * LANES, np.uint8), floors)
         begin = np.int64(read(begins + 4 * cell, np.uint32))
         for entry in range(begin, np.int64(read(ends + 4 * cell, np.uint32))):
             slot = best + np.int64(read(entries + 2 * entry, np.uint16)) * LANES

@@ -1,4 +1,4 @@
-"""A key is a score and a document number in one integer. Larger is better; ties go by number."""
+"""A key is a score and a document number in one integer. Larger is better; ties go by ordinal."""
 
 import numpy as np
 
@@ -8,8 +8,8 @@ _LOW = 2**32 - 1
 
 
 @inner
-def make_key(score: int, number: int) -> int:
-    return (np.int64(score) << 32) | (_LOW - number)  # type: ignore[return-value]
+def make_key(score: int, ordinal: int) -> int:
+    return (np.int64(score) << 32) | (_LOW - ordinal)  # type: ignore[return-value]
 
 
 @inner
@@ -18,12 +18,12 @@ def score_of(key: int) -> int:
 
 
 @inner
-def number_of(key: int) -> int:
+def ordinal_of(key: int) -> int:
     return _LOW - (key & _LOW)
 
 
 @inner
-def offer(heap: np.ndarray, size: int, capacity: int, key: int) -> int:
+def heap_push(heap: np.ndarray, size: int, capacity: int, key: int) -> int:
     """Keeps the best `capacity` keys, the worst of them at heap[0]. Returns the new size."""
     if size < capacity:
         at = size

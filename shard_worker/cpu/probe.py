@@ -78,11 +78,11 @@ def _probe_block(
     ngroups: int,
     ncells: int,
 ) -> int:
-    table, row_of, groups = out.table[block], out.row_of[block], out.groups[block]
+    table, table_rows, groups = out.table[block], out.table_rows[block], out.groups[block]
     offsets, floors = cells.group_offsets, out.floors[block]
     dim, stride = cells.rotation.shape
     for group in groups[1 : 1 + groups[0]]:  # undoes the search before
-        row_of[offsets[group] : offsets[group + 1]] = group
+        table_rows[offsets[group] : offsets[group + 1]] = group
 
     centres = len(offsets) - 1
     _score_rows(address_of(cells.centre_rows), centres, stride, packed, dim, table, 0, work, 0)
@@ -102,7 +102,7 @@ def _probe_block(
         upcoming = centroids + offsets[groups[min(at + 1, groups[0])]] * stride
         rows = centroids + low * stride
         _score_rows(rows, high - low, stride, packed, dim, table, row, work, upcoming)
-        own_rows, owners = row_of[low:high], work.centroid_of[row:]
+        own_rows, owners = table_rows[low:high], work.centroid_of[row:]
         for member in range(high - low):
             own_rows[member] = row + member
             owners[member] = low + member

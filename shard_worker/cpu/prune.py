@@ -24,11 +24,11 @@ from latefleet.simd.vectors import (
 )
 from shard_worker.cpu.centroid_scores import centroid_score, pick_tokens
 from shard_worker.cpu.decode import prefetch_token, score_tokens
-from shard_worker.cpu.keys import heapify, make_key, number_of, offer, pop, score_of
+from shard_worker.cpu.keys import heap_push, heapify, make_key, ordinal_of, pop, score_of
 from shard_worker.cpu.probe import TABLE_SHIFT
 from shard_worker.cpu.rescore import best_total
 from shard_worker.cpu.scratch import CHUNK, Probe, Pruning, Query, Scoring
-from shard_worker.cpu.tables import CODES, LENGTH, Documents, row_address, row_of_document
+from shard_worker.cpu.tables import CODES, LENGTH, Documents, pointers_address, pointers_of
 from shard_worker.plan import Plan
 
 _AHEAD = 4  # candidates between asking for a document's address and reading its codes
@@ -37,7 +37,7 @@ _AHEAD = 4  # candidates between asking for a document's address and reading its
 @kernel
 def prune(
     documents: Documents,
-    numbers: np.ndarray,
+    ordinals: np.ndarray,
     query: Query,
     probed: Probe,
     rough: np.ndarray,
@@ -56,7 +56,7 @@ def prune(
     blocks, code_bytes = -(-count // LANES), documents.code_bytes
     threshold = int(min(255, max(0, np.ceil(plan.threshold * scale * ROW_SCALE / 2**TABLE_SHIFT))))
     queue = work.queue
-    queued = _queue_best(rough, numbers, plan.max_pruned, queue)
+    queued = _queue_best(rough, ordinals, plan.max_pruned, queue)
     for at in range(min(_AHEAD, queued)):
         pop(queue, queued - at)
 
@@ -65,31 +65,31 @@ def prune(
     waiting_key = waiting_score = 0  # a survivor whose tokens are on their way from memory
     for at in range(min(queued, plan.max_pruned) + 1):
         key = score = picked = 0
-        sure = survivors < plan.min_pruned
-        goes_on = at < min(queued, plan.max_pruned) and not cancelled[0]
-        if goes_on:
+        is_required = survivors < plan.min_pruned
+        is_examined = at < min(queued, plan.max_pruned) and not cancelled[0]
+        if is_examined:
             key = ~queue[queued - 1 - at]
-            goes_on = sure or (
+            is_examined = is_required or (
                 walked < plan.max_pruned_vectors
                 and _could_win(score_of(key), work.gaps[0], work.heap, plan)
             )
-        if goes_on:
+        if is_examined:
             upcoming = _look_ahead(documents, queue, queued - at)
-            document = row_of_document(documents, number_of(key))
+            document = pointers_of(documents, ordinal_of(key))
             walked += document[LENGTH]
             score = centroid_score(
                 document, upcoming, code_bytes, probed, work, count, threshold, cancelled
             )
-            if score and (sure or _could_win(score, work.gaps[1], work.heap, plan)):
+            if score and (is_required or _could_win(score, work.gaps[1], work.heap, plan)):
                 picked = pick_tokens(
                     document, code_bytes, probed, work, count, work.tokens[at & 1], cancelled
                 )
                 for token in work.tokens[at & 1, :picked]:
                     prefetch_token(documents, document, token)
         if waiting:
-            number = number_of(waiting_key)
+            ordinal = ordinal_of(waiting_key)
             scoring.best[:blocks] = -(2**15)
-            survivor = row_of_document(documents, number)
+            survivor = pointers_of(documents, ordinal)
             for first in range(0, waiting, CHUNK):
                 if cancelled[0]:
                     break
@@ -98,26 +98,26 @@ def prune(
             estimate = best_total(scoring, blocks)
             _note_gap(work.gaps[0], estimate - (score_of(waiting_key) << TABLE_SHIFT))
             _note_gap(work.gaps[1], estimate - (waiting_score << TABLE_SHIFT))
-            keys[survivors] = make_key(estimate, number)
-            leaders = offer(work.heap, leaders, plan.k, keys[survivors])
+            keys[survivors] = make_key(estimate, ordinal)
+            leaders = heap_push(work.heap, leaders, plan.k, keys[survivors])
             survivors += 1
-        if not goes_on:
+        if not is_examined:
             break
         waiting, waiting_key, waiting_score = picked, key, score
     return survivors, _deviation(work.gaps[1])
 
 
 @inner
-def _queue_best(rough: np.ndarray, numbers: np.ndarray, wanted: int, queue: np.ndarray) -> int:
+def _queue_best(rough: np.ndarray, ordinals: np.ndarray, wanted: int, queue: np.ndarray) -> int:
     """A heap of at least the best `wanted` candidates, their keys inverted so the best is first."""
     scores = address_of(rough)
-    runs = range(0, len(numbers), LANES)
+    runs = range(0, len(ordinals), LANES)
     # The n-th best of some maxima is a lower bound on the n-th best of all.
     stride = max(1, len(runs) * LANES // (4 * wanted + 1)) * LANES
     found = 0
-    for first in range(0, len(numbers), stride):
+    for first in range(0, len(ordinals), stride):
         peak = splat(0, np.int32)
-        for run in range(first, min(first + stride, len(numbers)), LANES):
+        for run in range(first, min(first + stride, len(ordinals)), LANES):
             peak = maximum(peak, load(scores + 4 * run, np.int32))
         store(address_of(queue) + found * LANES * 4, peak)
         found += 1
@@ -134,8 +134,8 @@ def _queue_best(rough: np.ndarray, numbers: np.ndarray, wanted: int, queue: np.n
     for run in runs:
         lanes = lanes_at_least(load(scores + 4 * run, np.int32), splat(max(least, 1), np.int32))
         while lanes:
-            position = run + lowest_bit(lanes)
-            queue[queued] = ~make_key(rough[position], numbers[position])
+            row = run + lowest_bit(lanes)
+            queue[queued] = ~make_key(rough[row], ordinals[row])
             queued += 1
             lanes &= lanes - 1
     heapify(queue, queued)
@@ -146,9 +146,9 @@ def _queue_best(rough: np.ndarray, numbers: np.ndarray, wanted: int, queue: np.n
 def _look_ahead(documents: Documents, queue: np.ndarray, remaining: int) -> int:
     """Sorts one more candidate into place. Returns the address of the next one's codes."""
     if remaining > _AHEAD:
-        number = number_of(~pop(queue, remaining - _AHEAD))
-        prefetch(row_address(documents, number))
-    return row_of_document(documents, number_of(~queue[max(0, remaining - 2)]))[CODES]
+        ordinal = ordinal_of(~pop(queue, remaining - _AHEAD))
+        prefetch(pointers_address(documents, ordinal))
+    return pointers_of(documents, ordinal_of(~queue[max(0, remaining - 2)]))[CODES]
 
 
 @inner

@@ -18,9 +18,9 @@ from latefleet.simd.vectors import (
     total,
 )
 from shard_worker.cpu.decode import decode_vector, prefetch_token, score_tokens
-from shard_worker.cpu.keys import make_key, number_of, offer, score_of, sort_best_first
+from shard_worker.cpu.keys import heap_push, make_key, ordinal_of, score_of, sort_best_first
 from shard_worker.cpu.scratch import CHUNK, Query, Scoring
-from shard_worker.cpu.tables import LENGTH, Documents, Row, row_of_document
+from shard_worker.cpu.tables import LENGTH, Documents, Pointers, pointers_of
 
 # In units of documents.noise.
 _TOKEN_WINDOW = 8  # 5.7 deviations of the difference of two scores
@@ -47,9 +47,9 @@ def rescore(
     for at in range(selected):
         if cancelled[0]:
             break
-        number = number_of(keys[at])
-        document = row_of_document(documents, number)
-        upcoming = row_of_document(documents, number_of(keys[min(at + 1, selected - 1)]))
+        ordinal = ordinal_of(keys[at])
+        document = pointers_of(documents, ordinal)
+        upcoming = pointers_of(documents, ordinal_of(keys[min(at + 1, selected - 1)]))
         for token in range(min(_AHEAD, upcoming[LENGTH])):
             prefetch_token(documents, upcoming, token)
 
@@ -61,26 +61,26 @@ def rescore(
         ceiling = (best_total(work, blocks) + slack) / (scale * ROW_SCALE)
         if size < k or ceiling >= _as_score(score_of(heap[0])):
             score = _exact_score(documents, document, query, count, work, cancelled)
-            size = offer(heap, size, k, make_key(_as_integer(score), _rank(documents, number)))
+            size = heap_push(heap, size, k, make_key(_as_integer(score), _rank(documents, ordinal)))
 
     sort_best_first(heap, size)
-    numbers, scores = np.empty(size, np.int64), np.empty(size, np.float32)
+    ordinals, scores = np.empty(size, np.int64), np.empty(size, np.float32)
     for at in range(size):
-        numbers[at] = _ranked(documents, number_of(heap[at]))
+        ordinals[at] = _ordinal_at_rank(documents, ordinal_of(heap[at]))
         scores[at] = _as_score(score_of(heap[at]))
-    return numbers, scores
+    return ordinals, scores
 
 
 @inner
-def _rank(documents: Documents, number: int) -> int:
+def _rank(documents: Documents, ordinal: int) -> int:
     """Its place in the order of all ids, those of added documents among them."""
-    if number >= len(documents.table):
-        return documents.ranks[number - len(documents.table)]
-    return number + _count_up_to(documents.ranks, number, 1)
+    if ordinal >= len(documents.table):
+        return documents.ranks[ordinal - len(documents.table)]
+    return ordinal + _count_up_to(documents.ranks, ordinal, 1)
 
 
 @inner
-def _ranked(documents: Documents, rank: int) -> int:
+def _ordinal_at_rank(documents: Documents, rank: int) -> int:
     added = _count_up_to(documents.ranks, rank, 0)
     if added and documents.ranks[added - 1] == rank:
         return len(documents.table) + added - 1
@@ -110,7 +110,7 @@ def best_total(work: Scoring, blocks: int) -> int:
 
 @inner
 def _score_chunk(
-    documents: Documents, document: Row, first: int, query: Query, blocks: int, work: Scoring
+    documents: Documents, document: Pointers, first: int, query: Query, blocks: int, work: Scoring
 ) -> None:
     tokens = work.tokens[0, : min(CHUNK, document[LENGTH] - first)]
     for at in range(len(tokens)):
@@ -121,7 +121,7 @@ def _score_chunk(
 @inner
 def _exact_score(
     documents: Documents,
-    document: Row,
+    document: Pointers,
     query: Query,
     count: int,
     work: Scoring,

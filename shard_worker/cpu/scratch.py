@@ -9,7 +9,7 @@ import numpy as np
 
 from latefleet.simd.dots import TILE, aligned, empty_blocks
 from latefleet.simd.vectors import LANES
-from shard_worker.cpu.tables import START, STOP, Cells, Lists
+from shard_worker.cpu.tables import START, STOP, Cells, InvertedLists
 
 CHUNK = 2048  # tokens of a document whose scores are held at once
 RUN = 8  # tokens that share a peak
@@ -25,7 +25,7 @@ class Probe(NamedTuple):
     """Per block. A row scores one group centre, or one centroid of an opened group."""
 
     table: np.ndarray  # uint8 [blocks, rows, 32]
-    row_of: np.ndarray  # int32 [blocks, ncentroids]: its own row if opened, else its group's
+    table_rows: np.ndarray  # int32 [blocks, ncentroids]: its own row if opened, else its group's
     groups: np.ndarray  # int32 [blocks, 1 + groups]: a count, then the opened groups
     cells: np.ndarray  # int32 [blocks, 1 + ncentroids]: a count, then the opened cells
     floors: np.ndarray  # uint8 [blocks, 32]: just under each lane's worst opened cell
@@ -44,7 +44,7 @@ class Ranking(NamedTuple):
 
 class Hits(NamedTuple):
     best: np.ndarray  # uint8 [documents of the largest part, 32]; all zero between uses
-    rough: np.ndarray  # int32 [documents, padded to 32], by position; zero where nothing hit
+    rough: np.ndarray  # int32 [documents, padded to 32], by row; zero where nothing hit
 
 
 class Pruning(NamedTuple):
@@ -67,26 +67,26 @@ class Scoring(NamedTuple):
     exact: np.ndarray  # float32 [blocks * 32]
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """What a shard's searches need room for."""
 
     documents: int
-    largest_part: int
+    largest_slice: int
     longest: int  # document, in vectors
 
     @classmethod
-    def of(cls, lists: Lists, longest: int) -> "Room":
-        largest_part = int((lists.parts[:, STOP] - lists.parts[:, START]).max(initial=0))
-        return cls(len(lists.numbers), largest_part, longest)
+    def of(cls, lists: InvertedLists, longest: int) -> "Capacity":
+        largest_slice = int((lists.slices[:, STOP] - lists.slices[:, START]).max(initial=0))
+        return cls(len(lists.ordinals), largest_slice, longest)
 
-    def with_slack(self) -> "Room":
+    def with_slack(self) -> "Capacity":
         """So that working memory outlasts many writes."""
-        return Room(*(size + 256 for size in self))
+        return Capacity(*(size + 256 for size in self))
 
 
 class Scratch:
-    def __init__(self, cells: Cells, room: Room, blocks: int) -> None:
-        documents, largest_part, longest = self.room = room
+    def __init__(self, cells: Cells, capacity: Capacity, blocks: int) -> None:
+        documents, largest_slice, longest = self.capacity = capacity
         dim, width = cells.rotation.shape
         sizes = np.diff(cells.group_offsets)
         groups, ncentroids = len(sizes), int(sizes.sum())
@@ -110,7 +110,7 @@ class Scratch:
             aligned((LANES,), np.int32),
         )
         self.hits = Hits(
-            aligned((largest_part, LANES), np.uint8), aligned((documents + LANES,), np.int32)
+            aligned((largest_slice, LANES), np.uint8), aligned((documents + LANES,), np.int32)
         )
         self.scoring = Scoring(
             aligned((2 * TILE, stride), np.uint8),

@@ -3,8 +3,8 @@
 import numpy as np
 
 from latefleet.simd.target import kernel
-from shard_worker.cpu.keys import make_key, number_of, score_of, sort_best_first
-from shard_worker.cpu.tables import LENGTH, Documents, row_of_document
+from shard_worker.cpu.keys import make_key, ordinal_of, score_of, sort_best_first
+from shard_worker.cpu.tables import LENGTH, Documents, pointers_of
 from shard_worker.plan import Plan
 
 
@@ -22,7 +22,7 @@ def select(
 
     selected = vectors = 0
     for at in range(wanted):
-        length = row_of_document(documents, number_of(keys[at]))[LENGTH]
+        length = pointers_of(documents, ordinal_of(keys[at]))[LENGTH]
         if at < plan.k or vectors + length <= plan.max_vectors:
             keys[selected] = keys[at]
             selected += 1
@@ -32,22 +32,22 @@ def select(
 
 @kernel
 def select_all(
-    documents: Documents, numbers: np.ndarray, keys: np.ndarray, allowed: np.ndarray
+    documents: Documents, ordinals: np.ndarray, keys: np.ndarray, allowed: np.ndarray
 ) -> tuple[int, int]:
     """In storage order, so that the files are read from front to back."""
     selected = vectors = 0
-    for position, number in enumerate(numbers):
-        if not len(allowed) or allowed[position]:
-            keys[selected] = make_key(0, number)
+    for row, ordinal in enumerate(ordinals):
+        if not len(allowed) or allowed[row]:
+            keys[selected] = make_key(0, ordinal)
             selected += 1
-            vectors += row_of_document(documents, number)[LENGTH]
+            vectors += pointers_of(documents, ordinal)[LENGTH]
     return selected, vectors
 
 
 @kernel
 def read_keys(keys: np.ndarray, count: int, unit: float) -> tuple[np.ndarray, np.ndarray]:
     """The numbers in keys[:count], and their estimates as scores."""
-    numbers, estimates = np.empty(count, np.int64), np.empty(count)
+    ordinals, estimates = np.empty(count, np.int64), np.empty(count)
     for at in range(count):
-        numbers[at], estimates[at] = number_of(keys[at]), score_of(keys[at]) * unit
-    return numbers, estimates
+        ordinals[at], estimates[at] = ordinal_of(keys[at]), score_of(keys[at]) * unit
+    return ordinals, estimates

@@ -11,8 +11,8 @@ from latefleet.simd.vectors import LANES, address_of, read
 from shard_worker.documents.document_map import DocumentMap
 
 CODES, WEIGHTS, RESIDUALS, LENGTH = range(4)  # the columns of Documents.table
-Row = tuple[int, int, int, int]
-_ROW_BYTES = 32
+Pointers = tuple[int, int, int, int]
+_POINTERS_BYTES = 32
 BEGINS, ENDS, ENTRIES, START, STOP = range(5)  # the columns of Lists.parts
 COARSE_LEVEL = 96  # the largest level as an integer; about as fine as the weights that multiply it
 FINE_LEVEL = 2**15 - 1
@@ -28,16 +28,16 @@ class Cells(NamedTuple):
     group_offsets: np.ndarray
 
 
-class Lists(NamedTuple):
-    parts: np.ndarray  # int64 [parts, 5]: addresses of cell bounds and entries; a document range
+class InvertedLists(NamedTuple):
+    slices: np.ndarray  # int64 [parts, 5]: addresses of cell bounds and entries; a document range
     cell_sizes: np.ndarray  # int64 [ncentroids]: this shard's vectors in each cell
-    numbers: np.ndarray  # int32 [documents]: position to number
+    ordinals: np.ndarray  # int32 [documents]: position to number
 
 
 class Documents(NamedTuple):
     """Where each document's vectors are, and how to decode them."""
 
-    table: np.ndarray  # int64 [documents, 4], by number: three addresses and a length
+    table: np.ndarray  # int64 [documents, 4], by ordinal: three addresses and a length
     added: np.ndarray  # the same, for the numbers past those
     ranks: np.ndarray  # of the added documents, as in DocumentMap
     centroid_rows: np.ndarray
@@ -64,13 +64,13 @@ def make_cells(codebook: Codebook) -> Cells:
     return Cells(codebook.rotate.matrix, rows.centre_rows, rows.centroid_rows, rows.group_offsets)
 
 
-def make_lists(document_map: DocumentMap) -> tuple[Lists, list[np.ndarray]]:
+def make_lists(document_map: DocumentMap) -> tuple[InvertedLists, list[np.ndarray]]:
     """Also returns the arrays that the addresses point into, which the caller must keep."""
     cell_sizes = np.zeros(document_map.codebook.ncentroids, np.int64)
-    parts = np.zeros((len(document_map.parts), 5), np.int64)
+    slices = np.zeros((len(document_map.slices), 5), np.int64)
     kept = []
-    for row, part in zip(parts, document_map.parts, strict=True):
-        segment, start, stop = part
+    for row, slice_ in zip(slices, document_map.slices, strict=True):
+        segment, start, stop = slice_
         begins, ends = segment.cell_offsets[:-1], segment.cell_offsets[1:]
         if start > 0:
             begins = _first_entries(segment.cell_offsets, segment.cell_documents, start)
@@ -79,21 +79,21 @@ def make_lists(document_map: DocumentMap) -> tuple[Lists, list[np.ndarray]]:
         arrays = [begins, ends, segment.cell_documents]
         row[:] = *(array.ctypes.data for array in arrays), start, stop
         kept += arrays
-        _count_codes(part.stored.codes, cell_sizes)
-    return Lists(parts, cell_sizes, document_map.numbers), kept
+        _count_codes(slice_.stored.codes, cell_sizes)
+    return InvertedLists(slices, cell_sizes, document_map.ordinals), kept
 
 
 @inner
-def row_address(documents: Documents, number: int) -> int:
+def pointers_address(documents: Documents, ordinal: int) -> int:
     loaded = len(documents.table)
-    if number < loaded:
-        return address_of(documents.table) + number * _ROW_BYTES
-    return address_of(documents.added) + (number - loaded) * _ROW_BYTES
+    if ordinal < loaded:
+        return address_of(documents.table) + ordinal * _POINTERS_BYTES
+    return address_of(documents.added) + (ordinal - loaded) * _POINTERS_BYTES
 
 
 @inner
-def row_of_document(documents: Documents, number: int) -> Row:
-    at = row_address(documents, number)
+def pointers_of(documents: Documents, ordinal: int) -> Pointers:
+    at = pointers_address(documents, ordinal)
     codes, weights = read(at, np.int64), read(at + 8, np.int64)
     return codes, weights, read(at + 16, np.int64), read(at + 24, np.int64)
 
@@ -101,14 +101,14 @@ def row_of_document(documents: Documents, number: int) -> Row:
 def make_table(document_map: DocumentMap) -> np.ndarray:
     table = aligned((len(document_map.ids), 4), np.int64)
     first = 0
-    for part in document_map.parts:
-        numbers = document_map.numbers[first : first + part.stop - part.start]
-        tokens = part.offsets[:-1] - part.offsets[0]
-        for column, array in enumerate(part.stored):
+    for slice_ in document_map.slices:
+        ordinals = document_map.ordinals[first : first + slice_.stop - slice_.start]
+        tokens = slice_.offsets[:-1] - slice_.offsets[0]
+        for column, array in enumerate(slice_.stored):
             row_bytes = array.itemsize * int(np.prod(array.shape[1:]))
-            table[numbers, column] = array.ctypes.data + tokens * row_bytes
-        table[numbers, LENGTH] = np.diff(part.offsets)
-        first += len(numbers)
+            table[ordinals, column] = array.ctypes.data + tokens * row_bytes
+        table[ordinals, LENGTH] = np.diff(slice_.offsets)
+        first += len(ordinals)
     return table
 
 

@@ -12,7 +12,7 @@ import triton
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import RetrievalTrace
-from shard_worker.cascade import DeviceLost, Found, cascade
+from shard_worker.cascade import DeviceLost, TopDocs, cascade
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.graphs import Graphs
 from shard_worker.cuda.queries import count_blocks, rotate
@@ -23,14 +23,14 @@ from shard_worker.plan import Plan
 MAX_BATCH = 256
 _GRAPH_BLOCKS = 4  # longer queries are rare, and their graphs large
 # Shards of one process take turns, since one's wait for the GPU would abort another's capture.
-_TURN = threading.Lock()
+_GPU_LOCK = threading.Lock()
 
 
 class _Request(NamedTuple):
     queries: Sequence[np.ndarray]
     plan: Plan
     allowed: np.ndarray | None
-    answer: Future[list[Found]]
+    answer: Future[list[TopDocs]]
 
 
 class CudaBackend:
@@ -42,22 +42,22 @@ class CudaBackend:
         self._waiting: deque[_Request] = deque()
         # One thread makes every launch: streams, captures and library handles belong to a thread.
         self._thread = ThreadPoolExecutor(1, "cuda")
-        with _TURN:
+        with _GPU_LOCK:
             self._thread.submit(device.enter).result()
 
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
-    ) -> list[Found]:
+    ) -> list[TopDocs]:
         if not len(self.tables.lengths):
-            return [Found([], [], RetrievalTrace(len(query))) for query in queries]
+            return [TopDocs([], [], RetrievalTrace(len(query))) for query in queries]
         request = _Request(queries, plan, allowed, Future())
         self._waiting.append(request)
         self._thread.submit(self._serve_waiting)
         return request.answer.result()
 
-    def rescore(self, query: np.ndarray, numbers: list[int], plan: Plan) -> Found:
+    def rescore(self, query: np.ndarray, ordinals: list[int], plan: Plan) -> TopDocs:
         allowed = np.zeros(len(self.tables.lengths), bool)
-        allowed[numbers] = True
+        allowed[ordinals] = True
         return self.search((query,), plan, allowed)[0]
 
     def _serve_waiting(self) -> None:
@@ -65,7 +65,7 @@ class CudaBackend:
         for _ in range(len(self._waiting)):
             request = self._waiting.popleft()
             alike[request.plan, id(request.allowed)].append(request)
-        with _TURN:
+        with _GPU_LOCK:
             for requests in alike.values():
                 self._serve(requests)
 
@@ -86,11 +86,11 @@ class CudaBackend:
 
     def _search(
         self, queries: list[np.ndarray], plan: Plan, allowed: np.ndarray | None
-    ) -> list[Found]:
+    ) -> list[TopDocs]:
         by_blocks = defaultdict(list)
         for at, query in enumerate(queries):
             by_blocks[count_blocks(query)].append(at)
-        results: dict[int, Found] = {}
+        results: dict[int, TopDocs] = {}
         for blocks, members in by_blocks.items():
             size = query_bytes(self.tables, blocks, plan)
             most = max(1, min(self._workspace // size, MAX_BATCH))
@@ -102,7 +102,7 @@ class CudaBackend:
 
     def _run(
         self, queries: list[np.ndarray], size: int, plan: Plan, allowed: np.ndarray | None
-    ) -> list[Found]:
+    ) -> list[TopDocs]:
         def work(rotated: torch.Tensor, mask: torch.Tensor | None = None) -> CudaSearch:
             search = CudaSearch(tables, device, plan, rotated, mask)
             cascade(search, plan)
@@ -120,7 +120,7 @@ class CudaBackend:
             else:
                 inputs = [rotate(queries, len(queries), tables.rotation), *masks]
                 search = work(*(tensor.to(device.where) for tensor in inputs))
-            results = search.found()[: len(queries)]
+            results = search.top_docs()[: len(queries)]
         except torch.OutOfMemoryError:
             raise InvalidArgument(
                 f"this search needs about {len(queries) * size / 1e9:.2f} GB of GPU memory, which "

@@ -4,15 +4,15 @@ import torch
 import triton
 import triton.language as tl
 
-from shard_worker.cuda.probe import Opened
+from shard_worker.cuda.probe import OpenedCells
 from shard_worker.cuda.queries import LANES
-from shard_worker.cuda.tables import Lists
+from shard_worker.cuda.tables import InvertedLists
 
 _ENTRIES = 512  # that a program takes at once
-_MOST_PROGRAMS = 4096
+_MAX_PROGRAMS = 4096
 
 
-def rough_scores(lists: Lists, opened: Opened, documents: int) -> torch.Tensor:
+def rough_scores(lists: InvertedLists, opened: OpenedCells, documents: int) -> torch.Tensor:
     """int32 [batch, documents]: each lane's best gain, summed. 0 if no opened cell lists it."""
     batch, _, ncells = opened.cells.shape
     cells = opened.cells.flatten(1)
@@ -21,7 +21,7 @@ def rough_scores(lists: Lists, opened: Opened, documents: int) -> torch.Tensor:
     ends = (stops - lists.offsets[cells]).cumsum(1)
     best = lists.documents.new_zeros((batch, LANES, documents))
     expected = LANES * ncells * len(lists.documents) // len(lists.cell_sizes)
-    _mark_documents[min(expected // _ENTRIES + 1, _MOST_PROGRAMS), batch](
+    _mark_documents[min(expected // _ENTRIES + 1, _MAX_PROGRAMS), batch](
         ends.contiguous(),
         (stops - ends).contiguous(),
         opened.gains.contiguous(),
@@ -61,6 +61,6 @@ def _mark_documents(
         for bit in range(bits):
             trial = tl.minimum(found + (1 << (bits - 1 - bit)), lists - 1)
             found = tl.where(tl.load(ends + own + trial - 1) <= entries, trial, found)
-        numbers = tl.load(cell_documents + entries + tl.load(shifts + own + found), live, 0)
-        slots = best + (query * LANES + found // ncells) * documents + numbers
+        ordinals = tl.load(cell_documents + entries + tl.load(shifts + own + found), live, 0)
+        slots = best + (query * LANES + found // ncells) * documents + ordinals
         tl.atomic_max(slots, tl.load(gains + own + found), live, sem="relaxed")

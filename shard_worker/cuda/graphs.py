@@ -9,7 +9,7 @@ import torch
 from shard_worker.cuda.device import Device
 
 Result = TypeVar("Result")
-_MOST_KEYS = 128
+_MAX_KEYS = 128
 _GRAPH_BYTES = 2**24  # besides its tensors: each graph's memory is a pool of whole blocks
 
 
@@ -57,7 +57,7 @@ class Graphs(Generic[Result]):
 
     def _make_room(self, size: int) -> None:
         while self._seen and (
-            len(self._seen) >= _MOST_KEYS
+            len(self._seen) >= _MAX_KEYS
             or size + sum(graph.size for graph in self._seen.values() if graph) > self._budget
         ):
             self._seen.popitem(last=False)

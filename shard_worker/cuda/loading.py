@@ -8,8 +8,8 @@ import torch
 
 from shard_worker.cuda.backend import CudaBackend
 from shard_worker.cuda.device import Device
-from shard_worker.cuda.memory import Extent, Tier, choose_layout
-from shard_worker.cuda.tables import LOAD_VECTORS, Stored, make_tables
+from shard_worker.cuda.memory import Extent, Tier, plan_memory
+from shard_worker.cuda.tables import LOAD_VECTORS, StoredVectors, make_tables
 from shard_worker.documents.document_map import DocumentMap
 
 
@@ -17,21 +17,21 @@ def load(document_map: DocumentMap, index: Extent, device: Device) -> tuple[Cuda
     """`index` is the whole of which `document_map` is a part."""
     shard = Extent(len(document_map.ids), document_map.vectors)
     # A node's shards take turns here, so that each sees what the others have taken.
-    with open(__file__, "rb") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
+    with open(__file__, "rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         host_free = psutil.virtual_memory().available
-        layout = choose_layout(document_map.codebook, shard, index, device.free_bytes(), host_free)
-        stored = _allocate(document_map, layout.tier, device)
+        memory = plan_memory(document_map.codebook, shard, index, device.free_bytes(), host_free)
+        stored = _allocate(document_map, memory.tier, device)
     _copy_vectors(document_map, stored)
-    lengths = [np.diff(part.offsets) for part in document_map.parts]
+    lengths = [np.diff(slice_.offsets) for slice_ in document_map.slices]
     offsets = np.concatenate([np.zeros(1, np.int64), *lengths]).cumsum()
-    tables = make_tables(document_map.codebook, offsets, document_map.numbers, stored)
-    return CudaBackend(tables, device, layout.workspace), layout.tier
+    tables = make_tables(document_map.codebook, offsets, document_map.ordinals, stored)
+    return CudaBackend(tables, device, memory.workspace), memory.tier
 
 
-def _allocate(document_map: DocumentMap, tier: Tier, device: Device) -> Stored:
+def _allocate(document_map: DocumentMap, tier: Tier, device: Device) -> StoredVectors:
     vectors, width = document_map.vectors, document_map.codebook.residual_bytes
-    return Stored(
+    return StoredVectors(
         codes=torch.empty(vectors, dtype=torch.int32, device=device.where),
         weights=torch.empty((vectors, 2), dtype=torch.uint8, device=device.where),
         residuals=device.host_bytes(vectors, width)
@@ -40,11 +40,11 @@ def _allocate(document_map: DocumentMap, tier: Tier, device: Device) -> Stored:
     )
 
 
-def _copy_vectors(document_map: DocumentMap, stored: Stored) -> None:
+def _copy_vectors(document_map: DocumentMap, stored: StoredVectors) -> None:
     first = 0
-    for part in document_map.parts:
-        for target, source, dtype in zip(stored, part.stored, ("i4", "u1", "u1"), strict=True):
+    for slice_ in document_map.slices:
+        for target, source, dtype in zip(stored, slice_.stored, ("i4", "u1", "u1"), strict=True):
             for start in range(0, len(source), LOAD_VECTORS):
                 block = torch.from_numpy(source[start : start + LOAD_VECTORS].astype(dtype))
                 target[first + start : first + start + len(block)] = block
-        first += len(part.stored.codes)
+        first += len(slice_.stored.codes)

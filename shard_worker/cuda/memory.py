@@ -7,8 +7,8 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.codec.codebook import Codebook
 from shard_worker.cuda.tables import padded_dim
 
-_MOST_WORKSPACE = 2**31
-_LEAST_WORKSPACE = 2**28  # also covers loading
+_MAX_WORKSPACE = 2**31
+_MIN_WORKSPACE = 2**28  # also covers loading
 _SPARE = 2**28  # for the code of the kernels and of torch's libraries
 
 
@@ -22,14 +22,14 @@ class Extent(NamedTuple):
     vectors: int
 
 
-class Layout(NamedTuple):
+class MemoryPlan(NamedTuple):
     tier: Tier
     workspace: int  # bytes for the batch in flight, and as many again for captured graphs
 
 
-def choose_layout(
+def plan_memory(
     codebook: Codebook, shard: Extent, index: Extent, free: int, host_free: int
-) -> Layout:
+) -> MemoryPlan:
     """The fastest tier that fits `free` bytes on the GPU and `host_free` on the host."""
 
     def fits(extent: Extent, tier: Tier) -> bool:
@@ -40,7 +40,7 @@ def choose_layout(
         if fits(shard, tier):
             least = _least_workspace(codebook, shard)
             unused = free - device_bytes(codebook, shard, tier)
-            return Layout(tier, max(least, min(least + unused // 4, _MOST_WORKSPACE)))
+            return MemoryPlan(tier, max(least, min(least + unused // 4, _MAX_WORKSPACE)))
 
     def shards_that_fit(tier: Tier) -> int:
         # Shards are balanced by vectors, so this one's documents shrink in step with them.
@@ -48,8 +48,8 @@ def choose_layout(
         while high - low > 1:
             middle = (low + high) // 2
             vectors = -(-index.vectors // middle)
-            part = Extent(-(-shard.documents * vectors // max(1, shard.vectors)), vectors)
-            low, high = (low, middle) if fits(part, tier) else (middle, high)
+            smaller = Extent(-(-shard.documents * vectors // max(1, shard.vectors)), vectors)
+            low, high = (low, middle) if fits(smaller, tier) else (middle, high)
         return high
 
     problem = (
@@ -80,7 +80,7 @@ def device_bytes(codebook: Codebook, extent: Extent, tier: Tier) -> int:
 
 def _least_workspace(codebook: Codebook, extent: Extent) -> int:
     """Enough for one long query at default depths."""
-    return _LEAST_WORKSPACE + 320 * codebook.ncentroids + 200 * extent.documents
+    return _MIN_WORKSPACE + 320 * codebook.ncentroids + 200 * extent.documents
 
 
 def _gb(size: int) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from latefleet.api.results import add_traces
-from shard_worker.cascade import Backend, Found
+from shard_worker.cascade import Backend, TopDocs
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan
 
@@ -29,38 +29,38 @@ class Overlay:
 
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
-    ) -> list[Found]:
+    ) -> list[TopDocs]:
         loaded = len(self._base.ids)
         fitted = plan._replace(
             k=max(1, min(plan.k, loaded)),
             min_pruned=min(plan.min_pruned, loaded),
             max_pruned=min(plan.max_pruned, loaded),
         )
-        on_gpu = self._gpu.search(queries, fitted, self._by_number(allowed))
+        on_gpu = self._gpu.search(queries, fitted, self._by_ordinal(allowed))
         if self._added is None:
             return on_gpu
         on_cpu = self._added[1].search(queries, plan, None if allowed is None else allowed[loaded:])
         return [self._merged(*pair, plan.k) for pair in zip(on_gpu, on_cpu, strict=True)]
 
-    def rescore(self, query: np.ndarray, numbers: list[int], plan: Plan) -> Found:
+    def rescore(self, query: np.ndarray, ordinals: list[int], plan: Plan) -> TopDocs:
         allowed = np.zeros(len(self._whole.ids), bool)
-        allowed[self._whole.positions[numbers]] = True
+        allowed[self._whole.rows[ordinals]] = True
         return self.search((query,), plan, allowed)[0]
 
-    def _by_number(self, allowed: np.ndarray | None) -> np.ndarray | None:
+    def _by_ordinal(self, allowed: np.ndarray | None) -> np.ndarray | None:
         """The same array for the same mask, so that such searches share a batch."""
         if allowed is None:
             return None
         if (last := self._last_mask) is None or last[0] is not allowed:
-            last = self._last_mask = allowed, allowed[self._base.positions]
+            last = self._last_mask = allowed, allowed[self._base.rows]
         return last[1]
 
-    def _merged(self, on_gpu: Found, on_cpu: Found, k: int) -> Found:
+    def _merged(self, on_gpu: TopDocs, on_cpu: TopDocs, k: int) -> TopDocs:
         assert self._added is not None
-        added = len(self._base.ids) + self._added[0].positions[on_cpu.numbers]
-        numbers = self._whole.numbers[np.concatenate([self._base.positions[on_gpu.numbers], added])]
+        added = len(self._base.ids) + self._added[0].rows[on_cpu.ordinals]
+        ordinals = self._whole.ordinals[np.concatenate([self._base.rows[on_gpu.ordinals], added])]
         scores = np.array(on_gpu.scores + on_cpu.scores)
         ids = self._whole.ids
-        best = sorted(range(len(scores)), key=lambda at: (-scores[at], ids[numbers[at]]))[:k]
+        best = sorted(range(len(scores)), key=lambda at: (-scores[at], ids[ordinals[at]]))[:k]
         trace = add_traces(on_gpu.trace, on_cpu.trace)
-        return Found(numbers[best].tolist(), scores[best].tolist(), trace)
+        return TopDocs(ordinals[best].tolist(), scores[best].tolist(), trace)

@@ -21,7 +21,7 @@ class Scores(NamedTuple):
     peaks: torch.Tensor  # int16 [batch, LANES, rows / RUN]: the best of each run
 
 
-class Opened(NamedTuple):
+class OpenedCells(NamedTuple):
     cells: torch.Tensor  # int64 [batch, LANES, ncells]; the empty last cell for a dead lane
     gains: torch.Tensor  # int32, at least 1: how far above the best cell left closed
 
@@ -49,17 +49,17 @@ def score_centroids(centroids: torch.Tensor, block: Block) -> Scores:
     return Scores(table, peaks)
 
 
-def open_cells(scores: Scores, block: Block, ncentroids: int, ncells: int) -> Opened:
+def open_cells(scores: Scores, block: Block, ncentroids: int, ncells: int) -> OpenedCells:
     """A lane's best n cells lie in its n runs with the highest peaks, so only those are ranked."""
     ranked = min(ncells + 1, ncentroids)
     runs = scores.peaks.topk(min(ranked, scores.peaks.shape[2]), sorted=False).indices
     by_lane = scores.table.unflatten(1, (-1, RUN)).permute(0, 3, 1, 2)
     members = by_lane.gather(2, runs[..., None].expand(-1, -1, -1, RUN))
-    values, places = members.flatten(2).topk(ranked)
-    values, places = values.int(), places[..., :ncells]
-    cells = runs.gather(2, places // RUN) * RUN + places % RUN
+    values, indices = members.flatten(2).topk(ranked)
+    values, indices = values.int(), indices[..., :ncells]
+    cells = runs.gather(2, indices // RUN) * RUN + indices % RUN
     gains = values[..., :ncells] - values[..., -1:] + 1
-    return Opened(cells.masked_fill(~block.live[..., None], ncentroids), gains)
+    return OpenedCells(cells.masked_fill(~block.live[..., None], ncentroids), gains)
 
 
 @triton.jit(do_not_specialize=["ncentroids"])

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from shard_worker.cuda.probe import NO_SCORE, TABLE_SCALE
-from shard_worker.cuda.ragged import locate_rows, store_sums, tiling
+from shard_worker.cuda.ragged import locate_vectors, store_sums, tiling
 from shard_worker.cuda.tables import Tables
 
 
@@ -16,20 +16,20 @@ def table_threshold(threshold: float, norms: torch.Tensor) -> torch.Tensor:
 
 
 def centroid_max_sim(
-    tables: Tables, table: torch.Tensor, numbers: torch.Tensor, least: torch.Tensor
+    tables: Tables, table: torch.Tensor, ordinals: torch.Tensor, least: torch.Tensor
 ) -> torch.Tensor:
-    """int32, in the table's units, for `numbers` int32 [batch, count]. A number of -1 scores 0."""
-    out = numbers.new_empty(numbers.shape)
-    grid, tile = tiling(tables, numbers)
+    """int32, in the table's units, for `ordinals` int32 [batch, count]. An ordinal of -1 scores 0."""
+    out = ordinals.new_empty(ordinals.shape)
+    grid, tile = tiling(tables, ordinals)
     _centroid_max_sim[grid](
-        numbers.contiguous(),
+        ordinals.contiguous(),
         tables.starts,
         tables.lengths,
         tables.stored.codes,
         table,
         least,
         out,
-        numbers.shape[1],
+        ordinals.shape[1],
         table.shape[1],
         **tile,
     )
@@ -38,7 +38,7 @@ def centroid_max_sim(
 
 @triton.jit(do_not_specialize=["count", "height"])
 def _centroid_max_sim(
-    numbers: tl.tensor,
+    ordinals: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
     codes: tl.tensor,
@@ -52,7 +52,7 @@ def _centroid_max_sim(
     LANES: tl.constexpr,
 ) -> None:
     query = tl.program_id(1).to(tl.int64)
-    first, left = locate_rows(numbers, starts, lengths, count, DOCUMENTS, TOKENS)
+    first, left = locate_vectors(ordinals, starts, lengths, count, DOCUMENTS, TOKENS)
     lanes = table + query * height * LANES + tl.arange(0, LANES)[None, :]
     best = tl.full((DOCUMENTS * TOKENS, LANES), NO_SCORE, tl.int32)
     for done in range(0, tl.max(left, 0), TOKENS):

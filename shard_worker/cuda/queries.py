@@ -49,5 +49,5 @@ def prepare(rotated: torch.Tensor) -> Queries:
     high = scaled.half()
     low = (scaled - high).half()
     live = lengths > 0
-    blocks = [Block(*parts) for parts in zip(high, low, live.split(LANES, 1), strict=True)]
+    blocks = [Block(*tensors) for tensors in zip(high, low, live.split(LANES, 1), strict=True)]
     return Queries(blocks, norms.float(), live.sum(1, keepdim=True))

@@ -14,17 +14,17 @@ from shard_worker.cuda.tables import Tables
 _ROWS = 64  # what one tensor-core instruction of an H100 takes
 
 
-def tiling(tables: Tables, numbers: torch.Tensor) -> tuple[tuple[int, int], dict[str, int]]:
-    """The grid for `numbers` [batch, count], and the tile. Short documents share a program."""
+def tiling(tables: Tables, ordinals: torch.Tensor) -> tuple[tuple[int, int], dict[str, int]]:
+    """The grid for `ordinals` [batch, count], and the tile. Short documents share a program."""
     mean = len(tables.stored.codes) // len(tables.lengths)
     tokens = min(triton.next_power_of_2(max(mean // 2, 4)), _ROWS)
     tile = {"DOCUMENTS": _ROWS // tokens, "TOKENS": tokens, "LANES": LANES}
-    return (triton.cdiv(numbers.shape[1], tile["DOCUMENTS"]), len(numbers)), tile
+    return (triton.cdiv(ordinals.shape[1], tile["DOCUMENTS"]), len(ordinals)), tile
 
 
 @triton.jit
-def locate_rows(
-    numbers: tl.tensor,
+def locate_vectors(
+    ordinals: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
     count: tl.tensor,
@@ -32,11 +32,11 @@ def locate_rows(
     TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each row's first vector, and how many its document has from there on."""
-    rows = tl.arange(0, DOCUMENTS * TOKENS)
-    slots = tl.program_id(0) * DOCUMENTS + rows // TOKENS
-    number = tl.load(numbers + tl.program_id(1).to(tl.int64) * count + slots, slots < count, -1)
-    first = tl.load(starts + number, number >= 0, 0) + rows % TOKENS
-    return first, tl.load(lengths + number, number >= 0, 0) - rows % TOKENS
+    tile_rows = tl.arange(0, DOCUMENTS * TOKENS)
+    slots = tl.program_id(0) * DOCUMENTS + tile_rows // TOKENS
+    ordinal = tl.load(ordinals + tl.program_id(1).to(tl.int64) * count + slots, slots < count, -1)
+    first = tl.load(starts + ordinal, ordinal >= 0, 0) + tile_rows % TOKENS
+    return first, tl.load(lengths + ordinal, ordinal >= 0, 0) - tile_rows % TOKENS
 
 
 @triton.jit

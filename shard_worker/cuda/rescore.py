@@ -12,29 +12,29 @@ import triton.language as tl
 
 from latefleet.simd.dots import ROW_SCALE
 from shard_worker.cuda.queries import QUERY_SCALE, Block, Queries
-from shard_worker.cuda.ragged import locate_rows, store_sums, tiling
+from shard_worker.cuda.ragged import locate_vectors, store_sums, tiling
 from shard_worker.cuda.tables import Tables
 
 
 def max_sim(
-    tables: Tables, queries: Queries, numbers: torch.Tensor, *, exact: bool
+    tables: Tables, queries: Queries, ordinals: torch.Tensor, *, exact: bool
 ) -> torch.Tensor:
-    """float32 scores for `numbers` int32 [batch, count]. A number of -1 scores 0."""
-    numbers = numbers.contiguous()
-    total = _block_max_sim(tables, queries.blocks[0], numbers, exact)
+    """float32 scores for `ordinals` int32 [batch, count]. An ordinal of -1 scores 0."""
+    ordinals = ordinals.contiguous()
+    total = _block_max_sim(tables, queries.blocks[0], ordinals, exact)
     for block in queries.blocks[1:]:
-        total = total.double() + _block_max_sim(tables, block, numbers, exact)
+        total = total.double() + _block_max_sim(tables, block, ordinals, exact)
     return (total / (QUERY_SCALE * ROW_SCALE) * queries.norms).float()
 
 
 def _block_max_sim(
-    tables: Tables, block: Block, numbers: torch.Tensor, exact: bool
+    tables: Tables, block: Block, ordinals: torch.Tensor, exact: bool
 ) -> torch.Tensor:
-    out = numbers.new_empty(numbers.shape, dtype=torch.float32)
-    grid, tile = tiling(tables, numbers)
+    out = ordinals.new_empty(ordinals.shape, dtype=torch.float32)
+    grid, tile = tiling(tables, ordinals)
     plane = tables.centroids.shape[1] * tables.nbits // 8
     _max_sim[grid](
-        numbers,
+        ordinals,
         tables.starts,
         tables.lengths,
         *tables.stored,
@@ -44,7 +44,7 @@ def _block_max_sim(
         block.high,
         block.low,
         out,
-        numbers.shape[1],
+        ordinals.shape[1],
         EXACT=exact,
         NBITS=tables.nbits,
         WIDTH=tables.stored.residuals.shape[1],
@@ -59,7 +59,7 @@ def _block_max_sim(
 
 @triton.jit(do_not_specialize=["count"])
 def _max_sim(
-    numbers: tl.tensor,
+    ordinals: tl.tensor,
     starts: tl.tensor,
     lengths: tl.tensor,
     codes: tl.tensor,
@@ -83,7 +83,7 @@ def _max_sim(
     LANES: tl.constexpr,
 ) -> None:
     padded = PLANE * 8 // NBITS
-    first, left = locate_rows(numbers, starts, lengths, count, DOCUMENTS, TOKENS)
+    first, left = locate_vectors(ordinals, starts, lengths, count, DOCUMENTS, TOKENS)
     lanes = (tl.program_id(1).to(tl.int64) * LANES + tl.arange(0, LANES)[None, :]) * padded
     if NBITS < 4:  # few enough to choose among in registers
         level0, level1 = tl.load(levels), tl.load(levels + 1)
@@ -92,16 +92,20 @@ def _max_sim(
 
     best = tl.full((DOCUMENTS * TOKENS, LANES), -float("inf"), tl.float32)
     for done in range(0, tl.max(left, 0), TOKENS):
-        live, rows = (done < left)[:, None], (first + done)[:, None]
-        centroid = centroids + tl.load(codes + rows, live, 0).to(tl.int64) * padded
-        w_c = tl.load(weight_values + tl.load(weights + 2 * rows, live, 0).to(tl.int32))
-        w_r = tl.load(weight_values + 256 + tl.load(weights + 2 * rows + 1, live, 0).to(tl.int32))
+        live, vector_rows = (done < left)[:, None], (first + done)[:, None]
+        centroid = centroids + tl.load(codes + vector_rows, live, 0).to(tl.int64) * padded
+        w_c = tl.load(weight_values + tl.load(weights + 2 * vector_rows, live, 0).to(tl.int32))
+        w_r = tl.load(
+            weight_values + 256 + tl.load(weights + 2 * vector_rows + 1, live, 0).to(tl.int32)
+        )
         w_r *= ROW_SCALE
         sums = tl.full((DOCUMENTS * TOKENS, LANES), 0, tl.float32)
         for start in range(0, PLANE, STEP):
             columns = start + tl.arange(0, STEP)
             inside = live & (columns[None, :] < WIDTH)
-            packed = tl.load(residuals + rows * WIDTH + columns[None, :], inside, 0).to(tl.int32)
+            packed = tl.load(residuals + vector_rows * WIDTH + columns[None, :], inside, 0).to(
+                tl.int32
+            )
             for plane in tl.static_range(8 // NBITS):
                 if NBITS == 4:
                     level = tl.load(levels + ((packed >> (plane * NBITS)) & 15))
@@ -114,11 +118,11 @@ def _max_sim(
                 dims = plane * PLANE + columns
                 vectors = w_c * tl.load(centroid + dims[None, :]).to(tl.float32) + w_r * level
                 high = vectors.to(tl.float16)
-                places = lanes + dims[:, None]
-                query = tl.load(query_high + places)
+                query_at = lanes + dims[:, None]
+                query = tl.load(query_high + query_at)
                 sums = tl.dot(high, query, sums)
                 if EXACT:
                     sums = tl.dot((vectors - high.to(tl.float32)).to(tl.float16), query, sums)
-                    sums = tl.dot(high, tl.load(query_low + places), sums)
+                    sums = tl.dot(high, tl.load(query_low + query_at), sums)
         best = tl.maximum(best, tl.where(live, sums, -float("inf")))
     store_sums(out, best, -1e30, count, DOCUMENTS, TOKENS, LANES)

@@ -6,10 +6,10 @@ from itertools import pairwise
 import torch
 
 from latefleet.api.results import RetrievalTrace
-from shard_worker.cascade import Found
+from shard_worker.cascade import TopDocs
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.gather import rough_scores
-from shard_worker.cuda.probe import RUN, Opened, open_cells, score_centroids
+from shard_worker.cuda.probe import RUN, OpenedCells, open_cells, score_centroids
 from shard_worker.cuda.prune import centroid_max_sim, table_threshold
 from shard_worker.cuda.queries import LANES, prepare
 from shard_worker.cuda.rescore import max_sim
@@ -51,19 +51,19 @@ class CudaSearch:
         rotated: torch.Tensor,
         allowed: torch.Tensor | None,
     ) -> None:
-        """`rotated` is float64 [batch, lanes, padded], and `allowed` bool [documents] by number."""
+        """`rotated` is float64 [batch, lanes, padded], and `allowed` bool [documents] by ordinal."""
         self._marks = [("", device.mark())]
         self._tables, self._device, self._plan = tables, device, plan
         self._queries = prepare(rotated)
         self._batch = len(rotated)
         self._counters: dict[str, torch.Tensor] = {}  # [batch] each, by their names in the trace
-        numbers = torch.arange(len(tables.lengths), dtype=torch.int32, device=rotated.device)
-        self._allowed = numbers if allowed is None else numbers.masked_fill(~allowed, -1)
+        ordinals = torch.arange(len(tables.lengths), dtype=torch.int32, device=rotated.device)
+        self._allowed = ordinals if allowed is None else ordinals.masked_fill(~allowed, -1)
 
     def probe(self) -> None:
         centroids, ncells = self._tables.centroids, self._plan.ncells
         self._kept: list[torch.Tensor] = []
-        self._opened: list[Opened] = []
+        self._opened: list[OpenedCells] = []
         self._is_open = centroids.new_zeros((self._batch, len(centroids) + 1), dtype=torch.bool)
         for block in self._queries.blocks:
             scores = score_centroids(centroids, block)
@@ -86,30 +86,30 @@ class CudaSearch:
     def prune(self) -> None:
         tables, queries, plan = self._tables, self._queries, self._plan
         examined, estimated = prune_depths(plan)
-        numbers = keep_best(self._candidates, self._rough, examined, in_order=False).numbers
+        ordinals = keep_best(self._candidates, self._rough, examined, in_order=False).ordinals
         least = table_threshold(plan.threshold, queries.norms)
-        scores = torch.zeros_like(numbers)
+        scores = torch.zeros_like(ordinals)
         for at, block in enumerate(queries.blocks):
             is_kept = at < len(self._kept)
             table = self._kept[at] if is_kept else score_centroids(tables.centroids, block).table
-            scores += centroid_max_sim(tables, table, numbers, least)
+            scores += centroid_max_sim(tables, table, ordinals, least)
             del table
         if plan.threshold > -1:
-            numbers = numbers.masked_fill(scores == 0, -1)
+            ordinals = ordinals.masked_fill(scores == 0, -1)
         # A query that a CPU would deepen gets the most estimates that a CPU ever makes. For the
         # others those places are empty, which costs next to nothing and keeps the shapes fixed.
-        numbers = keep_best(numbers, scores, plan.max_pruned).numbers
+        ordinals = keep_best(ordinals, scores, plan.max_pruned).ordinals
         cells = self._counters["cells_probed"][:, None]
-        numbers[:, estimated:].masked_fill_(
+        ordinals[:, estimated:].masked_fill_(
             cells * LANES >= _usual_cells(plan) * queries.counts, -1
         )
-        estimates = max_sim(tables, queries, numbers, exact=False)
-        self._survivors = keep_best(numbers, estimates, plan.max_ndocs)
-        self._counters["pruned_docs_kept"] = (numbers >= 0).sum(1)
+        estimates = max_sim(tables, queries, ordinals, exact=False)
+        self._survivors = keep_best(ordinals, estimates, plan.max_ndocs)
+        self._counters["pruned_docs_kept"] = (ordinals >= 0).sum(1)
 
     def select(self) -> None:
         selected = select(self._survivors, self._tables.lengths, self._queries, self._plan)
-        self._selected = selected.numbers
+        self._selected = selected.ordinals
         self._counters["vectors_rescored"] = selected.vectors
         self._counters["budget_reached"] = selected.budget_reached
 
@@ -126,21 +126,21 @@ class CudaSearch:
         counters = [counter[:, None] for counter in self._counters.values()]
         self._out = torch.cat([columns.double() for columns in (*counters, *best)], 1)
 
-    def lap(self, stage: str) -> None:
+    def end_stage(self, stage: str) -> None:
         self._marks.append((stage, self._device.mark()))
 
-    def found(self) -> list[Found]:
+    def top_docs(self) -> list[TopDocs]:
         """The one wait for the device. Every query's trace has the whole batch's stage times."""
         out, width = self._out.cpu(), len(self._counters)
         stages = {
             stage: self._device.milliseconds(start, stop)
             for (_, start), (stage, stop) in pairwise(self._marks)
         }
-        numbers, scores = out[:, width:].chunk(2, 1)
-        columns = (out[:, :width].long(), numbers.long(), scores, (numbers >= 0).sum(1))
+        ordinals, scores = out[:, width:].chunk(2, 1)
+        columns = (out[:, :width].long(), ordinals.long(), scores, (ordinals >= 0).sum(1))
         results = []
         for counts, ranked, values, hits in zip(*(c.tolist() for c in columns), strict=True):
             trace = RetrievalTrace(**dict(zip(self._counters, counts, strict=True)))
             trace.budget_reached, trace.stages = bool(trace.budget_reached), stages.copy()
-            results.append(Found(ranked[:hits], values[:hits], trace))
+            results.append(TopDocs(ranked[:hits], values[:hits], trace))
         return results

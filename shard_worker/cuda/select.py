@@ -11,35 +11,35 @@ _MARGIN = 2**-10  # for each query vector: what rounding both factors to half pr
 
 
 class Ranked(NamedTuple):
-    numbers: torch.Tensor  # int32 [batch, count]
+    ordinals: torch.Tensor  # int32 [batch, count]
     scores: torch.Tensor  # float32 [batch, count]
 
 
 class Selected(NamedTuple):
-    numbers: torch.Tensor  # int32 [batch, count]
+    ordinals: torch.Tensor  # int32 [batch, count]
     vectors: torch.Tensor  # int64 [batch]
     budget_reached: torch.Tensor  # bool [batch]
 
 
 def keep_best(
-    numbers: torch.Tensor, scores: torch.Tensor, count: int, *, in_order: bool = True
+    ordinals: torch.Tensor, scores: torch.Tensor, count: int, *, in_order: bool = True
 ) -> Ranked:
-    """The best `count` of each row, ties by number, empty places last."""
+    """The best `count` of each row, ties by ordinal, empty places last."""
     scores = scores.float() + 0.0  # which makes -0.0 equal 0.0 in its bits too
     bits = scores.view(torch.int32)
     ordered = bits ^ ((bits >> 31) & (2**31 - 1))  # as integers, in the order of the floats
-    keys = ((ordered.long() << 32) - numbers).masked_fill_(numbers < 0, -(2**63))
-    places = keys.topk(min(count, keys.shape[1]), sorted=in_order).indices
-    return Ranked(numbers.gather(1, places), scores.gather(1, places))
+    keys = ((ordered.long() << 32) - ordinals).masked_fill_(ordinals < 0, -(2**63))
+    indices = keys.topk(min(count, keys.shape[1]), sorted=in_order).indices
+    return Ranked(ordinals.gather(1, indices), scores.gather(1, indices))
 
 
 def select(survivors: Ranked, lengths: torch.Tensor, queries: Queries, plan: Plan) -> Selected:
     """The survivors, best first, that are near the k-th, for as long as the budget lasts."""
-    numbers, estimates = (column[:, : plan.max_ndocs] for column in survivors)
-    ranks = torch.arange(numbers.shape[1], device=numbers.device)
+    ordinals, estimates = (column[:, : plan.max_ndocs] for column in survivors)
+    ranks = torch.arange(ordinals.shape[1], device=ordinals.device)
     least = estimates[:, : plan.k][:, -1:] - _MARGIN * queries.counts * queries.norms
-    wanted = (numbers >= 0) & ((ranks < plan.min_ndocs) | (estimates >= least))
-    sizes = lengths[numbers.clamp_min(0).long()] * wanted
+    wanted = (ordinals >= 0) & ((ranks < plan.min_ndocs) | (estimates >= least))
+    sizes = lengths[ordinals.clamp_min(0).long()] * wanted
     taken = wanted & ((ranks < plan.k) | (sizes.cumsum(1) <= plan.max_vectors))
-    chosen = numbers.masked_fill(~taken, -1)
+    chosen = ordinals.masked_fill(~taken, -1)
     return Selected(chosen, (sizes * taken).sum(1), (wanted != taken).any(1))

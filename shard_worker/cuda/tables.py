@@ -10,16 +10,16 @@ import torch
 from latefleet.codec.codebook import Codebook
 
 LOAD_VECTORS = 2**21  # handled at once while loading
-_LEAST_DOT = 16  # the shortest side of a tensor-core product
+_MIN_DOT = 16  # the shortest side of a tensor-core product
 
 
-class Stored(NamedTuple):
+class StoredVectors(NamedTuple):
     codes: torch.Tensor  # int32 [vectors]
     weights: torch.Tensor  # uint8 [vectors, 2]
     residuals: torch.Tensor  # uint8 [vectors, width], on the device or in host memory
 
 
-class Lists(NamedTuple):
+class InvertedLists(NamedTuple):
     """One list a cell, however many segments there are. An extra last cell is empty."""
 
     offsets: torch.Tensor  # int64 [ncentroids + 2]
@@ -35,79 +35,79 @@ class Tables(NamedTuple):
     centroids: torch.Tensor  # int8 [ncentroids, padded]
     levels: torch.Tensor  # float32 [2 ** nbits]
     weight_values: torch.Tensor  # float32 [2, 256]
-    starts: torch.Tensor  # int64 [documents], by number: the first row in `stored`
-    lengths: torch.Tensor  # int32 [documents], by number
-    stored: Stored
-    lists: Lists
+    starts: torch.Tensor  # int64 [documents], by ordinal: the first row in `stored`
+    lengths: torch.Tensor  # int32 [documents], by ordinal
+    stored: StoredVectors
+    lists: InvertedLists
     fine_centroids: torch.Tensor | None = None  # float32, if the codebook has remainders
 
 
 def padded_dim(codebook: Codebook) -> int:
-    return -(-codebook.residual_bytes // _LEAST_DOT) * _LEAST_DOT * (8 // codebook.nbits)
+    return -(-codebook.residual_bytes // _MIN_DOT) * _MIN_DOT * (8 // codebook.nbits)
 
 
 def make_tables(
-    codebook: Codebook, offsets: np.ndarray, numbers: np.ndarray, stored: Stored
+    codebook: Codebook, offsets: np.ndarray, ordinals: np.ndarray, stored: StoredVectors
 ) -> Tables:
-    """`offsets` [documents + 1] and `numbers` [documents] go by position."""
+    """`offsets` [documents + 1] and `ordinals` [documents] go by row."""
 
     def put(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
         # Kernels read rows end to end, and torch would keep a transposed array's strides.
         return torch.tensor(np.ascontiguousarray(array), dtype=dtype, device=stored.codes.device)
 
-    positions = np.argsort(numbers)
+    rows = np.argsort(ordinals)
     return Tables(
         nbits=codebook.nbits,
         rotation=put(_pad_planes(codebook.rotation, codebook), torch.float64),
         centroids=put(_pad_planes(codebook.centroids, codebook), torch.int8),
         levels=put(codebook.levels, torch.float32),
         weight_values=put(codebook.weights, torch.float32),
-        starts=put(offsets[positions], torch.int64),
-        lengths=put(np.diff(offsets)[positions], torch.int32),
+        starts=put(offsets[rows], torch.int64),
+        lengths=put(np.diff(offsets)[rows], torch.int32),
         stored=stored,
-        lists=_invert(stored.codes, offsets, put(numbers, torch.int64), codebook.ncentroids),
+        lists=_invert(stored.codes, offsets, put(ordinals, torch.int64), codebook.ncentroids),
         fine_centroids=None
         if codebook.centroid_remainders is None
         else put(_pad_planes(codebook.fine_centroids(), codebook), torch.float32),
     )
 
 
-def _pad_planes(rows: np.ndarray, codebook: Codebook) -> np.ndarray:
-    padded = np.zeros((len(rows), padded_dim(codebook)), rows.dtype)
+def _pad_planes(vectors: np.ndarray, codebook: Codebook) -> np.ndarray:
+    padded = np.zeros((len(vectors), padded_dim(codebook)), vectors.dtype)
     plane, byte = np.divmod(np.arange(codebook.dim), codebook.residual_bytes)
-    padded[:, plane * (padded.shape[1] * codebook.nbits // 8) + byte] = rows
+    padded[:, plane * (padded.shape[1] * codebook.nbits // 8) + byte] = vectors
     return padded
 
 
 def _invert(
-    codes: torch.Tensor, offsets: np.ndarray, numbers: torch.Tensor, ncentroids: int
-) -> Lists:
+    codes: torch.Tensor, offsets: np.ndarray, ordinals: torch.Tensor, ncentroids: int
+) -> InvertedLists:
     """Counts, then fills, a run of documents at a time, so that little memory is needed."""
-    cell_sizes = numbers.new_zeros(ncentroids + 1)
-    list_offsets = numbers.new_zeros(ncentroids + 2)
-    for cells, _, repeats in _entries(codes, offsets, numbers):
+    cell_sizes = ordinals.new_zeros(ncentroids + 1)
+    list_offsets = ordinals.new_zeros(ncentroids + 2)
+    for cells, _, repeats in _entries(codes, offsets, ordinals):
         cell_sizes.index_add_(0, cells, repeats)
         list_offsets[1:] += cells.bincount(minlength=ncentroids + 1)
     list_offsets = list_offsets.cumsum(0)
 
     documents = codes.new_empty(int(list_offsets[-1]))
     cursors = list_offsets[:-1].clone()
-    for cells, owners, _ in _entries(codes, offsets, numbers):
+    for cells, owners, _ in _entries(codes, offsets, ordinals):
         counts = cells.bincount(minlength=ncentroids + 1)
         cursors += counts
         shifts = cursors - counts.cumsum(0)
         documents[shifts[cells] + torch.arange(len(cells), device=cells.device)] = owners.int()
-    return Lists(list_offsets, documents, cell_sizes)
+    return InvertedLists(list_offsets, documents, cell_sizes)
 
 
 def _entries(
-    codes: torch.Tensor, offsets: np.ndarray, numbers: torch.Tensor
+    codes: torch.Tensor, offsets: np.ndarray, ordinals: torch.Tensor
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
     """Each run's distinct pairs of cell and document, by cell, with the vectors of each pair."""
     cuts = np.searchsorted(offsets, np.arange(0, offsets[-1], LOAD_VECTORS))
-    for start, stop in pairwise(np.unique([*cuts, len(numbers)]).tolist()):
+    for start, stop in pairwise(np.unique([*cuts, len(ordinals)]).tolist()):
         lengths = torch.tensor(np.diff(offsets[start : stop + 1]), device=codes.device)
-        owners = numbers[start:stop].repeat_interleave(lengths)
+        owners = ordinals[start:stop].repeat_interleave(lengths)
         cells = codes[offsets[start] : offsets[stop]].long()
         pairs, repeats = (cells << 32 | owners).unique(return_counts=True)
         yield pairs >> 32, pairs & (2**32 - 1), repeats

@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # the kernels import without the storage layer
 _DECOMPRESSED_AT_ONCE = 8192  # vectors, since that takes several times their size
 
 
-class Part(NamedTuple):
+class SegmentSlice(NamedTuple):
     """Documents start to stop of one segment."""
 
     segment: "Segment"
@@ -32,9 +32,11 @@ class Part(NamedTuple):
 
     @property
     def stored(self) -> Compressed:
-        rows = slice(self.segment.offsets[self.start], self.segment.offsets[self.stop])
+        vector_rows = slice(self.segment.offsets[self.start], self.segment.offsets[self.stop])
         segment = self.segment
-        return Compressed(segment.codes[rows], segment.weights[rows], segment.residuals[rows])
+        return Compressed(
+            segment.codes[vector_rows], segment.weights[vector_rows], segment.residuals[vector_rows]
+        )
 
 
 class _Chained(Sequence[str]):
@@ -52,28 +54,30 @@ class _Chained(Sequence[str]):
 class DocumentMap:
     """A document has a *position*, in storage order, and a *number*, in the order of the ids.
 
-    Kernels break ties by number, which is how ties go by id at every stage. A document that was
+    Kernels break ties by ordinal, which is how ties go by id at every stage. A document that was
     deleted or replaced keeps both, and is not live. Those written since the shard loaded are
     numbered after the rest, and the rescore breaks their ties by `ranks`.
     """
 
     codebook: Codebook
-    parts: list[Part]
-    ids: Sequence[str]  # by number
-    numbers: np.ndarray  # int32 [documents], by position
-    addresses: np.ndarray  # int32 [documents, 2], by number: the part, and the place in its segment
-    positions: np.ndarray  # int32 [documents], by number
-    live: np.ndarray  # bool [documents], by position
-    runs: tuple[Sequence[str], ...]  # of `ids`, each sorted
+    slices: list[SegmentSlice]
+    ids: Sequence[str]  # by ordinal
+    ordinals: np.ndarray  # int32 [documents], by row
+    addresses: (
+        np.ndarray
+    )  # int32 [documents, 2], by ordinal: the part, and the place in its segment
+    rows: np.ndarray  # int32 [documents], by ordinal
+    live: np.ndarray  # bool [documents], by row
+    sorted_runs: tuple[Sequence[str], ...]  # of `ids`, each sorted
     ranks: np.ndarray  # int64: where the ids of a second run fall among all
 
     @classmethod
     def open(cls, index: "Index", ranges: Sequence["DocumentRange"]) -> "DocumentMap":
         """As of the index's generation `folded`."""
-        parts = [Part(index.segment(r.segment), r.start, r.stop) for r in ranges]
-        document_map, first = cls.of(index.codebook, parts), 0
+        slices = [SegmentSlice(index.segment(r.segment), r.start, r.stop) for r in ranges]
+        document_map, first = cls.of(index.codebook, slices), 0
         records = {segment.name: segment for segment in index.manifest.segments}
-        for segment, start, stop in parts:
+        for segment, start, stop in slices:
             deleted = index.deleted(records[segment.name]).astype(np.int64)
             document_map.live[deleted[(start <= deleted) & (deleted < stop)] + first - start] = (
                 False
@@ -82,92 +86,94 @@ class DocumentMap:
         return document_map
 
     @classmethod
-    def of(cls, codebook: Codebook, parts: list[Part]) -> "DocumentMap":
-        ids = [id_ for part in parts for id_ in part.segment.ids(part.start, part.stop)]
-        positions = _id_order(parts)
-        numbers = np.empty_like(positions)
-        numbers[positions] = np.arange(len(ids), dtype=np.int32)
+    def of(cls, codebook: Codebook, slices: list[SegmentSlice]) -> "DocumentMap":
+        ids = [id_ for slice_ in slices for id_ in slice_.segment.ids(slice_.start, slice_.stop)]
+        rows = _id_order(slices)
+        ordinals = np.empty_like(rows)
+        ordinals[rows] = np.arange(len(ids), dtype=np.int32)
         addresses = np.empty((len(ids), 2), np.int32)
         first = 0
-        for at, (_, start, stop) in enumerate(parts):
-            held = numbers[first : first + stop - start]
-            addresses[held, 0], addresses[held, 1] = at, np.arange(start, stop)
-            first += len(held)
-        ordered, live = [ids[at] for at in positions.data], np.ones(len(ids), bool)
+        for at, (_, start, stop) in enumerate(slices):
+            ordinals_here = ordinals[first : first + stop - start]
+            addresses[ordinals_here, 0], addresses[ordinals_here, 1] = at, np.arange(start, stop)
+            first += len(ordinals_here)
+        ordered, live = [ids[at] for at in rows.data], np.ones(len(ids), bool)
         ranks = np.zeros(0, np.int64)
-        return cls(codebook, parts, ordered, numbers, addresses, positions, live, (ordered,), ranks)
+        return cls(codebook, slices, ordered, ordinals, addresses, rows, live, (ordered,), ranks)
 
     def joined(self, added: "DocumentMap", live: np.ndarray) -> "DocumentMap":
         """With `added` stored and numbered after it."""
         first = np.int32(len(self.ids))
-        places = np.array([bisect_left(self.ids, id_) for id_ in added.ids], np.int64)
+        insertions = np.array([bisect_left(self.ids, id_) for id_ in added.ids], np.int64)
         return DocumentMap(
             self.codebook,
-            self.parts + added.parts,
+            self.slices + added.slices,
             _Chained(self.ids, added.ids),
-            np.concatenate([self.numbers, added.numbers + first]),
+            np.concatenate([self.ordinals, added.ordinals + first]),
             np.concatenate(
-                [self.addresses, added.addresses + np.array([len(self.parts), 0], np.int32)]
+                [self.addresses, added.addresses + np.array([len(self.slices), 0], np.int32)]
             ),
-            np.concatenate([self.positions, added.positions + first]),
+            np.concatenate([self.rows, added.rows + first]),
             live,
             (self.ids, added.ids),
-            places + np.arange(len(places)),
+            insertions + np.arange(len(insertions)),
         )
 
     def without(self, ids: Iterable[str]) -> "DocumentMap":
-        if not (numbers := self.numbers_of(ids)):
+        if not (ordinals := self.ordinals_of(ids)):
             return self
         live = self.live.copy()
-        live[self.positions[numbers]] = False
+        live[self.rows[ordinals]] = False
         return replace(self, live=live)
 
     @cached_property
     def vectors(self) -> int:
         """Those that are stored, live or not."""
-        return sum(len(part.stored.codes) for part in self.parts)
+        return sum(len(slice_.stored.codes) for slice_ in self.slices)
 
     @cached_property
     def live_vectors(self) -> int:
         vectors, first = self.vectors, 0
-        for part in self.parts:
-            dead = np.flatnonzero(~self.live[first : first + part.stop - part.start])
-            vectors -= int((part.offsets[dead + 1] - part.offsets[dead]).sum())
-            first += part.stop - part.start
+        for slice_ in self.slices:
+            dead = np.flatnonzero(~self.live[first : first + slice_.stop - slice_.start])
+            vectors -= int((slice_.offsets[dead + 1] - slice_.offsets[dead]).sum())
+            first += slice_.stop - slice_.start
         return vectors
 
     @property
     def bytes_per_vector(self) -> int:
         return self.codebook.code_dtype.itemsize + 2 + self.codebook.residual_bytes
 
-    def number_of(self, id_: str) -> int | None:
+    def ordinal_of(self, id_: str) -> int | None:
         first = 0
-        for ids in self.runs:
+        for ids in self.sorted_runs:
             at = bisect_left(ids, id_)
             while at < len(ids) and ids[at] == id_:
-                if self.live[self.positions[first + at]]:
+                if self.live[self.rows[first + at]]:
                     return first + at
                 at += 1
             first += len(ids)
         return None
 
-    def numbers_of(self, ids: Iterable[str]) -> list[int]:
+    def ordinals_of(self, ids: Iterable[str]) -> list[int]:
         """Of those that it holds."""
-        return [number for number in map(self.number_of, ids) if number is not None]
+        return [ordinal for ordinal in map(self.ordinal_of, ids) if ordinal is not None]
 
-    def vectors_of(self, number: int) -> np.ndarray:
-        part, place = self.addresses[number].tolist()
-        stored = Part(self.parts[part].segment, place, place + 1).stored
+    def vectors_of(self, ordinal: int) -> np.ndarray:
+        slice_, segment_row = self.addresses[ordinal].tolist()
+        stored = SegmentSlice(self.slices[slice_].segment, segment_row, segment_row + 1).stored
         vectors = np.empty((len(stored.codes), self.codebook.dim), np.float32)
         for start in range(0, len(vectors), _DECOMPRESSED_AT_ONCE):
-            rows = slice(start, start + _DECOMPRESSED_AT_ONCE)
-            vectors[rows] = self.codebook.decompress(Compressed(*(each[rows] for each in stored)))
+            vector_rows = slice(start, start + _DECOMPRESSED_AT_ONCE)
+            vectors[vector_rows] = self.codebook.decompress(
+                Compressed(*(each[vector_rows] for each in stored))
+            )
         return vectors
 
 
-def _id_order(parts: list[Part]) -> np.ndarray:
+def _id_order(slices: list[SegmentSlice]) -> np.ndarray:
     contents, lengths = [np.zeros(0, np.uint8)], [np.zeros(1, np.int64)]
-    for segment, start, stop in parts:
+    for segment, start, stop in slices:
         bounds = segment.arrays["id_offsets"][start : stop + 1]
         contents.append(segment.arrays["ids"][bounds[0] : bounds[-1]])
         lengths.append(np.diff(bounds))

@@ -9,16 +9,16 @@ import numpy as np
 from latefleet.api.filters import Filter
 from latefleet.api.metadata import paths_in
 from shard_worker.documents.document_map import DocumentMap
-from shard_worker.documents.filter_index import columns_of, matches
+from shard_worker.documents.filter_index import field_indexes, matches
 
 _SAMPLED_DOCUMENTS = 64
-_MOST_KNOWN_FIELDS = 100
-_MOST_FIELD_CHARACTERS = 256
+_MAX_KNOWN_FIELDS = 100
+_MAX_FIELD_CHARACTERS = 256
 
 
 @dataclass(frozen=True, slots=True)
 class DocumentSet:
-    allowed: np.ndarray | None  # bool [documents], by position; None for all
+    allowed: np.ndarray | None  # bool [documents], by row; None for all
     documents: int
     # For each of the filter's fields, the types that live documents have there; none if absent.
     field_types: Mapping[str, frozenset[str]] = field(default_factory=dict)
@@ -33,8 +33,8 @@ class DocumentSet:
 def filtered(document_map: DocumentMap, filter_: Filter) -> DocumentSet:
     allowed, first = document_map.live.copy(), 0
     types = dict.fromkeys(filter_.fields, frozenset[str]())
-    for segment, start, stop in document_map.parts:
-        columns, own = columns_of(segment, filter_.fields), allowed[first : first + stop - start]
+    for segment, start, stop in document_map.slices:
+        columns, own = field_indexes(segment, filter_.fields), allowed[first : first + stop - start]
         for name in types:
             types[name] |= columns[name].types(start, own)
         own &= matches(filter_.condition, columns)[start:stop]
@@ -45,11 +45,11 @@ def filtered(document_map: DocumentMap, filter_: Filter) -> DocumentSet:
 
 def listed(document_map: DocumentMap, within: DocumentSet, ids: tuple[str, ...]) -> DocumentSet:
     allowed = np.zeros(len(document_map.ids), bool)
-    allowed[document_map.positions[document_map.numbers_of(ids)]] = True
+    allowed[document_map.rows[document_map.ordinals_of(ids)]] = True
     if within.allowed is not None:
         allowed &= within.allowed
-    subset = DocumentSet.of(allowed)
-    return replace(within, allowed=subset.allowed, documents=subset.documents)
+    document_set = DocumentSet.of(allowed)
+    return replace(within, allowed=document_set.allowed, documents=document_set.documents)
 
 
 def _known_fields(document_map: DocumentMap) -> tuple[str, ...]:
@@ -57,12 +57,12 @@ def _known_fields(document_map: DocumentMap) -> tuple[str, ...]:
     live, known = document_map.live, dict[str, None]()
     step = len(live) // _SAMPLED_DOCUMENTS + 1
     sample = {at + int(live[at : at + step].argmax()) for at in range(0, len(live), step)}
-    for position in sorted(sample | {len(live) - 1}) if sample else ():
-        if live[position]:
-            part, place = document_map.addresses[document_map.numbers[position]].tolist()
-            _, metadata = document_map.parts[part].segment.content(place, text=False)
+    for row in sorted(sample | {len(live) - 1}) if sample else ():
+        if live[row]:
+            slice_, segment_row = document_map.addresses[document_map.ordinals[row]].tolist()
+            _, metadata = document_map.slices[slice_].segment.content(segment_row, text=False)
             known |= dict.fromkeys(paths_in(metadata))
-        if len(known) >= _MOST_KNOWN_FIELDS:
+        if len(known) >= _MAX_KNOWN_FIELDS:
             break
-    short = (name for name in known if len(name) <= _MOST_FIELD_CHARACTERS)
-    return tuple(islice(short, _MOST_KNOWN_FIELDS))
+    short = (name for name in known if len(name) <= _MAX_FIELD_CHARACTERS)
+    return tuple(islice(short, _MAX_KNOWN_FIELDS))

@@ -38,7 +38,7 @@ from latefleet.api.metadata import values_at
 if TYPE_CHECKING:
     from latefleet.index.segment import Segment
 
-_MOST_COLUMNS = 64  # of one segment
+_MAX_INDEXED_FIELDS = 64  # of one segment
 _CHUNK = 1024  # documents parsed at once, which holds the GIL
 _TYPES = dict.fromkeys([*TYPE_NAMES.values(), SEPARATED, *TEXT_KINDS])
 _BITS = {name: 1 << at for at, name in enumerate(_TYPES)}
@@ -52,7 +52,7 @@ class _Postings:
         self._values = sorted(by_value)  # Python compares integers and floats exactly
         lists = [by_value[value] for value in self._values]
         self._starts = np.cumsum([0, *map(len, lists)], dtype=np.int64)
-        self.positions = np.fromiter(chain.from_iterable(lists), np.uint16)
+        self.rows = np.fromiter(chain.from_iterable(lists), np.uint16)
 
     def between(self, low: Any, high: Any, with_low: bool, with_high: bool) -> np.ndarray:
         if isinstance(low, Period):
@@ -64,47 +64,47 @@ class _Postings:
         last = len(values)
         if high is not None:
             last = (bisect_right if with_high else bisect_left)(values, high)
-        return self.positions[self._starts[first] : self._starts[last]]
+        return self.rows[self._starts[first] : self._starts[last]]
 
 
-class Column:
+class FieldIndex:
     def __init__(self, documents: int, values: list[tuple[int, Any]]) -> None:
         """`values` has the position and the value of each document that has the field."""
         self.exists = np.zeros(documents, bool)
         # An empty cell of a CSV file is stored as empty text.
-        self.exists[[position for position, value in values if value not in (None, "")]] = True
+        self.exists[[row for row, value in values if value not in (None, "")]] = True
         lists: dict[str, dict[Any, list[int]]] = {n: defaultdict(list) for n in (*_BITS, "month")}
         last = None
-        for position, value in values:
-            if isinstance(value, list) or position == last:  # as on a path through a list
-                lists["list"][0].append(position)
-            last = position
+        for row, value in values:
+            if isinstance(value, list) or row == last:  # as on a path through a list
+                lists["list"][0].append(row)
+            last = row
             for item in value if isinstance(value, list) and value else (value,):
                 # Older indexes may hold NaN, which has no place in an order.
                 name = TYPE_NAMES[type(item)] if item == item else "null"
-                lists[name][0 if name in ("object", "list", "null") else item].append(position)
-        for text, positions in lists["text"].items():
+                lists[name][0 if name in ("object", "list", "null") else item].append(row)
+        for text, rows in lists["text"].items():
             text, period, code = text.strip(), None, None
             if (number := read_number(text)) is not None:
-                lists["number"][number] += positions
+                lists["number"][number] += rows
             elif period := read_period(text):
-                lists["timestamp"][period.first] += positions
+                lists["timestamp"][period.first] += rows
             elif (code := read_code(text)) is not None:
-                lists[CODE][code] += positions
+                lists[CODE][code] += rows
             elif (boolean := read_boolean(text)) is not None:
-                lists["boolean"][boolean] += positions
+                lists["boolean"][boolean] += rows
             elif has_separators(text):
-                lists[SEPARATED][0] += positions
+                lists[SEPARATED][0] += rows
             if len(text) <= len("2025-03") and (period := read_month(text)):
-                lists["month"][period.first] += positions
+                lists["month"][period.first] += rows
             if text and not period:
-                lists[UNDATED][0] += positions
+                lists[UNDATED][0] += rows
                 if number is None and code is None:
-                    lists[WORDS][0] += positions
+                    lists[WORDS][0] += rows
         self.postings = {name: _Postings(by_value) for name, by_value in lists.items()}
         self._types = np.zeros(documents, np.uint16)
         for name, postings in self.postings.items():
-            self._types[postings.positions] |= _BITS.get(name, _BITS["timestamp"])
+            self._types[postings.rows] |= _BITS.get(name, _BITS["timestamp"])
 
     def types(self, start: int, live: np.ndarray) -> set[str]:
         """Of the values of the live documents, which are those from `start` on."""
@@ -112,42 +112,50 @@ class Column:
         return {name for name, bit in _BITS.items() if bits & bit}
 
 
-def columns_of(segment: "Segment", fields: Collection[str]) -> dict[str, Column]:
+def field_indexes(segment: "Segment", fields: Collection[str]) -> dict[str, FieldIndex]:
     if not segment.columns.keys() >= set(fields):
         with _indexing:
-            held = segment.columns
-            if missing := [field for field in fields if field not in held]:
-                kept = [*list(held)[-_MOST_COLUMNS:], *held.keys() & fields]
-                segment.columns = {name: held[name] for name in kept} | _index(segment, missing)
+            indexed = segment.columns
+            if missing := [field for field in fields if field not in indexed]:
+                kept = [*list(indexed)[-_MAX_INDEXED_FIELDS:], *indexed.keys() & fields]
+                segment.columns = {name: indexed[name] for name in kept} | _index(segment, missing)
             return segment.columns
-    return held if (held := segment.columns).keys() >= set(fields) else columns_of(segment, fields)
+    return (
+        indexed
+        if (indexed := segment.columns).keys() >= set(fields)
+        else field_indexes(segment, fields)
+    )
 
 
-def matches(condition: Condition, columns: Mapping[str, Column]) -> np.ndarray:
+def matches(condition: Condition, columns: Mapping[str, FieldIndex]) -> np.ndarray:
     """A new bool [documents]."""
     match condition:
         case Joined(needs_all, (first, *others)):
             mask = matches(first, columns)
-            for part in others:
-                (np.logical_and if needs_all else np.logical_or)(mask, matches(part, columns), mask)
+            for operand in others:
+                (np.logical_and if needs_all else np.logical_or)(
+                    mask, matches(operand, columns), mask
+                )
             return mask
-        case Not(part):
-            return ~matches(part, columns)
+        case Not(operand):
+            return ~matches(operand, columns)
         case Exists(field):
             return columns[field].exists.copy()
     assert isinstance(condition, AnyOf | Between)
-    column = columns[condition.field]
-    mask = np.zeros(len(column.exists), bool)
+    field_index = columns[condition.field]
+    mask = np.zeros(len(field_index.exists), bool)
     if isinstance(condition, AnyOf):
         for value in condition.values:
-            mask[column.postings[TYPE_NAMES[type(value)]].between(value, value, True, True)] = True
+            mask[
+                field_index.postings[TYPE_NAMES[type(value)]].between(value, value, True, True)
+            ] = True
     else:
         for name, low, high in condition.ends:
-            mask[column.postings[name].between(low, high, *condition[2:])] = True
+            mask[field_index.postings[name].between(low, high, *condition[2:])] = True
     return mask
 
 
-def _index(segment: "Segment", fields: list[str]) -> dict[str, Column]:
+def _index(segment: "Segment", fields: list[str]) -> dict[str, FieldIndex]:
     found: dict[str, list[tuple[int, Any]]] = {field: [] for field in fields}
     texts = segment.metadata()
     for start in range(0, len(texts), _CHUNK):
@@ -160,4 +168,4 @@ def _index(segment: "Segment", fields: list[str]) -> dict[str, Column]:
                 values += [(at, value) for at, each in nested for value in values_at(each, field)]
             else:
                 values += [(at, e[field]) for at, e in enumerate(objects, start) if field in e]
-    return {field: Column(segment.documents, values) for field, values in found.items()}
+    return {field: FieldIndex(segment.documents, values) for field, values in found.items()}

@@ -8,22 +8,22 @@ from latefleet.codec.codebook import Codebook
 from latefleet.index.postings import MAX_SEGMENT_DOCUMENTS, invert
 from latefleet.index.rows import Rows
 from latefleet.index.segment import Segment
-from shard_worker.documents.document_map import Part
+from shard_worker.documents.document_map import SegmentSlice
 
 _MERGE_RATIO = 4
 
 
-def owned(rows: Rows, number: int, shards: int) -> Rows:
+def owned(rows: Rows, shard_number: int, shards: int) -> Rows:
     """The upserts that fall to one shard. Which does not depend on how they were batched."""
     owners = np.array([crc32(id_.encode()) % shards for id_ in rows.ids], np.int64)
-    return rows.without_raw().take((owners == number) & (rows["deleted"] == 0))
+    return rows.without_raw().take((owners == shard_number) & (rows["deleted"] == 0))
 
 
 def extend(
-    parts: list[Part], live: np.ndarray, rows: Rows, codebook: Codebook
-) -> tuple[list[Part], np.ndarray]:
+    slices: list[SegmentSlice], live: np.ndarray, rows: Rows, codebook: Codebook
+) -> tuple[list[SegmentSlice], np.ndarray]:
     """Adds `rows`, merged with the last parts if those are of like size, so that few remain."""
-    kept, size, end = list(parts), len(rows["codes"]) + rows.count, len(live)
+    kept, size, end = list(slices), len(rows["codes"]) + rows.count, len(live)
     runs = [rows.run(0, rows.count)]
     while kept and (last := kept[-1].segment).vectors <= _MERGE_RATIO * size:
         arrays = {name: last.arrays[name] for name in rows.arrays}
@@ -32,9 +32,9 @@ def extend(
         kept.pop()
     joined = Rows.join(runs, codebook)
     pieces = np.arange(joined.count) // MAX_SEGMENT_DOCUMENTS
-    for number in range(pieces[-1] + 1):
-        piece = joined.take(pieces == number)
+    for at in range(pieces[-1] + 1):
+        piece = joined.take(pieces == at)
         bounds, entries = invert(piece["codes"], piece["offsets"], codebook.ncentroids)
         segment = Segment("", {**piece.arrays, "cell_offsets": bounds, "cell_documents": entries})
-        kept.append(Part(segment, 0, piece.count))
+        kept.append(SegmentSlice(segment, 0, piece.count))
     return kept, np.concatenate([live[:end], np.ones(joined.count, bool)])

@@ -33,19 +33,19 @@ class CannotCatchUp(Exception):
     """This replica cannot make the generation that was asked for."""
 
 
-def serve_shard(views: ShardCache, host: str, secret: Secret) -> tuple[grpc.Server, str]:
+def serve_shard(cache: ShardCache, host: str, secret: Secret) -> tuple[grpc.Server, str]:
     """A started server on a free port of `host`, and its address."""
     threads = ThreadPoolExecutor(_THREADS, "shard")
     guard, tls = RequireSecret(secret), secret.server_credentials()
     server, address = bind_server(host, 0, threads, guard, tls, max_request_bytes=-1)
-    shard_pb2_grpc.add_ShardServicer_to_server(ShardService(views), server)
+    shard_pb2_grpc.add_ShardServicer_to_server(ShardService(cache), server)
     server.start()
     return server, address
 
 
 class ShardService(shard_pb2_grpc.ShardServicer):
-    def __init__(self, views: ShardCache) -> None:
-        self._views = views
+    def __init__(self, cache: ShardCache) -> None:
+        self._cache = cache
 
     def Exchange(
         self, requests: Iterator[shard_pb2.ShardRequest], context: grpc.ServicerContext
@@ -57,7 +57,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                 yield self._answer(request)
         except DeviceLost:
             logging.getLogger(__name__).exception(
-                "shard %d ends, to be replaced", self._views.number
+                "shard %d ends, to be replaced", self._cache.number
             )
             os._exit(1)
         except CannotCatchUp as error:  # not as our own error, so that another replica is tried
@@ -66,15 +66,15 @@ class ShardService(shard_pb2_grpc.ShardServicer):
             abort(context, error)
 
     def Heartbeat(
-        self, wanted: shard_pb2.HeartbeatRequest, context: grpc.ServicerContext
+        self, request: shard_pb2.HeartbeatRequest, context: grpc.ServicerContext
     ) -> shard_pb2.HeartbeatResponse:
-        bases, fault = self._views.prepare(map(_view_key, wanted.views))
-        status = admin_pb2.ShardStatus(**asdict(report(self._views)))
+        bases, fault = self._cache.prepare(map(_view_key, request.views))
+        status = admin_pb2.ShardStatus(**asdict(report(self._cache)))
         return shard_pb2.HeartbeatResponse(status=status, bases=bases, fault=fault)
 
     def _answer(self, request: shard_pb2.ShardRequest) -> shard_pb2.ShardReply:
         try:
-            shard = self._views.get(_view_key(request.view))
+            shard = self._cache.get(_view_key(request.view))
         except LatefleetError as error:
             raise CannotCatchUp(str(error)) from None
         if request.niceness:
@@ -83,20 +83,20 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
 
 def _reply(shard: Shard, request: shard_pb2.ShardRequest) -> shard_pb2.ShardReply:
-    reading = wire.decode_reading(request.reading) if request.HasField("reading") else ALL_FIELDS
+    selection = wire.decode_reading(request.reading) if request.HasField("reading") else ALL_FIELDS
     if request.HasField("search"):
         search = request.search
         queries = [*map(wire.decode_vectors, search.queries)]
         spec = wire.decode_spec(search.request)
         followed = search.followed if search.HasField("followed") else None
-        how = spec.settings, spec.scope, Detail(search.detail), reading, followed
+        how = spec.settings, spec.scope, Detail(search.detail), selection, followed
         results = shard.search_batch(queries, *how)
     elif request.HasField("rescore"):
         rescore = request.rescore
         finalists = ((wire.decode_vectors(each.vectors), each.ids) for each in rescore.finalists)
-        results = shard.rescore(finalists, reading, parse_filter(rescore.filter_json or "{}"))
+        results = shard.rescore(finalists, selection, parse_filter(rescore.filter_json or "{}"))
     else:
-        results = [shard.get(request.get.values, reading)]
+        results = [shard.get(request.get.values, selection)]
     return wire.encode_shard_results(results)
 
 

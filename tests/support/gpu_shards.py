@@ -11,7 +11,7 @@ from shard_worker import reference
 from shard_worker.cuda.backend import CudaBackend
 from shard_worker.cuda.device import Interpreter
 from shard_worker.cuda.queries import prepare, rotate
-from shard_worker.cuda.tables import Stored, Tables, make_tables
+from shard_worker.cuda.tables import StoredVectors, Tables, make_tables
 from shard_worker.plan import Size, make_plan
 
 RAGGED = [3, 0, 1, 17, 8, 0, 9, 2, 5, 4, 7, 0]
@@ -21,7 +21,7 @@ class RandomShard(NamedTuple):
     codebook: Codebook
     stored: Compressed
     offsets: np.ndarray
-    numbers: np.ndarray  # by position
+    ordinals: np.ndarray  # by row
     tables: Tables
 
     def queries(self, *lengths):
@@ -31,14 +31,14 @@ class RandomShard(NamedTuple):
     def prepared(self, queries):
         return prepare(rotate(queries, len(queries), self.tables.rotation))
 
-    def by_number(self, values):
-        return values[np.argsort(self.numbers)]
+    def by_ordinal(self, values):
+        return values[np.argsort(self.ordinals)]
 
     def scores(self, query):
-        return self.by_number(reference.rescore(self.codebook, query, self.stored, self.offsets))
+        return self.by_ordinal(reference.rescore(self.codebook, query, self.stored, self.offsets))
 
     def plan(self, **settings):
-        size = Size(len(self.numbers), len(self.stored.codes), self.codebook.ncentroids, 1)
+        size = Size(len(self.ordinals), len(self.stored.codes), self.codebook.ncentroids, 1)
         return make_plan(SearchSettings(**settings), size)
 
     def backend(self, device=None, workspace=2**28):
@@ -76,6 +76,6 @@ def random_shard(lengths=RAGGED, copies=1, **codec):
     )
     stored = Compressed(*(np.concatenate([column] * copies) for column in columns))
     offsets = np.cumsum([0, *lengths * copies])
-    numbers = random.permutation(len(offsets) - 1).astype(np.int32)
-    tables = make_tables(codebook, offsets, numbers, Stored(*map(torch.from_numpy, stored)))
-    return RandomShard(codebook, stored, offsets, numbers, tables)
+    ordinals = random.permutation(len(offsets) - 1).astype(np.int32)
+    tables = make_tables(codebook, offsets, ordinals, StoredVectors(*map(torch.from_numpy, stored)))
+    return RandomShard(codebook, stored, offsets, ordinals, tables)

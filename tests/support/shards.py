@@ -11,7 +11,7 @@ from latefleet.codec.codebook import Codebook, Compressed
 from latefleet.index.postings import invert
 from latefleet.index.segment import Segment, pack_documents
 from shard_worker import reference
-from shard_worker.documents.document_map import DocumentMap, Part
+from shard_worker.documents.document_map import DocumentMap, SegmentSlice
 
 
 def unit(vectors):
@@ -40,12 +40,12 @@ class Corpus:
     def document_map(self, cuts=(), start=0, stop=None):
         """Documents start to stop, out of segments that are cut at `cuts`."""
         stop = len(self.ids) if stop is None else stop
-        parts = []
+        slices = []
         for first, last in zip([0, *cuts], [*cuts, len(self.ids)], strict=True):
             low, high = max(first, start), min(last, stop)
             if low < high:
-                parts.append(Part(self._segment(first, last), low - first, high - first))
-        return DocumentMap.of(self.codebook, parts)
+                slices.append(SegmentSlice(self._segment(first, last), low - first, high - first))
+        return DocumentMap.of(self.codebook, slices)
 
     def scores(self, query):
         found = reference.rescore(self.codebook, query, self.stored, self.offsets)

@@ -6,12 +6,7 @@ from typing import Any
 import numpy as np
 
 from latefleet.encoder.cpu.functions import divide, exp2, floats, larger, row_at
-from latefleet.encoder.cpu.products import (
-    CHANNELS,
-    ROW,
-    product_over_features,
-    product_over_tokens,
-)
+from latefleet.encoder.cpu.products import CHANNELS, ROW, product_over_features, product_over_tokens
 from latefleet.simd.target import inner
 from latefleet.simd.vectors import LANES, address_of, load, splat, store, where_at_least
 

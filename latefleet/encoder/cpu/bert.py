@@ -18,10 +18,10 @@ from latefleet.simd.vectors import LANES
 
 _BATCH_TOKENS = 512  # a pass's activations stay in the last-level cache
 _TASK_CHANNELS = 96
-_MOST_DEFAULT_THREADS = 8  # a lone query's narrowest steps have no more tasks than this
+_MAX_DEFAULT_THREADS = 8  # a lone query's narrowest steps have no more tasks than this
 
 
-def covers(config: dict[str, Any]) -> bool:
+def supports(config: dict[str, Any]) -> bool:
     """Whether the kernels compute this architecture."""
     return (
         config.get("model_type") == "bert"
@@ -37,7 +37,7 @@ class Bert:
 
     def __init__(self, checkpoint: Checkpoint, threads: int | None) -> None:
         cores = int(os.environ.get("OMP_NUM_THREADS") or numba.config.NUMBA_DEFAULT_NUM_THREADS)
-        threads = threads or min(cores, _MOST_DEFAULT_THREADS)
+        threads = threads or min(cores, _MAX_DEFAULT_THREADS)
         self.batch_tokens = max(_BATCH_TOKENS, checkpoint.max_tokens())
         self._network = _Network(checkpoint, self.batch_tokens)
         rows = attention.scratch_rows(checkpoint.max_tokens())
@@ -84,7 +84,7 @@ class _Network:
         self._prefix = "bert." if any(n.startswith("bert.") for n in checkpoint.weights) else ""
         self._tiles = -(-tokens // LANES)
         self._steps: list[np.ndarray] = []
-        self._addressed: list[np.ndarray] = []  # keeps alive whatever the steps point into
+        self._keep_alive: list[np.ndarray] = []  # keeps alive whatever the steps point into
 
         self.width = width = config["hidden_size"]
         inner_width = config["intermediate_size"]
@@ -167,7 +167,7 @@ class _Network:
         step["source_rows"], step["target_rows"] = source.shape[1], target.shape[1]
         for name, value in (fields | {"source": source, "target": target}).items():
             if isinstance(value, np.ndarray):
-                self._addressed.append(value)
+                self._keep_alive.append(value)
                 value = value.ctypes.data
             step[name] = value
         self._steps.append(step)

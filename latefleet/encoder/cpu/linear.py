@@ -28,7 +28,7 @@ from latefleet.simd.vectors import convert, load, multiply_add, splat, store
 
 LENGTH = 46_000.0  # just under the square root of 2**31, leaving room for rounding
 PEAK = 16_383.0  # the sum of a feature and a weight, which folding forms, still fits 16 bits
-_FINEST = 1e-16  # the scale of a zero vector
+_MIN_SCALE = 1e-16  # the scale of a zero vector
 PLAIN, THEN_GELU, ONTO_TARGET = range(3)  # what becomes of a layer's outputs
 
 
@@ -43,7 +43,7 @@ def pack(weight: np.ndarray, bias: np.ndarray) -> PackedLinear:
     outputs, inputs = weight.shape
     blocks, groups = -(-outputs // CHANNELS), -(-inputs // GROUP)
     lengths = np.sqrt(np.einsum("oi,oi->o", weight, weight))
-    scales = np.maximum(lengths / LENGTH, np.abs(weight).max(axis=1) / PEAK).clip(_FINEST)
+    scales = np.maximum(lengths / LENGTH, np.abs(weight).max(axis=1) / PEAK).clip(_MIN_SCALE)
     whole = np.zeros((blocks * CHANNELS, groups * GROUP), np.int16)
     scaled = weight / scales[:, None]
     whole[:outputs, :inputs] = np.rint(scaled, out=scaled)
@@ -85,7 +85,7 @@ def quantise(source: int, features: int, target: int) -> None:
         odd = multiply_add(row_at(at + ROW), row_at(at + ROW), odd)
         peak = larger(peak, larger(magnitude(row_at(at)), magnitude(row_at(at + ROW))))
     scale = larger(square_root(even + odd) * floats(1 / LENGTH), peak * floats(1 / PEAK))
-    scale = larger(scale, floats(_FINEST))
+    scale = larger(scale, floats(_MIN_SCALE))
     factor = divide(floats(1.0), scale)
     folding = splat(0, np.int32)
     out = target + 2 * ROW

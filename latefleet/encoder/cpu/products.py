@@ -19,9 +19,9 @@ from latefleet.simd.vectors import (
     I32,
     I64,
     LANES,
-    ask_for,
     broadcast,
     call,
+    emit_prefetch,
     fetch,
     put,
     shuffle,
@@ -71,7 +71,7 @@ def _cover(builder: Any, tokens: Any, emit_block: Callable[[list[Any], Any], Non
                 emit_block([offset], channel)
 
 
-def _cells(builder: Any, base: Any, offsets: list[Any], channel: Any) -> list[list[Any]]:
+def _sum_addresses(builder: Any, base: Any, offsets: list[Any], channel: Any) -> list[list[Any]]:
     """The addresses of a block's sums in [CHANNELS, 32], as [channel][register]."""
     first = builder.add(base, builder.mul(channel, I64(ROW)))
     rows = [_at(builder, first, number * ROW) for number in range(_REGISTER_CHANNELS)]
@@ -131,7 +131,7 @@ def integer_product(typer: Any, tile: Any, block: Any, groups: Any, tokens: Any,
                 rows = [_at(builder, first, 1 + pair) for pair in range(pairs)]
                 # A lone query reads each weight once, from main memory.
                 for line in range(0, pairs * 4 * CHANNELS, 64):
-                    ask_for(builder, _at(builder, weights_at(first), _PREFETCH_BYTES + line))
+                    emit_prefetch(builder, _at(builder, weights_at(first), _PREFETCH_BYTES + line))
                 registers = list(zip(*(lanes(row, _HALVES) for row in rows), strict=True))
                 for number, slots in enumerate(sums):
                     w = [weight(row, number, _HALVES) for row in rows]
@@ -143,7 +143,9 @@ def integer_product(typer: Any, tile: Any, block: Any, groups: Any, tokens: Any,
                         if pairs % 2:
                             total = _add_pairs(builder, total, a[-1], w[-1])
                         builder.store(total, slot)
-            for slots, cells in zip(sums, _cells(builder, out, offsets, channel), strict=True):
+            for slots, cells in zip(
+                sums, _sum_addresses(builder, out, offsets, channel), strict=True
+            ):
                 for slot, cell in zip(slots, cells, strict=True):
                     put(builder, cell, _merge_pairs(builder, builder.load(slot)))
 
@@ -170,7 +172,7 @@ def _float_product(step_bytes: int, channel_bytes: int) -> Any:
             def emit_block(offsets: list[Any], channel: Any) -> None:
                 sums = [
                     [cgutils.alloca_once_value(builder, fetch(builder, at, _FLOATS)) for at in row]
-                    for row in _cells(builder, start, offsets, channel)
+                    for row in _sum_addresses(builder, start, offsets, channel)
                 ]
                 column = builder.add(scalars, builder.mul(channel, I64(channel_bytes)))
                 with cgutils.for_range(builder, steps) as step:
@@ -184,7 +186,9 @@ def _float_product(step_bytes: int, channel_bytes: int) -> Any:
                         for slot, values in zip(slots, lanes, strict=True):
                             operands = values, factor, builder.load(slot)
                             builder.store(call(builder, multiply_add, _FLOATS, *operands), slot)
-                for slots, cells in zip(sums, _cells(builder, out, offsets, channel), strict=True):
+                for slots, cells in zip(
+                    sums, _sum_addresses(builder, out, offsets, channel), strict=True
+                ):
                     for slot, cell in zip(slots, cells, strict=True):
                         put(builder, cell, builder.load(slot))
 

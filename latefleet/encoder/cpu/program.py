@@ -13,13 +13,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from latefleet.encoder.cpu.attention import attend
-from latefleet.encoder.cpu.functions import (
-    divide,
-    element,
-    floats,
-    row_at,
-    square_root,
-)
+from latefleet.encoder.cpu.functions import divide, element, floats, row_at, square_root
 from latefleet.encoder.cpu.linear import project, quantise
 from latefleet.encoder.cpu.products import ROW
 from latefleet.simd.target import inner, kernel

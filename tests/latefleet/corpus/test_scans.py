@@ -12,7 +12,7 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
 from latefleet.corpus.documents import Columns, read_documents, read_source
 from latefleet.corpus.lines import Scan, refuse
-from latefleet.corpus.sources import Source
+from latefleet.corpus.sources import CorpusFile
 
 
 def read(path, content, columns=None, on_bad_row=refuse):
@@ -89,7 +89,7 @@ def test_adjoining_stretches_give_each_row_once(tmp_path_factory, texts, endings
     size, above, found = path.stat().st_size, 0, []
     for start in range(0, size, step):
         scan = Scan(start=start, stop=min(start + step, size))
-        stretch = read_source(Source(path, name), Columns(), scan)
+        stretch = read_source(CorpusFile(path, name), Columns(), scan)
         found += [(row.document, above + row.line) for row in stretch]
         above += scan.lines
     assert found == [(row.document, row.line) for row in read_documents([path])]

@@ -18,7 +18,7 @@ def test_working_memory_does_not_grow_with_query_times_document():
 
     def allocated(longest):
         tracemalloc.start()
-        scratch.Scratch(backend.cells, scratch.Room(1, 1, longest), 256)
+        scratch.Scratch(backend.cells, scratch.Capacity(1, 1, longest), 256)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return peak
@@ -36,7 +36,7 @@ def test_peaks_that_are_made_twice_give_the_same_estimates(monkeypatch):
     assert sorted(kept.scores) == pytest.approx(sorted(exact.scores), rel=0.05)
     monkeypatch.setattr(scratch, "KEPT_PEAKS", 0)
     [again] = CpuBackend(document_map).search([query], plan)
-    assert (again.numbers, again.scores) == (kept.numbers, kept.scores)
+    assert (again.ordinals, again.scores) == (kept.ordinals, kept.scores)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from latefleet.codec.clustering import train_codebook
 from latefleet.simd.dots import ROW_SCALE
 from shard_worker import reference
 from shard_worker.cpu.backend import CpuBackend, CpuSearch
-from shard_worker.cpu.keys import number_of
+from shard_worker.cpu.keys import ordinal_of
 from shard_worker.cpu.probe import TABLE_SHIFT
 from shard_worker.cpu.scratch import CHUNK
 from shard_worker.plan import Size, make_plan
@@ -52,7 +52,7 @@ def assert_exact(data, document_map, query, k, **settings):
     tolerance = 2e-5 * len(query)
     assert found.scores == pytest.approx(best, abs=tolerance)
     assert found.scores == pytest.approx(
-        [expected[document_map.ids[n]] for n in found.numbers], abs=tolerance
+        [expected[document_map.ids[n]] for n in found.ordinals], abs=tolerance
     )
 
 
@@ -91,7 +91,7 @@ def test_a_query_of_any_length_scales_its_scores(factor):
     query = tokens(20, 128, 5) * np.linspace(0, 1, 20, dtype=np.float32)[:, None]
     queries = [query, query * np.float32(factor)]
     plain, scaled = CpuBackend(document_map).search(queries, plan_for(document_map))
-    assert scaled.numbers == plain.numbers
+    assert scaled.ordinals == plain.ordinals
     assert np.array(scaled.scores) / factor == pytest.approx(plain.scores, rel=1e-5)
 
 
@@ -138,9 +138,9 @@ def test_gather_finds_the_union_within_the_shards_ranges(start, count, ncells, q
     search.gather()
     offsets = data.offsets[start : stop + 1]
     codes = data.stored.codes[offsets[0] : offsets[-1]]
-    hits, positions = reference.gather(cells, codes, offsets - offsets[0])
-    assert np.flatnonzero(work.hits.rough).tolist() == positions.tolist()
-    assert (search.trace.token_hits, search.trace.candidate_docs) == (hits, len(positions))
+    hits, rows = reference.gather(cells, codes, offsets - offsets[0])
+    assert np.flatnonzero(work.hits.rough).tolist() == rows.tolist()
+    assert (search.trace.token_hits, search.trace.candidate_docs) == (hits, len(rows))
 
 
 @pytest.mark.parametrize("threshold", [0.3, 0.6, 0.85])
@@ -152,7 +152,7 @@ def test_the_prune_keeps_the_documents_with_a_centroid_above_the_threshold(thres
     search.gather()
     search.prune()
     keys = work.keys[: search.trace.pruned_docs_kept]
-    kept = {document_map.ids[number_of.py_func(key)] for key in keys}
+    kept = {document_map.ids[ordinal_of.py_func(key)] for key in keys}
     scores = reference.centroid_scores(data.codebook, query)
 
     def above(limit):
@@ -166,6 +166,6 @@ def test_the_prune_keeps_the_documents_with_a_centroid_above_the_threshold(thres
 def test_the_table_holds_the_centroid_scores():
     document_map, query = corpus([20] * 5).document_map(), tokens(32, 128, 4)
     search, work, _ = probed(document_map, query)
-    table = work.probe.table[0, work.probe.row_of[0]] + 0.5
+    table = work.probe.table[0, work.probe.table_rows[0]] + 0.5
     expected = np.maximum(0, reference.centroid_scores(document_map.codebook, query))
     assert np.abs(table * 2**TABLE_SHIFT / (search.scale * ROW_SCALE) - expected).max() < 0.02

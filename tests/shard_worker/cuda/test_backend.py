@@ -22,10 +22,10 @@ STAGES = ["centroid_probe", "gather_token_hits", "centroid_prune", "select_ndocs
 
 
 def assert_best(found, scores, among, k):
-    """The best k of the numbers `among`, ties by number."""
+    """The best k of the ordinals `among`, ties by ordinal."""
     among = np.sort(among)
     best = among[np.argsort(-scores[among].round(5), kind="stable")][:k]
-    assert_array_equal(found.numbers, best)
+    assert_array_equal(found.ordinals, best)
     assert_allclose(found.scores, scores[best], atol=1e-4)
 
 
@@ -34,22 +34,22 @@ def assert_best(found, scores, among, k):
 def test_counters_and_hits_match_the_reference(masked):
     shard = random_shard(ncentroids=200)
     queries, allowed = shard.queries(3, 70, 6), np.arange(12) % 3 > 0 if masked else None
-    lengths = shard.by_number(np.array(RAGGED))
+    lengths = shard.by_ordinal(np.array(RAGGED))
     results = shard.backend().search(queries, shard.plan(k=3, ncells=2, ndocs=12), allowed)
     for query, found in zip(queries, results, strict=True):
         cells = reference.probe(reference.centroid_scores(shard.codebook, query), 2)
-        hits, positions = reference.gather(cells, shard.stored.codes, shard.offsets)
-        numbers = [n for n in shard.numbers[positions] if not masked or allowed[n]]
-        assert numbers
-        assert_best(found, shard.scores(query), numbers, 3)
+        hits, rows = reference.gather(cells, shard.stored.codes, shard.offsets)
+        ordinals = [n for n in shard.ordinals[rows] if not masked or allowed[n]]
+        assert ordinals
+        assert_best(found, shard.scores(query), ordinals, 3)
         expected = {
             "query_tokens": len(query),
             "cells_probed": len(cells),
             "token_hits": hits,
-            "candidate_docs": len(numbers),
-            "pruned_docs_kept": len(numbers),
-            "rescored_docs": len(numbers),
-            "vectors_rescored": lengths[numbers].sum(),
+            "candidate_docs": len(ordinals),
+            "pruned_docs_kept": len(ordinals),
+            "rescored_docs": len(ordinals),
+            "vectors_rescored": lengths[ordinals].sum(),
             "budget_reached": False,
         }
         assert_equal({name: getattr(found.trace, name) for name in expected}, expected)
@@ -65,17 +65,17 @@ def test_an_exhaustive_search_ranks_every_allowed_document():
         [found] = backend.search([query], plan, allowed)
         assert_best(found, shard.scores(query), np.flatnonzero(allowed), 12)
         assert_equal(found.trace.rescored_docs, allowed.sum())
-        assert_equal(found.trace.vectors_rescored, shard.by_number(np.array(RAGGED)) @ allowed)
+        assert_equal(found.trace.vectors_rescored, shard.by_ordinal(np.array(RAGGED)) @ allowed)
 
 
 @interpreted
-def test_ties_go_by_number_at_every_cut():
+def test_ties_go_by_ordinal_at_every_cut():
     shard = random_shard([4], copies=40)
     plan = shard.plan(k=3)._replace(min_pruned=4, max_pruned=8, min_ndocs=3, max_ndocs=4)
     # The interpreter multiplies with BLAS, which rounds a row by its place in the tile.
     with patch("numpy.matmul", lambda a, b, dtype: (a.astype(float) @ b).astype(dtype)):
         [found] = shard.backend().search(shard.queries(4), plan, np.arange(40) != 1)
-    assert_equal(found.numbers, [0, 2, 3])
+    assert_equal(found.ordinals, [0, 2, 3])
     assert found.trace.pruned_docs_kept < found.trace.candidate_docs == 39
 
 
@@ -95,7 +95,7 @@ def test_documents_with_no_centroid_above_the_threshold_are_pruned():
     shard = random_shard()
     [query] = shard.queries(2)
     scores = reference.centroid_scores(shard.codebook, query)
-    kept = shard.numbers[reference.prune(scores, shard.stored.codes, shard.offsets, 0.3) > 0]
+    kept = shard.ordinals[reference.prune(scores, shard.stored.codes, shard.offsets, 0.3) > 0]
     [found] = shard.backend().search([query], shard.plan(k=12, centroid_threshold=0.3))
     assert 0 < len(kept) == found.trace.pruned_docs_kept < found.trace.candidate_docs
     assert_best(found, shard.scores(query), kept, 12)
@@ -106,14 +106,14 @@ def test_documents_with_no_centroid_above_the_threshold_are_pruned():
 def test_a_shard_with_no_vectors_has_no_candidates(lengths):
     shard = random_shard(lengths)
     [found] = shard.backend().search(shard.queries(3), shard.plan())
-    assert_equal((found.numbers, found.trace.query_tokens, found.trace.token_hits), ([], 3, 0))
+    assert_equal((found.ordinals, found.trace.query_tokens, found.trace.token_hits), ([], 3, 0))
 
 
 @interpreted
 def test_a_replay_sees_the_new_queries_and_mask():
     shard, device = random_shard(), Interpreter()
     backend, plan = shard.backend(device), shard.plan(k=2, ncells=40)
-    full = shard.by_number(np.array(RAGGED)) > 0
+    full = shard.by_ordinal(np.array(RAGGED)) > 0
     with patch.object(device, "capture", wraps=device.capture) as capture:
         for turn, query in enumerate(shard.queries(5, 9, 2)):
             allowed = np.arange(12) % 3 == turn

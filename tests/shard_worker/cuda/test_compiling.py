@@ -16,7 +16,7 @@ from latefleet.api.settings import SearchSettings
 from shard_worker.cascade import cascade
 from shard_worker.cuda.device import Interpreter
 from shard_worker.cuda.search import CudaSearch
-from shard_worker.cuda.tables import Lists, Stored, Tables
+from shard_worker.cuda.tables import InvertedLists, StoredVectors, Tables
 from shard_worker.plan import Size, make_plan
 
 pytestmark = [pytest.mark.triton, pytest.mark.parametrize("architecture", [80, 90])]
@@ -56,12 +56,12 @@ def search(nbits, settings, remainders=False):
         weight_values=meta(torch.float32, 2, 256),
         starts=meta(torch.int64, documents),
         lengths=meta(torch.int32, documents),
-        stored=Stored(
+        stored=StoredVectors(
             meta(torch.int32, vectors),
             meta(torch.uint8, vectors, 2),
             meta(torch.uint8, vectors, 16 * nbits),
         ),
-        lists=Lists(
+        lists=InvertedLists(
             meta(torch.int64, ncentroids + 2),
             meta(torch.int32, vectors),
             meta(torch.int64, ncentroids + 1),

@@ -12,11 +12,9 @@ from tests.support.interpreter import interpreted
 def test_a_document_is_followed_through_a_gpu_s_stages():
     shard = random_shard([3, 2, 4, 2, 3, 2])
     [query], backend = shard.queries(1), shard.backend()
-    document_map = SimpleNamespace(
-        ids=range(6), positions=range(6), vectors=16
-    )  # masks go by number
+    document_map = SimpleNamespace(ids=range(6), rows=range(6), vectors=16)  # masks go by ordinal
     scores = reference.centroid_scores(shard.codebook, query)
-    best = shard.by_number(reference.prune(scores, shard.stored.codes, shard.offsets))
+    best = shard.by_ordinal(reference.prune(scores, shard.stored.codes, shard.offsets))
     weakest, between = int(best.argmin()), float(np.sort(best)[:2].mean())
     for settings, stage in [
         ({"ncells": 1}, "probe"),

@@ -14,7 +14,7 @@ from shard_worker.cuda.probe import TABLE_SCALE, open_cells, score_centroids
 from shard_worker.cuda.prune import centroid_max_sim, table_threshold
 from shard_worker.cuda.rescore import max_sim
 from shard_worker.cuda.select import keep_best
-from shard_worker.cuda.tables import Stored
+from shard_worker.cuda.tables import StoredVectors
 from tests.support.gpu_shards import RAGGED, random_shard
 from tests.support.interpreter import interpreted
 
@@ -22,7 +22,7 @@ LONG = [64, 0, 65, 1, 200]
 
 
 def everything(shard, batch=1):
-    return torch.arange(len(shard.numbers), dtype=torch.int32).expand(batch, -1)
+    return torch.arange(len(shard.ordinals), dtype=torch.int32).expand(batch, -1)
 
 
 def probed(shard, queries, ncells):
@@ -99,14 +99,14 @@ def test_the_gather_sums_each_lanes_best_gain(lengths, ncells):
     with patch("shard_worker.cuda.tables.LOAD_VECTORS", 10):
         shard = random_shard(lengths)
     _, opened = probed(shard, shard.queries(32, 2), ncells)
-    with patch("shard_worker.cuda.gather._MOST_PROGRAMS", 3):
+    with patch("shard_worker.cuda.gather._MAX_PROGRAMS", 3):
         rough = rough_scores(shard.tables.lists, opened, len(lengths))
     codes, offsets = shard.stored.codes, shard.offsets
     for found, cells, gains in zip(rough, *opened, strict=True):
         table = torch.zeros(32, 41, dtype=torch.int32).scatter(1, cells, gains).T.numpy()
-        assert_array_equal(found, shard.by_number(reference.prune(table, codes, offsets)))
-        _, positions = reference.gather(cells.numpy(), codes, offsets)
-        assert_array_equal(np.flatnonzero(found), np.sort(shard.numbers[positions]))
+        assert_array_equal(found, shard.by_ordinal(reference.prune(table, codes, offsets)))
+        _, rows = reference.gather(cells.numpy(), codes, offsets)
+        assert_array_equal(np.flatnonzero(found), np.sort(shard.ordinals[rows]))
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_the_prune_scores_on_centroids_above_the_threshold(lengths, threshold):
         scores = reference.centroid_scores(shard.codebook, query)
         floor = threshold if threshold > -1 else -np.inf
         expected = reference.prune(scores, shard.stored.codes, shard.offsets, floor)
-        assert_allclose(found, shard.by_number(expected), atol=0.01)
+        assert_allclose(found, shard.by_ordinal(expected), atol=0.01)
 
 
 def after_zeros(tensor, rows):
@@ -143,20 +143,21 @@ def test_offsets_may_pass_two_to_the_31(rows):
     shard = random_shard()
     near, queries = shard.tables, shard.queries(8)
     far = near._replace(
-        starts=near.starts + rows, stored=Stored(*(after_zeros(c, rows) for c in near.stored))
+        starts=near.starts + rows,
+        stored=StoredVectors(*(after_zeros(c, rows) for c in near.stored)),
     )
-    prepared, numbers = shard.prepared(queries), everything(shard)
-    scores = max_sim(far, prepared, numbers, exact=True)
+    prepared, ordinals = shard.prepared(queries), everything(shard)
+    scores = max_sim(far, prepared, ordinals, exact=True)
     assert_allclose(scores[0], shard.scores(queries[0]), atol=1e-5)
 
     (table, _), opened = probed(shard, queries, 3)
     least = table_threshold(-1, prepared.norms)
-    assert_array_equal(*(centroid_max_sim(each, table, numbers, least) for each in (near, far)))
+    assert_array_equal(*(centroid_max_sim(each, table, ordinals, least) for each in (near, far)))
 
     lists = near.lists._replace(
         offsets=near.lists.offsets + rows, documents=after_zeros(near.lists.documents, rows)
     )
-    with patch("shard_worker.cuda.gather._MOST_PROGRAMS", 1):
+    with patch("shard_worker.cuda.gather._MAX_PROGRAMS", 1):
         assert_array_equal(*(rough_scores(each, opened, 12) for each in (near.lists, lists)))
 
 
@@ -173,7 +174,7 @@ def test_centroid_ids_may_pass_24_bits():
 
 
 @pytest.mark.triton
-def test_ranking_breaks_ties_by_number_and_puts_empty_places_last():
-    numbers = torch.tensor([[7, -1, 2, 2**31 - 1, 4, 0, 9, 3]], dtype=torch.int32)
+def test_ranking_breaks_ties_by_ordinal_and_puts_empty_slots_last():
+    ordinals = torch.tensor([[7, -1, 2, 2**31 - 1, 4, 0, 9, 3]], dtype=torch.int32)
     scores = torch.tensor([[0.0, 9.0, -0.0, 1.5, -2.0, -1.0, 1.5, -torch.inf]])
-    assert keep_best(numbers, scores, 99).numbers.tolist() == [[9, 2**31 - 1, 2, 7, 0, 4, 3, -1]]
+    assert keep_best(ordinals, scores, 99).ordinals.tolist() == [[9, 2**31 - 1, 2, 7, 0, 4, 3, -1]]

@@ -12,7 +12,7 @@ from latefleet.api.settings import SearchSettings
 from latefleet.index.partition import split
 from latefleet.index.reader import Index
 from shard_worker.cuda.device import Interpreter
-from shard_worker.cuda.memory import Extent, Tier, choose_layout, device_bytes
+from shard_worker.cuda.memory import Extent, Tier, device_bytes, plan_memory
 from shard_worker.shard import Shard
 from tests.support.gpu_shards import random_codebook
 from tests.support.interpreter import interpreted
@@ -24,9 +24,9 @@ INDEX = Extent(5_000_000, 4 * GB)
 CODEBOOK = random_codebook(dim=128)
 
 
-def layout(shards, free, host_free):
+def memory_plan(shards, free, host_free):
     shard = Extent(-(-INDEX.documents // shards), -(-INDEX.vectors // shards))
-    return choose_layout(CODEBOOK, shard, INDEX, free, host_free)
+    return plan_memory(CODEBOOK, shard, INDEX, free, host_free)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def layout(shards, free, host_free):
     [(8, 80, Tier.DEVICE), (8, 23, Tier.DEVICE), (8, 16, Tier.HOST), (1, 80, Tier.HOST)],
 )
 def test_the_fastest_tier_that_fits_is_chosen(shards, free, tier):
-    chosen = layout(shards, free * GB, 200 * GB)
+    chosen = memory_plan(shards, free * GB, 200 * GB)
     vector_bytes = 42 if tier is Tier.DEVICE else 10
     assert chosen.tier is tier
     assert INDEX.vectors // shards * vector_bytes + 2 * chosen.workspace < free * GB
@@ -44,18 +44,18 @@ def test_the_fastest_tier_that_fits_is_chosen(shards, free, tier):
 def test_a_refusal_names_the_fewest_shards_that_fit(free, host_free):
     memory = free * GB, host_free * GB
     with pytest.raises(InvalidArgument, match="4,000,000,000 vectors") as refusal:
-        layout(1, *memory)
+        memory_plan(1, *memory)
     fewest, on_device = map(int, re.findall(r"(?:--shards |fit \()(\d+)", str(refusal.value)))
-    assert layout(on_device, *memory).tier is Tier.DEVICE
-    assert fewest == on_device or layout(on_device - 1, *memory).tier is Tier.HOST
-    assert layout(fewest, *memory).workspace > 0
+    assert memory_plan(on_device, *memory).tier is Tier.DEVICE
+    assert fewest == on_device or memory_plan(on_device - 1, *memory).tier is Tier.HOST
+    assert memory_plan(fewest, *memory).workspace > 0
     with pytest.raises(InvalidArgument):
-        layout(fewest - 1, *memory)
+        memory_plan(fewest - 1, *memory)
 
 
 def test_a_gpu_too_small_for_any_shard_is_told_so():
     with pytest.raises(InvalidArgument, match="no number of shards"):
-        layout(8, GB // 2, 200 * GB)
+        memory_plan(8, GB // 2, 200 * GB)
 
 
 @interpreted

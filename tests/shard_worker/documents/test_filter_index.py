@@ -18,7 +18,7 @@ from latefleet.api.results import Document
 from latefleet.api.writes import check_document
 from latefleet.corpus.documents import read_documents
 from latefleet.index.segment import Segment, pack_documents
-from shard_worker.documents.document_map import DocumentMap, Part
+from shard_worker.documents.document_map import DocumentMap, SegmentSlice
 from shard_worker.documents.document_set import filtered, listed
 
 
@@ -28,7 +28,9 @@ def held(metadata):
     none = dict.fromkeys(("codes", "weights", "residuals", "cell_offsets", "cell_documents"), ())
     segment = Segment("a", none | pack_documents(documents, [0] * len(documents)))
     half = len(documents) // 2
-    return DocumentMap.of(None, [Part(segment, 0, half), Part(segment, half, len(documents))])
+    return DocumentMap.of(
+        None, [SegmentSlice(segment, 0, half), SegmentSlice(segment, half, len(documents))]
+    )
 
 
 def passing(metadata, condition):
@@ -173,8 +175,10 @@ def test_an_upserted_value_is_found_as_it_was_given(value, test):
 
 
 def warnings(document_map, condition):
-    subset = listed(document_map, filtered(document_map, filter_ := check_filter(condition)), ())
-    return filter_warnings(filter_, subset.field_types, subset.known_fields)
+    document_set = listed(
+        document_map, filtered(document_map, filter_ := check_filter(condition)), ()
+    )
+    return filter_warnings(filter_, document_set.field_types, document_set.known_fields)
 
 
 def test_a_field_that_no_live_document_has_is_a_warning_that_lists_others():

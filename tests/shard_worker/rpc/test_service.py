@@ -10,9 +10,9 @@ from shard_worker.rpc.service import ShardService
 
 
 def test_a_shard_that_has_lost_its_device_ends_so_that_ray_restarts_it():
-    views = Mock(number=0)
-    views.get().search_batch.side_effect = DeviceLost("gone")
-    service, request = ShardService(views), shard_pb2.ShardRequest()
+    cache = Mock(number=0)
+    cache.get().search_batch.side_effect = DeviceLost("gone")
+    service, request = ShardService(cache), shard_pb2.ShardRequest()
     wire.fill_vectors(request.search.queries.add(), np.ones((1, 4)))
     with patch("os._exit", side_effect=SystemExit), pytest.raises(SystemExit):
         list(service.Exchange(iter([request]), Mock()))
