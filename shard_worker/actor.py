@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import ray
 
 from latefleet.api.status import ShardStatus
-from shard_worker.cache import report
 from shard_worker.rpc.secret import Secret
 
 _SWITCH_SECONDS = 0.0005  # searches must get their turns at the GIL while new segments load
@@ -31,7 +30,7 @@ class ShardActor:
         """Loads, warms and serves the shard, then says where."""
         # Imported here, so that a process that only holds a handle does not load the kernels.
         from latefleet.index.reader import Index
-        from shard_worker.cache import ShardCache
+        from shard_worker.cache import ShardCache, report
         from shard_worker.rpc.service import serve_shard
         from shard_worker.shard import Shard
 

@@ -54,14 +54,13 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
         max_vectors = ceil(2.5 * max_ndocs * size.vectors / max(1, size.documents))
     min_pruned = max(min_ndocs, k + spare)
     max_pruned = min_pruned + ceil(24 * spare * max(1, size.documents / 5000) ** 0.3)
+    threshold = settings.centroid_threshold
     return Plan(
         k=k,
         exhaustive=settings.exhaustive,
         ngroups=min(ngroups, size.groups),
         ncells=min(int(ncells), size.ncentroids),
-        threshold=-1.0
-        if settings.centroid_threshold is None
-        else float(settings.centroid_threshold),
+        threshold=-1.0 if threshold is None else float(threshold),
         min_pruned=min(int(min_pruned), size.documents),
         max_pruned=min(int(max_pruned), size.documents),
         max_pruned_vectors=ceil(max_pruned * size.vectors / max(1, size.documents)),

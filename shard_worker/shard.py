@@ -47,7 +47,6 @@ class Shard:
         self._base = DocumentMap.open(index, ranges)
         self._base_backend, self.device = _open_backend(self._base, index, device, gpu_share)
         self._bytes_per_vector = self._base.bytes_per_vector
-        self._filter_cache: dict[str, DocumentSet]  # by a filter's JSON
         self._set_documents(self._base, self._base_backend)
 
     def with_writes(self, changes: Sequence[Rows], shard_number: int, shards: int) -> "Shard":
@@ -81,20 +80,15 @@ class Shard:
         return self.search_batch((query,), settings, scope)[0]
 
     def document_set(self, scope: Scope) -> DocumentSet:
-        document_set = self._live
+        scoped = self._live
         if scope.filter is not None:
-            if (cached := self._filter_cache.get(scope.filter.json)) is None:
+            key = scope.filter.json
+            if (cached := self._filter_cache.get(key)) is None:
                 if len(self._filter_cache) >= _MAX_CACHED_FILTERS:
-                    self._filter_cache = {}
-                cached = self._filter_cache[scope.filter.json] = filtered(
-                    self.document_map, scope.filter
-                )
-            document_set = cached
-        return (
-            document_set
-            if scope.ids is None
-            else listed(self.document_map, document_set, scope.ids)
-        )
+                    self._filter_cache.clear()
+                cached = self._filter_cache[key] = filtered(self.document_map, scope.filter)
+            scoped = cached
+        return scoped if scope.ids is None else listed(self.document_map, scoped, scope.ids)
 
     def search_batch(
         self,
@@ -110,8 +104,8 @@ class Shard:
         `followed` is an id that the scope allows, and needs a lone query.
         """
         started = perf_counter()
-        document_set = self._live if scope is EVERYTHING else self.document_set(scope)
-        allowed, matching = document_set.allowed, document_set.documents
+        scoped = self._live if scope is EVERYTHING else self.document_set(scope)
+        allowed, matching = scoped.allowed, scoped.documents
         filter_ms = (perf_counter() - started) * 1e3
         shortlist = detail == Detail.ESTIMATES and self.device == "cpu"
         plan = make_plan(settings, self._size, shortlist)
@@ -127,8 +121,8 @@ class Shard:
                 found.trace.stages = {"filter": filter_ms, **found.trace.stages}
         results = list(map(self._result, answers))
         results[0].field_types, results[0].known_fields = (
-            document_set.field_types,
-            document_set.known_fields,
+            scoped.field_types,
+            scoped.known_fields,
         )
         # A query in a batch is charged the stages in its trace; a lone one everything.
         if len(results) == 1:
@@ -150,45 +144,40 @@ class Shard:
         filter_: Filter | None = None,
     ) -> list[ShardResult]:
         """For each query, the scores of those of its ids that are here and pass the filter."""
-        document_map, document_set = self.document_map, self.document_set(Scope(filter_))
+        document_map, scoped = self.document_map, self.document_set(Scope(filter_))
         reader, results = FieldReader(document_map, selection), []
         for query, ids in finalists:
             ordinals = sorted(set(document_map.ordinals_of(ids)))
-            if document_set.allowed is not None:
-                ordinals = list(
-                    compress(ordinals, document_set.allowed[document_map.rows[ordinals]])
-                )
+            if scoped.allowed is not None:
+                ordinals = list(compress(ordinals, scoped.allowed[document_map.rows[ordinals]]))
             settings = SearchSettings(max(1, min(len(ordinals), MAX_K)), exhaustive=True)
             found = self._backend.rescore(query, ordinals, make_plan(settings, self._size))
             results.append(reader.fill(self._result(found), found.ordinals))
         results[0].field_types, results[0].known_fields = (
-            document_set.field_types,
-            document_set.known_fields,
+            scoped.field_types,
+            scoped.known_fields,
         )
         return results
 
     def get(self, ids: Sequence[str], selection: FieldSelection = ALL_FIELDS) -> ShardResult:
         """Those of the ids that are here."""
         ordinals = self.document_map.ordinals_of(ids)
-        result = ShardResult(
-            [self.document_map.ids[ordinal] for ordinal in ordinals], [], RetrievalTrace()
-        )
+        result = ShardResult([self.document_map.ids[n] for n in ordinals], [], RetrievalTrace())
         return FieldReader(self.document_map, selection).fill(result, ordinals)
 
     def warm(self) -> None:
         """Compiles the kernels, or loads them from their cache."""
-        query = np.ones((1, self.document_map.codebook.dim), np.float32)
+        codebook = self.document_map.codebook
+        query = np.ones((1, codebook.dim), np.float32)
         self.search(query, SearchSettings(k=1))
         self.search_batch([query], SearchSettings(k=1), detail=Detail.ESTIMATES)
         self.rescore([(query, [])])
-        invert(
-            np.zeros(0, self.document_map.codebook.code_dtype), np.zeros(1), 1
-        )  # for the first write
+        invert(np.zeros(0, codebook.code_dtype), np.zeros(1), 1)  # for the first write
 
     def _set_documents(self, document_map: DocumentMap, backend: Backend) -> None:
         self.document_map, self._backend, codebook = document_map, backend, document_map.codebook
         self._live = DocumentSet.of(document_map.live)
-        self._filter_cache = {}
+        self._filter_cache: dict[str, DocumentSet] = {}  # by a filter's JSON
         self.documents = self._live.documents
         groups = len(codebook.group_centres)
         self._size = Size(len(document_map.ids), document_map.vectors, codebook.ncentroids, groups)

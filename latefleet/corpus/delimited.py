@@ -174,12 +174,8 @@ def _csv_rows(path: File, schema: Schema, scan: Scan) -> Iterator[RawRow]:
         separator, first = hint[1], "\n"
     else:
         separator = _separator(first, schema)
-    reader = csv.reader(
-        chain([first], (line for _, line in lines)),
-        delimiter=separator,
-        skipinitialspace=True,
-        strict=True,
-    )
+    texts = chain([first], (line for _, line in lines))
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=True)
     line = start
     try:
         for fields in reader:

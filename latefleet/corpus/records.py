@@ -80,9 +80,8 @@ def to_records(path: File, rows: Fields, schema: Schema, scan: Scan) -> Iterator
         except InvalidArgument as error:
             scan.reject(BadRow(path, line, str(error)))
             continue
-        yield Record(
-            path, line, {role: fields.pop(name) for role, name in assigned.items()}, fields
-        )
+        values = {role: fields.pop(name) for role, name in assigned.items()}
+        yield Record(path, line, values, fields)
 
 
 def _read_json_lines(path: File, schema: Schema, scan: Scan) -> Fields:

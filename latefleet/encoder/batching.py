@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latefleet.encoder.encoder import Encoder
+from latefleet.encoder.encoder import Encoder, batches
 from latefleet.encoder.tokenization import Window
 
 
@@ -38,8 +38,10 @@ class QueryBatcher:
                     self._changed.wait()
                 if request.vectors is not None:
                     return request.vectors
-                batch = self._next_batch()
-            encoded = self._encoder.encode_windows([member.window for member in batch])
+                queued = [member.window for member in self._queue]
+                windows = next(batches(queued, self._encoder.batch_tokens))
+                batch = self._queue[: len(windows)]
+            encoded = self._encoder.encode_windows(windows)
             with self._changed:
                 for member, vectors in zip(batch, encoded, strict=True):
                     member.vectors = vectors
@@ -50,16 +52,6 @@ class QueryBatcher:
             with self._changed:
                 self._remove([request])
             raise
-
-    def _next_batch(self) -> list[_Request]:
-        batch: list[_Request] = []
-        tokens = 0
-        for request in self._queue:
-            tokens += len(request.window.ids)
-            if batch and tokens > self._encoder.batch_tokens:
-                break
-            batch.append(request)
-        return batch
 
     def _remove(self, requests: list[_Request]) -> None:
         self._queue = [request for request in self._queue if request not in requests]

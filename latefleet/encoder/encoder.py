@@ -84,7 +84,7 @@ class Encoder:
         """The vectors at the kept positions of each window."""
         return [
             vectors[window.kept]
-            for batch in _batches(windows, self.batch_tokens)
+            for batch in batches(windows, self.batch_tokens)
             for window, vectors in zip(batch, self._model.forward(batch), strict=True)
         ]
 
@@ -116,7 +116,7 @@ def _load_model(
     return TorchModel(checkpoint, device, precision, threads, spec.remote_code)
 
 
-def _batches(windows: Sequence[Window], budget: int) -> Iterator[Sequence[Window]]:
+def batches(windows: Sequence[Window], budget: int) -> Iterator[Sequence[Window]]:
     start = tokens = 0
     for position, window in enumerate(windows):
         if tokens and tokens + len(window.ids) > budget:

@@ -119,10 +119,8 @@ class Tokenizer:
     def is_readable(self, text: str, query_maxlen: int | None = None) -> bool:
         """Whether the model knows any token that the cut leaves, other than punctuation."""
         _check_length("query_maxlen", query_maxlen, self._spec.max_tokens)
-        ids = self._vocabulary.ids(text)[
-            : query_maxlen and query_maxlen - len(self._query_head) - 1
-        ]
-        return any(map(self._vocabulary.is_word, ids))
+        kept = query_maxlen and query_maxlen - len(self._query_head) - 1
+        return any(map(self._vocabulary.is_word, self._vocabulary.ids(text)[:kept]))
 
     def count_vectors(self, texts: Sequence[str], truncate: int | None = None) -> list[int]:
         """How many vectors encoding gives each document."""

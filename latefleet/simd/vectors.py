@@ -98,22 +98,19 @@ def address_of(typer: Any, array: Any) -> Any:
     return types.int64(array), emit
 
 
+def _emit_load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    return fetch(builder, args[0], context.get_value_type(signature.return_type))
+
+
 @intrinsic
 def read(typer: Any, address: Any, dtype: Any) -> Any:
-    """One scalar."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return fetch(builder, args[0], context.get_value_type(signature.return_type))
-
-    return dtype.dtype(types.int64, dtype), emit
+    """Loads one scalar, where `load` takes a whole vector."""
+    return dtype.dtype(types.int64, dtype), _emit_load
 
 
 @intrinsic
 def load(typer: Any, address: Any, dtype: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return fetch(builder, args[0], context.get_value_type(signature.return_type))
-
-    return Vector(dtype.dtype)(types.int64, dtype), emit
+    return Vector(dtype.dtype)(types.int64, dtype), _emit_load
 
 
 @intrinsic
@@ -137,9 +134,8 @@ def load_halves(typer: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         floats = context.get_value_type(signature.return_type)
         if FEATURES & {"f16c", "neon"}:
-            return builder.fpext(
-                fetch(builder, args[0], ir.VectorType(ir.HalfType(), LANES)), floats
-            )
+            halves = ir.VectorType(ir.HalfType(), LANES)
+            return builder.fpext(fetch(builder, args[0], halves), floats)
         # Elsewhere LLVM would call a library that is not linked. Moves the bits, then the exponent.
         words = ir.VectorType(I32, LANES)
         bits = builder.sext(fetch(builder, args[0], ir.VectorType(I16, LANES)), words)

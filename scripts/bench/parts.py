@@ -92,7 +92,7 @@ class Benchmark:
         texts = {"documents": documents, "document_tokens": DOCUMENT_TOKENS}
         latencies = self.runner.call(
             OURS,
-            "text_latefleet:search",
+            "engines.latefleet:search_text",
             None,
             index=self._built(OURS, pins_model=True).index,
             queries=queries,
@@ -100,11 +100,11 @@ class Benchmark:
             query_tokens=QUERY_TOKENS,
         )
         rows = [{"engine": OURS, "task": task, **each} for task, each in latencies.items()]
-        encoding = {OURS: self.runner.call(OURS, "text_latefleet:encode", None, **texts)}
+        encoding = {OURS: self.runner.call(OURS, "engines.latefleet:encode_text", None, **texts)}
         if _TEXT_PEER in self.engines:
             encoding[_TEXT_PEER] = peer = self.runner.call(
                 _TEXT_PEER,
-                "text_colbert:measure",
+                "engines.colbert_ai:measure_text",
                 len(os.sched_getaffinity(0)),
                 index=self._built(_TEXT_PEER).index,
                 model=self.runner.model,
@@ -128,14 +128,8 @@ class Benchmark:
             corpus = Path(folder, "corpus.jsonl")
             rows = ({"id": str(n), "text": text} for n, text in enumerate(documents))
             corpus.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-            command = [
-                "build",
-                corpus,
-                "--index",
-                Path(folder, OURS),
-                "--truncate",
-                DOCUMENT_TOKENS,
-            ]
+            index = Path(folder, OURS)
+            command = ["build", corpus, "--index", index, "--truncate", DOCUMENT_TOKENS]
             builds = {OURS: self.runner.python(OURS, [*LATEFLEET_ARGUMENTS, *command])}
             if _TEXT_PEER in self.engines:
                 inputs = {
@@ -145,7 +139,7 @@ class Benchmark:
                     "document_tokens": DOCUMENT_TOKENS,
                 }
                 builds[_TEXT_PEER] = self.runner.start(
-                    _TEXT_PEER, "text_colbert:build", None, inputs
+                    _TEXT_PEER, "engines.colbert_ai:build_from_text", None, inputs
                 )
             costs = []
             for engine, started in builds.items():

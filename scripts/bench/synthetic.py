@@ -36,12 +36,10 @@ def generate(source: VectorsFolder, folder: Path, vectors: int, seed: int = 0) -
     torch.set_num_threads(1)  # one document is too little work to share
     with (folder / "vectors.npy").open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
-        for length, topic in zip(
-            lengths, random.integers(len(topics), size=len(lengths)), strict=True
-        ):
-            _stitch(
-                real, source.offsets, topics[topic], pool, random.integers(2**32), document[:length]
-            )
+        chosen = random.integers(len(topics), size=len(lengths))
+        for length, topic in zip(lengths, chosen, strict=True):
+            own_seed = random.integers(2**32)
+            _stitch(real, source.offsets, topics[topic], pool, own_seed, document[:length])
             file.write(torch.from_numpy(document[:length]).half().numpy().data)
     torch.set_num_threads(threads)
 

@@ -51,9 +51,8 @@ class CpuBackend:
         slices, sizes = np.concatenate([self.lists.slices, more.slices]), self.lists.cell_sizes
         backend.lists = InvertedLists(slices, sizes + more.cell_sizes, whole.ordinals)
         backend.documents = self.documents._replace(added=table, ranks=whole.ranks)
-        backend._capacity = Capacity.of(
-            backend.lists, int(table[:, LENGTH].max(initial=self._capacity.longest))
-        )
+        longest = int(table[:, LENGTH].max(initial=self._capacity.longest))
+        backend._capacity = Capacity.of(backend.lists, longest)
         backend._keep_alive = (self._keep_alive, added, bounds)
         return backend
 

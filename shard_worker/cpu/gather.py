@@ -70,9 +70,8 @@ def _mark_documents(
     last = len(cells) - 1
     for at, cell in enumerate(cells):
         prefetch(begins + 4 * cells[min(at + 2 * _AHEAD, last)])
-        upcoming = entries + 2 * np.int64(
-            read(begins + 4 * cells[min(at + _AHEAD, last)], np.uint32)
-        )
+        later = cells[min(at + _AHEAD, last)]
+        upcoming = entries + 2 * np.int64(read(begins + 4 * later, np.uint32))
         for line in range(0, 256, 64):
             prefetch(upcoming + line)
         gains = subtract_saturating(load(table + table_rows[cell] * LANES, np.uint8), floors)

@@ -145,9 +145,8 @@ def _exact_score(
             close, found = work.tokens[1], 0
             for at in range(min(CHUNK, document[LENGTH] - first)):
                 close[found] = at
-                found += (
-                    lanes_at_least(load(scores + at * LANES * 2, np.int16), least) & live
-                ) != 0
+                lanes = lanes_at_least(load(scores + at * LANES * 2, np.int16), least) & live
+                found += lanes != 0
             for at in close[:found]:
                 decode_vector(documents, document, first + at, vector)
                 lanes = lanes_at_least(load(scores + at * LANES * 2, np.int16), least) & live

@@ -8,7 +8,7 @@ from latefleet.codec.codebook import Codebook
 from latefleet.simd.dots import LANE_SCALE, ROW_SCALE, aligned, as_rows
 from latefleet.simd.target import inner, kernel
 from latefleet.simd.vectors import LANES, address_of, read
-from shard_worker.documents.document_map import DocumentMap
+from shard_worker.documents.document_map import DocumentMap, with_rows
 
 CODES, WEIGHTS, RESIDUALS, LENGTH = range(4)  # the columns of Documents.table
 Pointers = tuple[int, int, int, int]
@@ -69,7 +69,7 @@ def make_lists(document_map: DocumentMap) -> tuple[InvertedLists, list[np.ndarra
     cell_sizes = np.zeros(document_map.codebook.ncentroids, np.int64)
     slices = np.zeros((len(document_map.slices), 5), np.int64)
     kept = []
-    for row, slice_ in zip(slices, document_map.slices, strict=True):
+    for entry, slice_ in zip(slices, document_map.slices, strict=True):
         segment, start, stop = slice_
         begins, ends = segment.cell_offsets[:-1], segment.cell_offsets[1:]
         if start > 0:
@@ -77,7 +77,7 @@ def make_lists(document_map: DocumentMap) -> tuple[InvertedLists, list[np.ndarra
         if stop < len(segment.offsets) - 1:
             ends = _first_entries(segment.cell_offsets, segment.cell_documents, stop)
         arrays = [begins, ends, segment.cell_documents]
-        row[:] = *(array.ctypes.data for array in arrays), start, stop
+        entry[:] = *(array.ctypes.data for array in arrays), start, stop
         kept += arrays
         _count_codes(slice_.stored.codes, cell_sizes)
     return InvertedLists(slices, cell_sizes, document_map.ordinals), kept
@@ -100,15 +100,13 @@ def pointers_of(documents: Documents, ordinal: int) -> Pointers:
 
 def make_table(document_map: DocumentMap) -> np.ndarray:
     table = aligned((len(document_map.ids), 4), np.int64)
-    first = 0
-    for slice_ in document_map.slices:
-        ordinals = document_map.ordinals[first : first + slice_.stop - slice_.start]
+    for slice_, rows in with_rows(document_map.slices):
+        ordinals = document_map.ordinals[rows]
         tokens = slice_.offsets[:-1] - slice_.offsets[0]
         for column, array in enumerate(slice_.stored):
-            row_bytes = array.itemsize * int(np.prod(array.shape[1:]))
-            table[ordinals, column] = array.ctypes.data + tokens * row_bytes
+            vector_bytes = array.itemsize * int(np.prod(array.shape[1:]))
+            table[ordinals, column] = array.ctypes.data + tokens * vector_bytes
         table[ordinals, LENGTH] = np.diff(slice_.offsets)
-        first += len(ordinals)
     return table
 
 

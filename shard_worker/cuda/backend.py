@@ -55,11 +55,6 @@ class CudaBackend:
         self._thread.submit(self._serve_waiting)
         return request.answer.result()
 
-    def rescore(self, query: np.ndarray, ordinals: list[int], plan: Plan) -> TopDocs:
-        allowed = np.zeros(len(self.tables.lengths), bool)
-        allowed[ordinals] = True
-        return self.search((query,), plan, allowed)[0]
-
     def _serve_waiting(self) -> None:
         alike = defaultdict(list)
         for _ in range(len(self._waiting)):

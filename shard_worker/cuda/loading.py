@@ -1,6 +1,7 @@
 """Copies a shard from its mapped files to a device."""
 
 import fcntl
+from functools import partial
 
 import numpy as np
 import psutil
@@ -31,13 +32,9 @@ def load(document_map: DocumentMap, index: Extent, device: Device) -> tuple[Cuda
 
 def _allocate(document_map: DocumentMap, tier: Tier, device: Device) -> StoredVectors:
     vectors, width = document_map.vectors, document_map.codebook.residual_bytes
-    return StoredVectors(
-        codes=torch.empty(vectors, dtype=torch.int32, device=device.where),
-        weights=torch.empty((vectors, 2), dtype=torch.uint8, device=device.where),
-        residuals=device.host_bytes(vectors, width)
-        if tier is Tier.HOST
-        else torch.empty((vectors, width), dtype=torch.uint8, device=device.where),
-    )
+    empty = partial(torch.empty, dtype=torch.uint8, device=device.where)
+    residuals = device.host_bytes(vectors, width) if tier is Tier.HOST else empty((vectors, width))
+    return StoredVectors(empty(vectors, dtype=torch.int32), empty((vectors, 2)), residuals)
 
 
 def _copy_vectors(document_map: DocumentMap, stored: StoredVectors) -> None:

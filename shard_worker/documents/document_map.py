@@ -1,7 +1,7 @@
 """The documents that one shard holds, numbered for its kernels."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from latefleet.codec.codebook import Codebook, Compressed
-from shard_worker.documents.ordering import string_order
+from latefleet.simd.target import inner, kernel
 
 if TYPE_CHECKING:  # the kernels import without the storage layer
     from latefleet.index.partition import DocumentRange
@@ -32,11 +32,16 @@ class SegmentSlice(NamedTuple):
 
     @property
     def stored(self) -> Compressed:
-        vector_rows = slice(self.segment.offsets[self.start], self.segment.offsets[self.stop])
         segment = self.segment
-        return Compressed(
-            segment.codes[vector_rows], segment.weights[vector_rows], segment.residuals[vector_rows]
-        )
+        own = slice(segment.offsets[self.start], segment.offsets[self.stop])
+        return Compressed(segment.codes[own], segment.weights[own], segment.residuals[own])
+
+
+def with_rows(slices: list[SegmentSlice]) -> Iterator[tuple[SegmentSlice, slice]]:
+    """Each slice, and the shard's rows that it holds."""
+    end = 0
+    for slice_ in slices:
+        yield slice_, slice(end, end := end + slice_.stop - slice_.start)
 
 
 class _Chained(Sequence[str]):
@@ -75,14 +80,11 @@ class DocumentMap:
     def open(cls, index: "Index", ranges: Sequence["DocumentRange"]) -> "DocumentMap":
         """As of the index's generation `folded`."""
         slices = [SegmentSlice(index.segment(r.segment), r.start, r.stop) for r in ranges]
-        document_map, first = cls.of(index.codebook, slices), 0
+        document_map = cls.of(index.codebook, slices)
         records = {segment.name: segment for segment in index.manifest.segments}
-        for segment, start, stop in slices:
+        for (segment, start, stop), rows in with_rows(slices):
             deleted = index.deleted(records[segment.name]).astype(np.int64)
-            document_map.live[deleted[(start <= deleted) & (deleted < stop)] + first - start] = (
-                False
-            )
-            first += stop - start
+            document_map.live[rows][deleted[(start <= deleted) & (deleted < stop)] - start] = False
         return document_map
 
     @classmethod
@@ -92,11 +94,8 @@ class DocumentMap:
         ordinals = np.empty_like(rows)
         ordinals[rows] = np.arange(len(ids), dtype=np.int32)
         addresses = np.empty((len(ids), 2), np.int32)
-        first = 0
-        for at, (_, start, stop) in enumerate(slices):
-            ordinals_here = ordinals[first : first + stop - start]
-            addresses[ordinals_here, 0], addresses[ordinals_here, 1] = at, np.arange(start, stop)
-            first += len(ordinals_here)
+        for at, ((_, start, stop), own) in enumerate(with_rows(slices)):
+            addresses[ordinals[own], 0], addresses[ordinals[own], 1] = at, np.arange(start, stop)
         ordered, live = [ids[at] for at in rows.data], np.ones(len(ids), bool)
         ranks = np.zeros(0, np.int64)
         return cls(codebook, slices, ordered, ordinals, addresses, rows, live, (ordered,), ranks)
@@ -104,15 +103,14 @@ class DocumentMap:
     def joined(self, added: "DocumentMap", live: np.ndarray) -> "DocumentMap":
         """With `added` stored and numbered after it."""
         first = np.int32(len(self.ids))
+        shift = np.array([len(self.slices), 0], np.int32)
         insertions = np.array([bisect_left(self.ids, id_) for id_ in added.ids], np.int64)
         return DocumentMap(
             self.codebook,
             self.slices + added.slices,
             _Chained(self.ids, added.ids),
             np.concatenate([self.ordinals, added.ordinals + first]),
-            np.concatenate(
-                [self.addresses, added.addresses + np.array([len(self.slices), 0], np.int32)]
-            ),
+            np.concatenate([self.addresses, added.addresses + shift]),
             np.concatenate([self.rows, added.rows + first]),
             live,
             (self.ids, added.ids),
@@ -133,11 +131,10 @@ class DocumentMap:
 
     @cached_property
     def live_vectors(self) -> int:
-        vectors, first = self.vectors, 0
-        for slice_ in self.slices:
-            dead = np.flatnonzero(~self.live[first : first + slice_.stop - slice_.start])
+        vectors = self.vectors
+        for slice_, rows in with_rows(self.slices):
+            dead = np.flatnonzero(~self.live[rows])
             vectors -= int((slice_.offsets[dead + 1] - slice_.offsets[dead]).sum())
-            first += slice_.stop - slice_.start
         return vectors
 
     @property
@@ -164,10 +161,8 @@ class DocumentMap:
         stored = SegmentSlice(self.slices[slice_].segment, segment_row, segment_row + 1).stored
         vectors = np.empty((len(stored.codes), self.codebook.dim), np.float32)
         for start in range(0, len(vectors), _DECOMPRESSED_AT_ONCE):
-            vector_rows = slice(start, start + _DECOMPRESSED_AT_ONCE)
-            vectors[vector_rows] = self.codebook.decompress(
-                Compressed(*(each[vector_rows] for each in stored))
-            )
+            run = slice(start, start + _DECOMPRESSED_AT_ONCE)
+            vectors[run] = self.codebook.decompress(Compressed(*(each[run] for each in stored)))
         return vectors
 
 
@@ -178,3 +173,36 @@ def _id_order(slices: list[SegmentSlice]) -> np.ndarray:
         contents.append(segment.arrays["ids"][bounds[0] : bounds[-1]])
         lengths.append(np.diff(bounds))
     return string_order(np.concatenate(contents), np.concatenate(lengths).cumsum())
+
+
+@kernel
+def string_order(content: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """A stable merge sort of UTF-8 strings, whose bytes order as their code points do."""
+    count = len(offsets) - 1
+    order, merged = np.arange(count).astype(np.int32), np.empty(count, np.int32)
+    width = 1
+    while width < count:
+        for start in range(0, count, 2 * width):
+            middle, stop = min(start + width, count), min(start + 2 * width, count)
+            left, right = start, middle
+            for at in range(start, stop):
+                if left == middle or (
+                    right < stop and _precedes(content, offsets, order[right], order[left])
+                ):
+                    merged[at] = order[right]
+                    right += 1
+                else:
+                    merged[at] = order[left]
+                    left += 1
+        order, merged, width = merged, order, 2 * width
+    return order
+
+
+@inner
+def _precedes(content: np.ndarray, offsets: np.ndarray, first: int, second: int) -> bool:
+    one, other = offsets[first], offsets[second]
+    length, other_length = offsets[first + 1] - one, offsets[second + 1] - other
+    for at in range(min(length, other_length)):
+        if content[one + at] != content[other + at]:
+            return content[one + at] < content[other + at]
+    return length < other_length

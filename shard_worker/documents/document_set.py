@@ -8,7 +8,7 @@ import numpy as np
 
 from latefleet.api.filters import Filter
 from latefleet.api.metadata import paths_in
-from shard_worker.documents.document_map import DocumentMap
+from shard_worker.documents.document_map import DocumentMap, with_rows
 from shard_worker.documents.filter_index import field_indexes, matches
 
 _SAMPLED_DOCUMENTS = 64
@@ -31,14 +31,13 @@ class DocumentSet:
 
 
 def filtered(document_map: DocumentMap, filter_: Filter) -> DocumentSet:
-    allowed, first = document_map.live.copy(), 0
+    allowed = document_map.live.copy()
     types = dict.fromkeys(filter_.fields, frozenset[str]())
-    for segment, start, stop in document_map.slices:
-        columns, own = field_indexes(segment, filter_.fields), allowed[first : first + stop - start]
+    for (segment, start, stop), rows in with_rows(document_map.slices):
+        columns, own = field_indexes(segment, filter_.fields), allowed[rows]
         for name in types:
             types[name] |= columns[name].types(start, own)
         own &= matches(filter_.condition, columns)[start:stop]
-        first += stop - start
     known = () if all(types.values()) else _known_fields(document_map)
     return replace(DocumentSet.of(allowed), field_types=types, known_fields=known)
 
@@ -48,8 +47,8 @@ def listed(document_map: DocumentMap, within: DocumentSet, ids: tuple[str, ...])
     allowed[document_map.rows[document_map.ordinals_of(ids)]] = True
     if within.allowed is not None:
         allowed &= within.allowed
-    document_set = DocumentSet.of(allowed)
-    return replace(within, allowed=document_set.allowed, documents=document_set.documents)
+    both = DocumentSet.of(allowed)
+    return replace(within, allowed=both.allowed, documents=both.documents)
 
 
 def _known_fields(document_map: DocumentMap) -> tuple[str, ...]:

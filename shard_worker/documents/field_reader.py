@@ -39,25 +39,21 @@ class FieldReader:
         document_map, sizes, documents = self._document_map, self._sizes, []
         text, all_metadata, paths = self._text, self._all_metadata, self._paths
         addresses = document_map.addresses[ordinals].tolist()
-        for id_, ordinal, (slice_, segment_row) in zip(
-            result.ids, ordinals, addresses, strict=True
-        ):
+        for id_, ordinal, (slice_, at) in zip(result.ids, ordinals, addresses, strict=True):
             if ordinal in sizes:
                 continue
             segment = document_map.slices[slice_].segment
-            size = segment.content_size(segment_row, text, all_metadata)
+            size = segment.content_size(at, text, all_metadata)
             if paths:
                 cancellation.check()
-                selected = select_paths(segment.content(segment_row, text=False)[1], paths)
+                selected = select_paths(segment.content(at, text=False)[1], paths)
                 size += len(json.dumps(selected))
             if self._vector_bytes:
-                size += self._vector_bytes * int(
-                    segment.offsets[segment_row + 1] - segment.offsets[segment_row]
-                )
+                size += self._vector_bytes * int(segment.offsets[at + 1] - segment.offsets[at])
             sizes[ordinal] = size
             if size <= self._budget:
                 self._budget -= size
-                document = Document(id_, *segment.content(segment_row, text, all_metadata))
+                document = Document(id_, *segment.content(at, text, all_metadata))
                 if paths:
                     document.metadata = selected
                 if self._vector_bytes:

@@ -113,18 +113,14 @@ class FieldIndex:
 
 
 def field_indexes(segment: "Segment", fields: Collection[str]) -> dict[str, FieldIndex]:
-    if not segment.columns.keys() >= set(fields):
-        with _indexing:
-            indexed = segment.columns
-            if missing := [field for field in fields if field not in indexed]:
-                kept = [*list(indexed)[-_MAX_INDEXED_FIELDS:], *indexed.keys() & fields]
-                segment.columns = {name: indexed[name] for name in kept} | _index(segment, missing)
-            return segment.columns
-    return (
-        indexed
-        if (indexed := segment.columns).keys() >= set(fields)
-        else field_indexes(segment, fields)
-    )
+    if (indexed := segment.columns).keys() >= set(fields):
+        return indexed
+    with _indexing:
+        indexed = segment.columns
+        if missing := [field for field in fields if field not in indexed]:
+            kept = [*list(indexed)[-_MAX_INDEXED_FIELDS:], *indexed.keys() & fields]
+            segment.columns = {name: indexed[name] for name in kept} | _index(segment, missing)
+        return segment.columns
 
 
 def matches(condition: Condition, columns: Mapping[str, FieldIndex]) -> np.ndarray:
@@ -159,9 +155,8 @@ def _index(segment: "Segment", fields: list[str]) -> dict[str, FieldIndex]:
     found: dict[str, list[tuple[int, Any]]] = {field: [] for field in fields}
     texts = segment.metadata()
     for start in range(0, len(texts), _CHUNK):
-        objects = json.loads(
-            f"[{','.join(text or '{}' for text in texts[start : start + _CHUNK])}]"
-        )
+        chunk = ",".join(text or "{}" for text in texts[start : start + _CHUNK])
+        objects = json.loads(f"[{chunk}]")
         for field, values in found.items():
             if "." in field:
                 nested = enumerate(objects, start)

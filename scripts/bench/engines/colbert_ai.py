@@ -1,6 +1,7 @@
-"""colbert-ai, the reference PLAID."""
+"""colbert-ai, the reference PLAID: its builds and searches, from vectors and from text."""
 
 import json
+import time
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -9,11 +10,14 @@ import numpy as np
 import torch
 from colbert import Indexer, Searcher
 from colbert.indexing import collection_indexer
+from colbert.indexing.collection_encoder import CollectionEncoder
 from colbert.infra import ColBERTConfig, Run, RunConfig
 
+from ..timing import time_calls
 from . import PEER_NBITS, Search, Settings, load_documents
 
 _NAMES = ("ncells", "centroid_score_threshold", "ndocs")
+_BATCH = 8  # on a few documents, its default of 64 pads them all to the longest
 
 
 def _settings(*rows: tuple[int, float, int]) -> list[Settings]:
@@ -77,3 +81,21 @@ def open_index(index: str, model: str) -> Search:
         return searcher.dense_search(torch.from_numpy(query)[None], k)[0]
 
     return search
+
+
+def measure_text(
+    index: str, model: str, queries: list[str], documents: list[str], document_tokens: int
+) -> dict[str, Any]:
+    searcher = open_searcher(index, model)
+    _, latency = time_calls(searcher.search, queries)
+    searcher.checkpoint.doc_tokenizer.doc_maxlen = document_tokens
+    searcher.config.index_bsize = _BATCH
+    encoder = CollectionEncoder(searcher.config, searcher.checkpoint)
+    encoder.encode_passages(documents[:2])
+    start = time.perf_counter()
+    vectors, _ = encoder.encode_passages(documents)
+    return {"search": latency, "seconds": time.perf_counter() - start, "vectors": len(vectors)}
+
+
+def build_from_text(documents: list[str], index: str, model: str, document_tokens: int) -> None:
+    index_passages(documents, index, model, doc_maxlen=document_tokens, index_bsize=_BATCH)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latefleet.index.segment import pack_strings
-from shard_worker.documents.ordering import string_order
+from shard_worker.documents.document_map import string_order
 
 
 @given(st.lists(st.text("ab\0é\uffff\U00010000", max_size=4), max_size=70))
