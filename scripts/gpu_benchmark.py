@@ -38,7 +38,7 @@ Item = TypeVar("Item")
 DIM, NBITS, K = 128, 2, 10
 VECTOR_BYTES = 4 + 2 + DIM * NBITS // 8  # a code, two weights, a residual
 TOLERANCE = 0.001
-SECONDS_A_MEASURE = 25  # for each of eight, so that a slow GPU gives fewer samples, not a long run
+SECONDS_A_MEASURE = 25  # caps each measurement, so a slow GPU gives fewer samples, not a long run
 TOPIC_CELLS = 256
 WORKSPACE = 2**31
 PLAID_NCELLS, PLAID_THRESHOLD, PLAID_NDOCS = 1, 0.5, 256  # its settings for ten results
@@ -109,7 +109,7 @@ def make_shard(vectors: int, tokens: int, most_centroids: int, device: Device) -
         owners = torch.bucketize(
             torch.arange(start, vector_rows.stop, device=where), ends, right=True
         )
-        # Half of a document's cells are its topic's, and half are anyone's, some far likelier.
+        # Half of a document's cells come from its topic, and half from a skewed global draw.
         coin, draw = torch.rand((2, len(owners)), device=where)
         topical = topics[owners] + (draw * TOPIC_CELLS).long()
         common = (draw * draw * ncentroids).long()
@@ -304,7 +304,7 @@ def measure_rescore(
         runs, _ = timed(run, draws)
         return median(ms for ms, _ in runs), shard.error(query, draws[0].tolist(), runs[0][1])
 
-    ours()  # compiles, which a capture cannot
+    ours()  # compiles the kernels, which cannot happen during a graph capture
     (ms, error), (plain_ms, plain_error) = measure(device.capture(ours)), measure(plain)
     vectors = int(tables.lengths[ordinals].sum())
     return {

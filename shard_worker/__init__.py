@@ -1,1 +1,1 @@
-"""One shard: the cascade, its kernels and its server."""
+"""Searches one shard of an index: the cascade, its CPU and GPU kernels, and its gRPC port."""

@@ -1,4 +1,4 @@
-"""The process that Ray places for one replica of a shard. Queries do not pass through Ray."""
+"""The Ray actor that runs one replica of a shard. Queries reach it by gRPC, not through Ray."""
 
 import gc
 import sys
@@ -9,7 +9,7 @@ import ray
 from latefleet.api.status import ShardStatus
 from shard_worker.rpc.secret import Secret
 
-_SWITCH_SECONDS = 0.0005  # searches must get their turns at the GIL while new segments load
+_SWITCH_SECONDS = 0.0005  # so that searches get the GIL often while new segments load
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class ShardActor:
         return ray.get_runtime_context().get_node_id()
 
     def load(self, config: ShardConfig) -> tuple[str, ShardStatus]:
-        """Loads, warms and serves the shard, then says where."""
+        """Loads, warms and serves the shard. Returns its address and status."""
         # Imported here, so that a process that only holds a handle does not load the kernels.
         from latefleet.index.reader import Index
         from shard_worker.cache import ShardCache, report
@@ -38,7 +38,9 @@ class ShardActor:
         cache = ShardCache(
             index, config.number, config.shards, config.device, config.gpu_share, Shard.warm
         )
-        if cache.newest.device != "cpu":  # so that a huge query fails alone, not its neighbours
+        if (
+            cache.newest.device != "cpu"
+        ):  # so that a huge query cannot starve the GPU's other shards
             import torch
 
             torch.cuda.set_per_process_memory_fraction(float(config.gpu_share))

@@ -1,7 +1,7 @@
-"""One shard at whichever generations its coordinators search.
+"""Caches the views of one shard that coordinators are searching.
 
-A view is named by a base, whose segments it maps, and a generation, whose writes it has applied to
-them. So writes go on being served from the old segments while those of a compaction load.
+A view is a base (a set of mapped segments) with the write-ahead log applied up to a generation.
+Several bases can be loaded, so the old one serves new writes while a compaction's segments load.
 """
 
 import logging
@@ -33,13 +33,13 @@ _PREPARE_WAIT_SECONDS = 0.05
 class _Base:
     def __init__(self, root: Shard, flushed: int) -> None:
         self.root, self.flushed = root, flushed
-        self.shards: dict[int, tuple[Shard, Header]] = {}  # by checksum, oldest made first
+        self.shards: dict[int, tuple[Shard, Header]] = {}  # by manifest checksum, oldest first
         self.advancing = threading.Lock()
         self.used = monotonic()
 
 
 class ShardCache:
-    """Thread-safe."""
+    """Makes each view on first use. Thread-safe."""
 
     def __init__(
         self,
@@ -59,12 +59,12 @@ class ShardCache:
         self.activate(ViewKey.of(index, index), index)
 
     def activate(self, key: ViewKey, index: Index | None = None) -> Shard:
-        """As `get`, for the view that status is to report."""
+        """Like `get`, and also makes this the view that `report` describes."""
         self.newest, self.key = self.get(key, index), key
         return self.newest
 
     def get(self, key: ViewKey, index: Index | None = None) -> Shard:
-        """Catches up first, if it must. `index` is that generation, if the caller has it open."""
+        """Loads the view if need be. `index` is that generation, if the caller has it open."""
         try:
             base = self._bases.get(key.base) or self._load(key, index)
             base.used = monotonic()
@@ -73,9 +73,9 @@ class ShardCache:
             raise Unavailable(f"shard {self.number} cannot read the index: {error}") from None
 
     def prepare(self, keys: Iterable[ViewKey]) -> tuple[list[int], str]:
-        """Makes views in the background. The first is the one that is searched.
+        """Starts loading views in the background, and activates the first.
 
-        Returns the bases that are loaded, and any failure.
+        Returns the bases that are loaded, and the message of any load that failed.
         """
         fault, started = "", []
         for at, key in enumerate(keys):
@@ -101,7 +101,7 @@ class ShardCache:
         return list(self._bases), fault
 
     def drop_unused(self, seconds: float) -> None:
-        """Drops each base that another has outlasted by so long."""
+        """Drops the bases last used more than `seconds` before the most recently used one."""
         bases = dict(self._bases)
         last = max(base.used for base in bases.values())
         for digest, base in bases.items():
@@ -129,7 +129,7 @@ class ShardCache:
             return base
 
     def _advance(self, base: _Base, key: ViewKey, index: Index | None) -> tuple[Shard, Header]:
-        """From the nearest generation that it holds and that this one follows from."""
+        """Makes a view by applying later writes to its newest cached ancestor."""
         with base.advancing:
             if key.checksum in base.shards:
                 return base.shards[key.checksum]

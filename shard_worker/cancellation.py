@@ -16,18 +16,18 @@ _flags = _Flags()
 
 
 def flag() -> np.ndarray:
-    """uint8 [1]: this thread's searches stop once it is not zero."""
+    """This thread's flag, uint8 [1]. Setting it to 1 stops the thread's searches."""
     return _flags.flag
 
 
 def renew() -> np.ndarray:
-    """Gives this thread a new flag, which whoever holds the old one cannot raise."""
+    """Gives this thread a new flag, so that an earlier request cannot cancel the next."""
     _flags.flag = np.zeros(1, np.uint8)
     return _flags.flag
 
 
 def share(flag: np.ndarray) -> None:
-    """Gives this thread the flag of one that waits for it."""
+    """Makes this thread obey another thread's flag."""
     _flags.flag = flag
 
 

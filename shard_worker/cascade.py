@@ -1,4 +1,4 @@
-"""The cascade, said once. A back end supplies the kernels of its stages."""
+"""The cascade of search stages. A back end (CPU or GPU) supplies each stage's kernels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -12,11 +12,11 @@ from shard_worker.plan import Plan
 
 
 class DeviceLost(Unavailable):
-    """A back end can never search again in this process."""
+    """The GPU has failed, and cannot be used again until the process restarts."""
 
 
 class TopDocs(NamedTuple):
-    """At most k documents, or a whole shortlist. Best first, ties by ordinal."""
+    """A query's best k documents, or its whole shortlist. Best first, with ties by ordinal."""
 
     ordinals: list[int]
     scores: list[float]
@@ -25,7 +25,7 @@ class TopDocs(NamedTuple):
 
 
 class Search(Protocol):
-    """Some queries on their way through the stages. Each stage leaves its output in here."""
+    """The state of a query, or a batch of them. Each stage stores its output for the next."""
 
     def probe(self) -> None:
         """Each query vector opens its nearest cells."""
@@ -37,7 +37,7 @@ class Search(Protocol):
         """Estimates from centroid scores which candidates can reach the top k."""
 
     def select(self) -> None:
-        """Takes the best survivors, within the vector budget."""
+        """Takes the best of the prune's survivors, up to `max_vectors` vectors in all."""
 
     def select_all(self) -> None:
         """Takes every document."""
@@ -46,10 +46,10 @@ class Search(Protocol):
         """Float32 MaxSim over all stored vectors of the selected documents."""
 
     def end_stage(self, stage: str) -> None:
-        """Books the time since the last lap to `stage`."""
+        """Records the time since the previous stage ended, under the name `stage`."""
 
     def top_docs(self) -> list[TopDocs]:
-        """One for each query."""
+        """The results, one for each query."""
 
 
 def cascade(search: Search, plan: Plan) -> None:
@@ -75,11 +75,11 @@ class Backend(Protocol):
     ) -> list[TopDocs]:
         """Runs `cascade` on float32 [tokens, dim] queries. Safe to call from many threads.
 
-        `allowed` is bool [documents], by row. The others are never candidates.
+        `allowed` is bool [documents], by row. Only those documents can become candidates.
         """
 
     def rescore(self, query: np.ndarray, ordinals: list[int], plan: Plan) -> TopDocs:
-        """Scores these distinct documents alone. The plan is an exhaustive one."""
+        """Scores only these documents, which must be distinct. `plan` must be exhaustive."""
 
     def extended(self, whole: DocumentMap, added: DocumentMap) -> "Backend":
-        """One for `whole`, which is this one's document map joined with `added`."""
+        """A back end for `whole`: this one's documents, followed by the new ones in `added`."""

@@ -1,6 +1,6 @@
-"""The stage at which a cascade drops a document, told by running parts of it again.
+"""Finds the stage at which the cascade drops a document, by searching again with other plans.
 
-It sees a back end only from outside, so the kernels pay nothing for it.
+It uses only the back end's public methods, so ordinary searches pay nothing for it.
 """
 
 import numpy as np
@@ -19,9 +19,9 @@ def last_stage(
     allowed: np.ndarray | None,
     ordinal: int,
 ) -> str:
-    """The last stage that a document enters, of those before the rescore.
+    """The last of the probe, the prune and the select that the document enters.
 
-    The document must be among the best k: a back end with no shortlist shows only those.
+    The document must be in the true top k, because a GPU back end returns only k documents.
     """
     if plan.exhaustive:
         return SELECT

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from latefleet.api.settings import MAX_EFFORT, SearchSettings
 
-_USUAL_DISTINCT_CELLS = 0.45  # of those that a sentence's vectors choose
-_FEW_DOCUMENTS = 90  # scoring as many in full costs about what the stages before do
+_USUAL_DISTINCT_CELLS = 0.45  # the share of a sentence's chosen cells that are distinct
+_FEW_DOCUMENTS = 90  # rescoring this many costs about as much as probing and pruning
 _FILTERED_EFFORT = 2
 
 
 class Size(NamedTuple):
-    """What the defaults follow, besides k."""
+    """The sizes of a shard that its default depths depend on."""
 
     documents: int
     vectors: int
@@ -28,13 +28,13 @@ class Plan(NamedTuple):
     ncells: int  # probe: cells opened per query vector
     threshold: float  # prune: centroid scores below it count for nothing
     min_pruned: int  # prune: candidates that are always examined
-    max_pruned: int  # prune: and never exceeded
-    max_pruned_vectors: int  # prune: and the most vectors they may hold, past min_pruned
+    max_pruned: int  # prune: the most candidates examined
+    max_pruned_vectors: int  # prune: past min_pruned, stop once this many vectors were examined
     caution: float  # prune: standard deviations by which a candidate may be underrated
     min_ndocs: int  # select: survivors that are always selected, budget allowing
-    max_ndocs: int  # select: and never exceeded
-    margin: float  # select: how far below the k-th estimate, in deviations, is close enough
-    max_vectors: int
+    max_ndocs: int  # select: the most survivors selected
+    margin: float  # select: take estimates within this many standard deviations of the k-th
+    max_vectors: int  # select: the most vectors to rescore, though the best k are always taken
     shortlist: bool = False  # stop before the rescore, and answer with estimates
 
 
@@ -77,8 +77,8 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
 def narrowed(plan: Plan, settings: SearchSettings, size: Size, matching: int) -> Plan:
     """The plan when a filter or a list of ids leaves only `matching` documents.
 
-    Their best match the query less well than the shard's best, so they lie in further cells, and
-    their scores are closer together.
+    The best of them match the query less well than the shard's best do. They lie in more distant
+    cells and their scores are closer together, so the search goes deeper.
     """
     if matching <= plan.min_pruned + _FEW_DOCUMENTS and settings.max_vectors is None:
         return plan._replace(exhaustive=True, shortlist=False)
@@ -94,7 +94,7 @@ def narrowed(plan: Plan, settings: SearchSettings, size: Size, matching: int) ->
 def after_probe(plan: Plan, cells_probed: int, query_tokens: int) -> Plan:
     """Deepens the plan for a query whose vectors chose the same cells, as a few keywords do.
 
-    Such vectors err together, so a cheap score is more often far off.
+    The errors of such vectors are correlated, so an approximate score is more often far off.
     """
     alike = 1 - cells_probed / (_USUAL_DISTINCT_CELLS * plan.ncells * query_tokens)
     if alike <= 0:

@@ -1,4 +1,4 @@
-"""The stages in plain NumPy: slow, and what every kernel is tested against."""
+"""The probe, gather, prune and rescore in plain NumPy, for testing the kernels."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ def probe(scores: np.ndarray, ncells: int) -> np.ndarray:
 
 
 def gather(cells: np.ndarray, codes: np.ndarray, offsets: np.ndarray) -> tuple[int, np.ndarray]:
-    """How many vectors the cells hold, and the positions of the documents that own them."""
+    """How many vectors the cells hold, and the rows of the documents that own them."""
     hits = np.flatnonzero(np.isin(codes, cells))
     return len(hits), np.unique(np.searchsorted(offsets, hits, side="right") - 1)
 

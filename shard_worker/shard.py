@@ -34,7 +34,7 @@ _MAX_CACHED_FILTERS = 32
 
 
 class Shard:
-    """One generation, for any number of threads. On a GPU it plans for `gpu_share` of it."""
+    """An immutable, thread-safe view of a shard. On a GPU it uses `gpu_share` of the memory."""
 
     def __init__(
         self,
@@ -43,14 +43,14 @@ class Shard:
         device: str = "cpu",
         gpu_share: float = 1.0,
     ) -> None:
-        """As of the index's generation `folded`."""
+        """Loads the segments only. `with_writes` applies the write-ahead log."""
         self._base = DocumentMap.open(index, ranges)
         self._base_backend, self.device = _open_backend(self._base, index, device, gpu_share)
         self._bytes_per_vector = self._base.bytes_per_vector
         self._set_documents(self._base, self._base_backend)
 
     def with_writes(self, changes: Sequence[Rows], shard_number: int, shards: int) -> "Shard":
-        """A later generation of shard `number`, which shares what the changes leave alone."""
+        """A later view, with these writes applied. It shares all unchanged data with this one."""
         if not changes:
             return self
         base, shard = self._base, copy(self)
@@ -99,9 +99,9 @@ class Shard:
         selection: FieldSelection = ALL_FIELDS,
         followed: str | None = None,
     ) -> list[ShardResult]:
-        """A GPU gives no estimates: it rescores at little cost.
+        """One result for each query. A GPU always returns exact scores, never estimates.
 
-        `followed` is an id that the scope allows, and needs a lone query.
+        `followed` is an id whose last stage is reported. It needs one query, and must be in scope.
         """
         started = perf_counter()
         scoped = self._live if scope is EVERYTHING else self.document_set(scope)
@@ -124,7 +124,7 @@ class Shard:
             scoped.field_types,
             scoped.known_fields,
         )
-        # A query in a batch is charged the stages in its trace; a lone one everything.
+        # In a batch, a query's latency is the sum of its stages. A single query's is the total.
         if len(results) == 1:
             results[0].trace.latency_ms = (perf_counter() - started) * 1e3
         if detail == Detail.DOCUMENTS:
@@ -160,7 +160,7 @@ class Shard:
         return results
 
     def get(self, ids: Sequence[str], selection: FieldSelection = ALL_FIELDS) -> ShardResult:
-        """Those of the ids that are here."""
+        """The stored fields of the ids that this shard holds."""
         ordinals = self.document_map.ordinals_of(ids)
         result = ShardResult([self.document_map.ids[n] for n in ordinals], [], RetrievalTrace())
         return FieldReader(self.document_map, selection).fill(result, ordinals)
@@ -196,7 +196,7 @@ class Shard:
         wanted: int,
         found: TopDocs,
     ) -> tuple[TopDocs, Plan]:
-        """Searches until enough are found. The trace counts the last try and times them all."""
+        """Retries with wider settings. The trace has the last try's counts and the total time."""
         while len(found.ordinals) < wanted:
             settings = widened(settings, self._size)
             spent, plan = found.trace.stages, make_plan(settings, self._size)

@@ -1,4 +1,4 @@
-"""Which column holds the id, the text or the grade, from the names that people give them."""
+"""Decides which column holds the id, the text or the grade, from the columns' names."""
 
 import re
 from collections.abc import Iterable
@@ -10,15 +10,15 @@ from latefleet.api.errors import InvalidArgument
 
 @dataclass(frozen=True)
 class Column:
-    """A column called `name` plays this part. Failing that, one called by an alias does."""
+    """A role, filled by the column called `name` or, if there is none, by one of `aliases`."""
 
     name: str
     aliases: tuple[str, ...] = ()
     required: bool = True
-    chosen: str | None = None  # the user's word, which replaces both
-    flag: str | None = None  # by which to choose
-    unless: str | None = None  # an earlier column, with which this one is not required
-    outranks_aliases: bool = True  # if not, a file that has both is ambiguous
+    chosen: str | None = None  # the column that the user named; it overrides both
+    flag: str | None = None  # the command-line flag that sets `chosen`
+    unless: str | None = None  # an earlier role whose presence makes this one optional
+    outranks_aliases: bool = True  # if false, a file with the name and an alias is ambiguous
 
     def matches(self, names: Iterable[str]) -> list[str]:
         folded = [(name, _fold(name)) for name in names]
@@ -36,12 +36,12 @@ class Schema:
     """The columns of one kind of file. The first is an id."""
 
     columns: tuple[Column, ...]
-    headerless: tuple[tuple[str, ...], ...]  # the layouts of files with no header, by width
+    headerless: tuple[tuple[str, ...], ...]  # the order of roles with no header, for each width
 
 
 @lru_cache(maxsize=256)
 def assign(schema: Schema, names: tuple[str, ...]) -> dict[str, str]:
-    """Map each part of the schema that is present to the name of its column."""
+    """Map each role of the schema that is present to the name of its column."""
     assigned: dict[str, str] = {}
     for column in sorted(schema.columns, key=lambda column: column.chosen is None):
         found = column.matches(name for name in names if name not in assigned.values())

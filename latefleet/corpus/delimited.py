@@ -55,7 +55,7 @@ def name_fields(
 ) -> NamedRows:
     """Pair each row's fields with the header's names, or with the schema's if there is none.
 
-    `top` is the file's first rows, if `rows` are only a stretch of it.
+    `top` is the file's first rows, if `rows` come from only a byte range of it.
     """
     rows = filter(_is_filled, rows)
     head = list(islice(rows if top is None else filter(_is_filled, top), _HEAD_ROWS))
@@ -143,7 +143,7 @@ def _column_names(head: list[list[str]], schema: Schema, advice: str) -> tuple[l
 
 
 def _starts_with_ids(head: list[list[str]]) -> bool:
-    """Whether the first row is plainly no header, and the first column plainly not text."""
+    """Whether the first row is clearly data, and the first column clearly holds ids."""
     sentences = sum(len(_PROSE.findall(row[0][:200].strip())) >= 2 for row in head)
     is_numbered = _NUMBERED.fullmatch("\t".join(head[0]).strip())
     if is_numbered or 2 * sentences >= len(head) or not _ID_SIGN.search(head[0][0]):

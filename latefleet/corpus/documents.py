@@ -1,4 +1,4 @@
-"""Streams the documents of a corpus, each with the place it came from."""
+"""Streams the documents of a corpus, each with its file and line."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Columns:
-    """The columns that a user has named. The usual names are looked for in place of the others."""
+    """The columns that a user has named. Any left as None is found by its usual names."""
 
     id: str | None = None
     text: str | None = None

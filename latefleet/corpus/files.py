@@ -17,8 +17,8 @@ _BLOCK_BYTES = 2**22
 
 class Stamp(NamedTuple):
     size: int
-    version: str  # differs once the file has been written to
-    touched: int = 0  # also differs where the version was put back, and between copies
+    version: str  # the modification time or the ETag
+    touched: int = 0  # a local file's ctime, which changes even if its mtime is restored
 
 
 @dataclass(frozen=True, order=True)
@@ -77,7 +77,7 @@ class Remote:
         return self.ask(lambda client: client.get_range(self.key, start=start, end=stop))
 
     def ask(self, request: Callable[[Any], Any]) -> Any:
-        """Readers take an OSError for a fault of the input, so an outage is none."""
+        """Makes a storage request. An outage is Unavailable, since OSError means bad input."""
         from latefleet.storage.bucket import Bucket, StorageFault
 
         try:
@@ -109,7 +109,7 @@ def stamp_of(file: File) -> Stamp:
 
 
 def known_stamp(file: File) -> Stamp:
-    """As of the listing that found the file, if one did, which saves a request."""
+    """The stamp from the listing that found the file, if any, which saves a request."""
     return file.listed if isinstance(file, Remote) and file.listed else stamp_of(file)
 
 
@@ -149,7 +149,7 @@ class _RemoteArray:
 
 
 class _Stream(io.RawIOBase):
-    """Holds a block of its own, since a BufferedReader passes small reads of text straight on."""
+    """Buffers large blocks itself, or each small read of text would become a request."""
 
     def __init__(self, file: Remote) -> None:
         self._file, self._size = file, known_stamp(file).size

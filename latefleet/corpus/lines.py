@@ -1,4 +1,4 @@
-"""The lines of a UTF-8 file, plain or gzipped, or of a stretch of it."""
+"""The lines of a UTF-8 file, plain or gzipped, or of a byte range of it."""
 
 import gzip
 import io
@@ -37,7 +37,7 @@ def refuse(row: BadRow) -> NoReturn:
 
 @dataclass(slots=True)
 class Scan:
-    """One reading of a file. Stretches of bytes that adjoin give each of its rows once.
+    """One pass over a file, or its bytes `start` to `stop`. Adjacent ranges share no row.
 
     `reject` gets a bad row that can be left out. A fault that puts later rows in doubt is raised.
     """
@@ -45,7 +45,7 @@ class Scan:
     reject: Callable[[BadRow], None] = refuse
     start: int = 0
     stop: int | None = None
-    lines: int = 0  # read so far; they are numbered from the start of the stretch
+    lines: int = 0  # read so far; they are numbered from the start of the range
 
 
 def read_lines(path: File) -> Iterator[tuple[int, str]]:
@@ -89,7 +89,7 @@ def unchecked_lines(path: File, scan: Scan) -> Iterator[tuple[int, str]]:
 
 
 def _seek_to_start(file: IO[bytes], scan: Scan) -> int | None:
-    """Moves to the first byte of the stretch that follows a line feed. Returns the bytes left."""
+    """Seeks to the first line that starts in the range. Returns the bytes left in the range."""
     if scan.stop is None:
         return None
     if scan.start:

@@ -1,4 +1,4 @@
-"""Queries and relevance judgments (qrels), in BEIR's, MS MARCO's and TREC's layouts."""
+"""Queries and relevance judgments (qrels), in BEIR's, MS MARCO's and TREC's formats."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -29,7 +29,7 @@ class Record:
     path: File
     line: int
     values: dict[str, Any]  # by the schema's names
-    others: dict[str, Any]  # the remaining columns, by their own
+    others: dict[str, Any]  # the remaining columns, by their names in the file
 
     def error(self, cause: str) -> BadRow:
         return BadRow(self.path, self.line, cause)
@@ -59,7 +59,7 @@ def format_of(path: File) -> str:
 
 
 def is_divisible(path: File) -> bool:
-    """Gzip has no way in but the start, and in CSV a line break may be inside quotes."""
+    """Whether it can be read in byte ranges. Gzip cannot seek, and CSV may quote line breaks."""
     return path.suffix.lower() in TABLE_READERS.keys() - {".csv"}
 
 
@@ -156,7 +156,7 @@ def _read_parquet(path: File, schema: Schema, scan: Scan) -> Fields:
 
 
 def _as_saved(value: Any, kind: Any) -> Any:
-    """Arrow gives a map as pairs, JSON as text, and float32's 0.1 as 0.10000000149."""
+    """Restores a value that Arrow gives oddly: a map as pairs, JSON as text, 0.1 as 0.100000001."""
     if isinstance(value, float):
         return np.dtype(f"f{kind.byte_width}").type(value) if math.isfinite(value) else None
     if isinstance(value, dict):

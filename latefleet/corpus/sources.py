@@ -1,4 +1,4 @@
-"""From the files, folders and globs that a user names to the files to read, in a fixed order."""
+"""Expands the files, folders and globs that a user names into files to read, in a fixed order."""
 
 import glob
 import logging
@@ -206,7 +206,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def _is_index(path: Path) -> bool:
-    """Whole or half built. One that is kept beside its corpus holds .json files of its own."""
+    """Whether it is an index, even half built. Its .json files must not be read as a corpus."""
     is_committed = os.path.isdir(path / MANIFESTS) and bool(generations(path))
     return is_committed or os.path.isdir(path / WORK)
 

@@ -15,7 +15,7 @@ ARRAYS = ("vectors.npy", "lengths.npy")
 
 def is_vectors_folder(path: File) -> bool:
     if isinstance(path, Remote) and format_of(path) in TABLE_READERS:
-        return False  # a reader who may not list is refused an object that is not there
+        return False  # without permission to list, asking for a missing object is an error
     return any((path / name).is_file() for name in ARRAYS)
 
 

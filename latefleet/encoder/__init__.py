@@ -1,1 +1,1 @@
-"""Text to token vectors."""
+"""Turns text into token vectors: finds a checkpoint, tokenises, and runs the model."""

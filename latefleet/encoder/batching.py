@@ -1,4 +1,4 @@
-"""Shares passes of the model among concurrent queries."""
+"""Batches concurrent queries into shared forward passes of the model."""
 
 import threading
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Pins a checkpoint of either format as an EncoderSpec, and finds the pinned one again."""
+"""Pins a checkpoint (records its revision and hash in an EncoderSpec), and finds it again."""
 
 import os
 from pathlib import Path
@@ -26,7 +26,7 @@ def resolve(name_or_folder: str | Path = DEFAULT_MODEL) -> EncoderSpec:
 
 
 def pin(files: ModelFiles) -> EncoderSpec | None:
-    """None for a plain encoder."""
+    """None if the model has no ColBERT projection."""
     checkpoint: Checkpoint = ColbertAiCheckpoint(files.name, files.revision, files.folder)
     if PROJECTION not in checkpoint.weights:
         if not is_pylate(files):
@@ -47,7 +47,7 @@ def pin(files: ModelFiles) -> EncoderSpec | None:
 
 
 def locate(spec: EncoderSpec, model: str | Path | None = None) -> Checkpoint:
-    """The pinned checkpoint, from where it was or from `model`. Any other is refused."""
+    """The pinned checkpoint, at its recorded location or at `model`. Its hash must match."""
     if model is None or str(model) == spec.name:
         model = f"{spec.name}@{spec.revision}" if spec.revision else spec.name
     if spec.format not in _FORMATS:

@@ -1,4 +1,4 @@
-"""colbert-ai's format: the projection among the backbone's weights, and artifact.metadata."""
+"""colbert-ai's format: one weights file with the projection, and settings in artifact.metadata."""
 
 from typing import Any
 

@@ -27,7 +27,7 @@ class ModelRunner(Protocol):
 class Encoder:
     """The pinned model, loaded. Thread-safe.
 
-    `model` says where the checkpoint is now, if it has moved. By default it uses up to 8 cores.
+    `model` says where the checkpoint is now, if it has moved. `threads` defaults to at most 8.
     """
 
     def __init__(
@@ -89,7 +89,7 @@ class Encoder:
         ]
 
     def warm(self) -> None:
-        """Pays the first call's costs now."""
+        """Encodes one query, so that compilation does not delay the first real one."""
         self.encode_queries(["warm"])
 
 
@@ -117,6 +117,7 @@ def _load_model(
 
 
 def batches(windows: Sequence[Window], budget: int) -> Iterator[Sequence[Window]]:
+    """Consecutive windows of at most `budget` tokens in all, or one window that is longer."""
     start = tokens = 0
     for position, window in enumerate(windows):
         if tokens and tokens + len(window.ids) > budget:

@@ -1,4 +1,4 @@
-"""A model's files on this machine, and the checked reading of them."""
+"""Finds a model's files, and reads them with errors that name what is wrong."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -46,7 +46,7 @@ class ModelFiles:
 
     @property
     def reference(self) -> str:
-        """What `find` takes to these same files."""
+        """The name that `find` resolves to these same files."""
         return f"{self.name}@{self.revision}" if self.revision else self.name
 
     def has(self, name: str) -> bool:
@@ -115,7 +115,7 @@ class ModelFiles:
         return positions
 
     def has_code(self, kind: str = "AutoModel") -> bool:
-        """Whether its backbone, or that auto class of transformers, is code that comes with it."""
+        """Whether loading it as AutoModel, or as the class `kind`, runs the model's own code."""
         return not {"AutoModel", kind}.isdisjoint(self.config.get("auto_map") or ())
 
     def fingerprint(self) -> str:
@@ -131,7 +131,7 @@ class ModelFiles:
 
 
 class Checkpoint(ModelFiles):
-    """A subclass reads one format."""
+    """A ColBERT model. Each subclass reads one file format."""
 
     FORMAT: ClassVar[str]
 
@@ -145,7 +145,7 @@ class Checkpoint(ModelFiles):
     def _read_conventions(
         self, file: str, stored: dict, known: dict[str, tuple[str, type]]
     ) -> dict[str, Any]:
-        """Renames what is stored, given each of its names with our name and its type."""
+        """`known` maps each stored key to its EncoderSpec field and its type."""
         picked = {}
         for theirs, (ours, kind) in known.items():
             if (value := stored.get(theirs)) is None:

@@ -18,7 +18,7 @@ WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 def snapshot(name: str, revision: str | None) -> Path:
     """The cache folder of a hub model, with the files that every format has.
 
-    Its last component is the commit.
+    The folder's name is the commit hash.
     """
     with _explaining_errors(name):
         return _cached(name, revision) or _download(name, revision)
@@ -60,9 +60,9 @@ def _explaining_errors(name: str) -> Iterator[None]:
 
 
 def _cached(name: str, revision: str | None) -> Path | None:
-    """Other programs fill this cache with only the files that they read.
+    """The cached folder, or None if it may be incomplete.
 
-    So a file that is not there counts as absent from the model only if the hub has said so.
+    Other programs cache only the files that they read, so a missing file proves nothing by itself.
     """
     from huggingface_hub import try_to_load_from_cache
 

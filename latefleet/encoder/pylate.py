@@ -60,7 +60,7 @@ _DENSE_SETTINGS: _Allowed = {
 
 
 def is_pylate(files: ModelFiles) -> bool:
-    """Also if a Dense module of another type projects each token: it is refused, not dropped."""
+    """Also true for other Dense modules, so that they are refused rather than ignored."""
     modules = files.read_json(MODULES, list) if files.has(MODULES) else []
     kinds = [str(module.get("type")) for module in modules if isinstance(module, dict)]
     projects_tokens = len(kinds) > 1 and kinds[1].endswith(".Dense")

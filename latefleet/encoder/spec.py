@@ -11,7 +11,7 @@ DEFAULT_MODEL = "colbert-ir/colbertv2.0"
 
 @dataclass(frozen=True, slots=True)
 class EncoderSpec:
-    """One exact checkpoint and its conventions. The defaults are ColBERTv2's."""
+    """One exact checkpoint and its tokenisation conventions. The defaults are ColBERTv2's."""
 
     name: str  # a hub name or an absolute folder
     revision: str | None  # the hub commit; None for a folder
@@ -34,7 +34,7 @@ class EncoderSpec:
     lowercase: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        """Leaves out the later conventions that are unused, so any version reads what it can."""
+        """Omits keyword-only fields at their defaults, so older versions can read the spec."""
         stored = {}
         for field in fields(self):
             value = getattr(self, field.name)

@@ -17,12 +17,12 @@ from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.vocabulary import Span, Vocabulary
 
 FRAME_TOKENS = 3  # [CLS], the marker if the model has one, and [SEP]
-_TOKEN_CHARACTERS = 4  # about those of a token of English
+_TOKEN_CHARACTERS = 4  # in an average English token
 
 
 @dataclass(frozen=True, slots=True)
 class Window:
-    """One pass of the model: a query, or all or part of a document."""
+    """One input sequence for the model: a query, or all or part of a document."""
 
     ids: np.ndarray  # int32 [tokens]
     attended: int  # only the first `attended` tokens can be attended to
@@ -102,7 +102,7 @@ class Tokenizer:
     def stored_windows(
         self, text: str, truncate: int | None = None, *, keep_unreadable: bool = False
     ) -> list[Window]:
-        """Those of `document`, with only the vectors that mean something, unless `keep_unreadable`.
+        """Like `document`, but unknown tokens yield no vector, unless `keep_unreadable`.
 
         The unknown token matches any other text that the model cannot read, and special tokens
         with no word between them match most queries. So an unreadable document has no windows.
@@ -117,7 +117,7 @@ class Tokenizer:
         return [replace(each, kept=each.kept & (each.ids != unknown)) for each in windows]
 
     def is_readable(self, text: str, query_maxlen: int | None = None) -> bool:
-        """Whether the model knows any token that the cut leaves, other than punctuation."""
+        """Whether the text, cut to `query_maxlen`, has a known token that is not punctuation."""
         _check_length("query_maxlen", query_maxlen, self._spec.max_tokens)
         kept = query_maxlen and query_maxlen - len(self._query_head) - 1
         return any(map(self._vocabulary.is_word, self._vocabulary.ids(text)[:kept]))
@@ -162,7 +162,7 @@ class Tokenizer:
         return spans
 
     def skipped_tokens(self) -> list[str]:
-        """Those that yield no vector in a document."""
+        """The tokens that yield no vector in a document."""
         return list(map(self._vocabulary.token, np.flatnonzero(~self._yields_vector).tolist()))
 
     def _ids_of(self, *tokens: str) -> list[int]:

@@ -80,7 +80,7 @@ def pad(windows: Sequence[Window], width: int, device: str | torch.device) -> di
 
 
 def load_pretrained(files: ModelFiles, remote_code: bool, kind: str = "AutoModel") -> Any:
-    """A float32 model with no weight made up. `kind` is one of transformers' auto classes."""
+    """A float32 model; missing weights are an error. `kind` is a transformers auto class."""
     if remote_code:
         check_trusted(files)
     # transformers would report the projection as an unexpected weight, under a progress bar.

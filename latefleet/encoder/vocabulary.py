@@ -26,7 +26,7 @@ class Vocabulary:
             raise damaged(path, error) from error
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
-        # "[SEP]" or a marker in a user's text is text.
+        # "[SEP]" or a marker in a user's text must be split as ordinary text.
         added = self._tokenizer.get_added_tokens_decoder()
         self._added = {number: token.content for number, token in added.items()}
         markers = {spec.query_marker, spec.document_marker}.intersection(self._added.values())

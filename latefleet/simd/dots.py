@@ -1,8 +1,8 @@
-"""Dot products of 32 unit vectors, one a lane, with 8 rows at a time, in 8-bit integers.
+"""Dot products in 8-bit integers: a block of 32 unit vectors times a tile of 8 rows.
 
-A row is a unit vector times ROW_SCALE plus ROW_BIAS, as unsigned bytes. A lane is scaled so that
-its dot product with any row fits 16 bits, so partial sums may wrap and need no widening. Every
-instruction set gives the same integers.
+A row is a unit vector times ROW_SCALE plus ROW_BIAS, as unsigned bytes. Each vector of a block has
+one SIMD lane, and is scaled so that its dot product with any row fits 16 bits. Partial sums may
+therefore wrap and need no widening. Every instruction set gives the same integers.
 """
 
 from typing import Any
@@ -34,7 +34,7 @@ LANE_SCALE = 240
 PAIR_LIMIT = 104
 HEADER = LANES * 4  # a packed block starts with one int32 a lane, which cancels ROW_BIAS
 
-# Dimensions an instruction multiplies, register bits, and rows whose sums fit the registers.
+# STEP dimensions go in one instruction, a register has _BITS, and _ROWS rows' sums fit registers.
 if "avx512vnni" in FEATURES:
     INSTRUCTION, STEP, _BITS, _ROWS = "llvm.x86.avx512.vpdpbusd.512", 4, 512, 8
 elif "avxvnni" in FEATURES:
@@ -99,7 +99,7 @@ def quantise(vector: np.ndarray, scale: float, out: np.ndarray) -> int:
 
 @inner
 def put_lane(block: np.ndarray, lane: int, words: np.ndarray, summed: int) -> None:
-    """Writes a quantised vector, seen as WORD, into one lane of a block, seen as WORD too."""
+    """Writes a quantised vector into one lane of a block. Both arrays have the dtype WORD."""
     header = HEADER // STEP
     correction = 0 if _SIGNED_ROWS else -ROW_BIAS * summed
     for piece in range(4 // STEP):

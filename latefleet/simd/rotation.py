@@ -1,6 +1,6 @@
 """Multiplies vectors by the codec's rotation.
 
-Unlike BLAS it starts no threads, and gives a vector the same bits whatever its neighbours are.
+Unlike BLAS it starts no threads, and a vector's result does not depend on the rest of its batch.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""What numba compiles for, and how every kernel is compiled."""
+"""The CPU features that numba compiles for, and the decorators that compile every kernel."""
 
 from collections.abc import Callable
 from functools import cache
@@ -27,7 +27,7 @@ def sum_kernel(function: Function) -> Function:
 
 
 def inner(function: Function) -> Function:
-    """Part of a kernel. It cannot allocate, and in return its arrays are not reference counted."""
+    """Inlined into kernels. It cannot allocate, and so its arrays need no reference counting."""
     options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(function, error_model="numpy", forceinline=True, **options))
 

@@ -57,7 +57,7 @@ def concatenate(builder: Any, pieces: list[Any]) -> Any:
 
 
 def pointer_to(builder: Any, address: Any, kind: Any) -> Any:
-    """Also makes integer addresses safe in the function that is being built.
+    """Casts an integer address to a pointer, and marks the function so that this is safe.
 
     numba inlines a function's IR after machine code has been made from it, which may rewrite an
     address as an offset from null. Without this attribute LLVM then deletes the access.

@@ -1,1 +1,1 @@
-"""The parts of scripts/benchmark.py."""
+"""The modules of scripts/benchmark.py, which compares latefleet with other engines (peers)."""

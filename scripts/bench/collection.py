@@ -1,4 +1,4 @@
-"""A collection's vectors, query sets and truth, each made on first use and then cached."""
+"""A collection's vectors, query sets and exact rankings (truth), cached on first use."""
 
 import logging
 import shutil
@@ -44,7 +44,7 @@ class Collection:
 
     @property
     def depth(self) -> int:
-        """The largest k that the truth serves."""
+        """How many results the truth holds for each query."""
         return 100 if SYNTHETIC.get(self.name, 0) > 10**8 else 1000
 
     def vectors(self) -> Path:

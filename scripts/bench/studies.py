@@ -1,4 +1,4 @@
-"""What is measured of latefleet alone: its defaults, shard counts, memory and a cold cache."""
+"""Measurements of latefleet alone: its defaults, shard counts, memory and a cold cache."""
 
 import ctypes
 import gc
@@ -43,7 +43,7 @@ def stored_truth(index: str, queries: str, depth: int, path: str) -> None:
 
 
 def defaults(index: str, ids: str, cases: list[dict]) -> list[dict[str, Any]]:
-    """What default settings keep of both truths, and where their time goes."""
+    """Recall of the defaults against the original and the stored vectors, and stage times."""
     searcher, names = Searcher.open(index, shards=1), json.loads(Path(ids).read_text())
     rows = []
     for case in cases:

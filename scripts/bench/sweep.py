@@ -17,7 +17,7 @@ _ENOUGH_QUERIES = {10: 30, 100: 15, 1000: 5}  # a longer list steadies recall so
 def sweep(
     name: str, index: str, model: str, ids: str | None, cases: list[dict], seconds: float
 ) -> list[dict[str, Any]]:
-    """A case has a query set's name and files, and k. `ids` lists the ids that hits go by.
+    """A case has a query set's name and files, and k. `ids` is a JSON file of document ids.
 
     Latency is always measured afresh, for `seconds` a setting. A slow peer answers few queries in
     that time, so its recall is measured once on more of them and kept beside its index.

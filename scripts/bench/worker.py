@@ -1,4 +1,4 @@
-"""The child's side of `Runner.call`. It runs in either environment, so it imports neither."""
+"""The child process of `Runner.call`. It also runs in the peers' environment, without latefleet."""
 
 import importlib
 import json

@@ -1,1 +1,1 @@
-"""The cascade's stages as SIMD kernels."""
+"""The cascade on a CPU, as numba SIMD kernels. `scratch.py` defines the terms they share."""

@@ -42,7 +42,7 @@ class CpuBackend:
         self._capacity = Capacity.of(
             self.lists, int(self.documents.table[:, LENGTH].max(initial=0))
         )
-        self._keep_alive: object = (document_map, bounds)  # the tables point into these
+        self._keep_alive: object = (document_map, bounds)  # the tables hold raw pointers to these
         self._idle: list[Scratch] = []  # shared with the back ends that extend it
 
     def extended(self, whole: DocumentMap, added: DocumentMap) -> "CpuBackend":
@@ -81,7 +81,7 @@ class CpuBackend:
         return found
 
     def borrow(self, blocks: int) -> Scratch:
-        """Working memory grows with the longest query that it has met."""
+        """Takes working memory from the pool, or allocates it if the pooled one is too small."""
         with suppress(IndexError):
             if blocks <= _POOLED_BLOCKS:
                 work = self._idle.pop()

@@ -22,7 +22,7 @@ from latefleet.simd.vectors import (
 from shard_worker.cpu.scratch import RUN, Probe, Pruning
 from shard_worker.cpu.tables import CODES, LENGTH, Pointers, code_at
 
-_NEAR_MAXIMUM = 8  # in table bytes, each about 0.004
+_NEAR_MAXIMUM = 8  # in units of the probe's table, each a score of about 0.004
 
 
 @inner
@@ -36,7 +36,7 @@ def centroid_score(
     threshold: int,
     cancelled: np.ndarray,
 ) -> int:
-    """In table bytes. Meanwhile fetches the codes at address `upcoming`."""
+    """The score, in units of the probe's table. Also prefetches the codes at `upcoming`."""
     score, blocks = 0, -(-count // LANES)
     stride = _peaks_stride(document, blocks, work)
     for block in range(blocks):

@@ -56,9 +56,9 @@ def score_tokens(
     work: Scoring,
     ahead: int,
 ) -> None:
-    """Raises work.best to the tokens' integer scores, which go to work.scores, modulo CHUNK.
+    """Scores tokens in integers into work.scores (modulo CHUNK), and updates work.best.
 
-    With `ahead`, each token's bytes are asked for that many tokens early.
+    With `ahead`, each token's bytes are prefetched that many tokens early.
     """
     stride, last = work.tile.shape[1], len(tokens) - 1
     nbits, width = documents.nbits, documents.residual_bytes
@@ -71,7 +71,7 @@ def score_tokens(
                     upcoming = tokens[np.uint64(min(first + row + ahead, last))]
                     prefetch_token(documents, document, upcoming)
                 token, out = tokens[np.uint64(min(first + row, last))], tile + row * stride
-                # With the default layout as constants, LLVM unrolls the loops away.
+                # With the default nbits and width as constants, LLVM unrolls the loops away.
                 if nbits == 2 and width == 32:
                     _decode_row(documents, document, token, out, 2, 32)
                 else:
@@ -92,7 +92,10 @@ def score_tokens(
 def _decode_row(
     documents: Documents, document: Pointers, token: int, out: int, nbits: int, width: int
 ) -> None:
-    """Each plane overwrites what the one before it wrote past its end."""
+    """Decodes a token to bytes, a plane at a time: one nbits field of every residual byte.
+
+    A plane's last store may run past its end. The next plane overwrites that.
+    """
     centroid, residual, end, of_centroid, of_residual = _locate(documents, document, token)
     weights = address_of(documents.coarse_weights)
     centroid_weight = read(weights + 2 * of_centroid, np.int16)
@@ -115,7 +118,7 @@ def _decode_row(
 
 @inner
 def _combine(base: Any, centroid_weight: int, level: Any, residual_weight: int, dtype: Any) -> Any:
-    # Takes the bias off the centroid, puts it on the row, and rounds.
+    # The offset removes ROW_BIAS from the centroid, adds it to the result, and rounds.
     offset = splat(ROW_BIAS * (256 - centroid_weight) + 128, dtype)
     row = convert(base, dtype) * splat(centroid_weight, dtype) + offset
     return shift_right(row + convert(level, dtype) * splat(residual_weight, dtype), 8)
@@ -135,7 +138,7 @@ def decode_vector(documents: Documents, document: Pointers, token: int, out: int
 def _decode_vector(
     documents: Documents, document: Pointers, token: int, out: int, nbits: int, width: int
 ) -> None:
-    """The stored vector, rotated, as float32. What lies past its last dimension is finite."""
+    """Writes the stored vector, still rotated, as float32. The padding after it is finite."""
     centroid, residual, end, of_centroid, of_residual = _locate(documents, document, token)
     centroid_weight = splat(documents.fine_weights[0, of_centroid], np.float32)
     residual_weight = splat(documents.fine_weights[1, of_residual], np.float32)

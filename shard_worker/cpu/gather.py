@@ -18,7 +18,7 @@ from latefleet.simd.vectors import (
 from shard_worker.cpu.scratch import Hits, Probe
 from shard_worker.cpu.tables import BEGINS, ENDS, ENTRIES, START, STOP, InvertedLists
 
-_AHEAD = 6  # cells between asking for a list and reading it
+_AHEAD = 6  # how many cells ahead an inverted list is prefetched
 
 
 @kernel
@@ -30,9 +30,9 @@ def gather(
     allowed: np.ndarray,
     cancelled: np.ndarray,
 ) -> tuple[int, int]:
-    """Fills out.rough with how far above the floors each document's best cells lie.
+    """Fills out.rough: the sum over lanes of a document's best cell score, less the floor.
 
-    `allowed` is by row; empty, it allows all. Returns the token hits and distinct documents.
+    `allowed` is a mask by row, or empty for all. Returns the counts of token hits and documents.
     """
     out.rough[:] = 0
     best = address_of(out.best)

@@ -1,4 +1,4 @@
-"""A key is a score and a document number in one integer. Larger is better; ties go by ordinal."""
+"""A key packs a score and an ordinal into one integer. Larger is better; ties go by ordinal."""
 
 import numpy as np
 

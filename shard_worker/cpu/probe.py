@@ -25,13 +25,13 @@ from latefleet.simd.vectors import (
 from shard_worker.cpu.scratch import Probe, Query, Ranking
 from shard_worker.cpu.tables import Cells
 
-TABLE_SHIFT = 7  # a table byte is an integer score over 128, and at least 1
+TABLE_SHIFT = 7  # a table entry is the int16 score divided by 128, and at least 1
 _LANES_PER_GROUP = 3  # how many vectors of a usual query choose the same group
 
 
 @sum_kernel
 def load_query(vectors: np.ndarray, cells: Cells, query: Query) -> float:
-    """Rotates and packs the query. Returns the factor between its vectors and its lanes."""
+    """Rotates, quantises and packs the query. Returns the scale of the quantisation."""
     count, width = len(vectors), cells.rotation.shape[1]
     rotate_into(address_of(vectors), count, cells.rotation, address_of(query.rotated))
     scale = np.inf
@@ -81,13 +81,13 @@ def _probe_block(
     table, table_rows, groups = out.table[block], out.table_rows[block], out.groups[block]
     offsets, floors = cells.group_offsets, out.floors[block]
     dim, stride = cells.rotation.shape
-    for group in groups[1 : 1 + groups[0]]:  # undoes the search before
+    for group in groups[1 : 1 + groups[0]]:  # resets what the previous search opened
         table_rows[offsets[group] : offsets[group + 1]] = group
 
     centres = len(offsets) - 1
     _score_rows(address_of(cells.centre_rows), centres, stride, packed, dim, table, 0, work, 0)
     groups[0] = _choose_rows(table, 0, centres, lanes, ngroups, floors, work)
-    # A short query's vectors are alike and share their groups, so each can afford more.
+    # A short query's vectors are similar and share groups, so each can open more for the cost.
     affordable = min(ngroups * lanes // _LANES_PER_GROUP, centres)
     if 4 * groups[0] < 3 * affordable:
         ngroups = min(ngroups * affordable // groups[0], centres)

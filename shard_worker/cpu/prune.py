@@ -1,8 +1,8 @@
-"""Prune: walks the candidates from the best rough score down, for as long as one could win.
+"""Prune: visits candidates by descending rough score, until none could reach the top k.
 
-A candidate first gets MaxSim on centroid scores. If that is promising, the few tokens that hold
-those maxima are decoded, which gives an estimate close to its true score. How far each cheap score
-falls short of that estimate is learnt during the walk, so the depth follows the query's margins.
+A candidate first gets MaxSim on centroid scores. If that is promising, the few tokens behind those
+maxima are decoded, which gives an estimate close to its true score, and it becomes a survivor. The
+gaps from the two cheap scores to that estimate are measured along the way and decide when to stop.
 """
 
 import numpy as np
@@ -31,7 +31,7 @@ from shard_worker.cpu.scratch import CHUNK, Probe, Pruning, Query, Scoring
 from shard_worker.cpu.tables import CODES, LENGTH, Documents, pointers_address, pointers_of
 from shard_worker.plan import Plan
 
-_AHEAD = 4  # candidates between asking for a document's address and reading its codes
+_AHEAD = 4  # how many candidates ahead a document's pointers are prefetched
 
 
 @kernel
@@ -51,7 +51,7 @@ def prune(
 ) -> tuple[int, float]:
     """Writes a key with an estimate for each survivor.
 
-    Returns their number, and how much the estimates vary around the centroid scores.
+    Returns their count, and the standard deviation of estimate minus centroid score.
     """
     blocks, code_bytes = -(-count // LANES), documents.code_bytes
     threshold = int(min(255, max(0, np.ceil(plan.threshold * scale * ROW_SCALE / 2**TABLE_SHIFT))))
@@ -62,7 +62,7 @@ def prune(
 
     work.gaps[:] = 0
     survivors = leaders = walked = waiting = 0
-    waiting_key = waiting_score = 0  # a survivor whose tokens are on their way from memory
+    waiting_key = waiting_score = 0  # the previous survivor, scored late so its prefetch can end
     for at in range(min(queued, plan.max_pruned) + 1):
         key = score = picked = 0
         is_required = survivors < plan.min_pruned
@@ -160,7 +160,7 @@ def _note_gap(sums: np.ndarray, gap: int) -> None:
 
 @inner
 def _could_win(score: int, sums: np.ndarray, leaders: np.ndarray, plan: Plan) -> bool:
-    """Whether a score in table bytes, plus a generous gap, reaches the k-th best estimate."""
+    """Whether a cheap score, plus a cautious gap, reaches the k-th best estimate so far."""
     gap = sums[1] / sums[0] + plan.caution * _deviation(sums)
     return (score << TABLE_SHIFT) + gap >= score_of(leaders[0])
 

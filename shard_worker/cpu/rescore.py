@@ -23,8 +23,8 @@ from shard_worker.cpu.scratch import CHUNK, Query, Scoring
 from shard_worker.cpu.tables import LENGTH, Documents, Pointers, pointers_of
 
 # In units of documents.noise.
-_TOKEN_WINDOW = 8  # 5.7 deviations of the difference of two scores
-_LANE_SLACK = 5  # holds even when every lane errs the same way
+_TOKEN_WINDOW = 8  # 5.7 standard deviations of the difference of two scores
+_LANE_SLACK = 5  # enough even if every query vector's error has the same sign
 _AHEAD = 16
 
 
@@ -41,7 +41,7 @@ def rescore(
     k: int,
     cancelled: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers and scores of the best k of keys[:selected], for a query of `count` vectors."""
+    """The ordinals and scores of the best k of keys[:selected], for a query of `count` vectors."""
     blocks = -(-count // LANES)
     size, slack = 0, count * _LANE_SLACK * documents.noise
     for at in range(selected):
@@ -73,7 +73,7 @@ def rescore(
 
 @inner
 def _rank(documents: Documents, ordinal: int) -> int:
-    """Its place in the order of all ids, those of added documents among them."""
+    """A document's rank in the order of all ids, including those written since the load."""
     if ordinal >= len(documents.table):
         return documents.ranks[ordinal - len(documents.table)]
     return ordinal + _count_up_to(documents.ranks, ordinal, 1)
@@ -89,7 +89,7 @@ def _ordinal_at_rank(documents: Documents, rank: int) -> int:
 
 @inner
 def _count_up_to(ranks: np.ndarray, most: int, slope: int) -> int:
-    """How many have `ranks[at] - slope * at` at or below `most`."""
+    """Counts, by bisection, the indices with `ranks[at] - slope * at <= most`."""
     low, high = 0, len(ranks)
     while low < high:
         middle = (low + high) // 2

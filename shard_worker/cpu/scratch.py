@@ -1,6 +1,7 @@
 """The working memory of one search. It is reused, so the hot path allocates nothing.
 
-A query is cut into blocks of 32 vectors, one a SIMD lane.
+A *block* is 32 query vectors, one in each SIMD *lane*. A *tile* is 8 vectors scored against a block
+at once. A *peak* is each lane's maximum over a tile, or over a *run* of a document's tokens.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from shard_worker.cpu.tables import START, STOP, Cells, InvertedLists
 
 CHUNK = 2048  # tokens of a document whose scores are held at once
 RUN = 8  # tokens that share a peak
-KEPT_PEAKS = 2**16  # of one document, over all blocks; past that they are made twice
+KEPT_PEAKS = 2**16  # for one document, over all blocks; if it has more, they are recomputed
 
 
 class Query(NamedTuple):
@@ -22,17 +23,17 @@ class Query(NamedTuple):
 
 
 class Probe(NamedTuple):
-    """Per block. A row scores one group centre, or one centroid of an opened group."""
+    """The probe's output. A table row scores a group centre, or a centroid of an opened group."""
 
     table: np.ndarray  # uint8 [blocks, rows, 32]
-    table_rows: np.ndarray  # int32 [blocks, ncentroids]: its own row if opened, else its group's
+    table_rows: np.ndarray  # int32 [blocks, ncentroids]: own row if opened, else its group's
     groups: np.ndarray  # int32 [blocks, 1 + groups]: a count, then the opened groups
     cells: np.ndarray  # int32 [blocks, 1 + ncentroids]: a count, then the opened cells
     floors: np.ndarray  # uint8 [blocks, 32]: just under each lane's worst opened cell
 
 
 class Ranking(NamedTuple):
-    """Working memory for choosing rows."""
+    """Working memory for choosing the best rows of the probe's table."""
 
     tile: np.ndarray  # int16 [TILE, 32]
     peaks: np.ndarray  # uint8 [rows / TILE, 32]: each tile's maximum
@@ -43,7 +44,7 @@ class Ranking(NamedTuple):
 
 
 class Hits(NamedTuple):
-    best: np.ndarray  # uint8 [documents of the largest part, 32]; all zero between uses
+    best: np.ndarray  # uint8 [documents of the largest slice, 32]; all zero between uses
     rough: np.ndarray  # int32 [documents, padded to 32], by row; zero where nothing hit
 
 
@@ -68,7 +69,7 @@ class Scoring(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """What a shard's searches need room for."""
+    """The sizes that a shard's working memory must hold."""
 
     documents: int
     largest_slice: int
@@ -80,7 +81,7 @@ class Capacity(NamedTuple):
         return cls(len(lists.ordinals), largest_slice, longest)
 
     def with_slack(self) -> "Capacity":
-        """So that working memory outlasts many writes."""
+        """Adds headroom, so that the memory need not be reallocated after each write."""
         return Capacity(*(size + 256 for size in self))
 
 

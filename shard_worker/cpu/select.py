@@ -12,7 +12,7 @@ from shard_worker.plan import Plan
 def select(
     documents: Documents, keys: np.ndarray, survivors: int, deviation: float, plan: Plan
 ) -> tuple[int, int, bool]:
-    """Moves the chosen keys to the front. Returns them, their vectors, and if the budget bit."""
+    """Moves the chosen keys to the front. Returns their count, vectors, and budget_reached."""
     sort_best_first(keys, survivors)
     wanted = min(survivors, plan.min_ndocs)
     if survivors > plan.k:
@@ -46,7 +46,7 @@ def select_all(
 
 @kernel
 def read_keys(keys: np.ndarray, count: int, unit: float) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers in keys[:count], and their estimates as scores."""
+    """The ordinals in keys[:count], and their estimates as scores."""
     ordinals, estimates = np.empty(count, np.int64), np.empty(count)
     for at in range(count):
         ordinals[at], estimates[at] = ordinal_of(keys[at]), score_of(keys[at]) * unit

@@ -11,11 +11,11 @@ from latefleet.simd.vectors import LANES, address_of, read
 from shard_worker.documents.document_map import DocumentMap, with_rows
 
 CODES, WEIGHTS, RESIDUALS, LENGTH = range(4)  # the columns of Documents.table
-Pointers = tuple[int, int, int, int]
+Pointers = tuple[int, int, int, int]  # one document's entry in that table
 _POINTERS_BYTES = 32
-BEGINS, ENDS, ENTRIES, START, STOP = range(5)  # the columns of Lists.parts
-COARSE_LEVEL = 96  # the largest level as an integer; about as fine as the weights that multiply it
-FINE_LEVEL = 2**15 - 1
+BEGINS, ENDS, ENTRIES, START, STOP = range(5)  # the columns of InvertedLists.slices
+COARSE_LEVEL = 96  # the largest residual level in int8 scoring; about as precise as the weights
+FINE_LEVEL = 2**15 - 1  # the same in float32 scoring
 FEW_DIMENSIONS = 16  # with fewer, a component can be a whole vector, and is clipped to a byte
 
 
@@ -29,22 +29,22 @@ class Cells(NamedTuple):
 
 
 class InvertedLists(NamedTuple):
-    slices: np.ndarray  # int64 [parts, 5]: addresses of cell bounds and entries; a document range
+    slices: np.ndarray  # int64 [slices, 5]: pointers to list bounds and entries; start, stop
     cell_sizes: np.ndarray  # int64 [ncentroids]: this shard's vectors in each cell
-    ordinals: np.ndarray  # int32 [documents]: position to number
+    ordinals: np.ndarray  # int32 [documents]: the ordinal of each row
 
 
 class Documents(NamedTuple):
     """Where each document's vectors are, and how to decode them."""
 
-    table: np.ndarray  # int64 [documents, 4], by ordinal: three addresses and a length
-    added: np.ndarray  # the same, for the numbers past those
+    table: np.ndarray  # int64 [documents, 4], by ordinal: three pointers and a length
+    added: np.ndarray  # the same, for the documents written since the load
     ranks: np.ndarray  # of the added documents, as in DocumentMap
     centroid_rows: np.ndarray
     remainder_rows: np.ndarray  # laid out as centroid_rows; empty if the codebook has none
     levels: np.ndarray  # int8 [3, 32]: look-up tables of coarse levels, and of fine ones' bytes
-    coarse_weights: np.ndarray  # int16 [2, 256]: factors that yield a row times 256
-    fine_weights: np.ndarray  # float32 [2, 256]: factors that yield the stored vector
+    coarse_weights: np.ndarray  # int16 [2, 256]: weight byte to integer factor, times 256
+    fine_weights: np.ndarray  # float32 [2, 256]: weight byte to exact factor
     dim: int
     nbits: int
     residual_bytes: int

@@ -22,7 +22,7 @@ from shard_worker.plan import Plan
 
 MAX_BATCH = 256
 _GRAPH_BLOCKS = 4  # longer queries are rare, and their graphs large
-# Shards of one process take turns, since one's wait for the GPU would abort another's capture.
+# Shared by a process's shards: one that synchronised the GPU would abort another's graph capture.
 _GPU_LOCK = threading.Lock()
 
 
@@ -35,7 +35,7 @@ class _Request(NamedTuple):
 
 class CudaBackend:
     def __init__(self, tables: Tables, device: Device, workspace: int) -> None:
-        """A batch may take `workspace` bytes, and the graphs together as many again."""
+        """A batch may use `workspace` bytes, and the cached CUDA graphs as many more."""
         self.tables = tables
         self._device, self._workspace = device, workspace
         self._graphs: Graphs[CudaSearch] = Graphs(device, workspace)
@@ -106,7 +106,7 @@ class CudaBackend:
         tables, device = self.tables, self._device
         masks = [] if allowed is None else [torch.from_numpy(np.array(allowed, bool))]
         bucket = triton.next_power_of_2(len(queries))
-        # Launches dominate only where there is little work.
+        # A graph saves kernel launches, which matter only for small batches.
         is_small = bucket * size <= self._workspace // 4 and not plan.exhaustive
         try:
             if is_small and count_blocks(queries[0]) <= _GRAPH_BLOCKS:

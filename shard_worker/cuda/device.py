@@ -1,4 +1,4 @@
-"""Every call that needs CUDA, and a stand-in with which all the rest runs on a CPU."""
+"""All calls that need CUDA, and a stand-in device that runs the other GPU code on a CPU."""
 
 import weakref
 from collections.abc import Callable
@@ -31,13 +31,13 @@ class Device(Protocol):
         """False after an error that lasts, such as an illegal address or a memory fault."""
 
     def mark(self) -> Any:
-        """The moment at which the work queued so far ends. Does not wait for it."""
+        """Records a timing event after the work queued so far, without waiting for it."""
 
     def milliseconds(self, start: Any, stop: Any) -> float:
-        """Between two marks that have passed."""
+        """The time between two marks, both of which must have completed."""
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
-        """A faster way to repeat `work`, which has run before, on the same tensors."""
+        """Records `work`, which must have run once, as a graph. Returns its replay function."""
 
 
 class Gpu:
@@ -105,7 +105,7 @@ class Gpu:
 
 
 def _start_triton() -> None:
-    """Triton builds its launcher from C on first use, which had better fail before the load."""
+    """Triton compiles its launcher on first use. Fail now, rather than after a long load."""
     try:
         import triton
 

@@ -8,7 +8,7 @@ from shard_worker.cuda.probe import OpenedCells
 from shard_worker.cuda.queries import LANES
 from shard_worker.cuda.tables import InvertedLists
 
-_ENTRIES = 512  # that a program takes at once
+_ENTRIES = 512  # list entries that one Triton program reads at once
 _MAX_PROGRAMS = 4096
 
 

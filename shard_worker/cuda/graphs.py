@@ -20,7 +20,7 @@ class _Graph(NamedTuple):
 
 
 class Graphs(Generic[Result]):
-    """Keeps the most recently used, within `budget` bytes. For one thread."""
+    """An LRU cache of CUDA graphs, within `budget` bytes. Not thread-safe."""
 
     def __init__(self, device: Device, budget: int) -> None:
         self._device, self._budget = device, budget
@@ -47,7 +47,7 @@ class Graphs(Generic[Result]):
             copies = [tensor.to(self._device.where, copy=True) for tensor in inputs]
             size += _GRAPH_BYTES
             self._make_room(0 if is_new else size)
-            if is_new:  # compiles the kernels, which a capture cannot, and may never come again
+            if is_new:  # run it plainly: a capture cannot compile, and the key may not recur
                 result = work(*copies)
                 self._seen[key] = None
                 return result

@@ -15,7 +15,7 @@ from shard_worker.documents.document_map import DocumentMap
 
 
 def load(document_map: DocumentMap, index: Extent, device: Device) -> tuple[CudaBackend, Tier]:
-    """`index` is the whole of which `document_map` is a part."""
+    """`index` is the size of the whole index, for suggesting a shard count that would fit."""
     shard = Extent(len(document_map.ids), document_map.vectors)
     # A node's shards take turns here, so that each sees what the others have taken.
     with open(__file__, "rb") as lock:

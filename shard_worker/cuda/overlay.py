@@ -1,4 +1,4 @@
-"""A shard on a GPU, with what was written since it loaded searched on the CPU."""
+"""Searches a shard's segments on the GPU and its recent writes on the CPU, and merges the two."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -48,7 +48,7 @@ class Overlay:
         return self.search((query,), plan, allowed)[0]
 
     def _by_ordinal(self, allowed: np.ndarray | None) -> np.ndarray | None:
-        """The same array for the same mask, so that such searches share a batch."""
+        """Reorders a mask by ordinal. It is cached, since a batch must share one mask object."""
         if allowed is None:
             return None
         if (last := self._last_mask) is None or last[0] is not allowed:

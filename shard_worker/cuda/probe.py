@@ -12,8 +12,8 @@ from shard_worker.cuda.queries import LANES, QUERY_SCALE, Block
 
 TABLE_SCALE = 2**14  # a table entry is a score over the query's norm, times this
 NO_SCORE = tl.constexpr(-(2**15))
-RUN = 32  # centroids that share a peak
-_ROWS = 256  # centroids a program
+RUN = 32  # consecutive centroids that share one maximum, their peak
+_ROWS = 256  # centroids that one Triton program scores
 
 
 class Scores(NamedTuple):
@@ -22,7 +22,7 @@ class Scores(NamedTuple):
 
 
 class OpenedCells(NamedTuple):
-    cells: torch.Tensor  # int64 [batch, LANES, ncells]; the empty last cell for a dead lane
+    cells: torch.Tensor  # int64 [batch, LANES, ncells]; an unused lane has the empty last cell
     gains: torch.Tensor  # int32, at least 1: how far above the best cell left closed
 
 

@@ -18,7 +18,7 @@ def table_threshold(threshold: float, norms: torch.Tensor) -> torch.Tensor:
 def centroid_max_sim(
     tables: Tables, table: torch.Tensor, ordinals: torch.Tensor, least: torch.Tensor
 ) -> torch.Tensor:
-    """int32, in the table's units, for `ordinals` int32 [batch, count]. An ordinal of -1 scores 0."""
+    """int32 scores in the table's units, for `ordinals` [batch, count]. Ordinal -1 scores 0."""
     out = ordinals.new_empty(ordinals.shape)
     grid, tile = tiling(tables, ordinals)
     _centroid_max_sim[grid](

@@ -1,4 +1,4 @@
-"""A batch of queries as the kernels read it: in blocks of 32 vectors, one vector a lane."""
+"""A batch of queries as the kernels read it: in blocks of 32 vectors, one in each lane."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

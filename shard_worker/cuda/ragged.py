@@ -1,7 +1,7 @@
-"""How a program walks documents of unequal lengths, for the prune and the rescore alike.
+"""How a Triton program loops over documents of unequal lengths, in the prune and the rescore.
 
 Its tile has one row for each of the next TOKENS vectors of DOCUMENTS documents. Each row keeps its
-own maxima in registers, and the rows of a document meet only once, at the end.
+own maxima in registers, and a document's rows are reduced only once, at the end.
 """
 
 import torch
@@ -31,7 +31,7 @@ def locate_vectors(
     DOCUMENTS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's first vector, and how many its document has from there on."""
+    """For each tile row: its first vector, and how many its document has from there on."""
     tile_rows = tl.arange(0, DOCUMENTS * TOKENS)
     slots = tl.program_id(0) * DOCUMENTS + tile_rows // TOKENS
     ordinal = tl.load(ordinals + tl.program_id(1).to(tl.int64) * count + slots, slots < count, -1)

@@ -1,4 +1,4 @@
-"""Unpack and MaxSim in one kernel: vectors and similarities never leave the chip.
+"""Rescore: decompression and MaxSim fused, so that neither result is written to GPU memory.
 
 Tensor cores multiply half-precision numbers exactly and add in float32. So with each factor split
 into a high and a low half, three products give float32's accuracy, and the first is an estimate.

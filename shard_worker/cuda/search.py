@@ -1,4 +1,4 @@
-"""The stages for one batch. Every shape follows from the plan, so none waits for the device."""
+"""The stages for one batch. The plan fixes all tensor shapes, so no stage waits for the GPU."""
 
 from bisect import bisect_left
 from itertools import pairwise
@@ -51,7 +51,7 @@ class CudaSearch:
         rotated: torch.Tensor,
         allowed: torch.Tensor | None,
     ) -> None:
-        """`rotated` is float64 [batch, lanes, padded], and `allowed` bool [documents] by ordinal."""
+        """`rotated` is float64 [batch, lanes, padded]; `allowed` is a bool mask by ordinal."""
         self._marks = [("", device.mark())]
         self._tables, self._device, self._plan = tables, device, plan
         self._queries = prepare(rotated)
@@ -97,7 +97,7 @@ class CudaSearch:
         if plan.threshold > -1:
             ordinals = ordinals.masked_fill(scores == 0, -1)
         # A query that a CPU would deepen gets the most estimates that a CPU ever makes. For the
-        # others those places are empty, which costs next to nothing and keeps the shapes fixed.
+        # others those slots are empty, which costs next to nothing and keeps the shapes fixed.
         ordinals = keep_best(ordinals, scores, plan.max_pruned).ordinals
         cells = self._counters["cells_probed"][:, None]
         ordinals[:, estimated:].masked_fill_(
@@ -130,7 +130,7 @@ class CudaSearch:
         self._marks.append((stage, self._device.mark()))
 
     def top_docs(self) -> list[TopDocs]:
-        """The one wait for the device. Every query's trace has the whole batch's stage times."""
+        """The only wait for the GPU. Every query's trace has the whole batch's stage times."""
         out, width = self._out.cpu(), len(self._counters)
         stages = {
             stage: self._device.milliseconds(start, stop)

@@ -1,4 +1,4 @@
-"""Ranking and selection at fixed shapes: an empty place holds the number -1."""
+"""Ranking and selection at fixed shapes: an empty slot holds the ordinal -1."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Selected(NamedTuple):
 def keep_best(
     ordinals: torch.Tensor, scores: torch.Tensor, count: int, *, in_order: bool = True
 ) -> Ranked:
-    """The best `count` of each row, ties by ordinal, empty places last."""
+    """The best `count` for each query, with ties by ordinal and empty slots last."""
     scores = scores.float() + 0.0  # which makes -0.0 equal 0.0 in its bits too
     bits = scores.view(torch.int32)
     ordered = bits ^ ((bits >> 31) & (2**31 - 1))  # as integers, in the order of the floats
@@ -34,7 +34,7 @@ def keep_best(
 
 
 def select(survivors: Ranked, lengths: torch.Tensor, queries: Queries, plan: Plan) -> Selected:
-    """The survivors, best first, that are near the k-th, for as long as the budget lasts."""
+    """Takes the survivors near or above the k-th estimate, until the vector budget runs out."""
     ordinals, estimates = (column[:, : plan.max_ndocs] for column in survivors)
     ranks = torch.arange(ordinals.shape[1], device=ordinals.device)
     least = estimates[:, : plan.k][:, -1:] - _MARGIN * queries.counts * queries.norms

@@ -20,22 +20,22 @@ class StoredVectors(NamedTuple):
 
 
 class InvertedLists(NamedTuple):
-    """One list a cell, however many segments there are. An extra last cell is empty."""
+    """One list for each cell, merged over all segments. An extra last cell is empty."""
 
     offsets: torch.Tensor  # int64 [ncentroids + 2]
-    documents: torch.Tensor  # int32: numbers
+    documents: torch.Tensor  # int32: ordinals
     cell_sizes: torch.Tensor  # int64 [ncentroids + 1], in vectors
 
 
 class Tables(NamedTuple):
-    """`padded` is the dimension once each plane of a residual is filled out with zeros."""
+    """`padded` is dim with each plane (one nbits field of every residual byte) zero-padded."""
 
     nbits: int
     rotation: torch.Tensor  # float64 [dim, padded]
     centroids: torch.Tensor  # int8 [ncentroids, padded]
     levels: torch.Tensor  # float32 [2 ** nbits]
     weight_values: torch.Tensor  # float32 [2, 256]
-    starts: torch.Tensor  # int64 [documents], by ordinal: the first row in `stored`
+    starts: torch.Tensor  # int64 [documents], by ordinal: the first vector in `stored`
     lengths: torch.Tensor  # int32 [documents], by ordinal
     stored: StoredVectors
     lists: InvertedLists
@@ -49,7 +49,7 @@ def padded_dim(codebook: Codebook) -> int:
 def make_tables(
     codebook: Codebook, offsets: np.ndarray, ordinals: np.ndarray, stored: StoredVectors
 ) -> Tables:
-    """`offsets` [documents + 1] and `ordinals` [documents] go by row."""
+    """`offsets` [documents + 1] and `ordinals` [documents] are in storage order."""
 
     def put(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
         # Kernels read rows end to end, and torch would keep a transposed array's strides.

@@ -1,4 +1,4 @@
-"""The documents that one shard holds, numbered for its kernels."""
+"""Maps between the ids, ordinals, rows and addresses of the documents that one shard holds."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # the kernels import without the storage layer
     from latefleet.index.reader import Index
     from latefleet.index.segment import Segment
 
-_DECOMPRESSED_AT_ONCE = 8192  # vectors, since that takes several times their size
+_DECOMPRESSED_AT_ONCE = 8192  # vectors; decompressing needs several times their size in memory
 
 
 class SegmentSlice(NamedTuple):
@@ -57,28 +57,26 @@ class _Chained(Sequence[str]):
 
 @dataclass(frozen=True)
 class DocumentMap:
-    """A document has a *position*, in storage order, and a *number*, in the order of the ids.
+    """A document has a *row*, in storage order, and an *ordinal*, in the order of the ids.
 
-    Kernels break ties by ordinal, which is how ties go by id at every stage. A document that was
-    deleted or replaced keeps both, and is not live. Those written since the shard loaded are
-    numbered after the rest, and the rescore breaks their ties by `ranks`.
+    Kernels break ties by ordinal, so ties go by id at every stage. A deleted or replaced document
+    keeps its row and ordinal, but is not live. Documents written since the shard loaded get
+    ordinals after all the others, so the rescore breaks their ties by `ranks`.
     """
 
     codebook: Codebook
     slices: list[SegmentSlice]
     ids: Sequence[str]  # by ordinal
     ordinals: np.ndarray  # int32 [documents], by row
-    addresses: (
-        np.ndarray
-    )  # int32 [documents, 2], by ordinal: the part, and the place in its segment
+    addresses: np.ndarray  # int32 [documents, 2], by ordinal: slice, and index in the segment
     rows: np.ndarray  # int32 [documents], by ordinal
     live: np.ndarray  # bool [documents], by row
-    sorted_runs: tuple[Sequence[str], ...]  # of `ids`, each sorted
-    ranks: np.ndarray  # int64: where the ids of a second run fall among all
+    sorted_runs: tuple[Sequence[str], ...]  # `ids` in sorted runs: loaded, then written since
+    ranks: np.ndarray  # int64: the rank of each id of the second run among all ids
 
     @classmethod
     def open(cls, index: "Index", ranges: Sequence["DocumentRange"]) -> "DocumentMap":
-        """As of the index's generation `folded`."""
+        """Maps the segments and their deletions, without the write-ahead log."""
         slices = [SegmentSlice(index.segment(r.segment), r.start, r.stop) for r in ranges]
         document_map = cls.of(index.codebook, slices)
         records = {segment.name: segment for segment in index.manifest.segments}
@@ -101,7 +99,7 @@ class DocumentMap:
         return cls(codebook, slices, ordered, ordinals, addresses, rows, live, (ordered,), ranks)
 
     def joined(self, added: "DocumentMap", live: np.ndarray) -> "DocumentMap":
-        """With `added` stored and numbered after it."""
+        """This map followed by `added`, in both rows and ordinals."""
         first = np.int32(len(self.ids))
         shift = np.array([len(self.slices), 0], np.int32)
         insertions = np.array([bisect_left(self.ids, id_) for id_ in added.ids], np.int64)
@@ -126,7 +124,7 @@ class DocumentMap:
 
     @cached_property
     def vectors(self) -> int:
-        """Those that are stored, live or not."""
+        """The number of stored vectors, including those of deleted documents."""
         return sum(len(slice_.stored.codes) for slice_ in self.slices)
 
     @cached_property
@@ -153,7 +151,7 @@ class DocumentMap:
         return None
 
     def ordinals_of(self, ids: Iterable[str]) -> list[int]:
-        """Of those that it holds."""
+        """Skips the ids that are not live in this shard."""
         return [ordinal for ordinal in map(self.ordinal_of, ids) if ordinal is not None]
 
     def vectors_of(self, ordinal: int) -> np.ndarray:
@@ -177,7 +175,7 @@ def _id_order(slices: list[SegmentSlice]) -> np.ndarray:
 
 @kernel
 def string_order(content: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """A stable merge sort of UTF-8 strings, whose bytes order as their code points do."""
+    """A stable argsort of UTF-8 strings. It frees the GIL, so loading does not stall searches."""
     count = len(offsets) - 1
     order, merged = np.arange(count).astype(np.int32), np.empty(count, np.int32)
     width = 1

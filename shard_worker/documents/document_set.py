@@ -22,7 +22,7 @@ class DocumentSet:
     documents: int
     # For each of the filter's fields, the types that live documents have there; none if absent.
     field_types: Mapping[str, frozenset[str]] = field(default_factory=dict)
-    known_fields: tuple[str, ...] = ()  # some that exist, if one of the filter's is absent
+    known_fields: tuple[str, ...] = ()  # examples for a warning, if a filter's field is absent
 
     @classmethod
     def of(cls, allowed: np.ndarray) -> "DocumentSet":
@@ -52,7 +52,7 @@ def listed(document_map: DocumentMap, within: DocumentSet, ids: tuple[str, ...])
 
 
 def _known_fields(document_map: DocumentMap) -> tuple[str, ...]:
-    """Those of the first live document in each of some equal stretches, and of the last."""
+    """The metadata fields of an evenly spaced sample of the live documents."""
     live, known = document_map.live, dict[str, None]()
     step = len(live) // _SAMPLED_DOCUMENTS + 1
     sample = {at + int(live[at : at + step].argmax()) for at in range(0, len(live), step)}

@@ -1,4 +1,4 @@
-"""Reads what one request asks for of a shard's documents."""
+"""Reads the text, metadata and vectors that a request asks for."""
 
 import json
 from math import inf
@@ -9,13 +9,11 @@ from latefleet.api.specs import FieldSelection
 from shard_worker import cancellation
 from shard_worker.documents.document_map import DocumentMap
 
-_REPLY_BUDGET_BYTES = (
-    2**20
-)  # of documents in a reply, until the coordinator has seen all their sizes
+_REPLY_BUDGET_BYTES = 2**20  # lifted once the coordinator has checked the documents' sizes
 
 
 class FieldReader:
-    """For one reply. It measures every document, and reads those that fit, each once."""
+    """Serves one reply. It reports every document's size, and reads those that fit the budget."""
 
     def __init__(self, document_map: DocumentMap, selection: FieldSelection) -> None:
         fields = selection.fields
@@ -33,7 +31,7 @@ class FieldReader:
         self._sizes: dict[int, int] = {}  # by ordinal
 
     def fill(self, result: ShardResult, ordinals: list[int]) -> ShardResult:
-        """`ordinals` are those of its ids."""
+        """Adds documents and sizes to `result`. `ordinals` correspond to `result.ids`."""
         if self._reads_nothing:
             return result
         document_map, sizes, documents = self._document_map, self._sizes, []

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from latefleet.index.segment import Segment
 
 _MAX_INDEXED_FIELDS = 64  # of one segment
-_CHUNK = 1024  # documents parsed at once, which holds the GIL
+_CHUNK = 1024  # documents parsed in one call; it holds the GIL, so it must be short
 _TYPES = dict.fromkeys([*TYPE_NAMES.values(), SEPARATED, *TEXT_KINDS])
 _BITS = {name: 1 << at for at, name in enumerate(_TYPES)}
 _indexing = threading.Lock()
@@ -68,8 +68,10 @@ class _Postings:
 
 
 class FieldIndex:
+    """One metadata field of one segment, with postings for each type of value."""
+
     def __init__(self, documents: int, values: list[tuple[int, Any]]) -> None:
-        """`values` has the position and the value of each document that has the field."""
+        """`values` pairs a document's row in the segment with its value of the field."""
         self.exists = np.zeros(documents, bool)
         # An empty cell of a CSV file is stored as empty text.
         self.exists[[row for row, value in values if value not in (None, "")]] = True
@@ -107,7 +109,7 @@ class FieldIndex:
             self._types[postings.rows] |= _BITS.get(name, _BITS["timestamp"])
 
     def types(self, start: int, live: np.ndarray) -> set[str]:
-        """Of the values of the live documents, which are those from `start` on."""
+        """The types of value among the live documents. `live` is a mask from row `start` on."""
         bits = np.bitwise_or.reduce(self._types[start : start + len(live)] * live)
         return {name for name, bit in _BITS.items() if bits & bit}
 
@@ -124,7 +126,7 @@ def field_indexes(segment: "Segment", fields: Collection[str]) -> dict[str, Fiel
 
 
 def matches(condition: Condition, columns: Mapping[str, FieldIndex]) -> np.ndarray:
-    """A new bool [documents]."""
+    """Which documents pass, as a new bool [documents] that the caller may change."""
     match condition:
         case Joined(needs_all, (first, *others)):
             mask = matches(first, columns)

@@ -1,4 +1,4 @@
-"""The documents that were written since a shard's segments, as a few segments in memory."""
+"""Holds the documents written since the last compaction, as a few segments in memory."""
 
 from zlib import crc32
 
@@ -14,7 +14,7 @@ _MERGE_RATIO = 4
 
 
 def owned(rows: Rows, shard_number: int, shards: int) -> Rows:
-    """The upserts that fall to one shard. Which does not depend on how they were batched."""
+    """The upserts that belong to one shard. A hash of the id decides, so batching cannot."""
     owners = np.array([crc32(id_.encode()) % shards for id_ in rows.ids], np.int64)
     return rows.without_raw().take((owners == shard_number) & (rows["deleted"] == 0))
 
@@ -22,7 +22,7 @@ def owned(rows: Rows, shard_number: int, shards: int) -> Rows:
 def extend(
     slices: list[SegmentSlice], live: np.ndarray, rows: Rows, codebook: Codebook
 ) -> tuple[list[SegmentSlice], np.ndarray]:
-    """Adds `rows`, merged with the last parts if those are of like size, so that few remain."""
+    """Adds `rows` as a segment, merging in the last ones of similar size so that few remain."""
     kept, size, end = list(slices), len(rows["codes"]) + rows.count, len(live)
     runs = [rows.run(0, rows.count)]
     while kept and (last := kept[-1].segment).vectors <= _MERGE_RATIO * size:

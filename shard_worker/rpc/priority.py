@@ -10,7 +10,7 @@ from typing import TypeVar
 from shard_worker import cancellation
 
 Result = TypeVar("Result")
-_THREADS = 4096  # they start on demand, and coordinators bound how much they ask at once
+_THREADS = 4096  # threads start on demand, and coordinators limit their concurrent requests
 
 
 def _lower_priority(niceness: int) -> None:
@@ -20,12 +20,12 @@ def _lower_priority(niceness: int) -> None:
 
 @cache
 def _threads(niceness: int) -> ThreadPoolExecutor:
-    """Threads of their own, since only a privileged one can take its priority back."""
+    """A pool for each niceness, since an unprivileged thread cannot raise its priority again."""
     return ThreadPoolExecutor(_THREADS, "background", _lower_priority, (niceness,))
 
 
 def in_background(work: Callable[[], Result], niceness: int) -> Result:
-    """Waits for it. Cancelling the caller's searches cancels it too."""
+    """Runs `work` at a lower priority and waits. It shares the caller's cancellation flag."""
     flag = cancellation.flag()
 
     def run() -> Result:

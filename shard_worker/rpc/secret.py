@@ -1,4 +1,4 @@
-"""Keeps a shard's port to the coordinators that hold the cluster's secret."""
+"""Restricts a shard's port to the coordinators that hold the cluster's secret."""
 
 import hmac
 import secrets
@@ -18,7 +18,7 @@ _TLS_NAME = "shard.latefleet.invalid"
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Secret:
-    """Made for one run of one service. With a certificate, both ends must show it."""
+    """Generated each time a cluster starts. With TLS, both ends present the same certificate."""
 
     token: str
     certificate: bytes | None = None
@@ -26,7 +26,7 @@ class Secret:
 
     @classmethod
     def make(cls, tls: bool) -> Self:
-        """The operator's own certificate would not name the addresses that shards come to have."""
+        """TLS is self-signed, since an operator's certificate cannot name shards' addresses."""
         return cls(secrets.token_hex(32), *(self_signed(_TLS_NAME) if tls else ()))
 
     @property

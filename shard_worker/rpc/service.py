@@ -1,4 +1,4 @@
-"""A shard's internal gRPC port."""
+"""The gRPC service through which coordinators search a shard and check its health."""
 
 import logging
 import os
@@ -30,7 +30,7 @@ _THREADS = 4096
 
 
 class CannotCatchUp(Exception):
-    """This replica cannot make the generation that was asked for."""
+    """This replica cannot load the requested generation."""
 
 
 def serve_shard(cache: ShardCache, host: str, secret: Secret) -> tuple[grpc.Server, str]:
@@ -60,7 +60,7 @@ class ShardService(shard_pb2_grpc.ShardServicer):
                 "shard %d ends, to be replaced", self._cache.number
             )
             os._exit(1)
-        except CannotCatchUp as error:  # not as our own error, so that another replica is tried
+        except CannotCatchUp as error:  # plain UNAVAILABLE makes the caller try another replica
             context.abort(grpc.StatusCode.UNAVAILABLE, f"{error!s:.600}")
         except LatefleetError as error:
             abort(context, error)

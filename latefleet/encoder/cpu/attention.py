@@ -14,13 +14,13 @@ _LANE_NUMBERS = np.arange(LANES, dtype=np.int32)
 
 
 def scratch_rows(max_tokens: int) -> int:
-    """Zeros, sums, then a window's scores, which may overrun by a block at either end."""
+    """Rows for zeros, sums, and a window's scores, which may overrun by CHANNELS at each end."""
     return 4 * CHANNELS + max_tokens
 
 
 @inner
 def _exponentiate(first: int, stop: int) -> Any:
-    """Softmax over rows of base-2 scores, in place, but for a last factor, which it returns."""
+    """Softmax in base 2, in place and unnormalised. Returns the normalising factor."""
     highest = row_at(first)
     for at in range(first, stop, ROW):
         highest = larger(highest, row_at(at))
@@ -34,7 +34,7 @@ def _exponentiate(first: int, stop: int) -> Any:
 
 @inner
 def attend(step: Any, tile: int, first: int, spans: np.ndarray, scratch: int) -> None:
-    """The head whose features start at `first`. A source tile holds queries, keys, then values.
+    """Runs the head whose features start at `first`. The source has queries, keys, then values.
 
     `spans` is [tokens, 3]: where each token's window starts, stops being attended to, and ends.
     """

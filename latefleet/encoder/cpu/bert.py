@@ -1,4 +1,4 @@
-"""A BERT checkpoint as a list of kernel steps, and the passes that run it."""
+"""Turns a BERT checkpoint into a list of kernel steps, and runs its forward passes."""
 
 import os
 import threading
@@ -18,7 +18,7 @@ from latefleet.simd.vectors import LANES
 
 _BATCH_TOKENS = 512  # a pass's activations stay in the last-level cache
 _TASK_CHANNELS = 96
-_MAX_DEFAULT_THREADS = 8  # a lone query's narrowest steps have no more tasks than this
+_MAX_DEFAULT_THREADS = 8  # a single query's smallest steps have only this many tasks
 
 
 def supports(config: dict[str, Any]) -> bool:

@@ -60,7 +60,7 @@ def element(array: int, index: int) -> Any:
 
 @intrinsic
 def larger(typer: Any, left: Any, right: Any) -> Any:
-    """One instruction, where a maximum that passes over NaN takes three."""
+    """A maximum in one instruction. One that handles NaN takes three."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", *args), *args)

@@ -27,7 +27,7 @@ from latefleet.simd.target import inner
 from latefleet.simd.vectors import convert, load, multiply_add, splat, store
 
 LENGTH = 46_000.0  # just under the square root of 2**31, leaving room for rounding
-PEAK = 16_383.0  # the sum of a feature and a weight, which folding forms, still fits 16 bits
+PEAK = 16_383.0  # so a feature plus a weight fits 16 bits, as folding (products.py) needs
 _MIN_SCALE = 1e-16  # the scale of a zero vector
 PLAIN, THEN_GELU, ONTO_TARGET = range(3)  # what becomes of a layer's outputs
 

@@ -41,9 +41,9 @@ _PREFETCH_BYTES = 6144
 
 # Winograd's inner product trades a multiplication for two additions:
 #     a0*w0 + a1*w1 = (a0 + w1) * (a1 + w0) - a0*a1 - w0*w1
-# The last two terms are summed beforehand, per token and per channel. A group's first four features
-# are folded where that fills pipes that can add but not multiply: on Zen, but for Zen 3.
-# Integer sums are exact, so the result is the same either way.
+# We call this folding. The last two terms are summed beforehand, per token and per channel. A
+# group's first four features are folded on AMD Zen other than Zen 3, which has units that can add
+# but not multiply. Integer sums are exact, so the result is the same either way.
 _, _CPU, _ = cpu_target.target_context.codegen().magic_tuple()
 _FOLDS = "avx2" in FEATURES and _CPU.startswith("znver") and _CPU != "znver3"
 

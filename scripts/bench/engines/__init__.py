@@ -1,4 +1,4 @@
-"""One module an engine, each imported only in the process that runs that engine.
+"""One module for each engine, each imported only in the process that runs that engine.
 
 Each has `SWEEP` (k to the settings worth trying; {} is the engine's default) and
 `open_index(index, model)`, which returns a `Search`. A peer also has `build`.

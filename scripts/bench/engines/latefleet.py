@@ -32,7 +32,7 @@ def open_index(index: str, model: str) -> Search:
 
 
 def search_text(index: str, queries: list[str], vectors: str, query_tokens: int) -> dict[str, Any]:
-    """The latency of each way in."""
+    """The latency of text and vector queries, over gRPC and in process."""
     encoded = load_queries(vectors)
     with serving(index, _TEXT_SHARDS) as server, Client(server.address) as client:
         cut = partial(client.search, query_maxlen=query_tokens)
