@@ -24,19 +24,13 @@ from latefleet.api.requests import (
     check_texts,
 )
 from latefleet.api.results import Compaction, Document, SearchResult, WriteResult
-from latefleet.api.specs import (
-    ResultOptions,
-    SearchOptions,
-    check_candidates,
-    check_reached,
-    rerank_spec,
-    search_spec,
-)
+from latefleet.api.specs import check_candidates, check_reached, rerank_spec, search_spec
 from latefleet.api.status import Status, ViewKey
 from latefleet.api.writes import NewDocument
 from latefleet.devices import choose_device
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import LocalEditor
+from latefleet.v1.keywords import RerankOptions, SearchOptions
 from shard_worker.cache import ShardCache, report
 
 
@@ -90,7 +84,7 @@ class Searcher:
         *,
         texts: Iterable[str] | None = None,
         k: int | None = None,
-        **options: Unpack[ResultOptions],
+        **options: Unpack[RerankOptions],
     ) -> SearchResult:
         """Orders stored documents, or else texts, by MaxSim."""
         spec, given = rerank_spec(k, **options), check_candidates(ids, texts)
@@ -170,7 +164,7 @@ class Searcher:
         return self.root
 
     def _show(self, view: IndexView) -> None:
-        shards = [views.show(view.key, view.index) for views in self._shards]
+        shards = [views.activate(view.key, view.index) for views in self._shards]
         self.root = RootSearcher(view, LocalShards(shards))
 
     def _preload(self, index: Index) -> None:

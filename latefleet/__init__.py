@@ -30,8 +30,7 @@ from latefleet.api.settings import SearchSettings
 from latefleet.api.status import ShardStatus, Status
 
 if TYPE_CHECKING:
-    from latefleet.client.asynchronous import AsyncClient
-    from latefleet.client.blocking import Client
+    from latefleet.client.clients import AsyncClient, Client
 
 __all__ = [
     "AsyncClient",
@@ -58,13 +57,11 @@ __all__ = [
     "WriteResult",
 ]
 
-_LAZY = {"AsyncClient": "latefleet.client.asynchronous", "Client": "latefleet.client.blocking"}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name not in ("AsyncClient", "Client"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    return getattr(import_module("latefleet.client.clients"), name)
 
 
 def __dir__() -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import check_ids
-from latefleet.client.blocking import Client
+from latefleet.client.clients import Client
 
 try:
     from langchain_core.callbacks import (

@@ -1,17 +1,35 @@
-"""Generates latefleet/v1 from protos/. With --check, only says whether it is up to date.
+"""Generates latefleet/v1 from protos/, and the types of the search options' keywords.
+
+With --check, it only says whether those files are up to date.
 
 The stubs refuse runtimes older than their generator, so raise the lower bounds of grpcio and
 protobuf in pyproject.toml whenever grpcio-tools is upgraded. `make test-lowest` fails until then.
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import sysconfig
 import tempfile
 from pathlib import Path
 
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+
+from latefleet.api.specs import OPTIONS
+
 ROOT = Path(__file__).resolve().parents[1]
+KEYWORDS = '''"""Keyword types of the search options, written by scripts/generate_stubs.py."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+
+class RerankOptions(TypedDict, total=False):
+{}
+
+class SearchOptions(RerankOptions, total=False):
+{}'''
 
 
 def generate(out: Path) -> None:
@@ -24,15 +42,45 @@ def generate(out: Path) -> None:
         f"--grpc_python_out={out}",
         f"--mypy_out=quiet:{out}",
     ]
-    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *options, *sources], check=True)
-    for untyped in (out / "latefleet" / "v1").glob("*_pb2_grpc.py"):
+    with tempfile.NamedTemporaryFile() as descriptors:
+        options += [f"--descriptor_set_out={descriptors.name}", "--include_source_info"]
+        subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *options, *sources], check=True)
+        comments = read_comments(FileDescriptorSet.FromString(descriptors.read()))
+    stubs = out / "latefleet" / "v1"
+    for untyped in stubs.glob("*_pb2_grpc.py"):
         untyped.write_text("# mypy: ignore-errors\n" + untyped.read_text())
+    (stubs / "comments.json").write_text(json.dumps(comments, indent=1) + "\n")
+    (stubs / "keywords.py").write_text(KEYWORDS.format(keywords(True), keywords(False)))
+
+
+def read_comments(descriptors: FileDescriptorSet) -> dict[str, str]:
+    """Returns the protos' comments by full name, for OpenAPI. The stubs' descriptors have none."""
+    comments = {}
+    for file in descriptors.file:
+        for location in file.source_code_info.location:
+            if not location.leading_comments:
+                continue
+            # A path alternates a field's number with an index into that repeated field.
+            element, name = file, file.package
+            for number, index in zip(location.path[::2], location.path[1::2], strict=True):
+                element = getattr(element, element.DESCRIPTOR.fields_by_number[number].name)[index]
+                name += f".{element.name}"
+            comments[name] = " ".join(location.leading_comments.split())
+    return comments
+
+
+def keywords(rerank: bool) -> str:
+    return "".join(
+        f"    {name}: {option.accepts or getattr(kind, '__name__', kind)}\n"
+        for name, (kind, option) in OPTIONS.items()
+        if option.rerank == rerank
+    )
 
 
 def stale_stubs() -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         generate(Path(folder))
-        fresh = {path.relative_to(folder): path for path in Path(folder).rglob("*_pb2*")}
+        fresh = {path.relative_to(folder): path for path in Path(folder).rglob("*.*")}
         return [
             str(name)
             for name, path in sorted(fresh.items())

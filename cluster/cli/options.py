@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from functools import wraps
-from inspect import Signature, signature
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.api.filters import parse_filter
+from latefleet.api.specs import DEFAULTS, OPTIONS
 from latefleet.client.credentials import ClientOptions, read_secret
 
+Command = Callable[..., None]
 Target = Annotated[str, Argument(help="An index's folder or URL, or a cluster's HOST:PORT.")]
 Index = Annotated[str, Argument(help="The index's folder or URL.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -18,26 +21,8 @@ Model = Annotated[
     str | None,
     Option(help="Where the index's model is now, if it has moved. Another model is refused."),
 ]
-Ncells = Annotated[int | None, Option(help="Cells opened for each query vector.")]
-CentroidThreshold = Annotated[
-    float | None, Option(help="Centroid scores below it count for nothing in the prune.")
-]
-Ndocs = Annotated[int | None, Option(help="Documents rescored, over all shards.")]
-MaxVectors = Annotated[int | None, Option(help="The most vectors rescored, over all shards.")]
-Effort = Annotated[float | None, Option(help="Scales every depth that is left to adapt.")]
-QueryMaxlen = Annotated[
-    int | None, Option(help="Cut and pad a query to this many tokens. By default all are kept.")
-]
-Filter = Annotated[
-    str | None, Option(metavar="JSON", help='On metadata, as {"year": {"gte": 2020}}.')
-]
-Ids = Annotated[list[str] | None, Option("--id", help="Find only these. Repeat it.")]
+QueryMaxlen = Annotated[int | None, Option(help=OPTIONS["query_maxlen"][1].help)]
 IdsFile = Annotated[Path | None, Option(help="Likewise, with one id on each line.")]
-Fields = Annotated[
-    str | None,
-    Option(help="Of text, metadata and metadata.PATH, by commas. By default all."),
-]
-Normalize = Annotated[bool, Option("--normalize", help="Divide scores by the query's vectors.")]
 Wait = Annotated[
     float | None,
     Option(
@@ -52,16 +37,9 @@ TlsCa = Annotated[
 TlsCert = Annotated[Path | None, Option(help="This client's certificate, for mutual TLS.")]
 TlsKey = Annotated[Path | None, Option(help="Its key.")]
 
-
-def scope(filter_: str | None, ids: list[str] | None, file: Path | None) -> dict[str, Any]:
-    """The keywords `filter` and `ids` of a search."""
-    return {"filter": parsed_filter(filter_), "ids": listed_ids(ids, file)}
-
-
-def parsed_filter(filter_: str | None) -> Any:
-    from latefleet.api.filters import parse_filter
-
-    return None if filter_ is None else parse_filter(filter_)
+_FIRST_IN_HELP = ("explain", "exhaustive", "allow_partial", "filter", "ids", "fields", "normalize")
+# The options that are typed as text on the command line, which `_search_keywords` parses.
+_TYPED_AS: dict[str, Any] = {"filter": str | None, "ids": list[str] | None, "fields": str | None}
 
 
 def listed_ids(ids: list[str] | None, file: Path | None) -> list[str] | None:
@@ -72,27 +50,59 @@ def listed_ids(ids: list[str] | None, file: Path | None) -> list[str] | None:
     return [*(ids or ()), *filter(None, (line.strip() for _, line in read_lines(file)))]
 
 
-def listed_fields(fields: str | None) -> list[str] | None:
-    return None if fields is None else [*filter(None, map(str.strip, fields.split(",")))]
+def calls_a_cluster(command: Command) -> Command:
+    """Replaces a command's parameter `credentials` with the flags of `_credentials`."""
+    flags = list(signature(_credentials).parameters.values())
+    return _with_flags(command, "credentials", flags, _credentials)
 
 
-def calls_a_cluster(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the flags of `_credentials` in place of its keyword `credentials`."""
-    flags = signature(_credentials).parameters
-    own = [each for each in signature(command).parameters.values() if each.name != "credentials"]
+def search_flags(command_name: str) -> Callable[[Command], Command]:
+    """Replaces a command's parameter `keywords` with a flag for each search option it takes."""
+    flags = []
+    for name in dict.fromkeys([*_FIRST_IN_HELP, *OPTIONS]):
+        kind, option = OPTIONS[name]
+        if command_name in option.commands and (option.rerank or command_name != "rerank"):
+            spelling = "--id" if name == "ids" else f"--{name.replace('_', '-')}"
+            flag = Option(spelling, help=option.help, metavar="JSON" if name == "filter" else None)
+            flags.append(_parameter(name, Annotated[_TYPED_AS.get(name, kind), flag]))
+            if name == "ids":
+                flags.append(_parameter("ids_file", IdsFile))
+    return lambda command: _with_flags(command, "keywords", flags, _search_keywords)
+
+
+def _parameter(name: str, annotation: Any) -> Parameter:
+    return Parameter(
+        name, Parameter.KEYWORD_ONLY, default=DEFAULTS.get(name), annotation=annotation
+    )
+
+
+def _with_flags(command: Command, name: str, flags: list[Parameter], collect: Callable) -> Command:
+    """Typer sees `flags` in place of the parameter `name`, which gets `collect` of their values."""
 
     @wraps(command)
     def with_flags(**given: Any) -> None:
-        credentials = _credentials(**{name: given.pop(name) for name in flags})
-        command(**given, credentials=credentials)
+        collected = collect(**{flag.name: given.pop(flag.name) for flag in flags})
+        command(**given, **{name: collected})
 
-    parameters = [*own, *flags.values()]
+    own = signature(command).parameters.values()
+    parameters = [each for one in own for each in (flags if one.name == name else [one])]
     with_flags.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     with_flags.__annotations__ = {each.name: each.annotation for each in parameters}
     return with_flags
 
 
+def _search_keywords(ids_file: Path | None = None, **given: Any) -> dict[str, Any]:
+    if given.get("filter") is not None:
+        given["filter"] = parse_filter(given["filter"])
+    if given.get("fields") is not None:
+        given["fields"] = [*filter(None, map(str.strip, given["fields"].split(",")))]
+    if ids_file is not None:
+        given["ids"] = listed_ids(given["ids"], ids_file)
+    return given
+
+
 def _credentials(
+    *,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,

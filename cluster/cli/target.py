@@ -10,7 +10,7 @@ from latefleet.client.credentials import ClientOptions
 
 if TYPE_CHECKING:
     from coordinator import Searcher
-    from latefleet.client.blocking import Client
+    from latefleet.client.clients import Client
     from latefleet.index.updates.editor import LocalEditor
 
 
@@ -36,13 +36,13 @@ def open_editor(
         return open_cluster(target, credentials, model)
     from latefleet.index.reader import Index
     from latefleet.index.updates.editor import LocalEditor
-    from latefleet.index.updates.entries import encoder_loader
+    from latefleet.index.updates.ingest import encoder_loader
 
     return LocalEditor(Index.open(target), encoder_loader(model))
 
 
 def held_ids(editor: "Client | LocalEditor", ids: list[str]) -> list[str]:
-    from latefleet.client.blocking import Client
+    from latefleet.client.clients import Client
     from latefleet.index.lookup import locate
 
     if isinstance(editor, Client):
@@ -53,7 +53,7 @@ def held_ids(editor: "Client | LocalEditor", ids: list[str]) -> list[str]:
 def open_cluster(target: str, credentials: ClientOptions, model: str | None = None) -> "Client":
     if model is not None:
         raise InvalidArgument("a running cluster has its model already; leave out --model")
-    from latefleet.client.blocking import Client
+    from latefleet.client.clients import Client
 
     return Client(target, **credentials)
 

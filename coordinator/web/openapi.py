@@ -1,15 +1,13 @@
 """The OpenAPI description, made from the protobuf descriptors and their comments."""
 
-import ast
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Sequence
 from functools import cache
-from importlib import import_module
 from importlib.metadata import version
 from importlib.resources import files
-from itertools import pairwise
 from typing import Any
 
-from google.protobuf.descriptor import Descriptor, MethodDescriptor
+from google.protobuf.descriptor import Descriptor
 
 from coordinator.web import colbert
 from coordinator.web.routes import Route
@@ -27,7 +25,8 @@ def describe(routes: Sequence[Route], search: Route) -> Schema:
     for route in routes:
         takes, gives = route.method.input_type, route.method.output_type
         body = reference(takes) if route.verb == "POST" else None
-        operation = _operation(route.name, _about(route.method), body, reference(gives))
+        about = _comments().get(route.method.full_name, "")
+        operation = _operation(route.name, about, body, reference(gives))
         paths[route.path] = {route.verb.lower(): operation}
         for message in (takes, gives):
             _add_message(schemas, message, is_answer=message is gives)
@@ -80,46 +79,26 @@ def _object(**properties: Schema) -> Schema:
 
 
 def _add_message(schemas: dict[str, Schema], message: Descriptor, is_answer: bool) -> None:
-    """Answers may gain fields, and requests may have no others."""
+    """Later versions may add fields to an answer, but a request may have no unknown field."""
     if message.name in schemas:
         return
-    comments = _comments(message.file.name)
     properties: dict[str, Schema] = {}
     schemas[message.name] = {
         "type": "object",
-        "description": comments.get(message.name, ""),
+        "description": _comments().get(message.full_name, ""),
         "properties": properties,
         "additionalProperties": is_answer,
     }
     for name, (field, shape) in fields_of(message).items():
         schema = {"anyOf": [shape.schema, {"type": "null"}]} if field.has_presence else shape.schema
-        comment = comments.get(f"{message.name}.{field.name}")
+        comment = _comments().get(field.full_name)
         properties[name] = {**({"description": comment} if comment else {}), **schema}
         if "$ref" in shape.schema.get("items", shape.schema):
             assert field.message_type is not None
             _add_message(schemas, field.message_type, is_answer)
 
 
-def _about(method: MethodDescriptor) -> str:
-    service = method.containing_service
-    stubs = import_module(service.file.name.replace("/", ".").replace(".proto", "_pb2_grpc"))
-    comment = getattr(getattr(stubs, f"{service.name}Servicer"), method.name).__doc__
-    return " ".join((comment or "").split())
-
-
 @cache
-def _comments(proto: str) -> dict[str, str]:
-    """By `Message` and `Message.field`. Descriptors drop comments, but the type stubs keep them."""
-    stub = files("latefleet") / proto.removeprefix("latefleet/").replace(".proto", "_pb2.pyi")
-    classes = [n for n in ast.parse(stub.read_bytes()).body if isinstance(n, ast.ClassDef)]
-    return {name: " ".join(text.split()) for n in classes for name, text in _docstrings(n) if text}
-
-
-def _docstrings(message: ast.ClassDef) -> Iterator[tuple[str, str | None]]:
-    yield message.name, ast.get_docstring(message)
-    for member, following in pairwise(message.body):
-        match member, following:
-            case ast.FunctionDef() as function, _:
-                yield f"{message.name}.{function.name}", ast.get_docstring(function)
-            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                yield f"{message.name}.{name}", text
+def _comments() -> dict[str, str]:
+    """Returns the protos' comments, by the full name of a message, field or method."""
+    return json.loads((files("latefleet.v1") / "comments.json").read_bytes())

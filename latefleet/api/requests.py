@@ -57,13 +57,14 @@ def check_texts(queries: Iterable[str]) -> list[CheckedQuery]:
     return check_queries(texts)
 
 
-def check_query_maxlen(query_maxlen: int | None) -> None:
+def check_query_maxlen(query_maxlen: int | None) -> int | None:
     if query_maxlen is None:
-        return
+        return None
     if not isinstance(query_maxlen, Integral) or not 1 <= query_maxlen <= MAX_QUERY_VECTORS:
         raise InvalidArgument(
             f"query_maxlen must be a number of tokens that the model takes, not {query_maxlen!r}"
         )
+    return query_maxlen
 
 
 def check_scale(shards: int | None, replicas: int | None, wait: float | None) -> None:

@@ -1,8 +1,8 @@
-"""All that a search or a rerank is given besides its query, checked."""
+"""The checked form of everything that a search or a rerank is given besides its query."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
-from typing import Any, NamedTuple, TypedDict
+from typing import Annotated, Any, NamedTuple
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.filters import Filter, check_filter
@@ -15,113 +15,145 @@ from latefleet.api.requests import (
 from latefleet.api.settings import (
     MAX_ANSWER_BYTES,
     MAX_K,
+    SETTING_DEFAULTS,
+    SearchOption,
     SearchSettings,
     check_count,
+    check_flag,
+    declared_options,
 )
 
 MAX_EXPLAINED = MAX_IDS_WITH_VECTORS  # hits in one call
 MAX_RERANK_TEXTS, MAX_RERANK_CHARACTERS = 10_000, 2**24
 MAX_FIELDS = 1_000
-_FLAGS = (False, True)
 _DEPTHS = ("ncells", "centroid_threshold", "ndocs", "max_vectors", "effort")
 
 
-class ResultOptions(TypedDict, total=False):
-    """The keywords of `rerank`."""
-
-    filter: Mapping[str, Any] | None
-    query_maxlen: int | None
-    fields: Iterable[str] | None
-    normalize: bool
-    min_generation: int
-    explain: bool
-
-
-class SearchOptions(ResultOptions, total=False):
-    """The keywords of every search method; see SearchSettings."""
-
-    ncells: int | None
-    centroid_threshold: float | None
-    ndocs: int | None
-    max_vectors: int | None
-    effort: float | None
-    exhaustive: bool
-    allow_partial: bool
-    ids: Iterable[str] | None
-    use_defaults: bool
-
-
-_RERANK_OPTIONS, _SEARCH_OPTIONS = ResultOptions.__optional_keys__, SearchOptions.__optional_keys__
+def _check_fields(name: str, fields: Iterable[str]) -> tuple[str, ...]:
+    checked = check_strings(fields, name, MAX_FIELDS)
+    for field in checked:
+        if field not in ("id", "score", "text", "metadata") and not field.startswith("metadata."):
+            raise InvalidArgument(f"a field is text, metadata or metadata.KEY, not {field!r:.60}")
+    return tuple(field for field in checked if field not in ("id", "score"))
 
 
 class Scope(NamedTuple):
     """The documents that a search may find. None allows all."""
 
-    filter: Filter | None = None
-    ids: tuple[str, ...] | None = None
+    filter: Annotated[
+        Filter | None,
+        SearchOption(
+            'On metadata, as {"year": {"gte": 2020}}.',
+            lambda _, given: given if isinstance(given, Filter) else check_filter(given),
+            rerank=True,
+            commands=("search", "why", "rerank"),
+            accepts="Mapping[str, Any] | None",
+        ),
+    ] = None
+    ids: Annotated[
+        tuple[str, ...] | None,
+        SearchOption(
+            "Find only these. Repeat it.",
+            lambda _, ids: tuple(check_ids(ids)),
+            commands=("search", "why"),
+            accepts="Iterable[str] | None",
+        ),
+    ] = None
 
 
 EVERYTHING = Scope()
 
 
 class SearchSpec(NamedTuple):
-    """All of a checked search but its queries."""
+    """A checked search without its queries. Shards are sent only `settings` and `scope`."""
 
     settings: SearchSettings
     scope: Scope = EVERYTHING
-    query_maxlen: int | None = None
-    fields: tuple[str, ...] | None = None
-    normalize: bool = False
-    min_generation: int = 0
-    use_defaults: bool = True
-    explain: bool = False
+    query_maxlen: Annotated[
+        int | None,
+        SearchOption(
+            "Cut and pad a query to this many tokens. By default all are kept.",
+            lambda _, tokens: check_query_maxlen(tokens),
+            rerank=True,
+            commands=("search", "why"),
+        ),
+    ] = None
+    fields: Annotated[
+        tuple[str, ...] | None,
+        SearchOption(
+            "Of text, metadata and metadata.PATH, by commas. By default all.",
+            _check_fields,
+            rerank=True,
+            commands=("search", "rerank"),
+            accepts="Iterable[str] | None",
+        ),
+    ] = None
+    normalize: Annotated[
+        bool,
+        SearchOption(
+            "Divide scores by the query's vectors.",
+            check_flag,
+            rerank=True,
+            commands=("search", "rerank"),
+        ),
+    ] = False
+    min_generation: Annotated[
+        int,
+        SearchOption(
+            "Search this generation or a later one.",
+            lambda name, number: 0 if number == 0 else check_count(name, number, 2**63),
+            rerank=True,
+            commands=(),
+        ),
+    ] = 0
+    use_defaults: Annotated[
+        bool, SearchOption("Use the settings that the index stores.", check_flag, commands=())
+    ] = True
+    explain: Annotated[
+        bool,
+        SearchOption(
+            "Print each query token's match.", check_flag, rerank=True, commands=("search",)
+        ),
+    ] = False
+
+
+# The type and declaration of every search option but k, and each one's default.
+OPTIONS = declared_options(SearchSettings) | declared_options(Scope) | declared_options(SearchSpec)
+DEFAULTS = SETTING_DEFAULTS | Scope._field_defaults | SearchSpec._field_defaults
+_RERANK_OPTIONS = {name for name, (_, option) in OPTIONS.items() if option.rerank}
 
 
 class FieldSelection(NamedTuple):
-    """What shards are to read of each document."""
+    """The parts of each document that shards must read."""
 
     fields: tuple[str, ...] | None = None
     vectors: bool = False
-    unbounded: bool = False  # the sizes are known to fit, so none is held back
+    unbounded: bool = False  # the documents are known to fit the answer, so a reply has no limit
 
 
 ALL_FIELDS, NO_FIELDS = FieldSelection(), FieldSelection(())
 
 
 class Candidates(NamedTuple):
-    """What to rerank: one of the two."""
+    """The documents to rerank. Exactly one of `ids` and `texts` is set."""
 
     ids: list[str] | None
     texts: list[str] | None
 
 
-def search_spec(
-    k: int,
-    *,
-    filter: Mapping[str, Any] | Filter | None = None,
-    ids: Iterable[str] | None = None,
-    query_maxlen: int | None = None,
-    fields: Iterable[str] | None = None,
-    normalize: bool = False,
-    min_generation: int = 0,
-    use_defaults: bool = True,
-    explain: bool = False,
-    **settings: Any,
-) -> SearchSpec:
-    if settings:
-        _check_names(settings, _SEARCH_OPTIONS, "a search")
-    check_query_maxlen(query_maxlen)
-    scope = EVERYTHING
-    if filter is not None or ids is not None:
-        checked = filter if isinstance(filter, Filter) else check_filter(filter)
-        scope = Scope(checked, None if ids is None else tuple(check_ids(ids)))
-    if normalize not in _FLAGS or use_defaults not in _FLAGS or explain not in _FLAGS:
-        raise InvalidArgument("normalize, use_defaults and explain must be True or False")
-    if min_generation != 0:
-        check_count("min_generation", min_generation, 2**63)
-    chosen = None if fields is None else _check_fields(fields)
-    flags = bool(normalize), int(min_generation), bool(use_defaults), bool(explain)
-    return SearchSpec(SearchSettings(k, **settings), scope, query_maxlen, chosen, *flags)
+def search_spec(k: int, **options: Any) -> SearchSpec:
+    settings: dict[str, Any] = {}
+    others: dict[str, Any] = {}
+    for name, value in options.items():
+        if name in SETTING_DEFAULTS:
+            settings[name] = value  # SearchSettings checks it
+        elif name not in OPTIONS:
+            _check_names([name], OPTIONS, "a search")
+        elif value is not DEFAULTS[name]:
+            others[name] = OPTIONS[name][1].check(name, value)
+    if "filter" in others or "ids" in others:
+        others["scope"] = Scope(others.pop("filter", None), others.pop("ids", None))
+    return SearchSpec(SearchSettings(k, **settings), **others)
 
 
 def rerank_spec(k: int | None, **options: Any) -> SearchSpec:
@@ -130,7 +162,7 @@ def rerank_spec(k: int | None, **options: Any) -> SearchSpec:
 
 
 def idle_options(spec: SearchSpec, is_text: bool) -> list[str]:
-    """Warnings of options that the query, or another option, leaves nothing to do."""
+    """Returns a warning for each option that has no effect on this search."""
     warnings = []
     if spec.query_maxlen is not None and not is_text:
         warnings.append("query_maxlen cuts only text, so it had no effect on these query vectors")
@@ -172,16 +204,8 @@ def check_explained(hits: int) -> None:
         raise InvalidArgument(f"explain takes at most {MAX_EXPLAINED:,} hits a call, not {hits:,}")
 
 
-def _check_names(options: Mapping[str, Any], known: frozenset[str], call: str) -> None:
-    for name in options:
+def _check_names(names: Iterable[str], known: Collection[str], call: str) -> None:
+    for name in names:
         if name not in known:
             hint = ", ".join(get_close_matches(name[:100], known, 1) or sorted(known))
             raise InvalidArgument(f"{name!r:.60} is not an option of {call}; try {hint}")
-
-
-def _check_fields(fields: Iterable[str]) -> tuple[str, ...]:
-    checked = check_strings(fields, "fields", MAX_FIELDS)
-    for field in checked:
-        if field not in ("id", "score", "text", "metadata") and not field.startswith("metadata."):
-            raise InvalidArgument(f"a field is text, metadata or metadata.KEY, not {field!r:.60}")
-    return tuple(field for field in checked if field not in ("id", "score"))

@@ -1,11 +1,15 @@
-"""Each client method as the calls that it makes, which a client then sends in its own way."""
+"""Every client method, written once for both clients.
+
+A method is a generator that does no I/O. It yields each gRPC call that it needs, and the client
+makes that call, blocking or with asyncio, and then sends in the reply or throws in the error.
+"""
 
 import logging
 import secrets
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, Unpack
 
 import numpy as np
 
@@ -33,10 +37,11 @@ from latefleet.v1 import (
     retrieval_pb2,
     retrieval_pb2_grpc,
 )
+from latefleet.v1.keywords import RerankOptions, SearchOptions
 
 Result = TypeVar("Result")
-# Yields a method and its request, and is sent the reply or thrown the error.
-Steps: TypeAlias = Generator[tuple[Any, Any], Any, Result]
+Seconds: TypeAlias = float | None
+Steps: TypeAlias = Generator[tuple[Any, Any, Seconds], Any, Result]  # stub method, request, timeout
 
 _log = logging.getLogger(__name__)
 
@@ -46,125 +51,183 @@ class Calls:
         self._retrieval = retrieval_pb2_grpc.RetrievalStub(channel)
         self._indexing = indexing_pb2_grpc.IndexingStub(channel)
         self._admin = admin_pb2_grpc.AdminStub(channel)
-        self._written = 0  # the generation of its last write, which any coordinator must show it
+        self._written = 0  # the generation of this client's last write
         self._abandoned: deque[str] = deque(maxlen=MAX_ABANDONED_WRITES)  # ids of writes
-        self._noting = threading.Lock()
+        self._lock = threading.Lock()
 
-    def search(self, query: Query, k: int, options: Mapping[str, Any]) -> Steps[SearchResult]:
+    def search(
+        self,
+        query: Query,
+        k: int = 10,
+        *,
+        timeout: Seconds = None,
+        **options: Unpack[SearchOptions],
+    ) -> Steps[SearchResult]:
+        """The best `k` documents for a text, or for a [tokens, dim] array of query vectors."""
         request = wire.encode_search(check_query(query), search_spec(k, **options))
-        reply = yield from self._read(self._retrieval.Search, request, [request])
+        reply = yield from self._read(self._retrieval.Search, request, timeout, [request])
         return wire.decode_result(reply, request.explain)
 
     def search_batch(
-        self, queries: Iterable[Query], k: int, options: Mapping[str, Any]
+        self,
+        queries: Iterable[Query],
+        k: int = 10,
+        *,
+        timeout: Seconds = None,
+        **options: Unpack[SearchOptions],
     ) -> Steps[list[SearchResult]]:
+        """One result for each query. A long list takes several calls, each with the timeout."""
         results: list[SearchResult] = []
-        spec = search_spec(k, **options)
+        spec, method = search_spec(k, **options), self._retrieval.SearchBatch
         checked, most = check_queries(queries), MAX_BATCH_QUERIES
         while rest := checked[len(results) : len(results) + most]:
             batch = wire.encode_batch(rest, spec)
-            reply = yield from self._read(self._retrieval.SearchBatch, batch, batch.requests)
+            reply = yield from self._read(method, batch, timeout, batch.requests)
             results += (wire.decode_result(each, spec.explain) for each in reply.responses)
-            most = 2 * len(reply.responses)  # a server searches all, and answers those that fit
+            # A server also searches the queries whose answers do not fit, so send few more.
+            most = 2 * len(reply.responses)
         return results
 
     def rerank(
         self,
         query: Query,
-        ids: Iterable[str] | None,
-        texts: Iterable[str] | None,
-        k: int | None,
-        options: Mapping[str, Any],
+        ids: Iterable[str] | None = None,
+        *,
+        texts: Iterable[str] | None = None,
+        k: int | None = None,
+        timeout: Seconds = None,
+        **options: Unpack[RerankOptions],
     ) -> Steps[SearchResult]:
+        """Orders stored documents, or else texts, by MaxSim."""
         spec = rerank_spec(k, **options)
         request = wire.encode_rerank(check_query(query), check_candidates(ids, texts), spec)
-        reply = yield from self._read(self._retrieval.Rerank, request, [request])
+        reply = yield from self._read(self._retrieval.Rerank, request, timeout, [request])
         return wire.decode_result(reply, spec.explain)
 
-    def why(self, query: Query, id_: str, k: int, options: Mapping[str, Any]) -> Steps[Verdict]:
+    def why(
+        self,
+        query: Query,
+        id: str,
+        k: int = 10,
+        *,
+        timeout: Seconds = None,
+        **options: Unpack[SearchOptions],
+    ) -> Steps[Verdict]:
+        """Says which stage of that search loses a document, and what would find it."""
         search = wire.encode_search(check_query(query), search_spec(k, **options))
-        request = retrieval_pb2.WhyRequest(search=search, id=check_ids([id_])[0])
-        reply = yield from self._read(self._retrieval.Why, request, [request.search])
+        request = retrieval_pb2.WhyRequest(search=search, id=check_ids([id])[0])
+        reply = yield from self._read(self._retrieval.Why, request, timeout, [request.search])
         return wire.decode_verdict(reply)
 
-    def encode(self, queries: Iterable[str], query_maxlen: int | None) -> Steps[list[np.ndarray]]:
+    def encode(
+        self, queries: Iterable[str], *, query_maxlen: int | None = None, timeout: Seconds = None
+    ) -> Steps[list[np.ndarray]]:
+        """The float32 [tokens, dim] vectors that each text is searched with."""
         check_query_maxlen(query_maxlen)
         texts = check_texts(queries)
         encoded: list[np.ndarray] = []
         for start in range(0, len(texts), MAX_BATCH_QUERIES):
             batch = map(str, texts[start : start + MAX_BATCH_QUERIES])
             request = retrieval_pb2.EncodeRequest(queries=batch, query_maxlen=query_maxlen)
-            encoded += map(wire.decode_vectors, (yield self._retrieval.Encode, request).vectors)
+            reply = yield self._retrieval.Encode, request, timeout
+            encoded += map(wire.decode_vectors, reply.vectors)
         return encoded
 
-    def get(self, ids: Iterable[str], vectors: bool) -> Steps[list[Document | None]]:
+    def get(
+        self, ids: Iterable[str], *, vectors: bool = False, timeout: Seconds = None
+    ) -> Steps[list[Document | None]]:
+        """Each id's document, or None where the index has none."""
         request = retrieval_pb2.GetRequest(ids=check_ids(ids, vectors), vectors=vectors)
-        reply = yield from self._read(self._retrieval.Get, request, [request])
+        reply = yield from self._read(self._retrieval.Get, request, timeout, [request])
         return wire.decode_documents(reply.documents)
 
-    def upsert(self, documents: Iterable[NewDocument]) -> Steps[WriteResult]:
+    def upsert(
+        self, documents: Iterable[NewDocument], *, timeout: Seconds = None
+    ) -> Steps[WriteResult]:
+        """Adds or replaces all of the documents, or none. This client's later reads see them."""
         request = wire.encode_upsert(check_documents(documents))
-        return (yield from self._write(self._indexing.Upsert, request, bool(request.documents)))
+        commits = bool(request.documents)
+        return (yield from self._write(self._indexing.Upsert, request, timeout, commits))
 
-    def delete(self, ids: Iterable[str]) -> Steps[WriteResult]:
+    def delete(self, ids: Iterable[str], *, timeout: Seconds = None) -> Steps[WriteResult]:
+        """Deletes documents. An unknown id is not an error."""
         request = indexing_pb2.DeleteRequest(ids=check_ids(ids))
-        return (yield from self._write(self._indexing.Delete, request, bool(request.ids)))
+        return (yield from self._write(self._indexing.Delete, request, timeout, bool(request.ids)))
 
-    def compact(self, drop_previous: bool) -> Steps[Compaction]:
+    def compact(self, *, drop_previous: bool = False, timeout: Seconds = None) -> Steps[Compaction]:
+        """Merges small segments, drops deleted documents, and removes unneeded files."""
         request = admin_pb2.CompactRequest(drop_previous=drop_previous)
-        return wire.decode_flat(Compaction, (yield self._admin.Compact, request))
+        return wire.decode_flat(Compaction, (yield self._admin.Compact, request, timeout))
 
-    def set_defaults(self, defaults: Mapping[str, Any]) -> Steps[Status]:
+    def set_defaults(
+        self, defaults: Mapping[str, Any], *, timeout: Seconds = None
+    ) -> Steps[Status]:
+        """Stores the settings that searches use where they give none."""
         request = admin_pb2.SearchDefaults(**check_defaults(defaults))
-        return wire.decode_status((yield from self._change(self._admin.SetDefaults, request)))
+        reply = yield from self._commit(self._admin.SetDefaults, request, timeout)
+        return wire.decode_status(reply)
 
-    def status(self) -> Steps[Status]:
-        return wire.decode_status((yield self._admin.Status, admin_pb2.StatusRequest()))
+    def status(self, *, timeout: Seconds = None) -> Steps[Status]:
+        """Describes the index and each replica of each shard."""
+        return wire.decode_status((yield self._admin.Status, admin_pb2.StatusRequest(), timeout))
 
-    def scale(self, shards: int | None, replicas: int | None, wait: float | None) -> Steps[Status]:
+    def scale(
+        self,
+        shards: int | None = None,
+        replicas: int | None = None,
+        *,
+        wait: Seconds = None,
+        timeout: Seconds = None,
+    ) -> Steps[Status]:
+        """Returns when the new layout serves. `wait` is the seconds to wait for new nodes."""
         request = wire.encode_scale(shards, replicas, wait)
-        return wire.decode_status((yield self._admin.Scale, request))
+        return wire.decode_status((yield self._admin.Scale, request, timeout))
 
-    def _read(self, method: Any, request: Any, parts: Sequence[Any]) -> Steps[Any]:
-        """Sees this client's last write. `parts` are the messages that take a min_generation."""
+    def _read(
+        self, method: Any, request: Any, timeout: Seconds, parts: Sequence[Any]
+    ) -> Steps[Any]:
+        """Raises each of `parts`' min_generation, so the read sees this client's last write."""
         written = self._written
         raised = [(part, part.min_generation) for part in parts if part.min_generation < written]
         for part, _ in raised:
             part.min_generation = written
         try:
-            return (yield method, request)
+            return (yield method, request, timeout)
         except InvalidArgument as error:
             if not raised or not str(error).startswith(f"min_generation is {written},"):
                 raise
         _log.warning("the index was restored or replaced, and lacks generation %d", written)
-        with self._noting:
+        with self._lock:
             self._written = 0 if self._written == written else self._written
         for part, given in raised:
             part.min_generation = given
-        return (yield method, request)
+        return (yield method, request, timeout)
 
-    def _write(self, method: Any, request: Any, commits: bool) -> Steps[WriteResult]:
-        """Names the writes that got no answer, which the index then refuses if they come late."""
+    def _write(
+        self, method: Any, request: Any, timeout: Seconds, commits: bool
+    ) -> Steps[WriteResult]:
+        """Sends the ids of earlier writes that got no answer, so that they cannot commit later."""
         request.write_id = secrets.token_hex(8)
-        with self._noting:
+        with self._lock:
             request.abandoned_writes.extend(self._abandoned if commits else ())
         try:
-            reply = yield from self._change(method, request)
+            reply = yield from self._commit(method, request, timeout)
         except (InvalidArgument, Overloaded):
             raise
         except BaseException:  # which includes the GeneratorExit of an interrupted call
-            with self._noting:
+            with self._lock:
                 self._abandoned.append(request.write_id)
             raise
-        with self._noting:
+        with self._lock:
             for write_id in set(request.abandoned_writes).intersection(self._abandoned):
                 self._abandoned.remove(write_id)
         return wire.decode_flat(WriteResult, reply)
 
-    def _change(self, method: Any, request: Any) -> Steps[Any]:
+    def _commit(self, method: Any, request: Any, timeout: Seconds) -> Steps[Any]:
+        """Makes a call that commits, and remembers the generation that it returns."""
         before = self._written
-        reply = yield method, request
-        with self._noting:
+        reply = yield method, request, timeout
+        with self._lock:
             # With no other write in between, a lower number means that the index was restored.
             if self._written == before or self._written < reply.generation:
                 self._written = reply.generation

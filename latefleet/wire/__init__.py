@@ -1,5 +1,7 @@
 """Converts between the package's types and protobuf messages."""
 
+# ruff: noqa: F401
+
 from latefleet.wire.admin import (
     decode_flat,
     decode_status,
@@ -33,31 +35,3 @@ from latefleet.wire.responses import (
     encode_shard_results,
     encode_verdict,
 )
-
-__all__ = [
-    "decode_candidates",
-    "decode_documents",
-    "decode_flat",
-    "decode_query",
-    "decode_reading",
-    "decode_result",
-    "decode_shard_results",
-    "decode_spec",
-    "decode_status",
-    "decode_upsert",
-    "decode_vectors",
-    "decode_verdict",
-    "encode_batch",
-    "encode_documents",
-    "encode_rerank",
-    "encode_result",
-    "encode_scale",
-    "encode_search",
-    "encode_shard_results",
-    "encode_status",
-    "encode_upsert",
-    "encode_verdict",
-    "fill_reading",
-    "fill_vectors",
-    "given_fields",
-]

@@ -1,7 +1,6 @@
-"""Searches and reranks, as they are asked for."""
+"""Converts search and rerank requests."""
 
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,11 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.filters import parse_filter
 from latefleet.api.requests import MAX_BATCH_QUERIES, CheckedQuery
-from latefleet.api.settings import MAX_K, SearchSettings
+from latefleet.api.settings import MAX_K, SETTING_DEFAULTS
 from latefleet.api.specs import (
+    DEFAULTS,
     MAX_EXPLAINED,
+    OPTIONS,
     Candidates,
     FieldSelection,
     SearchSpec,
@@ -20,44 +21,40 @@ from latefleet.api.specs import (
     search_spec,
 )
 from latefleet.v1 import retrieval_pb2, shard_pb2
-from latefleet.wire.documents import (
-    decode_vectors,
-    fill_vectors,
-)
+from latefleet.wire.documents import decode_vectors, fill_vectors
 from latefleet.wire.transport import MAX_REQUEST_BYTES
 
-# Fields have the same names on both sides, so a new one needs no code here.
-_SETTINGS = tuple(field.name for field in fields(SearchSettings))
-_RESULT_OPTIONS = ("query_maxlen", "normalize", "min_generation", "explain")
-_OPTIONS = frozenset({*_SETTINGS, *_RESULT_OPTIONS, "use_defaults"})
-Asking = retrieval_pb2.SearchRequest | retrieval_pb2.RerankRequest
+QueryRequest = retrieval_pb2.SearchRequest | retrieval_pb2.RerankRequest
+# An option has the same name as its proto field, so a new scalar one needs no code here.
+_SCALARS = {name for name, (_, option) in OPTIONS.items() if not option.accepts}
+_SPEC_DEFAULTS = {name: DEFAULTS[name] for name in SearchSpec._fields if name in _SCALARS}
 
 
 def encode_search(query: CheckedQuery | None, spec: SearchSpec) -> retrieval_pb2.SearchRequest:
-    request = retrieval_pb2.SearchRequest(**{n: getattr(spec.settings, n) for n in _SETTINGS})
-    if not spec.use_defaults:
-        request.use_defaults = False
+    request = retrieval_pb2.SearchRequest()
     if spec.scope.ids is not None:
         request.ids.CopyFrom(retrieval_pb2.Strings(values=spec.scope.ids))
-    _fill_asking(request, query, spec)
+    _fill_request(request, query, spec)
     return request
 
 
 def encode_rerank(
     query: CheckedQuery, given: Candidates, spec: SearchSpec
 ) -> retrieval_pb2.RerankRequest:
-    request = retrieval_pb2.RerankRequest(ids=given.ids, texts=given.texts, k=spec.settings.k)
-    _fill_asking(request, query, spec)
+    request = retrieval_pb2.RerankRequest(ids=given.ids, texts=given.texts)
+    _fill_request(request, query, spec)
     return request
 
 
-def _fill_asking(request: Asking, query: CheckedQuery | None, spec: SearchSpec) -> None:
-    request.normalize, request.min_generation = spec.normalize, spec.min_generation
-    request.explain = spec.explain
+def _fill_request(request: QueryRequest, query: CheckedQuery | None, spec: SearchSpec) -> None:
+    """An option at its default is not sent, so an older server need not know it."""
+    request.k = spec.settings.k
+    for record, defaults in ((spec.settings, SETTING_DEFAULTS), (spec, _SPEC_DEFAULTS)):
+        for name, default in defaults.items():
+            if (value := getattr(record, name)) is not default:
+                setattr(request, name, value)
     if spec.scope.filter is not None:
         request.filter_json = spec.scope.filter.json
-    if spec.query_maxlen is not None:
-        request.query_maxlen = spec.query_maxlen
     if spec.fields is not None:
         request.fields.CopyFrom(retrieval_pb2.Strings(values=spec.fields))
     if isinstance(query, str):
@@ -69,7 +66,7 @@ def _fill_asking(request: Asking, query: CheckedQuery | None, spec: SearchSpec) 
 def encode_batch(
     queries: Sequence[CheckedQuery], spec: SearchSpec
 ) -> retrieval_pb2.SearchBatchRequest:
-    """The first queries, as many as a server's limits allow. It may answer fewer still."""
+    """Encodes as many of the first queries as one request may hold."""
     largest = max(q.nbytes if isinstance(q, np.ndarray) else 4 * len(q) for q in queries)
     largest += encode_search(None, spec).ByteSize()
     by_hits = (MAX_EXPLAINED if spec.explain else MAX_K) // spec.settings.k
@@ -78,7 +75,7 @@ def encode_batch(
     return retrieval_pb2.SearchBatchRequest(requests=requests, allow_fewer=True)
 
 
-def decode_spec(request: Asking) -> SearchSpec:
+def decode_spec(request: QueryRequest) -> SearchSpec:
     if unknown := UnknownFieldSet(request):  # protobuf would drop a newer client's option
         raise InvalidArgument(
             f"this server does not know field {unknown[0].field_number} of "
@@ -87,7 +84,7 @@ def decode_spec(request: Asking) -> SearchSpec:
     is_search = isinstance(request, retrieval_pb2.SearchRequest)
     given: dict[str, Any] = {"k": 10 if is_search else MAX_K}
     for field, value in request.ListFields():
-        if (name := field.name) in _OPTIONS:
+        if (name := field.name) in _SCALARS or name == "k":
             given[name] = value
         elif name == "fields" or (name == "ids" and is_search):
             given[name] = value.values
@@ -97,7 +94,7 @@ def decode_spec(request: Asking) -> SearchSpec:
 
 
 def decode_candidates(request: retrieval_pb2.RerankRequest) -> Candidates:
-    """With neither, the list of ids is empty."""
+    """A request with neither ids nor texts counts as an empty list of ids."""
     ids = request.ids if request.ids or not request.texts else None
     return check_candidates(ids, request.texts or None)
 
@@ -113,5 +110,5 @@ def decode_reading(message: shard_pb2.FieldSelection) -> FieldSelection:
     return FieldSelection(chosen, message.vectors, message.unbounded)
 
 
-def decode_query(request: Asking) -> str | np.ndarray:
+def decode_query(request: QueryRequest) -> str | np.ndarray:
     return decode_vectors(request.vectors) if request.HasField("vectors") else request.query

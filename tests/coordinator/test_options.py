@@ -14,9 +14,9 @@ from cluster.cli import app
 from coordinator import Searcher
 from coordinator.search.root import RootSearcher
 from latefleet import AsyncClient, InvalidArgument
-from latefleet.api.specs import SearchOptions
 from latefleet.langchain import LatefleetRetriever
 from latefleet.v1 import retrieval_pb2, retrieval_pb2_grpc
+from latefleet.v1.keywords import SearchOptions
 from tests.support.fleet import Fleet
 from tests.support.web import call as post
 

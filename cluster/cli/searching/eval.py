@@ -1,7 +1,6 @@
 """`latefleet eval`."""
 
 import os
-from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,7 +12,7 @@ from cluster.cli import options
 from cluster.cli.target import open_target
 from cluster.cli.terminal import print_json, print_note, print_table
 from latefleet.api.errors import InvalidArgument
-from latefleet.api.settings import SearchSettings
+from latefleet.api.specs import search_spec
 from latefleet.client.credentials import ClientOptions
 
 if TYPE_CHECKING:
@@ -27,6 +26,7 @@ _RECALL = "recall_vs_exhaustive@10"
 
 
 @options.calls_a_cluster
+@options.search_flags("eval")
 def evaluate(
     target: options.Target,
     queries: Queries,
@@ -55,14 +55,10 @@ def evaluate(
         Path | None, Option(help="Draw the sweep in this PNG, SVG or PDF file.")
     ] = None,
     k: Annotated[int, Option("-k", "--k", min=10, help="Hits for each query.")] = 10,
-    ncells: options.Ncells = None,
-    centroid_threshold: options.CentroidThreshold = None,
-    ndocs: options.Ndocs = None,
-    max_vectors: options.MaxVectors = None,
-    effort: options.Effort = None,
+    *,
+    keywords: dict[str, Any],
     model: options.Model = None,
     json: options.Json = False,
-    *,
     credentials: ClientOptions,
 ) -> None:
     """Measure recall against exhaustive search, relevance and latency."""
@@ -71,7 +67,7 @@ def evaluate(
     from cluster.quality.sweeps import Sweep
     from latefleet.corpus.queries import read_qrels
 
-    settings = SearchSettings(k, ncells, centroid_threshold, ndocs, max_vectors, effort)
+    search_spec(k, **keywords)  # refuses bad input before an index is loaded
     if truncate_queries and query_maxlen is not None:
         raise InvalidArgument("--truncate-queries is --query-maxlen 32; give only one of them")
     swept = None if sweep is None else Sweep.parse(sweep, k)
@@ -90,7 +86,7 @@ def evaluate(
 
     query_maxlen = _PAPER_QUERY_TOKENS if truncate_queries else query_maxlen
     engine = open_target(target, credentials, model)
-    search = partial(engine.search, query_maxlen=query_maxlen, **asdict(settings))
+    search = partial(engine.search, k=k, query_maxlen=query_maxlen, **keywords)
     absent = evaluation.absent_documents(engine, judgments) if judgments else set()
     if absent:
         print_note(
@@ -99,7 +95,7 @@ def evaluate(
         )
 
     def measure(label: str, **change: Any) -> tuple["Searched", "Run"]:
-        """Also the hits that are judged."""
+        """Returns the searches, and their hits without any whose id is the query's own."""
         changed = partial(search, **change)
         found = evaluation.search_all(changed, asked, label)
         if not judgments:
@@ -113,7 +109,7 @@ def evaluate(
         run.write_text("".join(evaluation.trec_lines(ranked)), encoding="utf-8")
     if losses or swept:
         asked = evaluation.encode(engine, asked, query_maxlen)
-    # Before the long pass, since an index may have no text to encode.
+    # This fails on an index with no text, so it runs before the slow exhaustive searches.
     kept = compression_recall(engine, asked, sample) if losses else None
     truth, everything = None, partial(search, k=evaluation.DEPTH, exhaustive=True)
     if exhaustive or losses or swept or not judgments:

@@ -16,6 +16,7 @@ from latefleet.client.credentials import ClientOptions
 
 
 @options.calls_a_cluster
+@options.search_flags("rerank")
 def rerank(
     target: options.Target,
     query: Annotated[str, Argument(help="The text to score against.")],
@@ -23,26 +24,19 @@ def rerank(
     ids_file: Annotated[Path | None, Option(help="One id on each line.")] = None,
     text: Annotated[list[str] | None, Option(help="A text, in place of ids. Repeat it.")] = None,
     k: Annotated[int | None, Option("-k", "--k", help="Hits wanted. By default all.")] = None,
-    filter: options.Filter = None,
-    fields: options.Fields = None,
-    normalize: options.Normalize = False,
+    *,
+    keywords: dict[str, Any],
     model: options.Model = None,
     json: options.Json = False,
-    *,
     credentials: ClientOptions,
 ) -> None:
     """Order stored documents, or texts, by MaxSim."""
     check_query(query)
     given = check_candidates(options.listed_ids(ids, ids_file), text)
-    chosen: dict[str, Any] = {
-        "filter": options.parsed_filter(filter),
-        "fields": options.listed_fields(fields),
-        "normalize": normalize,
-    }
     searcher = open_target(target, credentials, model)
-    result = searcher.rerank(query, given.ids, texts=given.texts, k=k, **chosen)
+    result = searcher.rerank(query, given.ids, texts=given.texts, k=k, **keywords)
     print_notes(result)
     if result.unknown_ids:
-        excluded = ", or excluded by the filter" if chosen["filter"] else ""
+        excluded = ", or excluded by the filter" if keywords["filter"] else ""
         print_note(f"not in the index{excluded}: {', '.join(result.unknown_ids)}")
-    print_json(asdict(result)) if json else print_hits(result.hits, chosen["fields"])
+    print_json(asdict(result)) if json else print_hits(result.hits, keywords["fields"])

@@ -9,64 +9,40 @@ from typer import Argument, Option
 from cluster.cli import options
 from cluster.cli.target import is_cluster, open_target
 from cluster.cli.terminal import print_json, print_note, print_table
+from latefleet.api.requests import check_query
 from latefleet.api.results import TRACE_COUNTERS, Hit, RetrievalTrace, SearchResult
-from latefleet.api.settings import SearchSettings
+from latefleet.api.specs import search_spec
 from latefleet.client.credentials import ClientOptions
 
 _EXCERPT_CHARACTERS = 100
 
 
 @options.calls_a_cluster
+@options.search_flags("search")
 def search(
     target: options.Target,
     query: Annotated[str, Argument(help="The text to search for.")],
     k: Annotated[int, Option("-k", "--k", help="Hits wanted.")] = 10,
     trace: Annotated[bool, Option("--trace", help="Print what each stage did.")] = False,
-    explain: Annotated[bool, Option("--explain", help="Print each query token's match.")] = False,
-    exhaustive: Annotated[bool, Option("--exhaustive", help="Score every document.")] = False,
-    allow_partial: Annotated[
-        bool, Option("--allow-partial", help="Answer without the shards that are unavailable.")
-    ] = False,
-    filter: options.Filter = None,
-    ids: options.Ids = None,
-    ids_file: options.IdsFile = None,
-    fields: options.Fields = None,
-    normalize: options.Normalize = False,
-    ncells: options.Ncells = None,
-    centroid_threshold: options.CentroidThreshold = None,
-    ndocs: options.Ndocs = None,
-    max_vectors: options.MaxVectors = None,
-    effort: options.Effort = None,
-    query_maxlen: options.QueryMaxlen = None,
+    *,
+    keywords: dict[str, Any],
     model: options.Model = None,
     json: options.Json = False,
-    *,
     credentials: ClientOptions,
 ) -> None:
     """Search an index or a running cluster."""
-    from latefleet.api.requests import check_query
-
-    # These are checked before an index is loaded.
-    settings = SearchSettings(
-        k, ncells, centroid_threshold, ndocs, max_vectors, effort, exhaustive, allow_partial
-    )
+    search_spec(k, **keywords)  # refuses bad input before an index is loaded
     check_query(query)
-    chosen: dict[str, Any] = {
-        **options.scope(filter, ids, ids_file),
-        "explain": explain,
-        "fields": options.listed_fields(fields),
-        "normalize": normalize,
-    }
     searcher = open_target(target, credentials, model)
     if trace and not is_cluster(target):
-        searcher.search(query, k=1)  # keeps loading the model and the kernels out of the stages
-    result = searcher.search(query, query_maxlen=query_maxlen, **chosen, **asdict(settings))
+        searcher.search(query, k=1)  # warms up, so that the trace does not time loading the model
+    result = searcher.search(query, k=k, **keywords)
     print_notes(result)
     if json:
         print_json(asdict(result))
         return
-    print_hits(result.hits, chosen["fields"])
-    if explain:
+    print_hits(result.hits, keywords["fields"])
+    if keywords["explain"]:
         for hit in result.hits:
             _print_matches(hit)
     if trace:

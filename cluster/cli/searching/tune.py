@@ -11,7 +11,7 @@ from cluster.cli.searching.eval import Queries
 from cluster.cli.target import open_target
 from cluster.cli.terminal import print_json, print_table
 from latefleet.api.errors import LatefleetError
-from latefleet.api.settings import SearchSettings
+from latefleet.api.specs import search_spec
 from latefleet.client.credentials import ClientOptions
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def tune(
     from cluster.quality.query_length import compare_lengths
     from cluster.runtime.progress import Progress
 
-    SearchSettings(k)
+    search_spec(k)  # refuses a bad k before an index is loaded
     asked = evaluation.distinct(evaluation.load_queries(queries))
     names, held_names = tuning.split(list(asked), recall, k)
     engine = open_target(target, credentials, model)
@@ -56,7 +56,7 @@ def tune(
 
         tuned = tuning.tune(run, partial(tuning.measure, batch, held), recall, k)
 
-    # Queries that are cut already have no whole to be compared with.
+    # With --query-maxlen the queries are already truncated, so lengths are not compared.
     best, texts = tuned.best, [(vectors if query_maxlen else asked)[name] for name in held_names]
     report: dict[str, Any] = {
         "reached": tuned.reached,
