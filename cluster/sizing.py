@@ -47,9 +47,9 @@ def project(
 ) -> Projection:
     """`tokens` and `text_bytes` are a document's means."""
     from latefleet.codec.sampling import centroid_count, group_count
+    from latefleet.index.building import keeps_raw
     from latefleet.index.postings import MAX_SEGMENT_DOCUMENTS
     from latefleet.index.segment import MAX_SEGMENT_VECTORS
-    from latefleet.index.writer import keeps_raw
 
     vectors = ceil(documents * tokens)
     centroids = centroid_count(vectors)

@@ -14,11 +14,11 @@ from cluster.build.job import BuildPlan, blocks, group_file
 from cluster.build.units import Unit, vectors_in
 from latefleet.codec.sampling import sample_size, spread_sample
 from latefleet.index.manifest import CODEBOOKS
-from latefleet.index.writer import stage_codebook
+from latefleet.index.segment_writer import stage_codebook
 from latefleet.storage.groups import publish_group
 
 if TYPE_CHECKING:
-    from latefleet.codec.clustering import Training
+    from latefleet.codec.clustering import CodebookTrainer
 
 FOLDER = "training"
 CENTRES = f"{FOLDER}/centres.npz"
@@ -130,8 +130,8 @@ def join_codebook(plan: BuildPlan, chunks: int) -> None:
             )
 
 
-def _training(plan: BuildPlan) -> "Training":
-    from latefleet.codec.clustering import Training
+def _training(plan: BuildPlan) -> "CodebookTrainer":
+    from latefleet.codec.clustering import CodebookTrainer
 
     clustering = None
     if plan.device != "cpu":
@@ -139,4 +139,4 @@ def _training(plan: BuildPlan) -> "Training":
 
         clustering = TorchClustering(plan.device)
     shape = sample_size(plan.vectors), plan.dim
-    return Training(shape, plan.vectors, plan.settings.nbits, plan.settings.seed, clustering)
+    return CodebookTrainer(shape, plan.vectors, plan.settings.nbits, plan.settings.seed, clustering)

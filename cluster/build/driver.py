@@ -10,16 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from cluster.build.job import BuildPlan
-from cluster.build.model import PinnedModel, check_model_kept, pin_model
+from cluster.build.model import (
+    PinnedModel,
+    check_model_kept,
+    check_some_vectors,
+    check_unknown,
+    newest_manifest,
+    pin_model,
+)
 from cluster.build.quality import Quality
 from cluster.build.report import BuildReport, make_report
 from cluster.build.resume.lock import CheckLock, lock_index
 from cluster.build.resume.record import BuildRecord, first_difference, source_digest
 from cluster.build.resume.scratch import remove_abandoned
+from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.scan.corpus import Corpus
 from cluster.build.scan.reading import ReadOptions
 from cluster.build.scan.summary import CorpusSummary, scan_corpus
-from cluster.build.scan.unknown_tokens import check_some_vectors, check_unknown
 from cluster.build.stages import plan_units, run_stages
 from cluster.build.units import Units
 from cluster.build.workers import StartWorkers, lazy_workers, on_ray
@@ -27,15 +34,15 @@ from cluster.runtime.progress import Progress
 from cluster.runtime.tasks import GetWorkers
 from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.corpus.documents import Columns
-from latefleet.index.history import generations
-from latefleet.index.manifest import WORK, Manifest, read_manifest
+from latefleet.index.building import IndexSettings, check_replacement, check_target, commit_build
+from latefleet.index.manifest import WORK, Manifest
 from latefleet.index.updates.carry_over import has_writes
 from latefleet.index.verification import verify_index
-from latefleet.index.writer import IndexSettings, check_replacement, check_target, commit_build
 from latefleet.storage.locations import open_store
 from latefleet.storage.store import Store
 
 _UNITS = "units.npz"
+_Prepared = tuple[BuildRecord, CorpusSummary, Units]
 
 
 def build_index(
@@ -72,11 +79,12 @@ def build_index(
         pinned = pin_model(model, settings, corpus)
         settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
         choices = allow_unknown_tokens, overwrite, since, discard_writes
-        build = _Build(store, began, corpus, pinned, settings, *choices, progress)
+        request = store, began, corpus, pinned, settings, *choices
         with lock_index(store, progress.note) as check_lock:
             try:
                 with lazy_workers(start_workers, pinned, check_lock) as get_workers:
-                    manifest, summary = build.run(get_workers, check_lock)
+                    build = _Build(*request, progress, get_workers, check_lock)
+                    manifest, summary = build.run()
             except InvalidArgument:
                 check_lock()
                 if build.record and not build.record.has_costly_work():
@@ -115,6 +123,8 @@ class _Build:
     since: int | None
     discard_writes: bool
     progress: Progress
+    get_workers: GetWorkers
+    check_lock: CheckLock
     record: BuildRecord | None = None  # once it is this command's
     resumed: bool = False
     quality: Quality | None = None  # stays None if the index is up to date
@@ -134,107 +144,111 @@ class _Build:
             "latefleet": version("latefleet"),
         }
 
-    def run(self, get_workers: GetWorkers, check_lock: CheckLock) -> tuple[Manifest, CorpusSummary]:
-        named, newest, earlier = self.named_settings, self._newest(), BuildRecord.find(self.store)
-        is_committed = earlier and newest and _is_commit_of(earlier, newest)
-        if earlier and is_committed:
-            earlier.end()
-            earlier = None
-        elif not earlier:
-            self.store.delete_tree(WORK)  # what a kill left of an attempt that had ended
-        if newest and _source(newest).startswith(source_digest(named)):
-            # With --overwrite the same input also repairs an index, and drops what was written.
-            is_changed = self.overwrite and (earlier or _was_written(self.store, newest))
-            may_stand = is_committed or not is_changed
-            if may_stand and self._holds(
-                newest, summary := self._scan(get_workers), bool(is_committed)
-            ):
-                return newest, summary
-        generation = check_target(self.store, self.overwrite)
-        # Again, since the attempt that the first check saw may have ended.
-        check_rebuild(
-            self.store, self.began or generation, self.overwrite, self.since, self.discard_writes
-        )
-        self.record, summary, units = self._plan(earlier, generation, get_workers)
-        assert self.record.inputs is not None
-        settings = replace(self.settings, source=source_digest(named, self.record.inputs))
-        workers = get_workers(len(units))
-        folders = tuple(folder.path for folder in self.corpus.folders)
-        vectors = int(units.vectors.sum())
-        given = folders, self.corpus.versions
-        plan = BuildPlan(
-            self.record.work, settings, self.model.dim, vectors, *given, workers.device
-        )
+    def run(self) -> tuple[Manifest, CorpusSummary]:
+        """Resume or start the build, run its stages on the workers, and commit."""
+        newest = newest_manifest(self.store)
+        unfinished, was_committed = self._find_unfinished(newest)
+        if newest and (summary := self._scan_if_up_to_date(newest, unfinished, was_committed)):
+            return newest, summary
+        generation = self._check_replaceable()
+        record, summary, units = self._resume(unfinished) or self._start(unfinished, generation)
+        self.record, workers = record, self.get_workers(len(units))
+        plan = self._plan(record, units, workers.device)
         codebook, segments, self.quality = run_stages(plan, units, workers, self.progress)
         self.corpus.check_vectors_unchanged()
-        content = settings, plan.dim, codebook, segments
-        # An index that came while a first build was unfinished is replaced as it now stands.
-        since = min(self.record.since or generation, generation)
+        # If an index appeared while a first build was unfinished, it is replaced as it is now.
+        since = min(record.since or generation, generation)
         with self.progress.stage("Committing"):
-            check_lock()
+            self.check_lock()
+            content = plan.settings, plan.dim, codebook, segments
             return commit_build(self.store, since, *content, self.discard_writes), summary
 
-    def _newest(self) -> Manifest | None:
-        with suppress(DamagedIndex):
-            if committed := generations(self.store):
-                return read_manifest(self.store, committed[-1])
+    def _find_unfinished(self, newest: Manifest | None) -> tuple[BuildRecord | None, bool]:
+        """The unfinished build, and whether the last one was killed just after its commit."""
+        record = BuildRecord.find(self.store)
+        if record and newest and _is_commit_of(record, newest):
+            record.end()
+            return None, True
+        if not record:
+            self.store.delete_tree(WORK)  # a kill during clean-up leaves files with no record
+        return record, False
+
+    def _scan_if_up_to_date(
+        self, newest: Manifest, unfinished: BuildRecord | None, was_committed: bool
+    ) -> CorpusSummary | None:
+        """The corpus's summary if the index already is what this command would build."""
+        if not _source(newest).startswith(source_digest(self.named_settings)):
+            return None
+        # With --overwrite, the same input also repairs a damaged index and drops later writes.
+        repairs = self.overwrite and not was_committed
+        if repairs and (unfinished or _was_written(self.store, newest)):
+            return None
+        summary = self._scan()
+        if _source(newest) != source_digest(self.named_settings, summary.inputs):
+            return None
+        if not repairs:
+            return summary
+        with self.progress.stage("Verifying the index", "bytes") as advance:
+            damaged = verify_index(self.store.location, newest.generation, advance).damaged
+        return None if damaged or newest.documents != summary.documents else summary
+
+    def _check_replaceable(self) -> int:
+        """Returns the newest generation, or 0. The record may have changed before the lock."""
+        generation = check_target(self.store, self.overwrite)
+        began = self.began or generation
+        check_rebuild(self.store, began, self.overwrite, self.since, self.discard_writes)
+        return generation
+
+    def _resume(self, record: BuildRecord | None) -> _Prepared | None:
+        """Loads the units of an unfinished build, if its settings and inputs are the same."""
+        if record is None or record.inputs is None:
+            return None
+        if not (difference := record.changed_setting(self.named_settings)):
+            summary = self._scan(record.work)
+            if (changed := first_difference(record.inputs, summary.inputs)) is None:
+                self.progress.note("Resuming the unfinished build")
+                self.resumed = True
+                return self._with_since(record), summary, Units(**record.work.load(_UNITS))
+            difference = f"{changed} differs from what it read"
+        if not self.overwrite:
+            raise InvalidArgument(
+                f"cannot resume the unfinished build in {self.store.location}: {difference}; "
+                "run it as before, or pass --overwrite to start again"
+            )
         return None
 
-    def _holds(self, newest: Manifest, summary: CorpusSummary, is_committed: bool) -> bool:
-        """Whether the index is what this command would build."""
-        if _source(newest) != source_digest(self.named_settings, summary.inputs):
-            return False
-        if is_committed or not self.overwrite:
-            return True
-        with self.progress.stage("Verifying the index", "bytes") as advance:
-            is_whole = not verify_index(self.store.location, newest.generation, advance).damaged
-        return is_whole and newest.documents == summary.documents
-
-    def _plan(
-        self, earlier: BuildRecord | None, generation: int, get_workers: GetWorkers
-    ) -> tuple[BuildRecord, CorpusSummary, Units]:
+    def _start(self, record: BuildRecord | None, generation: int) -> _Prepared:
+        """Scans the corpus and cuts it into units. An interrupted scan is continued."""
         named = self.named_settings
-        difference = earlier and earlier.changed_setting(named)
-        if earlier and earlier.inputs is not None:
-            if not difference:
-                summary = self._scan(get_workers, earlier)
-                if (changed := first_difference(earlier.inputs, summary.inputs)) is None:
-                    self.progress.note("Resuming the unfinished build")
-                    self.resumed = True
-                    return self._dated(earlier), summary, Units(**earlier.work.load(_UNITS))
-                difference = f"{changed} differs from what it read"
-            if not self.overwrite:
-                raise InvalidArgument(
-                    f"cannot resume the unfinished build in {self.store.location}: {difference}; "
-                    "run it as before, or pass --overwrite to start again"
-                )
-        self.resumed = earlier is not None and not difference
-        if earlier and difference:
-            earlier = earlier.restarted(generation, named)
-        record = self._dated(
-            earlier or BuildRecord.begin(self.store, generation, self.began, named)
-        )
-        self.record = record
-        summary = self._scan(get_workers, record)
+        if record is None:
+            record = BuildRecord.begin(self.store, generation, self.began, named)
+        elif record.inputs is None and not record.changed_setting(named):
+            self.resumed = True
+        else:
+            record = record.restarted(generation, named)
+        self.record = record = self._with_since(record)
+        summary = self._scan(record.work, save_batches=True)
         summary.check()
-        work = record.work
         units, unknown = plan_units(
-            work, summary, self.model, self.settings, get_workers, self.progress
+            record.work, summary, self.model, self.settings, self.get_workers, self.progress
         )
         check_unknown(unknown, self.allow_unknown_tokens)
         check_some_vectors(int(units.vectors.sum()))
-        work.save(_UNITS, {"batches": units.batches, "table": units.table})
+        record.work.save(_UNITS, {"batches": units.batches, "table": units.table})
         return record.amended(inputs=summary.inputs, unknown_tokens=unknown), summary, units
 
-    def _dated(self, record: BuildRecord) -> BuildRecord:
+    def _plan(self, record: BuildRecord, units: Units, device: str) -> BuildPlan:
+        settings = replace(self.settings, source=source_digest(self.named_settings, record.inputs))
+        folders = tuple(folder.path for folder in self.corpus.folders)
+        dim, vectors, versions = self.model.dim, int(units.vectors.sum()), self.corpus.versions
+        return BuildPlan(record.work, settings, dim, vectors, folders, versions, device)
+
+    def _with_since(self, record: BuildRecord) -> BuildRecord:
         return record if self.since is None else record.amended(since=self.since, is_dated=True)
 
-    def _scan(self, get_workers: GetWorkers, record: BuildRecord | None = None) -> CorpusSummary:
-        save_batches = record is not None and record.inputs is None
-        options = ReadOptions(
-            self.corpus.skip_bad_rows, record.work if record else None, save_batches
-        )
-        return scan_corpus(self.corpus, options, get_workers, self.progress)
+    def _scan(self, work: WorkFolder | None = None, save_batches: bool = False) -> CorpusSummary:
+        options = ReadOptions(self.corpus.skip_bad_rows, work, save_batches)
+        return scan_corpus(self.corpus, options, self.get_workers, self.progress)
 
 
 def _source(manifest: Manifest) -> str:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,13 +19,10 @@ from cluster.build.units import Unit
 from latefleet.api.errors import InvalidArgument
 from latefleet.codec.pooling import pool_vectors
 from latefleet.corpus.files import File, open_array
-from latefleet.encoder.spec import EncoderSpec
+from latefleet.encoder.cache import EncoderCache
+from latefleet.index.building import IndexSettings
 from latefleet.index.segment import Strings
-from latefleet.index.writer import IndexSettings
-from latefleet.storage.groups import Group
-
-if TYPE_CHECKING:
-    from latefleet.encoder.encoder import Encoder
+from latefleet.storage.groups import ZarrGroup
 
 BLOCK_BYTES = 2**21
 SAVE_EVERY_TOKENS = 2**14  # a unit with more is saved after each so many: about 7 seconds of a core
@@ -42,7 +38,7 @@ class BuildPlan:
     versions: tuple[str, ...]  # of their vectors, as the build was planned
     device: str  # cpu for the CPU kernels; any other is a device of torch
 
-    def record_group(self, name: str, group: Group) -> None:
+    def record_group(self, name: str, group: ZarrGroup) -> None:
         """Marks a group that is in the index as finished."""
         self.work.save_json(group_file(name), asdict(group))
 
@@ -51,8 +47,8 @@ def group_file(name: str) -> str:
     return f"{GROUPS}/{name}.json"
 
 
-def recorded_group(work: WorkFolder, name: str) -> Group:
-    return Group.from_json(work.load_json(group_file(name)))
+def recorded_group(work: WorkFolder, name: str) -> ZarrGroup:
+    return ZarrGroup.from_json(work.load_json(group_file(name)))
 
 
 def unit_lengths(plan: BuildPlan, unit: Unit) -> np.ndarray:
@@ -118,7 +114,7 @@ def _encode(plan: BuildPlan, unit: Unit) -> np.ndarray:
     assert plan.settings.encoder is not None
     if not unit.rows:
         return np.empty((0, plan.dim), np.float16)
-    encoder = _encoder(EncoderSpec.from_json(plan.settings.encoder), plan.device)
+    encoder = _encoder(plan.settings.encoder, plan.device)
     stop = unit.first_document + unit.documents
     texts = Strings(_loaded(plan.work, batch_file(unit.batch)), "text")
     windows = [
@@ -154,8 +150,4 @@ def _loaded(work: WorkFolder, file: str) -> dict[str, np.ndarray]:
     return work.load(file)
 
 
-@lru_cache(maxsize=1)
-def _encoder(spec: EncoderSpec, device: str) -> "Encoder":
-    from latefleet.encoder.encoder import Encoder
-
-    return Encoder(spec, device=device, threads=1)
+_encoder = EncoderCache(threads=1)

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from cluster.build.scan.corpus import Corpus
 from latefleet.api.errors import DamagedIndex, InvalidArgument
 from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
+from latefleet.index.building import IndexSettings
 from latefleet.index.history import generations
-from latefleet.index.manifest import read_manifest
-from latefleet.index.writer import IndexSettings
+from latefleet.index.manifest import Manifest, read_manifest
 from latefleet.storage.checksums import new_hash
 from latefleet.storage.store import Store
 
 WORKER_BYTES = 2**29  # besides the model
 MAX_POOL = 64
+MOST_UNKNOWN = 0.2  # the share of a corpus's tokens that may be unknown to the model
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,16 +34,23 @@ class PinnedModel:
         return f"{self.spec.name} ({digest[:12]})"
 
 
+def newest_manifest(store: Store) -> Manifest | None:
+    """None if there is no index, or if its newest manifest is damaged."""
+    with suppress(DamagedIndex):
+        if committed := generations(store):
+            return read_manifest(store, committed[-1])
+    return None
+
+
 def check_model_kept(store: Store, name: str | None, corpus: Corpus) -> None:
     """A rebuild that names no model must not put the default one in the place of another."""
-    with suppress(DamagedIndex):
-        if name is None and not corpus.folders and (kept := generations(store)):
-            used = (read_manifest(store, kept[-1]).encoder or {}).get("name", DEFAULT_MODEL)
-            if used != DEFAULT_MODEL:
-                raise InvalidArgument(
-                    f"{store.location} uses the model {used!r}. Name that with --model to keep "
-                    f"it, or name another, such as {DEFAULT_MODEL}"
-                )
+    if name is None and not corpus.folders and (newest := newest_manifest(store)):
+        used = (newest.encoder or {}).get("name", DEFAULT_MODEL)
+        if used != DEFAULT_MODEL:
+            raise InvalidArgument(
+                f"{store.location} uses the model {used!r}. Name that with --model to keep "
+                f"it, or name another, such as {DEFAULT_MODEL}"
+            )
 
 
 def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> PinnedModel:
@@ -73,3 +81,24 @@ def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> Pinn
     return PinnedModel(
         spec.dim, spec, True, WORKER_BYTES + 2 * files.file(*hub.WEIGHTS).stat().st_size
     )
+
+
+def unknown_share(unknown: float, tokens: float) -> float:
+    return round(unknown / tokens, 4) if tokens else 0.0
+
+
+def check_unknown(share: float | None, is_allowed: bool) -> None:
+    if share is not None and share > MOST_UNKNOWN and not is_allowed:
+        raise InvalidArgument(
+            f"the model does not know {share:.1%} of the corpus's tokens, and no search could find "
+            "them; pass --model with one for the corpus's language, or --allow-unknown-tokens "
+            "to go on"
+        )
+
+
+def check_some_vectors(vectors: int) -> None:
+    if not vectors:
+        raise InvalidArgument(
+            "no document has any text that the model can read; check --text-column, or pass "
+            "--model with one for the corpus's language"
+        )

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import ray
 
+from cluster.runtime.nodes import survey_nodes
 from cluster.runtime.placement import PLACEMENT_SECONDS, check_gpus, free_gpus
 from cluster.runtime.worker_pool import PoolSize, result_of
 from latefleet.api.errors import InvalidArgument, Unavailable
@@ -47,13 +48,8 @@ def gpu_pool_size(nodes: list[dict[str, float]], units: int, memory: int) -> Poo
 
 
 def choose_pool_size(device: str, units: int, memory: int, threaded: bool) -> PoolSize:
-    free = free_gpus()
-    check_gpus(device, free)
-    nodes = [
-        node["Resources"] | {"GPU": free.get(node["NodeID"], 0.0)}
-        for node in ray.nodes()
-        if node["Alive"]
-    ]
+    check_gpus(device, free_gpus())
+    nodes = [node.total | {"GPU": node.free.get("GPU", 0.0)} for node in survey_nodes().values()]
     size = None if device == "cpu" else gpu_pool_size(nodes, units, memory)
     if size is not None and _device_of_a_worker(device, size.gpus) == "cuda":
         return size

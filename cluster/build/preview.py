@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from cluster.build.driver import check_rebuild
-from cluster.build.model import check_model_kept, pin_model
+from cluster.build.model import check_model_kept, check_some_vectors, pin_model, unknown_share
 from cluster.build.report import rows_as_json
 from cluster.build.sample import ENCODED_SAMPLE_VECTORS
 from cluster.build.scan.corpus import Corpus
 from cluster.build.scan.reading import ReadOptions, TokenEstimate
 from cluster.build.scan.summary import describe_duplicate, scan_corpus
-from cluster.build.scan.unknown_tokens import check_some_vectors, unknown_share
 from cluster.build.workers import StartWorkers, lazy_workers, on_ray
 from cluster.runtime.progress import Progress
 from cluster.runtime.startup import address_of_job
@@ -24,8 +23,8 @@ from cluster.sizing import build_core_seconds, project
 from latefleet.codec.pooling import pooled_count
 from latefleet.codec.sampling import sample_size
 from latefleet.corpus.documents import Columns
+from latefleet.index.building import IndexSettings, check_target
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
-from latefleet.index.writer import IndexSettings, check_target
 from latefleet.storage.locations import open_store
 
 COUNTED_BYTES = 2**24  # of a larger corpus, about so many are tokenised
@@ -83,7 +82,7 @@ def preview_build(
     duplicates = list(summary.duplicates())
     for duplicate in duplicates:
         progress.note(describe_duplicate(*duplicate))
-    counts = np.sum([each.counts for each in summary.readings], 0)
+    counts = np.sum([each.counts for each in summary.results], 0)
     tokens, rows, vectors, *unknown = map(round, counts)
     for lengths in (np.diff(folder.offsets).tolist() for folder in corpus.folders):
         rows += sum(lengths)

@@ -6,21 +6,20 @@ import numpy as np
 
 from cluster.build import codebook, steps
 from cluster.build.job import BuildPlan, group_file, recorded_group
-from cluster.build.model import PinnedModel
+from cluster.build.model import PinnedModel, unknown_share
 from cluster.build.quality import Quality
 from cluster.build.resume.record import GROUPS
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.sample import train_codebook
 from cluster.build.scan.reading import count_batch, lengths_file
 from cluster.build.scan.summary import CorpusSummary
-from cluster.build.scan.unknown_tokens import unknown_share
 from cluster.build.steps import segment_name
 from cluster.build.units import Unit, Units, cut_units, unit_rows, vectors_in
 from cluster.runtime.progress import Progress
 from cluster.runtime.tasks import GetWorkers, Queue, Task, Workers, call
+from latefleet.index.building import IndexSettings
 from latefleet.index.manifest import SegmentRecord
-from latefleet.index.writer import IndexSettings
-from latefleet.storage.groups import Group
+from latefleet.storage.groups import ZarrGroup
 
 _TEXT_BYTES_PER_VECTOR = 4  # of text; seldom fewer
 
@@ -37,8 +36,8 @@ def plan_units(
     is_text, unknown = not summary.corpus.folders, np.zeros(2, np.int64)
     folders = {
         batch: 0 if is_text else piece
-        for piece, reading in enumerate(summary.readings)
-        for batch in reading.batches
+        for piece, result in enumerate(summary.results)
+        for batch in result.batches
     }
     if is_text:
         rows = summary.bytes // _TEXT_BYTES_PER_VECTOR
@@ -59,12 +58,12 @@ def plan_units(
 
 def run_stages(
     plan: BuildPlan, units: Units, workers: Workers, progress: Progress
-) -> tuple[Group, list[SegmentRecord], Quality]:
+) -> tuple[ZarrGroup, list[SegmentRecord], Quality]:
     """Returns the codebook and segments, which are in the index but in no generation yet."""
     if not plan.work.has(group_file("codebook")):
         train_codebook(plan, units, workers, progress)
     plan.work.store.delete_tree(plan.work.key(codebook.FOLDER))
-    _compress(plan, units, workers, progress)
+    _compress_and_assemble(plan, units, workers, progress)
     segments = [
         SegmentRecord(
             sum(unit.documents for unit in members),
@@ -77,7 +76,9 @@ def run_stages(
     return recorded_group(plan.work, "codebook"), segments, quality
 
 
-def _compress(plan: BuildPlan, units: Units, workers: Workers, progress: Progress) -> None:
+def _compress_and_assemble(
+    plan: BuildPlan, units: Units, workers: Workers, progress: Progress
+) -> None:
     """A segment is assembled as soon as it can be, so that its units' files can go."""
     assembled = plan.work.files(GROUPS)
     missing: dict[int, int] = {}  # by segment

@@ -20,9 +20,10 @@ from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.scan.reading import batch_file
 from cluster.build.units import Unit
 from latefleet.codec.pooling import pooled_count
+from latefleet.index.building import keeps_raw
 from latefleet.index.manifest import SEGMENTS
-from latefleet.index.segment import STRING_COLUMNS, VECTOR_COLUMNS, stage_segment
-from latefleet.index.writer import keeps_raw
+from latefleet.index.segment import STRING_COLUMNS, VECTOR_COLUMNS
+from latefleet.index.segment_writer import stage_segment
 from latefleet.storage.groups import publish_group
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 
 from latefleet.codec.pooling import pooled_count
-from latefleet.index.writer import SegmentCutter
+from latefleet.index.segment_writer import SegmentCutter
 
 # The least and most rows in a unit. Between them a corpus gets about UNITS_WANTED, so that workers
 # finish together. A core encodes the most text in about 4 seconds.

@@ -14,7 +14,7 @@ from latefleet.api.results import Hit
 
 if TYPE_CHECKING:
     from coordinator import Searcher
-    from latefleet.client.blocking import Client
+    from latefleet.client.clients import Client
 
 _CANDIDATES = 100
 _AT_ONCE = 5

@@ -19,7 +19,7 @@ from latefleet.corpus.queries import read_queries
 
 if TYPE_CHECKING:
     from coordinator import Searcher
-    from latefleet.client.blocking import Client
+    from latefleet.client.clients import Client
 
 DEPTH = 10
 _IDS_AT_ONCE = 32  # each comes with its text

@@ -3,11 +3,10 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import ceil, inf
-from statistics import fmean
+from math import ceil, inf, sqrt
+from statistics import NormalDist, fmean, pvariance
 from typing import Any, TypeVar
 
-from cluster.quality.confidence import fewest_queries, lower_bound
 from coordinator.diagnostics.measures import cost, share_kept
 from coordinator.diagnostics.parameter_search import counts, efforts, first_enough
 from latefleet.api.errors import InvalidArgument
@@ -19,6 +18,8 @@ SearchBatch = Callable[..., list[SearchResult]]  # takes queries, and settings a
 QueryWithTruth = tuple[Query, list[str]]  # a query, and the ids that exhaustive search gives
 Item = TypeVar("Item")
 
+CONFIDENCE = 0.95
+_Z = NormalDist().inv_cdf(CONFIDENCE)
 _HELD_BACK = 1 / 3
 _STEPS = 4  # values tried to each doubling of a setting
 _THRESHOLDS = (0.5, 0.45, 0.4)  # PLAID's
@@ -43,6 +44,23 @@ class Tuned:
     best: Trial  # the cheapest that reached the recall, or else the one that came closest
     held_back: Trial
     trials: list[Trial]  # in the order tried
+
+
+def lower_bound(shares: Sequence[float], k: int) -> float:
+    """Wilson's bound on the mean of `shares`, each of `k` hits.
+
+    A hard query loses several hits at once, so hits count only for as many independent trials as
+    would give the variance seen.
+    """
+    mean, variance = fmean(shares), pvariance(shares)
+    trials = len(shares) * (min(k, mean * (1 - mean) / variance) if variance else k)
+    spread = _Z * sqrt(mean * (1 - mean) / trials + (_Z / (2 * trials)) ** 2)
+    return (mean + _Z**2 / (2 * trials) - spread) / (1 + _Z**2 / trials)
+
+
+def fewest_queries(recall: float, k: int) -> int:
+    """With fewer, the bound is under `recall` even if no hit is lost."""
+    return ceil(_Z**2 * recall / (1 - recall) / k)
 
 
 def split(queries: Sequence[Item], recall: float, k: int) -> tuple[list[Item], list[Item]]:

@@ -14,6 +14,7 @@ from ray.exceptions import (
     RayTaskError,
 )
 
+from cluster.runtime.nodes import survey_nodes
 from cluster.runtime.tasks import Queue, Task
 from latefleet.api.errors import LatefleetError, Unavailable
 
@@ -73,7 +74,7 @@ class RayWorkers:
         self._heartbeats: dict[
             Any, tuple[Any, int]
         ] = {}  # by actor: a call, and the looks it missed
-        self._nodes = {node["NodeID"] for node in ray.nodes()}
+        self._nodes = set(survey_nodes())
         self._checked = self._polled = self._worked = time.monotonic()
         self._add(size.processes)
 
@@ -135,10 +136,10 @@ class RayWorkers:
             return
         self._checked = now
         self._kill_frozen(working)
-        joined = [n for n in ray.nodes() if n["Alive"] and n["NodeID"] not in self._nodes]
-        self._nodes.update(node["NodeID"] for node in joined)
+        joined = {id_: node for id_, node in survey_nodes().items() if id_ not in self._nodes}
+        self._nodes.update(joined)
         unplaced = (len(self._starting) + len(self._restarting)) // size.threads
-        self._add(sum(size.fitting(node["Resources"]) for node in joined) - unplaced)
+        self._add(sum(size.fitting(node.total) for node in joined.values()) - unplaced)
         if now - self._worked >= NOTICE_SECONDS:
             gpus = f", {size.gpus:g} GPU" if size.gpus else ""
             free = ray.available_resources()

@@ -13,24 +13,23 @@ from cluster.build.driver import build_index
 from cluster.runtime.progress import Progress
 from cluster.runtime.startup import connect
 from cluster.training.base_model import BaseModel
+from cluster.training.events import showing_progress
 from cluster.training.examples import TRAINING, Examples
-from cluster.training.job import TrainingPlan
 from cluster.training.judgments import Judgments, TrainingData, digest
 from cluster.training.mining import mine
 from cluster.training.process_group import ProcessGroup
 from cluster.training.runfolder import RunFolder, write_once
-from cluster.training.settings import Recipe, Resources, flag
+from cluster.training.settings import Recipe, Resources, TrainingPlan, flag
 from cluster.training.teacher import Teacher
-from cluster.training.watch import showing_progress
 from latefleet.api.errors import InvalidArgument, LatefleetError
 from latefleet.devices import choose_device
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.files import ModelFiles
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer
+from latefleet.index.building import check_target
 from latefleet.index.history import generations
 from latefleet.index.manifest import WORK
-from latefleet.index.writer import check_target
 from latefleet.storage.locations import is_url, open_store
 from latefleet.storage.store import Store
 

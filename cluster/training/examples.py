@@ -1,7 +1,8 @@
 """The mined examples of a run, as its workers read them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +27,11 @@ _BATCH_ROWS = 1024
 Example = dict[str, Any]
 
 
-def write_table(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+def write_table(path: Path, rows: Iterator[dict[str, Any]]) -> None:
     schema = _TEXTS if path.name == DOCUMENTS else _QUERIES
     with replacing(path) as file, pa.ipc.new_file(file, schema) as writer:
-        for batch in _in_batches(iter(rows)):
+        while batch := list(islice(rows, _BATCH_ROWS)):
             writer.write_batch(pa.RecordBatch.from_pylist(batch, schema))
-
-
-def _in_batches(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
-    while batch := [row for _, row in zip(range(_BATCH_ROWS), rows, strict=False)]:
-        yield batch
 
 
 class Examples:

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from cluster.build.scan.corpus import Corpus
+from cluster.build.scan.summary import scan_in_process
 from cluster.quality import evaluation
 from cluster.runtime.progress import Progress
 from cluster.training.settings import Recipe
@@ -45,7 +46,7 @@ class Judgments:
         if corpus.folders:
             raise InvalidArgument(f"{corpus.folders[0].path} holds vectors; training needs text")
         with progress.stage("Checking the corpus", "documents") as advance:
-            summary = corpus.summary(advance)
+            summary = scan_in_process(corpus, advance)
         named = {document for grades in qrels.values() for document in grades}
         present = {row.document.id for row in corpus.rows() if row.document.id in named}
         if not present:

@@ -1,26 +1,31 @@
 """What each worker does: score the examples with the teacher, then take the steps that remain."""
 
 import json
+import pickle
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cluster.training.events import Emit, append_event
 from cluster.training.examples import Example, Examples
-from cluster.training.job import Emit, TrainingPlan, append_event
 from cluster.training.losses import batch_loss
 from cluster.training.process_group import ProcessGroup
-from cluster.training.state import load_state, save_state
+from cluster.training.settings import TrainingPlan
 from cluster.training.student import Student
 from cluster.training.teacher import teacher_scores
 from cluster.training.validation import validate
 from latefleet.api.errors import InvalidArgument
+from latefleet.storage.durable import replacing
 
 VALIDATIONS = 4  # after that of step 0
 _WARMUP_SHARE = 0.1
 _MAX_GRADIENT_NORM = 2.0
+
+Log = list[dict[str, float]]  # an entry for each step, from step 0
 
 
 def work(plan: TrainingPlan, group: ProcessGroup) -> None:
@@ -90,3 +95,21 @@ def _schedule(step: int, steps: int) -> float:
 
 def _is_validated(step: int, steps: int) -> bool:
     return step == steps or step % -(-steps // VALIDATIONS) == 0
+
+
+def save_state(path: Path, student: nn.Module, optimizer: torch.optim.Optimizer, log: Log) -> None:
+    state = {"student": student.state_dict(), "optimizer": optimizer.state_dict(), "log": log}
+    with replacing(path) as file:
+        torch.save(state, file)
+
+
+def load_state(path: Path, student: nn.Module, optimizer: torch.optim.Optimizer) -> Log:
+    if not path.exists():
+        return []
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        raise InvalidArgument(f"{path} is damaged; delete it to train from step 0") from error
+    student.load_state_dict(state["student"])
+    optimizer.load_state_dict(state["optimizer"])
+    return state["log"]

@@ -2,9 +2,13 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from latefleet.api.errors import InvalidArgument
+
+if TYPE_CHECKING:  # the command line imports this module, and must start quickly
+    from cluster.training.runfolder import RunFolder
+    from latefleet.encoder.spec import EncoderSpec
 
 MAX_VALIDATION_QUERIES = 500
 _LIMITS = {
@@ -53,6 +57,19 @@ class Resources:
 
     def __post_init__(self) -> None:
         _check_limits(self)
+
+
+@dataclass(frozen=True, slots=True)
+class TrainingPlan:
+    """Everything that the driver tells its workers."""
+
+    folder: "RunFolder"
+    start: "EncoderSpec"
+    teacher: str | None  # by name, since each node has a cache of its own
+    recipe: Recipe
+    steps: int
+    truncate: int
+    checkpoint_seconds: float
 
 
 def flag(name: str) -> str:

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cluster.training.events import Emit
 from cluster.training.examples import Examples
-from cluster.training.job import Emit, TrainingPlan
 from cluster.training.process_group import ProcessGroup
+from cluster.training.settings import TrainingPlan
 from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.files import ModelFiles
 from latefleet.encoder.torch_model import load_pretrained, load_tokenizer

@@ -10,15 +10,13 @@ from textwrap import shorten
 
 import ray
 import ray.train
-from ray._private.ray_logging import global_worker_stdstream_dispatcher
-from ray._private.state import available_resources_per_node
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from cluster.runtime.nodes import hide_worker_logs, survey_nodes
 from cluster.runtime.placement import check_gpus, free_gpus
-from cluster.training.job import TrainingPlan
-from cluster.training.settings import Resources
+from cluster.training.settings import Resources, TrainingPlan
 from latefleet.api.errors import InvalidArgument, LatefleetError, Unavailable
 from latefleet.devices import choose_device
 
@@ -69,13 +67,13 @@ class _BackendConfig(BackendConfig):
 def run_on_ray(plan: TrainingPlan, resources: Resources) -> None:
     """Returns when the workers have ended. Ray must be connected."""
     # Ray Train logs its every move, and without a dashboard a warning each second.
-    global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
+    hide_worker_logs()
     os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # a process we do not use
     check_gpus(resources.device, free_gpus())
     if resources.ray_address is None and any(free_gpus().values()):
         # Ray counts GPUs whether or not torch can use them.
         resources = replace(resources, device=choose_device(resources.device))
-    nodes = list(available_resources_per_node().values())
+    nodes = [node.free for node in survey_nodes().values()]
     scaling = choose_scaling(nodes, resources, plan.recipe.batch_size)
     rendezvous = (plan.folder.path / f"{uuid.uuid4().hex}.tmp").as_uri()
     trainer = DataParallelTrainer(

@@ -13,7 +13,7 @@ from cluster.build import job, sample, units
 from cluster.build.driver import build_index
 from cluster.build.scan import reading
 from cluster.runtime.progress import Progress
-from latefleet.index.writer import SegmentCutter
+from latefleet.index.segment_writer import SegmentCutter
 from latefleet.storage.locations import open_store
 from tests.support.stored_indexes import unit_vectors
 from tests.support.tiny_model import WORDS

@@ -56,7 +56,7 @@ def _bucket_lock(store: Store, note: Callable[[str], None]) -> Iterator[CheckLoc
 
     name, checked = uuid.uuid4().bytes, time.time()
     # A pulse that waited out an outage would come late, and perhaps over a successor's name.
-    hasty = Bucket(store.location, hasty=True)
+    hasty = Bucket(store.location, fail_fast=True)
 
     def heartbeat() -> None:
         with suppress(OSError):

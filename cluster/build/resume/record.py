@@ -10,7 +10,7 @@ from cluster.build.resume.workfolder import WorkFolder
 from latefleet.index.history import generations
 from latefleet.index.manifest import WORK
 from latefleet.storage.checksums import new_hash
-from latefleet.storage.groups import Group
+from latefleet.storage.groups import ZarrGroup
 from latefleet.storage.store import Store
 
 Inputs = Sequence[Sequence[str]]  # each input's path, and a digest of what it held
@@ -54,7 +54,7 @@ class BuildRecord:
         """In an index, a generation may share the old groups, so they are left to clean-up."""
         store = self.work.store
         files = () if generations(store) else self.work.files(GROUPS)
-        groups = [Group.from_json(self.work.load_json(file)) for file in files]
+        groups = [ZarrGroup.from_json(self.work.load_json(file)) for file in files]
         work = WorkFolder(store, uuid.uuid4().hex)
         record = self.amended(work=work, began=newest, settings=settings, inputs=None)
         for prefix in (self.work.key(""), *(group.path for group in groups)):

@@ -1,8 +1,7 @@
 """A build's input, text or vectors, divided into pieces that can be read apart."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
@@ -10,12 +9,9 @@ from latefleet.corpus.documents import Columns, Row, read_source
 from latefleet.corpus.files import File, Stamp, as_file, known_stamp, stamp_of
 from latefleet.corpus.lines import Scan
 from latefleet.corpus.records import is_divisible
-from latefleet.corpus.sources import Source, find_sources
+from latefleet.corpus.sources import CorpusFile, find_sources
 from latefleet.corpus.vectors import VectorsFolder, is_vectors_folder
 from latefleet.storage.checksums import new_hash
-
-if TYPE_CHECKING:
-    from cluster.build.scan.summary import CorpusSummary
 
 PIECE_BYTES = 2**25
 _FILE_BYTES = 2**14  # what opening a file counts as
@@ -25,7 +21,7 @@ _FILE_BYTES = 2**14  # what opening a file counts as
 class FileRange:
     """A file, a stretch of its bytes, or a vectors folder."""
 
-    source: Source
+    source: CorpusFile
     stamp: Stamp
     start: int = 0
     stop: int | None = None
@@ -87,18 +83,6 @@ class Corpus:
             for part in piece.parts:
                 yield from piece.rows(part, Scan(start=part.start, stop=part.stop))
 
-    def summary(self, on_documents: Callable[[int], None]) -> "CorpusSummary":
-        """Reads it all in this process, refusing bad rows, repeated ids or nothing."""
-        from cluster.build.scan.reading import ReadOptions, read_piece
-        from cluster.build.scan.summary import CorpusSummary
-
-        summary = CorpusSummary(self)
-        for piece in self.pieces:
-            summary.add(reading := read_piece(piece, ReadOptions(self.skip_bad_rows)))
-            on_documents(len(reading.id_hashes))
-        summary.check()
-        return summary
-
     def vector_inputs(self) -> Iterator[tuple[str, str]]:
         for folder, version in zip(self.folders, self.versions, strict=True):
             yield str(folder.path / "vectors.npy"), version
@@ -130,9 +114,9 @@ class Corpus:
         files = [folder.path / "lengths.npy", folder.path / "ids.txt"]
         stamps = [stamp_of(file) for file in files if file.is_file()]
         stamp = Stamp(sum(each.size for each in stamps), str(stamps))
-        return Piece((FileRange(Source(folder.path, ""), stamp),), self.columns, folder)
+        return Piece((FileRange(CorpusFile(folder.path, ""), stamp),), self.columns, folder)
 
-    def _text_pieces(self, sources: list[Source]) -> Iterator[Piece]:
+    def _text_pieces(self, sources: list[CorpusFile]) -> Iterator[Piece]:
         parts: list[FileRange] = []
         size = 0
         for part in (part for source in sources for part in _parts(source)):
@@ -155,8 +139,8 @@ def check_vectors(folder: File, version: str) -> None:
         raise changed(folder / "vectors.npy")
 
 
-def _parts(source: Source) -> list[FileRange]:
-    source = Source(source.path.absolute(), source.name)  # for workers
+def _parts(source: CorpusFile) -> list[FileRange]:
+    source = CorpusFile(source.path.absolute(), source.name)  # for workers
     stamp = known_stamp(source.path)
     if stamp.size <= PIECE_BYTES or not is_divisible(source.path):
         return [FileRange(source, stamp)]

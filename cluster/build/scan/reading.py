@@ -49,7 +49,7 @@ class ReadOptions:
 
 
 @dataclass(slots=True)
-class PieceSummary:
+class PieceResult:
     """What a piece holds. Lines count from the start of their part."""
 
     parts: list[tuple[str, int]] = field(default_factory=list)  # each one's digest and lines
@@ -65,7 +65,7 @@ def id_hash(identifier: bytes) -> int:
     return xxhash.xxh3_64_intdigest(identifier)
 
 
-def read_if_visible(piece: Piece, options: ReadOptions) -> PieceSummary | None:
+def read_if_visible(piece: Piece, options: ReadOptions) -> PieceResult | None:
     """None if this node does not see the files that the driver does."""
     with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
         if all(known_stamp(part.source.path)[:2] == part.stamp[:2] for part in piece.parts):
@@ -73,41 +73,41 @@ def read_if_visible(piece: Piece, options: ReadOptions) -> PieceSummary | None:
     return None
 
 
-def read_piece(piece: Piece, options: ReadOptions) -> PieceSummary:
+def read_piece(piece: Piece, options: ReadOptions) -> PieceResult:
     work, name = options.work, piece.name
     if work and work.has(f"pieces/{name}.npz"):
         saved = work.load(f"pieces/{name}.npz")
-        return PieceSummary(**json.loads(saved["summary"].tobytes()), id_hashes=saved["id_hashes"])
-    reading, id_hashes, counts = PieceSummary(), array("Q"), []
+        return PieceResult(**json.loads(saved["summary"].tobytes()), id_hashes=saved["id_hashes"])
+    result, id_hashes, counts = PieceResult(), array("Q"), []
     batch: list[tuple[bytes, bytes, bytes]] = []
     room = BATCH_BYTES
 
     def end_batch() -> None:
         if work and options.save_batches and batch:
-            reading.batches.append(f"{name}-{len(reading.batches)}")
-            _save_batch(work, reading.batches[-1], batch)
+            result.batches.append(f"{name}-{len(result.batches)}")
+            _save_batch(work, result.batches[-1], batch)
             if piece.folder:
                 offsets = piece.folder.offsets[len(id_hashes) - len(batch) : len(id_hashes) + 1]
-                work.save(lengths_file(reading.batches[-1]), {"lengths": np.diff(offsets)})
+                work.save(lengths_file(result.batches[-1]), {"lengths": np.diff(offsets)})
         batch.clear()
 
-    for row, stored in _rows(piece, options.skip_bad_rows, reading):
+    for row, stored in _rows(piece, options.skip_bad_rows, result):
         if options.estimate and len(id_hashes) % options.estimate.stride == 0:
             counts.append(_count(options.estimate, row.document.text))
         id_hashes.append(id_hash(stored[0]))
         batch.append(stored)
-        reading.bytes += (size := sum(map(len, stored)))
+        result.bytes += (size := sum(map(len, stored)))
         if (room := room - size - _DOCUMENT_BYTES) <= 0:
             end_batch()
             room = BATCH_BYTES
     end_batch()
-    reading.id_hashes = np.array(id_hashes, np.uint64)
-    reading.counts = (np.mean(counts, 0) * len(id_hashes)).tolist() if counts else [0] * 5
-    if work and options.save_batches and not reading.is_stopped:
-        saved_fields = {each.name: getattr(reading, each.name) for each in fields(reading)[:-1]}
+    result.id_hashes = np.array(id_hashes, np.uint64)
+    result.counts = (np.mean(counts, 0) * len(id_hashes)).tolist() if counts else [0] * 5
+    if work and options.save_batches and not result.is_stopped:
+        saved_fields = {each.name: getattr(result, each.name) for each in fields(result)[:-1]}
         content = np.frombuffer(json.dumps(saved_fields).encode(), np.uint8)
-        work.save(f"pieces/{name}.npz", {"summary": content, "id_hashes": reading.id_hashes})
-    return reading
+        work.save(f"pieces/{name}.npz", {"summary": content, "id_hashes": result.id_hashes})
+    return result
 
 
 def count_batch(
@@ -140,12 +140,12 @@ def tokenizer(spec: EncoderSpec) -> "Tokenizer":
 
 
 def _rows(
-    piece: Piece, skip_bad_rows: bool, reading: PieceSummary
+    piece: Piece, skip_bad_rows: bool, result: PieceResult
 ) -> Iterator[tuple[Row, tuple[bytes, bytes, bytes]]]:
     """Faults are noted and not raised, since only the driver can tell their lines in the file."""
 
     def note(row: BadRow) -> None:
-        reading.faults.append((len(reading.parts), row.line, row.cause))
+        result.faults.append((len(result.parts), row.line, row.cause))
 
     for part in piece.parts:
         scan, digest = Scan(note if skip_bad_rows else refuse, part.start, part.stop), new_hash()
@@ -160,11 +160,11 @@ def _rows(
                 yield row, stored
         except BadRow as row:
             note(row)
-            reading.is_stopped = True
+            result.is_stopped = True
             return
         if piece.folder is None:
             _check_unchanged(part)
-        reading.parts.append((digest.hexdigest(), scan.lines))
+        result.parts.append((digest.hexdigest(), scan.lines))
 
 
 def _check_unchanged(part: FileRange) -> None:

@@ -1,13 +1,13 @@
 """Has the whole corpus read, and draws together what its pieces hold and what is wrong with it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from cluster.build.scan import corpus as pieces
 from cluster.build.scan.corpus import Corpus, FileRange, Piece
 from cluster.build.scan.reading import (
-    PieceSummary,
+    PieceResult,
     ReadOptions,
     id_hash,
     read_if_visible,
@@ -16,7 +16,7 @@ from cluster.build.scan.reading import (
 from cluster.runtime.progress import Progress
 from cluster.runtime.tasks import GetWorkers, Queue, Task
 from latefleet.api.errors import InvalidArgument
-from latefleet.corpus.lines import BadRow, Scan, place
+from latefleet.corpus.lines import BadRow, Scan, describe_line
 from latefleet.storage.checksums import new_hash
 
 _ALL_WORKERS = 2**30
@@ -25,16 +25,16 @@ _ALL_WORKERS = 2**30
 class CorpusSummary:
     def __init__(self, corpus: Corpus) -> None:
         self.corpus = corpus
-        self.readings: list[PieceSummary] = []  # one for each piece
+        self.results: list[PieceResult] = []  # one for each piece
         self.inputs = list(corpus.vector_inputs())  # each one's path, and a digest of its content
         self.bad_rows: list[BadRow] = []
         self._lines_above: dict[FileRange, int] = {}  # for the later stretches of a file
         self._lines = 0  # of the last file, so far
 
-    def add(self, reading: PieceSummary) -> list[BadRow]:
+    def add(self, result: PieceResult) -> list[BadRow]:
         """Takes the next piece's. Returns its bad rows, or raises one that may not be skipped."""
-        parts = self.corpus.pieces[len(self.readings)].parts
-        for part, (digest, lines) in zip(parts, [*reading.parts, ("", 0)], strict=False):
+        parts = self.corpus.pieces[len(self.results)].parts
+        for part, (digest, lines) in zip(parts, [*result.parts, ("", 0)], strict=False):
             if part.start:
                 self._lines_above[part] = self._lines
                 digest = new_hash((self.inputs.pop()[1] + digest).encode()).hexdigest()
@@ -42,25 +42,23 @@ class CorpusSummary:
             self.inputs.append((str(part.source.path), digest))
         rows = [
             BadRow(parts[at].source.path, self._lines_above.get(parts[at], 0) + line, cause)
-            for at, line, cause in reading.faults
+            for at, line, cause in result.faults
         ]
-        if (
-            rows and not self.corpus.skip_bad_rows
-        ):  # an earlier run, which saved the reading, may have
+        if rows and not self.corpus.skip_bad_rows:  # a saved result may have skipped them
             raise rows[0]
-        if reading.is_stopped:
+        if result.is_stopped:
             raise rows[-1]
-        self.readings.append(reading)
+        self.results.append(result)
         self.bad_rows += rows
         return rows
 
     @property
     def documents(self) -> int:
-        return sum(len(reading.id_hashes) for reading in self.readings)
+        return sum(len(result.id_hashes) for result in self.results)
 
     @property
     def bytes(self) -> int:
-        return sum(reading.bytes for reading in self.readings)
+        return sum(result.bytes for result in self.results)
 
     def check(self) -> None:
         self.check_not_empty()
@@ -80,12 +78,12 @@ class CorpusSummary:
 
         Equal hashes are only suspects: their pieces are read again, to compare ids and find lines.
         """
-        ordered = np.concatenate([reading.id_hashes for reading in self.readings])
+        ordered = np.concatenate([result.id_hashes for result in self.results])
         ordered.sort()
         repeated = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
         places: dict[str, str] = {}
-        for piece, reading in zip(self.corpus.pieces, self.readings, strict=True):
-            if suspects := set(np.intersect1d(reading.id_hashes, repeated).tolist()):
+        for piece, result in zip(self.corpus.pieces, self.results, strict=True):
+            if suspects := set(np.intersect1d(result.id_hashes, repeated).tolist()):
                 for identifier, where in self._places(piece, suspects):
                     if identifier in places:
                         yield identifier, places[identifier], where
@@ -96,13 +94,11 @@ class CorpusSummary:
             path, above = part.source.path, self._lines_above.get(part, 0)
             is_numbered = piece.folder and not (path / "ids.txt").is_file()
             file = path / "ids.txt" if piece.folder else path
+            numbered = f"{path} (numbered from 0, as it has no ids.txt)"
             for row in piece.rows(part, Scan(lambda row: None, part.start, part.stop)):
                 if id_hash(row.document.id.encode(errors="replace")) in hashes:
-                    numbered = f"{path} (numbered from 0, as it has no ids.txt)"
-                    yield (
-                        row.document.id,
-                        numbered if is_numbered else place(file, above + row.line),
-                    )
+                    where = numbered if is_numbered else describe_line(file, above + row.line)
+                    yield row.document.id, where
 
 
 def scan_corpus(
@@ -115,18 +111,27 @@ def scan_corpus(
     """Lists each bad row after `word`, and raises at the first that may not be skipped."""
     summary = CorpusSummary(corpus)
     with progress.stage("Reading the corpus", "bytes", corpus.bytes) as advance:
-        for piece, reading in zip(
-            corpus.pieces, _readings(corpus, options, get_workers), strict=True
-        ):
-            for row in summary.add(reading):
+        results = _read_pieces(corpus, options, get_workers)
+        for piece, result in zip(corpus.pieces, results, strict=True):
+            for row in summary.add(result):
                 progress.note(f"{label}: {row}")
             advance(piece.size)
     return summary
 
 
-def _readings(
+def scan_in_process(corpus: Corpus, on_documents: Callable[[int], None]) -> CorpusSummary:
+    """Reads the corpus without workers. Refuses bad rows, duplicate ids and an empty corpus."""
+    summary = CorpusSummary(corpus)
+    for piece in corpus.pieces:
+        summary.add(result := read_piece(piece, ReadOptions(corpus.skip_bad_rows)))
+        on_documents(len(result.id_hashes))
+    summary.check()
+    return summary
+
+
+def _read_pieces(
     corpus: Corpus, options: ReadOptions, get_workers: GetWorkers
-) -> Iterator[PieceSummary]:
+) -> Iterator[PieceResult]:
     """In order. A small corpus is read here, so that its faults are seen before Ray starts."""
     is_small = len(corpus.pieces) == 1 and corpus.bytes <= pieces.PIECE_BYTES
     if corpus.folders or is_small:
@@ -134,10 +139,10 @@ def _readings(
         return
     tasks = [Task(read_if_visible, (piece, options)) for piece in corpus.pieces]
     numbers = {id(task): number for number, task in enumerate(tasks)}
-    early: dict[int, PieceSummary | None] = {}
+    early: dict[int, PieceResult | None] = {}
     next_piece = 0
-    for task, reading in get_workers(_ALL_WORKERS).run(Queue(tasks)):
-        early[numbers[id(task)]] = reading
+    for task, result in get_workers(_ALL_WORKERS).run(Queue(tasks)):
+        early[numbers[id(task)]] = result
         while next_piece in early:
             yield early.pop(next_piece) or read_piece(corpus.pieces[next_piece], options)
             next_piece += 1

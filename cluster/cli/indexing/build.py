@@ -92,8 +92,8 @@ def build(
     if detach:
         raise InvalidArgument("--detach leaves a job running, so it needs --submit JOBS_URL")
     from cluster.build.driver import build_index
+    from cluster.build.model import check_unknown
     from cluster.build.preview import preview_build
-    from cluster.build.scan.unknown_tokens import check_unknown
     from latefleet.corpus.documents import Columns
 
     shared: dict[str, Any] = {

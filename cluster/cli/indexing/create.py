@@ -29,10 +29,10 @@ def create(
     from latefleet.encoder import checkpoint
     from latefleet.encoder.spec import DEFAULT_MODEL
     from latefleet.encoder.tokenization import Tokenizer
+    from latefleet.index.building import IndexSettings, create_index
     from latefleet.index.history import generations
     from latefleet.index.reader import Index
     from latefleet.index.updates.commits import explaining_os_errors
-    from latefleet.index.writer import IndexSettings, create_index
 
     if generations(index):
         raise InvalidArgument(f"{index} already holds an index; choose another folder")

@@ -13,8 +13,8 @@ from latefleet.api.writes import MAX_WRITE_BYTES, check_document, size_of
 from latefleet.codec.codebook import check_unit_vectors
 from latefleet.corpus.documents import Columns, read_source
 from latefleet.corpus.files import File, as_file
-from latefleet.corpus.lines import BadRow, Scan, place, refuse
-from latefleet.corpus.sources import Source, find_sources
+from latefleet.corpus.lines import BadRow, Scan, describe_line, refuse
+from latefleet.corpus.sources import CorpusFile, find_sources
 from latefleet.corpus.vectors import VectorsFolder, is_vectors_folder
 
 _IDS_AT_ONCE = 256
@@ -62,7 +62,7 @@ class NewCorpus:
     def check_names(self, held: Callable[[list[str]], Collection[str]]) -> None:
         """A text file's id depends on the folder named. `held` picks the ids that the index has."""
         for start in range(0, len(self._texts), _IDS_AT_ONCE):
-            longer: dict[str, tuple[Source, File]] = {}
+            longer: dict[str, tuple[CorpusFile, File]] = {}
             namesakes: dict[str, tuple[File, File]] = {}
             for source in self._texts[start : start + _IDS_AT_ONCE]:
                 root = source.path
@@ -108,7 +108,7 @@ class NewCorpus:
     def _read(self, on_bad_row: Callable[[BadRow], None]) -> Iterator[tuple[str, Document]]:
         for source in self._sources:
             for row in read_source(source, self._columns, Scan(on_bad_row), with_vectors=True):
-                yield place(row.path, row.line), row.document
+                yield describe_line(row.path, row.line), row.document
         for folder in self._folders:
             for at, id_ in enumerate(folder.ids()):
                 vectors = np.asarray(folder.vectors[folder.offsets[at] : folder.offsets[at + 1]])

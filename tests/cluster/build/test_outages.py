@@ -31,7 +31,7 @@ NEW = {"id": "new", "text": "", "vectors": VECTORS[1]}
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(bucket, "PATIENCE_SECONDS", -1, raising=False)
+    monkeypatch.setattr(bucket, "RETRY_SECONDS", -1, raising=False)
 
 
 @pytest.mark.parametrize("seconds", OUTAGES)

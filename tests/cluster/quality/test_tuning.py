@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.quality.confidence import fewest_queries, lower_bound
-from cluster.quality.tuning import Trial, split, tune
+from cluster.quality.tuning import Trial, fewest_queries, lower_bound, split, tune
 from latefleet import InvalidArgument
 
 

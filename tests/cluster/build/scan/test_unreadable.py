@@ -12,8 +12,8 @@ from coordinator import Searcher
 from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
+from latefleet.index.building import IndexSettings, create_index
 from latefleet.index.reader import Index
-from latefleet.index.writer import IndexSettings, create_index
 from tests.support.builds import build, interrupt, write_jsonl
 from tests.support.stored_indexes import read_back
 

@@ -1,14 +1,38 @@
-"""Shows the workers' progress while they run."""
+"""Progress events: the first worker appends them to a file, and the driver shows them."""
 
+import json
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from cluster.runtime.progress import Progress
-from cluster.training.job import TrainingPlan, _read_events
+from cluster.training.settings import TrainingPlan
 
-_LOSS_LINES = 20
+_POLL_SECONDS = 0.1
+_LOSS_LINES = 20  # about how often a run prints its loss
+
+Emit = Callable[..., None]  # appends an event on the worker of rank 0, and does nothing on others
+
+
+def append_event(path: Path, **event: Any) -> None:
+    """A file, because `ray.train.report` holds a worker until the controller's next poll."""
+    with path.open("a") as file:
+        file.write(json.dumps(event) + "\n")
+
+
+def _read_events(path: Path, ended: threading.Event) -> Iterator[dict[str, Any]]:
+    """Each event as it is announced, until the workers have ended."""
+    offset, last = 0, False
+    while not last:
+        last = ended.wait(_POLL_SECONDS)
+        with path.open("rb") as file:  # opened anew, or a network file system may show nothing
+            file.seek(offset)
+            lines = [line for line in file if line.endswith(b"\n")]
+        offset += sum(map(len, lines))
+        yield from map(json.loads, lines)
 
 
 @contextmanager
