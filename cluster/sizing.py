@@ -1,4 +1,4 @@
-"""What an index takes, on disk and in memory, worked out from its counts."""
+"""Projects an index's disk, memory and build time from its document and token counts."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Projection:
     vectors: int
     centroids: int
     bytes: int  # on disk
-    text_bytes: int  # of those
+    text_bytes: int  # the part of `bytes` that is text
     shards: int
     shard_memory_bytes: int  # each replica's, with its vectors held in memory
     build_core_hours: float
@@ -28,7 +28,7 @@ class Projection:
 
 
 def private_bytes(vectors: int) -> int:
-    """A replica's memory beside its mapped files."""
+    """The memory that a replica needs in addition to its mapped files."""
     return RUNTIME_BYTES + _PRIVATE_BYTES_PER_VECTOR * vectors
 
 
@@ -45,7 +45,7 @@ def project(
     shard_memory: int,
     build_cores: int,
 ) -> Projection:
-    """`tokens` and `text_bytes` are a document's means."""
+    """`tokens` and `text_bytes` are averages for one document."""
     from latefleet.codec.sampling import centroid_count, group_count
     from latefleet.index.building import keeps_raw
     from latefleet.index.postings import MAX_SEGMENT_DOCUMENTS
@@ -81,7 +81,7 @@ def project(
 
 
 def parse_size(text: str) -> int:
-    """Bytes, from such as 500MB, 16GiB or 16Gi."""
+    """Converts a size such as 500MB, 16GiB or 16Gi to bytes."""
     if not (match := _SIZE.fullmatch(text.strip())) or (match[3] and not match[2]):
         raise InvalidArgument(f"{text!r} is not a size; write one such as 16GB or 16GiB")
     power = _UNITS.index(match[2].lower())
@@ -89,5 +89,5 @@ def parse_size(text: str) -> int:
 
 
 def _distinct_cells(tokens: float) -> float:
-    """Cells for each vector of a document. Repeated words share one, and long texts repeat more."""
+    """A document's distinct cells divided by its vectors. Long texts repeat more words."""
     return min(1.0, max(0.3, 0.5 * (250 / tokens) ** 0.2))

@@ -23,7 +23,7 @@ from latefleet.corpus.vectors import ARRAYS, VectorsFolder
 
 
 def memory(source: Path, copies: int, scratch: Path) -> dict:
-    """The corpus is links to one vectors folder, each under ids of its own."""
+    """Builds from several links to one vectors folder, each with its own ids."""
     folders = [scratch / str(copy) for copy in range(copies)]
     given = VectorsFolder.open(source)
     for folder in folders:
@@ -41,7 +41,7 @@ def memory(source: Path, copies: int, scratch: Path) -> dict:
 
 
 def workers(source: Path, documents: int, count: int, scratch: Path) -> dict:
-    """So small a corpus is encoded in one stage, which includes loading the model."""
+    """Times encoding, with the model's loading. A corpus this small is encoded in one stage."""
     corpus = scratch / "corpus.jsonl"
     rows = (row.document for row in islice(read_documents([source]), documents))
     corpus.write_text("".join(json.dumps({"id": d.id, "text": d.text}) + "\n" for d in rows))

@@ -1,1 +1,1 @@
-"""Builds an index on Ray, in units of work that outlive an interruption."""
+"""Builds an index on Ray, in steps that can be resumed. Start with `_Build.run` in driver.py."""

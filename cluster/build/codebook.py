@@ -1,7 +1,8 @@
-"""The steps that train a codebook, over a sample that lies in chunks and is never held whole.
+"""The steps that workers run to train a codebook. No process ever holds the whole sample.
 
-Chunks are drawn, the groups are found, each chunk is sorted by group, and then each of as many
-tasks gathers a range of groups from all the chunks and clusters them.
+The k-means has two levels. The sample is drawn in chunks, a subset of it is clustered into groups,
+and each chunk is sorted by group. Then each task reads a range of groups from all the chunks, and
+clusters every group into its centroids.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cluster.build.job import BuildPlan, blocks, group_file
+from cluster.build.plan import BuildPlan, blocks, group_file
 from cluster.build.units import Unit, vectors_in
 from latefleet.codec.sampling import sample_size, spread_sample
 from latefleet.index.manifest import CODEBOOKS
@@ -28,12 +29,12 @@ _PICKS = f"{FOLDER}/picks"
 
 @dataclass(frozen=True, slots=True)
 class SampleChunk:
-    """The part of the sample that is drawn from some units, which begin at `start`."""
+    """The part of the sample that is drawn from some consecutive sampled units."""
 
     number: int
     units: Sequence[Unit]
-    start: int
-    population: int  # the vectors of all chunks' units
+    start: int  # the vectors in earlier chunks' units
+    population: int  # the vectors in all chunks' units
 
 
 def chunk_file(number: int, kind: str) -> str:
@@ -41,7 +42,7 @@ def chunk_file(number: int, kind: str) -> str:
 
 
 def draw_chunk(plan: BuildPlan, chunk: SampleChunk) -> None:
-    """Also checks every vector of its units."""
+    """Saves a chunk of the sample, and checks every vector of its units on the way."""
     stop = chunk.start + vectors_in(chunk.units)
     size, first = sample_size(plan.vectors), chunk.start
     rows = spread_sample(chunk.population, size, plan.settings.seed, first, stop)
@@ -59,7 +60,7 @@ def centres_file(moves: int, rounds: int) -> str:
 
 
 def find_groups(plan: BuildPlan, chunks: int, threads: int) -> None:
-    """For a large corpus this only starts them, and rounds of the next two steps follow."""
+    """Finds the group centres. For a large corpus, rounds of the next two steps refine them."""
     training, first = _training(plan), 0
     picks = training.picks()
     vectors = np.empty((len(picks), plan.dim), np.float16)
@@ -75,6 +76,7 @@ def find_groups(plan: BuildPlan, chunks: int, threads: int) -> None:
 
 
 def label_picks(plan: BuildPlan, moves: int, first: int) -> None:
+    """The assignment step of k-means, for a slice of the vectors that train the centres."""
     training = _training(plan)
     centres = plan.work.load(centres_file(moves, training.rounds))["centres"]
     labels = training.labels(plan.work.rows(_PICKS)[first : first + PICKS_A_TASK], centres, 1)
@@ -82,6 +84,7 @@ def label_picks(plan: BuildPlan, moves: int, first: int) -> None:
 
 
 def move_centres(plan: BuildPlan, moves: int) -> None:
+    """The update step of k-means. `moves` counts the rounds already done."""
     training, picked = _training(plan), np.asarray(plan.work.rows(_PICKS)[:])
     centres = plan.work.load(centres_file(moves, training.rounds))["centres"]
     files = (chunk_file(at, f"labels-{moves}") for at in range(0, len(picked), PICKS_A_TASK))

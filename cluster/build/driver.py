@@ -1,4 +1,4 @@
-"""A build from start to end: check, plan or resume, run the stages on workers, commit."""
+"""A build from start to end: check, resume or start, run the stages on workers, and commit."""
 
 import errno
 import time
@@ -9,7 +9,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from cluster.build.job import BuildPlan
 from cluster.build.model import (
     PinnedModel,
     check_model_kept,
@@ -18,6 +17,7 @@ from cluster.build.model import (
     newest_manifest,
     pin_model,
 )
+from cluster.build.plan import BuildPlan
 from cluster.build.quality import Quality
 from cluster.build.report import BuildReport, make_report
 from cluster.build.resume.lock import CheckLock, lock_index
@@ -91,8 +91,8 @@ def build_index(
                     build.record.abandon()
                 raise
             finally:
-                remove_abandoned()  # by the workers that have just been stopped
-            if build.record:  # only now that no worker can write to it
+                remove_abandoned()  # scratch folders of the workers that were just stopped
+            if build.record:  # the workers have stopped, so none can write to the work folder
                 with progress.stage("Clearing the work folder"):
                     build.record.end()
     seconds = time.monotonic() - started
@@ -103,7 +103,10 @@ def build_index(
 def check_rebuild(
     store: Store, newest: int, overwrite: bool, since: int | None, discard_writes: bool
 ) -> None:
-    """An unfinished rebuild keeps the writes since it began, and remembers its --since."""
+    """Refuses a rebuild that would lose writes without the user's consent.
+
+    An unfinished rebuild keeps the writes made since it began, and remembers its --since.
+    """
     if since is None and (earlier := BuildRecord.find(store)) and earlier.since:
         if earlier.is_dated:
             return
@@ -113,6 +116,8 @@ def check_rebuild(
 
 @dataclass
 class _Build:
+    """One run of the build command, while it holds the index's lock."""
+
     store: Store
     began: int  # the newest generation when the command started, or 0
     corpus: Corpus
@@ -125,7 +130,7 @@ class _Build:
     progress: Progress
     get_workers: GetWorkers
     check_lock: CheckLock
-    record: BuildRecord | None = None  # once it is this command's
+    record: BuildRecord | None = None  # set once this command has started or resumed it
     resumed: bool = False
     quality: Quality | None = None  # stays None if the index is up to date
 
@@ -256,15 +261,16 @@ def _source(manifest: Manifest) -> str:
 
 
 def _was_written(store: Store, manifest: Manifest) -> bool:
+    """Whether documents have been upserted or deleted since the index was built."""
     if manifest.changes or manifest.epoch != manifest.generation:
         return True
-    with suppress(DamagedIndex):  # a new codebook or a switch may have folded writes in
+    with suppress(DamagedIndex):  # retraining or a swap may have merged writes into the segments
         return has_writes(store, manifest, manifest.generation)
     return True
 
 
 def _is_commit_of(record: BuildRecord, newest: Manifest) -> bool:
-    """As after a kill between the commit and the end."""
+    """Whether the recorded build committed this manifest, and was killed before cleaning up."""
     is_alike = record.inputs and _source(newest) == source_digest(record.settings, record.inputs)
     return bool(is_alike) and newest.epoch > record.began
 

@@ -1,4 +1,4 @@
-"""Pins a build's model and checks it against the corpus, without loading it."""
+"""Pins a build's model to exact weights, and checks that it suits the corpus and the index."""
 
 import json
 from contextlib import suppress
@@ -13,7 +13,7 @@ from latefleet.index.manifest import Manifest, read_manifest
 from latefleet.storage.checksums import new_hash
 from latefleet.storage.store import Store
 
-WORKER_BYTES = 2**29  # besides the model
+WORKER_BYTES = 2**29  # a worker's memory, apart from the model
 MAX_POOL = 64
 MOST_UNKNOWN = 0.2  # the share of a corpus's tokens that may be unknown to the model
 
@@ -27,7 +27,7 @@ class PinnedModel:
 
     @property
     def identity(self) -> str | None:
-        """Differs when the weights or the conventions do."""
+        """A name that changes whenever the weights or the encoding settings do."""
         if self.spec is None:
             return None
         digest = new_hash(json.dumps(self.spec.to_json()).encode()).hexdigest()
@@ -43,7 +43,7 @@ def newest_manifest(store: Store) -> Manifest | None:
 
 
 def check_model_kept(store: Store, name: str | None, corpus: Corpus) -> None:
-    """A rebuild that names no model must not put the default one in the place of another."""
+    """Refuses a rebuild without --model that would replace another model with the default."""
     if name is None and not corpus.folders and (newest := newest_manifest(store)):
         used = (newest.encoder or {}).get("name", DEFAULT_MODEL)
         if used != DEFAULT_MODEL:
@@ -54,6 +54,7 @@ def check_model_kept(store: Store, name: str | None, corpus: Corpus) -> None:
 
 
 def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> PinnedModel:
+    """Resolves the model and checks the settings against it, without loading its weights."""
     if not 1 <= settings.pool <= MAX_POOL:
         raise InvalidArgument(f"--pool must be from 1 to {MAX_POOL}, not {settings.pool}")
     if corpus.folders and settings.truncate is not None:
@@ -69,7 +70,7 @@ def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> Pinn
 
     spec = checkpoint.resolve(DEFAULT_MODEL if name is None else name)
     files = checkpoint.locate(spec)
-    Tokenizer(spec, files).document("", settings.truncate)  # refuses one that it cannot use
+    Tokenizer(spec, files).document("", settings.truncate)  # refuses a bad --truncate
     if corpus.folders:
         if corpus.folders[0].dim != spec.dim:
             raise InvalidArgument(

@@ -1,4 +1,4 @@
-"""How many workers a build gets, and on what."""
+"""Chooses how many workers a build gets, and whether they use GPUs."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from cluster.runtime.worker_pool import PoolSize, result_of
 from latefleet.api.errors import InvalidArgument, Unavailable
 from latefleet.devices import choose_device
 
-MAX_THREADS = 16  # past this, the Python between kernels keeps threads waiting on one another
+MAX_THREADS = 16  # more threads than this mostly wait for the GIL
 GPU_SHARE = 0.5  # two workers a GPU, so that it computes while one of them reads or tokenises
 _GPU_THREADS = 8  # each holds working memory on the GPU
 _TORCH_BYTES = 2**31  # about what torch's CUDA libraries add to a worker
@@ -19,9 +19,9 @@ _TORCH_BYTES = 2**31  # about what torch's CUDA libraries add to a worker
 def cpu_pool_size(
     nodes: list[dict[str, float]], units: int, memory: int, threaded: bool
 ) -> PoolSize:
-    """The most workers that the nodes' CPUs and memory can hold and the units keep busy.
+    """As many workers as the nodes' CPUs and memory can hold, and the units can keep busy.
 
-    With `share`, the workers of a node are threads of few processes, which saves memory.
+    With `threaded`, a node runs a few processes with many threads each, which saves memory.
     """
     nodes = [node for node in nodes if node.get("CPU", 0) >= 1] or [{"CPU": 1, "memory": memory}]
     cpus = int(min(node["CPU"] for node in nodes))
@@ -36,7 +36,7 @@ def cpu_pool_size(
 
 
 def gpu_pool_size(nodes: list[dict[str, float]], units: int, memory: int) -> PoolSize | None:
-    """Workers for the nodes that have a CPU and some of a GPU, if any has."""
+    """Workers for the nodes that have both a CPU and a free GPU share. None if no node has."""
     nodes = [node for node in nodes if node.get("GPU", 0) > 0 and node.get("CPU", 0) >= 1]
     if not nodes:
         return None
@@ -59,7 +59,7 @@ def choose_pool_size(device: str, units: int, memory: int, threaded: bool) -> Po
 
 
 def _device_of_a_worker(device: str, gpus: float) -> str:
-    """Ray counts GPUs whether or not torch can use them."""
+    """Asks a worker, because Ray counts GPUs whether or not torch can use them."""
     answer = ray.remote(num_cpus=0, num_gpus=gpus, max_calls=1)(choose_device).remote(device)
     if not ray.wait([answer], timeout=PLACEMENT_SECONDS)[0]:
         raise Unavailable(

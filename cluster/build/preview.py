@@ -1,4 +1,4 @@
-"""What a build would find and cost, from a reading of the corpus that writes nothing."""
+"""A dry run: reads the corpus, writes nothing, and reports faults and the projected cost."""
 
 import os
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ from latefleet.index.building import IndexSettings, check_target
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
 from latefleet.storage.locations import open_store
 
-COUNTED_BYTES = 2**24  # of a larger corpus, about so many are tokenised
+COUNTED_BYTES = 2**24  # a larger corpus is sampled, so that about this much is tokenised
 _START_SECONDS = 5
 
 
@@ -36,7 +36,7 @@ class Preview:
     documents: int
     tokens: int | None  # that the model reads; None for vectors
     vectors: int
-    unknown_tokens: float | None  # their share
+    unknown_tokens: float | None  # as a share of all tokens
     counts_are_exact: bool
     bad_rows: list[dict[str, Any]]
     duplicate_ids: list[dict[str, str]]
@@ -94,7 +94,7 @@ def preview_build(
     stored = project(documents, vectors / documents, nbits, pinned.dim, text, 2**62, 1)
     sample = raw * sample_size(vectors)
     kept = max(sample, raw * min(vectors, ENCODED_SAMPLE_VECTORS)) if pinned.encodes else 0
-    units = stored.bytes * min(1, MAX_SEGMENT_VECTORS / vectors)  # of the segment being joined
+    units = stored.bytes * min(1, MAX_SEGMENT_VECTORS / vectors)  # files awaiting assembly
     core_seconds = build_core_seconds(rows, pinned.encodes)
     is_local = (ray_address or address_of_job()) is None
     return Preview(

@@ -1,4 +1,4 @@
-"""What compression costs, measured on passages that are spread over the whole corpus."""
+"""Estimates what compression loses, on passages (runs of vectors) from all over the corpus."""
 
 from dataclasses import dataclass
 
@@ -15,11 +15,11 @@ _TIE = 1e-3
 @dataclass(frozen=True, slots=True)
 class Quality:
     reconstruction_error: float  # the mean squared distance from a unit vector to its stored one
-    sampled_recall: float | None  # of the best K, if there are passages enough to rank
+    sampled_recall: float | None  # of the top K; None if there are too few passages to rank
 
 
 def passages_in(block: np.ndarray, first: int, total: int) -> list[np.ndarray]:
-    """Those that start in a block which begins at vector `first` of `total`."""
+    """The sampled passages that start in a block, which begins at vector `first` of `total`."""
     count = min(PASSAGES, -(-total // PASSAGE_VECTORS))
     starts = spread_sample(total, count, 0, first, first + len(block)) - first
     rows = np.arange(PASSAGE_VECTORS)

@@ -22,10 +22,10 @@ class BuildReport:
     pool: int
     model: str | None
     bytes: int
-    bytes_per_vector: float  # text and metadata aside
+    bytes_per_vector: float  # without text and metadata
     reconstruction_error: float | None  # these two are None if nothing was built
     sampled_recall: float | None
-    unknown_tokens: float | None  # their share; None also for a corpus of vectors
+    unknown_tokens: float | None  # a share; None if nothing was built or there was no text
     skipped_rows: list[dict[str, Any]]
     resumed: bool
     up_to_date: bool

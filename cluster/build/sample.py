@@ -1,4 +1,4 @@
-"""The driver's side of training: which units are sampled, and the order of the steps."""
+"""Schedules codebook training: chooses the units to sample, and orders codebook.py's steps."""
 
 from collections.abc import Callable, Iterable
 from itertools import groupby
@@ -8,24 +8,24 @@ import numpy as np
 
 from cluster.build import codebook
 from cluster.build.codebook import SampleChunk, centres_file, chunk_file
-from cluster.build.job import BuildPlan, save_encoded
+from cluster.build.plan import BuildPlan, save_encoded
 from cluster.build.units import Units, vectors_in
 from cluster.runtime.progress import Progress
 from cluster.runtime.tasks import Queue, Task, Workers, call
 from latefleet.codec.sampling import group_rounds, pick_count, sample_size, spread_sample
 
-# Text is encoded in whole units, and neighbouring documents are alike. Sampling from more of them
-# than the sample needs, up to this many vectors, brings more of the corpus into the codebook.
+# Text is encoded in whole units, and neighbouring documents are alike. So that the sample is
+# varied, it is drawn from at least this many encoded vectors, even if it needs fewer.
 ENCODED_SAMPLE_VECTORS = 2**22
-# The least and most sampled vectors in a chunk, between which there are about CHUNKS_WANTED. Every
-# chunk is read by as many tasks as there are chunks, hence the last limit, which comes first.
+# The sample is cut into about CHUNKS_WANTED chunks, with sizes in the range CHUNK_VECTORS. Every
+# clustering task reads every chunk, so MAX_CHUNKS caps their number and overrides that range.
 CHUNK_VECTORS, CHUNKS_WANTED, MAX_CHUNKS = (2**14, 2**17), 8, 256
 
 
 class _StageTask(NamedTuple):
     task: Task
-    file: str  # that it leaves
-    amount: int = 1  # of its stage's count
+    file: str  # its output; if that exists, the task is skipped
+    amount: int = 1  # what it adds to the stage's progress
 
 
 def train_codebook(plan: BuildPlan, units: Units, workers: Workers, progress: Progress) -> None:
@@ -33,7 +33,7 @@ def train_codebook(plan: BuildPlan, units: Units, workers: Workers, progress: Pr
     finished = plan.work.files(codebook.FOLDER) | plan.work.files("encoded")
 
     def stage(label: str, noun: str, *waves: Iterable[_StageTask]) -> None:
-        """A wave begins when the one before has ended."""
+        """The tasks of a wave run in parallel, after all those of the wave before."""
         listed = list(map(list, waves))
         total = sum(item.amount for wave in listed for item in wave)
         done = sum(item.amount for wave in listed for item in wave if item.file in finished)
@@ -71,7 +71,7 @@ def train_codebook(plan: BuildPlan, units: Units, workers: Workers, progress: Pr
 
 
 def choose_units(vectors: np.ndarray, wanted: int, seed: int) -> np.ndarray:
-    """Given each unit's vectors: units spread over the corpus that hold `wanted`, or else all."""
+    """Picks units across the corpus until they hold `wanted` vectors, or all units are picked."""
     count = -(-wanted * len(vectors) // int(vectors.sum()))
     while True:
         chosen = spread_sample(len(vectors), count, seed, 0, len(vectors))

@@ -1,12 +1,12 @@
-"""A build's order of work: plan, sample, train, compress, assemble. What is finished is skipped."""
+"""The stages of a build, as the driver schedules them. Each skips work that is already saved."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from cluster.build import codebook, steps
-from cluster.build.job import BuildPlan, group_file, recorded_group
 from cluster.build.model import PinnedModel, unknown_share
+from cluster.build.plan import BuildPlan, group_file, recorded_group
 from cluster.build.quality import Quality
 from cluster.build.resume.record import GROUPS
 from cluster.build.resume.workfolder import WorkFolder
@@ -21,7 +21,7 @@ from latefleet.index.building import IndexSettings
 from latefleet.index.manifest import SegmentRecord
 from latefleet.storage.groups import ZarrGroup
 
-_TEXT_BYTES_PER_VECTOR = 4  # of text; seldom fewer
+_TEXT_BYTES_PER_VECTOR = 4  # a low estimate, used only to size the worker pool
 
 
 def plan_units(
@@ -32,7 +32,7 @@ def plan_units(
     get_workers: GetWorkers,
     progress: Progress,
 ) -> tuple[Units, float | None]:
-    """With the units comes the share of a text's tokens that the model does not know."""
+    """Cuts the corpus into units. For text, also returns the share of unknown tokens."""
     is_text, unknown = not summary.corpus.folders, np.zeros(2, np.int64)
     folders = {
         batch: 0 if is_text else piece
@@ -59,7 +59,7 @@ def plan_units(
 def run_stages(
     plan: BuildPlan, units: Units, workers: Workers, progress: Progress
 ) -> tuple[ZarrGroup, list[SegmentRecord], Quality]:
-    """Returns the codebook and segments, which are in the index but in no generation yet."""
+    """Trains the codebook and writes the segments. No manifest names them until the commit."""
     if not plan.work.has(group_file("codebook")):
         train_codebook(plan, units, workers, progress)
     plan.work.store.delete_tree(plan.work.key(codebook.FOLDER))
@@ -79,9 +79,9 @@ def run_stages(
 def _compress_and_assemble(
     plan: BuildPlan, units: Units, workers: Workers, progress: Progress
 ) -> None:
-    """A segment is assembled as soon as it can be, so that its units' files can go."""
+    """Assembles each segment once its units are compressed, so their files can be deleted."""
     assembled = plan.work.files(GROUPS)
-    missing: dict[int, int] = {}  # by segment
+    missing: dict[int, int] = {}  # each segment's count of units still to compress
     waiting: dict[int, list[Unit]] = {}
 
     def unfinished() -> Iterator[tuple[list[Unit], list[Unit]]]:
@@ -110,7 +110,7 @@ def _compress_and_assemble(
             missing[unit.segment] -= 1
             if not missing[unit.segment]:
                 queue.push(Task(steps.assemble_segment, (plan, waiting.pop(unit.segment))))
-            if not (units_left := units_left - 1):  # beside the last assembly
+            if not (units_left := units_left - 1):  # runs alongside the last assembly
                 queue.push(Task(steps.measure_quality, (plan,)))
     if not plan.work.has(steps.QUALITY):
         call(workers, steps.measure_quality, plan)

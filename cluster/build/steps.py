@@ -1,4 +1,4 @@
-"""The steps that make segments. Like every step, each is a plain function that can be run again."""
+"""The steps that workers run to make segments. Like every step, each is safe to run again."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cluster.build import quality
-from cluster.build.job import (
+from cluster.build.plan import (
     BuildPlan,
     blocks,
     group_file,
@@ -80,7 +80,7 @@ def segment_name(number: int) -> str:
 
 
 class _SavedUnit:
-    """Reads a unit's arrays one at a time, when they are asked for."""
+    """A compressed unit's arrays, each loaded only when the segment writer asks for it."""
 
     def __init__(self, plan: BuildPlan, unit: Unit, load: Callable[[str, str], np.ndarray]) -> None:
         self._plan, self._unit, self._load = plan, unit, load

@@ -1,4 +1,4 @@
-"""Builds as jobs of Ray's Jobs API. A job's name is its index's digest, and a count."""
+"""Submits builds to Ray's Jobs API. A job is named by a hash of its index, and a counter."""
 
 import asyncio
 import json
@@ -34,6 +34,8 @@ class BuildJob:
 
 
 class _Client(JobSubmissionClient):
+    """Adds a timeout to every request, for which Ray's client has no option."""
+
     def _do_request(self, *arguments: Any, **options: Any) -> Any:
         options.setdefault("timeout", _TIMEOUT_SECONDS)
         return super()._do_request(*arguments, **options)
@@ -83,7 +85,7 @@ class Jobs:
                     self._client.submit_job(
                         entrypoint=command, submission_id=name, metadata={"index": index}
                     )
-                except RuntimeError as error:  # of two that submit at once, Ray takes one
+                except RuntimeError as error:  # of two simultaneous submissions, Ray accepts one
                     if "already exists" not in str(error):
                         raise
                     is_new = False
@@ -98,7 +100,7 @@ class Jobs:
     def follow(
         self, name: str, note: Callable[[str], None]
     ) -> tuple[dict[str, Any], LatefleetError | None]:
-        """Passes on a job's progress from its start. Returns its report, and why it failed."""
+        """Sends a job's log to `note`, from its start. Returns its report and any error."""
         report: dict[str, Any] = {}
         errors: list[str] = []
 
@@ -163,7 +165,7 @@ def _described(job: JobDetails) -> BuildJob:
 
 
 def _report_in(line: str) -> dict[str, Any] | None:
-    """A job's log mixes both of its streams."""
+    """The JSON report, if this line is it. A job's log mixes standard output and error."""
     with suppress(ValueError):
         if line.startswith(('{"index": ', '{"documents": ')):
             return dict(json.loads(line))

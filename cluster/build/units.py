@@ -1,4 +1,4 @@
-"""Cuts a corpus into units: runs of documents that one task encodes or compresses."""
+"""Cuts a corpus into units: consecutive documents that one task encodes or compresses."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,8 +10,8 @@ import numpy as np
 from latefleet.codec.pooling import pooled_count
 from latefleet.index.segment_writer import SegmentCutter
 
-# The least and most rows in a unit. Between them a corpus gets about UNITS_WANTED, so that workers
-# finish together. A core encodes the most text in about 4 seconds.
+# A corpus gets about UNITS_WANTED units, so that workers finish together, but a unit's rows stay
+# in these ranges, for text and for given vectors. The largest text unit takes a core 4 seconds.
 TEXT_UNIT_ROWS = (2**9, 2**13)
 GIVEN_UNIT_ROWS = (2**15, 2**19)
 UNITS_WANTED = 32
@@ -19,7 +19,7 @@ UNITS_WANTED = 32
 
 @dataclass(frozen=True, slots=True)
 class Unit:
-    """Rows are vectors as they are encoded or given. `vectors` is what pooling leaves of them."""
+    """`rows` counts the unit's vectors before pooling, and `vectors` counts them after."""
 
     number: int
     batch: str
@@ -43,9 +43,9 @@ class Unit:
 
 @dataclass(frozen=True, slots=True)
 class Units:
-    """A table, since a large corpus has half a million."""
+    """All of a build's units. They are kept as an array, since there may be half a million."""
 
-    batches: np.ndarray  # their names
+    batches: np.ndarray  # the batches' names
     table: np.ndarray  # int64 [units, 9]: a batch's number, then the rest of Unit's fields
 
     def __len__(self) -> int:
@@ -74,7 +74,10 @@ def unit_rows(total_rows: int, is_text: bool) -> int:
 
 
 def cut_units(batches: Sequence[tuple[str, int, np.ndarray]], pool: int, is_text: bool) -> Units:
-    """From each batch's name, folder and documents' rows. Workers have no say in the cuts."""
+    """Takes each batch's name, folder number and document lengths.
+
+    The cuts depend only on the corpus, so any number of workers builds the same index.
+    """
     max_rows = unit_rows(sum(int(lengths.sum()) for _, _, lengths in batches), is_text)
     table, cutter = array("q"), SegmentCutter()
     row = vector = last_folder = 0

@@ -11,12 +11,12 @@ from cluster.runtime.startup import address_of_job, connect
 from cluster.runtime.tasks import GetWorkers, Queue, Task, Workers
 from latefleet.devices import check_device, choose_device
 
-# Given the number of units, the bytes a worker process needs, and whether it encodes text.
+# Takes the number of units, the bytes a worker process needs, and whether it encodes text.
 StartWorkers = Callable[[int, int, bool], AbstractContextManager[Workers]]
 
 
 class _LockCheckingWorkers:
-    """Workers that get no more tasks once the check fails."""
+    """Checks the index's lock after every task, so that a build that has lost it stops."""
 
     def __init__(self, workers: Workers, check: CheckLock) -> None:
         self.device, self.training_threads = workers.device, workers.training_threads
@@ -32,6 +32,7 @@ class _LockCheckingWorkers:
 def lazy_workers(
     start: StartWorkers, model: PinnedModel, check: CheckLock = lambda: None
 ) -> Iterator[GetWorkers]:
+    """Yields a function that starts the workers at its first call. They stop on exit."""
     started: list[Workers] = []
 
     def get_workers(units: int) -> Workers:
@@ -58,7 +59,7 @@ def on_ray(address: str | None, device: str, progress: Progress) -> StartWorkers
             from cluster.build.pool_size import choose_pool_size
             from cluster.runtime.worker_pool import RayWorkers
 
-            # On a cluster that others use too, a worker of one CPU fits wherever one is free.
+            # A shared cluster gets one-CPU workers, since those fit wherever a CPU is free.
             threaded = address is None and not encodes
             size = choose_pool_size(device, units, memory, threaded)
             if size.gpus:

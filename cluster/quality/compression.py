@@ -1,4 +1,4 @@
-"""What compression loses: the ranking by stored vectors, against that by freshly encoded ones."""
+"""Measures what compression loses, by ranking with stored and with freshly encoded vectors."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +27,7 @@ def compression_recall(
 
     def kept(query: Query) -> float | None:
         def score_uncompressed(hits: Sequence[Hit]) -> dict[str, float]:
-            # Only a text that its vectors were made from has spans.
+            # Matches name their tokens only if the document's vectors were made from its text.
             explained = engine.rerank(query, [hit.id for hit in hits], explain=True).hits
             own = [hit for hit in explained if any(match.token for match in hit.matches)]
             scored = engine.rerank(query, texts=[hit.text for hit in own]).hits if own else []
@@ -51,9 +51,10 @@ def compression_recall(
 def uncompressed_scores(
     hits: Sequence[Hit], score_uncompressed: Callable[[Sequence[Hit]], Mapping[str, float]], k: int
 ) -> dict[str, float]:
-    """Of those of an exhaustive search's hits that can be encoded anew, in the hits' order.
+    """Fresh scores for the hits whose text can be encoded again, in the hits' order.
 
-    Encoding is slow, so it stops where no hit would reach the top even with the largest gain seen.
+    Encoding is slow, so it stops once no later hit could reach the top k, even with the largest
+    score increase seen so far.
     """
     fresh: dict[str, float] = {}
     gain = -inf

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from latefleet.client.clients import Client
 
 DEPTH = 10
-_IDS_AT_ONCE = 32  # each comes with its text
+_IDS_AT_ONCE = 32  # small, because `get` also returns each document's text
 Run = dict[str, dict[str, float]]  # query id to document id to score, best first
 Qrels = Mapping[str, Mapping[str, int]]
 Outcome = TypeVar("Outcome")
@@ -64,7 +64,7 @@ def judged_queries(queries: Mapping[str, Query], qrels: Qrels) -> dict[str, Quer
 
 
 def absent_documents(engine: "Client | Searcher", qrels: Qrels) -> set[str]:
-    """Those that are judged relevant, and that the index lacks."""
+    """The ids that are judged relevant but are not in the index."""
     names = sorted({name for grades in qrels.values() for name in grades if grades[name] > 0})
     absent: set[str] = set()
     for start in range(0, len(names), _IDS_AT_ONCE):
@@ -80,15 +80,15 @@ def absent_documents(engine: "Client | Searcher", qrels: Qrels) -> set[str]:
 
 
 def attainable(qrels: Qrels, absent: set[str]) -> Qrels:
-    """Without the absent documents, and the queries that then have nothing to find."""
+    """The judgments without absent documents, and without queries left with nothing to find."""
     kept = {query: {n: g for n, g in qrels[query].items() if n not in absent} for query in qrels}
     return {query: grades for query, grades in kept.items() if max(grades.values(), default=0) > 0}
 
 
 def is_own(query: str, document: str, grades: Mapping[str, int]) -> bool:
-    """A corpus may hold the queries too, and BEIR does not count a hit with the query's id.
+    """Whether a hit is the query itself, which BEIR does not count. A corpus may hold the queries.
 
-    Where that hit is judged relevant, queries and documents are only numbered alike.
+    If the hit is judged relevant, the equal ids are a coincidence and it does count.
     """
     return document == query and grades.get(document, 0) <= 0
 
@@ -96,7 +96,7 @@ def is_own(query: str, document: str, grades: Mapping[str, int]) -> bool:
 def without_own(
     search: Callable[..., SearchResult], queries: Mapping[str, Query], run: Run, qrels: Qrels
 ) -> Run:
-    """A query that found its own document is searched again, for the hit that takes its place."""
+    """Searches again for each query that found itself, to replace that hit with the next."""
     ranked = dict(run)
     for name, hits in run.items():
         if any(is_own(name, document, qrels[name]) for document in hits):
@@ -106,7 +106,7 @@ def without_own(
 
 
 def distinct(queries: Mapping[str, Query]) -> dict[str, Query]:
-    """A query that is repeated is no more evidence, and is not held back if its twin is not."""
+    """Drops repeated queries, which add no evidence and could leak into the held-out set."""
     first: dict[str | bytes, str] = {}
     for name, query in queries.items():
         first.setdefault(query if isinstance(query, str) else np.asarray(query).tobytes(), name)
@@ -116,7 +116,7 @@ def distinct(queries: Mapping[str, Query]) -> dict[str, Query]:
 def for_each(
     queries: Mapping[str, Query], work: Callable[[Query], Outcome], label: str
 ) -> dict[str, Outcome]:
-    """One query at a time, with progress, and with its id in any error."""
+    """Runs `work` on each query in turn, shows progress, and names the query in any error."""
     outcomes = {}
     with Progress().stage(label, "queries", len(queries)) as advance:
         for name, query in queries.items():
@@ -131,14 +131,14 @@ def for_each(
 def encode(
     engine: "Client | Searcher", queries: Mapping[str, Query], query_maxlen: int | None = None
 ) -> Mapping[str, Query]:
-    """Vectors, for queries that are searched many times."""
+    """Encodes text queries once, for callers that search them many times."""
     if not isinstance(next(iter(queries.values())), str):
         return queries
 
     def vectors(text: Query) -> Query:
         try:
             return engine.encode([str(text)], query_maxlen=query_maxlen)[0]
-        except InvalidArgument:  # unreadable text finds nothing, and other faults are raised again
+        except InvalidArgument:  # text with no known token is kept; `search` raises other faults
             engine.search(text, 1, query_maxlen=query_maxlen)
             return text
 

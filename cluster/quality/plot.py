@@ -1,4 +1,4 @@
-"""A sweep's recall and latency, against bytes read. It needs the extra `plot`."""
+"""Plots a sweep's recall and latency against bytes read. It needs the extra `plot`."""
 
 from pathlib import Path
 from typing import Any

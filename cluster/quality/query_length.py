@@ -1,4 +1,4 @@
-"""What cutting queries short would save, and what it would lose."""
+"""Measures the time saved and the recall lost by truncating queries."""
 
 from collections.abc import Callable, Sequence
 from statistics import fmean, median
@@ -15,7 +15,7 @@ _MOST_QUERIES = 100
 def compare_lengths(
     search: Callable[..., SearchResult], queries: Sequence[Query], truths: Sequence[list[str]]
 ) -> list[dict[str, Any]]:
-    """A row for whole queries, and for each length under the longest. None for query vectors.
+    """A row for whole queries, and one for each shorter limit. Query vectors give no rows.
 
     Recall is against `truths`, the exhaustive hits of the whole queries.
     """
@@ -23,7 +23,7 @@ def compare_lengths(
         return []
     runs: dict[int | None, list[SearchResult]] = {length: [] for length in (None, *_LENGTHS)}
     for query in queries[:_MOST_QUERIES]:
-        for length, results in runs.items():  # in turn, so that other load slows all alike
+        for length, results in runs.items():  # interleaved, so background load slows all alike
             results.append(search(query, query_maxlen=length))
     longest = max(result.trace.query_tokens for result in runs[None])
     return [

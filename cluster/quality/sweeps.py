@@ -1,4 +1,4 @@
-"""One setting at several values, with the others held."""
+"""Parses --sweep, which tries one search setting at several values while the rest stay fixed."""
 
 from dataclasses import dataclass, replace
 from typing import Self

@@ -20,13 +20,13 @@ Item = TypeVar("Item")
 
 CONFIDENCE = 0.95
 _Z = NormalDist().inv_cdf(CONFIDENCE)
-_HELD_BACK = 1 / 3
-_STEPS = 4  # values tried to each doubling of a setting
+_HELD_OUT = 1 / 3
+_STEPS = 4  # values tried for each doubling of a setting
 _THRESHOLDS = (0.5, 0.45, 0.4)  # PLAID's
-# With fewer cells the prune walks further, which takes time and which no counter shows.
-_FEWEST_CELLS = 8
-_MOST_CELLS = 1024
-_MOST_NDOCS = 100  # times k
+# With fewer cells, pruning examines more candidates. That takes time that `cost` does not count.
+_MIN_CELLS = 8
+_MAX_CELLS = 1024
+_MAX_NDOCS = 100  # times k
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,10 +47,10 @@ class Tuned:
 
 
 def lower_bound(shares: Sequence[float], k: int) -> float:
-    """Wilson's bound on the mean of `shares`, each of `k` hits.
+    """Wilson's lower confidence bound on mean recall, given each query's recall at `k`.
 
-    A hard query loses several hits at once, so hits count only for as many independent trials as
-    would give the variance seen.
+    A hard query loses several hits at once, so hits are not independent. The number of trials is
+    therefore lowered to the number that would give the observed variance.
     """
     mean, variance = fmean(shares), pvariance(shares)
     trials = len(shares) * (min(k, mean * (1 - mean) / variance) if variance else k)
@@ -59,25 +59,25 @@ def lower_bound(shares: Sequence[float], k: int) -> float:
 
 
 def fewest_queries(recall: float, k: int) -> int:
-    """With fewer, the bound is under `recall` even if no hit is lost."""
+    """The fewest queries whose lower bound can reach `recall`, even with no hit lost."""
     return ceil(_Z**2 * recall / (1 - recall) / k)
 
 
 def split(queries: Sequence[Item], recall: float, k: int) -> tuple[list[Item], list[Item]]:
-    """Those to tune on, and those to hold back. Refuses too few to show the recall."""
+    """Splits queries into those to tune on and those to hold back. Refuses too few."""
     if not 0 < recall < 1:
         raise InvalidArgument(
             f"--recall must be above 0 and below 1, such as 0.95, not {recall:g}; only an "
             "exhaustive search is sure to lose nothing"
         )
-    needed = ceil(fewest_queries(recall, k) / (1 - _HELD_BACK))
+    needed = ceil(fewest_queries(recall, k) / (1 - _HELD_OUT))
     if len(queries) < needed:
         raise InvalidArgument(
             f"a recall of {recall:g} is out of reach: it takes at least {needed:,} distinct "
             f"queries to show it, and there are {len(queries):,}; give more, or lower --recall"
         )
     shuffled = random.Random(0).sample(queries, len(queries))
-    held = max(1, int(len(queries) * _HELD_BACK))
+    held = max(1, int(len(queries) * _HELD_OUT))
     return shuffled[held:], shuffled[:held]
 
 
@@ -120,22 +120,23 @@ class _ParameterSearch:
         self.trials: list[Trial] = []
 
     def cheapest(self) -> Trial | None:
-        """Moves `ndocs`, the threshold and `ncells` in turn, then lets all three adapt."""
-        ndocs = counts(self._k, _MOST_NDOCS * self._k, _STEPS)
+        """Tunes `ndocs`, the threshold and `ncells` in turn, and then `effort` alone."""
+        ndocs = counts(self._k, _MAX_NDOCS * self._k, _STEPS)
         settings = self._increase({}, "ndocs", ndocs)
         cut = [self._try({**settings, "centroid_threshold": value}) for value in _THRESHOLDS]
         if best := self._best([self._try(settings), *cut]):
             settings = best.settings
-        settings = self._increase(settings, "ncells", counts(_FEWEST_CELLS, _MOST_CELLS, _STEPS))
+        settings = self._increase(settings, "ncells", counts(_MIN_CELLS, _MAX_CELLS, _STEPS))
         self._increase(settings, "ndocs", ndocs)  # more cells may need fewer documents
         self._increase({}, "effort", efforts(1 / 16, _STEPS))
         return self._best(self.trials)
 
     def exclude(self, failed: Trial) -> None:
+        """After settings fail on held-back queries, accepts only costlier ones as good."""
         self._least_recall, self._least_cost = failed.lower_bound, 1.05 * failed.cost
 
     def _increase(self, settings: Settings, name: str, values: Sequence[float]) -> Settings:
-        """To the first value that reaches the goal, or that is too dear to be of use."""
+        """Raises a setting until it reaches the recall, or costs too much to win."""
         budget = best.cost if (best := self._best(self.trials)) else inf
 
         def is_enough(value: float) -> bool:
@@ -153,6 +154,6 @@ class _ParameterSearch:
         return trial.lower_bound >= self._least_recall and trial.cost >= self._least_cost
 
     def _best(self, trials: list[Trial]) -> Trial | None:
-        """A setting that is fixed must save more than the cost's own error."""
+        """The cheapest that reaches the recall. Each fixed setting must save 2%, to beat noise."""
         reaching = filter(self._reaches, trials)
         return min(reaching, key=lambda t: t.cost * 1.02 ** len(t.settings), default=None)

@@ -1,4 +1,4 @@
-"""What a build asks of its workers, whoever they are."""
+"""Tasks, their queue, and the interface of a worker pool. Nothing here imports Ray."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,14 +13,14 @@ class Task:
 
 
 class Queue:
-    """Tasks are made only as workers take them, so a long stage holds few."""
+    """Creates tasks only as workers take them, so a long stage holds few in memory."""
 
     def __init__(self, tasks: Iterable[Task]) -> None:
         self._later = iter(tasks)
         self._first: deque[Task] = deque()
 
     def push(self, task: Task) -> None:
-        """Ahead of those not yet made."""
+        """Adds a task that runs before those not yet created."""
         self._first.append(task)
 
     def pop(self) -> Task | None:
@@ -29,16 +29,17 @@ class Queue:
 
 class Workers(Protocol):
     device: str  # as torch names it
-    training_threads: int
+    training_threads: int  # for a k-means step that runs alone
 
     def run(self, queue: Queue) -> Iterator[tuple[Task, Any]]:
         """Yield each task with its result as it ends. The caller may push meanwhile."""
 
 
-# Starts the workers at the first call, given the most that there is work for.
+# Returns the workers, and starts them at its first call. It takes the most that could be busy.
 GetWorkers = Callable[[int], Workers]
 
 
 def call(workers: Workers, step: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs one task on a worker, and returns its result."""
     [(_, result)] = workers.run(Queue([Task(step, arguments)]))
     return result

@@ -20,7 +20,7 @@ from latefleet.api.errors import LatefleetError, Unavailable
 
 RETRIES = 3  # of one task
 NOTICE_SECONDS = 15.0
-MISSED_HEARTBEATS = 8  # of that many seconds each, after which a worker counts as frozen
+MISSED_HEARTBEATS = 8  # NOTICE_SECONDS apart; after this many, a worker counts as frozen
 _POLL_SECONDS = 0.2
 # Parallelism comes from running many units at once, not from inside a library call.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -46,17 +46,18 @@ class BuildWorker:
 
 
 class RayWorkers:
-    """Actors that Ray places, and restarts when they die. Only one that answers is given a task.
+    """A pool of actors that Ray places and restarts. An actor gets tasks once it answers a probe.
 
-    The task of one that died goes to the next that is free: its own node may be gone for good.
+    A dead actor's task goes to the next idle one, since the dead one's node may never return.
     """
 
     def __init__(self, size: PoolSize, units: int, note: Callable[[str], None]) -> None:
         self.device = "cuda" if size.gpus else "cpu"
         self.training_threads = size.training_threads
         self._size, self._most, self._note = size, -(-units // size.threads), note
-        apart: dict[str, Any] = {"concurrency_groups": {"heartbeat": 1}}  # which Ray's types omit
-        self._remote = ray.remote(**apart)(BuildWorker).options(
+        # Passed as a dict because Ray's type stubs omit this option.
+        heartbeat_thread: dict[str, Any] = {"concurrency_groups": {"heartbeat": 1}}
+        self._remote = ray.remote(**heartbeat_thread)(BuildWorker).options(
             num_cpus=size.threads,
             num_gpus=size.gpus,
             memory=size.memory,
@@ -65,45 +66,41 @@ class RayWorkers:
             runtime_env={"env_vars": _ONE_THREAD},
         )
         self._actors: list[Any] = []
-        # These three have an actor once for each of its threads.
-        self._starting: dict[Any, Any] = {}  # by the call that it is to answer
-        self._restarting: list[
-            Any
-        ] = []  # restarting; Ray's own retry of that call would fill the log
+        # An actor appears in these three once for each of its threads.
+        self._starting: dict[Any, Any] = {}  # by the probe that it has yet to answer
+        self._restarting: list[Any] = []  # probed again by us, as Ray's retries would fill the log
         self._idle: list[Any] = []
-        self._heartbeats: dict[
-            Any, tuple[Any, int]
-        ] = {}  # by actor: a call, and the looks it missed
+        self._heartbeats: dict[Any, tuple[Any, int]] = {}  # by actor: the call, and beats missed
         self._nodes = set(survey_nodes())
         self._checked = self._polled = self._worked = time.monotonic()
         self._add(size.processes)
 
     def run(self, queue: Queue) -> Iterator[tuple[Task, Any]]:
-        running: dict[Any, tuple[Any, Task, int]] = {}  # actor, task, and the deaths it has met
+        running: dict[Any, tuple[Any, Task, int]] = {}  # actor, task, and its retries so far
         pending: list[tuple[Task, int]] = []
         while True:
             if not pending and (self._idle or not running) and (task := queue.pop()):
                 pending.append((task, 0))
             if pending and self._idle:
-                actor, (task, deaths) = self._idle.pop(), pending.pop()
-                running[actor.run.remote(task.step, *task.arguments)] = actor, task, deaths
+                actor, (task, retries) = self._idle.pop(), pending.pop()
+                running[actor.run.remote(task.step, *task.arguments)] = actor, task, retries
                 continue
             if not pending and not running:
                 return
             if not (awaited := [*running, *self._starting]):
-                time.sleep(_POLL_SECONDS)  # a wait for nothing returns at once
+                time.sleep(_POLL_SECONDS)  # ray.wait returns at once for an empty list
             ended, _ = ray.wait(awaited, timeout=_POLL_SECONDS)
             self._supervise({actor for actor, _, _ in running.values()})
             for reference in ended:
                 if reference in self._starting:
                     self._on_ready(reference)
                     continue
-                actor, task, deaths = running.pop(reference)
-                if deaths < RETRIES and _failed(reference, RayActorError | OutOfMemoryError):
+                actor, task, retries = running.pop(reference)
+                if retries < RETRIES and _failed(reference, RayActorError | OutOfMemoryError):
                     self._note(f"A worker died in {task.step.__name__}; that task runs again")
                     self._restarting += [actor, *self._idle]  # idle ones may have died with it
                     self._idle.clear()
-                    pending.append((task, deaths + 1))
+                    pending.append((task, retries + 1))
                     continue
                 self._idle.append(actor)
                 yield task, result_of(reference)
@@ -125,7 +122,7 @@ class RayWorkers:
             self._idle.append(self._starting.pop(reference))
 
     def _supervise(self, working: set[Any]) -> None:
-        """Takes on the nodes that have joined, and says what Ray has yet to place."""
+        """Probes restarting actors, adds workers on new nodes, and reports a wait for Ray."""
         now, size = time.monotonic(), self._size
         self._worked = now if working else self._worked
         if now - self._polled >= _POLL_SECONDS:
@@ -151,7 +148,10 @@ class RayWorkers:
             )
 
     def _kill_frozen(self, working: set[Any]) -> None:
-        """Ray never notices one. A thread apart answers, so a long task is not taken for one."""
+        """Ray does not notice a frozen actor, so busy ones must answer heartbeats.
+
+        A separate thread answers them, so a long task is not mistaken for a freeze.
+        """
         asked, self._heartbeats = self._heartbeats, {}
         for actor in working:
             call, missed = asked.get(actor, (None, 0))

@@ -1,1 +1,1 @@
-"""Trains a checkpoint: mine negatives, score them with a teacher, and fit, on Ray Train."""
+"""Trains a model on Ray Train: mines negatives, scores them with a teacher, and fits."""

@@ -1,4 +1,4 @@
-"""Makes the model of step 0, from a ColBERT checkpoint or a plain encoder."""
+"""Makes the starting model from --base, which is a ColBERT checkpoint or a plain encoder."""
 
 import string
 from dataclasses import dataclass

@@ -121,7 +121,7 @@ class _TrainingRun:
         folder, recipe = self._folder, self._recipe
         teacher = None if teacher_name is None else ModelFiles.find(teacher_name)
         if teacher:
-            Teacher(teacher, ProcessGroup())  # refuses a wrong one before the mining
+            Teacher(teacher, ProcessGroup())  # refuses an unusable one before mining
         judgments = Judgments.read(data, recipe, self._progress)
         index = None if data.negatives_index is None else open_store(data.negatives_index)
         if index and Path(index.location).is_relative_to(folder.out):
@@ -166,7 +166,7 @@ class _TrainingRun:
             start = resolve(self._folder.start)
             Tokenizer(start)
         except InvalidArgument:
-            if is_new:  # otherwise later work may lie beside it
+            if is_new:  # an older run folder may hold work worth keeping
                 self._folder.discard()
             raise
         return start
@@ -183,7 +183,7 @@ class _TrainingRun:
                 index,
                 model=str(model),
                 truncate=self._base.truncate,
-                allow_unknown_tokens=True,  # its share is reported
+                allow_unknown_tokens=True,  # the build still reports their share
                 overwrite=overwrite,
                 device=self._resources.device,
                 ray_address=self._resources.ray_address,
@@ -197,7 +197,7 @@ class _TrainingRun:
 
 
 def _keep_beside(index: Store, start: Path) -> Path:
-    """A named index outlives the run, and needs its model to be searched."""
+    """Copies the starting model next to a --negatives-index, which needs it after the run."""
     if not index.is_local:
         raise InvalidArgument(f"there is no index at {index.location}; a new one must be a folder")
     check_target(index, overwrite=False)
@@ -213,7 +213,7 @@ def _keep_beside(index: Store, start: Path) -> Path:
 
 
 def _identity(files: ModelFiles, spec: EncoderSpec | None = None) -> str:
-    """A checkpoint's spec also covers its Dense modules and its conventions."""
+    """A name and a digest. A checkpoint's also covers its Dense modules and encoding settings."""
     content = digest(spec.to_json() | {"revision": None}) if spec else files.fingerprint()[:12]
     return f"{files.name} ({content})"
 

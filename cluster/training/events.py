@@ -18,17 +18,17 @@ Emit = Callable[..., None]  # appends an event on the worker of rank 0, and does
 
 
 def append_event(path: Path, **event: Any) -> None:
-    """A file, because `ray.train.report` holds a worker until the controller's next poll."""
+    """Uses a file, because `ray.train.report` blocks until Ray Train's next poll."""
     with path.open("a") as file:
         file.write(json.dumps(event) + "\n")
 
 
 def _read_events(path: Path, ended: threading.Event) -> Iterator[dict[str, Any]]:
-    """Each event as it is announced, until the workers have ended."""
+    """Yields each event as it is appended, until the workers have ended."""
     offset, last = 0, False
     while not last:
         last = ended.wait(_POLL_SECONDS)
-        with path.open("rb") as file:  # opened anew, or a network file system may show nothing
+        with path.open("rb") as file:  # reopened, or a network file system may hide new lines
             file.seek(offset)
             lines = [line for line in file if line.endswith(b"\n")]
         offset += sum(map(len, lines))

@@ -1,4 +1,4 @@
-"""What each worker does: score the examples with the teacher, then take the steps that remain."""
+"""Each worker's training loop, and the saved state from which a killed run resumes it."""
 
 import json
 import pickle
@@ -21,7 +21,7 @@ from cluster.training.validation import validate
 from latefleet.api.errors import InvalidArgument
 from latefleet.storage.durable import replacing
 
-VALIDATIONS = 4  # after that of step 0
+VALIDATIONS = 4  # in a run, not counting the one at step 0
 _WARMUP_SHARE = 0.1
 _MAX_GRADIENT_NORM = 2.0
 
@@ -88,7 +88,7 @@ def _relevant(batch: list[Example], scores: Tensor) -> Tensor:
 
 
 def _schedule(step: int, steps: int) -> float:
-    """The share of the learning rate: it rises to all, then falls towards none."""
+    """The learning rate's multiplier: a linear warm-up to 1, then a linear decay towards 0."""
     warmup = max(1, round(_WARMUP_SHARE * steps))
     return min((step + 1) / warmup, (steps - step) / (steps - warmup + 1))
 

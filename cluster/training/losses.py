@@ -8,7 +8,7 @@ from torch.nn import functional
 def maxsim(queries: Tensor, documents: Tensor, kept: Tensor) -> Tensor:
     """[queries, documents], from [queries, tokens, dim] and [documents, tokens, dim].
 
-    A query's padding is zero vectors. `kept` [documents, tokens] marks a document's real ones,
+    A query's padding is zero vectors. `kept` [documents, tokens] marks a document's real vectors,
     and a document with none scores 0.
     """
     products = torch.einsum("qid,njd->qinj", queries, documents)
@@ -20,8 +20,8 @@ def batch_loss(
 ) -> Tensor:
     """ColBERTv2's loss, or without a teacher ColBERT's.
 
-    scores    [examples, examples, ways]: each example's query against each one's documents
-    teacher   [examples, ways]
+    scores    [examples, examples, 1 + negatives]: every query against every example's documents
+    teacher   [examples, 1 + negatives]
     relevant  shaped as `scores`: which documents are judged relevant to the query
     """
     logits = scores / temperature

@@ -1,4 +1,4 @@
-"""Finds hard negatives: documents that an index ranks high for a query, and no judgment does."""
+"""Finds hard negatives: documents that rank high for a query but are not judged relevant."""
 
 from collections.abc import Iterator
 from pathlib import Path

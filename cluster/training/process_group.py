@@ -1,4 +1,4 @@
-"""How the workers of a run divide work, and put the pieces together."""
+"""Divides a batch among the training workers, and gathers their results."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor, distributed
 
 @dataclass(frozen=True, slots=True)
 class ProcessGroup:
-    """As one worker sees it."""
+    """One worker's rank and device among the workers of a run. The default is a lone worker."""
 
     rank: int = 0
     size: int = 1
@@ -20,7 +20,7 @@ class ProcessGroup:
         return slice(total * self.rank // self.size, total * (self.rank + 1) // self.size)
 
     def all_gather(self, local: Tensor, total: int) -> Tensor:
-        """Every worker's share of `total` rows, on every worker. Gradients flow back through it."""
+        """Joins every worker's slice of `total` rows. Gradients flow back through it."""
         if self.size == 1:
             return local
         whole = local.new_zeros(total, *local.shape[1:])
@@ -37,8 +37,11 @@ class ProcessGroup:
 
 
 class _AllReduce(torch.autograd.Function):
-    """Adds over workers. Each then computes the same loss, so a gradient arrives once from each,
-    which the averaging of the weights' gradients undoes."""
+    """A differentiable sum over workers.
+
+    Every worker computes the same loss, so the backward pass multiplies gradients by their number.
+    DistributedDataParallel's averaging then divides that out.
+    """
 
     @staticmethod
     def forward(context: Any, tensor: Tensor) -> Tensor:

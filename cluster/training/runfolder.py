@@ -34,7 +34,7 @@ class RunFolder:
 
     @contextmanager
     def lock(self, overwrite: bool, note: Callable[[str], None]) -> Iterator[None]:
-        """Holds --out against other runs. A run that fails before it begins leaves nothing."""
+        """Keeps other runs out of --out. A run that fails before `begin` leaves nothing."""
         if self.out.exists() and not self.out.is_dir():
             raise InvalidArgument(f"{self.out} is a file; give --out a new or empty folder")
         with lock_index(open_store(self.out), note):
@@ -42,7 +42,7 @@ class RunFolder:
             yield
 
     def begin(self, settings: dict[str, Any], overwrite: bool) -> bool:
-        """Returns whether an unfinished run had this plan, and so goes on."""
+        """Returns True if an unfinished run with these settings is resumed."""
         earlier = None
         with suppress(FileNotFoundError, ValueError):
             earlier = json.loads(self._settings_file.read_bytes())
@@ -66,7 +66,7 @@ class RunFolder:
         return False
 
     def publish(self, model: Path, settings: dict[str, Any], log: list[dict[str, float]]) -> None:
-        """Copies the model's files into --out. It loads only once the last of them is there."""
+        """Copies the model into --out. The module list goes last, so a part never loads."""
         (self.out / MODULES).unlink(missing_ok=True)
         with replacing(self.out / RECORD) as file:
             file.write(json.dumps({"settings": settings, "log": log}).encode())
@@ -103,7 +103,7 @@ class RunFolder:
 
 
 def _is_record(path: Path) -> bool:
-    """A user's own data may well have the same name."""
+    """Checks the content, since a user's own data may also be called training.json."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""What a user chooses of a training run."""
+"""A training run's settings: those that the user chooses, and the plan made from them."""
 
 import math
 from dataclasses import dataclass, fields
@@ -26,7 +26,7 @@ _LIMITS = {
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    """Everything that the trained weights follow from, models and data aside."""
+    """The hyperparameters. With the models and the data, they determine the trained weights."""
 
     steps: int | None = None  # by default, one pass over the examples
     batch_size: int = 8  # examples in a step, over all workers

@@ -39,14 +39,14 @@ class Student(nn.Module):
         self.to(group.device)
 
     def window(self, text: str, truncate: int | None = None) -> Window:
-        """A document's first, which keeps the vectors that an index would."""
+        """A document's first window, marking the tokens whose vectors an index would keep."""
         if stored := self.tokenizer.stored_windows(text, truncate):
             return stored[0]
         [empty] = self.tokenizer.document("")
         return replace(empty, kept=np.zeros_like(empty.kept))
 
     def forward(self, queries: Sequence[Window], documents: Sequence[Window]) -> Tensor:
-        """[queries, documents]. Every worker passes the same, and encodes its share of both."""
+        """[queries, documents]. Every worker passes the same batch, and encodes a slice."""
         group = self._group
         scores = self.score(
             self.encode_queries(queries), documents[group.local_slice(len(documents))]
@@ -72,7 +72,7 @@ class Student(nn.Module):
         return torch.cat(scores, dim=1)[:, np.argsort(order)]
 
     def save(self, folder: Path) -> None:
-        """In PyLate's format, which can express the conventions of any base."""
+        """Saves in PyLate's format, which can hold the encoding settings of any base model."""
         self.backbone.save_pretrained(folder)
         for name in (hub.TOKENIZER, hub.SPECIAL_TOKENS):
             shutil.copyfile(self._checkpoint.file(name), folder / name)

@@ -26,7 +26,7 @@ _EXAMPLES_PER_ROUND = 32  # for each worker
 def teacher_scores(
     plan: TrainingPlan, group: ProcessGroup, examples: Examples, emit: Emit
 ) -> Tensor:
-    """[examples, ways]. They are saved as they come, so a resumed run goes on from there."""
+    """[examples, 1 + negatives]. Scores are saved periodically, so that a run can resume."""
     assert plan.teacher
     ways, path = 1 + plan.recipe.negatives, plan.folder.teacher_scores
     earlier = np.load(path) if path.exists() else np.empty((0, ways), np.float32)
@@ -73,7 +73,7 @@ class Teacher:
 
     @torch.no_grad()
     def score(self, pairs: Sequence[tuple[str, str]], truncate: int) -> Tensor:
-        """A logit for each query and document. It reads no more of a document than the student."""
+        """A logit for each pair. Documents are truncated to the length the student reads."""
         encoded = [self._encode(query, document, truncate) for query, document in pairs]
         order = np.argsort([len(pair["input_ids"]) for pair in encoded])
         count = _PAIRS_PER_PASS[self._group.device.type]

@@ -1,4 +1,4 @@
-"""nDCG@10 on held-out queries, each ranking the candidates of them all."""
+"""Computes nDCG@10 on held-out queries. Each one ranks the pooled candidates of all of them."""
 
 import torch
 
@@ -14,7 +14,7 @@ def validate(student: Student, examples: Examples, truncate: int, group: Process
     candidates = sorted({document for each in held_out for document in each["documents"]})
     queries = [tokenizer.query(each["query"]) for each in held_out]
     documents = [student.window(examples.text(row), truncate) for row in candidates]
-    # Every worker needs a query and a document to encode, so too few are repeated.
+    # Every worker needs a query and a document to encode, so short lists are padded with repeats.
     queries += queries[:1] * (group.size - len(queries))
     documents += documents[:1] * (group.size - len(documents))
     scores = student(queries, documents)[: len(held_out), : len(candidates)]

@@ -1,4 +1,4 @@
-"""Runs a job's workers on Ray Train."""
+"""Chooses the number of training workers, and runs them on Ray Train."""
 
 import os
 import socket
@@ -59,7 +59,7 @@ class _Backend(Backend):
 
 
 class _BackendConfig(BackendConfig):
-    """Ray Train's own for torch opens a rendezvous port on every interface, with no password."""
+    """Replaces Ray Train's torch back end, which opens an unprotected port on every interface."""
 
     backend_cls = _Backend
 
@@ -100,7 +100,7 @@ def run_on_ray(plan: TrainingPlan, resources: Resources) -> None:
 
 
 def _explained(error: Exception) -> Exception:
-    """Ray's own message holds a traceback from every worker."""
+    """Shortens Ray's error, which holds a traceback from every worker."""
     failures = getattr(error, "worker_failures", {})
     for cause in failures.values():
         if isinstance(cause, LatefleetError | OSError):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from cluster.build import job, sample, units
+from cluster.build import plan, sample, units
 from cluster.build.driver import build_index
 from cluster.build.scan import reading
 from cluster.runtime.progress import Progress
@@ -66,18 +66,18 @@ def interrupt(paths, root, at=3, **settings):
 
 
 def shrink(monkeypatch):
-    """Small corpora get many of everything. Nothing cuts the power, and syncing is slow."""
+    """Gives a small corpus many batches, units and segments, and skips fsync, which is slow."""
     monkeypatch.setattr(units, "GIVEN_UNIT_ROWS", (100, 100))
     monkeypatch.setattr(units, "TEXT_UNIT_ROWS", (100, 100))
     monkeypatch.setattr(units, "SegmentCutter", lambda: SegmentCutter(max_documents=8))
     monkeypatch.setattr(sample, "CHUNK_VECTORS", (200, 200))
     monkeypatch.setattr(reading, "BATCH_BYTES", 180)
-    monkeypatch.setattr(job, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(plan, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 def stored(location, manifests=True):
-    """Every file's bytes. Only a manifest tells what an index was built from."""
+    """Every file's bytes. Leave manifests out to compare builds from different inputs."""
     store = open_store(location)
     keys = (key for key in store.list() if manifests or not key.startswith("manifests/"))
     return {key: store.read(key) for key in keys}

@@ -27,7 +27,7 @@ from tests.support.builds import shrink
 
 
 def enable_every_step(monkeypatch):
-    """So that a small corpus takes every kind of step."""
+    """Lowers the limits, so that a small corpus takes every kind of step."""
     shrink(monkeypatch)
     monkeypatch.setattr(corpus, "PIECE_BYTES", 2000)
     monkeypatch.setattr(sample, "CHUNK_VECTORS", (500, 500))

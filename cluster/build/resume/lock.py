@@ -1,4 +1,7 @@
-"""Keeps a second build out of an index that one is writing. The commit has one winner anyway."""
+"""The lock that keeps a second build out of an index while one is writing to it.
+
+It saves wasted work. Even without it, only one of two builds could commit a generation.
+"""
 
 import fcntl
 import os
@@ -18,7 +21,7 @@ _HEARTBEATS_MISSED = 8
 _HEARTBEAT = f"{WORK}.pulse"
 _WRITE_TEST = f"{WORK}.trial"
 
-CheckLock = Callable[[], None]  # raises if the claim has been lost
+CheckLock = Callable[[], None]  # raises if the lock has been lost
 
 
 def lock_index(store: Store, note: Callable[[str], None]) -> AbstractContextManager[CheckLock]:
@@ -27,7 +30,7 @@ def lock_index(store: Store, note: Callable[[str], None]) -> AbstractContextMana
 
 @contextmanager
 def _folder_lock(store: Store) -> Iterator[CheckLock]:
-    """The lock is on the folder itself, so it needs no file and ends with this process."""
+    """Locks the folder itself, so there is no lock file, and the lock ends with the process."""
     is_new = not store.folder.exists()
     make_folders(store.folder)
     descriptor = os.open(store.folder, os.O_RDONLY)
@@ -48,24 +51,25 @@ def _folder_lock(store: Store) -> Iterator[CheckLock]:
 
 @contextmanager
 def _bucket_lock(store: Store, note: Callable[[str], None]) -> Iterator[CheckLock]:
-    """The holder keeps changing an object. One that stands still was left by a killed build.
+    """A bucket has no locks, so the holder rewrites a heartbeat object every second.
 
-    A holder that was only held up finds another's name in it afterwards, and gives way.
+    Another build takes over once the object stops changing. A holder that was only paused then
+    finds the other's name in it, and stops.
     """
     from latefleet.storage.bucket import Bucket
 
     name, checked = uuid.uuid4().bytes, time.time()
-    # A pulse that waited out an outage would come late, and perhaps over a successor's name.
-    hasty = Bucket(store.location, fail_fast=True)
+    # Heartbeats are not retried: one that arrived after an outage could overwrite a new holder's.
+    fail_fast = Bucket(store.location, fail_fast=True)
 
     def heartbeat() -> None:
         with suppress(OSError):
-            if _read_heartbeat(hasty).startswith(name):
-                hasty.write(_HEARTBEAT, name + uuid.uuid4().bytes)
+            if _read_heartbeat(fail_fast).startswith(name):
+                fail_fast.write(_HEARTBEAT, name + uuid.uuid4().bytes)
 
     def check() -> None:
         nonlocal checked
-        if abs(time.time() - checked) < HEARTBEAT_SECONDS:  # this clock runs while a machine sleeps
+        if abs(time.time() - checked) < HEARTBEAT_SECONDS:  # wall time counts machine sleep
             return
         if not _read_heartbeat(store).startswith(name):
             raise Unavailable(
@@ -77,12 +81,12 @@ def _bucket_lock(store: Store, note: Callable[[str], None]) -> Iterator[CheckLoc
 
     if not store.create(_HEARTBEAT, name):
         note(f"Checking whether another build is still writing to {store.location}")
-        if not _is_abandoned(store, hasty):
+        if not _is_abandoned(store, fail_fast):
             raise _already_locked(store)
         store.delete([_HEARTBEAT])
         if not store.create(_HEARTBEAT, name):
             raise _already_locked(store)
-    releasing: Store = hasty  # a build that failed or was interrupted does not wait for storage
+    releasing: Store = fail_fast  # a failed or interrupted build does not wait for storage
     try:
         with every(HEARTBEAT_SECONDS, heartbeat):
             yield check
@@ -99,15 +103,15 @@ def _read_heartbeat(store: Store) -> bytes:
     return b""
 
 
-def _is_abandoned(store: Store, hasty: Store) -> bool:
-    """A pulse counts as missed only if storage took the same requests from us just then."""
+def _is_abandoned(store: Store, fail_fast: Store) -> bool:
+    """Whether the heartbeat has stopped. Beats missed in a storage outage do not count."""
     first, missed = _read_heartbeat(store), 0
     try:
         while missed < _HEARTBEATS_MISSED:
             time.sleep(HEARTBEAT_SECONDS)
             try:
-                hasty.write(_WRITE_TEST, b"")
-                if _read_heartbeat(hasty) != first:
+                fail_fast.write(_WRITE_TEST, b"")
+                if _read_heartbeat(fail_fast) != first:
                     return False
                 missed += 1
             except OSError:
@@ -116,7 +120,7 @@ def _is_abandoned(store: Store, hasty: Store) -> bool:
                 )  # waits for storage to return, or gives up
     finally:
         with suppress(OSError):
-            hasty.delete([_WRITE_TEST])
+            fail_fast.delete([_WRITE_TEST])
     return True
 
 

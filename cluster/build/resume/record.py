@@ -1,4 +1,4 @@
-"""The record of an unfinished build, by which the same command finds its work again."""
+"""The record of an unfinished build, from which the same command resumes it."""
 
 import json
 import uuid
@@ -14,26 +14,26 @@ from latefleet.storage.groups import ZarrGroup
 from latefleet.storage.store import Store
 
 Inputs = Sequence[Sequence[str]]  # each input's path, and a digest of what it held
-GROUPS = "groups"  # the work folder's records of the groups that it has put into the index
+GROUPS = "groups"  # the subfolder that lists the codebook and segments already written
 _RECORD = f"{WORK}/plan.json"
 
 
 @dataclass(frozen=True, slots=True)
 class BuildRecord:
     work: WorkFolder
-    began: int  # the index's newest generation then, or 0
-    since: int  # writes after this one are kept; it outlasts restarts
-    settings: dict[str, Any]  # by the names that users know
-    inputs: Inputs | None = None  # known once it is planned
-    unknown_tokens: float | None = None  # their share of a text, once it is planned
-    is_dated: bool = False  # `since` is the user's word
+    began: int  # the index's newest generation when the build began, or 0
+    since: int  # writes after this generation are replayed; a restart does not change it
+    settings: dict[str, Any]  # by flag name, for error messages
+    inputs: Inputs | None = None  # set once the corpus has been cut into units
+    unknown_tokens: float | None = None  # their share of the text's tokens; set with `inputs`
+    is_dated: bool = False  # whether the user gave `since`, with --since
 
     @classmethod
     def begin(
         cls, store: Store, newest: int, since: int, settings: dict[str, Any]
     ) -> "BuildRecord":
         record = cls(WorkFolder(store, uuid.uuid4().hex), newest, since, settings)
-        # As the commit will, so that storage that cannot do this fails now and not at the end.
+        # The commit also creates a file exclusively, so storage that cannot do so fails early.
         store.create(_RECORD, record._content())
         return record
 
@@ -46,12 +46,17 @@ class BuildRecord:
             return None
 
     def amended(self, **changes: Any) -> "BuildRecord":
+        """Saves a changed copy, and returns it."""
         record = replace(self, **changes)
         self.work.store.write(_RECORD, record._content())
         return record
 
     def restarted(self, newest: int, settings: dict[str, Any]) -> "BuildRecord":
-        """In an index, a generation may share the old groups, so they are left to clean-up."""
+        """Discards the saved work, and starts again in a new work folder.
+
+        If an index exists, a generation may use the codebook and segments already written, so those
+        are left for maintenance to remove.
+        """
         store = self.work.store
         files = () if generations(store) else self.work.files(GROUPS)
         groups = [ZarrGroup.from_json(self.work.load_json(file)) for file in files]
@@ -71,14 +76,14 @@ class BuildRecord:
         return bool(self.work.files(GROUPS) or self.work.files("encoded"))
 
     def end(self) -> None:
-        """The record goes first, so that a half-deleted folder is never resumed."""
+        """Deletes the record first, so that a half-deleted work folder is never resumed."""
         self.work.store.delete([_RECORD])
         self.work.store.delete_tree(WORK)
 
     def abandon(self) -> None:
-        """After a mistake, so that the corrected command is not refused as a change."""
+        """Drops the build after bad input, so that a corrected command is not refused."""
         newest = max(generations(self.work.store), default=0)
-        if 0 < self.since < newest:  # it must remember which writes to keep
+        if 0 < self.since < newest:  # the record must survive, to say which writes to replay
             self.restarted(newest, self.settings)
         else:
             self.end()
@@ -89,13 +94,13 @@ class BuildRecord:
 
 
 def source_digest(settings: dict[str, Any], inputs: Inputs | None = None) -> str:
-    """What an index records of its origin. Without `inputs`, how that begins."""
+    """The manifest's digest of a build's settings and inputs. Without `inputs`, its prefix."""
     digests = "" if inputs is None else _digest([digest for _, digest in inputs])
     return f"{_digest(settings)}-{digests}"
 
 
 def first_difference(old: Inputs, new: Inputs) -> str | None:
-    """The path of an input that was changed, added or removed. One that only moved is the same."""
+    """The path of an input that was changed, added or removed. A moved file does not count."""
     if [digest for _, digest in old] == [digest for _, digest in new]:
         return None
     for ours, theirs in ((new, old), (old, new)):

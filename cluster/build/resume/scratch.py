@@ -1,4 +1,4 @@
-"""Folders in a node's temporary directory that do not pile up when their workers are killed."""
+"""Temporary folders on a node. Those of killed workers are removed by the next worker."""
 
 import fcntl
 import os
@@ -13,10 +13,10 @@ _PREFIX = "latefleet-staging-"
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Its owner holds a lock on it, which ends with the owner's process."""
+    """Yields a folder that this process keeps locked, so that others can tell it is in use."""
     remove_abandoned()
     made = Path(tempfile.mkdtemp(prefix="latefleet-"))
-    with _locked(made):  # before it has a name that others look for
+    with _locked(made):  # locked before it gets the prefix that `remove_abandoned` looks for
         folder = made.rename(made.with_name(_PREFIX + made.name.removeprefix("latefleet-")))
         try:
             yield folder

@@ -1,4 +1,4 @@
-"""A build's input, text or vectors, divided into pieces that can be read apart."""
+"""A build's input, text or vectors, divided into pieces that tasks can read in parallel."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ from latefleet.corpus.vectors import VectorsFolder, is_vectors_folder
 from latefleet.storage.checksums import new_hash
 
 PIECE_BYTES = 2**25
-_FILE_BYTES = 2**14  # what opening a file counts as
+_FILE_BYTES = 2**14  # the cost of opening a file, as bytes of a piece
 
 
 @dataclass(frozen=True, slots=True)
 class FileRange:
-    """A file, a stretch of its bytes, or a vectors folder."""
+    """A whole file, a range of its bytes, or a vectors folder."""
 
     source: CorpusFile
     stamp: Stamp
@@ -33,7 +33,7 @@ class FileRange:
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """What one task reads."""
+    """What one task reads: several small files, or one range of a large file."""
 
     parts: tuple[FileRange, ...]
     columns: Columns
@@ -45,7 +45,7 @@ class Piece:
 
     @property
     def name(self) -> str:
-        """Differs once a file has been touched."""
+        """A hash that changes when any of the piece's files is modified."""
         parts = [(str(p.source.path), p.source.name, p.stamp, p.start, p.stop) for p in self.parts]
         return new_hash(ascii(parts).encode()).hexdigest()
 
@@ -129,7 +129,7 @@ class Corpus:
 
 
 def vectors_version(folder: File) -> str:
-    """Its size and version, since hashing it would be a long step."""
+    """The size and version of vectors.npy, since hashing so large a file would be slow."""
     stamp = stamp_of(folder / "vectors.npy")
     return f"{stamp.size}:{stamp.version}"
 
@@ -140,7 +140,7 @@ def check_vectors(folder: File, version: str) -> None:
 
 
 def _parts(source: CorpusFile) -> list[FileRange]:
-    source = CorpusFile(source.path.absolute(), source.name)  # for workers
+    source = CorpusFile(source.path.absolute(), source.name)  # workers have another working folder
     stamp = known_stamp(source.path)
     if stamp.size <= PIECE_BYTES or not is_divisible(source.path):
         return [FileRange(source, stamp)]

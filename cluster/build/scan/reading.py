@@ -1,4 +1,4 @@
-"""The steps that read a piece of the corpus into batches, and count their vectors."""
+"""The steps that read a piece of the corpus, save its documents in batches, and count tokens."""
 
 import json
 from array import array
@@ -27,12 +27,12 @@ if TYPE_CHECKING:
     from latefleet.encoder.tokenization import Tokenizer
 
 BATCH_BYTES = 2**20
-_DOCUMENT_BYTES = 32  # its offsets and length
+_DOCUMENT_BYTES = 32  # a document's overhead in a batch: its offsets and length
 
 
 @dataclass(frozen=True, slots=True)
 class TokenEstimate:
-    """Asks for the tokens and vectors, from every `stride`th document."""
+    """Asks a dry run to estimate tokens and vectors from every `stride`th document."""
 
     spec: EncoderSpec
     truncate: int | None
@@ -42,19 +42,19 @@ class TokenEstimate:
 
 @dataclass(frozen=True, slots=True)
 class ReadOptions:
-    skip_bad_rows: bool  # bad rows
-    work: WorkFolder | None = None  # where finished readings are
-    save_batches: bool = False  # the documents, as batches in `work`
+    skip_bad_rows: bool
+    work: WorkFolder | None = None  # where the results of pieces already read are saved
+    save_batches: bool = False  # whether to save the documents and the result in `work`
     estimate: TokenEstimate | None = None
 
 
 @dataclass(slots=True)
 class PieceResult:
-    """What a piece holds. Lines count from the start of their part."""
+    """What reading a piece found. Line numbers count from the start of each file range."""
 
     parts: list[tuple[str, int]] = field(default_factory=list)  # each one's digest and lines
     faults: list[tuple[int, int, str]] = field(default_factory=list)  # part, line, cause
-    is_stopped: bool = False  # by the last fault
+    is_stopped: bool = False  # whether the last fault ended the reading
     batches: list[str] = field(default_factory=list)
     bytes: int = 0  # of ids, text and metadata
     counts: list[float] = field(default_factory=list)  # estimated; as `_count` gives them
@@ -113,7 +113,7 @@ def read_piece(piece: Piece, options: ReadOptions) -> PieceResult:
 def count_batch(
     work: WorkFolder, batch: str, spec: EncoderSpec, truncate: int | None
 ) -> dict[str, np.ndarray]:
-    """The `lengths` that encoding will give the documents, and their `unknown` and all tokens."""
+    """Returns the documents' vector counts as `lengths`, and [unknown, all] tokens as `unknown`."""
     if work.has(lengths_file(batch)):
         return work.load(lengths_file(batch))
     arrays = work.load(batch_file(batch))
@@ -142,7 +142,7 @@ def tokenizer(spec: EncoderSpec) -> "Tokenizer":
 def _rows(
     piece: Piece, skip_bad_rows: bool, result: PieceResult
 ) -> Iterator[tuple[Row, tuple[bytes, bytes, bytes]]]:
-    """Faults are noted and not raised, since only the driver can tell their lines in the file."""
+    """Bad rows are noted and not raised, since only the driver knows their lines in the file."""
 
     def note(row: BadRow) -> None:
         result.faults.append((len(result.parts), row.line, row.cause))
@@ -181,7 +181,7 @@ def _save_batch(work: WorkFolder, name: str, batch: list[tuple[bytes, bytes, byt
 
 
 def _count(estimate: TokenEstimate, text: str) -> tuple[int, ...]:
-    """The tokens to encode, the vectors, the pooled vectors, and the two of `count_unknown`."""
+    """Counts tokens to encode, vectors, pooled vectors, unknown tokens, and tokens checked."""
     windows = tokenizer(estimate.spec).stored_windows(text, estimate.truncate)
     tokens = sum(len(window.ids) for window in windows)
     vectors = sum(int(window.kept.sum()) for window in windows)

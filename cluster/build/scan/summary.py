@@ -1,4 +1,4 @@
-"""Has the whole corpus read, and draws together what its pieces hold and what is wrong with it."""
+"""Runs the corpus scan, and combines the pieces' results: counts, bad rows and duplicate ids."""
 
 from collections.abc import Callable, Iterator
 
@@ -28,11 +28,11 @@ class CorpusSummary:
         self.results: list[PieceResult] = []  # one for each piece
         self.inputs = list(corpus.vector_inputs())  # each one's path, and a digest of its content
         self.bad_rows: list[BadRow] = []
-        self._lines_above: dict[FileRange, int] = {}  # for the later stretches of a file
-        self._lines = 0  # of the last file, so far
+        self._lines_above: dict[FileRange, int] = {}  # a file's lines before each range
+        self._lines = 0  # lines read so far in the current file
 
     def add(self, result: PieceResult) -> list[BadRow]:
-        """Takes the next piece's. Returns its bad rows, or raises one that may not be skipped."""
+        """Adds the next piece's result. Returns its bad rows, or raises one that is fatal."""
         parts = self.corpus.pieces[len(self.results)].parts
         for part, (digest, lines) in zip(parts, [*result.parts, ("", 0)], strict=False):
             if part.start:
@@ -74,9 +74,9 @@ class CorpusSummary:
             raise InvalidArgument(f"there are no vectors in {self.corpus.name}; give at least one")
 
     def duplicates(self) -> Iterator[tuple[str, str, str]]:
-        """Each repeat of an id, with its first place and this one.
+        """Yields each repeated id, where it first appeared, and where it appears again.
 
-        Equal hashes are only suspects: their pieces are read again, to compare ids and find lines.
+        Pieces with equal id hashes are read again, to compare the ids and find their lines.
         """
         ordered = np.concatenate([result.id_hashes for result in self.results])
         ordered.sort()
@@ -108,7 +108,7 @@ def scan_corpus(
     progress: Progress,
     label: str = "skipped",
 ) -> CorpusSummary:
-    """Lists each bad row after `word`, and raises at the first that may not be skipped."""
+    """Prints each bad row after `label`, and raises at the first that may not be skipped."""
     summary = CorpusSummary(corpus)
     with progress.stage("Reading the corpus", "bytes", corpus.bytes) as advance:
         results = _read_pieces(corpus, options, get_workers)
@@ -132,7 +132,7 @@ def scan_in_process(corpus: Corpus, on_documents: Callable[[int], None]) -> Corp
 def _read_pieces(
     corpus: Corpus, options: ReadOptions, get_workers: GetWorkers
 ) -> Iterator[PieceResult]:
-    """In order. A small corpus is read here, so that its faults are seen before Ray starts."""
+    """Yields results in order. The driver reads a small corpus itself, before Ray starts."""
     is_small = len(corpus.pieces) == 1 and corpus.bytes <= pieces.PIECE_BYTES
     if corpus.folders or is_small:
         yield from (read_piece(piece, options) for piece in corpus.pieces)

@@ -133,7 +133,7 @@ def build(
 
 
 def _job_arguments(given: dict[str, Any]) -> list[str]:
-    """This command's arguments, in one spelling, so that a second submission is recognised."""
+    """This command's arguments in a canonical form, so that a resubmission is recognised."""
     arguments = []
     for name, value in sorted(given.items()):
         if name == "model" and value and os.path.isdir(value):
@@ -145,7 +145,7 @@ def _job_arguments(given: dict[str, Any]) -> list[str]:
 
 
 def _absolute(location: str) -> str:
-    """A job does not start in this folder."""
+    """A job runs in another working folder, so it needs absolute paths."""
     from latefleet.storage.locations import check_url, is_url
 
     return check_url(location) if is_url(location) else os.path.abspath(location)

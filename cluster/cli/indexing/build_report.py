@@ -16,7 +16,7 @@ def print_report(report: dict[str, Any], json: bool) -> None:
 
 
 def print_remarks(report: dict[str, Any]) -> None:
-    """A job's log has these already."""
+    """Prints notes on a local build. A submitted job prints them in its own log."""
     if report.get("up_to_date"):
         print_note(f"{report['index']} is up to date")
     if (report.get("sampled_recall") or 1) < _LOW_RECALL:

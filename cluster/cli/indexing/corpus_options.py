@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-# Strings, since a Path would fold the slashes of a URL.
+# Strings, since a Path would collapse the double slash of a URL.
 Corpus = Annotated[
     list[str],
     Argument(

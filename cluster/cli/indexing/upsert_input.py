@@ -60,7 +60,11 @@ class NewCorpus:
         return len(seen)
 
     def check_names(self, held: Callable[[list[str]], Collection[str]]) -> None:
-        """A text file's id depends on the folder named. `held` picks the ids that the index has."""
+        """Catches text files that would duplicate or replace a document by accident.
+
+        A text file's id is its path below the folder that was named, so naming another folder
+        changes it. `held` returns those of some ids that the index has.
+        """
         for start in range(0, len(self._texts), _IDS_AT_ONCE):
             longer: dict[str, tuple[CorpusFile, File]] = {}
             namesakes: dict[str, tuple[File, File]] = {}

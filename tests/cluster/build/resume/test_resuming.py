@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from cluster.build import job, steps
+from cluster.build import plan, steps
 from cluster.build.resume.record import BuildRecord
 from cluster.build.resume.workfolder import WorkFolder
 from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError
@@ -56,7 +56,7 @@ def test_a_kill_after_any_write_loses_no_other_and_gives_the_same_index(
             raise KeyboardInterrupt
 
     monkeypatch.setattr(WorkFolder, "save", save)
-    monkeypatch.setattr(job, "SAVE_EVERY_TOKENS", 100)
+    monkeypatch.setattr(plan, "SAVE_EVERY_TOKENS", 100)
     build([texts], tmp_path / "whole", model=model)
     for doomed[0] in range(1, (total := len(written)) + 1):
         written.clear()

@@ -1,7 +1,7 @@
-"""What every step of a planned build knows, and how a worker comes by a unit's vectors.
+"""The plan that every step of a build receives, and how a worker loads or encodes a unit.
 
-The codec and the encoder are imported inside the steps: the driver, which only names them, stays
-small, and a build from vectors never loads the encoder.
+The codec and the encoder are imported inside the steps. That keeps the driver's memory small, and a
+build from vectors never loads the encoder.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ from latefleet.index.segment import Strings
 from latefleet.storage.groups import ZarrGroup
 
 BLOCK_BYTES = 2**21
-SAVE_EVERY_TOKENS = 2**14  # a unit with more is saved after each so many: about 7 seconds of a core
+SAVE_EVERY_TOKENS = 2**14  # a longer unit is saved in parts this size: 7 seconds on a core
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,12 +34,12 @@ class BuildPlan:
     settings: IndexSettings
     dim: int
     vectors: int
-    folders: tuple[File, ...]  # none for a corpus of text
-    versions: tuple[str, ...]  # of their vectors, as the build was planned
+    folders: tuple[File, ...]  # the vectors folders; empty for a corpus of text
+    versions: tuple[str, ...]  # of each folder's vectors.npy when the build was planned
     device: str  # cpu for the CPU kernels; any other is a device of torch
 
     def record_group(self, name: str, group: ZarrGroup) -> None:
-        """Marks a group that is in the index as finished."""
+        """Notes that a codebook or segment has been written into the index."""
         self.work.save_json(group_file(name), asdict(group))
 
 
@@ -52,7 +52,7 @@ def recorded_group(work: WorkFolder, name: str) -> ZarrGroup:
 
 
 def unit_lengths(plan: BuildPlan, unit: Unit) -> np.ndarray:
-    """Each document's rows."""
+    """How many vectors each of the unit's documents has before pooling."""
     lengths = _loaded(plan.work, lengths_file(unit.batch))["lengths"]
     return lengths[unit.first_document :][: unit.documents]
 
@@ -63,32 +63,34 @@ def save_encoded(plan: BuildPlan, unit: Unit) -> None:
 
 
 def blocks(plan: BuildPlan, unit: Unit, checked: bool = False) -> Iterator[tuple[int, np.ndarray]]:
-    """A unit's vectors as they are to be stored, in blocks, each with its place in the unit."""
+    """Yields a unit's pooled vectors in blocks, each with its offset in the unit."""
     if not plan.folders:
-        is_kept = plan.work.has(unit.encoded_file)
-        block = plan.work.load(unit.encoded_file)["vectors"] if is_kept else _encode(plan, unit)
+        is_saved = plan.work.has(unit.encoded_file)
+        block = plan.work.load(unit.encoded_file)["vectors"] if is_saved else _encode(plan, unit)
         yield 0, _checked(block, 0, "the model") if checked else block
         return
     planned = plan.folders[unit.folder], plan.versions[unit.folder]
     check_vectors(*planned)
     try:
-        yield from _given_blocks(plan, unit, checked)
-    except ValueError:  # as from a file that is being written
+        yield from _blocks_from_folder(plan, unit, checked)
+    except ValueError:  # perhaps the file is being rewritten, which has a clearer error
         check_vectors(*planned)
         raise
     check_vectors(*planned)  # before the caller saves anything
 
 
-def _given_blocks(plan: BuildPlan, unit: Unit, checked: bool) -> Iterator[tuple[int, np.ndarray]]:
+def _blocks_from_folder(
+    plan: BuildPlan, unit: Unit, checked: bool
+) -> Iterator[tuple[int, np.ndarray]]:
     step, pool = max(1, BLOCK_BYTES // (2 * plan.dim)), plan.settings.pool
     if pool == 1:
         cuts = np.array([*range(0, unit.rows, step), unit.rows])
-    else:  # between documents
+    else:  # pooling needs whole documents, so blocks end between them
         ends = np.cumulative_sum(unit_lengths(plan, unit), include_initial=True)
         cuts = np.unique([*ends[np.searchsorted(ends, range(0, unit.rows, step))], unit.rows])
     file, place = plan.folders[unit.folder] / "vectors.npy", 0
     for start, stop in zip(cuts[:-1].tolist(), cuts[1:].tolist(), strict=True):
-        # A mapping for each block, so that its pages leave this process when it is done.
+        # Each block maps the file again, so that its pages leave this process afterwards.
         rows = slice(unit.first_row + start, unit.first_row + stop)
         block = np.ascontiguousarray(open_array(file)[rows])
         if checked:
@@ -134,19 +136,20 @@ def _encode(plan: BuildPlan, unit: Unit) -> np.ndarray:
     rows = np.concatenate([*encoded, *encoder.encode_windows(last)])
     assert len(rows) == unit.rows, "miscounted vectors"
     documents = np.split(rows, np.cumsum(unit_lengths(plan, unit))[:-1])
-    # Half precision whether kept or not, so that a document's codes do not depend on which.
+    # Sampled units are saved as float16. The rest are rounded too, so all get the same codes.
     return np.concatenate(
         [pool_vectors(d, plan.settings.pool) for d in documents], dtype=np.float16
     )
 
 
 def partial_folder(unit: Unit) -> str:
+    """Holds the saved parts of a unit whose encoding is unfinished."""
     return f"encoded/{unit.number}"
 
 
 @lru_cache(maxsize=4)
 def _loaded(work: WorkFolder, file: str) -> dict[str, np.ndarray]:
-    """Neighbouring units share a batch."""
+    """Cached, because neighbouring units come from the same batch."""
     return work.load(file)
 
 
