@@ -16,8 +16,9 @@ from coordinator.control import PendingScale, Report, Routes
 from coordinator.diagnostics.audit import Auditor
 from coordinator.routing.router import Router
 from coordinator.rpc.access import Access
-from coordinator.rpc.admission import Gate, SearchThreads
+from coordinator.rpc.admission import Gate, RequestPool
 from coordinator.rpc.management import AdminService, IndexingService
+from coordinator.rpc.request_scope import RequestScopes
 from coordinator.rpc.retrieval import RetrievalService
 from coordinator.search.call import Call
 from coordinator.search.view import IndexView
@@ -25,7 +26,7 @@ from coordinator.telemetry.logs import Log
 from coordinator.telemetry.metrics import Levels, Metrics
 from coordinator.telemetry.observer import Observer
 from coordinator.updates.follower import Follower
-from coordinator.updates.writer import Changes
+from coordinator.updates.writer import IndexWriter
 from latefleet.api.errors import Unavailable
 from latefleet.api.settings import MAX_CONCURRENT, MAX_QUEUED
 from latefleet.api.specs import search_spec
@@ -85,10 +86,10 @@ class CoordinatorServer:
         self._publishing = threading.Lock()
         self._router = Router(view, secret, self._publish_health)
         self._follower = Follower(self._router, log)
-        self._changes = Changes(self._router, self._follower, log)
-        self._write_threads = SearchThreads(_WRITES_AT_ONCE, _WRITES_QUEUED)
+        self._changes = IndexWriter(self._router, self._follower, log)
+        self._write_threads = RequestPool(_WRITES_AT_ONCE, _WRITES_QUEUED)
         self._pending_scale = PendingScale()
-        self._threads = SearchThreads(options.max_concurrent, options.max_queued)
+        self._threads = RequestPool(options.max_concurrent, options.max_queued)
         self._metrics = Metrics(self._levels) if options.metrics else None
         self._observer = Observer(log, options.log_requests, self._metrics)
         self._auditor = None
@@ -149,11 +150,11 @@ class CoordinatorServer:
         gate = Gate(options.access, self._threads, self._write_threads, self._observer.refused)
         others = ThreadPoolExecutor(_OTHER_THREADS, "other")
         server, address = bind_server(*options.listen, others, gate, options.access.credentials())
-        retrieval = RetrievalService(
-            self._router, self._follower, self._threads, self._observer, self._auditor
-        )
+        reads = RequestScopes(self._threads, self._observer)
+        writes = RequestScopes(self._write_threads, self._observer)
+        retrieval = RetrievalService(self._router, self._follower, reads, self._auditor)
         retrieval_pb2_grpc.add_RetrievalServicer_to_server(retrieval, server)
-        indexing = IndexingService(self._changes, self._write_threads, self._observer)
+        indexing = IndexingService(self._changes, writes)
         indexing_pb2_grpc.add_IndexingServicer_to_server(indexing, server)
         admin = AdminService(self._status, self._pending_scale, self._changes)
         admin_pb2_grpc.add_AdminServicer_to_server(admin, server)
@@ -195,7 +196,13 @@ class CoordinatorServer:
         assert self._router.routes is not None
         wanted = self._router.routes.replicas
         is_stale = bool(self._follower.fault)
-        return Levels(self._router.ready_replicas(), wanted, self._threads.held, is_stale)
+        return Levels(
+            self._router.ready_replicas(),
+            wanted,
+            self._threads.held,
+            is_stale,
+            self._router.retries,
+        )
 
     def _publish_health(self) -> None:
         with self._publishing:

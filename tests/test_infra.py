@@ -13,6 +13,7 @@ import yaml
 from prometheus_client import generate_latest
 
 from cluster.cli import app
+from coordinator.routing.fan_out import Retries
 from coordinator.telemetry.metrics import Levels, Metrics
 
 INFRA = Path(__file__).resolve().parents[1] / "infra"
@@ -28,7 +29,9 @@ def validate(program, *arguments):
 
 
 def test_alerts_and_the_dashboard_use_only_metrics_that_exist():
-    exposed = generate_latest(Metrics(lambda: Levels([1], 1, 0, False))._registry).decode()
+    exposed = generate_latest(
+        Metrics(lambda: Levels([1], 1, 0, False, Retries()))._registry
+    ).decode()
     text = " ".join([*QUERIES, (INFRA / "prometheus" / "alerts.yaml").read_text()])
     used = {
         re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(r"lir_[a-z_]+(?<!_)", text)

@@ -19,7 +19,7 @@ from latefleet.api.specs import SearchSpec
 
 _WAITING = 16
 _LOWEST_PRIORITY = 19
-_REST = 9  # times as long as an audit took, so that one runs a tenth of the time at most
+_REST = 9  # pauses this many times as long as an audit took, to run a tenth of the time at most
 
 
 class Auditor:
@@ -33,7 +33,7 @@ class Auditor:
         threading.Thread(target=self._work, name="audit", daemon=True).start()
 
     def offer(self, queries: list[CheckedQuery], spec: SearchSpec) -> None:
-        """Never waits."""
+        """Samples the queries of a search that was answered. It never waits."""
         for query in queries:
             if random() < self._share and not spec.settings.exhaustive:
                 try:
@@ -68,7 +68,7 @@ def measure(root: RootSearcher, query: CheckedQuery, spec: SearchSpec, call: Cal
     def ids(exhaustive: bool) -> list[str]:
         settings = replace(spec.settings, exhaustive=exhaustive, allow_partial=False)
         plain = spec._replace(settings=settings, fields=(), explain=False)
-        call.niceness = _LOWEST_PRIORITY if exhaustive else 0
+        call.lower_priority(_LOWEST_PRIORITY if exhaustive else 0)
         return [hit.id for hit in root.search([*vectors], plain, call)[0].hits]
 
     return share_kept(ids(exhaustive=False), ids(exhaustive=True))

@@ -17,8 +17,8 @@ Span = tuple[int, int] | None
 
 _POOLING_SLACK = 2  # vectors; colbert-ai, whose indexes can be imported, rounds differently
 _ALIKE = 0.75  # the least mean similarity of stored vectors to those of their own text
-_COMPARED = 64  # of a document's vectors, to tell that
-_SIMILARITIES = 2**22  # held at once
+_COMPARED = 64  # how many of a document's vectors are compared for that
+_SIMILARITIES = 2**22  # the most that are in memory at once
 _MATCH_BYTES = 256  # about what one takes in memory
 
 
@@ -56,7 +56,7 @@ class Origin:
 
 
 def matches_size(hits: int, query_vectors: int) -> int:
-    """What they count for in an answer."""
+    """The bytes that matches count for, towards the limit on an answer."""
     return hits * query_vectors * _MATCH_BYTES
 
 
@@ -98,7 +98,7 @@ def find_matches(
 
 
 def _parts(rows: int, columns: int) -> list[slice]:
-    """Of the rows of a table of similarities, which could be too large to hold whole."""
+    """Cuts the rows of a table of similarities, which could be too large to hold whole."""
     step = max(1, _SIMILARITIES // columns)
     return [slice(start, start + step) for start in range(0, rows, step)]
 

@@ -1,4 +1,4 @@
-"""What a search cost, from its counters. Unlike its time, that is the same on every run."""
+"""Measures of a search that, unlike its time, are the same on every run: cost and recall."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ from latefleet.api.results import RetrievalTrace
 
 
 def cost(trace: RetrievalTrace) -> float:
-    """In vectors rescored. The weights were fitted to times on SciFact, on a CPU."""
+    """The unit is one rescored vector. The weights were fitted to times on SciFact, on a CPU."""
     return trace.vectors_rescored + 160 * trace.pruned_docs_kept + 4 * trace.cells_probed
 
 

@@ -12,12 +12,12 @@ Value = TypeVar("Value")
 
 def counts(low: int, high: int, steps: int) -> list[int]:
     """From `low` to `high`, with `steps` values to each doubling."""
-    rungs = range(ceil(steps * log2(max(1, high / low))) + 1)
-    return sorted({min(max(low, high), round(low * 2 ** (rung / steps))) for rung in rungs})
+    powers = range(ceil(steps * log2(max(1, high / low))) + 1)
+    return sorted({min(max(low, high), round(low * 2 ** (power / steps))) for power in powers})
 
 
 def efforts(low: float, steps: int) -> list[float]:
-    """As `counts`, in two digits."""
+    """Efforts from `low` up, spaced as `counts` are, and rounded to two digits."""
     thousandths = counts(ceil(1000 * low), int(1000 * MAX_EFFORT), steps)
     return sorted({float(f"{count / 1000:.2g}") for count in thousandths})
 
@@ -25,7 +25,7 @@ def efforts(low: float, steps: int) -> list[float]:
 def first_enough(
     values: Sequence[Value], is_enough: Callable[[Value], bool], stride: int
 ) -> Value | None:
-    """Climbs by `stride` before it bisects, since a deep try costs far more than a shallow one."""
+    """Steps up by `stride` before it bisects, since deep tries cost far more than shallow ones."""
     low = 0
     while low < len(values):
         high = min(low + stride, len(values)) - 1

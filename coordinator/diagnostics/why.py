@@ -10,6 +10,7 @@ from coordinator.diagnostics.suggestions import Changes, Outcome, smallest_chang
 from coordinator.search.budgets import ShardSize
 from coordinator.search.call import Call
 from coordinator.search.encoding import bring_into_range
+from coordinator.search.phases import Phases
 from coordinator.search.traces import Stopwatch, aggregate
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.explanations import FILTER, PROBE, PRUNE, RANK, SELECT, STAGES, Verdict
@@ -42,20 +43,20 @@ def why(
         raise InvalidArgument(
             f"the index has no document {id_!r:.100}; check the id, and that it was not deleted"
         )
-    inquiry = _Inquiry(root, vectors, id_, call)
-    rank = inquiry.rank(spec)
-    fix: Changes = {} if rank else inquiry.lifted_limits(spec.scope)
+    tracker = _Tracker(root, vectors, id_, call)
+    rank = tracker.rank(spec)
+    fix: Changes = {} if rank else tracker.lifted_limits(spec.scope)
     lost_at = FILTER if fix else None
     if fix:
         spec = spec._replace(scope=spec.scope._replace(**fix))
-    best_rank, k = inquiry.exhaustive_rank(spec), spec.settings.k
+    best_rank, k = tracker.exhaustive_rank(spec), spec.settings.k
     if rank is None and best_rank is None:
         lost_at, fix = lost_at or RANK, {}  # no search finds it
     elif rank is None and best_rank is not None:
         if best_rank > k:
             lost_at, fix = lost_at or RANK, {**fix, "k": best_rank}
             spec = _changed(spec, {"k": best_rank})
-        attempt = cache(lambda *changes: inquiry.follow(_changed(spec, dict(changes))))
+        attempt = cache(lambda *changes: tracker.follow(_changed(spec, dict(changes))))
         lost_at = lost_at or attempt().lost_at
         size = ShardSize(root.view.index.documents, root.view.index.vectors)
         fix |= smallest_change(lambda changes: attempt(*changes.items()), size)
@@ -64,7 +65,9 @@ def why(
     return verdict
 
 
-class _Inquiry:
+class _Tracker:
+    """Runs searches for one query, and reports what became of one document in each."""
+
     def __init__(self, root: "RootSearcher", vectors: np.ndarray, id_: str, call: Call) -> None:
         self._root, self._vectors, self._id, self._call = root, vectors, id_, call
 
@@ -77,7 +80,7 @@ class _Inquiry:
         return self.rank(spec._replace(settings=first)) or self.rank(spec._replace(settings=last))
 
     def lifted_limits(self, scope: Scope) -> Changes:
-        """None for each of the filter and the allow-list that excludes the document."""
+        """The changes that remove the filter, the list of ids or both, if they exclude it."""
         alone = SearchSpec(
             SearchSettings(1, exhaustive=True), Scope(scope.filter, (self._id,)), fields=()
         )
@@ -89,15 +92,15 @@ class _Inquiry:
 
     def follow(self, spec: SearchSpec) -> Outcome:
         """The document must be among the best k, so that a search which scores it returns it."""
-        root, call, watch = self._root, self._call, Stopwatch()
-        call.followed = self._id
-        rounds, _ = root.rounds([bring_into_range(self._vectors)[0]], spec, call, watch)
-        call.followed = None
-        [answers], [winners] = rounds.answers, rounds.winners
+        root, watch, budgets = self._root, Stopwatch(), self._root.budgets(spec)
+        query, session = bring_into_range(self._vectors)[0], root.shards.session(self._call)
+        phases = Phases(session, [query], spec, budgets, watch, followed=self._id)
+        [answers] = phases.broadcast()
+        [winners] = phases.merge([answers])
         stages = [r.last_stage for each in answers for r in each.values() if r.last_stage]
         is_found = any(winner[0] == self._id for winner in winners)
         trace = aggregate(answers, len(root.shards.sizes), len(self._vectors), watch)
-        return Outcome(rounds.settings, None if is_found else max(stages, key=STAGES.index), trace)
+        return Outcome(budgets.total, None if is_found else max(stages, key=STAGES.index), trace)
 
 
 def _changed(spec: SearchSpec, changes: Changes) -> SearchSpec:
@@ -115,6 +118,7 @@ _CAUSES = {
 
 
 def reason(verdict: Verdict, k: int) -> str:
+    """The verdict in words, for the command line and the console."""
     cause = _CAUSES[verdict.lost_at].format(k=k, rank=verdict.rank)
     rank = f"{verdict.exhaustive_rank:,}" if verdict.exhaustive_rank else f"past {MAX_K:,}"
     how = "would rank" if verdict.lost_at == FILTER else "ranks"

@@ -30,7 +30,7 @@ class Stream:
             self._end(self.rpc)
 
     def release(self) -> None:
-        """After its reply, for the next request."""
+        """Once its reply has come, makes the stream free for the next request."""
         self._inbox = None
         self._connection.busy.discard(self)
         self._connection.idle.append(self)
@@ -42,7 +42,7 @@ class Stream:
         self.rpc.cancel()
 
     def _relay(self) -> Iterator[shard_pb2.ShardRequest]:
-        """gRPC gives this a thread, which may as well wait for each reply too."""
+        """gRPC reads requests from this on a thread of its own, which also awaits the replies."""
         with suppress(grpc.RpcError, StopIteration):
             for request in iter(self._requests.get, None):
                 yield request

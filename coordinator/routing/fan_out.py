@@ -1,6 +1,7 @@
-"""One round of requests to shards, carried past slow and failed replicas."""
+"""Sends one request to each of some shards, hedging slow replicas and failing over dead ones."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from math import inf
 from queue import Empty
 from time import perf_counter
@@ -17,7 +18,7 @@ from latefleet.v1 import shard_pb2
 from latefleet.wire.transport import own_error
 
 _CHECK_SECONDS = 0.02
-_SHARE_OF_DEADLINE = 0.7  # that a partial search waits for a shard, leaving time for the fetch
+_SHARE_OF_DEADLINE = 0.7  # a partial search waits this long for a shard, and then fetches
 
 
 class _Attempt(NamedTuple):
@@ -25,33 +26,50 @@ class _Attempt(NamedTuple):
     sent: float
 
 
-class Exchange:
+@dataclass(slots=True)
+class Retries:
+    """Counts the requests that were sent again, for the metrics."""
+
+    hedges: int = 0
+    failovers: int = 0
+
+
+class FanOut:
+    """The rounds of requests of one call, which run one after another."""
+
     def __init__(
-        self, sets: Sequence[ReplicaSet], requests: Mapping[int, shard_pb2.ShardRequest], call: Call
+        self, sets: Sequence[ReplicaSet], call: Call, allow_partial: bool, retries: Retries
     ) -> None:
-        self._sets, self._requests, self._call = sets, requests, call
+        self._sets, self._call, self._retries = sets, call, retries
+        self._allow_partial = allow_partial
+        self.missing: dict[int, str] = {}  # the shards given up on, and why
+        self._answered: set[int] = set()  # in any round
+
+    def run(
+        self, requests: Mapping[int, shard_pb2.ShardRequest]
+    ) -> dict[int, shard_pb2.ShardReply]:
+        """Every shard's reply, but for those that are added to `missing`."""
+        call, started = self._call, perf_counter()
+        self._requests = requests
         self._replies: dict[int, shard_pb2.ShardReply] = {}
         self._tried: dict[int, list[Replica]] = {shard: [] for shard in requests}
         self._waiting: dict[int, dict[Stream, _Attempt]] = {shard: {} for shard in requests}
         self._shard_of: dict[Stream, int] = {}
-
-    def run(self) -> dict[int, shard_pb2.ShardReply]:
-        """Every shard's reply, but for those added to `call.missing`."""
-        call, started = self._call, perf_counter()
         give_up_at = inf
-        if call.allow_partial:
+        if self._allow_partial:
             give_up_at = started + _SHARE_OF_DEADLINE * (call.deadline - started)
-        watchful = give_up_at < inf or any(len(self._sets[n].replicas) > 1 for n in self._requests)
+        may_hedge = give_up_at < inf or any(len(self._sets[n].replicas) > 1 for n in self._requests)
         try:
             call.check_cancelled()
-            for shard in self._requests:
+            for shard, request in requests.items():
+                request.niceness = call.niceness
                 if not self._send(shard):
                     self._give_up(shard, "no replica is ready")
             while self._waiting:
                 try:
-                    stream, reply = call.inbox.get(timeout=_CHECK_SECONDS if watchful else None)
+                    stream, reply = call.inbox.get(timeout=_CHECK_SECONDS if may_hedge else None)
                 except Empty:
-                    self._chase(give_up_at)
+                    self._hedge(give_up_at)
                     continue
                 call.check_cancelled()
                 if stream in self._shard_of:
@@ -62,7 +80,7 @@ class Exchange:
         return self._replies
 
     def _send(self, shard: int) -> bool:
-        """To the best replica that has not been tried, if there is one."""
+        """Sends to the best replica that has not been tried, if there is one."""
         while replica := self._sets[shard].choose(self._tried[shard]):
             self._tried[shard].append(replica)
             if stream := replica.send(self._requests[shard], self._call.inbox):
@@ -81,7 +99,7 @@ class Exchange:
         if not self._call.niceness:  # the time of heavy work says nothing of other searches'
             self._sets[shard].note_reply(perf_counter() - sent, bool(overtaken))
         self._replies[shard] = reply
-        self._call.heard.add(shard)
+        self._answered.add(shard)
         self._stop_waiting(shard)
 
     def _fail_over(self, stream: Stream) -> None:
@@ -95,30 +113,32 @@ class Exchange:
         if self._waiting[shard]:
             return
         if self._send(shard):
-            self._call.failovers += 1
+            self._retries.failovers += 1
         else:
             self._give_up(shard, rpc.details())
 
-    def _chase(self, give_up_at: float) -> None:
+    def _hedge(self, give_up_at: float) -> None:
         now = perf_counter()
-        # If no other has answered, it is the search that is slow, and nothing could be given.
-        others_answer = self._call.heard - self._waiting.keys() - self._call.missing.keys()
+        # If no other shard has answered, the search itself is slow, and a result would be empty.
+        others_answer = self._answered - self._waiting.keys() - self.missing.keys()
         for shard, attempts in list(self._waiting.items()):
             replicas = self._sets[shard]
             stalled = all(attempt.replica.overdue(now) for attempt in attempts.values())
             waited = now - max(attempt.sent for attempt in attempts.values())
-            slow = len(attempts) == 1 and waited > replicas.patience and replicas.credit >= 1
+            slow = (
+                len(attempts) == 1 and waited > replicas.hedge_delay and replicas.hedge_budget >= 1
+            )
             if now > give_up_at and others_answer:
                 self._give_up(shard, "it did not answer in time")
             elif (stalled or (slow and not self._call.niceness)) and self._send(shard):
-                replicas.credit -= not stalled
-                self._call.hedges += 1
+                replicas.hedge_budget -= not stalled
+                self._retries.hedges += 1
 
     def _give_up(self, shard: int, reason: str) -> None:
         message = self._sets[shard].describe_loss(shard, reason)
-        if not self._call.allow_partial:
+        if not self._allow_partial:
             raise Unavailable(message)
-        self._call.missing[shard] = message
+        self.missing[shard] = message
         self._stop_waiting(shard)
 
     def _stop_waiting(self, shard: int) -> None:

@@ -1,7 +1,7 @@
 """One replica of a shard, followed by heartbeats.
 
-A search has no deadline of ours, because an exhaustive one may rightly take minutes. Heartbeats
-have one, and a replica that misses it fails every search that waits on it.
+The coordinator sets no deadline on a search, because an exhaustive one may rightly take minutes.
+Heartbeats have one, and a replica that misses it fails every search that waits on it.
 """
 
 import threading
@@ -19,8 +19,8 @@ from latefleet.v1 import shard_pb2
 from shard_worker.rpc.secret import Secret
 
 HEARTBEAT_SECONDS = 0.25
-OVERDUE_SECONDS = 0.2  # searches are then hedged
-SILENCE_SECONDS = 3.0  # and then failed
+OVERDUE_SECONDS = 0.2  # a heartbeat that takes longer gets the replica's requests hedged
+SILENCE_SECONDS = 3.0  # and one that takes this long fails them
 AVOID_SECONDS = 2.0
 _CHANGING = ("device", "documents", "vectors", "generation", "memory_bytes")
 
@@ -37,13 +37,13 @@ class Replica:
 
         Heartbeats tell it the `wanted` views: the one that is searched, and any that will be.
         """
-        self._wanted, self._poked = wanted, threading.Event()
+        self._wanted, self._woken = wanted, threading.Event()
         self.bases: frozenset[int] = frozenset()  # those that it has loaded
         self.fault = ""  # why it cannot make a wanted view
         self._is_behind = False
         self.status = replace(endpoint.status, state=UNAVAILABLE)
         self.down_since = inf
-        self.greeted = threading.Event()  # its first heartbeat has ended, either way
+        self.first_heard = threading.Event()  # its first heartbeat has ended, either way
         self.closed = threading.Event()
         self._address, self._secret, self._on_change = endpoint.address, secret, on_change
         self._connection = Connection(self._address, secret)
@@ -59,14 +59,14 @@ class Replica:
     def overdue(self, now: float) -> bool:
         return now - self._asked > OVERDUE_SECONDS
 
-    def burden(self, now: float) -> tuple[bool, bool, bool, int]:
+    def load(self, now: float) -> tuple[bool, bool, bool, int]:
         """The replica for which this is least gets the next request."""
         avoided = now < self._avoided_until
         return self.overdue(now), self._is_behind, avoided, len(self._connection.busy)
 
-    def poke(self) -> None:
-        """Brings the next heartbeat forward."""
-        self._poked.set()
+    def wake(self) -> None:
+        """Sends the next heartbeat now."""
+        self._woken.set()
 
     def avoid(self) -> None:
         self._avoided_until = perf_counter() + AVOID_SECONDS
@@ -83,17 +83,17 @@ class Replica:
 
     def close(self) -> None:
         self.closed.set()
-        self.poke()
+        self.wake()
 
     def _watch(self) -> None:
         while not self.closed.is_set():
             was_ready = self.ready
-            self._poked.clear()
+            self._woken.clear()
             self._beat()
-            self.greeted.set()
+            self.first_heard.set()
             if self.ready != was_ready:
                 self._on_change()
-            self._poked.wait(HEARTBEAT_SECONDS)
+            self._woken.wait(HEARTBEAT_SECONDS)
             if self._retired and not self._connection.busy:
                 self.close()
         self._connection.close()

@@ -8,6 +8,7 @@ from math import inf
 from time import perf_counter
 
 from coordinator.control import Routes
+from coordinator.routing.fan_out import Retries
 from coordinator.routing.remote import RemoteShards
 from coordinator.routing.replica import Replica
 from coordinator.routing.replica_set import ReplicaSet
@@ -33,7 +34,7 @@ class Router:
     def __init__(self, view: IndexView, secret: Secret, on_change: Callable[[], None]) -> None:
         self.view, self._secret = view, secret
         self.upcoming: ViewKey | None = None  # which replicas load beside the view
-        self._on_change = on_change
+        self._on_change, self.retries = on_change, Retries()
         self._lock = threading.Lock()
         self._layouts: list[_Layout] = []  # the last serves, and those before it drain
         self._replicas: dict[str, Replica] = {}
@@ -41,7 +42,7 @@ class Router:
 
     @property
     def routes(self) -> Routes | None:
-        """Those that new searches follow."""
+        """The routes that new searches follow."""
         return self._layouts[-1].routes if self._layouts else None
 
     def follow(self, routes: Routes) -> None:
@@ -62,7 +63,7 @@ class Router:
     def show(self, view: IndexView) -> None:
         self.view = view
         for replica in list(self._replicas.values()):
-            replica.poke()
+            replica.wake()
 
     def has_loaded(self, view: IndexView) -> bool:
         """Asks replicas to load a view, and says whether all that answer have."""
@@ -70,12 +71,12 @@ class Router:
         sets = self._layouts[-1].sets if self._layouts else []
         ready = [replica for each in sets for replica in each.replicas if replica.ready]
         behind = [replica for replica in ready if view.key.base not in replica.bases]
-        # One that cannot load it holds nobody back, if another replica of its shard has.
+        # A replica that fails to load it is not waited for, if another of its shard has loaded it.
         served = {replica.status.shard for replica in ready if replica not in behind}
         for replica in behind:
             if replica.fault and replica.status.shard not in served:
                 raise Unavailable(f"shard {replica.status.shard}: {replica.fault}")
-            replica.poke()
+            replica.wake()
         return all(replica.fault for replica in behind)
 
     @contextmanager
@@ -85,7 +86,8 @@ class Router:
             layout.calls.add(call)
         try:
             if (root := layout.root) is None or root.view is not view:
-                shards = RemoteShards(layout.sets, view.key, view.sizes(len(layout.sets)))
+                sizes = view.sizes(len(layout.sets))
+                shards = RemoteShards(layout.sets, view.key, sizes, self.retries)
                 root = layout.root = RootSearcher(view, shards)
             yield root
         finally:
@@ -98,7 +100,7 @@ class Router:
         return replace(self.view.status, replicas=layout.routes.replicas, shards=tuple(rows))
 
     def ready_replicas(self) -> list[int]:
-        """By shard."""
+        """How many each shard has."""
         return [sum(replica.ready for replica in each.replicas) for each in self._layouts[-1].sets]
 
     def using(self) -> frozenset[str]:
@@ -122,7 +124,7 @@ class Router:
                     endpoint, self._secret, self._on_change, self._wanted
                 )
         for endpoint in routes.endpoints:
-            self._replicas[endpoint.name].greeted.wait()
+            self._replicas[endpoint.name].first_heard.wait()
 
     def _wanted(self) -> list[ViewKey]:
         return [self.view.key, *filter(None, [self.upcoming])]

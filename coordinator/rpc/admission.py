@@ -15,24 +15,24 @@ from latefleet.wire.transport import refusal
 
 _SEARCHES, _WRITES, _ADMIN = (f"/latefleet.v1.{n}" for n in ("Retrieval", "Indexing", "Admin"))
 _BRIEF_WAIT_SECONDS = 0.01
-_HEAVY_NICENESS = 10  # a tenth of the processor beside a plain search, so that it still ends
 
 
-class SearchThreads(ThreadPoolExecutor):
-    """Health checks, `Status` and refusals run elsewhere, so that they never wait for these.
+class RequestPool(ThreadPoolExecutor):
+    """The threads and the bounded queue of a service's requests.
 
-    A request is read in one of `concurrent` places. If its work is heavy it gives that place up,
-    and waits for one of half as many others, on a thread that no plain request needs.
+    A request starts in one of `concurrent` slots. If its work turns out heavy, it gives that slot
+    up and waits for one of half as many heavy slots, on a thread that no plain request needs.
+    Health checks, `Status` and refusals run elsewhere, so they never wait for this pool.
     """
 
     def __init__(self, concurrent: int, queued: int) -> None:
         self._concurrent, self._limit = concurrent, concurrent + queued
         heavy = max(1, concurrent // 2)
-        self._plain_places, self._heavy_places = FairSemaphore(concurrent), FairSemaphore(heavy)
+        self._plain_slots, self._heavy_slots = FairSemaphore(concurrent), FairSemaphore(heavy)
         self._heavy_concurrent, self._heavy_limit = heavy, heavy + queued // 4
         super().__init__(concurrent + self._heavy_limit, "search")
         self._held: set[Call] = set()
-        self._heavy: set[Call] = set()  # of those; they run or wait
+        self._heavy: set[Call] = set()  # those of them that are heavy, running or waiting
         self._counting = threading.Lock()
         self._current = threading.local()
 
@@ -49,43 +49,39 @@ class SearchThreads(ThreadPoolExecutor):
             )
 
     def submit(self, function: Callable, /, *args: Any, **kwargs: Any) -> Future:
-        call = Call(perf_counter())
+        ticket = Call(perf_counter())  # stands for the request until its deadline is known
         queued = self.held - len(self._heavy) >= self._concurrent
 
         def run() -> Any:
             current = self._current
-            self._plain_places.take(call)
-            current.call, current.queued, current.places = call, queued, self._plain_places
+            self._plain_slots.take(ticket)
+            current.ticket, current.queued, current.slots = ticket, queued, self._plain_slots
             try:
                 return function(*args, **kwargs)
             finally:
-                if current.places:
-                    current.places.leave()
-                self._heavy.discard(call)
-                self._held.discard(call)
+                if current.slots:
+                    current.slots.leave()
+                self._heavy.discard(ticket)
+                self._held.discard(ticket)
 
-        self._held.add(call)
+        self._held.add(ticket)
         return super().submit(run)
 
     def begin(self, context: grpc.ServicerContext) -> Call:
         """The call that this thread is to answer."""
-        call = self._current.call
-        call.deadline, call.on_heavy = perf_counter() + context.time_remaining(), self._move_aside
-        if not context.add_callback(call.cancel):
-            call.cancel()
-        return call
+        return call_of(context, self._current.ticket.arrived, self._admit_heavy)
 
     def check_time_left(self, call: Call) -> None:
         """Without this, a full queue would serve only requests that are about to expire."""
         now = perf_counter()
-        waited = now - self._current.call.arrived
+        waited = now - self._current.ticket.arrived
         if self._current.queued and waited > max(_BRIEF_WAIT_SECONDS, call.deadline - now):
             raise Overloaded(
                 f"the request spent {waited:.2f} s, over half its deadline, in the queue; retry "
                 "after a pause, or add replicas or coordinators"
             )
 
-    def _move_aside(self, call: Call) -> None:
+    def _admit_heavy(self, call: Call) -> None:
         with self._counting:
             if len(self._heavy) >= self._heavy_limit:
                 raise Overloaded(
@@ -94,12 +90,24 @@ class SearchThreads(ThreadPoolExecutor):
                     "a pause"
                 )
             self._current.queued = len(self._heavy) >= self._heavy_concurrent
-            self._heavy.add(call)
-        self._plain_places.leave()
-        self._current.places, call.niceness = None, _HEAVY_NICENESS
-        self._heavy_places.take(call)
-        self._current.places = self._heavy_places
+            self._heavy.add(self._current.ticket)
+        self._plain_slots.leave()
+        self._current.slots = None
+        self._heavy_slots.take(call)
+        self._current.slots = self._heavy_slots
         self.check_time_left(call)
+
+
+def call_of(
+    context: grpc.ServicerContext,
+    arrived: float | None = None,
+    admit_heavy: Callable[[Call], None] | None = None,
+) -> Call:
+    """A call with the request's deadline, which is cancelled when the request ends."""
+    call = Call(arrived, perf_counter() + context.time_remaining(), admit_heavy)
+    if not context.add_callback(call.cancel):
+        call.cancel()
+    return call
 
 
 class Gate(grpc.ServerInterceptor):
@@ -108,8 +116,8 @@ class Gate(grpc.ServerInterceptor):
     def __init__(
         self,
         access: Access,
-        threads: SearchThreads,
-        write_threads: SearchThreads,
+        threads: RequestPool,
+        write_threads: RequestPool,
         on_refusal: Callable[[str, LatefleetError], None],
     ) -> None:
         self._access, self._on_refusal = access, on_refusal

@@ -1,4 +1,4 @@
-"""Guesses, from a request alone, how many plain searches' worth of work it is."""
+"""Estimates a request's work before it runs. The unit is one search with default settings."""
 
 from collections.abc import Sequence
 from math import inf
@@ -7,17 +7,17 @@ from coordinator.search.call import Call
 from latefleet.api.requests import CheckedQuery
 from latefleet.api.specs import Candidates, SearchSpec
 
-_HEAVY = 64
-# A plain search has about these.
+_HEAVY = 64  # a request with more work is heavy
+# What such a search has, roughly.
 _VECTORS, _HITS, _CELLS, _DOCUMENTS = 32, 10, 25, 30
-_ENCODING = 8  # of one text with as many tokens
+_ENCODING = 8  # the work of encoding a text of that many tokens
 _CHARACTERS = 5 * _VECTORS
-_LOOKUPS = 500  # of ids, or of characters of a filter, that take as long
+_LOOKUPS = 500  # ids, or characters of a filter, that make one unit of work
 
 
-def weigh(call: Call, work: float) -> None:
+def classify(call: Call, work: float) -> None:
     if work > _HEAVY:
-        call.step_aside()
+        call.mark_heavy()
 
 
 def of_search(query: CheckedQuery, spec: SearchSpec) -> float:

@@ -8,11 +8,10 @@ from time import perf_counter
 import grpc
 
 from coordinator.control import PendingScale, ScaleRequest
-from coordinator.rpc.admission import SearchThreads
-from coordinator.rpc.request_scope import Observed
+from coordinator.rpc.admission import call_of
+from coordinator.rpc.request_scope import RequestScopes
 from coordinator.search.call import Call
-from coordinator.telemetry.observer import Observer
-from coordinator.updates.writer import Changes
+from coordinator.updates.writer import IndexWriter
 from latefleet import wire
 from latefleet.api.errors import LatefleetError
 from latefleet.api.requests import check_scale
@@ -28,29 +27,29 @@ from latefleet.v1 import (
 from latefleet.wire.transport import abort
 
 
-class IndexingService(Observed, indexing_pb2_grpc.IndexingServicer):
-    def __init__(self, changes: Changes, threads: SearchThreads, observer: Observer) -> None:
-        super().__init__(threads, observer)
+class IndexingService(indexing_pb2_grpc.IndexingServicer):
+    def __init__(self, changes: IndexWriter, requests: RequestScopes) -> None:
+        self._requests = requests
         self._changes = changes
 
     def Upsert(
         self, request: indexing_pb2.UpsertRequest, context: grpc.ServicerContext
     ) -> indexing_pb2.WriteResponse:
-        with self._turn("Upsert", context) as (call, _):
+        with self._requests.scope("Upsert", context) as (call, _):
             result = self._changes.upsert(wire.decode_upsert(request), _caller(call, request), call)
         return indexing_pb2.WriteResponse(**asdict(result))
 
     def Delete(
         self, request: indexing_pb2.DeleteRequest, context: grpc.ServicerContext
     ) -> indexing_pb2.WriteResponse:
-        with self._turn("Delete", context) as (call, _):
+        with self._requests.scope("Delete", context) as (call, _):
             result = self._changes.delete(request.ids, _caller(call, request), call)
         return indexing_pb2.WriteResponse(**asdict(result))
 
 
 class AdminService(admin_pb2_grpc.AdminServicer):
     def __init__(
-        self, status: Callable[[], ClusterStatus], pending_scale: PendingScale, changes: Changes
+        self, status: Callable[[], ClusterStatus], pending_scale: PendingScale, changes: IndexWriter
     ) -> None:
         self._status, self._pending_scale, self._changes = status, pending_scale, changes
 
@@ -93,10 +92,7 @@ def _caller(
 
 @contextmanager
 def _reported(context: grpc.ServicerContext) -> Iterator[Call]:
-    call = Call(deadline=perf_counter() + context.time_remaining())
-    if not context.add_callback(call.cancel):
-        call.cancel()
     try:
-        yield call
+        yield call_of(context)
     except LatefleetError as error:
         abort(context, error)

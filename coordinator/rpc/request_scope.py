@@ -1,13 +1,12 @@
-"""What every public read and write goes through: its thread, its id and its line in the log."""
+"""What surrounds every public read and write: its id, its error status and its telemetry."""
 
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import grpc
 
-from coordinator.rpc.admission import SearchThreads
+from coordinator.rpc.admission import RequestPool
 from coordinator.search.call import Call
 from coordinator.telemetry.observer import Observer
 from latefleet.api.errors import LatefleetError
@@ -18,19 +17,15 @@ _REQUEST_ID = "x-request-id"
 _LONGEST_REQUEST_ID = 128
 
 
-class _Turn(NamedTuple):
-    call: Call
-    results: list[SearchResult]  # the handler adds its own, for the observer
-
-
-class Observed:
-    """A service whose calls have a place among `threads`, an id, and a line in the log."""
-
-    def __init__(self, threads: SearchThreads, observer: Observer) -> None:
+class RequestScopes:
+    def __init__(self, threads: RequestPool, observer: Observer) -> None:
         self._threads, self._observer = threads, observer
 
     @contextmanager
-    def _turn(self, method: str, context: grpc.ServicerContext) -> Iterator[_Turn]:
+    def scope(
+        self, method: str, context: grpc.ServicerContext
+    ) -> Iterator[tuple[Call, list[SearchResult]]]:
+        """Gives the call, and a list to which the handler adds its results for the telemetry."""
         call, metadata = self._threads.begin(context), dict(context.invocation_metadata())
         given = metadata.get(_REQUEST_ID, "")[:_LONGEST_REQUEST_ID]
         is_plain = given and given.isascii() and given.isprintable()
@@ -39,7 +34,7 @@ class Observed:
         results: list[SearchResult] = []
         try:
             self._threads.check_time_left(call)
-            yield _Turn(call, results)
+            yield call, results
         except Exception as error:
             self._observer.ended(method, request_id, metadata, call, (), error)
             bug = LatefleetError(f"the coordinator failed; see request {request_id} in its log")

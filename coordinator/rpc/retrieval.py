@@ -1,4 +1,4 @@
-"""The public gRPC service that reads: a thin shell round a RootSearcher."""
+"""The public gRPC service that reads. It decodes a request and passes it to a RootSearcher."""
 
 from contextlib import AbstractContextManager
 from itertools import groupby
@@ -9,11 +9,10 @@ from coordinator.diagnostics.audit import Auditor
 from coordinator.diagnostics.why import why
 from coordinator.routing.router import Router
 from coordinator.rpc import cost
-from coordinator.rpc.admission import SearchThreads
-from coordinator.rpc.request_scope import Observed
+from coordinator.rpc.request_scope import RequestScopes
 from coordinator.search.call import Call
+from coordinator.search.fetch import AnswerBudget
 from coordinator.search.root import RootSearcher
-from coordinator.telemetry.observer import Observer
 from coordinator.updates.follower import Follower
 from latefleet import wire
 from latefleet.api.errors import InvalidArgument
@@ -26,7 +25,7 @@ from latefleet.api.requests import (
     check_query_maxlen,
 )
 from latefleet.api.results import SearchResult
-from latefleet.api.settings import MAX_ANSWER_BYTES, MAX_K
+from latefleet.api.settings import MAX_K
 from latefleet.api.specs import SearchSpec, check_explained
 from latefleet.v1 import (
     retrieval_pb2,
@@ -34,24 +33,23 @@ from latefleet.v1 import (
 )
 
 
-class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
+class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
     def __init__(
         self,
         router: Router,
         follower: Follower,
-        threads: SearchThreads,
-        observer: Observer,
+        requests: RequestScopes,
         auditor: Auditor | None,
     ) -> None:
-        super().__init__(threads, observer)
+        self._requests = requests
         self._router, self._follower, self._auditor = router, follower, auditor
 
     def Search(
         self, request: retrieval_pb2.SearchRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.SearchResponse:
-        with self._turn("Search", context) as (call, results):
+        with self._requests.scope("Search", context) as (call, results):
             query, spec = check_query(wire.decode_query(request)), wire.decode_spec(request)
-            cost.weigh(call, cost.of_search(query, spec))
+            cost.classify(call, cost.of_search(query, spec))
             with self._root(spec.min_generation, call) as root:
                 results += self._search(root, [query], spec, call)
         return wire.encode_result(results[0])
@@ -59,17 +57,18 @@ class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
     def SearchBatch(
         self, batch: retrieval_pb2.SearchBatchRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.SearchBatchResponse:
-        with self._turn("SearchBatch", context) as (call, results):
+        with self._requests.scope("SearchBatch", context) as (call, results):
             specs = _checked_specs(batch)
             queries = check_queries(map(wire.decode_query, batch.requests))
-            cost.weigh(call, sum(map(cost.of_search, queries, specs)))
-            call.room, call.allow_fewer = MAX_ANSWER_BYTES, batch.allow_fewer
+            cost.classify(call, sum(map(cost.of_search, queries, specs)))
+            budget = AnswerBudget(batch.allow_fewer)
             least = max((spec.min_generation for spec in specs), default=0)
             with self._root(least, call) as root:
-                for _, members in groupby(specs, _sameness):
+                for _, members in groupby(specs, _grouping_key):
                     alike = list(members)
                     stop = len(results) + len(alike)
-                    results += self._search(root, queries[len(results) : stop], alike[0], call)
+                    some = queries[len(results) : stop]
+                    results += self._search(root, some, alike[0], call, budget)
                     if len(results) < stop:
                         break
         return retrieval_pb2.SearchBatchResponse(responses=map(wire.encode_result, results))
@@ -77,10 +76,10 @@ class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
     def Rerank(
         self, request: retrieval_pb2.RerankRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.SearchResponse:
-        with self._turn("Rerank", context) as (call, results):
+        with self._requests.scope("Rerank", context) as (call, results):
             query, spec = check_query(wire.decode_query(request)), wire.decode_spec(request)
             given = wire.decode_candidates(request)
-            cost.weigh(call, cost.of_rerank(query, given, spec))
+            cost.classify(call, cost.of_rerank(query, given, spec))
             with self._root(spec.min_generation, call) as root:
                 results.append(root.rerank(query, given, spec, call))
         return wire.encode_result(results[0])
@@ -88,9 +87,9 @@ class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
     def Get(
         self, request: retrieval_pb2.GetRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.GetResponse:
-        with self._turn("Get", context) as (call, _):
+        with self._requests.scope("Get", context) as (call, _):
             ids = check_ids(request.ids, request.vectors)
-            cost.weigh(call, cost.of_get(len(ids), request.vectors))
+            cost.classify(call, cost.of_get(len(ids), request.vectors))
             with self._root(request.min_generation, call) as root:
                 documents = root.get(ids, request.vectors, call)
         return retrieval_pb2.GetResponse(documents=wire.encode_documents(request.ids, documents))
@@ -99,12 +98,12 @@ class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
         self, request: retrieval_pb2.EncodeRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.EncodeResponse:
         response = retrieval_pb2.EncodeResponse()
-        with self._turn("Encode", context) as (call, _):
+        with self._requests.scope("Encode", context) as (call, _):
             _check_batch(len(request.queries))
             maxlen = request.query_maxlen if request.HasField("query_maxlen") else None
             check_query_maxlen(maxlen)
             queries = check_queries(request.queries)
-            cost.weigh(call, cost.of_encoding(request.queries))
+            cost.classify(call, cost.of_encoding(request.queries))
             for vectors in self._router.view.encoding.encode(queries, maxlen, call):
                 wire.fill_vectors(response.vectors.add(), vectors)
         return response
@@ -112,18 +111,23 @@ class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
     def Why(
         self, request: retrieval_pb2.WhyRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.Verdict:
-        with self._turn("Why", context) as (call, _):
+        with self._requests.scope("Why", context) as (call, _):
             query = check_query(wire.decode_query(request.search))
             spec = wire.decode_spec(request.search)
-            call.step_aside()
+            call.mark_heavy()
             with self._root(spec.min_generation, call) as root:
                 verdict = why(root, query, request.id, spec, call)
         return wire.encode_verdict(verdict)
 
     def _search(
-        self, root: RootSearcher, queries: list[CheckedQuery], spec: SearchSpec, call: Call
+        self,
+        root: RootSearcher,
+        queries: list[CheckedQuery],
+        spec: SearchSpec,
+        call: Call,
+        budget: AnswerBudget | None = None,
     ) -> list[SearchResult]:
-        results = root.search(queries, spec, call)
+        results = root.search(queries, spec, call, budget)
         if self._auditor:
             self._auditor.offer(queries, spec)
         return results
@@ -133,7 +137,7 @@ class RetrievalService(Observed, retrieval_pb2_grpc.RetrievalServicer):
         return self._router.root(call)
 
 
-def _sameness(spec: SearchSpec) -> tuple:
+def _grouping_key(spec: SearchSpec) -> tuple:
     """A filter goes by its JSON, since true and 1 are equal to Python."""
     return spec, spec.scope.filter and spec.scope.filter.json
 

@@ -1,14 +1,15 @@
-"""Divides one search among shards, so that its cost does not grow with their number.
+"""Decides the settings with which each shard runs a search.
 
-If the best documents fall on shards at random, the count on one shard is binomial. Each shard is
-asked for that count's mean plus a margin. Where they do not, as in a corpus sorted by topic, a
-shard's whole answer reaches the top k, and it is asked again with the totals.
+The search is divided, so that its cost does not grow with the number of shards. If the best
+documents fall on shards at random, the count on one shard is binomial, and each shard is asked for
+that count's mean plus a margin. In a corpus that is sorted by topic, one shard's whole answer may
+reach the top k instead. That shard is then asked again, with the undivided settings.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import ceil, sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from latefleet.api.results import Detail, ShardResult
 from latefleet.api.settings import SearchSettings
@@ -17,12 +18,52 @@ from latefleet.api.settings import SearchSettings
 # least promising candidates.
 K_MARGIN = 2.5
 NDOCS_MARGIN = 1.5
-_MOST_ASKED = 2  # in multiples of k
+_MOST_ASKED = 2  # multiples of k that all shards may be asked for, and still send their documents
+_DEPTHS = ("ncells", "centroid_threshold", "ndocs", "effort")
+_GROWTH = {"ndocs": (1.0, 2**30), "ncells": (0.5, 2**24)}  # the power of k, and the upper limit
 
 
 class ShardSize(NamedTuple):
     documents: int
     vectors: int
+
+
+class Budgets(NamedTuple):
+    total: SearchSettings  # with the index's defaults
+    by_shard: dict[int, SearchSettings]
+    detail: Detail  # what shards answer with
+
+
+def plan_budgets(
+    defaults: Mapping[str, Any],
+    sizes: Sequence[ShardSize],
+    settings: SearchSettings,
+    use_defaults: bool,
+    fetches: bool,
+) -> Budgets:
+    total = with_defaults(settings, defaults) if use_defaults else settings
+    by_shard = divide(total, sizes)
+    if sum(own.k for own in by_shard.values()) <= _MOST_ASKED * total.k:
+        # Most of the shards' hits will win, so their documents may as well come along.
+        return Budgets(total, by_shard, Detail.DOCUMENTS if fetches else Detail.SCORES)
+    is_fixed = total.exhaustive or total.ndocs is not None
+    return Budgets(total, by_shard, Detail.SCORES if is_fixed else Detail.ESTIMATES)
+
+
+def with_defaults(settings: SearchSettings, defaults: Mapping[str, Any]) -> SearchSettings:
+    """Fills what a request leaves out from the settings that the index stores.
+
+    Stored counts grow when the request's k is larger than the one that they were set for.
+    A request with an `effort` takes no defaults, since it could not scale a fixed depth.
+    """
+    if settings.effort is not None:
+        return settings
+    stored = {name: defaults[name] for name in _DEPTHS if name in defaults}
+    growth = max(1, settings.k / defaults.get("k", 10))
+    for name, (power, most) in _GROWTH.items():
+        if name in stored:
+            stored[name] = min(ceil(stored[name] * growth**power), most)
+    return replace(settings, **{n: v for n, v in stored.items() if getattr(settings, n) is None})
 
 
 def divide(settings: SearchSettings, sizes: Sequence[ShardSize]) -> dict[int, SearchSettings]:
@@ -32,7 +73,7 @@ def divide(settings: SearchSettings, sizes: Sequence[ShardSize]) -> dict[int, Se
         return dict.fromkeys(held, settings)
     documents = sum(size.documents for size in sizes)
     vectors = sum(size.vectors for size in sizes)
-    shares = {}
+    by_shard = {}
     for shard, size in held.items():
         fraction = size.documents / documents
         ndocs, budget = settings.ndocs, settings.max_vectors
@@ -42,25 +83,16 @@ def divide(settings: SearchSettings, sizes: Sequence[ShardSize]) -> dict[int, Se
             # Every shard needs a budget of at least 1, and the rest is rounded down.
             budget = 1 + max(0, budget - len(held)) * size.vectors // max(1, vectors)
         k = _binomial_share(settings.k, fraction, K_MARGIN)
-        shares[shard] = replace(settings, k=k, ndocs=ndocs, max_vectors=budget)
-    return shares
+        by_shard[shard] = replace(settings, k=k, ndocs=ndocs, max_vectors=budget)
+    return by_shard
 
 
-def choose_detail(
-    totals: SearchSettings, shares: Mapping[int, SearchSettings], fetches: bool
-) -> Detail:
-    """If most hits will win, their documents come along. If few will, they are not yet rescored."""
-    if sum(share.k for share in shares.values()) <= _MOST_ASKED * totals.k:
-        return Detail.DOCUMENTS if fetches else Detail.SCORES
-    return Detail.SCORES if totals.exhaustive or totals.ndocs is not None else Detail.ESTIMATES
-
-
-def could_do_better(result: ShardResult, share: SearchSettings, totals: SearchSettings) -> bool:
-    """Whether a shard has more documents, and its share is what held it back."""
-    if len(result.ids) < share.k:
+def could_do_better(result: ShardResult, own: SearchSettings, total: SearchSettings) -> bool:
+    """Whether a shard has more documents, and its `own` settings are what held it back."""
+    if len(result.ids) < own.k:
         return False
-    smaller_budget = result.trace.budget_reached and share.max_vectors != totals.max_vectors
-    return share.k < totals.k or share.ndocs != totals.ndocs or smaller_budget
+    smaller_budget = result.trace.budget_reached and own.max_vectors != total.max_vectors
+    return own.k < total.k or own.ndocs != total.ndocs or smaller_budget
 
 
 def _binomial_share(total: int, fraction: float, margin: float) -> int:

@@ -1,67 +1,66 @@
-"""What a coordinator knows of one request while it works on it."""
+"""One request's deadline, cancellation and priority, which all work for it respects."""
 
 import threading
 from collections import deque
 from collections.abc import Callable
 from math import inf
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Final
 
 from latefleet.api.errors import DeadlineExceeded
 
+_HEAVY_NICENESS = 10  # gives about a tenth of a busy core, so that heavy work still ends
+
 
 class Call:
-    __slots__ = (
-        "allow_fewer",
-        "allow_partial",
-        "arrived",
-        "cancelled",
-        "deadline",
-        "failovers",
-        "followed",
-        "heard",
-        "hedges",
-        "inbox",
-        "missing",
-        "niceness",
-        "on_heavy",
-        "room",
-    )
+    __slots__ = ("_admit_heavy", "_cancelled", "_niceness", "arrived", "deadline", "inbox")
 
-    def __init__(self, arrived: float | None = None, deadline: float = inf) -> None:
-        """Both times are by `perf_counter`."""
-        self.arrived, self.deadline = arrived, deadline
-        self.allow_partial = self.cancelled = False
-        self.niceness = 0  # by how much its shards lower their priority
-        self.on_heavy: Callable[[Call], None] | None = None
-        self.room: float = inf  # the bytes that a batch's answer may still take
-        self.allow_fewer = False  # a batch with no more room ends early, and is not refused
-        self.followed: str | None = None  # an id whose shard says how far it got
-        self.missing: dict[int, str] = {}  # the shards given up on, and why
-        self.heard: set[int] = set()  # the shards that have answered
-        self.hedges = self.failovers = 0
-        self.inbox: SimpleQueue[Any] = SimpleQueue()  # what its thread waits on
+    def __init__(
+        self,
+        arrived: float | None = None,
+        deadline: float = inf,
+        admit_heavy: "Callable[[Call], None] | None" = None,
+    ) -> None:
+        """Both times are by `perf_counter`. A server's `admit_heavy` waits for a free slot."""
+        self.arrived: Final = arrived
+        self.deadline: Final = deadline
+        # The call's thread sleeps on this queue. Shards' replies and `cancel` wake it.
+        self.inbox: Final[SimpleQueue[Any]] = SimpleQueue()
+        self._admit_heavy, self._cancelled, self._niceness = admit_heavy, False, 0
 
-    def step_aside(self) -> None:
-        """Its work is heavy, so on a server it waits for one of the places kept for that."""
-        if self.on_heavy and not self.niceness:
-            self.on_heavy(self)
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled
+
+    @property
+    def niceness(self) -> int:
+        """By how much shards lower the priority of their work for it."""
+        return self._niceness
+
+    def lower_priority(self, niceness: int) -> None:
+        self._niceness = max(self._niceness, niceness)
+
+    def mark_heavy(self) -> None:
+        """On a server, waits for one of the slots for heavy requests, and lowers its priority."""
+        if self._admit_heavy and not self._niceness:
+            self.lower_priority(_HEAVY_NICENESS)
+            self._admit_heavy(self)
 
     def check_cancelled(self) -> None:
-        if self.cancelled:
+        if self._cancelled:
             raise DeadlineExceeded("the caller cancelled the request, or its deadline passed")
 
     def cancel(self) -> None:
-        """From any thread: the caller has left, or its deadline has passed."""
-        self.cancelled = True
+        """Any thread calls this when the caller has left, or its deadline has passed."""
+        self._cancelled = True
         self.inbox.put((None, None))
 
 
 class FairSemaphore:
-    """Unlike a semaphore, it lets nobody jump the queue, and a cancelled call stops waiting."""
+    """Gives its slots out in the order of asking. A call that is cancelled stops waiting."""
 
-    def __init__(self, count: int) -> None:
-        self._free = count
+    def __init__(self, slots: int) -> None:
+        self._free = slots
         self._waiting: deque[Call] = deque()
         self._lock = threading.Lock()
 

@@ -27,16 +27,16 @@ def merge(rounds: list[Round], k: int) -> list[Winner]:
     return entries[:k]
 
 
-def wholly_taken(
-    answers: Round, winners: list[Winner], shares: Mapping[int, SearchSettings]
+def exhausted(
+    answers: Round, winners: list[Winner], budgets: Mapping[int, SearchSettings]
 ) -> list[int]:
-    """The shards that have as many winners as they were asked for, or as they gave."""
+    """The shards all of whose hits are winners, so that their next best might be one too."""
     taken = Counter(map(itemgetter(2), winners))
-    return [n for n, result in answers.items() if taken[n] >= min(len(result.ids), shares[n].k)]
+    return [n for n, result in answers.items() if taken[n] >= min(len(result.ids), budgets[n].k)]
 
 
 def merged_warnings(filter_: Filter, results: Iterable[ShardResult]) -> list[str]:
-    """Of conditions that no shard's documents could meet. `results` has one of each shard."""
+    """Warns of conditions that no shard's documents could meet, given a result from each."""
     types: dict[str, set[str]] = {name: set() for name in filter_.fields}
     known: set[str] = set()
     for result in results:
@@ -57,14 +57,14 @@ def finalists(rounds: list[Round], k: int) -> dict[int, list[str]]:
     """
     estimated = [{n: r for n, r in each.items() if r.margin is not None} for each in rounds]
     chosen: dict[int, dict[str, None]] = {}
-    places = k + 1 + k // 10
-    if leaders := merge(estimated, places):
+    count = k + 1 + k // 10
+    if leaders := merge(estimated, count):
         kth, last = leaders[:k][-1][1], leaders[-1][1]
         for shard, result in (pair for answers in estimated for pair in answers.items()):
             least = min(last, kth - (result.margin or 0.0))
             for id_, score in zip(result.ids, result.scores, strict=True):
                 if score >= least:
                     chosen.setdefault(shard, {})[id_] = None
-    for id_, _, shard in merge(rounds, places):
+    for id_, _, shard in merge(rounds, count):
         chosen.setdefault(shard, {})[id_] = None
     return {shard: list(ids) for shard, ids in chosen.items()}

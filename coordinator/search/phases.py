@@ -1,162 +1,154 @@
-"""The rounds in which a batch of queries is put to the shards: rank, then rescore or fetch."""
+"""The phases in which a batch of queries is put to the shards: broadcast, merge and fetch."""
 
 from collections.abc import Mapping
-from math import inf
-from typing import TypeVar
 
 import numpy as np
 
 from coordinator.diagnostics.matches import matches_size
-from coordinator.search.budgets import choose_detail, could_do_better
+from coordinator.search.budgets import Budgets, could_do_better
 from coordinator.search.call import Call
-from coordinator.search.fetch import Fetch
+from coordinator.search.fetch import AnswerBudget, Fetch
 from coordinator.search.merge import (
     Round,
+    Winner,
+    exhausted,
     finalists,
     has_estimates,
     merge,
-    merged_warnings,
-    wholly_taken,
 )
-from coordinator.search.shards import Ask, Finalists, Shards
+from coordinator.search.shards import Finalists, Session, ShardSearch
 from coordinator.search.traces import Stopwatch
 from latefleet.api.errors import Unavailable
 from latefleet.api.results import Detail, Document, ShardResult
-from latefleet.api.settings import MAX_ANSWER_BYTES, SearchSettings
 from latefleet.api.specs import ALL_FIELDS, NO_FIELDS, FieldSelection, SearchSpec, check_answer
 
-Reply = TypeVar("Reply")
-_SURE_TO_FIT = 16  # results, since each brings 1 MiB of documents at most
+_SURE_TO_FIT = 16  # shard results, since each brings at most 1 MiB of documents
 
 
-class LostMidway(Exception):
-    """A shard whose hits were already merged has gone missing, so the search must start over."""
+class ShardLost(Exception):
+    """A partial search lost a shard whose hits it had merged, and must start again."""
 
 
-class Rounds:
+class Phases:
+    """The requests that one batch of queries makes of the shards.
+
+    A round is one request to each of some shards. `answers` has a list of rounds for each query.
+    """
+
     def __init__(
         self,
-        shards: Shards,
+        session: Session,
         vectors: list[np.ndarray],
-        settings: SearchSettings,
         spec: SearchSpec,
-        shares: Mapping[int, SearchSettings],
-        call: Call,
+        budgets: Budgets,
         watch: Stopwatch,
+        followed: str | None = None,
     ) -> None:
-        """Broadcasts the queries and merges the answers."""
-        self._shards, self._vectors, self.settings = shards, vectors, settings
-        self._call, self._watch = call, watch
-        self._scope, self._explains = spec.scope, spec.explain
-        self._reading = ALL_FIELDS if spec.fields is None else FieldSelection(spec.fields)
-        self._detail = choose_detail(settings, shares, spec.fields != ())
-        asks = {n: (vectors, share) for n, share in shares.items() if n not in call.missing}
-        replies = self._search(asks)
-        if call.missing and not replies:
-            raise Unavailable(next(iter(call.missing.values())))
-        self.warnings: list[str] = []
-        if spec.scope.filter is not None and not call.missing:
-            firsts = (results[0] for results in replies.values())
-            self.warnings = merged_warnings(spec.scope.filter, firsts)
-        watch.lap("fan_out")
-        # By query: the rounds so far, and the best of them.
-        self.answers: list[list[Round]] = [
-            [{shard: results[n] for shard, results in replies.items()}] for n in range(len(vectors))
-        ]
-        self.winners = [merge(rounds, settings.k) for rounds in self.answers]
-        if len(shares) > 1:
-            self._ask_again(shares)
-        watch.lap("merge")
+        self._session, self._vectors, self._spec = session, vectors, spec
+        self._budgets, self._watch, self._followed = budgets, watch, followed
+        self._fields = ALL_FIELDS if spec.fields is None else FieldSelection(spec.fields)
 
-    def fetch(self) -> dict[str, Document]:
-        """The winners' documents. Estimates become scores on the way, which may change winners.
+    def broadcast(self) -> list[list[Round]]:
+        """Sends every query to every shard, with that shard's budget."""
+        vectors, missing = self._vectors, self._session.missing
+        budgets = self._budgets.by_shard.items()
+        replies = self._search({n: (vectors, own) for n, own in budgets if n not in missing})
+        if missing and not replies:
+            raise Unavailable(next(iter(missing.values())))
+        self._watch.lap("fan_out")
+        return [[{shard: own[n] for shard, own in replies.items()}] for n in range(len(vectors))]
 
-        The last queries lose their place in `winners` if the call allows that, and has no room.
-        """
-        if self._detail == Detail.ESTIMATES and any(map(has_estimates, self.answers)):
-            self._rescore()
-        if self._reading == NO_FIELDS and not self._explains:
-            return {}
-        call, missing = self._call, len(self._call.missing)
-        results = [one for rounds in self.answers for each in rounds for one in each.values()]
-        if call.room == inf and len(results) <= _SURE_TO_FIT and not self._explains:
+    def merge(self, answers: list[list[Round]]) -> list[list[Winner]]:
+        """Each query's best documents. Any further round that this takes is added to `answers`."""
+        k = self._budgets.total.k
+        winners = [merge(rounds, k) for rounds in answers]
+        if len(self._budgets.by_shard) > 1:
+            for n in self._search_deeper(answers, winners):
+                winners[n] = merge(answers[n], k)
+        if self._budgets.detail == Detail.ESTIMATES and any(map(has_estimates, answers)):
+            for n in self._rescore(answers):
+                winners[n] = merge(answers[n][-1:], k)
+        self._watch.lap("merge")
+        return winners
+
+    def fetch(
+        self,
+        answers: list[list[Round]],
+        winners: list[list[Winner]],
+        call: Call,
+        budget: AnswerBudget | None,
+    ) -> tuple[dict[str, Document], int]:
+        """The winners' documents, and the number of queries whose answers fit the `budget`."""
+        explains, count = self._spec.explain, len(winners)
+        if self._fields == NO_FIELDS and not explains:
+            return {}, count
+        results = [one for rounds in answers for each in rounds for one in each.values()]
+        if budget is None and len(results) <= _SURE_TO_FIT and not explains:
             sent = [document for result in results for document in result.documents]
             if len(sent) == sum([len(result.ids) for result in results]):
-                return {document.id: document for document in sent}
-        fetch = Fetch(self._shards, self._reading, call)
-        fetch.note(results)
-        sizes = fetch.measure(self.winners)
-        if self._explains:
+                return {document.id: document for document in sent}, count
+        fetch, missing = Fetch(self._session, self._fields, call), len(self._session.missing)
+        fetch.add(results)
+        sizes = fetch.measure(winners)
+        if explains:
             for n, query in enumerate(self._vectors):
-                sizes[n] += matches_size(len(self.winners[n]), len(query))
-        sizes = _fitting(sizes, call)
-        del self.winners[len(sizes) :]
-        documents = fetch.read(self.winners, sum(sizes))
-        if len(call.missing) > missing:
-            raise LostMidway
-        call.room -= sum(sizes)
-        return documents
+                sizes[n] += matches_size(len(winners[n]), len(query))
+        if budget is None:
+            check_answer(max(sizes))
+        else:
+            count = budget.count_fitting(sizes)
+        documents = fetch.read(winners[:count], size := sum(sizes[:count]))
+        if len(self._session.missing) > missing:
+            raise ShardLost
+        if budget is not None:
+            budget.spend(size)
+        return documents, count
 
-    def _search(self, asks: Mapping[int, Ask]) -> dict[int, list[ShardResult]]:
-        return self._shards.search(asks, self._scope, self._detail, self._reading, self._call)
+    def _search(self, searches: Mapping[int, ShardSearch]) -> dict[int, list[ShardResult]]:
+        detail = self._budgets.detail
+        return self._session.search(
+            searches, self._spec.scope, detail, self._fields, self._followed
+        )
 
-    def _ask_again(self, shares: Mapping[int, SearchSettings]) -> None:
-        """Gives the totals to the shards that may hold more hits than their shares let through."""
-        settings = self.settings
-        again: dict[int, list[int]] = {}
-        for n, ([first], winners) in enumerate(zip(self.answers, self.winners, strict=True)):
-            for shard in wholly_taken(first, winners, shares):
-                if could_do_better(first[shard], shares[shard], settings):
-                    again.setdefault(shard, []).append(n)
-        if not again:
-            return
-        asks = {shard: ([self._vectors[n] for n in ns], settings) for shard, ns in again.items()}
+    def _search_deeper(self, answers: list[list[Round]], winners: list[list[Winner]]) -> list[int]:
+        """Gives the whole budget to the shards that may hold more hits than they were asked for."""
+        total, budgets, _ = self._budgets
+        asked: dict[int, list[int]] = {}
+        for n, [first] in enumerate(answers):
+            for shard in exhausted(first, winners[n], budgets):
+                if could_do_better(first[shard], budgets[shard], total):
+                    asked.setdefault(shard, []).append(n)
+        if not asked:
+            return []
+        searches = {shard: ([self._vectors[n] for n in ns], total) for shard, ns in asked.items()}
         self._watch.lap("merge")
-        replies = _whole(asks, self._search(asks))
-        self._watch.lap("fan_out")
-        for n in self._add_round(again, replies):
-            self.winners[n] = merge(self.answers[n], settings.k)
+        return self._add_round(answers, asked, self._search(searches))
 
-    def _rescore(self) -> None:
-        asks: dict[int, Finalists] = {}
+    def _rescore(self, answers: list[list[Round]]) -> list[int]:
+        """Has the documents with the best estimates scored in full."""
+        chosen: dict[int, Finalists] = {}
         asked: dict[int, list[int]] = {}
         for n, query in enumerate(self._vectors):
-            for shard, ids in finalists(self.answers[n], self.settings.k).items():
-                asks.setdefault(shard, []).append((query, ids))
+            for shard, ids in finalists(answers[n], self._budgets.total.k).items():
+                chosen.setdefault(shard, []).append((query, ids))
                 asked.setdefault(shard, []).append(n)
         self._watch.lap("merge")
-        replies = _whole(asks, self._shards.rescore(asks, None, self._reading, self._call))
-        self._watch.lap("fan_out")
-        for n in self._add_round(asked, replies):
-            self.winners[n] = merge(self.answers[n][-1:], self.settings.k)
-        self._watch.lap("merge")
+        return self._add_round(answers, asked, self._session.rescore(chosen, None, self._fields))
 
     def _add_round(
-        self, asked: dict[int, list[int]], replies: dict[int, list[ShardResult]]
+        self,
+        answers: list[list[Round]],
+        asked: dict[int, list[int]],
+        replies: dict[int, list[ShardResult]],
     ) -> list[int]:
-        """`asked` lists, by shard, the queries that its replies are to. Returns them all."""
+        """`asked` lists the queries that each shard was sent. Returns all of those queries."""
+        if len(replies) < len(asked):
+            raise ShardLost
+        self._watch.lap("fan_out")
         added: dict[int, Round] = {}
         for shard, results in replies.items():
             for n, result in zip(asked[shard], results, strict=True):
                 added.setdefault(n, {})[shard] = result
-        for n, answers in added.items():
-            self.answers[n].append(answers)
+        for n, round_ in added.items():
+            answers[n].append(round_)
         return list(added)
-
-
-def _fitting(sizes: list[int], call: Call) -> list[int]:
-    """The sizes of the first queries' answers, as many as the call has room for."""
-    total = 0
-    for count, size in enumerate(sizes):
-        check_answer(size)
-        if (total := total + size) > call.room:
-            if not call.allow_fewer:
-                check_answer(MAX_ANSWER_BYTES - int(call.room) + sum(sizes))
-            return sizes[:count]
-    return sizes
-
-
-def _whole(asks: Mapping[int, object], replies: dict[int, Reply]) -> dict[int, Reply]:
-    if len(replies) < len(asks):
-        raise LostMidway
-    return replies

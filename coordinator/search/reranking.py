@@ -10,7 +10,7 @@ from coordinator.diagnostics.matches import best_matches, matches_size
 from coordinator.search.call import Call
 from coordinator.search.fetch import Fetch
 from coordinator.search.merge import Round, Winner, merge, merged_warnings
-from coordinator.search.shards import Shards, holders
+from coordinator.search.shards import Shards, nonempty
 from coordinator.search.traces import Stopwatch
 from coordinator.search.view import IndexView
 from latefleet.api.results import Document, RetrievalTrace
@@ -23,7 +23,7 @@ class Ranked:
     documents: Mapping[str, Document]  # with the fields that were asked for
     with_vectors: Iterable[Document | None]  # for each winner, made only as `explain` reads them
     answers: list[Round] = field(default_factory=list)
-    own_work: RetrievalTrace = field(default_factory=RetrievalTrace)  # that no shard counted
+    own_work: RetrievalTrace = field(default_factory=RetrievalTrace)  # what the coordinator scored
     unknown_ids: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -38,21 +38,22 @@ def rank_stored(
 ) -> Ranked:
     """An id that the filter excludes is reported as unknown, so that it gives nothing away."""
     ids, k, filter_ = list(dict.fromkeys(given)), spec.settings.k, spec.scope.filter
-    reading, asks = FieldSelection(spec.fields), {n: [(query, ids)] for n in holders(shards)}
-    replies = shards.rescore(asks, filter_, reading if k >= len(ids) else NO_FIELDS, call)
+    session, fields = shards.session(call), FieldSelection(spec.fields)
+    finalists = {n: [(query, ids)] for n in nonempty(shards)}
+    replies = session.rescore(finalists, filter_, fields if k >= len(ids) else NO_FIELDS)
     watch.lap("fan_out")
     answers = {shard: result for shard, [result] in replies.items()}
     winners = merge([answers], k)
     scored = {id_ for result in answers.values() for id_ in result.ids}
     watch.lap("merge")
-    fetch = Fetch(shards, reading, call)
-    fetch.note(answers.values())
-    documents = fetch.checked(winners, spec.explain * matches_size(len(winners), len(query)))
+    fetch = Fetch(session, fields, call)
+    fetch.add(answers.values())
+    documents = fetch.read_checked(winners, spec.explain * matches_size(len(winners), len(query)))
     watch.lap("fetch")
     return Ranked(
         winners,
         documents,
-        fetch_vectors(shards, winners, call),
+        fetch_vectors(session, winners, call),
         [answers],
         unknown_ids=[id_ for id_ in ids if id_ not in scored],
         warnings=merged_warnings(filter_, answers.values()) if filter_ else [],

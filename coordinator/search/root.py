@@ -1,27 +1,25 @@
-"""The one search path: encode, broadcast, merge, fetch. A root is one generation."""
+"""Searches one view of an index over all of its shards: encode, broadcast, merge, fetch."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from itertools import compress, takewhile
-from typing import Any
 
 import numpy as np
 
 from coordinator.diagnostics.explain import explain, fetch_vectors
-from coordinator.search.budgets import ShardSize, divide
+from coordinator.search.budgets import Budgets, plan_budgets
 from coordinator.search.call import Call
-from coordinator.search.defaults import with_defaults
 from coordinator.search.encoding import UNREADABLE, bring_into_range
-from coordinator.search.fetch import Fetch, make_hits
-from coordinator.search.phases import LostMidway, Rounds
+from coordinator.search.fetch import AnswerBudget, Fetch, make_hits
+from coordinator.search.merge import Round, merged_warnings
+from coordinator.search.phases import Phases, ShardLost
 from coordinator.search.reranking import rank_stored, rank_texts
-from coordinator.search.shards import Shards, holders
+from coordinator.search.shards import Session, Shards, nonempty
 from coordinator.search.traces import Stopwatch, aggregate
 from coordinator.search.view import IndexView
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import CheckedQuery, check_ids
 from latefleet.api.results import Document, SearchResult, add_counters
-from latefleet.api.settings import SearchSettings
 from latefleet.api.specs import (
     Candidates,
     FieldSelection,
@@ -30,43 +28,72 @@ from latefleet.api.specs import (
     idle_options,
 )
 
-_ALWAYS_TAKEN = 512  # vectors of a query
-_MOST_PROBED = 2**31  # those times the centroids
+_ALWAYS_TAKEN = 512  # a query may have this many vectors in any index
+_MOST_PROBED = 2**31  # past those, the limit on its vectors times the index's centroids
 
 
 class RootSearcher:
-    """Thread-safe. Its shards are in this process, or in others."""
+    """The root of a search, whose leaves are shards in this process or in others. Thread-safe."""
 
     def __init__(self, view: IndexView, shards: Shards) -> None:
         self.view, self.shards = view, shards
-        self._divided = lru_cache(maxsize=256)(partial(_divide, view.defaults, shards.sizes))
+        self._budgets = lru_cache(maxsize=256)(partial(plan_budgets, view.defaults, shards.sizes))
 
     def search(
-        self, queries: list[CheckedQuery], spec: SearchSpec, call: Call | None = None
+        self,
+        queries: list[CheckedQuery],
+        spec: SearchSpec,
+        call: Call | None = None,
+        budget: AnswerBudget | None = None,
     ) -> list[SearchResult]:
-        """A result for each query; or for the first few, if `call.allow_fewer`."""
+        """A result for each query, or for as many as fit the `budget`."""
         if spec.explain:
             check_explained(spec.settings.k)
         call = call or Call()
         readable = [self.view.encoding.is_readable(query, spec.query_maxlen) for query in queries]
-        if all(readable):
-            return self._search(queries, spec, call)
-        found = iter(self._search(list(compress(queries, readable)), spec, call))
+        if all(readable) and queries:
+            return self._search(queries, spec, call, budget)
+        kept = list(compress(queries, readable))
+        found = iter(self._search(kept, spec, call, budget) if kept else ())
         results = (next(found, None) if each else self._nothing(call) for each in readable)
         return list(takewhile(bool, results))  # type: ignore[arg-type]
 
-    def rounds(
-        self, vectors: list[np.ndarray], spec: SearchSpec, call: Call, watch: Stopwatch
-    ) -> tuple[Rounds, dict[str, Document]]:
-        """Broadcasts, merges and fetches."""
-        settings, shares = self._divided(spec.settings, spec.use_defaults)
-        call.allow_partial, call.missing = settings.allow_partial, {}
+    def _search(
+        self, queries: list[CheckedQuery], spec: SearchSpec, call: Call, budget: AnswerBudget | None
+    ) -> list[SearchResult]:
+        watch = Stopwatch(call.arrived)
+        vectors, factors = self._encode(queries, spec, call, watch)
+        session = self.shards.session(call, spec.settings.allow_partial)
+        phases = Phases(session, vectors, spec, self.budgets(spec), watch)
         while True:
             try:
-                rounds = Rounds(self.shards, vectors, settings, spec, shares, call, watch)
-                return rounds, rounds.fetch()
-            except LostMidway:
+                answers = phases.broadcast()
+                winners = phases.merge(answers)
+                documents, count = phases.fetch(answers, winners, call, budget)
+                break
+            except ShardLost:
                 watch.lap("fan_out")
+        hits = [make_hits(winners[n], factors[n], documents, spec.fields) for n in range(count)]
+        watch.lap("fetch")
+        if spec.explain:
+            for n in range(count):
+                stored = fetch_vectors(session, winners[n], call)
+                explain(self.view, queries[n], spec, vectors[n], factors[n], hits[n], stored, call)
+            watch.lap("explain")
+        warnings, shards = _filter_warnings(spec, answers, session), len(self.shards.sizes)
+        return [
+            SearchResult(
+                hits[n],
+                aggregate(answers[n], shards, len(vectors[n]), watch),
+                self.view.generation,
+                sorted(session.missing),
+                warnings=warnings + idle_options(spec, isinstance(queries[n], str)),
+            )
+            for n in range(count)
+        ]
+
+    def budgets(self, spec: SearchSpec) -> Budgets:
+        return self._budgets(spec.settings, spec.use_defaults, spec.fields != ())
 
     def rerank(
         self, query: CheckedQuery, given: Candidates, spec: SearchSpec, call: Call | None = None
@@ -81,8 +108,7 @@ class RootSearcher:
         if not self.view.encoding.is_readable(query, spec.query_maxlen):
             return self._nothing(call)
         watch = Stopwatch(call.arrived)
-        [vectors], [factor] = self._encode([query], spec, call)
-        watch.lap("encode_query")
+        [vectors], [factor] = self._encode([query], spec, call, watch)
         if given.texts is None:
             ranked = rank_stored(self.shards, vectors, given.ids or [], spec, call, watch)
         else:
@@ -103,50 +129,21 @@ class RootSearcher:
         self, ids: Iterable[str], vectors: bool = False, call: Call | None = None
     ) -> list[Document | None]:
         wanted, call = check_ids(ids, vectors), call or Call()
-        reading = FieldSelection(vectors=vectors)
+        session, fields = self.shards.session(call), FieldSelection(vectors=vectors)
         distinct = list(dict.fromkeys(wanted))
-        answers = self.shards.get(dict.fromkeys(holders(self.shards), distinct), reading, call)
-        homes = {id_: shard for shard, held in answers.items() for id_ in held.ids}
-        fetch = Fetch(self.shards, reading, call)
-        fetch.note(answers.values())
-        documents = fetch.checked([(id_, 0.0, homes[id_]) for id_ in wanted if id_ in homes])
-        return list(map(documents.get, wanted))
-
-    def _search(
-        self, queries: list[CheckedQuery], spec: SearchSpec, call: Call
-    ) -> list[SearchResult]:
-        if not queries:
-            return []
-        watch = Stopwatch(call.arrived)
-        vectors, factors = self._encode(queries, spec, call)
-        watch.lap("encode_query")
-        rounds, documents = self.rounds(vectors, spec, call, watch)
-        pairs = zip(rounds.winners, factors, strict=False)
-        hits = [make_hits(winners, factor, documents, spec.fields) for winners, factor in pairs]
-        watch.lap("fetch")
-        if spec.explain:
-            for n, winners in enumerate(rounds.winners):
-                stored = fetch_vectors(self.shards, winners, call)
-                explain(self.view, queries[n], spec, vectors[n], factors[n], hits[n], stored, call)
-            watch.lap("explain")
-        shards, generation = len(self.shards.sizes), self.view.generation
-        return [
-            SearchResult(
-                found,
-                aggregate(rounds.answers[n], shards, len(vectors[n]), watch),
-                generation,
-                sorted(call.missing),
-                warnings=rounds.warnings + idle_options(spec, isinstance(queries[n], str)),
-            )
-            for n, found in enumerate(hits)
-        ]
+        answers = session.get(dict.fromkeys(nonempty(self.shards), distinct), fields)
+        shard_of = {id_: shard for shard, held in answers.items() for id_ in held.ids}
+        fetch = Fetch(session, fields, call)
+        fetch.add(answers.values())
+        found = [(id_, 0.0, shard_of[id_]) for id_ in wanted if id_ in shard_of]
+        return list(map(fetch.read_checked(found).get, wanted))
 
     def _nothing(self, call: Call) -> SearchResult:
         trace = aggregate([], len(self.shards.sizes), 0, Stopwatch(call.arrived))
         return SearchResult([], trace, self.view.generation, warnings=[UNREADABLE])
 
     def _encode(
-        self, queries: list[CheckedQuery], spec: SearchSpec, call: Call
+        self, queries: list[CheckedQuery], spec: SearchSpec, call: Call, watch: Stopwatch
     ) -> tuple[list[np.ndarray], list[float]]:
         """The vectors to search, and what their scores are to be multiplied by."""
         vectors, factors = [], []
@@ -156,6 +153,7 @@ class RootSearcher:
             query, factor = bring_into_range(encoded)
             vectors.append(query)
             factors.append(factor / len(query) if spec.normalize else factor)
+        watch.lap("encode_query")
         return vectors, factors
 
 
@@ -168,13 +166,8 @@ def _check_length(vectors: int, ncentroids: int) -> None:
         )
 
 
-def _divide(
-    defaults: Mapping[str, Any],
-    sizes: Sequence[ShardSize],
-    settings: SearchSettings,
-    use_defaults: bool,
-) -> tuple[SearchSettings, dict[int, SearchSettings]]:
-    """The settings that take effect, and each shard's share of them."""
-    if use_defaults:
-        settings = with_defaults(settings, defaults)
-    return settings, divide(settings, sizes)
+def _filter_warnings(spec: SearchSpec, answers: list[list[Round]], session: Session) -> list[str]:
+    """A partial search has none, since the missing shards may hold what the others lack."""
+    if spec.scope.filter is None or session.missing:
+        return []
+    return merged_warnings(spec.scope.filter, answers[0][0].values())

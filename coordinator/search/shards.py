@@ -1,4 +1,4 @@
-"""What a RootSearcher needs of its shards, and the shards that live in its own process."""
+"""The interface through which a search asks shards, and its form for shards in this process."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -15,77 +15,81 @@ from latefleet.api.specs import FieldSelection, Scope
 if TYPE_CHECKING:
     from shard_worker.shard import Shard
 
-Ask = tuple[list[np.ndarray], SearchSettings]  # queries, float32 [tokens, dim] each
+ShardSearch = tuple[list[np.ndarray], SearchSettings]  # queries, float32 [tokens, dim] each
 Finalists = list[tuple[np.ndarray, list[str]]]  # queries, each with the ids to rescore
 
 
 class Shards(Protocol):
-    """The shards of one generation, by number.
+    """The shards of one view."""
 
-    If one does not answer, a method raises; or, if the call allows it, adds the shard to
-    `call.missing` and leaves it out.
+    sizes: Sequence[ShardSize]  # by shard
+
+    def session(self, call: Call, allow_partial: bool = False) -> "Session": ...
+
+
+class Session(Protocol):
+    """One call's requests to shards. Each method takes and returns a mapping by shard.
+
+    If a shard does not answer, a method raises. With `allow_partial` it leaves the shard out
+    instead, and adds it to `missing`.
     """
 
-    sizes: Sequence[ShardSize]
+    @property
+    def missing(self) -> Mapping[int, str]:
+        """The shards that were given up on, and why."""
 
     def search(
         self,
-        asks: Mapping[int, Ask],
+        searches: Mapping[int, ShardSearch],
         scope: Scope,
         detail: Detail,
-        reading: FieldSelection,
-        call: Call,
-    ) -> dict[int, list[ShardResult]]: ...
+        fields: FieldSelection,
+        followed: str | None,
+    ) -> dict[int, list[ShardResult]]:
+        """`followed` is an id whose shard is to say which stage it reached."""
 
     def rescore(
-        self,
-        asks: Mapping[int, Finalists],
-        filter_: Filter | None,
-        reading: FieldSelection,
-        call: Call,
+        self, finalists: Mapping[int, Finalists], filter_: Filter | None, fields: FieldSelection
     ) -> dict[int, list[ShardResult]]: ...
 
-    def get(
-        self, ids: Mapping[int, list[str]], reading: FieldSelection, call: Call
-    ) -> dict[int, ShardResult]: ...
+    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResult]:
+        """The documents of those ids that each shard holds."""
 
 
-def holders(shards: Shards) -> list[int]:
+def nonempty(shards: Shards) -> list[int]:
     return [shard for shard, size in enumerate(shards.sizes) if size.documents]
 
 
 class LocalShards:
-    """Searched one after another, on the caller's thread."""
+    """Shards in this process. They are searched one after another, on the caller's thread."""
 
     def __init__(self, shards: Sequence["Shard"]) -> None:
         self._shards = shards
+        self.missing: Mapping[int, str] = {}
         self.sizes: Sequence[ShardSize] = [
             ShardSize(shard.documents, shard.document_map.vectors) for shard in shards
         ]
 
+    def session(self, call: Call, allow_partial: bool = False) -> Session:
+        return self
+
     def search(
         self,
-        asks: Mapping[int, Ask],
+        searches: Mapping[int, ShardSearch],
         scope: Scope,
         detail: Detail,
-        reading: FieldSelection,
-        call: Call,
+        fields: FieldSelection,
+        followed: str | None,
     ) -> dict[int, list[ShardResult]]:
         return {
-            n: self._shards[n].search_batch(*ask, scope, detail, reading, call.followed)
-            for n, ask in asks.items()
+            n: self._shards[n].search_batch(*search, scope, detail, fields, followed)
+            for n, search in searches.items()
         }
 
     def rescore(
-        self,
-        asks: Mapping[int, Finalists],
-        filter_: Filter | None,
-        reading: FieldSelection,
-        call: Call,
+        self, finalists: Mapping[int, Finalists], filter_: Filter | None, fields: FieldSelection
     ) -> dict[int, list[ShardResult]]:
-        return {n: self._shards[n].rescore(asked, reading, filter_) for n, asked in asks.items()}
+        return {n: self._shards[n].rescore(own, fields, filter_) for n, own in finalists.items()}
 
-    def get(
-        self, ids: Mapping[int, list[str]], reading: FieldSelection, call: Call
-    ) -> dict[int, ShardResult]:
-        return {number: self._shards[number].get(wanted, reading) for number, wanted in ids.items()}
+    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResult]:
+        return {n: self._shards[n].get(own, fields) for n, own in ids.items()}

@@ -6,7 +6,7 @@ from time import perf_counter
 from coordinator.search.merge import Round
 from latefleet.api.results import RetrievalTrace, add_counters, add_traces
 
-_USUAL_STAGES = 5  # of a Stopwatch; others follow them
+_USUAL_STAGES = 5  # that every Stopwatch has; any others come after them in a trace
 _LATENCY = attrgetter("latency_ms")
 
 

@@ -1,4 +1,4 @@
-"""What a coordinator knows of the generation that it searches."""
+"""A view: the generation that a coordinator searches, and the base that shards map for it."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +14,7 @@ from latefleet.index.reader import Index
 @dataclass(frozen=True)
 class IndexView:
     index: Index
-    mapped: Index  # the last generation with the segments that shards search it on
+    mapped: Index  # the newest generation of the base that shards map
     encoding: QueryEncoding
 
     @classmethod
@@ -38,14 +38,14 @@ class IndexView:
         return Status.of_index(self.index)
 
     def advanced(self, index: Index) -> "IndexView":
-        """To a later generation, if the same segments and some writes can make it."""
+        """The view of a later generation on the same base; or this one, if there can be none."""
         if index.epoch != self.index.epoch or index.generation <= self.generation:
             return self
         is_same = index.manifest.base == self.mapped.manifest.base
         return replace(self, index=index, mapped=index if is_same else self.mapped)
 
     def sizes(self, shards: int) -> list[ShardSize]:
-        """Estimates, once there are writes; but a shard that is said to be empty is."""
+        """Sizes are approximate after writes, but zero is always exact."""
         mapped = self.mapped
         name = f"sizes {self.key.base} {shards}"
         stored = mapped.once(

@@ -11,10 +11,10 @@ from prometheus_client import (
     ProcessCollector,
     start_http_server,
 )
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from coordinator.search.call import Call
+from coordinator.routing.fan_out import Retries
 from latefleet.api.addresses import join_address
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import TRACE_COUNTERS, SearchResult
@@ -25,10 +25,13 @@ _SHARES = [0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 1]
 
 
 class Levels(NamedTuple):
+    """What is read from the coordinator at each scrape."""
+
     ready: list[int]  # replicas, by shard
     wanted: int
     held: int  # requests that run or wait
     is_stale: bool
+    retries: Retries
 
 
 class Metrics(Collector):
@@ -51,8 +54,6 @@ class Metrics(Collector):
             for name in TRACE_COUNTERS
         }
         self._requests = cache(counter("requests", "Calls that ended", "method", "code").labels)
-        self._hedges = counter("hedges", "Requests repeated because a replica was slow")
-        self._failovers = counter("failovers", "Requests repeated because a replica failed")
         self._partial = counter("partial_results", "Results that lack a shard")
         self._budget = counter("budget_reached", "Searches that max_vectors cut short")
         self._audited = Histogram(
@@ -76,11 +77,8 @@ class Metrics(Collector):
         self._server.shutdown()
         self._server.server_close()
 
-    def count(self, method: str, code: str, call: Call | None = None) -> None:
+    def count(self, method: str, code: str) -> None:
         self._requests(method, code).inc()
-        if call is not None and (call.hedges or call.failovers):
-            self._hedges.inc(call.hedges)
-            self._failovers.inc(call.failovers)
 
     def observe(self, result: SearchResult) -> None:
         for shard, trace in [("all", result.trace), *enumerate(result.trace.shards)]:
@@ -96,7 +94,7 @@ class Metrics(Collector):
     def audited(self, recall: float | None) -> None:
         self._unaudited.inc() if recall is None else self._audited.observe(recall)
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         levels = self._levels()
         ready = GaugeMetricFamily("lir_replicas_ready", "Replicas that answer", labels=["shard"])
         for shard, count in enumerate(levels.ready):
@@ -105,3 +103,6 @@ class Metrics(Collector):
         yield GaugeMetricFamily("lir_replicas_wanted", "For each shard", levels.wanted)
         yield GaugeMetricFamily("lir_requests_held", "Requests that run or wait", levels.held)
         yield GaugeMetricFamily("lir_index_stale", "1 if it cannot be followed", levels.is_stale)
+        for name, cause in (("hedges", "was slow"), ("failovers", "failed")):
+            about = f"Requests repeated because a replica {cause}"
+            yield CounterMetricFamily(f"lir_{name}", about, getattr(levels.retries, name))

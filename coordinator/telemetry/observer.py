@@ -58,7 +58,7 @@ class Observer:
             if self._metrics:
                 self._metrics.observe(result)
         if self._metrics:
-            self._metrics.count(method, code, call)
+            self._metrics.count(method, code)
         if self._spans:
             self._spans.record(method, metadata, call.arrived, about, results)
 

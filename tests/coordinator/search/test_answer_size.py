@@ -45,7 +45,7 @@ def api(request, index, fleet):
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    for module in ("latefleet.api.specs", "coordinator.search.phases", "coordinator.rpc.retrieval"):
+    for module in ("latefleet.api.specs", "coordinator.search.fetch"):
         monkeypatch.setattr(f"{module}.MAX_ANSWER_BYTES", 5 * MIB)
 
 

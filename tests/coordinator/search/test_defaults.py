@@ -1,4 +1,4 @@
-from coordinator.search.defaults import with_defaults
+from coordinator.search.budgets import with_defaults
 from latefleet import SearchSettings
 
 STORED = {"k": 10, "ndocs": 40, "ncells": 8}

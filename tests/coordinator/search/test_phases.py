@@ -29,15 +29,19 @@ class ScoredShards:
         self.shards = shards
         self.sizes = [ShardSize(len(scores), len(scores)) for scores in shards]
         self.asked, self.fetched = [], []
+        self.missing = {}
 
-    def search(self, asks, scope, detail, reading, call):
+    def session(self, call, allow_partial):
+        return self
+
+    def search(self, asks, scope, detail, fields, followed):
         self.asked.append({shard: settings for shard, (_, settings) in asks.items()})
         return {
             n: [self._answer(n, self.shards[n], query, settings.k, detail) for query in queries]
             for n, (queries, settings) in asks.items()
         }
 
-    def rescore(self, asks, filter_, reading, call):
+    def rescore(self, asks, filter_, fields):
         return {
             n: [
                 self._answer(
@@ -55,7 +59,7 @@ class ScoredShards:
         result = ShardResult(ids, scores, RetrievalTrace(1, rescored_docs=len(ids)))
         return self._filled(shard, result) if detail == Detail.DOCUMENTS else result
 
-    def get(self, ids, reading, call):
+    def get(self, ids, fields):
         return {n: self._filled(n, ShardResult(ids[n], [], RetrievalTrace())) for n in ids}
 
     def _filled(self, shard, result):
