@@ -14,11 +14,11 @@ from coordinator.search.encoding import QueryEncoding
 from coordinator.search.view import IndexView
 from coordinator.server import CoordinatorServer, ServerOptions
 from coordinator.telemetry.logs import Log
+from latefleet.index.manifest import model_identity
 from latefleet.index.reader import Index
-from latefleet.index.updates.entries import model_identity
 from shard_worker.rpc.secret import Secret
 
-_SWITCH_SECONDS = 0.0005  # the thread that accepts and refuses calls must get its turn at the GIL
+_SWITCH_SECONDS = 0.0005  # the thread that accepts and refuses calls must not wait long for the GIL
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +28,8 @@ class CoordinatorPlan:
     model: str | None  # where that checkpoint is now, if it has moved
     options: ServerOptions
     secret: Secret
-    hold_log: bool  # for the controller to print; Ray would put a prefix on each line
-    # Not in Ray's runtime_env, which its dashboard shows: OpenTelemetry's headers hold keys.
+    hold_log: bool  # the controller prints the log, since Ray would put a prefix on each line
+    # OpenTelemetry's variables may hold keys, and Ray's dashboard would show a runtime_env.
     environment: Mapping[str, str] = field(repr=False)
     device: str = "cpu"  # the encoder's
 

@@ -1,7 +1,7 @@
 """What a coordinator and the controller above it tell each other.
 
-The controller asks, several times a second. A coordinator never calls it, and so serves on
-without it.
+The controller polls each coordinator several times a second. A coordinator never calls the
+controller, so it keeps serving if the controller dies.
 """
 
 import threading
@@ -20,7 +20,7 @@ ALREADY_CHANGING = "the layout is already changing; try again when that ends"
 class Endpoint:
     """A loaded replica."""
 
-    name: str  # its actor's
+    name: str  # of its Ray actor
     address: str
     status: ShardStatus
     node_id: str = ""
@@ -29,6 +29,8 @@ class Endpoint:
 
 @dataclass(frozen=True, slots=True)
 class Routes:
+    """The layout and its replicas' addresses. Every change raises the version."""
+
     version: int
     shards: int
     replicas: int
@@ -38,7 +40,7 @@ class Routes:
 
 @dataclass(frozen=True, slots=True)
 class ScaleRequest:
-    """None keeps what there is."""
+    """A field that is None keeps the service's present setting."""
 
     shards: int | None
     replicas: int | None
@@ -48,11 +50,13 @@ class ScaleRequest:
 
 @dataclass(frozen=True, slots=True)
 class Report:
+    """A coordinator's answer to a poll."""
+
     address: str | None  # None until the port is open
     metrics_address: str | None
     http_address: str | None
     version: int  # of the newest routes that it was given
-    switched: bool  # whether searches follow those
+    switched: bool  # whether searches use those routes yet
     using: frozenset[str]  # endpoints that it may still send to
     down: Mapping[str, tuple[float, str]]  # endpoints that do not answer: seconds, and why
     scale: ScaleRequest | None
@@ -60,7 +64,7 @@ class Report:
 
 
 class PendingScale:
-    """Holds a caller's request until the controller has fetched it and answered."""
+    """Blocks a caller's scale request until the controller has fetched it and answered."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -76,7 +80,7 @@ class PendingScale:
         answer.result()
 
     def answer(self, scale_results: Mapping[str, str | None]) -> None:
-        """By request id: why it was refused, or None if it is done."""
+        """`scale_results` has, by request id, why it was refused, or None if it succeeded."""
         with self._lock:
             if self.request is not None and self.request.id in scale_results:
                 refusal, self.request = scale_results[self.request.id], None

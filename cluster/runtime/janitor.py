@@ -15,18 +15,18 @@ from pathlib import Path
 import psutil
 
 _MARK = "LATEFLEET_PRIVATE_RAY"
-_MOST_ROUNDS = 5  # a process that waits on a disk cannot be killed
+_MOST_ROUNDS = 5  # limited, since a process that is blocked on a disk cannot be killed
 
 
-def marks(folder: Path) -> dict[str, str]:
-    """The environment in which to start the Ray of this folder."""
+def marked_environment(folder: Path) -> dict[str, str]:
+    """The variables by which the processes of the Ray in `folder` are found later."""
     # Without SPT_NOENV, a process that sets its title overwrites the environment that others see.
     return {_MARK: str(folder), "SPT_NOENV": "1"}
 
 
 @contextmanager
 def watching(folder: Path, *others: Path) -> Iterator[None]:
-    """Leaves a process that waits for this one's death, in a group that Ctrl-C does not reach."""
+    """Starts a process that cleans up if this one dies. Ctrl-C does not reach its group."""
     command = [sys.executable, "-P", __file__, str(folder), *map(str, others)]
     pipe, null = subprocess.PIPE, subprocess.DEVNULL
     with subprocess.Popen(command, stdin=pipe, stdout=null, process_group=0) as watcher:
@@ -55,7 +55,7 @@ def _marked(folder: str) -> Iterator[psutil.Process]:
 
 
 if __name__ == "__main__":
-    sys.stdin.read()  # which ends when the owner does
+    sys.stdin.read()  # returns when the owner dies and its end of the pipe closes
     _end_processes(sys.argv[1])
     for each in sys.argv[1:]:
         shutil.rmtree(each, ignore_errors=True)

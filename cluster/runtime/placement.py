@@ -9,13 +9,13 @@ from cluster.runtime.nodes import survey_nodes
 from latefleet.api.errors import InvalidArgument, Unavailable
 
 ENCODER_SHARE = 0.05
-AUTO_SHARDS_PER_GPU = 4  # each has a CUDA context of its own, and they take turns
+AUTO_SHARDS_PER_GPU = 4  # each has a CUDA context of its own, and only one runs at a time
 PLACEMENT_SECONDS = 120
-_WHOLE = 10_000  # Ray counts resources in these parts
+_WHOLE = 10_000  # Ray counts a resource in ten-thousandths
 
 
 def free_gpus() -> dict[str, float]:
-    """By node id: those that no other job has reserved, whole or in part."""
+    """By node id, the GPUs that no job has reserved. A number may be fractional."""
     return {node_id: node.free.get("GPU", 0.0) for node_id, node in survey_nodes().items()}
 
 
@@ -61,7 +61,7 @@ def _room_per_gpu(gpus: float) -> list[int]:
 
 
 def await_placement(actors: list[Any]) -> None:
-    """Ray would wait for ever for a GPU that another job has taken since it was counted."""
+    """Gives up after a time, since another job may have taken a GPU that was counted as free."""
     started = [actor.__ray_ready__.remote() for actor in actors]
     _, waiting = ray.wait(started, num_returns=len(started), timeout=PLACEMENT_SECONDS)
     if waiting:

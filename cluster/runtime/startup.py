@@ -126,7 +126,7 @@ def _start_head(folder: Path, scratch: Path) -> None:
     # Workers need the model caches and credentials of the real home.
     worker_environment = {"HOME": str(Path.home()), "TMPDIR": str(scratch)}
     try:
-        with environment(head_environment | janitor.marks(folder)):
+        with environment(head_environment | janitor.marked_environment(folder)):
             ray.init(
                 address="local",
                 include_dashboard=False,

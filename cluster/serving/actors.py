@@ -1,4 +1,4 @@
-"""Starts, finds and hears from a service's Ray actors."""
+"""Starts and finds a service's Ray actors, and collects the results of calls to them."""
 
 import uuid
 from typing import Any
@@ -23,7 +23,7 @@ def start_actor(
     pinned: bool = False,
     **resources: float,
 ) -> tuple[str, Any]:
-    """Its name and handle. Unless `pinned`, Ray may pass over a `node` that has gone."""
+    """Returns its name and handle. Unless `pinned`, Ray picks another node if `node` has gone."""
     name = f"{spec.prefix}{role}/{uuid.uuid4().hex[:8]}"
     # Left alone, Ray lowers its workers' priority and gives each one thread.
     environment = {"RAY_worker_niceness": "0", "OMP_NUM_THREADS": str(threads)}
@@ -41,7 +41,7 @@ def start_actor(
 
 
 def find_actors(prefix: str) -> dict[str, Any]:
-    """Those that are alive or on their way, by name."""
+    """The actors that are alive or starting, by name."""
     found = {}
     for entry in ray.util.list_named_actors(all_namespaces=True):
         if entry["namespace"] == NAMESPACE and entry["name"].startswith(prefix):  # type: ignore[index]

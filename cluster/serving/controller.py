@@ -1,12 +1,12 @@
-"""Brings what runs into line with what is wanted, one step that never waits at a time.
+"""A non-blocking reconcile loop that keeps a service's coordinators and replicas running.
 
-Starting and scaling are both a change: load the new layout beside the old, route to it once all
-of it is warm, and retire the old when every coordinator has switched.
+Starting and scaling are both a change of layout. The controller loads the new layout beside the
+old, routes to it once all of it is warm, and retires the old when every coordinator has switched.
 """
 
-import time
 import traceback
 from dataclasses import dataclass, replace
+from time import monotonic, sleep
 
 from cluster.runtime.placement import await_placement, divide_gpus, free_gpus
 from cluster.serving.coordinators import Coordinators
@@ -18,17 +18,17 @@ from coordinator.telemetry.logs import Log
 from latefleet.api.errors import InvalidArgument, LatefleetError, LayoutRefused, Unavailable
 
 _BUSY_PAUSE, _IDLE_PAUSE, _FAILED_PAUSE = 0.03, 0.25, 5.0
-_SPREAD_SECONDS = 5.0
-_SWITCH_SECONDS = 60.0
-_SETTLE_SECONDS = 2.0  # for the old layout to give its room back, before the next is judged
+_SPREAD_SECONDS = 5.0  # between looks for replicas of one shard that share a node
+_SWITCH_SECONDS = 60.0  # for every coordinator to switch to a layout that has loaded
+_SETTLE_SECONDS = 2.0  # for Ray to free the old layout's resources before the next change
 
 
 @dataclass(slots=True)
 class _LayoutChange:
     layout: Layout
     wait_seconds: float
-    request: str | None  # its id; None for the first layout
-    routed_at: float = 0.0  # when all of it had loaded
+    request: str | None  # the scale request's id; None for the first layout
+    routed_at: float = 0.0  # when all of its replicas had loaded; 0 until then
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ class Controller:
         self._spec, self._log = spec, Log()
         self._replicas = Replicas(spec)
         self._coordinators = Coordinators(spec, self._log)
-        self._scale_results: dict[str, str | None] = {}
+        self._scale_results: dict[str, str | None] = {}  # see PendingScale.answer
         self._spread_at = self._settled_at = 0.0
         self._change: _LayoutChange | None = None
         self._serving: Layout | None = None
@@ -72,15 +72,15 @@ class Controller:
         return Service(spec.name, spec.index, generation, self._serving, *addresses)
 
     def step(self) -> None:
-        """Ends with a short pause. Raises only if the first layout cannot be served."""
+        """Reconciles once and pauses. Raises only if the first layout cannot be served."""
         try:
             self._reconcile()
         except Exception:
             if self._serving is None:
                 raise
             self._log.write("error", "controller_failed", error=traceback.format_exc())
-            time.sleep(_FAILED_PAUSE)
-        time.sleep(_BUSY_PAUSE if self._change or self._scale_results else _IDLE_PAUSE)
+            sleep(_FAILED_PAUSE)
+        sleep(_BUSY_PAUSE if self._change or self._scale_results else _IDLE_PAUSE)
 
     def drain(self) -> None:
         self._coordinators.drain()
@@ -101,7 +101,7 @@ class Controller:
             if routes != self._routes:
                 self._routes = replace(routes, version=self._version + 1)
         self._replicas.retire_all_but(wanted.keys(), self._version)
-        self._replicas.reap(self._coordinators.reports)
+        self._replicas.end_drained(self._coordinators.reports)
         self._coordinators.send(self._routes, self._scale_results)
 
     @property
@@ -118,7 +118,7 @@ class Controller:
         self._replicas.gpu_shares = dict(zip(slots, shares, strict=True))
         if not spec.wait_seconds:
             self._replicas.check_room(spec.layout)
-        # Ray starts only a few workers at once, and the model takes longest to load.
+        # Coordinators go first: Ray starts few workers at once, and the model is slowest to load.
         self._coordinators.send(None, {})
         if self._coordinators.use_gpus:  # before the shards, which could leave them no room
             await_placement(self._coordinators.actors)
@@ -149,7 +149,7 @@ class Controller:
                 continue
             if self._change and self._serving:
                 self._scale_results[id_] = ALREADY_CHANGING
-            elif self._serving and time.monotonic() > self._settled_at:
+            elif self._serving and monotonic() > self._settled_at:
                 self._begin(request)
 
     def _begin(self, request: ScaleRequest) -> None:
@@ -159,7 +159,7 @@ class Controller:
         change = self._change = _LayoutChange(layout, wait, request.id)
         self._log.write("info", "scale_began", **layout._asdict())
         try:
-            self._replicas.measure(layout.shards)  # reads the index, which may fail
+            self._replicas.read_sizes(layout.shards)
             old = set(self._serving.slots())
             new = [slot for slot in layout.slots() if slot not in old]
             self._replicas.gpu_shares |= zip(new, self._gpu_shares(len(new)), strict=True)
@@ -179,13 +179,14 @@ class Controller:
             return [held or 1.0] * replicas
 
     def _advance(self, change: _LayoutChange) -> None:
+        """A change waits for nodes, then for its replicas to load, then for the coordinators."""
         reports, routes = self._coordinators.reports, self._routes
         serving = self._serving.slots() if self._serving else []
         if refusal := self._replicas.unplaced(change.layout.slots(), serving):
             self._end(change, refusal)
         elif not change.routed_at:
-            change.routed_at = time.monotonic() if self._replicas.loaded(change.layout) else 0.0
-        elif serving and time.monotonic() > change.routed_at + _SWITCH_SECONDS:
+            change.routed_at = monotonic() if self._replicas.loaded(change.layout) else 0.0
+        elif serving and monotonic() > change.routed_at + _SWITCH_SECONDS:
             self._end(change, "not every coordinator reaches the new replicas; check the network")
         elif routes and len(reports) >= (1 if self._serving else self._spec.coordinators):
             names = {endpoint.name for endpoint in routes.endpoints}
@@ -208,7 +209,7 @@ class Controller:
         else:
             self._save(change.layout)
             self._scale_results[change.request] = None
-            self._settled_at = time.monotonic() + _SETTLE_SECONDS
+            self._settled_at = monotonic() + _SETTLE_SECONDS
             self._log.write("info", "scale_ended", **change.layout._asdict())
 
     def _save(self, layout: Layout) -> None:
@@ -218,10 +219,10 @@ class Controller:
             self._log.write("warning", "layout_not_saved", error=str(error))
 
     def _spread(self, layout: Layout) -> None:
-        """Moves one replica at a time, and only while all are well."""
-        if layout.replicas == 1 or time.monotonic() < self._spread_at:
+        """Moves a shard's replicas onto separate nodes, one at a time, while all are healthy."""
+        if layout.replicas == 1 or monotonic() < self._spread_at:
             return
-        self._spread_at = time.monotonic() + _SPREAD_SECONDS
+        self._spread_at = monotonic() + _SPREAD_SECONDS
         is_healthy = not any(report.down for report in self._coordinators.reports)
         if (
             is_healthy

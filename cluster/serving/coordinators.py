@@ -1,4 +1,4 @@
-"""The coordinator actors of a service: kept in touch, and replaced on their ports."""
+"""Starts and polls a service's coordinator actors, and restarts a failed one on the same ports."""
 
 import os
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ from latefleet.api.errors import LatefleetError, Unavailable
 SILENCE_SECONDS, LOAD_SECONDS = 20.0, 600.0
 RETRY_SECONDS = 1.0
 _ADOPT_SECONDS = 10.0
-_PORTS = ("listen", "metrics", "http")  # of ServerOptions
+_PORTS = ("listen", "metrics", "http")  # the fields of ServerOptions that hold a port
 _NO_NODE = (
     "the node that --listen names an address of has gone; stop the service and serve it again, "
     "with --listen 0.0.0.0:PORT to let it move"
@@ -37,10 +37,10 @@ class _CoordinatorState:
     number: int
     node: str = ""
     node_address: str = ""
-    ports: tuple[int, ...] | None = None  # as in _PORTS, once it has had them
+    ports: tuple[int, ...] | None = None  # in the order of _PORTS, once it has opened them
     actor: Any = None
     pending: ray.ObjectRef | None = None
-    since: float = 0.0  # when that was asked, or the actor failed
+    since: float = 0.0  # when the pending call was made, or the actor failed
     report: Report | None = None
 
 
@@ -48,7 +48,7 @@ class Coordinators:
     def __init__(self, spec: ServiceSpec, log: Log) -> None:
         self._spec, self._log = spec, log
         self._states = [_CoordinatorState(number) for number in range(spec.coordinators)]
-        self._spread = ip_address(spec.coordinator.options.listen[0]).is_unspecified
+        self._may_move = ip_address(spec.coordinator.options.listen[0]).is_unspecified
         self.use_gpus = False
 
     @property
@@ -57,11 +57,11 @@ class Coordinators:
 
     @property
     def reports(self) -> list[Report]:
-        """The latest of each that has loaded."""
+        """The latest report of each coordinator that has loaded."""
         return [state.report for state in self._states if state.report]
 
     def addresses(self, of: str = "address") -> list[str]:
-        """Of those that serve. One that listens everywhere is given by its node's address."""
+        """Where the coordinators listen. A wildcard host is replaced by the node's address."""
         found = []
         for state in self._states:
             if address := getattr(state.report, of, None):
@@ -71,7 +71,7 @@ class Coordinators:
         return found
 
     def adopt(self) -> Routes | None:
-        """Takes over what an earlier controller left, and returns the newest routes they have."""
+        """Takes over an earlier controller's coordinators, and returns their newest routes."""
         nodes, known = survey_nodes(), []
         actors = find_actors(f"{self._spec.prefix}coordinator-")
         asked = {name: actor.describe.remote() for name, actor in actors.items()}
@@ -120,7 +120,7 @@ class Coordinators:
         if state.pending is None:
             return
         if not has_ended(state.pending):
-            # The very first may be downloading the model.
+            # On its first start a coordinator may be downloading the model, so there is no limit.
             limit = SILENCE_SECONDS if state.report else LOAD_SECONDS if state.ports else inf
             if monotonic() > state.since + limit:
                 raise Unavailable(f"it was silent for {limit:g} s")
@@ -167,32 +167,33 @@ class Coordinators:
     def _choose_ports(
         self, state: _CoordinatorState, node: str, taken: list[str]
     ) -> tuple[int, ...]:
-        """Its own, unless it moves in beside another. Those on one node take the next ones."""
+        """A coordinator keeps its ports if it can. Those on one node take consecutive ones."""
         options = self._spec.coordinator.options
         given = [(getattr(options, name) or ("", 0))[1] for name in _PORTS]
         moves_in = node in taken and node != state.node
         if state.ports and not (moves_in and given[0]):
             return state.ports
-        offset = state.number if node in taken or not self._spread else 0
-        return tuple(port and port + offset for port in given)  # 0 takes any
+        offset = state.number if node in taken or not self._may_move else 0
+        return tuple(port and port + offset for port in given)  # port 0 takes any free one
 
     def _shards_leave_room(self, nodes: Mapping[str, Node]) -> bool:
-        """For an encoder on each GPU. `assign_devices` does if the launch_node node has a GPU."""
+        """Whether each GPU has room for an encoder beside its replicas."""
         spec = self._spec
         if spec.device == "cpu" or not spec.coordinator.encoder:
             return False
         if spec.gpu_share:
             return ENCODER_SHARE <= round(1 % spec.gpu_share, 4) < round(spec.gpu_share, 4)
+        # `divide_gpus` leaves that room if the launch node has a GPU.
         return spec.launch_node in nodes and bool(nodes[spec.launch_node].total.get("GPU"))
 
     def _choose_node(
         self, state: _CoordinatorState, nodes: Mapping[str, Node], taken: list[str]
     ) -> str | None:
-        """Its own while that lives. An address other than the wildcard belongs to one node."""
+        """A coordinator stays on its node. It can move only if it listens on the wildcard host."""
         launch_node = self._spec.launch_node
         if state.node in nodes:
             return state.node
-        if not self._spread:
+        if not self._may_move:
             return launch_node if launch_node in nodes else None
         return min(nodes, key=lambda node: (taken.count(node), node != launch_node), default=None)
 

@@ -26,7 +26,7 @@ _CONTROLLER = "controller"
 
 
 class ControllerActor:
-    """Ray restarts it, and it then takes over the actors that it finds."""
+    """Runs a Controller. If it dies Ray restarts it, and it takes over the actors that it finds."""
 
     def __init__(self, spec: ServiceSpec) -> None:
         self._spec = spec
@@ -60,7 +60,7 @@ class ControllerActor:
 
 
 def start(spec: ServiceSpec) -> Service:
-    """Returns when it serves. If it cannot, or the wait is interrupted, nothing is left."""
+    """Returns once the service is ready. After a failure or an interrupt, no actor is left."""
     remote = ray.remote(ControllerActor).options(
         name=spec.prefix + _CONTROLLER,
         namespace=NAMESPACE,
@@ -85,7 +85,7 @@ def start(spec: ServiceSpec) -> Service:
 
 
 def find(name: str) -> Service:
-    """Waits if it is still starting."""
+    """Waits if the service is still starting."""
     if (controller := _actors(name).get(prefix_of(name) + _CONTROLLER)) is None:
         raise InvalidArgument(f"{name!r} has lost its controller; stop it, and serve it again")
     service = _await_service(controller)
@@ -129,7 +129,7 @@ def _await_service(controller: Any) -> Service:
 
 
 def _kill_all(prefix: str) -> None:
-    # Again, since the controller may have started one more as it was killed.
+    # This repeats, since the controller may have started another actor just as it was killed.
     for _ in range(3):
         for actor in find_actors(prefix).values():
             ray.kill(actor)

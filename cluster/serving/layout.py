@@ -11,7 +11,7 @@ _FOLDER = "layouts"
 
 
 class Slot(NamedTuple):
-    """The place of one replica. Layouts with as many shards share their slots."""
+    """Identifies one replica. Layouts with the same number of shards share their replicas."""
 
     shards: int
     shard: int

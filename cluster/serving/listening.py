@@ -21,7 +21,7 @@ _RISKS = {
 def check_listen_address(
     address: str, allow_remote: bool, flag: str = "--listen"
 ) -> tuple[str, int]:
-    """One IP address and the port: gRPC is content with any one of a name's addresses."""
+    """Resolves the host to one IP address, since gRPC would succeed on any one of several."""
     name, port = split_address(address)
     try:
         found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)

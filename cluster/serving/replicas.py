@@ -1,4 +1,4 @@
-"""The shard actors of a service: one for each wanted slot, replaced when it fails."""
+"""Keeps one shard actor running for each replica of a service, and replaces those that fail."""
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -21,12 +21,12 @@ from latefleet.api.errors import LatefleetError, LayoutRefused, Unavailable
 from latefleet.api.status import LOADING, PENDING, ShardStatus
 from latefleet.index.partition import shard_sizes
 from latefleet.index.reader import Index
-from shard_worker.actor import ShardActor, ShardPlan
+from shard_worker.actor import ShardActor, ShardConfig
 
-REPLACE_SECONDS = 2.0  # after every coordinator has given a replica up, unless Ray knows it died
-AVOID_SECONDS = 120.0  # Ray can take a minute to notice that a node has gone
+REPLACE_SECONDS = 2.0  # a replica that no coordinator has reached for this long is replaced
+AVOID_SECONDS = 120.0  # its node is then avoided: Ray can take a minute to notice a dead node
 RETRY_SECONDS = 5.0  # after a load that failed
-BAD_NODE_SECONDS = 3600.0  # for which the node that it failed on is the last choice
+BAD_NODE_SECONDS = 3600.0  # a node on which a load failed is avoided for this long
 LOAD_SILENCE_SECONDS, LOAD_SECONDS = 60.0, 7200.0
 DRAIN_SECONDS = 600.0
 
@@ -35,13 +35,13 @@ DRAIN_SECONDS = 600.0
 class _Replica:
     name: str
     actor: Any
-    node: str | None  # the one chosen, and once it is placed the one that Ray took
-    deadline: float = 0.0  # to be placed by, and then to be loaded by
+    node: str | None  # the node that was asked for, and later the one that Ray gave
+    deadline: float = 0.0  # for Ray to place it, and then for it to load
     pinged: float = 0.0
-    placing: ray.ObjectRef | None = None
+    placing: ray.ObjectRef | None = None  # a call that returns once Ray has started the actor
     loading: ray.ObjectRef | None = None
     pinging: ray.ObjectRef | None = None
-    endpoint: Endpoint | None = None
+    endpoint: Endpoint | None = None  # None until it has loaded
 
 
 class Replicas:
@@ -50,13 +50,13 @@ class Replicas:
         self._sizes: dict[int, list[ShardSize]] = {}  # by the number of shards
         self.gpu_shares: dict[Slot, float] = {}
         self._replicas: dict[Slot, _Replica] = {}
-        self._draining: dict[_Replica, tuple[int, float]] = {}  # from a version, until a time
+        self._draining: dict[_Replica, tuple[int, float]] = {}  # routes version, deadline
         self._errors: dict[Slot, str] = {}
         self._retry_at: dict[Slot, float] = {}
-        self._avoided: dict[str, float] = {}  # node, until
+        self._avoided: dict[str, float] = {}  # by node: when that ends
 
     def adopt(self, routes: Routes | None) -> None:
-        """Takes over what an earlier controller left."""
+        """Takes over an earlier controller's replicas if they are in `routes`; ends the others."""
         actors = find_actors(f"{self._spec.prefix}shard")
         if routes is None:
             for actor in actors.values():
@@ -76,8 +76,8 @@ class Replicas:
                 monotonic() + DRAIN_SECONDS,
             )
 
-    def measure(self, shards: int) -> None:
-        """Replicas that start from now on reserve room for the index as it has become."""
+    def read_sizes(self, shards: int) -> None:
+        """Rereads the shards' sizes, by which new replicas reserve their memory."""
         newest = self.index.newest()
         sizes = {n: [ShardSize(*s) for s in shard_sizes(newest, n)] for n in {shards, *self._sizes}}
         self.index, self._sizes = newest, sizes
@@ -89,12 +89,13 @@ class Replicas:
                 raise LayoutRefused(self._no_room(slot))
 
     def fill(self, slots: Iterable[Slot], wait_seconds: float) -> None:
+        """Starts an actor for each of `slots` that has none."""
         now = monotonic()
         empty = [s for s in slots if s not in self._replicas and not self.failed_to_load(s)]
         if not empty:
             return
-        with suppress(LatefleetError, OSError):  # a replica that loads will say what is wrong
-            self.measure(empty[0].shards)
+        with suppress(LatefleetError, OSError):  # the replica reports it when it loads
+            self.read_sizes(empty[0].shards)
         scheduler = self._scheduler()
         for slot in empty:
             need, spec = self._need(slot), self._spec
@@ -111,13 +112,15 @@ class Replicas:
                 memory=need["memory"],
             )
             device = spec.device_for(need["GPU"]), need["GPU"]
-            plan = ShardPlan(spec.index, slot.shard, slot.shards, *device, spec.coordinator.secret)
+            plan = ShardConfig(
+                spec.index, slot.shard, slot.shards, *device, spec.coordinator.secret
+            )
             deadline = now + (max(PLACEMENT_SECONDS, wait_seconds) if node else wait_seconds)
             placing, loading = actor.node_id.remote(), actor.load.remote(plan)
             self._replicas[slot] = _Replica(name, actor, node, deadline, now, placing, loading)
 
     def check(self, reports: Collection[Report]) -> dict[Slot, LatefleetError]:
-        """Notes who has loaded. Ends and returns those that have failed."""
+        """Records which replicas have loaded. Ends and returns those that have failed."""
         failures = {}
         for slot, replica in list(self._replicas.items()):
             try:
@@ -138,14 +141,14 @@ class Replicas:
         return monotonic() < self._retry_at.get(slot, 0)
 
     def unplaced(self, slots: Iterable[Slot], serving: Iterable[Slot]) -> str | None:
-        """Why one of `slots` may wait for a node no longer, if that is so."""
+        """The reason to give up on `slots`, if one of them can wait for a node no longer."""
         # Whatever room comes free must go to the layout that serves.
-        in_the_way = any(each.node is None for each in map(self._replicas.get, serving) if each)
+        serving_waits = any(each.node is None for each in map(self._replicas.get, serving) if each)
         for slot in slots:
             replica = self._replicas.get(slot)
             if replica is None or replica.placing is None:
                 continue
-            if monotonic() > replica.deadline or (in_the_way and replica.node is None):
+            if monotonic() > replica.deadline or (serving_waits and replica.node is None):
                 return self._no_room(slot)
         return None
 
@@ -168,14 +171,14 @@ class Replicas:
         return Routes(version, layout.shards, layout.replicas, tuple(endpoints), tuple(awaited))
 
     def colocated(self, layout: Layout) -> Slot | None:
-        """A replica to move, since it shares a node with another of its shard and need not."""
+        """A replica that shares a node with another of its shard, and has somewhere else to go."""
         scheduler = self._scheduler()
         return next(
             (s for s in layout.slots()[::-1] if scheduler.could_spread(s, self._need(s))), None
         )
 
     def retire(self, slot: Slot, version: int) -> None:
-        """`version` is that of the first routes without it."""
+        """Starts to drain a replica. `version` is that of the first routes without it."""
         self._draining[self._replicas.pop(slot)] = version, monotonic() + DRAIN_SECONDS
 
     def retire_all_but(self, slots: Collection[Slot], version: int) -> None:
@@ -185,7 +188,7 @@ class Replicas:
             for slot in by_slot.keys() - slots:
                 del by_slot[slot]
 
-    def reap(self, reports: Collection[Report]) -> None:
+    def end_drained(self, reports: Collection[Report]) -> None:
         """Ends the retired replicas that no coordinator uses."""
         for replica, (version, deadline) in list(self._draining.items()):
             used = any(each.version < version or replica.name in each.using for each in reports)

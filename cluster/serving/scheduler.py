@@ -11,7 +11,7 @@ ResourceAmounts = Mapping[str, float]  # by Ray's names: CPU, GPU, memory
 
 
 class ReplicaScheduler:
-    """The nodes, and the replicas on them."""
+    """Tracks each node's free resources while replicas are placed one after another."""
 
     def __init__(
         self, nodes: Mapping[str, Node], placed: Mapping[Slot, str], avoided: Container[str]
@@ -26,7 +26,11 @@ class ReplicaScheduler:
             free |= {name: free.get(name, 0.0) - amount for name, amount in need.items()}
 
     def place(self, slot: Slot, need: ResourceAmounts) -> str | None:
-        """Away from its shard's other replicas, then evenly, then where its files are cached."""
+        """Reserves `need` on the best node that has room, and returns that node.
+
+        In order of weight, the best is not avoided, has no other replica of the shard, has no more
+        than its fair number of replicas, and already has the shard's files in its cache.
+        """
         load = Counter(node for other, node in self._placed.items() if other.shards == slot.shards)
         cached: Counter[str] = Counter()
         for other, node in self._placed.items():
@@ -45,7 +49,7 @@ class ReplicaScheduler:
         return chosen
 
     def could_spread(self, slot: Slot, need: ResourceAmounts) -> bool:
-        """Whether it shares a node with its shard's other replica, and need not."""
+        """Whether the replica shares a node with another of its shard, and could move."""
         siblings = self._siblings(slot)
         apart = (n for n in self._with_room(need) if not siblings[n] and n not in self._avoided)
         return siblings[self._placed[slot]] > 0 and any(apart)
@@ -63,7 +67,7 @@ class ReplicaScheduler:
 
 
 def _overlap(one: Slot, other: Slot) -> float:
-    """The share of the index that both hold."""
+    """The share of the index that both replicas hold."""
     start = max(slot.shard / slot.shards for slot in (one, other))
     stop = min((slot.shard + 1) / slot.shards for slot in (one, other))
     return max(0.0, stop - start)

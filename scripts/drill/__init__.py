@@ -1,1 +1,1 @@
-"""The parts of scripts/drills.py."""
+"""The local cluster, the load and the faults that scripts/drills.py uses."""

@@ -73,7 +73,7 @@ class Drills:
         return self._lose_replica(lambda pid: self.lab.partition(self.lab.node_of(pid)))
 
     def controller(self) -> Figures:
-        """Its successor keeps the replicas, and then brings a dead coordinator back."""
+        """Kills the controller. The next keeps the replicas, and restarts a dead coordinator."""
         before = {row.pid for row in self._ready()}
         with self._load() as load:
             [controller] = self.lab.named("ray::ControllerActor")
@@ -87,7 +87,7 @@ class Drills:
         return load.figures() | {"coordinator_back_s": seconds, "holds": holds}
 
     def both(self) -> Figures:
-        """With no coordinator to ask, a new controller loads the layout that was last saved."""
+        """Kills the coordinator too, so the next controller must load the saved layout."""
         before = {row.pid for row in self._ready()}
         for title in ("ray::CoordinatorActor", "ray::ControllerActor"):
             self.lab.named(title)[0].kill()

@@ -33,6 +33,8 @@ def isolate() -> None:
 
 
 class Lab:
+    """Starts, cuts off and kills the nodes, which are known by their numbers."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._nodes: dict[int, subprocess.Popen] = {}  # the head is 1
@@ -86,7 +88,7 @@ class Lab:
         return found
 
     def partition(self, node: int) -> None:
-        """Its packets are dropped without a word."""
+        """Silently drops the node's packets."""
         _ip(f"link set node{node} nomaster")
 
     def kill(self, node: int) -> None:

@@ -90,10 +90,10 @@ class Flood:
             return sum(threads.map(ask, range(clients))) / seconds
 
     def open_loop(self, rate: float, seconds: float, timeout: float) -> dict[str, Any]:
-        """Sends at `rate` whatever comes back. Counts what ends while it is sending."""
+        """Sends `rate` searches a second without waiting. Counts those that end meanwhile."""
         codes: Counter[str] = Counter()
         refusals: list[float] = []
-        flying: set[grpc.Future] = set()
+        in_flight: set[grpc.Future] = set()
         start, sent = time.perf_counter(), 0
 
         def send() -> None:
@@ -102,11 +102,11 @@ class Flood:
                     codes[call.code().name] += 1
                     if call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                         refusals.append(now - began)
-                flying.discard(call)
+                in_flight.discard(call)
 
             began = time.perf_counter()
             call = self._search.future(next(self._requests), timeout=timeout)
-            flying.add(call)
+            in_flight.add(call)
             call.add_done_callback(note)
 
         while (elapsed := time.perf_counter() - start) < seconds:
@@ -115,7 +115,7 @@ class Flood:
                 sent += 1
             else:
                 time.sleep(0.002)
-        while flying:
+        while in_flight:
             time.sleep(0.05)
         return {
             "offered_per_s": sent / seconds,
