@@ -1,4 +1,4 @@
-"""An index, searched and changed in this process."""
+"""Searches and changes an index in this process, with no cluster."""
 
 import threading
 from collections.abc import Iterable, Mapping
@@ -43,7 +43,7 @@ class Searcher:
             view.index, lambda spec: self.root.view.encoding.encoder(spec), self._preload
         )
         self._refreshing = threading.Lock()
-        self._show(view)
+        self._switch_to(view)
 
     @classmethod
     def open(
@@ -56,9 +56,9 @@ class Searcher:
         model: str | None = None,
         threads: int | None = None,
     ) -> Self:
-        """`model` says where the index's checkpoint is now, and `threads` is the encoder's."""
+        """`model` says where the index's checkpoint is now, and `threads` sizes the encoder."""
         opened = Index.open(index, generation)
-        if choose_device(device) == "cpu":  # warns once, not once a shard
+        if choose_device(device) == "cpu":  # warns here, rather than once for each shard
             device = "cpu"
         encoding = QueryEncoding(opened.dim, opened.encoder, model, threads, device)
         loaded = [ShardCache(opened, 0, shards, device, 1 / max(1, shards))]
@@ -68,14 +68,14 @@ class Searcher:
     def search(self, query: Query, k: int = 10, **options: Unpack[SearchOptions]) -> SearchResult:
         """The best `k` documents for a text, or for a [tokens, dim] array of query vectors."""
         spec = search_spec(k, **options)
-        return self._at(spec.min_generation).search([check_query(query)], spec)[0]
+        return self._root_at(spec.min_generation).search([check_query(query)], spec)[0]
 
     def search_batch(
         self, queries: Iterable[Query], k: int = 10, **options: Unpack[SearchOptions]
     ) -> list[SearchResult]:
         """One result for each query."""
         spec = search_spec(k, **options)
-        return self._at(spec.min_generation).search(check_queries(queries), spec)
+        return self._root_at(spec.min_generation).search(check_queries(queries), spec)
 
     def rerank(
         self,
@@ -88,12 +88,12 @@ class Searcher:
     ) -> SearchResult:
         """Orders stored documents, or else texts, by MaxSim."""
         spec, given = rerank_spec(k, **options), check_candidates(ids, texts)
-        return self._at(spec.min_generation).rerank(check_query(query), given, spec)
+        return self._root_at(spec.min_generation).rerank(check_query(query), given, spec)
 
     def why(self, query: Query, id: str, k: int = 10, **options: Unpack[SearchOptions]) -> Verdict:
-        """Which stage of that search loses a document, and what would find it."""
+        """Says which stage of that search loses a document, and what would find it."""
         spec, [wanted] = search_spec(k, **options), check_ids([id])
-        return why(self._at(spec.min_generation), check_query(query), wanted, spec, Call())
+        return why(self._root_at(spec.min_generation), check_query(query), wanted, spec, Call())
 
     def encode(
         self, queries: Iterable[str], *, query_maxlen: int | None = None
@@ -137,11 +137,11 @@ class Searcher:
             view = self.root.view
             index = view.index.newest(self._editor.index, quick=quick)
             if self._editor.is_maintaining and view.advanced(index).index is index:
-                self._show(view.advanced(index))  # on the old segments, while the new ones load
+                self._switch_to(view.advanced(index))  # keeps the old base while the new loads
             elif index is not view.mapped:
-                self._show(IndexView.of(index, view.encoding.following(index)))
-                for views in self._shards:
-                    views.drop_unused(0)
+                self._switch_to(IndexView.of(index, view.encoding.following(index)))
+                for cache in self._shards:
+                    cache.drop_unused(0)
             return index.generation
 
     def close(self) -> None:
@@ -158,15 +158,15 @@ class Searcher:
         rows = tuple(map(report, self._shards))
         return replace(self.root.view.status, replicas=1, shards=rows)
 
-    def _at(self, least: int) -> RootSearcher:
-        if least > self.root.view.generation:
-            check_reached(least, self.refresh())
+    def _root_at(self, min_generation: int) -> RootSearcher:
+        if min_generation > self.root.view.generation:
+            check_reached(min_generation, self.refresh())
         return self.root
 
-    def _show(self, view: IndexView) -> None:
-        shards = [views.activate(view.key, view.index) for views in self._shards]
+    def _switch_to(self, view: IndexView) -> None:
+        shards = [cache.activate(view.key, view.index) for cache in self._shards]
         self.root = RootSearcher(view, LocalShards(shards))
 
     def _preload(self, index: Index) -> None:
-        for views in self._shards:
-            views.get(ViewKey.of(index, index), index)
+        for cache in self._shards:
+            cache.get(ViewKey.of(index, index), index)

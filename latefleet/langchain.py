@@ -26,9 +26,9 @@ _LOG = logging.getLogger(__name__)
 class LatefleetRetriever(BaseRetriever):
     """Searches through a `Client`, or a `Searcher` in this process.
 
-    `search_kwargs` go to every search, and the keywords of `invoke` to one, whose `filter` and
-    `ids` only narrow the former's. A document's metadata gains its score, under `score_key`,
-    unless it has that key already.
+    `search_kwargs` apply to every search, and the keywords of `invoke` to one search. A `filter`
+    or `ids` given to `invoke` can only narrow those in `search_kwargs`. A document's metadata
+    gains its score, under `score_key`, unless it has that key already.
     """
 
     model_config = ConfigDict(extra="forbid")  # a misplaced filter must not be dropped

@@ -6,13 +6,13 @@ import sys
 import typer
 
 from cluster.cli.indexing.build import build
-from cluster.cli.indexing.changes import compact, delete, upsert
 from cluster.cli.indexing.create import create
 from cluster.cli.indexing.import_plaid import import_plaid
 from cluster.cli.indexing.jobs import jobs
 from cluster.cli.indexing.switch import switch
 from cluster.cli.indexing.train import train
 from cluster.cli.indexing.verify import verify
+from cluster.cli.indexing.writes import compact, delete, upsert
 from cluster.cli.messages import naming_flags
 from cluster.cli.searching.eval import evaluate
 from cluster.cli.searching.rerank import rerank

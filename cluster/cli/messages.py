@@ -1,4 +1,4 @@
-"""Puts the library's errors in a command's terms."""
+"""Rewrites the library's error messages to name a command's flags instead of keywords."""
 
 import re
 from collections.abc import Callable, Container
@@ -28,7 +28,7 @@ def naming_flags(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**given)
         except LatefleetError as error:
-            if error.args == (str(error),):  # the others make their message from parts
+            if error.args == (str(error),):  # other errors build their message in __str__
                 error.args = (in_flags(str(error), given),)
             raise
 

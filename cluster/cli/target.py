@@ -31,14 +31,14 @@ def open_target(
 def open_editor(
     target: str, credentials: ClientOptions, model: str | None = None
 ) -> "Client | LocalEditor":
-    """For changes, which need no shard loaded."""
+    """Opens a target for writes, which need no shard loaded."""
     if is_cluster(target):
         return open_cluster(target, credentials, model)
+    from latefleet.encoder.cache import EncoderCache
     from latefleet.index.reader import Index
     from latefleet.index.updates.editor import LocalEditor
-    from latefleet.index.updates.ingest import encoder_loader
 
-    return LocalEditor(Index.open(target), encoder_loader(model))
+    return LocalEditor(Index.open(target), EncoderCache(model))
 
 
 def held_ids(editor: "Client | LocalEditor", ids: list[str]) -> list[str]:

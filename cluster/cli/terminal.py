@@ -1,4 +1,4 @@
-"""Writes to a terminal so that users' text stays text: no escape sequence or markup acts."""
+"""Prints notes, JSON and tables, with any terminal control characters escaped."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""What each path answers. Calls pass the gate of gRPC's, and run on the same threads."""
+"""The HTTP handlers. A call passes the same admission as in gRPC, and uses the same threads."""
 
 import asyncio
 import json
@@ -14,15 +14,15 @@ from grpc import StatusCode
 
 from coordinator.web import browsers, colbert
 from coordinator.web.bodies import MAX_BODY_BYTES, parse_body
-from coordinator.web.context import Context, Failure
+from coordinator.web.context import HttpContext, HttpError
+from coordinator.web.json_mapping import dump
 from coordinator.web.openapi import describe
 from coordinator.web.routes import Route, routes_of
-from coordinator.web.shapes import dump
 from latefleet.api.errors import InvalidArgument, LatefleetError
 from latefleet.wire.transport import check_timeout, code_of
 
-Admit = Callable[[str, dict[str, str]], Executor]  # a gRPC path and headers; raises to refuse
-Answer = Callable[[Any, Context], dict[str, Any]]
+Admit = Callable[[str, dict[str, str]], Executor]  # takes a gRPC path and headers, or raises
+Answer = Callable[[Any, HttpContext], dict[str, Any]]
 
 _UPLOAD_SECONDS = 60
 _CONSOLE = {
@@ -39,7 +39,7 @@ def make_application(
     is_healthy: Callable[[], bool],
     names: Collection[str] | None,
 ) -> web.Application:
-    """`names` are the hosts that it answers to, besides addresses. None allows any."""
+    """`names` are the Host headers to accept, besides IP addresses. None accepts any."""
     routes = routes_of(servicers)
     search = next(route for route in routes if route.name == "search")
     description = cache(lambda: json.dumps(describe(routes, search)))
@@ -50,17 +50,17 @@ def make_application(
         if names is not None:
             browsers.check_host(headers, names)
         timeout = _timeout(request)
-        context = request["context"] = Context(headers, timeout or inf)
-        turn, body = Future[None](), Future[bytes]()
-        work = partial(_work, answer, request, context, turn, body)
+        context = request["context"] = HttpContext(headers, timeout or inf)
+        started, body = Future[None](), Future[bytes]()
+        work = partial(_work, answer, request, context, started, body)
         try:
             async with asyncio.timeout(timeout):
                 done = asyncio.wrap_future(admit(route.grpc_path, headers).submit(work))
-                done.add_done_callback(asyncio.Future.exception)  # or asyncio would log it
+                done.add_done_callback(asyncio.Future.exception)  # or asyncio logs the error
                 if request.method == "POST":
-                    await asyncio.wait([asyncio.wrap_future(turn)])
+                    await asyncio.wait([asyncio.wrap_future(started)])
                     body.set_result(await _read(request))
-                # Unlike `await done`, this leaves it in the queue, to give its place back in turn.
+                # `await done` would cancel queued work, which must run to free its queue slot.
                 await asyncio.wait([done])
             return _json(done.result())
         finally:
@@ -88,12 +88,16 @@ def make_application(
 
 
 def _work(
-    answer: Answer, request: web.Request, context: Context, turn: Future[None], body: Future[bytes]
+    answer: Answer,
+    request: web.Request,
+    context: HttpContext,
+    started: Future[None],
+    body: Future[bytes],
 ) -> str:
-    """A body is read only in its turn, so that the queue holds none."""
+    """Runs on a search thread. The body is read only now, so queued requests hold no memory."""
     if request.method == "GET":
         return dump(answer(colbert.from_url(request.query), context))
-    turn.set_result(None)
+    started.set_result(None)
     try:
         return dump(answer(parse_body(body.result()), context))
     except RecursionError:
@@ -129,8 +133,8 @@ async def _finish(
 ) -> web.StreamResponse:
     try:
         response = await handler(request)
-    except (Failure, LatefleetError, TimeoutError, web.HTTPException) as error:
-        failure = _as_failure(error)
+    except (HttpError, LatefleetError, TimeoutError, web.HTTPException) as error:
+        failure = _as_http_error(error)
         body = {"error": {"code": failure.code.name, "message": str(failure)}}
         response = _json(json.dumps(body), failure.status)
         if failure.code == StatusCode.UNAUTHENTICATED:
@@ -143,19 +147,19 @@ async def _finish(
     return response
 
 
-def _as_failure(error: Exception) -> Failure:
+def _as_http_error(error: Exception) -> HttpError:
     match error:
-        case Failure():
+        case HttpError():
             return error
         case LatefleetError():
-            return Failure(code_of(error), str(error))
+            return HttpError(code_of(error), str(error))
         case web.HTTPRequestEntityTooLarge():
             message = f"the body is over {MAX_BODY_BYTES >> 20} MiB; send less at once"
-            return Failure(StatusCode.RESOURCE_EXHAUSTED, message, error.status)
+            return HttpError(StatusCode.RESOURCE_EXHAUSTED, message, error.status)
         case web.HTTPException():
             message = f"{error.reason}; /openapi.json lists the routes and their methods"
-            return Failure(StatusCode.UNIMPLEMENTED, message, error.status)
-    return Failure(StatusCode.DEADLINE_EXCEEDED, "the timeout passed before the answer was ready")
+            return HttpError(StatusCode.UNIMPLEMENTED, message, error.status)
+    return HttpError(StatusCode.DEADLINE_EXCEEDED, "the timeout passed before the answer was ready")
 
 
 def _json(text: str, status: int = 200) -> web.Response:

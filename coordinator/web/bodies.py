@@ -1,4 +1,4 @@
-"""A request's JSON, refused where readers would disagree on what it says."""
+"""Parses a request's JSON body, and refuses duplicate keys, NaN and infinity."""
 
 import json
 from collections import Counter
@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from latefleet.api.errors import InvalidArgument
 
-# Under gRPC's limit, since parsed JSON takes up to 25 times its size.
+# This is lower than gRPC's limit, since parsed JSON takes up to 25 times its size.
 MAX_BODY_BYTES = 32 * 2**20
 
 
@@ -19,7 +19,7 @@ def parse_body(body: bytes) -> Any:
 
 
 def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Keeping the last of two keys could drop half of a filter."""
+    """Refuses a duplicate key, since keeping only the last could drop half of a filter."""
     if len(found := dict(pairs)) < len(pairs):
         [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
         raise InvalidArgument(f"the request has the key {name!r:.60} twice")

@@ -1,4 +1,4 @@
-"""Keeps other sites' pages from using the port through the browser of someone who can reach it."""
+"""Protects the HTTP port from cross-site requests and DNS rebinding in a user's browser."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -18,7 +18,7 @@ HEADERS = {
 
 
 def check_site(headers: Mapping[str, str]) -> None:
-    """Browsers say where a request comes from, and pages cannot change that. Others say nothing."""
+    """Refuses cross-site calls. Only browsers send these headers, and pages cannot forge them."""
     if "sec-fetch-site" in headers:
         is_ours = headers["sec-fetch-site"] in ("same-origin", "none")
     else:
@@ -29,7 +29,7 @@ def check_site(headers: Mapping[str, str]) -> None:
 
 
 def check_host(headers: Mapping[str, str], names: Collection[str]) -> None:
-    """A site can point its own name at this address, and its pages then count as ours."""
+    """Refuses an unknown Host: a site could point its name at this address to be same-origin."""
     host = re.sub(r":\d*$", "", headers.get("host", "localhost")).lower()
     if host == "localhost" or host in names:
         return

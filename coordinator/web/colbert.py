@@ -6,11 +6,11 @@ from math import exp
 from typing import Any
 
 from coordinator.web.bodies import distinct
-from coordinator.web.context import Context
+from coordinator.web.context import HttpContext
 from coordinator.web.routes import Route
 
 PATH = "/api/search"
-_NUMBER = re.compile("0|[1-9][0-9]{0,14}")  # that JavaScript reads exactly
+_NUMBER = re.compile("0|[1-9][0-9]{0,14}")  # up to 15 digits, which JavaScript holds exactly
 
 
 def from_url(parameters: Mapping[str, str]) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def from_url(parameters: Mapping[str, str]) -> dict[str, Any]:
     return given
 
 
-def answer(search: Route, given: Any, context: Context) -> dict[str, Any]:
+def answer(search: Route, given: Any, context: HttpContext) -> dict[str, Any]:
     result = search.answer(given, context)
     hits = result["hits"]
     weights = [exp(hit["score"] - hits[0]["score"]) for hit in hits]
@@ -34,5 +34,5 @@ def answer(search: Route, given: Any, context: Context) -> dict[str, Any]:
 
 
 def _pid(identifier: str) -> int | str:
-    """colbert-ai's are numbers, which its users index their collections with."""
+    """A numeric id becomes a number, since colbert-ai's users index their collections by pid."""
     return int(identifier) if _NUMBER.fullmatch(identifier) else identifier

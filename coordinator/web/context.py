@@ -20,13 +20,13 @@ _HTTP_STATUSES = {
 }
 
 
-class Failure(Exception):
+class HttpError(Exception):
     def __init__(self, code: StatusCode, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.code, self.status = code, status or _HTTP_STATUSES.get(code, 500)
 
 
-class Context:
+class HttpContext:
     """The part of `grpc.ServicerContext` that the services use."""
 
     def __init__(self, headers: Mapping[str, str], timeout: float) -> None:
@@ -48,8 +48,8 @@ class Context:
         self.trailers = dict(trailers)
 
     def abort(self, code: StatusCode, details: str) -> NoReturn:
-        raise Failure(code, details)
+        raise HttpError(code, details)
 
     def end(self) -> None:
-        """The request is answered, its time is up, or its caller has left."""
+        """Runs the callbacks, once the request is answered, has timed out, or is abandoned."""
         self._ended.set_result(None)

@@ -10,12 +10,12 @@ from typing import Any
 from google.protobuf.descriptor import Descriptor
 
 from coordinator.web import colbert
+from coordinator.web.json_mapping import fields_of, reference
 from coordinator.web.routes import Route
-from coordinator.web.shapes import fields_of, reference
 
 Schema = dict[str, Any]
 
-_TEXT, _NUMBER, _WHOLE = {"type": "string"}, {"type": "number"}, {"type": "integer"}
+_TEXT, _NUMBER, _INTEGER = {"type": "string"}, {"type": "number"}, {"type": "integer"}
 _TIMEOUT = {"name": "timeout", "in": "query", "description": "In seconds.", "schema": _NUMBER}
 
 
@@ -23,13 +23,13 @@ def describe(routes: Sequence[Route], search: Route) -> Schema:
     paths: dict[str, Schema] = {}
     schemas: dict[str, Schema] = {}
     for route in routes:
-        takes, gives = route.method.input_type, route.method.output_type
-        body = reference(takes) if route.verb == "POST" else None
-        about = _comments().get(route.method.full_name, "")
-        operation = _operation(route.name, about, body, reference(gives))
+        request, response = route.method.input_type, route.method.output_type
+        body = reference(request) if route.verb == "POST" else None
+        summary = _comments().get(route.method.full_name, "")
+        operation = _operation(route.name, summary, body, reference(response))
         paths[route.path] = {route.verb.lower(): operation}
-        for message in (takes, gives):
-            _add_message(schemas, message, is_answer=message is gives)
+        for message in (request, response):
+            _add_message(schemas, message, is_response=message is response)
     paths[colbert.PATH] = _colbert(search)
     return {
         "openapi": "3.1.0",
@@ -43,34 +43,36 @@ def describe(routes: Sequence[Route], search: Route) -> Schema:
     }
 
 
-def _operation(name: str, about: str, takes: Schema | None, gives: Schema, *more: Schema) -> Schema:
+def _operation(
+    name: str, summary: str, request: Schema | None, response: Schema, *more: Schema
+) -> Schema:
     def content(schema: Schema) -> Schema:
         return {"content": {"application/json": {"schema": schema}}}
 
     error = _object(error=_object(code=_TEXT, message=_TEXT))
     return {
         "operationId": name,
-        "description": about,
+        "description": summary,
         "parameters": [*more, _TIMEOUT],
-        **({"requestBody": content(takes)} if takes else {}),
+        **({"requestBody": content(request)} if request else {}),
         "responses": {
-            "200": {"description": "The answer.", **content(gives)},
+            "200": {"description": "The answer.", **content(response)},
             "default": {"description": "`code` is gRPC's name for the error.", **content(error)},
         },
     }
 
 
 def _colbert(search: Route) -> Schema:
-    about = "A search, answered as colbert-ai's server does. `prob` is a softmax of the scores."
+    summary = "A search, answered as colbert-ai's server does. `prob` is a softmax of the scores."
     hit = _object(
-        text=_TEXT, pid={"type": ["integer", "string"]}, rank=_WHOLE, score=_NUMBER, prob=_NUMBER
+        text=_TEXT, pid={"type": ["integer", "string"]}, rank=_INTEGER, score=_NUMBER, prob=_NUMBER
     )
-    gives = _object(query={"type": ["string", "null"]}, topk={"type": "array", "items": hit})
+    response = _object(query={"type": ["string", "null"]}, topk={"type": "array", "items": hit})
     query = {"name": "query", "in": "query", "required": True, "schema": _TEXT}
-    k = {"name": "k", "in": "query", "schema": _WHOLE}
+    k = {"name": "k", "in": "query", "schema": _INTEGER}
     return {
-        "get": _operation("colbert_get", about, None, gives, query, k),
-        "post": _operation("colbert_post", about, reference(search.method.input_type), gives),
+        "get": _operation("colbert_get", summary, None, response, query, k),
+        "post": _operation("colbert_post", summary, reference(search.method.input_type), response),
     }
 
 
@@ -78,7 +80,7 @@ def _object(**properties: Schema) -> Schema:
     return {"type": "object", "properties": properties, "required": list(properties)}
 
 
-def _add_message(schemas: dict[str, Schema], message: Descriptor, is_answer: bool) -> None:
+def _add_message(schemas: dict[str, Schema], message: Descriptor, is_response: bool) -> None:
     """Later versions may add fields to an answer, but a request may have no unknown field."""
     if message.name in schemas:
         return
@@ -87,15 +89,17 @@ def _add_message(schemas: dict[str, Schema], message: Descriptor, is_answer: boo
         "type": "object",
         "description": _comments().get(message.full_name, ""),
         "properties": properties,
-        "additionalProperties": is_answer,
+        "additionalProperties": is_response,
     }
-    for name, (field, shape) in fields_of(message).items():
-        schema = {"anyOf": [shape.schema, {"type": "null"}]} if field.has_presence else shape.schema
+    for name, (field, mapping) in fields_of(message).items():
+        schema = (
+            {"anyOf": [mapping.schema, {"type": "null"}]} if field.has_presence else mapping.schema
+        )
         comment = _comments().get(field.full_name)
         properties[name] = {**({"description": comment} if comment else {}), **schema}
-        if "$ref" in shape.schema.get("items", shape.schema):
+        if "$ref" in mapping.schema.get("items", mapping.schema):
             assert field.message_type is not None
-            _add_message(schemas, field.message_type, is_answer)
+            _add_message(schemas, field.message_type, is_response)
 
 
 @cache

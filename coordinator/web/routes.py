@@ -10,18 +10,18 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from coordinator.web.context import Context
-from coordinator.web.shapes import read_message, write_message
+from coordinator.web.context import HttpContext
+from coordinator.web.json_mapping import read_message, write_message
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
     method: MethodDescriptor
-    handler: Callable[[Message, Context], Message]
+    handler: Callable[[Message, HttpContext], Message]
 
     @property
     def name(self) -> str:
-        """As in the Python clients."""
+        """The method's name in snake case, as in the Python clients."""
         return re.sub("(?<!^)(?=[A-Z])", "_", self.method.name).lower()
 
     @property
@@ -36,14 +36,14 @@ class Route:
     def grpc_path(self) -> str:
         return f"/{self.method.containing_service.full_name}/{self.method.name}"
 
-    def answer(self, given: Any, context: Context) -> dict[str, Any]:
+    def answer(self, given: Any, context: HttpContext) -> dict[str, Any]:
         kind = self.method.input_type
         request = GetMessageClass(kind)(**read_message(kind, given))
         return write_message(self.handler(request, context))
 
 
 def routes_of(servicers: Mapping[str, object]) -> list[Route]:
-    """`servicers` are by the full names of their services."""
+    """`servicers` maps the full name of each service to its servicer."""
     return [
         Route(method, getattr(servicer, method.name))
         for name, servicer in servicers.items()

@@ -17,7 +17,7 @@ from latefleet.api.addresses import join_address
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.settings import MAX_QUERY_CHARACTERS
 
-_LONGEST_URL = 12 * MAX_QUERY_CHARACTERS + 1024  # each as four percent-encoded bytes
+_LONGEST_URL = 12 * MAX_QUERY_CHARACTERS + 1024  # a character is up to 4 bytes of %XX
 
 
 class WebServer:
@@ -30,7 +30,7 @@ class WebServer:
         self._thread.start()
         self._runner = web.AppRunner(
             application,
-            access_log=None,  # it would hold queries
+            access_log=None,  # an access log would record queries
             logger=_LOG,
             handler_cancellation=True,
             auto_decompress=False,
@@ -48,7 +48,7 @@ class WebServer:
         self.address = join_address(host, self._runner.addresses[0][1])
 
     def stop(self) -> Future[None]:
-        """Takes no more requests."""
+        """Stops accepting requests."""
         self._stopping = self._stopping or self._run(self._runner.cleanup())
         return self._stopping
 
@@ -69,13 +69,13 @@ class WebServer:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
+def _is_safe_to_log(record: logging.LogRecord) -> bool:
     """aiohttp quotes a malformed request, whose line may hold a query or a token."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 _LOG = logging.getLogger(__name__)
-_LOG.addFilter(_is_our_fault)
+_LOG.addFilter(_is_safe_to_log)
 
 
 def _tls(access: Access) -> ssl.SSLContext | None:

@@ -1,4 +1,4 @@
-"""HOST:PORT, where an IPv6 host stands in brackets."""
+"""Parses and formats HOST:PORT. An IPv6 host is written in brackets."""
 
 import re
 

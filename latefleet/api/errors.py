@@ -34,4 +34,4 @@ class PermissionDenied(LatefleetError):
 
 
 class LayoutRefused(LatefleetError):
-    """A number of shards and replicas cannot be served. Any layout before it serves on."""
+    """The requested shards and replicas cannot be served. The previous layout keeps serving."""

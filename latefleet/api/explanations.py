@@ -12,7 +12,7 @@ class Match:
 
     query_token: str  # empty if the query was vectors
     score: float
-    vector: int  # which of the document's stored vectors is the best for it
+    vector: int  # the index of the document's stored vector that matches it best
     token: str = ""  # text[start:end]
     start: int | None = None  # None for a special token, or if the text is not the vectors' source
     end: int | None = None
@@ -20,11 +20,13 @@ class Match:
 
 @dataclass(slots=True)
 class Verdict:
+    """The answer of `why`: whether a search returns a document, and if not, what lost it."""
+
     id: str
     lost_at: str | None  # one of STAGES, or None if the search returns the document
     score: float
     rank: int | None  # among the hits
-    exhaustive_rank: int | None  # None if it is past the largest k
+    exhaustive_rank: int | None  # None if it ranks below the largest k allowed
     fix: dict[str, Any]  # the smallest change of the search's keywords that finds it
-    reason: str  # all of that, in words
+    reason: str  # the verdict as a sentence
     generation: int

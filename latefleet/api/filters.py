@@ -22,9 +22,9 @@ from latefleet.api.metadata import plain
 MAX_FILTER_DEPTH = 16
 MAX_FILTER_CONDITIONS = 1024
 MAX_FILTER_CHARACTERS = 2**22
-_MOST_REMEMBERED_CHARACTERS = 4096
-_MOST_WARNINGS = 8
-_MOST_NAMED_FIELDS = 20
+_MAX_CACHED_CHARACTERS = 4096
+_MAX_WARNINGS = 8
+_MAX_NAMED_FIELDS = 20
 _LOWER, _UPPER = ("gt", "gte"), ("lt", "lte")
 _OPERATORS = ("eq", "ne", "in", "nin", *_LOWER, *_UPPER, "exists", "contains")
 
@@ -39,8 +39,9 @@ TYPE_NAMES: dict[type, str] = {
     list: "list",
     type(None): "null",
 }
-SEPARATED = "number with separators"  # a type of stored text, which is never read as a number
-# Further kinds of stored text: 007, what is no date, and what is neither a date nor a number.
+SEPARATED = "number with separators"  # stored text such as 1,234, never read as a number
+# Other kinds of stored text: digits with a leading zero such as 007 (CODE), text that is not a
+# date (UNDATED), and text that is neither a date nor a number (WORDS).
 CODE, UNDATED, WORDS = TEXT_KINDS = "code", "undated", "words"
 
 
@@ -91,26 +92,26 @@ def check_filter(given: Mapping[str, Any] | None) -> Filter | None:
 
 
 def parse_filter(text: str) -> Filter | None:
-    """None for the empty object, which every document passes."""
+    """Returns None for the empty object, which every document passes."""
     if len(text) > MAX_FILTER_CHARACTERS:
         raise InvalidArgument(f"the filter is over {MAX_FILTER_CHARACTERS:,} characters of JSON")
-    return (_parse if len(text) > _MOST_REMEMBERED_CHARACTERS else _remembered)(text)
+    return (_parse if len(text) > _MAX_CACHED_CHARACTERS else _parse_cached)(text)
 
 
 def filter_warnings(
     filter: Filter, field_types: Mapping[str, Collection[str]], known_fields: Iterable[str]
 ) -> list[str]:
-    """Conditions that may not do what was meant, by the `TYPE_NAMES` that each field has."""
+    """Warns of conditions that are likely mistakes, given the `TYPE_NAMES` each field holds."""
     warnings: dict[str, None] = {}
     known = sorted(set(known_fields))
-    for test in _tests(filter.condition):
-        field, stored = _show(test.field), field_types.get(test.field, ())
+    for leaf in _leaves(filter.condition):
+        field, stored = _show(leaf.field), field_types.get(leaf.field, ())
         if not stored:
-            hint = _spelling_hint(test.field, known)
+            hint = _spelling_hint(leaf.field, known)
             warnings[f"the filter names {field}, but no document has that field{hint}"] = None
-        elif doubt := _doubt(test, set(stored)):
-            warnings[f"the filter compares {field} with {doubt}"] = None
-        if len(warnings) == _MOST_WARNINGS:
+        elif mismatch := _mismatch(leaf, set(stored)):
+            warnings[f"the filter compares {field} with {mismatch}"] = None
+        if len(warnings) == _MAX_WARNINGS:
             break
     return list(warnings)
 
@@ -120,18 +121,18 @@ def _spelling_hint(field: str, known: list[str]) -> str:
         return ""
     by_folded = {name.casefold(): name for name in known}
     close = [by_folded[name] for name in get_close_matches(field[:256].casefold(), by_folded)]
-    named = list(dict.fromkeys(close + known))[:_MOST_NAMED_FIELDS]
+    named = list(dict.fromkeys(close + known))[:_MAX_NAMED_FIELDS]
     return f"; check its spelling and letter case. Fields include {', '.join(map(_show, named))}"
 
 
-def _doubt(test: AnyOf | Between | Exists, stored: set[str]) -> str | None:
-    if isinstance(test, Exists):
+def _mismatch(leaf: AnyOf | Between | Exists, stored: set[str]) -> str | None:
+    if isinstance(leaf, Exists):
         return None
-    if isinstance(test, AnyOf):
-        compared = {TYPE_NAMES[kind] for kind in set(map(type, test.values))}
+    if isinstance(leaf, AnyOf):
+        compared = {TYPE_NAMES[kind] for kind in set(map(type, leaf.values))}
         missing = compared - stored
     else:
-        compared = {name for name, _, _ in test.ends}
+        compared = {name for name, _, _ in leaf.ends}
         missing = set() if compared & stored else compared - {CODE, "month"}
     if missing:
         return (
@@ -143,8 +144,8 @@ def _doubt(test: AnyOf | Between | Exists, stored: set[str]) -> str | None:
             "a number, but some of its stored values are text such as 1,234 or 12,5, which no "
             "number matches; save them as 1234 or 12.5"
         )
-    if isinstance(test, AnyOf):
-        if test.expects_list and "text" in compared and "list" not in stored:
+    if isinstance(leaf, AnyOf):
+        if leaf.expects_list and "text" in compared and "list" not in stored:
             return "`contains`, but it holds no lists, so only the whole text matches, never a part"
     elif "text" in compared and stored & {"number", "timestamp"}:
         return (
@@ -169,7 +170,7 @@ def _parse(text: str) -> Filter | None:
     if given == {}:
         return None
     condition = _condition(given, 1)
-    fields = [test.field for test in _tests(condition)]
+    fields = [leaf.field for leaf in _leaves(condition)]
     if len(fields) > MAX_FILTER_CONDITIONS:
         raise InvalidArgument(
             f"the filter has over {MAX_FILTER_CONDITIONS:,} conditions; use `in` for many values"
@@ -177,7 +178,7 @@ def _parse(text: str) -> Filter | None:
     return Filter(text, condition, frozenset(fields))
 
 
-_remembered = lru_cache(maxsize=256)(_parse)
+_parse_cached = lru_cache(maxsize=256)(_parse)
 
 
 def _condition(given: Any, depth: int) -> Condition:
@@ -202,17 +203,17 @@ def _condition(given: Any, depth: int) -> Condition:
 
 
 def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
-    tests = _distinct([(name.removeprefix("$"), value) for name, value in given.items()])
+    operators = _distinct([(name.removeprefix("$"), value) for name, value in given.items()])
     where = f"the filter on {_show(field)}"
     if field != field.encode(errors="replace").decode():
         raise InvalidArgument(f"{where}: that name is not valid Unicode")
-    if not tests or tests.keys() - _OPERATORS:
-        found = _show(min(tests.keys() - _OPERATORS, default={}))
+    if not operators or operators.keys() - _OPERATORS:
+        found = _show(min(operators.keys() - _OPERATORS, default={}))
         raise InvalidArgument(
             f"{where} has {found}, but the operators are {', '.join(_OPERATORS)}; name a nested "
             "field as outer.inner"
         )
-    for name, value in tests.items():
+    for name, value in operators.items():
         if name == "exists":
             if not isinstance(value, bool):
                 raise InvalidArgument(f"{where}: exists takes true or false, not {_show(value)}")
@@ -225,7 +226,9 @@ def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
                 field, tuple(_value(each, where) for each in values), name == "contains"
             )
             yield Not(matches) if name in ("ne", "nin") else matches
-    lows, highs = ([_value(tests[n], where) for n in ns if n in tests] for ns in (_LOWER, _UPPER))
+    lows, highs = (
+        [_value(operators[n], where) for n in ns if n in operators] for ns in (_LOWER, _UPPER)
+    )
     if bounds := lows + highs:
         kinds = {isinstance(bound, str | Period) for bound in bounds}
         if len(lows) > 1 or len(highs) > 1 or len(kinds) > 1 or bool in map(type, bounds):
@@ -237,14 +240,17 @@ def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
                 f"{where}: a date such as 03/01/2025 has two readings; write it as 2025-03-01"
             )
         low, high = (next(iter(end), None) for end in (lows, highs))
-        # Only a date and other text have no type in common.
+        # If one bound is a date and the other is not, each becomes a condition of its own.
         for pair in [(low, high)] if _ends(low, high) else [(low, None), (None, high)]:
-            yield Between(field, _ends(*pair), "gte" in tests, "lte" in tests)
+            yield Between(field, _ends(*pair), "gte" in operators, "lte" in operators)
 
 
 def _ends(low: Value | None, high: Value | None) -> tuple[tuple[str, Any, Any], ...]:
-    """The bounds as each type that both spell, or else as text. "2025" is a number and a year."""
-    lows, highs = _readings(high if low is None else low), _readings(low if high is None else high)
+    """Reads the bounds as every type that fits both, else as text. "2025" is number and year."""
+    lows, highs = (
+        _interpretations(high if low is None else low),
+        _interpretations(low if high is None else high),
+    )
     shared = lows.keys() & highs.keys()
     return tuple(
         (name, None if low is None else lows[name], None if high is None else highs[name])
@@ -252,15 +258,15 @@ def _ends(low: Value | None, high: Value | None) -> tuple[tuple[str, Any, Any], 
     )
 
 
-def _readings(bound: Value | None) -> dict[str, Value | None]:
-    if isinstance(bound, Period):  # a month has a place among dates, though it equals none
+def _interpretations(bound: Value | None) -> dict[str, Value | None]:
+    if isinstance(bound, Period):  # a stored month can be in a range of dates
         return {"timestamp": bound, "month": bound}
     if not isinstance(bound, str):
         return {"number": bound}
     number = read_number(bound) if (code := read_code(bound)) is None else code
     month = read_month(bound)
-    readings = {"text": bound, "number": number, CODE: number, "timestamp": month, "month": month}
-    return {name: value for name, value in readings.items() if value is not None}
+    found = {"text": bound, "number": number, CODE: number, "timestamp": month, "month": month}
+    return {name: value for name, value in found.items() if value is not None}
 
 
 def _value(value: Any, where: str) -> Value:
@@ -274,11 +280,11 @@ def _value(value: Any, where: str) -> Value:
     )
 
 
-def _tests(condition: Condition) -> Iterator[AnyOf | Between | Exists]:
+def _leaves(condition: Condition) -> Iterator[AnyOf | Between | Exists]:
     if isinstance(condition, Joined):
-        yield from (test for part in condition.parts for test in _tests(part))
+        yield from (leaf for part in condition.parts for leaf in _leaves(part))
     elif isinstance(condition, Not):
-        yield from _tests(condition.part)
+        yield from _leaves(condition.part)
     else:
         yield condition
 

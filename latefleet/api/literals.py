@@ -1,4 +1,4 @@
-"""The number, boolean or instant that a text spells. JSON has no dates, and CSV has only text."""
+"""Parses numbers, booleans and dates from text: JSON has no dates, and CSV has only text."""
 
 import re
 from calendar import monthrange
@@ -22,21 +22,21 @@ _DAY_NANOSECONDS = 86_400 * 10**9
 
 
 class Period(NamedTuple):
-    """Nanoseconds since 1970, with both ends. A timestamp is one instant, and a date a day."""
+    """Inclusive bounds, in nanoseconds since 1970. A date spans a day."""
 
     first: int
     last: int
 
 
 def read_number(text: str) -> int | float | None:
-    """A leading zero marks a code, such as 007."""
+    """Digits with a leading zero, such as 007, are a code and not a number."""
     if not (found := _NUMBER.fullmatch(text)):
         return None
     return float(text) if found[2] or found[3] else int(text)
 
 
 def read_code(text: str) -> int | None:
-    """The place of digits such as 007 among others."""
+    """Returns the value by which a code such as 007 is compared in a range."""
     return int(text) if len(text) < 40 and text.isascii() and text.isdigit() else None
 
 
@@ -69,7 +69,7 @@ def read_period(text: str) -> Period | None:
 
 
 def read_month(text: str) -> Period | None:
-    """A whole month, or a whole year."""
+    """Parses 2025-03 as that whole month, or 2025 as that whole year."""
     found = _MONTH.fullmatch(text)
     if not found or not (start := read_period(f"{found[1]}-{found[2] or 1}-1")):
         return None

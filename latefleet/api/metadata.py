@@ -1,4 +1,4 @@
-"""What a path names in a document's metadata, and how other types are written as JSON."""
+"""Looks up dotted paths in a document's metadata, and converts other types to JSON's."""
 
 import datetime
 import decimal
@@ -22,7 +22,7 @@ def values_at(value: Any, path: str) -> Iterator[Any]:
 
 
 def select_paths(value: Any, paths: Collection[str]) -> Any:
-    """Only what `values_at` finds at these paths, nested as it was. An object gives an object."""
+    """Keeps only what `values_at` finds at these paths, nested as it was."""
     if isinstance(value, list):
         return [kept for item in value if (kept := select_paths(item, paths))]
     selected = {}
@@ -45,7 +45,7 @@ def paths_in(value: Any) -> Iterator[str]:
 
 
 def plain(value: Any) -> Any:
-    """A date, decimal, UUID or NumPy value as JSON has it. Anything else is returned as it is."""
+    """Converts a date, decimal, UUID or NumPy value to a JSON type. Others are unchanged."""
     match value:
         case np.ndarray():
             return list(value) if value.ndim else plain(value[()])

@@ -1,4 +1,4 @@
-"""Checks what a caller asks for. The clients and the in-process Searcher all come through here."""
+"""Checks queries, ids and other arguments, for the clients, the server and Searcher alike."""
 
 from collections.abc import Iterable, Mapping
 from math import isfinite
@@ -130,7 +130,7 @@ def _check_vectors(query: ArrayLike) -> np.ndarray:
         raise InvalidArgument(
             f"the query has {len(given):,} vectors; give at most {MAX_QUERY_VECTORS:,}"
         )
-    # A finite sum of squares clears every component at once, in a microsecond.
+    # If the sum of squares is finite, so is every component. That test takes a microsecond.
     if not (is_float32 and isfinite(np.vdot(given, given))):
         _check_components(given)
     if is_float32 and given.flags.carray:

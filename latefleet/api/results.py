@@ -1,4 +1,4 @@
-"""What searches and lookups return. Not frozen, which would make each slower to create."""
+"""What searches, lookups and writes return. They are not frozen, as that slows creation."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -74,23 +74,23 @@ class Detail(IntEnum):
     """What a shard answers a search with."""
 
     SCORES = 0
-    ESTIMATES = 1  # where that saves it the rescore
-    DOCUMENTS = 2  # and scores
+    ESTIMATES = 1  # estimated scores, if that lets the shard skip the rescore
+    DOCUMENTS = 2  # exact scores and the documents
 
 
 @dataclass(slots=True)
 class ShardResult:
-    """One shard's best documents: best first, ties by id. Or, with no scores, those it holds."""
+    """One shard's hits: best first, ties by id. For a get, the ids found, with no scores."""
 
     ids: list[str]
     scores: list[float]
     trace: RetrievalTrace
     margin: float | None = None  # if set, the scores are estimates, and may be this much too low
-    sizes: Sequence[int] = ()  # for each id, the bytes of what was asked to be read
-    documents: Sequence[Document] = ()  # those that fit the reply, and were not in it already
+    sizes: Sequence[int] = ()  # for each id, the bytes of its selected fields
+    documents: Sequence[Document] = ()  # those that fit the reply, each sent once
     field_types: Mapping[str, Collection[str]] | None = None  # the types at each filtered field
-    known_fields: Sequence[str] = ()  # some that exist, if one of the filter's does not
-    last_stage: str = ""  # that a followed document entered before the rescore, if it is here
+    known_fields: Sequence[str] = ()  # spelling hints, if a filtered field does not exist
+    last_stage: str = ""  # for `why`: the last stage before the rescore that its document entered
 
 
 @dataclass(slots=True)
@@ -100,16 +100,16 @@ class SearchResult:
     generation: int
     missing_shards: list[int] = field(default_factory=list)  # only ever with allow_partial
     request_id: str = ""  # as in the server's log
-    unknown_ids: list[str] = field(default_factory=list)  # of those given to rerank
-    warnings: list[str] = field(default_factory=list)  # what the caller may not have meant
+    unknown_ids: list[str] = field(default_factory=list)  # ids given to rerank that were not found
+    warnings: list[str] = field(default_factory=list)  # likely mistakes in the request
 
 
 @dataclass(slots=True)
 class WriteResult:
-    generation: int  # one that holds the write
-    existed: int  # of its ids, how many the index had: those replaced, or deleted
+    generation: int  # a generation that holds the write
+    existed: int  # how many of the ids the index had: the documents replaced or deleted
     documents: int  # in the index afterwards
-    warnings: list[str] = field(default_factory=list)  # what the caller may not have meant
+    warnings: list[str] = field(default_factory=list)  # likely mistakes in the request
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""What an index, and the shards that serve it, report of themselves."""
+"""The status of an index and of the shards that serve it."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,11 +10,11 @@ PENDING, LOADING, READY, UNAVAILABLE = "pending", "loading", "ready", "unavailab
 
 
 class ViewKey(NamedTuple):
-    """A generation, as searched on its own segments or on those of an earlier one."""
+    """Identifies a view: a generation, and the base (the mapped segments) it is searched on."""
 
-    base: int  # a digest of those segments
+    base: int  # a digest of the base's segments
     generation: int
-    checksum: int  # of its manifest, since a restored index uses a number again
+    checksum: int  # the manifest's, since a restored index reuses generation numbers
 
     @classmethod
     def of(cls, index: "Index", mapped: "Index") -> "ViewKey":
@@ -51,7 +51,7 @@ class Status:
     replicas: int = 0  # wanted for each shard; 0 if no cluster serves the index
     shards: tuple[ShardStatus, ...] = ()
     search_defaults: dict[str, Any] = field(default_factory=dict, hash=False)
-    advice: str = ""  # what the index needs and will not do by itself
+    advice: str = ""  # maintenance that the index needs and that only the user can start
 
     @classmethod
     def of_index(cls, index: "Index") -> "Status":

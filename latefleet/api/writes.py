@@ -13,15 +13,15 @@ from latefleet.api.requests import as_list, check_unicode
 from latefleet.api.results import Document
 from latefleet.api.settings import SearchSettings
 
-MAX_ABANDONED_WRITES = 1_000  # that a request names, and that an index remembers
-_LONGEST = 64
+MAX_ABANDONED_WRITES = 1_000  # unanswered writes that a request lists, or an index records
+_MAX_WRITE_ID_CHARACTERS = 64
 MAX_WRITE_DOCUMENTS = 10_000
 MAX_WRITE_BYTES = 2**27  # of ids, text, metadata and float32 vectors
 MAX_ID_CHARACTERS = 1024
 MAX_TEXT_CHARACTERS = 2**24
 MAX_METADATA_DEPTH = 16
 STORED_SETTINGS = ("k", "ncells", "centroid_threshold", "ndocs", "effort")
-_MOST_BITS = 1024
+_MAX_INTEGER_BITS = 1024
 _JSON_TYPES = frozenset({str, int, float, bool, list, dict, type(None)})
 _KEYS = ("id", "text", "metadata", "vectors")
 
@@ -90,7 +90,7 @@ def check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_json(value: Any, depth: int = 0, key: str = "metadata") -> Any:
-    """`key` is the innermost one above the value."""
+    """Converts metadata to JSON types. `key` is the nearest key, for error messages."""
     if depth > MAX_METADATA_DEPTH + 1:
         raise InvalidArgument(f"its metadata nests more than {MAX_METADATA_DEPTH} levels deep")
     if type(value) not in _JSON_TYPES:
@@ -98,8 +98,10 @@ def _as_json(value: Any, depth: int = 0, key: str = "metadata") -> Any:
     if isinstance(value, str):
         check_unicode(value, "its metadata")
     elif isinstance(value, int):
-        if value.bit_length() > _MOST_BITS:
-            raise InvalidArgument(f"its metadata holds an integer of over {_MOST_BITS:,} bits")
+        if value.bit_length() > _MAX_INTEGER_BITS:
+            raise InvalidArgument(
+                f"its metadata holds an integer of over {_MAX_INTEGER_BITS:,} bits"
+            )
     elif isinstance(value, list | tuple):
         return [_as_json(each, depth + 1, key) for each in value]
     elif isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
@@ -126,5 +128,5 @@ def _matrix(vectors: Any) -> np.ndarray:
 def check_write_ids(write_id: str, abandoned: Sequence[str]) -> None:
     if len(abandoned) > MAX_ABANDONED_WRITES:
         raise InvalidArgument(f"abandoned_writes takes at most {MAX_ABANDONED_WRITES:,} ids")
-    if not all(abandoned) or max(map(len, [write_id, *abandoned])) > _LONGEST:
-        raise InvalidArgument(f"the id of a write has 1 to {_LONGEST} characters")
+    if not all(abandoned) or max(map(len, [write_id, *abandoned])) > _MAX_WRITE_ID_CHARACTERS:
+        raise InvalidArgument(f"the id of a write has 1 to {_MAX_WRITE_ID_CHARACTERS} characters")

@@ -1,4 +1,4 @@
-"""How a client proves who it is, and what it trusts."""
+"""A client's token and TLS settings."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _LARGEST_SECRET = 2**24
 
 
 class ClientOptions(TypedDict, total=False):
-    """Each that is left out is read from the environment: `token` from LATEFLEET_TOKEN."""
+    """An option left out is read from the environment, as `token` from LATEFLEET_TOKEN."""
 
     token: str | None
     tls_ca: str | Path | None  # a PEM file of authorities, SYSTEM or OFF
@@ -47,7 +47,7 @@ class Credentials:
         self.tls = None if ca == OFF else _tls("" if ca == SYSTEM else ca, key, certificate)
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        """The token, and the caller's span if its program uses OpenTelemetry."""
+        """Returns the headers: the token, and the trace context if OpenTelemetry is in use."""
         if "opentelemetry.trace" not in sys.modules:
             return self._metadata
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator

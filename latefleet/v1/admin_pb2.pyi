@@ -24,7 +24,7 @@ class CompactRequest(_message.Message):
 
     DROP_PREVIOUS_FIELD_NUMBER: _builtins.int
     drop_previous: _builtins.bool
-    """Also gives up the content from before the last rebuild or switch."""
+    """Also deletes the content from before the last rebuild or switch."""
     def __init__(
         self,
         *,
@@ -136,7 +136,9 @@ class ScaleRequest(_message.Message):
     shards: _builtins.int
     replicas: _builtins.int
     wait_seconds: _builtins.float
-    """How long replicas that fit no node may wait for Ray's autoscaler; the server's own if left out."""
+    """How long replicas that fit no node may wait for Ray's autoscaler.
+    If left out, the server's setting applies.
+    """
     def __init__(
         self,
         *,
@@ -205,7 +207,7 @@ class StatusResponse(_message.Message):
     replicas: _builtins.int
     """Replicas wanted for each shard."""
     advice: _builtins.str
-    """What the index needs and will not do by itself, if anything."""
+    """Maintenance that the index needs and that only the user can start, if any."""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardStatus]:
         """One for each replica of each shard."""

@@ -70,7 +70,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Scale(self, request, context):
-        """Returns when the new layout serves. FAILED_PRECONDITION if it cannot: the old one serves on.
+        """Returns when the new layout serves. On FAILED_PRECONDITION the old layout keeps serving.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

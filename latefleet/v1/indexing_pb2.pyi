@@ -32,7 +32,7 @@ class UpsertRequest(_message.Message):
     def documents(self) -> _containers.RepeatedCompositeFieldContainer[Global___NewDocument]: ...
     @_builtins.property
     def abandoned_writes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The ids of earlier calls that got no answer. None of them can land after this one."""
+        """The ids of earlier calls that got no answer. None of them can commit after this one."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class NewDocument(_message.Message):
     """A JSON object."""
     @_builtins.property
     def vectors(self) -> _retrieval_pb2.TokenVectors:
-        """Each of length 1."""
+        """Each vector has an L2 norm of 1."""
 
     def __init__(
         self,
@@ -125,10 +125,10 @@ class WriteResponse(_message.Message):
     existed: _builtins.int
     """How many of the ids the index had: the documents replaced, or deleted."""
     documents: _builtins.int
-    """In the index afterwards."""
+    """How many documents the index has afterwards."""
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What the caller may not have meant, such as text that the model cannot read."""
+        """Likely mistakes in the request, such as text that the model cannot read."""
 
     def __init__(
         self,

@@ -62,7 +62,7 @@ class IndexingServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Delete(self, request, context):
-        """An unknown id is no error.
+        """Deletes documents. An unknown id is not an error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

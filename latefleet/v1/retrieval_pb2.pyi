@@ -305,7 +305,7 @@ class SearchResponse(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What the caller may not have meant, such as a filter on a field that no document has."""
+        """Likely mistakes in the request, such as a filter on a field that no document has."""
 
     def __init__(
         self,
@@ -424,7 +424,7 @@ class Match(_message.Message):
     """Empty if the query was vectors."""
     score: _builtins.float
     vector: _builtins.int
-    """Its place among the document's stored vectors."""
+    """The best vector's index among the document's stored vectors."""
     token: _builtins.str
     """The characters of the document's text from start to end."""
     start: _builtins.int
@@ -494,11 +494,11 @@ class RetrievalTrace(_message.Message):
     latency_ms: _builtins.float
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Stage]:
-        """In order. In aggregate they follow the slowest shard, and add up to latency_ms."""
+        """In order. In the total over all shards they follow the slowest shard, and add up to latency_ms."""
 
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___RetrievalTrace]:
-        """In aggregate, one for each shard."""
+        """In the total, one trace for each shard."""
 
     def __init__(
         self,
@@ -720,11 +720,11 @@ class Verdict(_message.Message):
     rank: _builtins.int
     """Among the search's hits, from 1."""
     exhaustive_rank: _builtins.int
-    """Absent if it is past 100,000."""
+    """The rank in an exhaustive search. Absent if it is past 100,000."""
     fix_json: _builtins.str
     """A JSON object: the smallest change of the search that finds it. A null removes that field."""
     reason: _builtins.str
-    """All of that, in words."""
+    """The verdict as a sentence."""
     generation: _builtins.int
     def __init__(
         self,

@@ -81,7 +81,7 @@ class RetrievalServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SearchBatch(self, request, context):
-        """Several searches. Neighbours with equal settings are encoded and broadcast together.
+        """Several searches. Adjacent requests with equal settings are encoded and broadcast together.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -102,7 +102,7 @@ class RetrievalServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Encode(self, request, context):
-        """The vectors that queries are searched with, for those who search one many times.
+        """The vectors that queries are searched with, for callers that repeat a query.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

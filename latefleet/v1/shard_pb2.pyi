@@ -22,7 +22,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class ViewKey(_message.Message):
-    """A generation, as searched on the segments that an earlier one brought."""
+    """Identifies a view: a generation, and the base (the mapped segments) that it is searched on."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -30,10 +30,10 @@ class ViewKey(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     CHECKSUM_FIELD_NUMBER: _builtins.int
     base: _builtins.int
-    """A digest of those segments."""
+    """A digest of the base's segments."""
     generation: _builtins.int
     checksum: _builtins.int
-    """Of its manifest. A restored or replaced index uses the same numbers for other generations."""
+    """The manifest's checksum, since a restored or swapped index reuses generation numbers."""
     def __init__(
         self,
         *,
@@ -56,7 +56,7 @@ class HeartbeatRequest(_message.Message):
     VIEWS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def views(self) -> _containers.RepeatedCompositeFieldContainer[Global___ViewKey]:
-        """The shard makes these in the background, and keeps them."""
+        """The shard loads these views in the background, and keeps them."""
 
     def __init__(
         self,
@@ -79,12 +79,12 @@ class HeartbeatResponse(_message.Message):
     BASES_FIELD_NUMBER: _builtins.int
     FAULT_FIELD_NUMBER: _builtins.int
     fault: _builtins.str
-    """Why a wanted view cannot be made."""
+    """Why a requested view cannot be loaded, if one cannot."""
     @_builtins.property
     def status(self) -> _admin_pb2.ShardStatus: ...
     @_builtins.property
     def bases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Those that are loaded."""
+        """The bases that are loaded."""
 
     def __init__(
         self,
@@ -109,7 +109,7 @@ class ShardRequest(_message.Message):
     GET_FIELD_NUMBER: _builtins.int
     RESCORE_FIELD_NUMBER: _builtins.int
     VIEW_FIELD_NUMBER: _builtins.int
-    READING_FIELD_NUMBER: _builtins.int
+    SELECTION_FIELD_NUMBER: _builtins.int
     NICENESS_FIELD_NUMBER: _builtins.int
     niceness: _builtins.int
     """By how much to lower the priority of this work."""
@@ -122,8 +122,8 @@ class ShardRequest(_message.Message):
     @_builtins.property
     def view(self) -> Global___ViewKey: ...
     @_builtins.property
-    def reading(self) -> Global___FieldSelection:
-        """Text and metadata, if left out."""
+    def selection(self) -> Global___FieldSelection:
+        """If left out, text and metadata are read."""
 
     def __init__(
         self,
@@ -132,12 +132,12 @@ class ShardRequest(_message.Message):
         get: _retrieval_pb2.Strings | None = ...,
         rescore: Global___ShardRescore | None = ...,
         view: Global___ViewKey | None = ...,
-        reading: Global___FieldSelection | None = ...,
+        selection: Global___FieldSelection | None = ...,
         niceness: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "reading", b"reading", "request", b"request", "rescore", b"rescore", "search", b"search", "view", b"view"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "request", b"request", "rescore", b"rescore", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "niceness", b"niceness", "reading", b"reading", "request", b"request", "rescore", b"rescore", "search", b"search", "view", b"view"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "niceness", b"niceness", "request", b"request", "rescore", b"rescore", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["search", "get", "rescore"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
@@ -156,7 +156,7 @@ class FieldSelection(_message.Message):
     UNBOUNDED_FIELD_NUMBER: _builtins.int
     vectors: _builtins.bool
     unbounded: _builtins.bool
-    """Otherwise a reply holds only its first MiB of documents, and the sizes of all."""
+    """If false, a reply holds only its first MiB of documents, and the sizes of all."""
     @_builtins.property
     def fields(self) -> _retrieval_pb2.Strings: ...
     def __init__(
@@ -185,14 +185,14 @@ class ShardSearch(_message.Message):
     detail: _builtins.int
     """0: scores. 1: estimates, if that saves the rescore. 2: scores and documents."""
     followed: _builtins.str
-    """The id of a document to follow through the stages."""
+    """For Why: the id of a document to follow through the stages."""
     @_builtins.property
     def request(self) -> _retrieval_pb2.SearchRequest:
         """The settings, filter and ids of all the queries."""
 
     @_builtins.property
     def queries(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.TokenVectors]:
-        """Checked by the coordinator."""
+        """The coordinator has already checked them."""
 
     def __init__(
         self,
@@ -219,7 +219,7 @@ class ShardRescore(_message.Message):
     FINALISTS_FIELD_NUMBER: _builtins.int
     FILTER_JSON_FIELD_NUMBER: _builtins.int
     filter_json: _builtins.str
-    """Ids that do not pass it are left out."""
+    """Ids that do not pass this filter are left out."""
     @_builtins.property
     def finalists(self) -> _containers.RepeatedCompositeFieldContainer[Global___Finalists]: ...
     def __init__(
@@ -330,7 +330,7 @@ class ShardResult(_message.Message):
     def trace(self) -> _retrieval_pb2.RetrievalTrace: ...
     @_builtins.property
     def documents(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.Document]:
-        """Those that were asked for and fit the reply, each once."""
+        """The documents that were asked for and fit the reply, each once."""
 
     @_builtins.property
     def field_types(self) -> _containers.MessageMap[_builtins.str, _retrieval_pb2.Strings]:
@@ -338,11 +338,11 @@ class ShardResult(_message.Message):
 
     @_builtins.property
     def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """For each id, the bytes of what was asked to be read."""
+        """For each id, the bytes of its selected fields."""
 
     @_builtins.property
     def known_fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Some fields that exist, if one of the filter's does not."""
+        """Some fields that exist, as spelling hints, if a filtered field does not."""
 
     def __init__(
         self,

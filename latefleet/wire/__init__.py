@@ -20,12 +20,12 @@ from latefleet.wire.documents import (
 from latefleet.wire.requests import (
     decode_candidates,
     decode_query,
-    decode_reading,
+    decode_selection,
     decode_spec,
     encode_batch,
     encode_rerank,
     encode_search,
-    fill_reading,
+    fill_selection,
 )
 from latefleet.wire.responses import (
     decode_result,

@@ -1,12 +1,10 @@
-"""Statuses, and the other messages that are only scalars."""
+"""Converts statuses, scale requests, and messages that hold only scalars."""
 
 from collections.abc import MutableSequence
 from dataclasses import asdict, fields
 from typing import Any, TypeVar
 
-from latefleet.api.requests import (
-    check_scale,
-)
+from latefleet.api.requests import check_scale
 from latefleet.api.status import ShardStatus, Status
 from latefleet.v1 import admin_pb2
 
@@ -14,7 +12,7 @@ Flat = TypeVar("Flat")
 
 
 def decode_flat(kind: type[Flat], message: Any) -> Flat:
-    """A dataclass whose fields are all scalars of the message, or lists of them."""
+    """Fills a dataclass from the message's fields of the same names: scalars or lists of them."""
     values = (getattr(message, field.name) for field in fields(kind))  # type: ignore[arg-type]
     return kind(*[list(each) if isinstance(each, MutableSequence) else each for each in values])
 

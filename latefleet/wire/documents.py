@@ -1,4 +1,4 @@
-"""Documents, with their metadata and vectors."""
+"""Converts documents, with their metadata and vectors."""
 
 import json
 from collections.abc import Iterable
@@ -31,7 +31,7 @@ def decode_vectors(vectors: retrieval_pb2.TokenVectors) -> np.ndarray:
             f"vectors holds {len(data) / _FLOAT32.itemsize:.10g} float32 numbers, "
             f"which is not a multiple of its dim, {vectors.dim}"
         )
-    # A copy, because numba compiles its kernels again for read-only arrays.
+    # This copies, because numba compiles its kernels again for read-only arrays.
     return np.frombuffer(data, _FLOAT32).astype(np.float32).reshape(-1, vectors.dim)
 
 

@@ -99,13 +99,13 @@ def decode_candidates(request: retrieval_pb2.RerankRequest) -> Candidates:
     return check_candidates(ids, request.texts or None)
 
 
-def fill_reading(message: shard_pb2.FieldSelection, reading: FieldSelection) -> None:
-    message.vectors, message.unbounded = reading.vectors, reading.unbounded
-    if reading.fields is not None:
-        message.fields.CopyFrom(retrieval_pb2.Strings(values=reading.fields))
+def fill_selection(message: shard_pb2.FieldSelection, selection: FieldSelection) -> None:
+    message.vectors, message.unbounded = selection.vectors, selection.unbounded
+    if selection.fields is not None:
+        message.fields.CopyFrom(retrieval_pb2.Strings(values=selection.fields))
 
 
-def decode_reading(message: shard_pb2.FieldSelection) -> FieldSelection:
+def decode_selection(message: shard_pb2.FieldSelection) -> FieldSelection:
     chosen = tuple(message.fields.values) if message.HasField("fields") else None
     return FieldSelection(chosen, message.vectors, message.unbounded)
 

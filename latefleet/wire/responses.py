@@ -1,4 +1,4 @@
-"""Hits, traces and verdicts, from a coordinator or from a shard."""
+"""Converts hits, traces and verdicts, from a coordinator or from a shard."""
 
 from collections.abc import Iterable
 from dataclasses import asdict, fields
@@ -7,12 +7,7 @@ from typing import Any
 from latefleet.api.explanations import Match, Verdict
 from latefleet.api.results import Hit, RetrievalTrace, SearchResult, ShardResult
 from latefleet.v1 import retrieval_pb2, shard_pb2
-from latefleet.wire.documents import (
-    decode_document,
-    dump_metadata,
-    fill_document,
-    load_metadata,
-)
+from latefleet.wire.documents import decode_document, dump_metadata, fill_document, load_metadata
 
 _TRACE_VALUES = tuple(f.name for f in fields(RetrievalTrace) if f.name not in ("stages", "shards"))
 _MATCH_VALUES = tuple(field.name for field in fields(Match))
@@ -60,7 +55,7 @@ def decode_verdict(message: retrieval_pb2.Verdict) -> Verdict:
 
 
 def _values(message: Any) -> dict[str, Any]:
-    """None for an optional field that is absent."""
+    """Returns the message's fields by name, with None for an absent optional field."""
     return {
         name: None if field.has_presence and not message.HasField(name) else getattr(message, name)
         for name, field in message.DESCRIPTOR.fields_by_name.items()

@@ -48,12 +48,12 @@ _CODES: dict[type[LatefleetError], grpc.StatusCode] = {
     LatefleetError: grpc.StatusCode.INTERNAL,
 }
 _ERRORS = {code: kind for kind, code in _CODES.items()}
-_OWN_ERROR = ("latefleet-error", "1")  # tells a server's own message from one of gRPC's
+_OWN_ERROR = ("latefleet-error", "1")  # a trailer that marks an error as ours, not gRPC's
 _LONGEST_MESSAGE = 600  # characters; percent-encoded, they must fit 8 KiB of trailers
 
 
-class _AtOnce(ThreadPoolExecutor):
-    """Runs a handler that never waits on gRPC's own thread, which saves waking another."""
+class _InlineExecutor(ThreadPoolExecutor):
+    """Runs a non-blocking handler on gRPC's own thread, which saves waking another thread."""
 
     def submit(self, function: Callable, /, *args: Any, **kwargs: Any) -> Future:
         done: Future = Future()
@@ -61,7 +61,7 @@ class _AtOnce(ThreadPoolExecutor):
         return done
 
 
-_AT_ONCE = _AtOnce()
+_INLINE = _InlineExecutor()
 
 
 def open_channel(
@@ -78,17 +78,17 @@ def bind_server(
     host: str,
     port: int,
     threads: ThreadPoolExecutor,
-    guard: grpc.ServerInterceptor,
+    interceptor: grpc.ServerInterceptor,
     tls: grpc.ServerCredentials | None,
     max_request_bytes: int = MAX_REQUEST_BYTES,
 ) -> tuple[grpc.Server, str]:
-    """A server that is not yet started, and its address. Port 0 takes any free one."""
+    """Returns a server that is not yet started, and its address. Port 0 takes any free one."""
     options = (
         ("grpc.so_reuseport", 0),  # or two servers would share a port, and split its clients
         ("grpc.max_receive_message_length", max_request_bytes),
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     )
-    server = grpc.server(threads, interceptors=(guard,), options=options)
+    server = grpc.server(threads, interceptors=(interceptor,), options=options)
     address = join_address(host, port)
     try:
         port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
@@ -119,7 +119,7 @@ def refusal(error: LatefleetError) -> grpc.RpcMethodHandler:
     def refuse(requests: object, context: grpc.ServicerContext) -> None:
         abort(context, error)
 
-    refuse.experimental_thread_pool = _AT_ONCE  # type: ignore[attr-defined]
+    refuse.experimental_thread_pool = _INLINE  # type: ignore[attr-defined]
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
@@ -137,7 +137,7 @@ def from_rpc_error(error: grpc.RpcError, target: str) -> LatefleetError:
     code, details = error.code(), error.details()
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineExceeded(f"{target} did not answer within the timeout")
-    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):  # as it stops
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):  # CANCELLED: stopping
         return Unavailable(
             f"no server answers at {target}; check the address and the TLS settings, and that "
             f"`latefleet serve` is running and ready ({details})"

@@ -71,13 +71,13 @@ def evaluate(
     if truncate_queries and query_maxlen is not None:
         raise InvalidArgument("--truncate-queries is --query-maxlen 32; give only one of them")
     swept = None if sweep is None else Sweep.parse(sweep, k)
-    asked = evaluation.load_queries(queries)
+    loaded = evaluation.load_queries(queries)
     judgments = read_qrels(qrels) if qrels else None
     if judgments:
-        asked = evaluation.judged_queries(asked, judgments)
-        if missing := len(judgments) - len(asked):
+        loaded = evaluation.judged_queries(loaded, judgments)
+        if missing := len(judgments) - len(loaded):
             print_note(f"{missing:,} judged queries are not in {queries}, and are left out")
-        judgments = {name: judgments[name] for name in asked}
+        judgments = {name: judgments[name] for name in loaded}
     if run:
         _check_writable("--run", run, others=[queries, qrels])
     if plot:
@@ -97,10 +97,10 @@ def evaluate(
     def measure(label: str, **change: Any) -> tuple["Searched", "Run"]:
         """Returns the searches, and their hits without any whose id is the query's own."""
         changed = partial(search, **change)
-        found = evaluation.search_all(changed, asked, label)
+        found = evaluation.search_all(changed, loaded, label)
         if not judgments:
             return found, found.hits
-        return found, evaluation.without_own(changed, asked, found.hits, judgments)
+        return found, evaluation.without_own(changed, loaded, found.hits, judgments)
 
     found, ranked = measure("Searching")
     if own := sum(ranked[name] != hits for name, hits in found.hits.items()):
@@ -108,15 +108,15 @@ def evaluate(
     if run:
         run.write_text("".join(evaluation.trec_lines(ranked)), encoding="utf-8")
     if losses or swept:
-        asked = evaluation.encode(engine, asked, query_maxlen)
+        loaded = evaluation.encode(engine, loaded, query_maxlen)
     # This fails on an index with no text, so it runs before the slow exhaustive searches.
-    kept = compression_recall(engine, asked, sample) if losses else None
+    kept = compression_recall(engine, loaded, sample) if losses else None
     truth, everything = None, partial(search, k=evaluation.DEPTH, exhaustive=True)
     if exhaustive or losses or swept or not judgments:
-        truth = evaluation.search_all(everything, asked, "Exhaustive").hits
+        truth = evaluation.search_all(everything, loaded, "Exhaustive").hits
 
     report: dict[str, Any] = {
-        "queries": len(asked),
+        "queries": len(loaded),
         "absent_documents": len(absent) if judgments else None,
         **_figures(found, ranked, truth, judgments),
         "losses": None,
@@ -125,7 +125,7 @@ def evaluate(
     if truth and kept is not None:
         report["losses"] = {"cascade": 1 - report[_RECALL], "compression": 1 - kept, "model": None}
         if fair := evaluation.attainable(judgments or {}, absent):
-            best = evaluation.without_own(everything, asked, {n: truth[n] for n in fair}, fair)
+            best = evaluation.without_own(everything, loaded, {n: truth[n] for n in fair}, fair)
             report["losses"]["model"] = 1 - evaluation.relevance(best, fair)["nDCG@10"]
     if swept:
         report["sweep"] = []

@@ -39,37 +39,42 @@ def tune(
     from cluster.runtime.progress import Progress
 
     search_spec(k)  # refuses a bad k before an index is loaded
-    asked = evaluation.distinct(evaluation.load_queries(queries))
-    names, held_names = tuning.split(list(asked), recall, k)
+    loaded = evaluation.distinct(evaluation.load_queries(queries))
+    names, held_back_names = tuning.split(list(loaded), recall, k)
     engine = open_target(target, credentials, model)
     plain: dict[str, Any] = {"k": k, "fields": [], "use_defaults": False}
     search, batch = partial(engine.search, **plain), partial(engine.search_batch, **plain)
 
-    vectors = evaluation.encode(engine, asked, query_maxlen)
+    vectors = evaluation.encode(engine, loaded, query_maxlen)
     truth = evaluation.search_all(partial(search, exhaustive=True), vectors, "Exhaustive").hits
-    examples, held = ([(vectors[n], list(truth[n])) for n in part] for part in (names, held_names))
+    examples, held_back = (
+        [(vectors[n], list(truth[n])) for n in part] for part in (names, held_back_names)
+    )
     with Progress().stage("Tuning", "settings") as advance:
 
         def run(settings: tuning.Settings) -> "Trial":
             advance()
             return tuning.measure(batch, examples, settings)
 
-        tuned = tuning.tune(run, partial(tuning.measure, batch, held), recall, k)
+        tuned = tuning.tune(run, partial(tuning.measure, batch, held_back), recall, k)
 
     # With --query-maxlen the queries are already truncated, so lengths are not compared.
-    best, texts = tuned.best, [(vectors if query_maxlen else asked)[name] for name in held_names]
+    best, texts = (
+        tuned.best,
+        [(vectors if query_maxlen else loaded)[name] for name in held_back_names],
+    )
     report: dict[str, Any] = {
         "reached": tuned.reached,
         "settings": best.settings,
         "queries": len(examples),
         "recall": best.recall,
         "lower_bound": best.lower_bound,
-        "held_back_queries": len(held),
+        "held_back_queries": len(held_back),
         "held_back_recall": tuned.held_back.recall,
         "relative_cost": best.cost / (tuning.measure(batch, examples, {}).cost or 1),
         "generation": None,
         "query_maxlen": compare_lengths(
-            partial(search, **best.settings), texts, [ids for _, ids in held]
+            partial(search, **best.settings), texts, [ids for _, ids in held_back]
         ),
         "trials": list(map(asdict, tuned.trials)),
     }

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from coordinator.web.bodies import MAX_BODY_BYTES
-from coordinator.web.shapes import dump, write_message
+from coordinator.web.json_mapping import dump, write_message
 from latefleet import wire
 from latefleet.v1 import retrieval_pb2
 from tests.support.web import call

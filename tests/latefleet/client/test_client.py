@@ -1,12 +1,15 @@
 import socket
 import subprocess
 import sys
+from inspect import iscoroutinefunction, signature
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import latefleet
-from latefleet import Client, InvalidArgument, Unavailable
+from coordinator.web.routes import routes_of
+from latefleet import AsyncClient, Client, InvalidArgument, Unavailable
 from latefleet.api.addresses import join_address, split_address
 
 
@@ -56,3 +59,13 @@ def test_the_stubs_match_the_protos():
     script = Path(__file__).resolve().parents[3] / "scripts" / "generate_stubs.py"
     checked = subprocess.run([sys.executable, script, "--check"], capture_output=True, text=True)
     assert checked.returncode == 0, checked.stderr
+
+
+def test_both_clients_have_a_documented_method_for_each_rpc():
+    services = (f"latefleet.v1.{name}" for name in ("Retrieval", "Indexing", "Admin"))
+    for route in routes_of(dict.fromkeys(services, Mock())):
+        blocking, awaitable = getattr(Client, route.name), getattr(AsyncClient, route.name)
+        assert iscoroutinefunction(awaitable) and not iscoroutinefunction(blocking)
+        assert blocking.__doc__ and "timeout" in signature(blocking).parameters
+        assert signature(awaitable) == signature(blocking)
+    assert signature(Client.search).return_annotation is latefleet.SearchResult

@@ -26,14 +26,14 @@ _WHOLE_NUMBERS = {
 }
 
 
-class Shape(NamedTuple):
+class JsonMapping(NamedTuple):
     schema: dict[str, Any]
-    read: Callable[[Any, str], Any]  # a JSON value and its path, to a message's argument
+    read: Callable[[Any, str], Any]  # takes a JSON value and its path, for error messages
     write: Callable[[Any], Any] = lambda value: value
 
 
 def read_message(descriptor: Descriptor, given: Any, path: str = "") -> dict[str, Any]:
-    """The arguments that make the message. A null is a field left out."""
+    """Returns the arguments for the message's constructor. A null counts as a field left out."""
     fields, arguments = fields_of(descriptor), {}
     for name, value in _expect(dict, "an object", given, path or "the body").items():
         where = f"{path}.{name}" if path else name
@@ -41,8 +41,8 @@ def read_message(descriptor: Descriptor, given: Any, path: str = "") -> dict[str
             known = get_close_matches(name[:100], fields, 1) or fields
             raise InvalidArgument(f"{where!r:.100} is not a field; try {', '.join(known) or '{}'}")
         if value is not None:
-            field, shape = fields[name]
-            arguments[field.name] = shape.read(value, where)
+            field, mapping = fields[name]
+            arguments[field.name] = mapping.read(value, where)
     for choice in descriptor.oneofs:
         if len(both := [each.name for each in choice.fields if each.name in arguments]) > 1:
             raise InvalidArgument(f"{path or 'the body'} has {' and '.join(both)}; give only one")
@@ -53,27 +53,27 @@ def write_message(message: Message) -> dict[str, Any]:
     return {
         name: None
         if field.has_presence and not message.HasField(field.name)
-        else shape.write(getattr(message, field.name))
-        for name, (field, shape) in fields_of(message.DESCRIPTOR).items()
+        else mapping.write(getattr(message, field.name))
+        for name, (field, mapping) in fields_of(message.DESCRIPTOR).items()
     }
 
 
 def dump(answer: dict[str, Any]) -> str:
-    """One vector at a time, since the encoder lets no other thread run until it calls Python."""
+    """Converts one vector at a time, since json's C code holds the GIL until it calls Python."""
     return json.dumps(answer, default=lambda rows: list(rows) if rows.ndim > 1 else rows.tolist())
 
 
 @cache
-def fields_of(descriptor: Descriptor) -> dict[str, tuple[FieldDescriptor, Shape]]:
-    """By their names in JSON."""
-    return {each.name.removesuffix(_EMBEDDED): (each, _shape(each)) for each in descriptor.fields}
+def fields_of(descriptor: Descriptor) -> dict[str, tuple[FieldDescriptor, JsonMapping]]:
+    """Returns each field and its mapping, by the field's name in JSON."""
+    return {each.name.removesuffix(_EMBEDDED): (each, _mapping(each)) for each in descriptor.fields}
 
 
 def reference(descriptor: Descriptor) -> dict[str, Any]:
     return {"$ref": f"#/components/schemas/{descriptor.name}"}
 
 
-def _shape(field: FieldDescriptor) -> Shape:
+def _mapping(field: FieldDescriptor) -> JsonMapping:
     if field.message_type is retrieval_pb2.Stage.DESCRIPTOR:
         return _STAGES
     one = _single(field)
@@ -84,10 +84,12 @@ def _shape(field: FieldDescriptor) -> Shape:
         items = enumerate(_expect(list, "a list", values, path))
         return [one.read(value, f"{path}[{at}]") for at, value in items]
 
-    return Shape({"type": "array", "items": one.schema}, read, lambda v: list(map(one.write, v)))
+    return JsonMapping(
+        {"type": "array", "items": one.schema}, read, lambda v: list(map(one.write, v))
+    )
 
 
-def _single(field: FieldDescriptor) -> Shape:
+def _single(field: FieldDescriptor) -> JsonMapping:
     if (message := field.message_type) is None:
         if field.cpp_type in _WHOLE_NUMBERS:
             return _whole_number(_WHOLE_NUMBERS[field.cpp_type])
@@ -96,8 +98,12 @@ def _single(field: FieldDescriptor) -> Shape:
         return _VECTORS
     if message is retrieval_pb2.Strings.DESCRIPTOR:
         _, values = fields_of(message)["values"]
-        return Shape(values.schema, lambda *given: {"values": values.read(*given)}, NotImplemented)
-    return Shape(reference(message), lambda *given: read_message(message, *given), write_message)
+        return JsonMapping(
+            values.schema, lambda *given: {"values": values.read(*given)}, NotImplemented
+        )
+    return JsonMapping(
+        reference(message), lambda *given: read_message(message, *given), write_message
+    )
 
 
 def _expect(kind: type, name: str, value: Any, path: str) -> Any:
@@ -106,18 +112,18 @@ def _expect(kind: type, name: str, value: Any, path: str) -> Any:
     return value
 
 
-def _whole_number(allowed: range) -> Shape:
+def _whole_number(allowed: range) -> JsonMapping:
     def read(value: Any, path: str) -> int:
         number = int(value) if type(value) is float and value.is_integer() else value
         if _expect(int, "a whole number", number, path) not in allowed:
             raise InvalidArgument(f"{path} is out of range, at {value!r:.30}")
         return number
 
-    return Shape({"type": "integer", **({} if allowed.start else {"minimum": 0})}, read)
+    return JsonMapping({"type": "integer", **({} if allowed.start else {"minimum": 0})}, read)
 
 
 def _read_number(value: Any, path: str) -> float:
-    # By way of text, since float() refuses a huge whole number.
+    # This goes through text, since float() refuses a huge whole number.
     return float(str(value)) if type(value) is int else _expect(float, "a number", value, path)
 
 
@@ -145,23 +151,23 @@ def _read_vectors(rows: Any, path: str) -> Message:
 
 
 _SCALARS = {
-    FieldDescriptor.TYPE_STRING: Shape({"type": "string"}, _read_text),
-    FieldDescriptor.TYPE_DOUBLE: Shape({"type": "number"}, _read_number),
-    FieldDescriptor.TYPE_BOOL: Shape(
+    FieldDescriptor.TYPE_STRING: JsonMapping({"type": "string"}, _read_text),
+    FieldDescriptor.TYPE_DOUBLE: JsonMapping({"type": "number"}, _read_number),
+    FieldDescriptor.TYPE_BOOL: JsonMapping(
         {"type": "boolean"}, lambda *given: _expect(bool, "true or false", *given)
     ),
 }
-_OBJECT = Shape(
+_OBJECT = JsonMapping(
     {"type": "object", "description": "Any JSON object."},
     lambda *given: json.dumps(_expect(dict, "an object", *given)),
     lambda text: json.loads(text) if text else {},
 )
-_VECTORS = Shape(
+_VECTORS = JsonMapping(
     {"type": "array", "items": {"type": "array", "items": {"type": "number"}}},
     _read_vectors,
-    wire.decode_vectors,  # `dump` makes it lists
+    wire.decode_vectors,  # `dump` turns the array into lists
 )
-_STAGES = Shape(
+_STAGES = JsonMapping(
     {"type": "object", "additionalProperties": {"type": "number"}},
     NotImplemented,  # no request has a trace
     lambda stages: {stage.name: stage.ms for stage in stages},
