@@ -30,17 +30,16 @@ from latefleet.index.leases import staging_folder
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
 from latefleet.index.segment import pack_strings
-from latefleet.index.segment_writer import store_segments
+from latefleet.index.segment_writer import DocumentBatch, SegmentCutter, SegmentWriter
 from latefleet.index.updates.commits import commit_next
 from latefleet.index.writer import write_index
-from latefleet.storage.locations import open_store
 
 SELECTIVITIES = (0.0001, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.3, 0.5, 0.9, 1.0)
 K = 10
 Search = Callable[[np.ndarray], SearchResult]
 
 
-def in_turns(searches: Mapping[Any, Search], queries: np.ndarray, rounds: int = 3) -> dict:
+def interleaved(searches: Mapping[Any, Search], queries: np.ndarray, rounds: int = 3) -> dict:
     """The p50 of each, in milliseconds. Each pass starts at another query, to keep caches cold."""
     seconds: dict[Any, list[float]] = {name: [] for name in searches}
     for at in range(rounds * len(queries)):
@@ -59,14 +58,16 @@ def add_metadata(location: Path) -> None:
     """Gives each document `u`, drawn evenly from 0 to 1."""
     index, random = Index.open(location), np.random.default_rng(0)
 
-    def labelled(rows: Rows) -> dict[str, np.ndarray]:
+    def labelled(rows: Rows) -> DocumentBatch:
         draws = random.permutation(rows.count) / rows.count
         content, offsets = pack_strings([b'{"u":%.7f}' % draw for draw in draws])
-        return rows.run(0, rows.count) | {"metadata": content, "metadata_offsets": offsets}
+        arrays = rows.arrays | {"metadata": content, "metadata_offsets": offsets}
+        return DocumentBatch.of(Rows(arrays, index.codebook), 0, rows.count)
 
-    with staging_folder(open_store(location), index.generation) as staging:
-        runs = (labelled(index.rows(each)) for each in index.manifest.segments)
-        made = tuple(store_segments(index.store, staging, runs, index.codebook, False))
+    with staging_folder(index.store, index.generation) as staging:
+        batches = (labelled(index.rows(each)) for each in index.manifest.segments)
+        writer = SegmentWriter(index.store, staging, index.codebook)
+        made = tuple(writer.write_segments(batches, False, SegmentCutter()))
         following = index.generation + 1
         commit_next(index, lambda head: replace(head.manifest, segments=made, base=following))
 
@@ -86,7 +87,7 @@ def filters(location: Path, corpus: VectorsFolder, queries: np.ndarray) -> dict:
         found = ids_of(search(share, query) for query in queries)
         assert list(map(len, found)) == list(map(len, truth))
         report[share] = {"hits": len(found[0]), "recall": recall(found, truth, K)}
-    times = in_turns({share: partial(search, share) for share in report}, queries)
+    times = interleaved({share: partial(search, share) for share in report}, queries)
     return {
         str(share): figures | {"p50_ms": times[share], "ratio": times[share] / times[None]}
         for share, figures in report.items()
@@ -101,13 +102,13 @@ def writes(location: Path, corpus: VectorsFolder, queries: np.ndarray) -> dict:
     others = shutil.copytree(location, location.with_name("served"))
     searcher = Searcher.open(location)
     report = {"in_process": upserts(searcher, documents)}
-    times = in_turns({"fresh": fresh.search, "changed": searcher.search}, queries)
+    times = interleaved({"fresh": fresh.search, "changed": searcher.search}, queries)
     report["in_process"] |= {"search_p50_ms": times, "ratio": times["changed"] / times["fresh"]}
     report["in_process"] |= deletes(searcher, corpus, picked[1000:4000], queries[0])
     with serving(str(others), 2) as server, Client(server.address) as client:
-        before = in_turns({"": client.search}, queries)[""]
+        before = interleaved({"": client.search}, queries)[""]
         report["grpc"] = upserts(client, documents)
-        after = in_turns({"": client.search}, queries)[""]
+        after = interleaved({"": client.search}, queries)[""]
         report["grpc"] |= {"search_p50_ms": [before, after], "ratio": after / before}
         report["grpc"] |= deletes(client, corpus, picked[1000:4000], queries[0])
     return report

@@ -9,8 +9,9 @@ from statistics import NormalDist
 import numpy as np
 
 from cluster.plaid.reader import PlaidIndex, Vectors
-from latefleet.codec.clustering import CpuClustering, group_count
+from latefleet.codec.clustering import CpuClustering
 from latefleet.codec.codebook import REMAINDER_SCALE, Codebook, Compressed, weight_positions
+from latefleet.codec.sampling import group_count
 from latefleet.simd.dots import ROW_SCALE
 from latefleet.simd.target import sum_kernel
 from latefleet.simd.vectors import address_of, prefetch

@@ -1,9 +1,9 @@
 """An import from start to end: check everything, convert a segment at a time, commit."""
 
-import shutil
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -19,20 +19,11 @@ from latefleet.api.errors import InvalidArgument, LatefleetError
 from latefleet.api.results import Document
 from latefleet.api.writes import check_document
 from latefleet.encoder.tokenization import Tokenizer
+from latefleet.index.building import IndexSettings, check_replacement, check_target, commit_build
 from latefleet.index.leases import staging_folder
-from latefleet.index.manifest import CODEBOOKS, SEGMENTS, SegmentRecord
-from latefleet.index.segment import VECTOR_COLUMNS, pack_documents, stage_segment
-from latefleet.index.writer import (
-    IndexSettings,
-    SegmentCutter,
-    check_replacement,
-    check_target,
-    commit_build,
-    stage_codebook,
-)
-from latefleet.storage.groups import publish_group
+from latefleet.index.segment import VECTOR_COLUMNS, pack_documents
+from latefleet.index.segment_writer import DocumentBatch, SegmentCutter, SegmentWriter
 from latefleet.storage.locations import open_store
-from latefleet.storage.store import Store
 
 _BATCH = 2**18  # vectors converted at once
 _PREFIX_WORDS = 8  # words; nearly always enough to find a passage readable
@@ -64,8 +55,8 @@ class _Passage(NamedTuple):
 class _PassageRun:
     """Neighbouring passages of one chunk. Their vectors are converted as they are written."""
 
-    def __init__(self, converter: Converter, passages: list[_Passage]) -> None:
-        self._converter = converter
+    def __init__(self, converter: Converter, run: list[_Passage], start: int, stop: int) -> None:
+        self._converter, passages = converter, run[start:stop]
         self._vectors = passages[0].chunk.vectors.between(passages[0].start, passages[-1].stop)
         documents = [each.document for each in passages]
         self._arrays = pack_documents(documents, (each.stop - each.start for each in passages))
@@ -115,11 +106,13 @@ def import_index(
                 check_pairing(spec, settings.truncate, [*collection.sample.values()], stored)
         passages = _pair(plaid, collection, Tokenizer(spec) if spec else None)
         with staging_folder(store, newest) as staging:
+            writer, segments = SegmentWriter(store, staging, converter.codebook, is_build=True), []
+            batches = _batches(passages, converter)
             with progress.stage("Converting", "documents", collection.kept) as advance:
-                segments = list(_write_segments(passages, converter, staging, store, advance))
-            staged = stage_codebook(staging, "codebook", converter.codebook)
-            codebook = publish_group(staging, staged, store, CODEBOOKS)
-            content = settings, plaid.dim, codebook, segments
+                for segment in writer.write_segments(batches, raw=False, cutter=SegmentCutter()):
+                    segments.append(segment)
+                    advance(segment.documents)
+            content = settings, plaid.dim, writer.write_codebook(), segments
             manifest = commit_build(store, since, *content, discard_writes)
     except OSError as error:
         raise LatefleetError(f"cannot import into {location}: {error}") from error
@@ -179,18 +172,9 @@ def _checked(document: Document) -> Document:
         raise InvalidArgument(f"passage {document.id!r:.60}: {error}") from None
 
 
-def _write_segments(
-    passages: Iterator[_Passage],
-    converter: Converter,
-    staging: Path,
-    store: Store,
-    advance: Callable[[int], None],
-) -> Iterator[SegmentRecord]:
-    cutter = SegmentCutter()
-    for number, members in groupby(passages, lambda each: cutter.place(each.stop - each.start)):
-        runs = groupby(members, lambda each: (each.chunk, each.start // _BATCH, each.gaps))
-        parts = [_PassageRun(converter, list(run)) for _, run in runs]
-        staged = stage_segment(staging, f"segment-{number}", parts, converter.codebook.ncentroids)
-        yield replace(staged, group=publish_group(staging, staged.group, store, SEGMENTS))
-        shutil.rmtree(staging / staged.group.path)
-        advance(staged.documents)
+def _batches(passages: Iterator[_Passage], converter: Converter) -> Iterator[DocumentBatch]:
+    """Each batch's vectors are one slice of a chunk."""
+    for _, members in groupby(passages, lambda each: (each.chunk, each.start // _BATCH, each.gaps)):
+        run = list(members)
+        lengths = [each.stop - each.start for each in run]
+        yield DocumentBatch(lengths, partial(_PassageRun, converter, run))

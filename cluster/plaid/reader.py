@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.codec.clustering import MAX_CENTROIDS
 from latefleet.codec.codebook import NBITS, UNIT_TOLERANCE
+from latefleet.codec.sampling import MAX_CENTROIDS
 from latefleet.corpus.columns import excerpt
 
 METADATA = "metadata.json"

@@ -1,7 +1,7 @@
 """Turns checked queries into the vectors that shards search."""
 
-import threading
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from math import frexp
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,8 @@ from coordinator.search.call import Call, FairSemaphore
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import CheckedQuery
 from latefleet.devices import choose_device
-from latefleet.index.updates.ingest import model_identity
+from latefleet.encoder.cache import EncoderCache
+from latefleet.index.manifest import model_identity
 
 if TYPE_CHECKING:
     from latefleet.encoder.batching import QueryBatcher
@@ -43,54 +44,50 @@ class QueryEncoding:
                 "this index records no model, so another cannot be checked against its vectors; "
                 "leave the model out, or build the index again with --model"
             )
-        self._dim = dim
-        self._spec = spec
-        self.model = model
-        self._moved = (model_identity(spec), model)  # handed on, for a switch back
-        self._threads = threads
-        self._device = device
-        self._loaded: tuple[Encoder, QueryBatcher] | None = None
-        self._loading = threading.Lock()
-        self._turn = FairSemaphore(1)
+        self._dim, self._spec, self.model = dim, spec, model
+        self._relocated = (model_identity(spec), model)  # handed on, for a switch back
+        self._threads, self._device = threads, device
+        self._cache = EncoderCache(model, threads)
+        self._model_lock = FairSemaphore(1)
 
     def warm(self) -> None:
         if self._spec is not None:
-            self._load()[0].warm()
+            self._encoder().warm()
 
     def following(self, index: "Index") -> "QueryEncoding":
         """Itself, unless that generation has another model."""
         if (index.dim, model_identity(index.encoder)) == (self._dim, model_identity(self._spec)):
             return self
-        return self._of(index.dim, index.encoder)
+        return self._for_model(index.dim, index.encoder)
 
     @property
     def loaded(self) -> "Encoder | None":
         """The index's model, if it has one."""
-        return None if self._spec is None else self._load()[0]
+        return None if self._spec is None else self._encoder()
 
     def encoder(self, spec: Mapping[str, Any]) -> "Encoder":
         """For a write, which may be to a generation whose model is not served yet."""
         if model_identity(spec) == model_identity(self._spec):
-            return self._load()[0]
-        return self._of(self._dim, spec)._load()[0]
+            return self._encoder()
+        return self._for_model(self._dim, spec)._encoder()
 
     def is_readable(self, query: CheckedQuery, query_maxlen: int | None) -> bool:
         if not isinstance(query, str):
             return True
-        return self._load()[0].tokenizer.is_readable(query, query_maxlen)
+        return self._encoder().tokenizer.is_readable(query, query_maxlen)
 
     def encode_documents(
         self, texts: list[str], truncate: int | None, call: Call
     ) -> Iterator[tuple[int, np.ndarray]]:
         """A text's position with some of its vectors, in order. An unreadable text has none."""
-        tokenizer = self._load()[0].tokenizer
+        tokenizer = self._encoder().tokenizer
         windows = (
             (at, window)
             for at, text in enumerate(texts)
             for window in tokenizer.stored_windows(text, truncate)
             if window.kept.any()
         )
-        return self._in_passes(windows, call)
+        return self._encode_in_batches(windows, call)
 
     def encode(
         self, queries: list[CheckedQuery], query_maxlen: int | None, call: Call | None = None
@@ -121,52 +118,52 @@ class QueryEncoding:
         encoded = iter(self._encode_texts(texts, query_maxlen, call))
         return [next(encoded) if isinstance(query, str) else query for query in queries]
 
-    def _of(self, dim: int, spec: Mapping[str, Any] | None) -> "QueryEncoding":
-        model = self._moved[1] if model_identity(spec) == self._moved[0] else None
+    def _for_model(self, dim: int, spec: Mapping[str, Any] | None) -> "QueryEncoding":
+        model = self._relocated[1] if model_identity(spec) == self._relocated[0] else None
         encoding = QueryEncoding(dim, spec, model, self._threads, self._device)
-        encoding._moved = self._moved
+        encoding._relocated = self._relocated
         return encoding
 
     def _encode_texts(
         self, texts: list[str], query_maxlen: int | None, call: Call
     ) -> list[np.ndarray]:
-        encoder, batcher = self._load()
         if len(texts) == 1 and not call.niceness:
-            return [batcher.encode(texts[0], query_maxlen)]
-        windows = [encoder.tokenizer.query(text, query_maxlen) for text in texts]
-        return [vectors for _, vectors in self._in_passes(enumerate(windows), call)]
+            return [self._batcher.encode(texts[0], query_maxlen)]
+        tokenizer = self._encoder().tokenizer
+        windows = [tokenizer.query(text, query_maxlen) for text in texts]
+        return [vectors for _, vectors in self._encode_in_batches(enumerate(windows), call)]
 
-    def _in_passes(
+    def _encode_in_batches(
         self, windows: "Iterable[tuple[int, Window]]", call: Call
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Calls take turns, so that a lone query waits for one of their passes at most."""
-        encoder = self._load()[0]
+        encoder = self._encoder()
         for batch in _batches(windows, encoder.batch_tokens):
             call.check_cancelled()
-            self._turn.take(call)
+            self._model_lock.take(call)
             try:
                 encoded = encoder.encode_windows([window for _, window in batch])
             finally:
-                self._turn.leave()
+                self._model_lock.leave()
             yield from zip([at for at, _ in batch], encoded, strict=True)
 
-    def _load(self) -> "tuple[Encoder, QueryBatcher]":
+    def _encoder(self) -> "Encoder":
         if self._spec is None:
             raise InvalidArgument(
                 "this index was built from vectors and has no model to encode text with; "
                 "send query vectors, or build it again with --model"
             )
-        with self._loading:
-            if self._loaded is None:
-                from latefleet.encoder.batching import QueryBatcher
-                from latefleet.encoder.encoder import Encoder
-                from latefleet.encoder.spec import EncoderSpec
+        return self._cache(self._spec, self._chosen_device)
 
-                spec = EncoderSpec.from_json(self._spec)
-                device = choose_device(self._device)
-                encoder = Encoder(spec, model=self.model, device=device, threads=self._threads)
-                self._loaded = encoder, QueryBatcher(encoder)
-            return self._loaded
+    @cached_property
+    def _chosen_device(self) -> str:
+        return choose_device(self._device)
+
+    @cached_property
+    def _batcher(self) -> "QueryBatcher":
+        from latefleet.encoder.batching import QueryBatcher
+
+        return QueryBatcher(self._encoder())
 
 
 def _batches(

@@ -13,8 +13,12 @@ from time import monotonic
 from coordinator.telemetry.logs import Log
 from latefleet.api.errors import LatefleetError, Unavailable
 from latefleet.api.results import Compaction
+from latefleet.encoder.cache import EncoderCache
 from latefleet.index import leases
 from latefleet.index.leases import staging_folders
+from latefleet.index.reader import Index
+from latefleet.index.updates.editor import Editor
+from latefleet.index.updates.policy import AUTO_REENCODE_LIMIT
 from latefleet.storage.store import Store
 
 _RETRY_SECONDS, _POLL_SECONDS = 30.0, 10.0
@@ -89,19 +93,10 @@ class Compactor:
 
 
 def main(task: str, location: str, model: str) -> None:
-    from latefleet.index.reader import Index
-    from latefleet.index.updates.editor import Editor
-    from latefleet.index.updates.ingest import encoder_loader
-    from latefleet.index.updates.policy import AUTO_REENCODE_LIMIT
-
     try:
-        load = encoder_loader(model or None)
+        load, drop = EncoderCache(model or None), task == "drop_previous"
         editor = Editor(Index.open(location), load, reencode_limit=AUTO_REENCODE_LIMIT)
-        done = (
-            editor.maintain()
-            if task == "maintain"
-            else editor.compact(drop_previous=task == "drop_previous")
-        )
+        done = editor.maintain() if task == "maintain" else editor.compact(drop_previous=drop)
         print(json.dumps(asdict(done)))
     except LatefleetError as error:
         print(json.dumps({"error": str(error)}))

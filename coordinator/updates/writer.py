@@ -29,9 +29,9 @@ class IndexWriter:
         )
 
     def upsert(self, documents: Iterable[NewDocument], caller: Caller, call: Call) -> WriteResult:
-        result = self._editor.upsert(documents, caller)
-        self._follower.publish(result.generation, call, self._editor.index)
-        return result
+        return self._editor.upsert(
+            documents, caller, lambda number, index: self._follower.publish(number, call, index)
+        )
 
     def delete(self, ids: Iterable[str], caller: Caller, call: Call) -> WriteResult:
         result = self._editor.delete(ids, caller)

@@ -9,17 +9,9 @@ from typing import Protocol
 import faiss
 import numpy as np
 
+from latefleet.codec import sampling
 from latefleet.codec.assignment import MAX_GROUP_SIZE, Assigner
 from latefleet.codec.codebook import Codebook
-from latefleet.codec.sampling import (
-    ITERATIONS,
-    centroid_count,
-    group_count,
-    group_rounds,
-    pick_count,
-)
-from latefleet.codec.sampling import MAX_CENTROIDS as MAX_CENTROIDS
-from latefleet.codec.sampling import sample_size as sample_size
 from latefleet.simd.dots import ROW_SCALE, TILE
 from latefleet.simd.rotation import Rotation, to_float32
 
@@ -48,7 +40,7 @@ class CpuClustering:
         kmeans = faiss.Kmeans(
             vectors.shape[1],
             count,
-            niter=ITERATIONS,
+            niter=sampling.ITERATIONS,
             spherical=True,
             seed=seed % 2**31,
             min_points_per_centroid=1,
@@ -73,10 +65,10 @@ class CodebookTrainer:
     ) -> None:
         self._size, self._dim = shape
         self._nbits, self._seed, self._clustering = nbits, seed, clustering or CpuClustering()
-        self._wanted = min(centroid_count(total_vectors), self._size)
-        self.groups = group_count(self._wanted)
-        self._picks = pick_count(self._size, total_vectors)
-        self.rounds = group_rounds(self._picks)
+        self._wanted = min(sampling.centroid_count(total_vectors), self._size)
+        self.groups = sampling.group_count(self._wanted)
+        self._picks = sampling.pick_count(self._size, total_vectors)
+        self.rounds = sampling.group_rounds(self._picks)
         self._random = np.random.default_rng(seed)
         square = self._random.standard_normal((self._dim, self._dim))
         self._rotation = np.linalg.qr(square)[0].astype(np.float32)

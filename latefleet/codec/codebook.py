@@ -76,13 +76,14 @@ class Codebook:
             return self.centroids[codes]
         return self.centroids[codes] + self.centroid_remainders[codes] / np.float32(REMAINDER_SCALE)
 
+    def allocate(self, count: int) -> Compressed:
+        """Uninitialised columns for `count` vectors."""
+        weights, residuals = (np.empty((count, n), np.uint8) for n in (2, self.residual_bytes))
+        return Compressed(np.empty(count, self.code_dtype), weights, residuals)
+
     def compress(self, vectors: np.ndarray) -> Compressed:
         """Unit vectors [n, dim], float16 or float32."""
-        out = Compressed(
-            np.empty(len(vectors), self.code_dtype),
-            np.empty((len(vectors), 2), np.uint8),
-            np.empty((len(vectors), self.residual_bytes), np.uint8),
-        )
+        out = self.allocate(len(vectors))
         for start in range(0, len(vectors), _BATCH):
             rows = slice(start, start + _BATCH)
             rotated = self.rotate(vectors[rows])

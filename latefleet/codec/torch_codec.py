@@ -33,11 +33,7 @@ class TorchCodec:
 
     def compress(self, vectors: np.ndarray) -> Compressed:
         """Unit vectors [n, dim], float16 or float32."""
-        out = Compressed(
-            np.empty(len(vectors), self._codebook.code_dtype),
-            np.empty((len(vectors), 2), np.uint8),
-            np.empty((len(vectors), self._codebook.residual_bytes), np.uint8),
-        )
+        out = self._codebook.allocate(len(vectors))
         for start in range(0, len(vectors), _BATCH):
             rows = slice(start, start + _BATCH)
             rotated = torch.tensor(vectors[rows], device=self._device).float() @ self._rotation

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -102,6 +103,11 @@ class Manifest:
         return new_hash(f"{self.base} {self.folded} {paths}".encode()).intdigest() >> 64
 
     @property
+    def model(self) -> tuple[int, dict[str, Any]]:
+        """Equal for indexes whose vectors are comparable."""
+        return self.dim, model_identity(self.encoder)
+
+    @property
     def groups(self) -> list[ZarrGroup]:
         parts = (group for each in self.segments for group in (each.group, each.deletions))
         return [self.codebook, *filter(None, parts)]
@@ -140,6 +146,11 @@ class Manifest:
         stored = {**head, "features": sorted(features), **_members(self)}
         body = json.dumps(stored, separators=(",", ":"), allow_nan=False, default=_members)
         return seal(f"{body.removeprefix('{')}\n".encode())
+
+
+def model_identity(record: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A manifest's record of its model, without the keys that say where the checkpoint is."""
+    return {key: value for key, value in (record or {}).items() if key not in ("name", "revision")}
 
 
 def _members(record: Any) -> dict[str, Any]:

@@ -7,13 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from latefleet.api.results import Document
-from latefleet.index.segment import (
-    STRING_COLUMNS,
-    VECTOR_COLUMNS,
-    Strings,
-    content_at,
-    join_offsets,
-)
+from latefleet.index.segment import STRING_COLUMNS, VECTOR_COLUMNS, Strings, content_at
 
 if TYPE_CHECKING:
     from latefleet.codec.codebook import Codebook
@@ -40,9 +34,7 @@ class Rows:
             **dict.fromkeys(RAGGED, nothing),
             **dict.fromkeys(STRING_COLUMNS, np.zeros(0, np.uint8)),
             **{name: np.zeros(self.count, dtype) for name, dtype in FLAT.items()},
-            "codes": np.zeros(0, codebook.code_dtype),
-            "weights": np.zeros((0, 2), np.uint8),
-            "residuals": np.zeros((0, codebook.residual_bytes), np.uint8),
+            **codebook.allocate(0)._asdict(),
             "raw": np.zeros((0, codebook.dim), np.float16),
             **arrays,
         }
@@ -73,9 +65,7 @@ class Rows:
         return run
 
     def runs(self, chosen: np.ndarray) -> Iterator[Run]:
-        """`chosen` is bool [count]."""
-        edges = np.flatnonzero(np.diff(chosen, prepend=False, append=False))
-        return (self.run(start, stop) for start, stop in edges.reshape(-1, 2).tolist())
+        return (self.run(start, stop) for start, stop in spans(chosen))
 
     def take(self, chosen: np.ndarray) -> "Rows":
         return self if chosen.all() else Rows.join(list(self.runs(chosen)), self._codebook)
@@ -93,6 +83,16 @@ class Rows:
         start, stop = self["raw_offsets"][position : position + 2]
         length = self["offsets"][position + 1] - self["offsets"][position]
         return self["raw"][start:stop] if stop - start == length else None
+
+
+def spans(chosen: np.ndarray) -> list[list[int]]:
+    """The start and stop of each run of True in a bool array."""
+    return np.flatnonzero(np.diff(chosen, prepend=False, append=False)).reshape(-1, 2).tolist()
+
+
+def join_offsets(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    lengths = np.concatenate([block[1:] - block[:-1] for block in blocks])
+    return np.cumulative_sum(lengths, dtype=np.int64, include_initial=True)
 
 
 def latest(batches: Iterable[Rows], codebook: "Codebook") -> Rows:

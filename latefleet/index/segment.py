@@ -1,17 +1,14 @@
 """An immutable run of documents: their compressed vectors, cell lists, ids, text and metadata."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
-from latefleet.index.manifest import SegmentRecord
-from latefleet.storage.groups import stage_group
 
 MAX_SEGMENT_VECTORS = 2**25  # passed only by a single document that is longer
 STRING_COLUMNS = {"ids": "id_offsets", "text": "text_offsets", "metadata": "metadata_offsets"}
@@ -117,48 +114,6 @@ def pack_documents(documents: Sequence[Document], lengths: Iterable[int]) -> dic
 
 def pack_strings(values: Sequence[bytes]) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer(b"".join(values), np.uint8), _offsets(map(len, values))
-
-
-def join_offsets(blocks: Iterable[np.ndarray]) -> np.ndarray:
-    lengths = np.concatenate([block[1:] - block[:-1] for block in blocks])
-    return np.cumulative_sum(lengths, dtype=np.int64, include_initial=True)
-
-
-def stage_segment(
-    staging: Path,
-    name: str,
-    parts: Sequence[DocumentArrays],
-    ncentroids: int,
-    raw: bool = False,
-    given: bool = False,
-) -> SegmentRecord:
-    """Join `parts` into a staged segment, holding no more than the codes and lists in memory.
-
-    `raw` and `given` say whether the parts have those columns, and the segment is to keep them.
-    """
-    from latefleet.index.postings import invert  # brings in numba, which build drivers do without
-
-    def blocks(column: str) -> Iterator[np.ndarray]:
-        return (part[column] for part in parts)
-
-    offsets = join_offsets(blocks("offsets"))
-    codes = np.concatenate(list(blocks("codes")))
-    cell_offsets, cell_documents = invert(codes, offsets, ncentroids)
-    arrays: dict[str, Iterable[np.ndarray]] = {
-        "offsets": [offsets],
-        "codes": [codes],
-        "weights": blocks("weights"),
-        "residuals": blocks("residuals"),
-        "cell_offsets": [cell_offsets],
-        "cell_documents": [cell_documents],
-    }
-    if given:
-        arrays["given"] = blocks("given")
-    for column, offsets_name in (STRING_COLUMNS | ({"raw": "raw_offsets"} if raw else {})).items():
-        bounds = join_offsets(blocks(offsets_name))
-        if column == "ids" or bounds[-1]:
-            arrays |= {column: blocks(column), offsets_name: [bounds]}
-    return SegmentRecord(len(offsets) - 1, len(codes), stage_group(staging, name, arrays))
 
 
 def _offsets(lengths: Iterable[int]) -> np.ndarray:

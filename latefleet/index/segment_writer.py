@@ -1,67 +1,154 @@
-"""Stores rows as new segments, and positions as a segment's deletions."""
+"""Writes an index's Zarr groups: segments, their deletions, and the codebook.
+
+Each group is first staged, as files in a local folder, and then published to the store.
+"""
 
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from latefleet.codec.codebook import Codebook
-from latefleet.index.manifest import DELETIONS, SEGMENTS, SegmentRecord
-from latefleet.index.rows import Rows, Run
-from latefleet.index.segment import MAX_SEGMENT_VECTORS, stage_segment
-from latefleet.index.writer import SegmentCutter
+from latefleet.api.errors import InvalidArgument
+from latefleet.index.manifest import CODEBOOKS, DELETIONS, SEGMENTS, SegmentRecord
+from latefleet.index.rows import Rows, join_offsets
+from latefleet.index.segment import (
+    MAX_SEGMENT_VECTORS,
+    STRING_COLUMNS,
+    VECTOR_COLUMNS,
+    DocumentArrays,
+)
 from latefleet.storage.groups import ZarrGroup, publish_group, stage_group
 from latefleet.storage.store import Store
 
-
-def store_segments(
-    store: Store,
-    staging: Path,
-    runs: Iterable[Run],
-    codebook: Codebook,
-    raw: bool,
-    max_vectors: int = MAX_SEGMENT_VECTORS,
-) -> list[SegmentRecord]:
-    """`runs` is read one segment at a time."""
-    cutter, records = SegmentCutter(max_vectors=max_vectors), []
-
-    def pieces() -> Iterator[tuple[int, Run]]:
-        for run in runs:
-            start = 0
-            for number, members in groupby(map(cutter.place, np.diff(run["offsets"]).tolist())):
-                stop = start + len(list(members))
-                is_whole = stop - start == len(run["given"])
-                yield number, run if is_whole else _cut(run, start, stop, codebook)
-                start = stop
-
-    for _, members in groupby(pieces(), key=lambda piece: piece[0]):
-        parts = [run for _, run in members]
-        given = any(run["given"].any() for run in parts) or not any(len(r["text"]) for r in parts)
-        staged = stage_segment(staging, new_name(), parts, codebook.ncentroids, raw, given)
-        records.append(replace(staged, group=publish(store, staging, staged.group, SEGMENTS)))
-    return records
+if TYPE_CHECKING:
+    from latefleet.codec.codebook import Codebook
 
 
-def store_deletions(store: Store, staging: Path, positions: np.ndarray) -> ZarrGroup:
-    staged = stage_group(staging, new_name(), {"positions": [positions.astype(np.uint16)]})
-    return publish(store, staging, staged, DELETIONS)
+class SegmentCutter:
+    """Numbers the segment of each document in turn, filling a segment before starting the next."""
+
+    def __init__(self, max_documents: int = 2**16, max_vectors: int = MAX_SEGMENT_VECTORS) -> None:
+        if not 1 <= max_documents <= 2**16:
+            raise InvalidArgument(f"a segment holds 1 to 65,536 documents, not {max_documents}")
+        self._max_documents, self._max_vectors = max_documents, max_vectors
+        self._segment = self._documents = self._vectors = 0
+
+    def place(self, length: int) -> int:
+        is_full = self._documents == self._max_documents
+        if self._documents and (is_full or self._vectors + length > self._max_vectors):
+            self._segment += 1
+            self._documents = self._vectors = 0
+        self._documents += 1
+        self._vectors += length
+        return self._segment
 
 
-def publish(store: Store, staging: Path, staged: ZarrGroup, kind: str) -> ZarrGroup:
-    group = publish_group(staging, staged, store, kind, staged.path)
-    shutil.rmtree(staging / staged.path)
-    return group
+class DocumentBatch(NamedTuple):
+    """Consecutive documents, which the writer may divide between segments."""
+
+    lengths: list[int]  # the number of vectors in each
+    arrays: Callable[[int, int], DocumentArrays]  # makes the arrays of documents start to stop
+
+    @classmethod
+    def of(cls, rows: Rows, first: int, end: int) -> "DocumentBatch":
+        lengths = np.diff(rows["offsets"][first : end + 1]).tolist()
+        return cls(lengths, lambda start, stop: rows.run(first + start, first + stop))
+
+
+@dataclass(frozen=True)
+class SegmentWriter:
+    store: Store
+    staging: Path
+    codebook: "Codebook"
+    is_build: bool = (
+        False  # a build names groups by content, so that it always gives the same bytes
+    )
+
+    def write_segments(
+        self, batches: Iterable[DocumentBatch], raw: bool, cutter: SegmentCutter
+    ) -> Iterator[SegmentRecord]:
+        """Holds one segment at a time. `raw` keeps the batches' uncompressed vectors."""
+        for _, pieces in groupby(_cut(batches, cutter), lambda piece: piece[0]):
+            parts = [batch.arrays(start, stop) for _, batch, start, stop in pieces]
+            given = not self.is_build and (
+                any(part["given"].any() for part in parts)
+                or not any(len(part["text"]) for part in parts)
+            )
+            ncentroids = self.codebook.ncentroids
+            staged = stage_segment(self.staging, new_name(), parts, ncentroids, raw, given)
+            del parts  # before the next segment's are made
+            yield replace(staged, group=self._publish(staged.group, SEGMENTS))
+
+    def write_codebook(self) -> ZarrGroup:
+        return self._publish(stage_codebook(self.staging, new_name(), self.codebook), CODEBOOKS)
+
+    def write_deletions(self, positions: np.ndarray) -> ZarrGroup:
+        staged = stage_group(self.staging, new_name(), {"positions": [positions.astype(np.uint16)]})
+        return self._publish(staged, DELETIONS)
+
+    def _publish(self, staged: ZarrGroup, kind: str) -> ZarrGroup:
+        name = None if self.is_build else staged.path
+        group = publish_group(self.staging, staged, self.store, kind, name)
+        shutil.rmtree(self.staging / staged.path)
+        return group
+
+
+def _cut(
+    batches: Iterable[DocumentBatch], cutter: SegmentCutter
+) -> Iterator[tuple[int, DocumentBatch, int, int]]:
+    """Yields a segment's number, a batch, and the start and stop of its documents that go there."""
+    for batch in batches:
+        stop = 0
+        for number, members in groupby(map(cutter.place, batch.lengths)):
+            start, stop = stop, stop + len(list(members))
+            yield number, batch, start, stop
 
 
 def new_name() -> str:
-    """Never a digest: clean-up could be removing an older group of the same content."""
+    """A random name, because clean-up could be removing an older group with the same content."""
     return str(uuid.uuid4())
 
 
-def _cut(run: Run, start: int, stop: int, codebook: Codebook) -> Run:
-    rebased = {name: a - a[0] if name.endswith("offsets") else a for name, a in run.items()}
-    return Rows(rebased, codebook).run(start, stop)
+def stage_segment(
+    staging: Path,
+    name: str,
+    parts: Sequence[DocumentArrays],
+    ncentroids: int,
+    raw: bool = False,
+    given: bool = False,
+) -> SegmentRecord:
+    """Joins `parts` into a staged segment. Only the codes and cell lists are held in memory.
+
+    `raw` and `given` say whether the parts have those columns, and the segment is to keep them.
+    """
+    from latefleet.index.postings import invert  # brings in numba, which build drivers do without
+
+    def blocks(column: str) -> Iterator[np.ndarray]:
+        return (part[column] for part in parts)
+
+    offsets = join_offsets(blocks("offsets"))
+    codes = np.concatenate(list(blocks("codes")))
+    cell_offsets, cell_documents = invert(codes, offsets, ncentroids)
+    arrays: dict[str, Iterable[np.ndarray]] = {
+        "offsets": [offsets],
+        **{each: [codes] if each == "codes" else blocks(each) for each in VECTOR_COLUMNS},
+        "cell_offsets": [cell_offsets],
+        "cell_documents": [cell_documents],
+    }
+    if given:
+        arrays["given"] = blocks("given")
+    for column, offsets_name in (STRING_COLUMNS | ({"raw": "raw_offsets"} if raw else {})).items():
+        bounds = join_offsets(blocks(offsets_name))
+        if column == "ids" or bounds[-1]:
+            arrays |= {column: blocks(column), offsets_name: [bounds]}
+    return SegmentRecord(len(offsets) - 1, len(codes), stage_group(staging, name, arrays))
+
+
+def stage_codebook(staging: Path, name: str, codebook: "Codebook") -> ZarrGroup:
+    arrays = {array: [np.asarray(values)] for array, values in codebook.arrays().items()}
+    return stage_group(staging, name, arrays)

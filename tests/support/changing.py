@@ -8,11 +8,12 @@ import pytest
 
 from latefleet.api.results import Document
 from latefleet.index import leases
+from latefleet.index.building import IndexSettings, create_index
 from latefleet.index.reader import Index
 from latefleet.index.updates import policy, writes
 from latefleet.index.updates.compaction import live_documents
 from latefleet.index.updates.editor import Editor, LocalEditor
-from latefleet.index.writer import IndexSettings, create_index, write_index
+from latefleet.index.writer import write_index
 from tests.support.shards import tokens
 
 DIM = 16

@@ -65,10 +65,9 @@ def keeping_defaults(store: Store, content: Manifest) -> Iterator[Manifest]:
 
     Its own come first. Otherwise it takes the index's, whose depths hold only for like vectors.
     """
-    from latefleet.index.updates.ingest import model_of
 
     def kind(manifest: Manifest) -> tuple[object, ...]:
-        return model_of(manifest), manifest.nbits, manifest.build.get("pool", 1)
+        return manifest.model, manifest.nbits, manifest.build.get("pool", 1)
 
     stored, kept = {}, content.search_defaults
     cause = "the new content has settings of its own"

@@ -71,17 +71,10 @@ def clean_up(store: Store) -> int:
 
 def trim_cache(store: Store, manifest: Manifest) -> None:
     """Drops this node's copies of objects that the index has stopped using."""
-    if not store.is_local:
-        cache, used, old = (
-            Folder(store.folder),
-            set(manifest.paths),
-            time.time() - _UNCACHED_SECONDS,
-        )
-        for kind in _KINDS:
-            held = cache.list(kind).items()
-            cache.delete(
-                k for k, entry in held if _group_of(k) not in used and entry.modified < old
-            )
+    cache, used, old = Folder(store.folder), set(manifest.paths), time.time() - _UNCACHED_SECONDS
+    for kind in () if store.is_local else _KINDS:
+        held = cache.list(kind).items()
+        cache.delete(k for k, info in held if _group_of(k) not in used and info.modified < old)
 
 
 def _to_keep(store: Store, newest: Manifest, leased: list[int]) -> list[int]:

@@ -11,8 +11,8 @@ from latefleet.index.leases import staging_folder
 from latefleet.index.lookup import locate_in_segments
 from latefleet.index.manifest import Manifest, SegmentRecord
 from latefleet.index.reader import Index
-from latefleet.index.rows import Rows, Run, latest
-from latefleet.index.segment_writer import store_deletions, store_segments
+from latefleet.index.rows import Rows, latest, spans
+from latefleet.index.segment_writer import DocumentBatch, SegmentCutter, SegmentWriter
 from latefleet.index.updates import policy
 from latefleet.index.updates.commits import Superseded, commit_next
 from latefleet.index.updates.journal import journal_with_changes
@@ -60,23 +60,24 @@ def flush(index: Index, store: Store, staging: Path, thorough: bool) -> tuple[Se
     masks, written = live_documents(index)
     live = dict(zip((each.name for each in index.manifest.segments), masks, strict=True))
     merged = _choose(index.manifest.segments, live, written, thorough)
-    kept = []
+    writer, kept = SegmentWriter(store, staging, index.codebook), []
     for segment in index.manifest.segments:
         if segment.name not in merged:
             deleted = np.flatnonzero(~live[segment.name])
             if len(deleted) > len(index.deleted(segment)):
-                segment = replace(segment, deletions=store_deletions(store, staging, deleted))
+                segment = replace(segment, deletions=writer.write_deletions(deleted))
             kept.append(segment)
 
-    def runs() -> Iterator[Run]:
+    def batches() -> Iterator[DocumentBatch]:
         for segment in index.manifest.segments:
-            if segment.name in merged and live[segment.name].any():
-                yield from index.rows(segment).runs(live[segment.name])
-        yield from written.runs(np.ones(written.count, bool))
+            if segment.name in merged:
+                for start, stop in spans(live[segment.name]):
+                    yield DocumentBatch.of(index.rows(segment), start, stop)
+        yield DocumentBatch.of(written, 0, written.count)
 
     # A rebuild, or a switch back, carries over vectors that were given only if they are raw.
     raw = policy.has_all_raw(index.manifest) or bool(index.manifest.previous) or is_building(store)
-    return (*kept, *store_segments(store, staging, runs(), index.codebook, raw))
+    return (*kept, *writer.write_segments(batches(), raw, SegmentCutter()))
 
 
 def _choose(

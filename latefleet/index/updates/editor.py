@@ -12,24 +12,21 @@ from typing import Any
 
 from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.api.requests import check_ids
-from latefleet.api.results import Compaction, WriteResult
+from latefleet.api.results import Compaction, Document, WriteResult
 from latefleet.api.writes import NewDocument, check_defaults, check_documents
+from latefleet.encoder.cache import EncoderCache, LoadEncoder
 from latefleet.index.manifest import Manifest
 from latefleet.index.reader import Index
-from latefleet.index.updates import policy, writes
+from latefleet.index.updates import commits, policy, writes
 from latefleet.index.updates.cleanup import clean_up, trim_cache
-from latefleet.index.updates.commits import (
-    IN_PROCESS,
-    Caller,
-    Superseded,
-    commit_next,
-    explaining_os_errors,
-)
+from latefleet.index.updates.commits import IN_PROCESS, Caller, Superseded, explaining_os_errors
 from latefleet.index.updates.compaction import compact
-from latefleet.index.updates.ingest import LoadEncoder, encoder_loader
 
 _MAINTAIN_EVERY = 256  # generations, for the clean-up of writes too small to need a compaction
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
+# Makes searches see a committed generation. It is also given the newest index that the editor has.
+Publish = Callable[[int, Index], None] | None
 
 _log = logging.getLogger(__name__)
 
@@ -49,22 +46,24 @@ class Editor:
         `maintain` encodes the text again for a new codebook only up to `reencode_limit` vectors.
         """
         self.index = index  # the newest that it knows of
-        self._load, self._on_due = load or encoder_loader(), on_due
+        self._load, self._on_due = load or EncoderCache(), on_due
         self._reencode_limit = reencode_limit
         self._writing, self._maintaining = threading.Lock(), threading.Lock()
 
-    def upsert(self, documents: Iterable[NewDocument], caller: Caller = IN_PROCESS) -> WriteResult:
-        if not (checked := check_documents(documents)):
-            return self._write(None, caller)
-        with explaining_os_errors(self.index.store.location):
-            index = self.index = self.index.newest(quick=True)
-            caller.check(index.manifest)
-            rows_for, warnings = writes.prepare_upsert(index, checked, self._load)
-            return replace(self._write(rows_for, caller), warnings=warnings)
+    def upsert(
+        self, documents: Iterable[NewDocument], caller: Caller = IN_PROCESS, publish: Publish = None
+    ) -> WriteResult:
+        """The path of a write: check, encode, commit, publish."""
+        checked = check_documents(documents)
+        rows_for, warnings = self._encode(checked, caller) if checked else (None, [])
+        result = self._commit_rows(rows_for, caller)
+        if publish:
+            publish(result.generation, self.index)
+        return replace(result, warnings=warnings)
 
     def delete(self, ids: Iterable[str], caller: Caller = IN_PROCESS) -> WriteResult:
         checked = check_ids(ids)
-        return self._write(writes.prepare_delete(checked) if checked else None, caller)
+        return self._commit_rows(writes.prepare_delete(checked) if checked else None, caller)
 
     def set_defaults(self, defaults: Mapping[str, Any], caller: Caller = IN_PROCESS) -> int:
         checked = check_defaults(defaults)
@@ -110,9 +109,16 @@ class Editor:
         return retrain(index, self._load)
 
     def _amend(self, change: Callable[[Index], Manifest], caller: Caller) -> int:
-        return self._commit(lambda head: (commit_next(head, change, caller), 0))[0].generation
+        index, _ = self._commit(lambda head: (commits.commit_next(head, change, caller), 0))
+        return index.generation
 
-    def _write(self, rows_for: writes.MakeRows | None, caller: Caller) -> WriteResult:
+    def _encode(self, checked: list[Document], caller: Caller) -> tuple[writes.MakeRows, list[str]]:
+        with explaining_os_errors(self.index.store.location):
+            index = self.index = self.index.newest(quick=True)
+            caller.check(index.manifest)
+            return writes.prepare_upsert(index, checked, self._load)
+
+    def _commit_rows(self, rows_for: writes.MakeRows | None, caller: Caller) -> WriteResult:
         before = self.index.vectors
         index, existed = self._commit(
             lambda head: writes.write(head, rows_for, caller) if rows_for else (head, 0)
@@ -145,10 +151,9 @@ class Editor:
                     index = self._retrained(index)
                 self.index = index
                 return index
-        except Superseded:
-            return written
         except LatefleetError as error:
-            _log.warning("the index did not get a new codebook: %s", error)
+            if not isinstance(error, Superseded):
+                _log.warning("the index did not get a new codebook: %s", error)
             return written
 
     def _is_due(self, manifest: Manifest) -> bool:
@@ -182,9 +187,7 @@ class LocalEditor(Editor):
         self._maintenance.result()
 
     def _maintain_soon(self) -> None:
-        if (
-            self._maintenance.running() or self._maintenance.done()
-        ):  # otherwise one is waiting already
+        if self._maintenance.running() or self._maintenance.done():  # otherwise one is queued
             self._maintenance = self._thread.submit(self._maintain_now)
 
     def _maintain_now(self) -> None:

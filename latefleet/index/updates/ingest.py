@@ -1,7 +1,7 @@
 """Turns documents into the rows of one index: encoded, pooled and compressed as its own were."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,14 +9,10 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
 from latefleet.codec.codebook import Codebook, check_unit_vectors
 from latefleet.codec.pooling import pool_vectors
+from latefleet.encoder.cache import LoadEncoder
 from latefleet.index.manifest import Manifest
 from latefleet.index.rows import Rows
-from latefleet.index.segment import VECTOR_COLUMNS, pack_documents, pack_strings
-
-if TYPE_CHECKING:
-    from latefleet.encoder.encoder import Encoder
-
-LoadEncoder = Callable[[dict[str, Any]], "Encoder"]  # given the manifest's record of the model
+from latefleet.index.segment import pack_documents, pack_strings
 
 
 class PendingDocument(NamedTuple):
@@ -24,31 +20,6 @@ class PendingDocument(NamedTuple):
     vectors: np.ndarray | None  # as they are to be compressed; None to encode the text
     given: bool  # whether a caller supplied them, so that the text cannot make them again
     generation: int = 0
-
-
-def encoder_loader(model: str | None = None) -> LoadEncoder:
-    """Keeps the last that it loaded."""
-    loaded: dict[str, Encoder] = {}
-
-    def load(spec: dict[str, Any]) -> "Encoder":
-        from latefleet.encoder.encoder import Encoder
-        from latefleet.encoder.spec import EncoderSpec
-
-        if (key := repr(spec)) not in loaded:
-            loaded.clear()
-            loaded[key] = Encoder(EncoderSpec.from_json(spec), model=model)
-        return loaded[key]
-
-    return load
-
-
-def model_of(manifest: Manifest) -> tuple[Any, ...]:
-    """Equal for indexes whose vectors mean the same, wherever their checkpoints are kept."""
-    return manifest.dim, model_identity(manifest.encoder)
-
-
-def model_identity(spec: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {key: value for key, value in (spec or {}).items() if key not in ("name", "revision")}
 
 
 def from_request(document: Document, manifest: Manifest) -> PendingDocument:
@@ -86,10 +57,8 @@ def with_vectors(
     encoder, truncate = load(manifest.encoder), manifest.build.get("truncate")
     made = iter(encoder.encode_documents([document.text for document in texts], truncate))
     return [
-        pending._replace(vectors=_pooled(next(made), manifest))
-        if pending.vectors is None
-        else pending
-        for pending in batch
+        each._replace(vectors=_pooled(next(made), manifest)) if each.vectors is None else each
+        for each in batch
     ]
 
 
@@ -98,7 +67,7 @@ def make_rows(batch: Sequence[PendingDocument], codebook: Codebook, all_raw: boo
     vectors = [pending.vectors for pending in batch if pending.vectors is not None]
     joined = np.concatenate(vectors)
     arrays = pack_documents([pending.document for pending in batch], map(len, vectors))
-    arrays |= zip(VECTOR_COLUMNS, codebook.compress(joined), strict=True)
+    arrays |= codebook.compress(joined)._asdict()
     arrays["given"] = np.array([pending.given for pending in batch], np.uint8)
     arrays["generations"] = np.array([pending.generation for pending in batch], np.int64)
     is_raw, lengths = arrays["given"].astype(bool) | all_raw, np.diff(arrays["offsets"])

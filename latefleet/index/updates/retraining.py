@@ -7,24 +7,18 @@ from itertools import islice
 import numpy as np
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.codec.clustering import sample_size, train_codebook
+from latefleet.codec.clustering import train_codebook
+from latefleet.codec.sampling import sample_size
+from latefleet.encoder.cache import LoadEncoder
 from latefleet.index.leases import staging_folder
-from latefleet.index.manifest import CODEBOOKS
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
-from latefleet.index.segment_writer import new_name, publish, store_segments
+from latefleet.index.segment_writer import DocumentBatch, SegmentCutter, SegmentWriter
+from latefleet.index.updates import ingest
 from latefleet.index.updates.compaction import live_documents
-from latefleet.index.updates.ingest import (
-    LoadEncoder,
-    PendingDocument,
-    from_storage,
-    make_rows,
-    with_vectors,
-)
 from latefleet.index.updates.policy import STABLE_CODEBOOK_VECTORS
 from latefleet.index.updates.swap import Replay, swap_content
-from latefleet.index.writer import stage_codebook
 
 _BATCH = 256
 
@@ -38,15 +32,15 @@ def retrain(index: Index, load: LoadEncoder) -> Index:
         _check_source(rows, mask)
     seed, raw = manifest.build.get("seed", 0), manifest.vectors < STABLE_CODEBOOK_VECTORS
 
-    def batches(share: float) -> Iterator[list[PendingDocument]]:
+    def batches(share: float) -> Iterator[list[ingest.PendingDocument]]:
         """Documents at even steps, which hold about that share of the vectors."""
         documents = (
-            from_storage(rows, position)
+            ingest.from_storage(rows, position)
             for rows, mask in sources
             for position in _spread(np.flatnonzero(mask), share).tolist()
         )
         while batch := list(islice(documents, _BATCH)):
-            yield with_vectors(batch, manifest, load)
+            yield ingest.with_vectors(batch, manifest, load)
 
     with staging_folder(store, index.generation) as staging:
         share = sample_size(manifest.vectors) / manifest.vectors
@@ -57,13 +51,12 @@ def retrain(index: Index, load: LoadEncoder) -> Index:
             file.flush()
             sample = np.memmap(file, np.float16, "r").reshape(-1, index.dim)
             codebook = train_codebook(sample, manifest.vectors, index.nbits, seed, 1)
-        made = (make_rows(batch, codebook, raw) for batch in batches(1))
-        runs = (rows.run(0, rows.count) for rows in made)
-        segments = store_segments(store, staging, runs, codebook, raw, MAX_SEGMENT_VECTORS // 2)
-        group = publish(store, staging, stage_codebook(staging, new_name(), codebook), CODEBOOKS)
-        content = replace(
-            manifest, codebook=group, segments=tuple(segments), trained_on=manifest.vectors
-        )
+        made = (ingest.make_rows(batch, codebook, raw) for batch in batches(1))
+        writer = SegmentWriter(store, staging, codebook)
+        cutter = SegmentCutter(max_vectors=MAX_SEGMENT_VECTORS // 2)
+        whole = (DocumentBatch.of(rows, 0, rows.count) for rows in made)
+        segments, group = tuple(writer.write_segments(whole, raw, cutter)), writer.write_codebook()
+        content = replace(manifest, codebook=group, segments=segments, trained_on=manifest.vectors)
         replay = Replay(index.generation, load=load)
         return swap_content(index, content, replay, keep_previous=False, epoch=manifest.epoch)
 

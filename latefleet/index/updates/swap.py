@@ -5,23 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from latefleet.api.errors import DamagedIndex, InvalidArgument, Unavailable
+from latefleet.encoder.cache import EncoderCache, LoadEncoder
 from latefleet.index.history import child_of, commit, find_generation, read_header
 from latefleet.index.leases import Lease
 from latefleet.index.lookup import locate
 from latefleet.index.manifest import Header, Manifest, WalFile
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
+from latefleet.index.updates import ingest
 from latefleet.index.updates.commits import Superseded, commit_next
-from latefleet.index.updates.ingest import (
-    LoadEncoder,
-    PendingDocument,
-    deleted_rows,
-    encoder_loader,
-    from_storage,
-    make_rows,
-    model_of,
-    with_vectors,
-)
+from latefleet.index.updates.ingest import PendingDocument
 from latefleet.index.updates.journal import journal_with_changes, written_after
 from latefleet.index.updates.policy import has_all_raw
 from latefleet.index.updates.writes import apply_rows
@@ -36,7 +29,7 @@ _BATCH = 1024
 class Replay:
     since: int  # the new content has the writes up to this generation
     discard: bool = False  # those after it that cannot be carried over, rather than refuse
-    load: LoadEncoder = field(default_factory=encoder_loader)
+    load: LoadEncoder = field(default_factory=EncoderCache)
 
 
 def commit_rebuild(store: Store, content: Manifest, replay: Replay) -> Manifest:
@@ -94,12 +87,12 @@ def _replayed(old: Index, new: Index, since: int, replay: Replay) -> Iterator[Ro
     written = written_after(old, since)
     places = locate(old, list(written))
     if deleted := {id_: written[id_] for id_ in written.keys() - places.keys()}:
-        yield deleted_rows(deleted, new.codebook)
+        yield ingest.deleted_rows(deleted, new.codebook)
     ids = list(places)
     for start in range(0, len(ids), _BATCH):
         batch = []
         for id_ in ids[start : start + _BATCH]:
-            stored = from_storage(old.rows(places[id_].record), places[id_].position)
+            stored = ingest.from_storage(old.rows(places[id_].record), places[id_].position)
             if pending := _adapted(stored, old.manifest, new.manifest):
                 batch.append(pending._replace(generation=written[id_]))
             elif replay.discard:
@@ -112,8 +105,8 @@ def _replayed(old: Index, new: Index, since: int, replay: Replay) -> Iterator[Ro
                     "--discard-writes to go on without such upserts, and then send them again"
                 )
         if batch:
-            ready = with_vectors(batch, new.manifest, replay.load)
-            yield make_rows(ready, new.codebook, has_all_raw(new.manifest))
+            ready = ingest.with_vectors(batch, new.manifest, replay.load)
+            yield ingest.make_rows(ready, new.codebook, has_all_raw(new.manifest))
 
 
 def _adapted(pending: PendingDocument, old: Manifest, new: Manifest) -> PendingDocument | None:
@@ -122,7 +115,7 @@ def _adapted(pending: PendingDocument, old: Manifest, new: Manifest) -> PendingD
     def alike(setting: str, default: int | None) -> bool:
         return old.build.get(setting, default) == new.build.get(setting, default)
 
-    same_model = model_of(old) == model_of(new)
+    same_model = old.model == new.model
     same_cut = pending.given or (alike("pool", 1) and alike("truncate", None))
     if pending.vectors is not None and same_model and same_cut:
         return pending

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.encoder.cache import EncoderCache
 from latefleet.index.leases import staging_folder
 from latefleet.index.manifest import Manifest, read_manifest
 from latefleet.index.reader import Index
@@ -14,7 +15,6 @@ from latefleet.index.updates.carry_over import (
     with_since,
 )
 from latefleet.index.updates.compaction import flush
-from latefleet.index.updates.ingest import encoder_loader
 from latefleet.index.updates.swap import Replay, swap_content
 from latefleet.storage.checksums import checked_file
 from latefleet.storage.groups import ZarrGroup
@@ -27,7 +27,7 @@ def switch_back(index: Index, discard: bool, model: str | None = None) -> Index:
             "switched, or `compact --drop-previous` has run since"
         )
     earlier = Index(index.store, read_manifest(index.store, previous.generation, previous.path))
-    replay = Replay(previous.generation, discard, encoder_loader(model))
+    replay = Replay(previous.generation, discard, EncoderCache(model))
     return _switch(index, earlier, earlier.manifest, replay)
 
 
@@ -38,7 +38,7 @@ def switch_to(
     content = with_since(
         other.manifest, since, has_writes(other.store, other.manifest, other.generation)
     )
-    return _switch(index, other, content, Replay(since, discard, encoder_loader(model)))
+    return _switch(index, other, content, Replay(since, discard, EncoderCache(model)))
 
 
 def _switch(index: Index, other: Index, content: Manifest, replay: Replay) -> Index:

@@ -8,20 +8,14 @@ import numpy as np
 
 from latefleet.api.errors import InvalidArgument, Unavailable
 from latefleet.api.results import Document
+from latefleet.encoder.cache import LoadEncoder
 from latefleet.index.leases import Lease
 from latefleet.index.lookup import hashes_of, locate
 from latefleet.index.manifest import Manifest, WalFile, manifest_key
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
+from latefleet.index.updates import ingest
 from latefleet.index.updates.commits import Caller, commit_next
-from latefleet.index.updates.ingest import (
-    LoadEncoder,
-    deleted_rows,
-    from_request,
-    make_rows,
-    model_of,
-    with_vectors,
-)
 from latefleet.index.updates.policy import has_all_raw
 from latefleet.index.wal import write_wal
 
@@ -36,16 +30,20 @@ def prepare_upsert(
     """Encodes `documents`, which are checked, and have distinct ids. Also gives warnings."""
     first = index.manifest
     _check_keeps_given(index, [each for each in documents if each.vectors is None])
-    batch = with_vectors([from_request(each, first) for each in documents], first, load)
+    batch = ingest.with_vectors(
+        [ingest.from_request(each, first) for each in documents], first, load
+    )
 
     def rows_for(head: Index) -> Rows:
         manifest = head.manifest
-        if model_of(manifest) == model_of(first) and manifest.build == first.build:
-            return make_rows(batch, head.codebook, has_all_raw(manifest))
-        if model_of(manifest) != model_of(first) and any(pending.given for pending in batch):
+        if manifest.model == first.model and manifest.build == first.build:
+            return ingest.make_rows(batch, head.codebook, has_all_raw(manifest))
+        if manifest.model != first.model and any(pending.given for pending in batch):
             raise Unavailable("the index changed its model during the write, which was not made")
-        again = with_vectors([from_request(each, manifest) for each in documents], manifest, load)
-        return make_rows(again, head.codebook, has_all_raw(manifest))
+        again = ingest.with_vectors(
+            [ingest.from_request(each, manifest) for each in documents], manifest, load
+        )
+        return ingest.make_rows(again, head.codebook, has_all_raw(manifest))
 
     empty = [
         e.document.id for e in batch if not e.given and e.vectors is not None and not len(e.vectors)
@@ -74,7 +72,7 @@ def _check_keeps_given(index: Index, texts: Sequence[Document]) -> None:
 
 def prepare_delete(ids: Sequence[str]) -> MakeRows:
     """An unknown id is recorded too, since a rebuild that is under way may hold it."""
-    return lambda head: deleted_rows(dict.fromkeys(ids, 0), head.codebook)
+    return lambda head: ingest.deleted_rows(dict.fromkeys(ids, 0), head.codebook)
 
 
 def warm(index: Index) -> None:

@@ -18,7 +18,7 @@ from latefleet.codec.torch_codec import TorchCodec
 from latefleet.encoder import checkpoint
 from latefleet.encoder.encoder import Encoder
 from latefleet.index.reader import Index
-from latefleet.index.writer import SegmentCutter
+from latefleet.index.segment_writer import SegmentCutter
 from tests.support.plaid_index import write_plaid
 from tests.support.shards import tokens, unit
 from tests.support.tiny_model import WORDS, write_tiny_model

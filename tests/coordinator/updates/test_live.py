@@ -10,10 +10,10 @@ import pytest
 
 from latefleet import AsyncClient, Client, InvalidArgument, Unavailable
 from latefleet.encoder.checkpoint import resolve
+from latefleet.index.building import IndexSettings, create_index
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import Editor
 from latefleet.index.updates.switching import switch_back, switch_to
-from latefleet.index.writer import IndexSettings, create_index
 from latefleet.v1 import indexing_pb2, indexing_pb2_grpc
 from shard_worker.cache import ShardCache
 from tests.support.changing import DIM, built, document

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.codec.clustering import centroid_count, train_codebook
+from latefleet.codec.clustering import train_codebook
 from latefleet.codec.codebook import Codebook, check_unit_vectors
+from latefleet.codec.sampling import centroid_count
 from latefleet.index.postings import invert
 from tests.support.shards import codebook_for, tokens
 

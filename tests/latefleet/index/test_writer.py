@@ -1,5 +1,6 @@
 import os
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,8 +18,9 @@ from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.index.history import commit
 from latefleet.index.reader import Index
+from latefleet.index.segment_writer import SegmentCutter
 from latefleet.index.verification import verify_index
-from latefleet.index.writer import SegmentCutter, write_index
+from latefleet.index.writer import write_index
 from latefleet.storage.locations import open_store
 from tests.support.stored_indexes import assert_close, files_of, numbered, read_back, unit_vectors
 from tests.support.tiny_model import write_tiny_model
@@ -107,7 +109,7 @@ def test_only_one_writer_wins_a_generation(tmp_path):
     assert files_of(tmp_path / "index") == before
 
 
-def test_every_file_and_folder_is_synced_before_the_commit(tmp_path, monkeypatch):
+def test_every_file_and_folder_is_synced_before_the_commit(tmp_path, monkeypatch, request):
     synced, at_commit = set(), set()
     link = os.link
 
@@ -116,7 +118,12 @@ def test_every_file_and_folder_is_synced_before_the_commit(tmp_path, monkeypatch
             at_commit.update(synced)
         link(source, target)
 
-    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    def fsync(descriptor):
+        synced.add(os.fstat(descriptor).st_ino)
+        # While it is open, no later file can be given its inode.
+        request.addfinalizer(partial(os.close, os.dup(descriptor)))
+
+    monkeypatch.setattr(os, "fsync", fsync)
     monkeypatch.setattr(os, "link", watched_link)
     write_index(tmp_path, numbered(3), unit_vectors([4] * 3))
     late = [path for path in tmp_path.rglob("*") if path.stat().st_ino not in at_commit]

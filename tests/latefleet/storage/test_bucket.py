@@ -11,7 +11,7 @@ import pytest
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.sources import find_sources
-from latefleet.index.writer import check_target
+from latefleet.index.building import check_target
 from latefleet.storage.locations import open_store
 
 
