@@ -52,6 +52,7 @@ def test_audits_run_at_the_lowest_priority_and_no_search_waits_for_one(topics):
         fleet.client.search(topics.query(0))
         eventually(lambda: True in priorities)
         fleet.client.search_batch([topics.query(0)] * 20)
-        assert priorities == {True: 19, False: os.nice(0)}
+        start = os.nice(0)  # niceness is added to the one that the tests started with, up to 19
+        assert priorities == {True: min(19, start + 19), False: start}
         assert scrape(fleet)["lir_audits_skipped_total"] == 4
         release.set()
