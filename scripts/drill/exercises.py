@@ -97,10 +97,11 @@ class Drills:
     def overload(self) -> Figures:
         flood = Flood(self._address, self.queries, self.k)
         peak = max(flood.closed_loop(clients, self.seconds / 4) for clients in (4, 16, 64))
-        flood.open_loop(5 * peak, self.seconds / 4, timeout=10)  # fills the queue once
+        timeout = min(10, self.seconds)  # the backlog takes this long to clear after each flood
+        flood.open_loop(5 * peak, self.seconds / 4, timeout)  # fills the queue once
         before, checks = self._memory(), []
         with ThreadPoolExecutor(1) as thread:
-            running = thread.submit(flood.open_loop, 5 * peak, self.seconds, timeout=10)
+            running = thread.submit(flood.open_loop, 5 * peak, self.seconds, timeout)
             while not running.done():
                 start = time.monotonic()
                 self._client.status(timeout=60)
