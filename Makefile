@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .venv/lowest
+FRAMEWORKS := .venv/frameworks
 PRINT_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
+# Lets the environment in the folder $(1) import what is installed in .venv.
+BORROW = $(BIN)/python -c '$(PRINT_PACKAGES)' > "$$($(1)/bin/python -c '$(PRINT_PACKAGES)')/borrowed.pth"
 # Commands, a served search, builds, training, and the libraries that only one feature uses.
 LOWEST_TESTS := \
 	tests/cluster/cli/test_serve.py::test_a_cluster_and_its_index_give_the_same_hits \
@@ -13,7 +16,7 @@ LOWEST_TESTS := \
 	tests/latefleet/encoder/test_pylate.py tests/latefleet/index/test_format.py \
 	tests/latefleet/test_langchain.py
 
-.PHONY: install demo test test-lowest lint
+.PHONY: install demo test test-ci test-frameworks test-lowest lint
 
 install: .venv/installed
 
@@ -28,6 +31,20 @@ demo: install
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
+# A real Ray job, a build whose driver is killed, and indexes that overflow narrow integers.
+test-ci: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m ci --durations 0
+
+# Kept out of .venv, since LangChain's tests bring pytest plugins that would load for every test.
+$(FRAMEWORKS)/installed: .venv/installed
+	$(PYTHON) -m venv --clear $(FRAMEWORKS)
+	$(call BORROW,$(FRAMEWORKS))
+	$(FRAMEWORKS)/bin/python -m pip install --quiet --constraint constraints.txt dspy langchain-tests
+	touch $@
+
+test-frameworks: $(FRAMEWORKS)/installed
+	PYTHONPATH="$(CURDIR)" $(FRAMEWORKS)/bin/python -m pytest tests/coordinator/web/test_frameworks.py
+
 # The lowest versions that pyproject.toml allows. torch is too large to install twice, so its lower
 # bound is the version in constraints.txt, and it is borrowed from .venv.
 $(LOWEST)/installed: .venv/installed
@@ -36,7 +53,7 @@ $(LOWEST)/installed: .venv/installed
 	printf 'torch\ntriton\n' > $(LOWEST)/borrowed.txt
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct \
 		--excludes $(LOWEST)/borrowed.txt --requirements pyproject.toml --extra test
-	$(BIN)/python -c '$(PRINT_PACKAGES)' > "$$($(LOWEST)/bin/python -c '$(PRINT_PACKAGES)')/borrowed.pth"
+	$(call BORROW,$(LOWEST))
 	touch $@
 
 # The borrowed packages' pytest plugins must not load, and numba's cache holds one version.

@@ -4,6 +4,9 @@ import pytest
 from hypothesis import settings
 
 from tests.support.s3 import proxy, s3, s3_server  # noqa: F401
+from tests.support.skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
+
+collect_ignore = ["coordinator/web/test_frameworks.py"]  # `make test-frameworks` runs it
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

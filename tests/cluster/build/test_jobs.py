@@ -104,7 +104,7 @@ def run_drill(corpus, model, query):
 
 
 @pytest.mark.ray
-@pytest.mark.slow
+@pytest.mark.ci
 def test_a_job_builds_into_s3_and_shards_serve_from_there(texts, model):
     seen = run_drill(texts, model, "river bridge")
     assert (seen["report"]["documents"], len(seen["hits"])) == (23, 3)

@@ -7,10 +7,11 @@ import pytest
 
 from cluster.build.driver import build_index
 from coordinator import Searcher
+from latefleet.codec import sampling
 from latefleet.index.reader import Index
 from tests.support.builds import build
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.ci
 
 
 def write_corpus(folder, documents, length, dim):
@@ -42,7 +43,8 @@ def cleared(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-def test_offsets_past_2_to_the_31_bytes_are_built_and_searched(tmp_path, root):
+def test_offsets_past_2_to_the_31_bytes_are_built_and_searched(tmp_path, root, monkeypatch):
+    monkeypatch.setattr(sampling, "MAX_CENTROIDS", 4096)  # more would only take longer to train
     vectors = write_corpus(tmp_path / "vectors", 8_500, 1000, 512)
     build([tmp_path / "vectors"], root, nbits=4)
     index = Index.open(root)

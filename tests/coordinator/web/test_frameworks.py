@@ -1,10 +1,10 @@
-"""The real DSPy client and LangChain's standard tests. docs/http.md says how to install them."""
+"""The real DSPy client and LangChain's standard tests. `make test-frameworks` runs them."""
 
 import pytest
+from langchain_tests.integration_tests import RetrieversIntegrationTests
 
 from latefleet.langchain import LatefleetRetriever
 
-standard = pytest.importorskip("langchain_tests.integration_tests")
 pytestmark = pytest.mark.allow_hosts(["127.0.0.1"])
 QUERY = "river water & café"
 
@@ -12,7 +12,8 @@ QUERY = "river water & café"
 @pytest.mark.parametrize("post", [False, True])
 def test_dspy_s_client_works_unchanged(served, post, monkeypatch, tmp_path):
     monkeypatch.setenv("DSPY_CACHEDIR", str(tmp_path))
-    dspy = pytest.importorskip("dspy")
+    import dspy  # which opens its cache
+
     search = dspy.ColBERTv2(f"{served.url}/api/search", post_requests=post)
     hits = served.client.search(QUERY, 3).hits
     assert [(each.text, each.score) for each in search(QUERY, k=3)] == [
@@ -24,7 +25,7 @@ def test_dspy_s_client_works_unchanged(served, post, monkeypatch, tmp_path):
 
 @pytest.mark.asyncio
 @pytest.mark.filterwarnings("ignore:.*is not an async function")
-class TestLangChain(standard.RetrieversIntegrationTests):
+class TestLangChain(RetrieversIntegrationTests):
     retriever_constructor = LatefleetRetriever
     retriever_query_example = QUERY
 

@@ -17,7 +17,7 @@ from cluster.runtime.startup import connect, environment
 from cluster.runtime.tasks import call
 from latefleet.api.errors import InvalidArgument, Unavailable
 from tests.support.builds import build, stored
-from tests.support.killing import arrange
+from tests.support.killing import enable_every_step
 
 pytestmark = pytest.mark.ray
 
@@ -36,11 +36,11 @@ def address():
         yield ray.get_runtime_context().gcs_address
 
 
-@pytest.mark.parametrize("victim", ["worker", pytest.param("driver", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("victim", ["worker", pytest.param("driver", marks=pytest.mark.ci)])
 def test_a_kill_in_every_stage_repeats_little_and_changes_nothing(
     address, texts, model, tmp_path, monkeypatch, victim
 ):
-    arrange(monkeypatch)
+    enable_every_step(monkeypatch)
     build([texts], tmp_path / "undisturbed", model=model)
     command = [
         sys.executable,
@@ -84,11 +84,11 @@ def test_a_build_says_what_it_waits_for_and_gives_up_on_a_task_that_always_kills
             ray.util.remove_placement_group(other)
         notes.append(message)
 
-    with closing(worker_pool.RayWorkers(worker_pool.Crew(1, 1, 10**8, 1), 1, note)) as crew:
-        assert call(crew, abs, -3) == 3
+    with closing(worker_pool.RayWorkers(worker_pool.PoolSize(1, 1, 10**8, 1), 1, note)) as pool:
+        assert call(pool, abs, -3) == 3
         assert "waiting for Ray to place a worker with 1 CPU and 0.1 GB" in notes[0]
         with pytest.raises(Unavailable, match="keep dying"):
-            call(crew, signal.raise_signal, signal.SIGKILL)
+            call(pool, signal.raise_signal, signal.SIGKILL)
 
 
 def test_a_frozen_worker_is_replaced_but_a_slow_one_is_not(address, tmp_path, monkeypatch):
@@ -102,11 +102,13 @@ def test_a_frozen_worker_is_replaced_but_a_slow_one_is_not(address, tmp_path, mo
             time.sleep(60)  # another thread may take the signal, and this one run on for a moment
         return os.getpid()
 
-    with closing(worker_pool.RayWorkers(worker_pool.Crew(1, 1, 10**8, 1), 1, notes.append)) as crew:
-        first = call(crew, os.getpid)
-        call(crew, time.sleep, 3)
-        assert call(crew, os.getpid) == first
-        assert call(crew, freeze_once) != first
+    with closing(
+        worker_pool.RayWorkers(worker_pool.PoolSize(1, 1, 10**8, 1), 1, notes.append)
+    ) as pool:
+        first = call(pool, os.getpid)
+        call(pool, time.sleep, 3)
+        assert call(pool, os.getpid) == first
+        assert call(pool, freeze_once) != first
     assert any("silent" in note for note in notes)
 
 
