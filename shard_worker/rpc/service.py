@@ -83,7 +83,8 @@ class ShardService(shard_pb2_grpc.ShardServicer):
 
 
 def _reply(shard: Shard, request: shard_pb2.ShardRequest) -> shard_pb2.ShardReply:
-    selection = wire.decode_reading(request.reading) if request.HasField("reading") else ALL_FIELDS
+    has_selection = request.HasField("selection")
+    selection = wire.decode_selection(request.selection) if has_selection else ALL_FIELDS
     if request.HasField("search"):
         search = request.search
         queries = [*map(wire.decode_vectors, search.queries)]
