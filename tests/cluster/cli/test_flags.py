@@ -27,11 +27,11 @@ PASSED_OVER = {
     "cluster.sizing.project": ["build"],  # with the default memory
     "cluster.cli.target.open_cluster": ["delete", "scale", "status"],  # with no model
     "coordinator.search.encoding.QueryEncoding": ["train"],  # speaks of building again
-    "latefleet.index.updates.entries.encoded": ["delete", "train"],  # likewise
-    "latefleet.index.writer.create_index": ["create"],  # after its own check for an index
-    "shard_worker.cuda.memory.choose_layout": IN_PROCESS,  # which search on the CPU
+    "latefleet.index.updates.ingest.with_vectors": ["delete", "train"],  # likewise
+    "latefleet.index.building.create_index": ["create"],  # after its own check for an index
+    "shard_worker.cuda.memory.plan_memory": IN_PROCESS,  # which search on the CPU
     # A new codebook keeps the model, so it can carry every write over.
-    "latefleet.index.updates.swap._carried": [
+    "latefleet.index.updates.swap._replayed": [
         *IN_PROCESS,
         *("compact", "delete", "serve", "upsert"),
     ],
