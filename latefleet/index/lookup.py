@@ -68,9 +68,8 @@ def _segment_table(index: Index, record: SegmentRecord) -> _Table:
 
 
 def _place(record: SegmentRecord | WalFile, table: _Table, position: int) -> StoredDocument:
-    return StoredDocument(
-        record, position, int(table.offsets[position + 1] - table.offsets[position])
-    )
+    start, stop = table.offsets[position : position + 2]
+    return StoredDocument(record, position, int(stop - start))
 
 
 def hashes_of(ids: Sequence[str]) -> np.ndarray:

@@ -71,9 +71,7 @@ class StorageFault(OSError, Unavailable):
 @dataclass(frozen=True)
 class Bucket:
     location: str
-    fail_fast: bool = field(
-        default=False, compare=False
-    )  # sends a request once, with a short timeout
+    fail_fast: bool = field(default=False, compare=False)  # no retries, and a short timeout
     is_local: ClassVar[bool] = False
 
     @property
@@ -246,6 +244,7 @@ def _endpoint() -> str:
 
 @cache
 def _connect(url: str, endpoint: str, is_signed: bool, fail_fast: bool) -> Any:
+    retries = 0 if fail_fast else 4
     options: Any = {
         "client_options": {
             "allow_http": endpoint.startswith("http://"),
@@ -254,10 +253,7 @@ def _connect(url: str, endpoint: str, is_signed: bool, fail_fast: bool) -> Any:
             "read_timeout": timedelta(seconds=60),
         },
         # These repeat one part of an upload, or resume a download, where `ask` would start again.
-        "retry_config": {
-            "max_retries": 0 if fail_fast else 4,
-            "retry_timeout": timedelta(seconds=10),
-        },
+        "retry_config": {"max_retries": retries, "retry_timeout": timedelta(seconds=10)},
     }
     if not is_signed:
         options["skip_signature"] = True

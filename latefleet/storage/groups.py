@@ -128,9 +128,8 @@ def publish_group(
     files = staged.files | {key: FileRecord.of(content) for key, content in metadata.items()}
     files = dict(sorted(files.items()))
     listing = json.dumps({key: asdict(record) for key, record in files.items()})
-    group = ZarrGroup(
-        f"{kind}/{name or new_hash(listing.encode()).hexdigest()}", staged.arrays, files
-    )
+    name = name or new_hash(listing.encode()).hexdigest()
+    group = ZarrGroup(f"{kind}/{name}", staged.arrays, files)
     for key, record in files.items():
         if key in metadata:
             store.write(f"{group.path}/{key}", metadata[key])

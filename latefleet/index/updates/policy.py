@@ -3,9 +3,7 @@
 from latefleet.index.manifest import Manifest, SegmentRecord
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
 
-STABLE_CODEBOOK_VECTORS = (
-    2**21
-)  # a codebook trained on as many needs no raw vectors kept for the next
+STABLE_CODEBOOK_VECTORS = 2**21  # an index whose codebook saw this many keeps no raw vectors
 AUTO_REENCODE_LIMIT = 2**22  # vectors whose text a cluster encodes again without `compact`
 _RAW_GROWTH, _TEXT_GROWTH, _URGENT_GROWTH = 1.5, 8, 4
 _QUICK_VECTORS = 2**16  # get a new codebook in about a second

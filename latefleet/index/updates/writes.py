@@ -30,9 +30,10 @@ def prepare_upsert(
     """Encodes `documents`, which are checked, and have distinct ids. Also gives warnings."""
     first = index.manifest
     _check_keeps_given(index, [each for each in documents if each.vectors is None])
-    batch = ingest.with_vectors(
-        [ingest.from_request(each, first) for each in documents], first, load
-    )
+
+    def encode_for(manifest: Manifest) -> list[ingest.PendingDocument]:
+        batch = [ingest.from_request(each, manifest) for each in documents]
+        return ingest.with_vectors(batch, manifest, load)
 
     def rows_for(head: Index) -> Rows:
         manifest = head.manifest
@@ -40,11 +41,9 @@ def prepare_upsert(
             return ingest.make_rows(batch, head.codebook, has_all_raw(manifest))
         if manifest.model != first.model and any(pending.given for pending in batch):
             raise Unavailable("the index changed its model during the write, which was not made")
-        again = ingest.with_vectors(
-            [ingest.from_request(each, manifest) for each in documents], manifest, load
-        )
-        return ingest.make_rows(again, head.codebook, has_all_raw(manifest))
+        return ingest.make_rows(encode_for(manifest), head.codebook, has_all_raw(manifest))
 
+    batch = encode_for(first)
     empty = [
         e.document.id for e in batch if not e.given and e.vectors is not None and not len(e.vectors)
     ]
@@ -87,13 +86,14 @@ def warm(index: Index) -> None:
     hashes_of([""])
 
 
-def apply_rows(index: Index, rows: Rows, changes: Sequence[WalFile]) -> tuple[Manifest, int]:
+def apply_rows(index: Index, rows: Rows, changes: tuple[WalFile, ...]) -> tuple[Manifest, int]:
     """The manifest with `changes`, which end in `rows`; and how many of their ids it had."""
     before, manifest = locate(index, rows.ids), index.manifest
     documents = manifest.documents - len(before) + int(np.sum(rows["deleted"] == 0))
-    vectors = manifest.vectors - sum(place.vectors for place in before.values())
-    totals = {"documents": documents, "vectors": vectors + len(rows["codes"])}
-    return replace(manifest, changes=tuple(changes), **totals), len(before)  # type: ignore[arg-type]
+    vectors = (
+        manifest.vectors + len(rows["codes"]) - sum(place.vectors for place in before.values())
+    )
+    return replace(manifest, changes=changes, documents=documents, vectors=vectors), len(before)
 
 
 def write(index: Index, rows_for: MakeRows, caller: Caller) -> tuple[Index, int]:
@@ -117,7 +117,7 @@ def write(index: Index, rows_for: MakeRows, caller: Caller) -> tuple[Index, int]
             content = latest(joined, head.codebook) if len(joined) > 1 else rows
             stored[epoch] = write_wal(store, content, generation)
         stored[epoch] = replace(stored[epoch], generation=generation)
-        manifest, found = apply_rows(head, rows, [*kept, stored[epoch]])
+        manifest, found = apply_rows(head, rows, (*kept, stored[epoch]))
         return manifest
 
     with Lease(store, index.generation):

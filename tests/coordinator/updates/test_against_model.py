@@ -23,7 +23,7 @@ from latefleet import DeadlineExceeded, InvalidArgument
 from latefleet.index import leases, writer
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import LocalEditor
-from latefleet.index.updates.switching import switch_to
+from latefleet.index.updates.swap import switch_to
 from latefleet.index.verification import verify_index
 from tests.support.changing import DIM, built, created, document, hasten, held_upsert
 from tests.support.fleet import Fleet

@@ -13,7 +13,7 @@ from latefleet.encoder.checkpoint import resolve
 from latefleet.index.building import IndexSettings, create_index
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import Editor
-from latefleet.index.updates.switching import switch_back, switch_to
+from latefleet.index.updates.swap import switch_back, switch_to
 from latefleet.v1 import indexing_pb2, indexing_pb2_grpc
 from shard_worker.cache import ShardCache
 from tests.support.changing import DIM, built, document

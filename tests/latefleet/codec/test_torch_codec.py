@@ -5,8 +5,7 @@ import pytest
 
 from latefleet.codec import torch_codec
 from latefleet.codec.clustering import train_codebook
-from latefleet.codec.torch_clustering import TorchClustering
-from latefleet.codec.torch_codec import TorchCodec
+from latefleet.codec.torch_codec import TorchClustering, TorchCodec
 from tests.support.shards import codebook_for, tokens
 
 

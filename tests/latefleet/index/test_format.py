@@ -16,7 +16,7 @@ from coordinator import Searcher
 from latefleet.index.history import generations
 from latefleet.index.manifest import FORMAT_VERSION
 from latefleet.index.reader import Index
-from latefleet.index.updates.switching import switch_back
+from latefleet.index.updates.swap import switch_back
 from latefleet.index.verification import verify_index
 from latefleet.index.writer import write_index
 from tests.support.changing import contents, document, hasten

@@ -8,7 +8,7 @@ from latefleet.index import writer
 from latefleet.index.manifest import WORK
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import Editor
-from latefleet.index.updates.switching import switch_back, switch_to
+from latefleet.index.updates.swap import switch_back, switch_to
 from latefleet.index.verification import verify_index
 from tests.support.changing import DIM, built, contents, created, document, hasten
 from tests.support.tiny_model import write_tiny_model
