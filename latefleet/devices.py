@@ -15,7 +15,7 @@ def check_device(requested: str) -> None:
 
 
 def choose_device(requested: str) -> str:
-    """cpu or cuda. Without a usable GPU, auto warns and cuda raises."""
+    """Returns cpu or cuda. Without a usable GPU, auto warns and cuda raises."""
     check_device(requested)
     if requested == "cpu":
         return "cpu"

@@ -3,7 +3,7 @@
     python scripts/update_benchmark.py INDEX --vectors FOLDER --queries Q.npz --parts filters writes
 
 INDEX is a fresh build of the vectors FOLDER. Q.npz holds `ids` and `q` [queries, tokens, dim].
-Latencies that are compared are taken in turns, query by query.
+Searches whose latencies are compared are interleaved, query by query.
 """
 
 import argparse
@@ -95,7 +95,7 @@ def filters(location: Path, corpus: VectorsFolder, queries: np.ndarray) -> dict:
 
 
 def writes(location: Path, corpus: VectorsFolder, queries: np.ndarray) -> dict:
-    """Each upsert replaces a document by itself, so that a fresh build holds the same."""
+    """Each upsert rewrites a document with its own vectors, so a fresh build holds the same."""
     fresh = Searcher.open(location)
     picked = np.random.default_rng(0).permutation(corpus.documents)
     documents = documents_at(corpus, picked[:1000])

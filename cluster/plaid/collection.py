@@ -23,7 +23,7 @@ _TITLED = Schema((Column("id"), Column("text"), Column("title")), (("id", "text"
 
 
 class Collection:
-    """A corpus that has been found to have one row, with an id of its own, for each passage."""
+    """A corpus that is checked to have one row, with a unique id, for each passage."""
 
     def __init__(self, path: Path, plaid: PlaidIndex, on_row: Callable[[], None]) -> None:
         self._path, first = path, _first_fields(path)
@@ -90,7 +90,7 @@ class Collection:
 
 
 def _first_fields(path: Path) -> list[str]:
-    """In lower case, if this is a TSV file."""
+    """The fields of a TSV file's first line, in lower case. Empty for any other file."""
     if not path.is_file() or format_of(path) != ".tsv":
         return []
     with closing(line for _, line in read_lines(path) if line.strip()) as lines:

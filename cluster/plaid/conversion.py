@@ -1,7 +1,7 @@
-"""Says a colbert-ai vector, `(centroid + buckets) / length`, as `w_c * centroid + w_r * levels`.
+"""Converts colbert-ai's `(centroid + buckets) / length` to `w_c * centroid + w_r * levels`.
 
-Every bucket is kept. Reversing a byte's bits undoes both of colbert-ai's orders at once, and leaves
-neighbouring dimensions in one byte where we want them a plane apart: so the rotation permutes them.
+No residual is quantised again. Reversing a byte's bits gives latefleet's bit order. colbert-ai
+packs neighbouring dimensions into a byte and latefleet does not, so the rotation permutes them.
 """
 
 from statistics import NormalDist
@@ -19,11 +19,11 @@ from latefleet.simd.vectors import address_of, prefetch
 _BYTES = np.arange(256, dtype=np.uint8)
 _REVERSED = np.packbits(np.unpackbits(_BYTES, bitorder="little"))
 _BATCH = 2**15
-_AHEAD = 4  # vectors between asking for a centroid and reading it
+_AHEAD = 4  # how many vectors ahead a centroid is prefetched
 
 
 class Normaliser:
-    """Finds the factor that gives each of a plaid's vectors the length 1."""
+    """Finds the factor that scales each colbert-ai vector to length 1."""
 
     def __init__(self, plaid: PlaidIndex) -> None:
         self._shifts = tuple(range(0, 8, plaid.nbits))
@@ -36,7 +36,7 @@ class Normaliser:
 
 
 class Converter:
-    """`least` and `most` bound the plaid's normalising factors."""
+    """`least` and `most` are the smallest and largest normalising factors of the vectors."""
 
     def __init__(self, plaid: PlaidIndex, least: float, most: float) -> None:
         dim = plaid.dim
@@ -85,7 +85,7 @@ class Converter:
 
 
 def _group(centroids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The order that puts like centroids together, and those groups' centres and offsets."""
+    """The order that puts similar centroids together, and those groups' centres and offsets."""
     clustering, centroids = CpuClustering(), np.ascontiguousarray(centroids)
     centres = clustering.kmeans(centroids, group_count(len(centroids)), 0)
     centres = np.rint(centres * ROW_SCALE).astype(np.int8)
@@ -97,7 +97,7 @@ def _group(centroids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _standard_levels(bucket_weights: np.ndarray) -> tuple[np.ndarray, float]:
-    """Levels that best fit a unit Gaussian, as `compress` assumes, and their factor to these."""
+    """The bucket weights scaled to fit a unit Gaussian, as `compress` assumes, and the scale."""
     largest = float(np.abs(bucket_weights).max())
     if largest < 1e-12:  # every vector was its centroid
         return np.linspace(-1.5, 1.5, len(bucket_weights), dtype=np.float32), 0.0

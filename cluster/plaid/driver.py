@@ -26,8 +26,8 @@ from latefleet.index.segment_writer import DocumentBatch, SegmentCutter, Segment
 from latefleet.storage.locations import open_store
 
 _BATCH = 2**18  # vectors converted at once
-_PREFIX_WORDS = 8  # words; nearly always enough to find a passage readable
-_MAX_FACTOR = 8  # no unit vector is stored as one this many times too short, or too long
+_PREFIX_WORDS = 8  # nearly always enough to show that the model can read a passage
+_MAX_FACTOR = 8  # a stored vector whose length is off by more than this factor is damaged
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +131,7 @@ def import_index(
 
 
 def _check_vectors(plaid: PlaidIndex, progress: Progress) -> tuple[float, float]:
-    """Reads every chunk. Returns the least and the most factor that normalises a vector."""
+    """Reads every chunk. Returns the smallest and largest factors that normalise a vector."""
     normaliser, least, most = Normaliser(plaid), np.inf, 0.0
     with progress.stage("Checking the index", "vectors", plaid.vectors) as advance:
         for chunk in plaid.chunks():

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from latefleet.index.reader import Index
 
 
-_SMALLEST, _LARGEST = 1e-8, 1e12  # sums of squares that are passed on as they are
+_SMALLEST, _LARGEST = 1e-8, 1e12  # a query with a sum of squares in this range is not rescaled
 UNREADABLE = (
     "the index's model knows no word of the query, so the query finds nothing; the model may be "
     "for another language"
@@ -29,7 +29,7 @@ UNREADABLE = (
 
 
 class QueryEncoding:
-    """Loads the index's model when the first text arrives, so that vectors never pay for it."""
+    """Loads the index's model on first use, so that searches with vectors never load it."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class QueryEncoding:
                 "leave the model out, or build the index again with --model"
             )
         self._dim, self._spec, self.model = dim, spec, model
-        self._relocated = (model_identity(spec), model)  # handed on, for a switch back
+        self._relocated = (model_identity(spec), model)  # kept in case of a switch back
         self._threads, self._device = threads, device
         self._cache = EncoderCache(model, threads)
         self._model_lock = FairSemaphore(1)
@@ -55,7 +55,7 @@ class QueryEncoding:
             self._encoder().warm()
 
     def following(self, index: "Index") -> "QueryEncoding":
-        """Itself, unless that generation has another model."""
+        """The encoding for another generation: this one, unless the model has changed."""
         if (index.dim, model_identity(index.encoder)) == (self._dim, model_identity(self._spec)):
             return self
         return self._for_model(index.dim, index.encoder)
@@ -66,7 +66,7 @@ class QueryEncoding:
         return None if self._spec is None else self._encoder()
 
     def encoder(self, spec: Mapping[str, Any]) -> "Encoder":
-        """For a write, which may be to a generation whose model is not served yet."""
+        """The encoder for a write, which may be to a generation whose model is not served yet."""
         if model_identity(spec) == model_identity(self._spec):
             return self._encoder()
         return self._for_model(self._dim, spec)._encoder()
@@ -79,7 +79,7 @@ class QueryEncoding:
     def encode_documents(
         self, texts: list[str], truncate: int | None, call: Call
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """A text's position with some of its vectors, in order. An unreadable text has none."""
+        """Yields a text's position and one window's vectors, in order. Unreadable text has none."""
         tokenizer = self._encoder().tokenizer
         windows = (
             (at, window)
@@ -92,7 +92,7 @@ class QueryEncoding:
     def encode(
         self, queries: list[CheckedQuery], query_maxlen: int | None, call: Call | None = None
     ) -> list[np.ndarray]:
-        """Refuses unreadable text, since a search could not tell its vectors from any others."""
+        """Refuses text with no known word, whose vectors would give meaningless results."""
         for query in queries:
             if not self.is_readable(query, query_maxlen):
                 raise InvalidArgument(f"{query!r:.60}: {UNREADABLE}")
@@ -136,7 +136,7 @@ class QueryEncoding:
     def _encode_in_batches(
         self, windows: "Iterable[tuple[int, Window]]", call: Call
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """Calls take turns, so that a lone query waits for one of their passes at most."""
+        """Bulk calls run one batch at a time, so a single query competes with one batch at most."""
         encoder = self._encoder()
         for batch in _batches(windows, encoder.batch_tokens):
             call.check_cancelled()
@@ -182,7 +182,7 @@ def _batches(
 
 
 def bring_into_range(query: np.ndarray) -> tuple[np.ndarray, float]:
-    """A query to search instead, and the factor that restores its scores.
+    """Rescales a very large or small query. Returns it and the factor that restores its scores.
 
     The factor is a power of two, so that neither step rounds.
     """

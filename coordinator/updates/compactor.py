@@ -1,4 +1,4 @@
-"""Compacts a served index in a process of its own, at the lowest priority."""
+"""Runs a served index's maintenance in a separate process, at the lowest priority."""
 
 import json
 import os
@@ -51,7 +51,7 @@ class Compactor:
             process.kill()
 
     def _run_again_after(self, seconds: float) -> None:
-        """Replaced files can go after the grace, and a killed writer's after its lease."""
+        """Clean-up can remove files only once their grace period or lease has ended."""
         self._next_run = monotonic() + seconds + _POLL_SECONDS
 
     def _loop(self) -> None:

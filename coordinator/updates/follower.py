@@ -29,8 +29,8 @@ class Follower:
         self._view_changed = threading.Condition()
         self._wake, self._closed = threading.Event(), threading.Event()
         self._next: IndexView | None = None
-        self._loading_since = 0.0  # when replicas were first asked to load that
-        self._faults: dict[str, str] = {}  # by what failed
+        self._loading_since = 0.0  # when replicas were first asked to load `_next`
+        self._faults: dict[str, str] = {}  # error messages, by log event
         threading.Thread(target=self._run, name="follower", daemon=True).start()
 
     def reach(self, generation: int, call: Call) -> None:
@@ -39,7 +39,7 @@ class Follower:
             self.publish(generation, call)
 
     def publish(self, generation: int, call: Call, known: Index | None = None) -> None:
-        """The same, for one that was just committed. `known` is the writer's own."""
+        """Like `reach`, for a new commit. `known` is the writer's index, which saves a read."""
         try:
             self._catch_up(known)
         except OSError as error:
@@ -56,7 +56,7 @@ class Follower:
 
     @property
     def fault(self) -> str:
-        """Why searches may not see the index as it is stored, if that is so."""
+        """Why searches may be seeing an old generation, or "" if nothing has failed."""
         return next(iter(list(self._faults.values())), "")
 
     def close(self) -> None:
@@ -99,7 +99,7 @@ class Follower:
                 pause = _FAST_POLL_SECONDS if perf_counter() < self._loading_since + 1 else pause
 
     def _attempt(self, event: str, step: Callable[[], None]) -> bool:
-        """Whatever fails, the generation before serves on."""
+        """Runs a step, and logs a new failure once. The current generation keeps serving."""
         try:
             step()
         except Exception as error:
@@ -131,5 +131,5 @@ class Follower:
 
 
 def _is_mapped(view: IndexView, index: Index) -> bool:
-    """Whether the view is of that index, and on its segments."""
+    """Whether the view is of that index, and already uses its current segments."""
     return view.index.history is index.history and view.key.base == index.manifest.base_digest

@@ -1,4 +1,4 @@
-"""A coordinator's changes to its index. Each returns once its own searches see it."""
+"""A coordinator's writes to its index. Each returns once this coordinator's searches see it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

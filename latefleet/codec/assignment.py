@@ -1,4 +1,4 @@
-"""Finds each vector's centroid by way of its nearest groups, as a query's probe will."""
+"""Finds each vector's centroid by searching its nearest centroid groups, as a query does."""
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class Assigner:
 def _keep_best(
     rows: np.ndarray, count: int, block: np.ndarray, dim: int, keys: np.ndarray, scores: np.ndarray
 ) -> None:
-    """Leaves in keys [depth, 32] each lane's best of the first `count` rows, best first."""
+    """Fills keys [depth, 32] with each lane's best of the first `count` rows, best first."""
     keys[:] = _NO_KEY
     stride = rows.shape[1]
     worst = address_of(keys) + (len(keys) - 1) * LANES * 4
@@ -100,7 +100,7 @@ def _assign(
                 nearest[first + lane, slot] = group
                 starts[group + 2] += 1
 
-    # A counting sort by group, so that a group's centroids meet 32 vectors at a time.
+    # A counting sort by group, so that a group's centroids are scored against 32 vectors at a time.
     for group in range(groups):
         starts[group + 2] += starts[group + 1]
     visitors = np.empty(count * depth, np.int32)

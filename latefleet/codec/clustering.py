@@ -53,7 +53,7 @@ class CpuClustering:
 
 
 class CodebookTrainer:
-    """The steps of training on a sample of `shape`. However it is divided, they give one result."""
+    """The steps of training on a sample of `shape`. Any split among workers gives one result."""
 
     def __init__(
         self,
@@ -75,11 +75,11 @@ class CodebookTrainer:
         self._rotate = Rotation(self._rotation)
 
     def picks(self) -> np.ndarray:
-        """The rows of the sample from which the groups are found, in order."""
+        """The subsample that trains the group centres, as ascending rows of the sample."""
         return np.sort(deepcopy(self._random).choice(self._size, self._picks, replace=False))
 
     def first_centres(self, picked: np.ndarray, threads: int) -> np.ndarray:
-        """They are final once they have been moved `rounds` times."""
+        """The initial group centres. They are final after `rounds` calls of `moved`."""
         if not self.rounds:
             return self._kmeans(picked, self.groups, threads)
         rows = np.random.default_rng(self._seed).choice(len(picked), self.groups, replace=False)
@@ -95,7 +95,7 @@ class CodebookTrainer:
         return np.concatenate([np.empty(0, np.uint16), *batches])
 
     def moved(self, centres: np.ndarray, picked: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Each centre goes to the mean of its vectors, if it has any."""
+        """One k-means update: each centre moves to the mean of its vectors, if it has any."""
         order, bounds = self.by_group(labels)
         members = (to_float32(picked[order[start:stop]]) for start, stop in pairwise(bounds))
         sums = np.stack([each.sum(0) for each in members])
@@ -111,12 +111,12 @@ class CodebookTrainer:
     def split(
         self, members: Callable[[int], np.ndarray], groups: int, threads: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The centroids of some groups, given each one's vectors, and how many each has."""
+        """Runs k-means on each group's `members`. Returns the centroids, and each group's count."""
         none = np.empty((0, self._dim), np.int8)
 
         def split_one(group: int) -> np.ndarray:
             vectors = members(group)
-            # Whole tiles, since a probe pays for whole tiles.
+            # A multiple of TILE, since the search kernel scores TILE centroids at a time.
             count = max(1, round(self._wanted * len(vectors) / self._size / TILE)) * TILE
             count = min(count, len(vectors), self._wanted, MAX_GROUP_SIZE)
             return self._kmeans(vectors, count, 1) if count else none

@@ -34,8 +34,8 @@ class Codebook:
     rotation: np.ndarray  # float32 [dim, dim], orthogonal: rotated = vector @ rotation
     levels: np.ndarray  # float32 [2 ** nbits], ascending
     weights: np.ndarray  # float32 [2, 256], ascending: the values of w_c, and of w_r
-    # int8 [ncentroids, dim]: what rounding took from each centroid, times 256. Residuals that were
-    # made against unrounded centroids need it, in scores but not in the estimates before them.
+    # int8 [ncentroids, dim]: each centroid's rounding error, times 256. An imported index needs it
+    # for final scores, because its residuals were computed against unrounded centroids.
     centroid_remainders: np.ndarray | None = None
 
     @property
@@ -71,7 +71,7 @@ class Codebook:
         return {name: array for name, array in named.items() if array is not None}
 
     def fine_centroids(self, codes: np.ndarray | slice = slice(None)) -> np.ndarray:
-        """Centroids times 127 as stored vectors use them: float32 with remainders, else int8."""
+        """Centroids times 127: float32 with the remainders added if there are any, or else int8."""
         if self.centroid_remainders is None:
             return self.centroids[codes]
         return self.centroids[codes] + self.centroid_remainders[codes] / np.float32(REMAINDER_SCALE)

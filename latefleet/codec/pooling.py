@@ -6,7 +6,7 @@ import numpy as np
 WINDOW = 1024
 # A document's first vectors ([CLS] and the marker) sum it up, and rank better when left unmerged.
 _UNMERGED = 2
-_FEW_ROWS = 8  # with fewer, the words need every row
+_FEW_ROWS = 8  # with fewer pooled rows than this, the first vectors are merged too
 
 
 def pooled_count(n: int, factor: int) -> int:
@@ -15,7 +15,7 @@ def pooled_count(n: int, factor: int) -> int:
 
 
 def pool_members(vectors: np.ndarray, factor: int) -> np.ndarray:
-    """int64 [tokens]: each vector's row among the pooled. Rows follow their first members."""
+    """int64 [tokens]: the pooled row of each vector. Rows are ordered by their first member."""
     # Imported here, because planning a build needs no numba.
     from latefleet.codec.codebook import check_unit_vectors
     from latefleet.codec.ward import cluster

@@ -26,12 +26,12 @@ def sample_size(total_vectors: int) -> int:
 
 
 def pick_count(size: int, total_vectors: int) -> int:
-    """How many of a sample of `size` are picked to find the groups."""
+    """How many vectors are picked from a sample of `size` to train the group centres."""
     return min(size, SAMPLE_PER_GROUP * group_count(min(centroid_count(total_vectors), size)))
 
 
 def group_rounds(picks: int) -> int:
-    """The rounds of k-means that are taken one by one, so that workers can share each."""
+    """How many k-means rounds run as separate steps across workers; 0 if one call is quick."""
     return ITERATIONS if picks > MOST_PICKS_AT_ONCE else 0
 
 

@@ -11,7 +11,7 @@ from latefleet.codec.sampling import ITERATIONS
 from latefleet.simd.dots import ROW_SCALE
 
 _BATCH = 2**13
-_TILE = 32  # centroids of one group that a vector meets at once
+_TILE = 32  # centroids of one group that are scored against a vector at once
 _SCORES = 2**24  # k-means scores that each thread holds at once
 _GATHERED = 2**27  # centroid components held at once
 
@@ -114,7 +114,7 @@ class TorchClustering:
             scores, labels = _best_rows(points, centroids)
             # Unlike index_add_, this adds in one order on a GPU too.
             sums = torch.zeros_like(centroids).index_put_((labels,), points, accumulate=True)
-            # A centroid that lost all its points takes over one of those served worst.
+            # An empty centroid moves to one of the points that are farthest from their centroids.
             is_empty = ~sums.any(1)
             worst = scores.topk(count, largest=False).indices[is_empty.cumsum(0) - 1]
             sums = torch.where(is_empty[:, None], points[worst], sums)

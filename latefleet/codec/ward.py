@@ -33,7 +33,7 @@ def _multiply(vectors: int, n: int, columns: np.ndarray, out: int) -> None:
 
 @kernel
 def _merge(costs: np.ndarray, n: int, count: int) -> np.ndarray:
-    """`costs` comes as the dot products of n unit vectors. A cluster lives at its first member."""
+    """`costs` starts as n unit vectors' dot products. A cluster uses its first member's row."""
     sizes, parents = np.ones(n, np.float32), np.arange(n)
     partners, cheapest = np.zeros(n, np.int64), np.empty(n, np.float32)
     for row in range(n):

@@ -1,1 +1,1 @@
-"""The stored index: its manifests and segments, and how they are read and first written."""
+"""The stored index: its manifests and segments, and how they are read and built."""

@@ -28,7 +28,7 @@ _LEFTOVER = re.compile(rf"({CODEBOOKS}|{SEGMENTS})/[0-9a-f-]{{32,}}/|{MANIFESTS}
 
 @dataclass(frozen=True, slots=True)
 class IndexSettings:
-    """With the documents, these decide every byte of an index."""
+    """These settings and the documents determine every byte of an index."""
 
     nbits: int = 2
     seed: int = 0
@@ -45,12 +45,12 @@ class IndexSettings:
 
 
 def keeps_raw(vectors: int) -> bool:
-    """Whether a build is small enough to keep float16 vectors, for the codebooks it grows into."""
+    """Whether a build is small enough to keep float16 vectors, for retraining as it grows."""
     return vectors <= _MAX_RAW_VECTORS
 
 
 def check_target(store: Store, overwrite: bool) -> int:
-    """Refuses a place that a new index may not take. Returns its newest generation, or 0."""
+    """Refuses a location that a build must not use. Returns its newest generation, or 0."""
     root = store.location
     if committed := generations(store):
         if not overwrite:
@@ -77,7 +77,7 @@ def check_target(store: Store, overwrite: bool) -> int:
 
 
 def check_replacement(store: Store, newest: int, since: int | None, discard_writes: bool) -> int:
-    """Given the generation to overwrite, or 0: the `since` that `commit_build` takes."""
+    """Returns the `since` for `commit_build`. `newest` is the generation to overwrite, or 0."""
     if newest:
         return check_writes(store, newest, since, discard_writes)
     if since is not None:
@@ -128,7 +128,7 @@ def commit_build(
 
 
 def create_index(location: str | Path, settings: IndexSettings, dim: int) -> Manifest:
-    """An index with no documents. Its codebook gives way to a trained one at the first write."""
+    """Creates an empty index. The first write replaces its codebook with a trained one."""
     from latefleet.codec.clustering import train_codebook
 
     store = open_store(location)

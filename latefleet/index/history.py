@@ -31,7 +31,7 @@ _MANIFEST_KEY = re.compile(MANIFESTS + r"/([0-9]{20})\.json")
 def generations(location: str | Path | Store, first: int = 1) -> list[int]:
     """The generations that are kept, oldest first.
 
-    They are listed, since NFS remembers for up to a minute that a name was missing.
+    It lists the folder rather than try each name, since NFS caches a missing name for a minute.
     """
     store = open_store(location)
     try:
@@ -79,9 +79,10 @@ def find_generation(store: Store, wanted: int | None = None) -> int:
 
 
 def _unmixed_generations(store: Store) -> list[int]:
-    """Refuses a place that holds manifests of two indexes, or of two forks of one.
+    """The stored generations. Refuses a mix of manifests from two indexes, or from two forks.
 
-    The lower would be passed over, and then cleaned up. File times say where forks may meet.
+    Otherwise the lower-numbered index would be ignored, and then deleted by clean-up. Only
+    neighbours whose origins differ, or whose file times are out of order, are compared.
     """
     try:
         listed = store.list(MANIFESTS)
@@ -104,12 +105,12 @@ def _unmixed_generations(store: Store) -> list[int]:
 def _are_unrelated(store: Store, low: int, high: int) -> bool:
     earlier, later = read_header(store, low), read_header(store, high)
     if not (earlier and later and earlier.checksum and later.checksum):
-        return False  # cleaned up just now, or damaged, which reading it reports
+        return False  # just cleaned up, or damaged; reading it reports any damage
     if later.parent and high == low + 1:
         return later.parent != earlier.checksum
     if earlier.origin and later.origin and earlier.origin != later.origin:
         return True
-    with suppress(DamagedIndex):  # likewise
+    with suppress(DamagedIndex):  # reading it reports the damage
         first, second = read_manifest(store, low), read_manifest(store, high)
         return second.epoch <= low and second.codebook != first.codebook
     return False
@@ -120,9 +121,9 @@ def is_building(store: Store) -> bool:
 
 
 def child_of(store: Store, parent: Header, manifest: Manifest) -> Manifest:
-    """`manifest`, as the generation after `parent`."""
+    """Gives `manifest` the number and header of the generation after `parent`."""
     origin = parent.origin
-    if not origin:  # the index is older than this key
+    if not origin:  # the parent was written before manifests recorded an origin
         origin = (read_header(store, 1) or parent).checksum
     return replace(
         manifest,
@@ -134,10 +135,10 @@ def child_of(store: Store, parent: Header, manifest: Manifest) -> Manifest:
 
 
 def commit(store: Store, manifest: Manifest, parent: Manifest | None = None) -> bool:
-    """Make `manifest` a generation. False if its number is taken.
+    """Stores `manifest` as a generation. Returns False if another writer took its number.
 
-    The files that `parent` lacks are checked first. Clean-up removes manifests oldest first, so
-    while the one before is still there, this number has not been used and freed.
+    It first checks that the new files exist. Clean-up removes manifests oldest first, so
+    while the previous manifest exists, this number cannot have been used and then freed.
     """
     known = set(parent.paths) if parent else set()
     missing = [wal.path for wal in manifest.wal_files if wal.path not in known]
@@ -161,7 +162,7 @@ def commit(store: Store, manifest: Manifest, parent: Manifest | None = None) -> 
 
 
 def _first_of_newest_origin(store: Store, stored: list[int]) -> int | None:
-    """None if the oldest has the same origin."""
+    """The first generation with the same origin as the newest, or None if the oldest has it too."""
 
     def origin(generation: int) -> str:
         return (read_header(store, generation) or Header(generation)).origin

@@ -1,6 +1,6 @@
 """Keeps clean-up away from the generations that a slow reader or writer still needs.
 
-Times are those that writers record, never those of files, which copies and links change.
+Expiry uses the times that writers record, because copies and links change a file's own times.
 """
 
 import json
@@ -21,7 +21,7 @@ from latefleet.storage.durable import make_folders
 from latefleet.storage.store import Store
 
 STAGING = ".staging-"
-GRACE_SECONDS = 120.0  # a generation is kept this long after the next, lease or none
+GRACE_SECONDS = 120.0  # a generation outlives the next commit by this long, even with no lease
 LEASE_SECONDS = 600.0
 _RENEW_SECONDS = 20.0
 _KEY = re.compile(LEASES + r"/[0-9a-f]{32}")
@@ -34,10 +34,10 @@ class LeaseRecord(NamedTuple):
 
 
 class Lease:
-    """Holds `generation`, which may be changed, and all after it.
+    """Protects `generation` and all later ones from clean-up. The holder may change `generation`.
 
-    The grace covers the start, so nothing is written by a brief holder, or to an index that stands
-    still, unless the holder is `publishing`. A holder that cannot write has the grace alone.
+    The grace period protects a new holder, so the lease is stored only when it is renewed after
+    a newer commit, or at once if `publishing`. A read-only holder has only the grace period.
     """
 
     def __init__(self, store: Store, generation: int, publishing: bool = False) -> None:
@@ -81,7 +81,7 @@ class Lease:
 
 
 def live_leases(store: Store) -> list[LeaseRecord]:
-    """Removes those that have expired."""
+    """Returns the leases in force, and deletes the expired ones."""
     live = []
     for key in filter(_KEY.fullmatch, store.keys(LEASES)):
         with suppress(FileNotFoundError, ValueError, TypeError):
@@ -95,7 +95,7 @@ def live_leases(store: Store) -> list[LeaseRecord]:
 
 @contextmanager
 def staging_folder(store: Store, since: int) -> Iterator[Path]:
-    """Clean-up spares what is published meanwhile. `since` is the newest generation, or 0."""
+    """A folder for new groups, which a lease protects. `since` is the newest generation, or 0."""
     make_folders(store.folder)
     with (
         Lease(store, since, publishing=since > 0),
@@ -105,5 +105,5 @@ def staging_folder(store: Store, since: int) -> Iterator[Path]:
 
 
 def staging_folders(store: Store) -> list[Path]:
-    """Those in use, and those that killed writers left."""
+    """The staging folders that are in use, and any that killed writers left behind."""
     return list(store.folder.glob(f"{STAGING}*"))

@@ -33,7 +33,7 @@ class _Table:
 
 
 def locate(index: Index, ids: Sequence[str]) -> dict[str, StoredDocument]:
-    """Where those of the ids are that a search can find."""
+    """Where each id's current document is stored. Unknown and deleted ids are left out."""
     hashes, places = hashes_of(ids), locate_in_segments(index, ids)
     for record in index.manifest.changes:
         rows = index.rows(record)
@@ -47,7 +47,7 @@ def locate(index: Index, ids: Sequence[str]) -> dict[str, StoredDocument]:
 
 
 def locate_in_segments(index: Index, ids: Sequence[str]) -> dict[str, StoredDocument]:
-    """The same as of generation `folded`."""
+    """Like `locate`, but it ignores the write-ahead log."""
     hashes, places = hashes_of(ids), {}
     for record in index.manifest.segments:
         table = _segment_table(index, record)

@@ -26,17 +26,17 @@ _HEADER_BYTES = 512
 
 
 class Header(NamedTuple):
-    """What a manifest's first bytes say of its place in an index's history."""
+    """The first bytes of a manifest, which link it to the index's history."""
 
     generation: int
-    checksum: str = ""  # names this generation among those of any index
+    checksum: str = ""  # identifies this generation, even among those of other indexes
     origin: str = ""  # the index's identity: the checksum of its first manifest
     parent: str = ""  # the checksum of the generation before
     committed: float = 0.0  # Unix time, by the writer's clock
 
     @classmethod
     def parse(cls, generation: int, content: bytes) -> "Header":
-        """What a damaged or older manifest does not say is left empty."""
+        """Fields that a damaged or older manifest lacks are left empty."""
         if (match := _HEADER.match(content[:_HEADER_BYTES])) is None:
             return cls(generation)
         checksum, origin, parent, committed = (each.decode() for each in match.groups(b""))
@@ -46,7 +46,7 @@ class Header(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SegmentRecord:
-    documents: int  # these two count what is stored, deleted or not
+    documents: int  # `documents` and `vectors` include deleted documents
     vectors: int
     group: ZarrGroup
     deletions: ZarrGroup | None = None
@@ -58,11 +58,11 @@ class SegmentRecord:
 
 @dataclass(frozen=True, slots=True)
 class WalFile:
-    """One file that the index's history left: written rows, their ids, or an earlier manifest."""
+    """A file in changes/: write-ahead log rows, a journal of ids, or a copy of an old manifest."""
 
     path: str
     file: FileRecord
-    generation: int  # the newest in it
+    generation: int  # the newest generation whose writes it holds
     rows: int = 0
     vectors: int = 0
 
@@ -70,7 +70,7 @@ class WalFile:
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     generation: int
-    # As in Header. A first generation leaves them empty, so that a build's bytes can be repeated.
+    # As in Header. Generation 1 leaves these empty, so that a build is reproducible.
     origin: str = ""
     parent: str = ""
     committed: float = 0.0
@@ -81,15 +81,15 @@ class Manifest:
     search_defaults: dict[str, Any] = field(default_factory=dict)
     codebook: ZarrGroup
     segments: tuple[SegmentRecord, ...]
-    documents: int  # these two count what a search can find
+    documents: int  # `documents` and `vectors` exclude deleted documents
     vectors: int
-    trained_on: int  # the vectors that the index had when it got its codebook
-    epoch: int  # the generation that brought this codebook and content
-    base: int  # the generation that brought these segments
+    trained_on: int  # the number of vectors in the index when its codebook was trained
+    epoch: int  # the generation of the last build, swap or retraining
+    base: int  # the generation that last changed the segments
     folded: int  # the segments hold the writes up to this generation, and `changes` the rest
-    changes: tuple[WalFile, ...] = ()
+    changes: tuple[WalFile, ...] = ()  # the write-ahead log, oldest first
     journal: tuple[WalFile, ...] = ()  # when each id was last written, up to `folded`
-    previous: WalFile | None = None  # what a rebuild or a switch replaced
+    previous: WalFile | None = None  # the manifest that the last rebuild or switch replaced
     abandoned: dict[str, float] = field(default_factory=dict)  # write ids to refuse, and since when
 
     @cached_property
@@ -98,7 +98,7 @@ class Manifest:
 
     @cached_property
     def base_digest(self) -> int:
-        """Names the segments of generation `base` among those of any index."""
+        """Identifies this set of segments, even among those of other indexes."""
         paths = " ".join(group.path for group in self.groups)
         return new_hash(f"{self.base} {self.folded} {paths}".encode()).intdigest() >> 64
 

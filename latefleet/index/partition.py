@@ -21,14 +21,14 @@ class DocumentRange:
 
 
 def split(index: "Index", shards: int) -> list[list[DocumentRange]]:
-    """Each shard's ranges: consecutive documents, cut as near to equal vectors as they allow."""
+    """Gives each shard consecutive documents, with as equal a number of vectors as possible."""
     if shards < 1:
         raise InvalidArgument(f"shards must be at least 1, not {shards}")
     ranges: list[list[DocumentRange]] = [[] for _ in range(shards)]
     vectors_before, stored = 0, sum(segment.vectors for segment in index.manifest.segments)
     for segment in index.manifest.segments:
         offsets = index.offsets(segment.name)
-        # A document goes to the shard whose share of the vectors holds its middle.
+        # Cut the vectors into equal parts; a document goes to the part with its middle vector.
         doubled_middles = 2 * vectors_before + offsets[:-1] + offsets[1:]
         owners = np.minimum(doubled_middles * shards // max(1, 2 * stored), shards - 1)
         for shard, start, count in zip(

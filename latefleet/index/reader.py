@@ -28,15 +28,15 @@ Loaded = TypeVar("Loaded")
 
 
 class Index:
-    """One generation, which never changes. FieldSelection it writes nothing to the index."""
+    """One generation, which never changes. Reading it writes nothing to the index."""
 
     def __init__(self, store: Store, manifest: Manifest, other: "Index | None" = None) -> None:
-        """`other` is of the same history, and what it has loaded of the same files is shared."""
+        """`other` is another generation of this index. Files that it has loaded are shared."""
         self.store, self.manifest = store, manifest
-        # One object for generations that follow from each other. A restored or replaced index
-        # uses the same numbers for other content, so numbers compare only within a history.
+        # Generations that descend from one another share this token. A restored or replaced index
+        # reuses generation numbers, so they are comparable only when the tokens are the same.
         self.history: object = other.history if other else object()
-        self._listed: float = other._listed if other else -inf  # when a listing last led to it
+        self._listed: float = other._listed if other else -inf  # when manifests were last listed
         self.generation, self.encoder = manifest.generation, manifest.encoder
         self.dim, self.nbits = manifest.dim, manifest.nbits
         self.documents, self.vectors = manifest.documents, manifest.vectors
@@ -68,9 +68,9 @@ class Index:
         return self.history, self.manifest.epoch
 
     def newest(self, known: "Index | None" = None, *, quick: bool = False) -> "Index":
-        """What the store holds now, even if that is another index. `known` may save reading it.
+        """The store's newest generation, even of another index. `known` is reused if it matches.
 
-        `quick` is for a writer, whose commit fails if this misses a generation.
+        `quick` may miss a generation. That is safe for a writer, whose commit would then fail.
         """
         if quick and (last := known or self)._seems_newest():
             return self._newest_of([last.generation], known, last._listed)
@@ -78,7 +78,7 @@ class Index:
         return self._newest_of(generations(self.store, self.generation), known, now)
 
     def _seems_newest(self) -> bool:
-        """Spares listing a folder, which takes longer than a write when writes are frequent."""
+        """Avoids listing the manifests, which is slower than a write when there are many."""
         store, is_recent = self.store, monotonic() < self._listed + _LISTED_SECONDS
         return (
             store.is_local
@@ -110,7 +110,7 @@ class Index:
         return Index(self.store, manifest, self)
 
     def once(self, path: str, name: str, load: Callable[[], Loaded]) -> Loaded:
-        """What is made from the file or group at `path`, kept for as long as that is."""
+        """Caches `load()` under `name`, for as long as generations use the file at `path`."""
         kept = self._loaded[path]
         if name not in kept:
             with self._loading:
@@ -158,7 +158,7 @@ class Index:
 
 
 def _allow_open_files(arrays: int) -> None:
-    """Each mapped array holds a descriptor, so the usual limit is about 90 segments."""
+    """Raises the open-file limit: each mapped array holds a file, so 1,024 allow 90 segments."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * arrays + _OTHER_FILES
     if soft == resource.RLIM_INFINITY or soft >= wanted:

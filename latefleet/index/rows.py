@@ -1,4 +1,8 @@
-"""Documents as columns of arrays, which can be cut and joined without decoding them."""
+"""Documents as columns of arrays, which can be cut and joined without decoding them.
+
+Besides a segment's columns there are `raw` (uncompressed float16 vectors, where they are kept),
+`given` (1 if the caller supplied the vectors), `deleted`, and `generations` (of each row's write).
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -24,7 +28,7 @@ Run = dict[str, np.ndarray]  # views of consecutive documents; offsets need not 
 
 
 class Rows:
-    """A segment, or what was written to an index. A deleted row has an id and nothing else."""
+    """The rows of a segment or a write-ahead log file. A deleted row has only an id."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray], codebook: "Codebook") -> None:
         """Columns that are left out are empty."""
@@ -96,7 +100,7 @@ def join_offsets(blocks: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def latest(batches: Iterable[Rows], codebook: "Codebook") -> Rows:
-    """Each id's last row, of batches that are oldest first and repeat no id within one."""
+    """The newest row for each id. `batches` are oldest first, and none repeats an id."""
     seen: set[str] = set()
     runs: list[Run] = []
     for rows in reversed(list(batches)):

@@ -10,11 +10,11 @@ import numpy as np
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
 
-MAX_SEGMENT_VECTORS = 2**25  # passed only by a single document that is longer
+MAX_SEGMENT_VECTORS = 2**25  # only a segment of one longer document exceeds it
 STRING_COLUMNS = {"ids": "id_offsets", "text": "text_offsets", "metadata": "metadata_offsets"}
-VECTOR_COLUMNS = ("codes", "weights", "residuals")
+VECTOR_COLUMNS = ("codes", "weights", "residuals")  # the fields of the codec's `Compressed`
 
-_parse = json.JSONDecoder().raw_decode  # `loads` also seeks white space, of which none is stored
+_parse = json.JSONDecoder().raw_decode  # faster than `loads`, which also skips white space
 
 
 class DocumentArrays(Protocol):
@@ -24,7 +24,7 @@ class DocumentArrays(Protocol):
 
 
 class Strings:
-    """UTF-8 strings stored end to end. Memoryviews, because they index faster than arrays."""
+    """UTF-8 strings stored end to end. It uses memoryviews, which index faster than arrays."""
 
     __slots__ = ("_bytes", "_offsets")
 
@@ -49,7 +49,7 @@ class Segment:
 
     def __init__(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
         self.name, self.arrays = name, arrays
-        self.columns: dict[str, Any] = {}  # what filters have made of its metadata, by field
+        self.columns: dict[str, Any] = {}  # the filter index of each metadata field
         self.offsets = arrays["offsets"]  # i64 [documents + 1], rows of the next three
         self.codes = arrays["codes"]  # u16 or u32 [vectors]
         self.weights = arrays["weights"]  # u8 [vectors, 2]
@@ -68,7 +68,7 @@ class Segment:
     def content(
         self, position: int, text: bool = True, metadata: bool = True
     ) -> tuple[str, dict[str, Any]]:
-        """What is not asked for is not read, and comes empty."""
+        """A document's text and metadata. One that is not asked for is returned empty."""
         return content_at(
             self._text if text else None, self._metadata if metadata else None, position
         )

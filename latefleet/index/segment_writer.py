@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class SegmentCutter:
-    """Numbers the segment of each document in turn, filling a segment before starting the next."""
+    """Assigns each document in turn a segment number, filling one segment before the next."""
 
     def __init__(self, max_documents: int = 2**16, max_vectors: int = MAX_SEGMENT_VECTORS) -> None:
         if not 1 <= max_documents <= 2**16:
@@ -65,9 +65,7 @@ class SegmentWriter:
     store: Store
     staging: Path
     codebook: "Codebook"
-    is_build: bool = (
-        False  # a build names groups by content, so that it always gives the same bytes
-    )
+    is_build: bool = False  # a build names groups by content, so that it is reproducible
 
     def write_segments(
         self, batches: Iterable[DocumentBatch], raw: bool, cutter: SegmentCutter

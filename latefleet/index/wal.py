@@ -1,4 +1,4 @@
-"""Files of written rows. Each is one safetensors file, so that a write syncs or uploads once."""
+"""The write-ahead log. Each file is in safetensors format, so a write syncs or uploads once."""
 
 import uuid
 
@@ -13,7 +13,7 @@ from latefleet.storage.store import Store
 
 
 def write_wal(store: Store, rows: Rows, generation: int) -> WalFile:
-    """A row of generation 0 has that of the record, so the file outlasts a lost commit."""
+    """Rows of generation 0 take the manifest record's, so a retried commit can reuse the file."""
     arrays = {name: np.ascontiguousarray(each) for name, each in rows.arrays.items() if each.size}
     content, key = safetensors.numpy.save(arrays), new_wal_key(generation, "safetensors")
     store.write(key, content)
@@ -27,5 +27,5 @@ def read_wal(store: Store, record: WalFile, codebook: Codebook) -> Rows:
 
 
 def new_wal_key(generation: int, suffix: str) -> str:
-    """Clean-up spares the file for as long as it keeps that generation."""
+    """The key starts with a generation. Clean-up keeps the file while it keeps that generation."""
     return f"{CHANGES}/{generation}-{uuid.uuid4().hex}.{suffix}"

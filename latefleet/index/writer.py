@@ -74,14 +74,14 @@ def _record_of(encoder: str | Path | EncoderSpec | dict[str, Any] | None) -> dic
         from latefleet.encoder.tokenization import Tokenizer
 
         encoder = resolve(encoder)
-        Tokenizer(encoder)  # refuses one that it cannot use
+        Tokenizer(encoder)  # raises if the model's tokenizer is unusable
     return encoder.to_json() if isinstance(encoder, EncoderSpec) else encoder
 
 
 def _checked(
     documents: Sequence[NewDocument], vectors: Sequence[np.ndarray]
 ) -> tuple[list[Document], np.ndarray]:
-    """Each is checked as an upsert's is. Returns them without vectors, and all the vectors."""
+    """Checks documents as an upsert does. Returns them without vectors, and the joined vectors."""
     if len(documents) != len(vectors):
         raise InvalidArgument(f"{len(documents)} documents came with {len(vectors)} arrays")
     checked = []

@@ -27,7 +27,7 @@ from latefleet.storage.durable import replacing
 from latefleet.storage.store import KeyInfo
 
 INSTANCE_VARIABLE = "LATEFLEET_INSTANCE_CREDENTIALS"
-# With no whole set of these, obstore would ask the cloud's metadata address for credentials.
+# Unless one of these sets is complete, obstore would ask the cloud's metadata service.
 _CREDENTIALS = {
     "s3": (
         ("AWS_ACCESS_KEY_ID",),
@@ -44,12 +44,12 @@ _CREDENTIALS = {
 }
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
-# Below the grace of leases.py, so that no commit is sent after clean-up may have freed its number.
+# Shorter than leases.GRACE_SECONDS, so clean-up cannot free the number of a retried commit.
 RETRY_SECONDS = 100.0
 _MAX_BACKOFF = 2.0
 _FAIL_FAST_TIMEOUT = timedelta(seconds=4)
-# obstore tells of a status only in its message. S3 forgets an upload once it is complete, so
-# NoSuchUpload is what a completion gets that was sent again after its answer was lost.
+# obstore reports an HTTP status only in its message. S3 forgets a completed upload, so it answers
+# NoSuchUpload when a completion is resent after a lost response.
 _STATUS = re.compile(r"status code: (\d{3})")
 _TRANSIENT = re.compile(r"status code: (408|409|429|50[0234])|\b(RequestTimeout|NoSuchUpload)\b")
 _CONNECTION_ERROR = re.compile(r"HTTP error|returned error response")
@@ -58,11 +58,11 @@ Answer = TypeVar("Answer")
 
 _log = logging.getLogger(__name__)
 _reached: set[tuple[str, str]] = set()  # the endpoints and buckets that this process has reached
-_conditional: set[tuple[str, str]] = set()  # those that it has seen refuse to create a key twice
+_conditional: set[tuple[str, str]] = set()  # those known to support conditional writes
 
 
 class StorageFault(OSError, Unavailable):
-    """An OSError to those who handle any store's failures, and Unavailable to everyone else."""
+    """Both an OSError, like any store's failure, and Unavailable, for callers that expect that."""
 
     def __str__(self) -> str:
         return f"{self.filename}: {self.strerror}"
@@ -141,7 +141,7 @@ class Bucket:
                 # It may be our own request, sent again after its answer was lost.
                 with suppress(FileNotFoundError):
                     return self.read(key) == content
-                if "status code: 409" in str(refusal):  # it met a request that has not won either
+                if "status code: 409" in str(refusal):  # another write is unfinished; retry
                     raise
                 return False
             return True
@@ -167,7 +167,7 @@ class Bucket:
         try:
             if keys:
                 self.ask("", methodcaller("delete", keys))
-        except FileNotFoundError:  # S3 passes over an absent key, but the others stop at it
+        except FileNotFoundError:  # S3 ignores a missing key, but the other stores stop at it
             for key in keys:
                 with suppress(FileNotFoundError):
                     self.ask(key, methodcaller("delete", key))
@@ -178,9 +178,9 @@ class Bucket:
         self.delete(self.list(prefix))
 
     def ask(self, key: str, request: Callable[[Any], Answer], since: float | None = None) -> Answer:
-        """Calls `request` with obstore's client, and again while the failure is one that passes.
+        """Calls `request` with obstore's client, and retries transient failures.
 
-        Patience runs from `since`, or else from the first failure. obstore's own retries are left
+        RETRY_SECONDS count from `since`, or from the first failure. obstore's own retries are kept
         brief, because they defer Ctrl-C and wait as long for a mistyped address as for an outage.
         """
         server, pause = self._server, 0.0
@@ -208,7 +208,7 @@ class Bucket:
 
     @contextmanager
     def _client(self, key: str) -> Iterator[Any]:
-        """obstore's, whose failures become OSErrors that name `key`."""
+        """Yields obstore's client, and turns its failures into OSErrors that name `key`."""
         scheme, url = self.location.partition(":")[0], f"{self.location}/{key}"
         sets = _CREDENTIALS[scheme]
         is_signed = os.environ.get(INSTANCE_VARIABLE) == "1" or any(
@@ -248,7 +248,7 @@ def _connect(url: str, endpoint: str, is_signed: bool, fail_fast: bool) -> Any:
     options: Any = {
         "client_options": {
             "allow_http": endpoint.startswith("http://"),
-            # Of a whole request, which may be a gigabyte.
+            # This covers a whole request, which may carry a gigabyte.
             "timeout": _FAIL_FAST_TIMEOUT if fail_fast else timedelta(minutes=30),
             "read_timeout": timedelta(seconds=60),
         },
@@ -257,7 +257,7 @@ def _connect(url: str, endpoint: str, is_signed: bool, fail_fast: bool) -> Any:
     }
     if not is_signed:
         options["skip_signature"] = True
-        if url.startswith("gs:"):  # whose writes fetch a token all the same
+        if url.startswith("gs:"):  # obstore would still fetch a token for a GCS write
             options["credential_provider"] = _no_credentials
     return obstore.store.from_url(quote(url, safe=":/@"), **options)
 

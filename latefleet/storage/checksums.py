@@ -44,7 +44,7 @@ class DamagedFile(DamagedIndex):
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    """A failure to read, such as a mount that is away, says nothing of what is stored."""
+    """A missing file means damage. Other failures, such as a lost mount, may be temporary."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -70,7 +70,7 @@ def check_content(path: Path, record: FileRecord) -> None:
 
 
 def checked_file(store: Store, key: str, record: FileRecord, afresh: bool = False) -> Path:
-    """A local file with the recorded content. Unless `afresh`, this node's memory of it counts."""
+    """Returns a verified local copy. Unless `afresh`, an earlier check on this node is trusted."""
     check = check_content if afresh else check_content_once
     cached = store.folder / key
     if store.is_local:

@@ -26,25 +26,25 @@ class Store(Protocol):
         """Every key below the folder `prefix`."""
 
     def keys(self, prefix: str, after: str = "") -> Sequence[str]:
-        """Those directly in the folder `prefix` that sort after `after`, in order."""
+        """The keys directly in the folder `prefix` that sort after `after`, in order."""
 
     def exists(self, key: str) -> bool: ...
 
     def read(self, key: str, limit: int | None = None) -> bytes:
-        """All of it, or its first `limit` bytes."""
+        """The key's content, or its first `limit` bytes."""
 
     def write(self, key: str, content: bytes) -> None: ...
 
     def create(self, key: str, content: bytes) -> bool:
-        """Writes only if the key is free. Of two callers, one is told True."""
+        """Writes only if the key does not exist. Of two racing callers, exactly one gets True."""
 
     def put(self, key: str, source: Path) -> None:
         """Stores a local file that is synced, and will not change."""
 
     def fetch(self, key: str) -> Path:
-        """Puts a copy in `folder`, at once and over any other, which others may be reading."""
+        """Copies the key into `folder` atomically, since others may be reading an older copy."""
 
     def delete(self, keys: Iterable[str]) -> None:
-        """Those that are absent are passed over."""
+        """Missing keys are ignored."""
 
     def delete_tree(self, prefix: str) -> None: ...

@@ -1,1 +1,1 @@
-"""Changes a stored index: writes, compaction, new codebooks, switches and clean-up."""
+"""Changes a stored index: writes, swaps, and maintenance (compaction, retraining, clean-up)."""

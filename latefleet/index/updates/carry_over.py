@@ -1,4 +1,4 @@
-"""What a rebuild or a switch owes to the index that it replaces: its writes and its settings."""
+"""Decides which writes and search settings of an index survive a rebuild or a switch."""
 
 import logging
 from collections.abc import Iterator
@@ -12,9 +12,9 @@ from latefleet.storage.store import Store
 
 
 def check_writes(store: Store, until: int, since: int | None, discard: bool) -> int:
-    """Refuses to drop the writes up to generation `until` unless the caller said what is meant.
+    """Refuses to drop the writes up to generation `until` without --since or --discard-writes.
 
-    Returns the generation after which writes are to be carried over.
+    Returns the generation after which writes are to be replayed.
     """
     if since is not None:
         if not 1 <= since <= until:
@@ -37,7 +37,7 @@ def check_writes(store: Store, until: int, since: int | None, discard: bool) -> 
 
 
 def has_writes(store: Store, manifest: Manifest, until: int) -> bool:
-    """Whether it holds writes, up to generation `until`, that the corpus of its build may lack."""
+    """Whether the index has writes up to generation `until` that its build's corpus may lack."""
     if manifest.build.get("came_with_writes"):
         return True
     since = manifest.build.get("since", 0)
@@ -54,16 +54,16 @@ def has_writes(store: Store, manifest: Manifest, until: int) -> bool:
 
 
 def with_since(content: Manifest, since: int, came_with_writes: bool = False) -> Manifest:
-    """Records that new content settles the writes up to `since`, for `has_writes` to read."""
+    """Records, for `has_writes`, that `content` accounts for the writes up to `since`."""
     build = content.build | {"since": since, "came_with_writes": came_with_writes}
     return replace(content, build=build)
 
 
 @contextmanager
 def keeping_defaults(store: Store, content: Manifest) -> Iterator[Manifest]:
-    """Gives the content to commit, and afterwards logs the stored settings that it lost.
+    """Yields `content` with the search defaults to keep, and then logs any that were dropped.
 
-    Its own come first. Otherwise it takes the index's, whose depths hold only for like vectors.
+    If it has none, it takes the old index's: all if model, nbits and pooling match, or else `k`.
     """
 
     def kind(manifest: Manifest) -> tuple[object, ...]:

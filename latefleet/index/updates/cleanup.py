@@ -24,7 +24,7 @@ from latefleet.storage.folder import Folder
 from latefleet.storage.store import Store
 
 _KINDS = (CODEBOOKS, SEGMENTS, DELETIONS, CHANGES)
-# Users' own files in those folders match neither.
+# A file that a user put in those folders matches neither pattern, so it is never removed.
 _WAL_KEY = re.compile(CHANGES + r"/(?:([0-9]+)-)?[0-9a-f]{32}\.(safetensors|json)")
 _GROUP = re.compile(rf"({CODEBOOKS}|{SEGMENTS}|{DELETIONS})/[0-9a-f-]{{32,36}}/")
 _UNCACHED_SECONDS = 3600
@@ -45,7 +45,7 @@ def clean_up(store: Store) -> int:
     def is_garbage(key: str) -> bool:
         if wal := _WAL_KEY.match(key):
             return int(wal[1] or 0) < kept[0]
-        is_built = "-" not in _group_of(key)  # named by its content, as a build may do again
+        is_built = "-" not in _group_of(key)  # a running build may publish the same name again
         return bool(_GROUP.match(key)) and not publishing and not (building and is_built)
 
     garbage: Counter[str] = Counter()
@@ -78,7 +78,7 @@ def trim_cache(store: Store, manifest: Manifest) -> None:
 
 
 def _to_keep(store: Store, newest: Manifest, leased: list[int]) -> list[int]:
-    """The generations that are current, were so within the grace, or are leased."""
+    """The generations to keep: the newest, those in their grace period, and leased ones."""
     stored = [each for each in generations(store) if each < newest.generation]
     stored.append(newest.generation)
 
@@ -91,9 +91,9 @@ def _to_keep(store: Store, newest: Manifest, leased: list[int]) -> list[int]:
 
 
 def _boundary_manifests(store: Store, kept: list[int]) -> Iterator[Manifest]:
-    """The first and last manifests with each set of segments, and what they can switch back to.
+    """The first and last manifests of each base, and the manifests they can switch back to.
 
-    They name every file of `kept` but small logs, which their own names protect.
+    They name every file of `kept` except some log files, which their keys protect.
     """
     last = len(kept) - 1
     while last >= 0:

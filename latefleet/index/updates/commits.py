@@ -1,4 +1,4 @@
-"""Commits the next generation, again after each writer that gets there first."""
+"""Commits the next generation, and retries whenever another writer commits first."""
 
 import errno
 import random
@@ -15,7 +15,7 @@ from latefleet.index.reader import Index
 
 _RETRY_SECONDS = 120.0
 _MAX_BACKOFF = 0.01
-_ABANDONED_SECONDS = 3600  # for which an abandoned write's id is refused
+_ABANDONED_SECONDS = 3600  # how long an abandoned write's id is refused
 
 
 class Superseded(LatefleetError):
@@ -24,7 +24,7 @@ class Superseded(LatefleetError):
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """Whoever waits for a write. Once they give up on it, it must not follow their next one."""
+    """The client of a write. A write that it gave up on must not commit after its next write."""
 
     write_id: str = ""
     abandoned: Sequence[str] = ()  # the ids of the earlier writes that they gave up on
@@ -47,7 +47,7 @@ IN_PROCESS = Caller()
 def commit_next(
     index: Index, change: Callable[[Index], Manifest], caller: Caller = IN_PROCESS
 ) -> Index:
-    """`change` says what is to follow the generation that it is given, which is the newest."""
+    """`change` takes the newest generation and returns the next manifest, on each attempt."""
     history, deadline = index.history, None
     while deadline is None or time.monotonic() < deadline:
         index = index.newest(quick=deadline is None)
@@ -58,8 +58,8 @@ def commit_next(
             )
         head = index.manifest
         manifest = replace(change(index), abandoned=caller.abandoned_after(head))
-        # A caller who is still there has sent no later write, so `head` holds none; and a later
-        # one that commits from here on either takes this number or follows it.
+        # A waiting caller has sent no later write, so `head` holds none. A later write
+        # either takes this generation number, which forces a retry, or comes after this one.
         caller.check(head)
         manifest = child_of(index.store, head.header, manifest)
         if commit(index.store, manifest, head):

@@ -1,4 +1,4 @@
-"""Folds changes into segments, merges small segments, and drops deleted documents."""
+"""Flushes the write-ahead log into segments, merges small ones, and drops deleted documents."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,7 +20,7 @@ from latefleet.storage.store import Store
 
 
 def compact(index: Index, thorough: bool) -> Index:
-    """No search gives another result afterwards, and writes go on meanwhile."""
+    """Search results do not change, and writes can continue while it runs."""
     manifest = index.manifest
     with staging_folder(index.store, index.generation) as staging:
         segments = flush(index, index.store, staging, thorough)
@@ -44,7 +44,7 @@ def compact(index: Index, thorough: bool) -> Index:
 
 
 def live_documents(index: Index) -> tuple[list[np.ndarray], Rows]:
-    """Which documents of each segment a search can find, and the written rows that it can."""
+    """A mask of each segment's live documents, and the live rows of the write-ahead log."""
     written = latest(index.changes_after(index.manifest.folded), index.codebook)
     masks = {each.name: np.ones(each.documents, bool) for each in index.manifest.segments}
     for segment in index.manifest.segments:
@@ -56,7 +56,7 @@ def live_documents(index: Index) -> tuple[list[np.ndarray], Rows]:
 
 
 def flush(index: Index, store: Store, staging: Path, thorough: bool) -> tuple[SegmentRecord, ...]:
-    """Segments that hold all of the index. The new ones are put in `store`."""
+    """Returns segments that hold every live document. New ones are written to `store`."""
     masks, written = live_documents(index)
     live = dict(zip((each.name for each in index.manifest.segments), masks, strict=True))
     merged = _choose(index.manifest.segments, live, written, thorough)
@@ -75,7 +75,7 @@ def flush(index: Index, store: Store, staging: Path, thorough: bool) -> tuple[Se
                     yield DocumentBatch.of(index.rows(segment), start, stop)
         yield DocumentBatch.of(written, 0, written.count)
 
-    # A rebuild, or a switch back, carries over vectors that were given only if they are raw.
+    # A rebuild or a switch back can replay caller-supplied vectors only from their raw copies.
     raw = policy.has_all_raw(index.manifest) or bool(index.manifest.previous) or is_building(store)
     return (*kept, *writer.write_segments(batches(), raw, SegmentCutter()))
 
@@ -83,7 +83,7 @@ def flush(index: Index, store: Store, staging: Path, thorough: bool) -> tuple[Se
 def _choose(
     segments: tuple[SegmentRecord, ...], live: dict[str, np.ndarray], written: Rows, thorough: bool
 ) -> set[str]:
-    """Unless `thorough`, only segments of like size merge, so a vector is copied log n times."""
+    """The segments to rewrite. Merging only similar sizes copies each vector log n times."""
     chosen, size = set(), len(written["codes"]) + written.count
     for segment in segments:
         deleted = int(np.sum(~live[segment.name]))

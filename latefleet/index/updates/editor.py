@@ -1,4 +1,4 @@
-"""Every change to a stored index, for a command, a Searcher or a coordinator."""
+"""The entry point for writes and maintenance, used by commands, Searchers and coordinators."""
 
 import errno
 import logging
@@ -22,7 +22,7 @@ from latefleet.index.updates.cleanup import clean_up, trim_cache
 from latefleet.index.updates.commits import IN_PROCESS, Caller, Superseded, explaining_os_errors
 from latefleet.index.updates.compaction import compact
 
-_MAINTAIN_EVERY = 256  # generations, for the clean-up of writes too small to need a compaction
+_MAINTAIN_EVERY = 256  # generations; cleans up after writes too small to trigger a compaction
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 # Makes searches see a committed generation. It is also given the newest index that the editor has.
@@ -45,7 +45,7 @@ class Editor:
 
         `maintain` encodes the text again for a new codebook only up to `reencode_limit` vectors.
         """
-        self.index = index  # the newest that it knows of
+        self.index = index  # the newest generation that this editor has seen
         self._load, self._on_due = load or EncoderCache(), on_due
         self._reencode_limit = reencode_limit
         self._writing, self._maintaining = threading.Lock(), threading.Lock()
@@ -75,11 +75,11 @@ class Editor:
         return self.maintain(thorough=True)
 
     def maintain(self, thorough: bool = False) -> Compaction:
-        """Unless `thorough`, only what is due."""
+        """Retrains, compacts and cleans up. Unless `thorough`, it does only what is due."""
         store = self.index.store
         with self._maintaining, explaining_os_errors(store.location):
             first = index = self.index.newest()
-            freed = clean_up(store)  # first too, since the compaction may need the room
+            freed = clean_up(store)  # also beforehand, since the compaction may need the space
             try:
                 while True:
                     with suppress(Superseded):
@@ -97,7 +97,7 @@ class Editor:
         if policy.needs_retraining(index.manifest, inf if thorough else self._reencode_limit):
             try:
                 index = self._retrained(index)
-            except (InvalidArgument, DamagedIndex) as error:  # which must not stop the rest
+            except (InvalidArgument, DamagedIndex) as error:  # the compaction must still run
                 _log.warning("the index did not get a new codebook: %s", error)
         if thorough or policy.needs_compaction(index.manifest):
             index = compact(index, thorough)
@@ -143,7 +143,7 @@ class Editor:
         return index, existed
 
     def _retrain_now(self, written: Index) -> Index:
-        """Whatever fails here, the write itself stands."""
+        """Retrains before a write returns. A failure is logged, and the write stands."""
         try:
             with self._maintaining, explaining_os_errors(written.store.location):
                 index = written.newest()

@@ -1,4 +1,4 @@
-"""Turns documents into the rows of one index: encoded, pooled and compressed as its own were."""
+"""Encodes, pools and compresses new documents with the settings that an index was built with."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,8 +17,8 @@ from latefleet.index.segment import pack_documents, pack_strings
 
 class PendingDocument(NamedTuple):
     document: Document
-    vectors: np.ndarray | None  # as they are to be compressed; None to encode the text
-    given: bool  # whether a caller supplied them, so that the text cannot make them again
+    vectors: np.ndarray | None  # pooled and ready to compress, or None if the text must be encoded
+    given: bool  # whether a caller supplied the vectors, so the text cannot recreate them
     generation: int = 0
 
 
@@ -45,7 +45,7 @@ def from_storage(rows: Rows, position: int) -> PendingDocument:
 def with_vectors(
     batch: Sequence[PendingDocument], manifest: Manifest, load: LoadEncoder
 ) -> list[PendingDocument]:
-    """The same batch, all with vectors."""
+    """Encodes the text of the documents that have no vectors yet."""
     texts = [pending.document for pending in batch if pending.vectors is None]
     if not texts:
         return list(batch)
@@ -63,7 +63,7 @@ def with_vectors(
 
 
 def make_rows(batch: Sequence[PendingDocument], codebook: Codebook, all_raw: bool) -> Rows:
-    """Given vectors stay raw in any case, so that a rebuild can take them over."""
+    """Compresses a batch. Caller-supplied vectors are always kept raw too, for a rebuild."""
     vectors = [pending.vectors for pending in batch if pending.vectors is not None]
     joined = np.concatenate(vectors)
     arrays = pack_documents([pending.document for pending in batch], map(len, vectors))
@@ -83,5 +83,5 @@ def deleted_rows(generations: dict[str, int], codebook: Codebook) -> Rows:
 
 
 def _pooled(vectors: np.ndarray, manifest: Manifest) -> np.ndarray:
-    # Half precision whether kept or not, as in a build, so that codes do not depend on which.
+    # As in a build, rounding to float16 makes the codes the same with or without raw copies.
     return pool_vectors(vectors.astype(np.float16), manifest.build.get("pool", 1))

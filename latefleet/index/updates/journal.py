@@ -1,4 +1,4 @@
-"""When each id was last written or deleted, which is how a rebuild finds the writes it missed."""
+"""The journal records when each id was last written, so a swap can find the writes to replay."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ def written_after(index: Index, generation: int) -> dict[str, int]:
 
 
 def journal_with_changes(index: Index) -> tuple[WalFile, ...]:
-    """The journal that is to follow when the index's changes leave its manifest."""
+    """The journal with the write-ahead log's ids added, for when that log is flushed."""
     kept, joined = list(index.manifest.journal), list(index.manifest.changes)
     if not joined:
         return tuple(kept)

@@ -1,13 +1,14 @@
-"""When an index is due a compaction or a new codebook. The manifest alone says."""
+"""Decides from the manifest alone when an index needs compaction or retraining."""
 
 from latefleet.index.manifest import Manifest, SegmentRecord
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
 
 STABLE_CODEBOOK_VECTORS = 2**21  # an index whose codebook saw this many keeps no raw vectors
-AUTO_REENCODE_LIMIT = 2**22  # vectors whose text a cluster encodes again without `compact`
+AUTO_REENCODE_LIMIT = 2**22  # a cluster re-encodes up to this many vectors without being asked
+# Growth since training that calls for retraining: from raw vectors, from text, and at once.
 _RAW_GROWTH, _TEXT_GROWTH, _URGENT_GROWTH = 1.5, 8, 4
-_QUICK_VECTORS = 2**16  # get a new codebook in about a second
-_PENDING_VECTORS = (2**16, 2**20)
+_QUICK_VECTORS = 2**16  # an index of this size retrains in about a second
+_PENDING_VECTORS = (2**16, 2**20)  # bounds on the log size that triggers a compaction
 _PENDING_ROWS = 2**14
 _DELETED_SHARE = 0.25
 
@@ -23,7 +24,7 @@ def is_outgrown(manifest: Manifest) -> bool:
 
 
 def needs_retraining_now(manifest: Manifest, added: int) -> bool:
-    """Whether a write that `added` so many vectors is to wait for a new codebook.
+    """Whether a write of `added` vectors should retrain the codebook before it returns.
 
     It does if scores would be poor without one, and the work is in proportion to the write.
     """
@@ -47,7 +48,7 @@ def needs_retraining(manifest: Manifest, reencode_limit: float) -> bool:
 
 
 def needs_compaction(manifest: Manifest) -> bool:
-    """Shards load again after each, so changes are left to gather in their memory for a while."""
+    """Shards reload after a compaction, so the write-ahead log is left to grow for a while."""
     least, most = _PENDING_VECTORS
     pending = sum(each.vectors for each in manifest.changes)
     stored = pending + sum(each.vectors for each in manifest.segments)
@@ -67,7 +68,7 @@ def is_small(segment: SegmentRecord) -> bool:
 
 
 def advice(manifest: Manifest) -> str:
-    """What may not happen by itself."""
+    """A message for the user if the index needs retraining that may not happen automatically."""
     if not is_outgrown(manifest) or has_all_raw(manifest):
         return ""
     if can_encode_again(manifest):

@@ -33,7 +33,7 @@ def retrain(index: Index, load: LoadEncoder) -> Index:
     seed, raw = manifest.build.get("seed", 0), manifest.vectors < STABLE_CODEBOOK_VECTORS
 
     def batches(share: float) -> Iterator[list[ingest.PendingDocument]]:
-        """Documents at even steps, which hold about that share of the vectors."""
+        """Yields evenly spaced documents that hold about `share` of the vectors."""
         documents = (
             ingest.from_storage(rows, position)
             for rows, mask in sources

@@ -1,4 +1,7 @@
-"""Replaces all of an index's content at once, and carries over the writes that came meanwhile."""
+"""Swaps an index's content in one commit, and replays the writes that arrived meanwhile.
+
+The new content comes from a rebuild, a retraining, another index, or the last content replaced.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -31,13 +34,13 @@ _BATCH = 1024
 @dataclass(frozen=True)
 class Replay:
     since: int  # the new content has the writes up to this generation
-    discard: bool = False  # those after it that cannot be carried over, rather than refuse
+    discard: bool = False  # drop the later writes that cannot be replayed, instead of failing
     load: LoadEncoder = field(default_factory=EncoderCache)
 
 
 def commit_rebuild(store: Store, content: Manifest, replay: Replay) -> Manifest:
-    """An index that is too damaged to read is replaced too, if that loses no write."""
-    Index(store, content)  # so that damage below is the old index's
+    """Swaps in a rebuild. An unreadable index is replaced too, if that loses no write."""
+    Index(store, content)  # checks the new files, so any damage found below is the old index's
     try:
         return swap_content(Index.open(store), content, replay, keep_previous=True).manifest
     except DamagedIndex as error:
@@ -100,7 +103,7 @@ def _switch(index: Index, other: Index, content: Manifest, replay: Replay) -> In
 def swap_content(
     index: Index, content: Manifest, replay: Replay, keep_previous: bool, epoch: int | None = None
 ) -> Index:
-    """`content` is a codebook and segments in the index's store. With `epoch`, only over that."""
+    """`content`'s files are already stored. Raises Superseded if `epoch` is given and has ended."""
     start = replace(content, folded=replay.since, changes=(), journal=(), previous=None)
     draft, done = Index(index.store, start), replay.since
     journals: dict[int, tuple[WalFile, ...]] = {}  # by base
@@ -113,7 +116,7 @@ def swap_content(
             record = write_wal(head.store, rows, head.generation)
             manifest, _ = apply_rows(draft, rows, (*draft.manifest.changes, record))
             draft = Index(head.store, manifest, draft)
-        # Later writes are among the new changes, so one journal lasts until a compaction.
+        # Later writes are replayed into the new log, so a journal is valid until the base changes.
         base, done = head.manifest.base, head.generation
         journals[base] = journals.get(base) or journal_with_changes(head)
         return replace(
@@ -156,7 +159,7 @@ def _replayed(old: Index, new: Index, since: int, replay: Replay) -> Iterator[Ro
 
 
 def _reusable(pending: PendingDocument, old: Manifest, new: Manifest) -> PendingDocument | None:
-    """Vectors that were compressed once are never compressed again."""
+    """Keeps raw vectors that suit `new`, or else the text to encode. None if neither will do."""
 
     def alike(setting: str, default: int | None) -> bool:
         return old.build.get(setting, default) == new.build.get(setting, default)
@@ -170,7 +173,7 @@ def _reusable(pending: PendingDocument, old: Manifest, new: Manifest) -> Pending
 
 
 def _copy_manifest(index: Index) -> WalFile:
-    """Of a manifest, which then outlasts clean-up with all of its files."""
+    """Clean-up keeps this copy and every file that it names, so the index can switch back."""
     content = replace(index.manifest, journal=(), previous=None).content
     index.store.write(key := new_wal_key(index.generation, "json"), content)
     return WalFile(key, FileRecord.of(content), index.generation)

@@ -1,4 +1,4 @@
-"""Upserts and deletes. Each adds one file of rows, which replace by id whatever came before."""
+"""Upserts and deletes. Each adds a write-ahead log file, whose rows replace older ones by id."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -21,13 +21,13 @@ from latefleet.index.wal import write_wal
 
 _MAX_JOINED_BYTES = 2**21
 
-MakeRows = Callable[[Index], Rows]  # for the generation that the write turns out to follow
+MakeRows = Callable[[Index], Rows]  # takes the newest generation, whose codebook may have changed
 
 
 def prepare_upsert(
     index: Index, documents: Sequence[Document], load: LoadEncoder
 ) -> tuple[MakeRows, list[str]]:
-    """Encodes `documents`, which are checked, and have distinct ids. Also gives warnings."""
+    """Encodes checked documents that have distinct ids. Also returns warnings for the caller."""
     first = index.manifest
     _check_keeps_given(index, [each for each in documents if each.vectors is None])
 
@@ -87,7 +87,7 @@ def warm(index: Index) -> None:
 
 
 def apply_rows(index: Index, rows: Rows, changes: tuple[WalFile, ...]) -> tuple[Manifest, int]:
-    """The manifest with `changes`, which end in `rows`; and how many of their ids it had."""
+    """The manifest whose log is `changes`, ending in `rows`, and how many of their ids existed."""
     before, manifest = locate(index, rows.ids), index.manifest
     documents = manifest.documents - len(before) + int(np.sum(rows["deleted"] == 0))
     vectors = (
@@ -97,22 +97,22 @@ def apply_rows(index: Index, rows: Rows, changes: tuple[WalFile, ...]) -> tuple[
 
 
 def write(index: Index, rows_for: MakeRows, caller: Caller) -> tuple[Index, int]:
-    """The generation with the write, and how many of its ids the one before had."""
+    """Commits the rows. Returns the new generation, and how many of their ids already existed."""
     store, found = index.store, 0
     made: dict[int, Rows] = {}  # by epoch
-    stored: dict[int, WalFile] = {}  # likewise, for the generation that was last tried
+    stored: dict[int, WalFile] = {}  # by epoch, the file of the last attempt
 
     def change(head: Index) -> Manifest:
         nonlocal found
         epoch, generation = head.manifest.epoch, head.generation + 1
         rows = made[epoch] = made.get(epoch) or rows_for(head)
-        # Files of like size are joined, so that n writes leave about log n of them.
+        # Files of similar size are merged, so that n writes leave about log n files.
         kept, joined = list(head.manifest.changes), [rows]
         size = sum(array.nbytes for array in rows.arrays.values()) + 1024
         while kept and kept[-1].file.size <= min(2 * size, _MAX_JOINED_BYTES - size):
             size += kept[-1].file.size
             joined.insert(0, head.rows(kept.pop()))
-        # A large file is stored only once, or quick writers could keep it from ever winning.
+        # A retry reuses a large file. If it wrote it again, faster writers would always win.
         if epoch not in stored or stored[epoch].file.size <= 2 * _MAX_JOINED_BYTES:
             content = latest(joined, head.codebook) if len(joined) > 1 else rows
             stored[epoch] = write_wal(store, content, generation)

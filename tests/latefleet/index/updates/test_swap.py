@@ -5,6 +5,7 @@ from coordinator import Searcher
 from latefleet import InvalidArgument
 from latefleet.encoder.checkpoint import resolve
 from latefleet.index import writer
+from latefleet.index.building import IndexSettings, create_index
 from latefleet.index.manifest import WORK
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import Editor
@@ -105,7 +106,7 @@ def test_a_switch_to_another_model_encodes_later_writes_again(tmp_path):
         spec = resolve(
             str(write_tiny_model(tmp_path / f"model-{name}", seed=seed, dim=DIM << seed))
         )
-        writer.create_index(tmp_path / name, writer.IndexSettings(encoder=spec.to_json()), spec.dim)
+        create_index(tmp_path / name, IndexSettings(encoder=spec.to_json()), spec.dim)
         editor(tmp_path / name).upsert([{"id": name, "text": "the toll of a bridge " * 9}])
     since = Index.open(tmp_path / "a").generation
     editor(tmp_path / "a").upsert([{"id": "late", "text": "river water", "metadata": {"n": 1}}])
