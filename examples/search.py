@@ -15,7 +15,7 @@ def search_once(address: str, query: str) -> None:
 
 
 async def search_together(address: str, queries: list[str]) -> None:
-    """Queries that are in flight together share passes of the encoder."""
+    """Queries that are in flight together are encoded in one batch."""
     async with AsyncClient(address) as client:
         results = await asyncio.gather(*(client.search(query, k=1) for query in queries))
     for query, result in zip(queries, results, strict=True):

@@ -1,4 +1,4 @@
-# From the repository's root:
+# Build it from the repository's root:
 #   docker build -f infra/Dockerfile -t latefleet:0.3.0 .
 # For GPU workers, add: --build-arg TORCH_INDEX=https://pypi.org/simple
 FROM python:3.11-slim-bookworm
@@ -24,7 +24,7 @@ RUN pip install --no-cache-dir --constraint constraints.txt .
 
 USER 1000
 WORKDIR /home/latefleet
-# A Ray head that finds this file does not ask cloud metadata servers where it runs.
+# Without this file, a Ray head contacts cloud metadata servers to find out which cloud it runs on.
 RUN echo '{}' > ray_bootstrap_config.yaml
 ENV RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=disabled \

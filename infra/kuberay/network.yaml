@@ -10,8 +10,8 @@ spec:
     - {name: search, port: 50051, appProtocol: grpc}
     - {name: lir-metrics, port: 9464}
 ---
-# Ray carries the shards' secret and runs any code that it is sent, so only the search and metrics
-# ports are open to other pods.
+# Anyone who can reach Ray can run code on it and read the secret that protects the shards, so only
+# the search and metrics ports are open to other pods.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

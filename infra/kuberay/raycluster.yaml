@@ -1,8 +1,8 @@
-# A Ray cluster for latefleet. It needs, in its namespace:
+# A Ray cluster for latefleet. It needs these objects in its namespace:
 #   claim latefleet-data      ReadWriteMany: corpora, indexes and the model cache
 #   secret latefleet-ray      auth_token: Ray's own token
 #   secret latefleet-tokens   tokens: ROLE:TOKEN on each line
-#   secret latefleet-tls      of type kubernetes.io/tls, for the name that clients dial
+#   secret latefleet-tls      of type kubernetes.io/tls, for the host name that clients use
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -15,7 +15,7 @@ spec:
     version: v2
     idleTimeoutSeconds: 300
   headGroupSpec:
-    # It runs the controller and the coordinator. With no CPUs on offer, it gets no shard.
+    # The head runs the controller and the coordinator. It offers Ray no CPUs, so it gets no shard.
     rayStartParams:
       num-cpus: "0"
       resources: '"{\"TPU\": 0}"'
@@ -40,7 +40,7 @@ spec:
             resources:
               requests: {cpu: "8", memory: 16Gi}
               limits: {cpu: "8", memory: 16Gi}
-            # These probe Ray. The search port opens only once a job has started the service, and
+            # These probe Ray, not the search port. That port opens only once a job has started the service, and
             # that job needs this pod to be ready.
             readinessProbe:
               tcpSocket: {port: 8265}

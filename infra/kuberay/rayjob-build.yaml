@@ -1,4 +1,4 @@
-# Builds an index on the cluster's workers. Applied again after a failure, it resumes.
+# Builds an index on the cluster's workers. After a failure, run the job again to resume the build.
 # Either path may be a URL such as s3://bucket/index, if every pod has the credentials.
 apiVersion: ray.io/v1
 kind: RayJob

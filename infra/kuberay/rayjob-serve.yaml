@@ -1,5 +1,6 @@
-# Starts the service, and ends once it serves. --allow-remote is for the metrics port.
-# For the GPU group, add: --device cuda --gpu-share 0.45
+# Starts the service. The job ends once the service is ready, and the service keeps running.
+# --allow-remote is needed because the metrics port has no authentication.
+# To run the shards on the GPU worker group, add: --device cuda --gpu-share 0.45
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:

@@ -1,4 +1,4 @@
-# For a scrape job named latefleet. docs/runbook.md says what to do about each.
+# These rules expect a scrape job named latefleet. docs/runbook.md says what to do about each alert.
 groups:
   - name: latefleet
     rules:
