@@ -20,10 +20,9 @@ from cluster.cli.searching.search import search
 from cluster.cli.searching.tune import tune
 from cluster.cli.searching.why import why
 from cluster.cli.serving.plan import plan
-from cluster.cli.serving.scale import scale
 from cluster.cli.serving.serve import serve
 from cluster.cli.serving.services import find, stop
-from cluster.cli.serving.status import status
+from cluster.cli.serving.status import scale, status
 from cluster.cli.terminal import print_note
 from latefleet.api.errors import LatefleetError
 

@@ -1,16 +1,43 @@
-"""Starts and finds a service's Ray actors, and collects the results of calls to them."""
+"""A service's specification, and the calls that start, find and poll its Ray actors."""
 
 import uuid
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster.serving.spec import ServiceSpec
+from cluster.serving.layout import Layout
+from coordinator.actor import CoordinatorPlan
 from latefleet.api.errors import LatefleetError, Unavailable
 
 NAMESPACE = "latefleet"
+
+
+@dataclass(frozen=True, slots=True)
+class ServiceSpec:
+    """All that a controller needs to run a service, and to take it over after a restart."""
+
+    name: str
+    prefix: str  # of its actors' names
+    detached: bool
+    index: str
+    layout: Layout  # to start with
+    device: str
+    coordinator: CoordinatorPlan
+    coordinators: int
+    encoder_threads: int  # 0 uses all the cores of the coordinator's node
+    launch_node: str  # the id of the node that `serve` ran on
+    shard_cpus: float
+    gpu_share: float  # of each replica; 0 divides the free GPUs
+    reserves_vectors: bool  # whether a replica reserves memory for its mapped files too
+    wait_seconds: float  # for the autoscaler to add a node, when none has room
+
+    def device_for(self, gpu_share: float) -> str:
+        """With a share of a GPU, auto still lets an actor use the CPU if its torch has no CUDA."""
+        return self.device if gpu_share else "cpu"
 
 
 def start_actor(
@@ -45,10 +72,8 @@ def find_actors(prefix: str) -> dict[str, Any]:
     found = {}
     for entry in ray.util.list_named_actors(all_namespaces=True):
         if entry["namespace"] == NAMESPACE and entry["name"].startswith(prefix):  # type: ignore[index]
-            try:
+            with suppress(ValueError):  # it has just ended
                 found[entry["name"]] = ray.get_actor(entry["name"], NAMESPACE)  # type: ignore[index]
-            except ValueError:
-                continue  # it has just ended
     return found
 
 

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from time import monotonic, sleep
 
 from cluster.runtime.placement import await_placement, divide_gpus, free_gpus
+from cluster.serving.actors import ServiceSpec
 from cluster.serving.coordinators import Coordinators
 from cluster.serving.layout import Layout, save_layout
 from cluster.serving.replicas import Replicas
-from cluster.serving.spec import ServiceSpec
 from coordinator.control import ALREADY_CHANGING, ScaleRequest
 from coordinator.telemetry.logs import Log
 from latefleet.api.errors import InvalidArgument, LatefleetError, LayoutRefused, Unavailable
@@ -47,7 +47,7 @@ class Controller:
         self._spec, self._log = spec, Log()
         self._replicas = Replicas(spec)
         self._coordinators = Coordinators(spec, self._log)
-        self._scale_results: dict[str, str | None] = {}  # see PendingScale.answer
+        self._results: dict[str, str | None] = {}  # of scale requests; see PendingScale.answer
         self._spread_at = self._settled_at = 0.0
         self._change: _LayoutChange | None = None
         self._serving: Layout | None = None
@@ -80,7 +80,7 @@ class Controller:
                 raise
             self._log.write("error", "controller_failed", error=traceback.format_exc())
             sleep(_FAILED_PAUSE)
-        sleep(_BUSY_PAUSE if self._change or self._scale_results else _IDLE_PAUSE)
+        sleep(_BUSY_PAUSE if self._change or self._results else _IDLE_PAUSE)
 
     def drain(self) -> None:
         self._coordinators.drain()
@@ -102,27 +102,18 @@ class Controller:
                 self._routes = replace(routes, version=self._version + 1)
         self._replicas.retire_all_but(wanted.keys(), self._version)
         self._replicas.end_drained(self._coordinators.reports)
-        self._coordinators.send(self._routes, self._scale_results)
+        self._coordinators.send(self._routes, self._results)
 
     @property
     def _version(self) -> int:
         return self._routes.version if self._routes else 0
 
     def _start(self) -> None:
-        spec, slots = self._spec, self._spec.layout.slots()
-        encoder_node = spec.launch_node if spec.coordinator.encoder else None
-        if spec.gpu_share:
-            shares = [spec.gpu_share] * len(slots)
-        else:
-            shares = divide_gpus(spec.device, len(slots), free_gpus(), encoder_node)
-        self._replicas.gpu_shares = dict(zip(slots, shares, strict=True))
-        if not spec.wait_seconds:
-            self._replicas.check_room(spec.layout)
+        self._prepare(_LayoutChange(self._spec.layout, self._spec.wait_seconds, None))
         # Coordinators go first: Ray starts few workers at once, and the model is slowest to load.
         self._coordinators.send(None, {})
         if self._coordinators.use_gpus:  # before the shards, which could leave them no room
             await_placement(self._coordinators.actors)
-        self._change = _LayoutChange(spec.layout, spec.wait_seconds, None)
 
     def _check(self) -> None:
         for number, error in self._coordinators.check().items():
@@ -141,14 +132,12 @@ class Controller:
 
     def _take_requests(self) -> None:
         requests = {each.scale.id: each.scale for each in self._coordinators.reports if each.scale}
-        self._scale_results = {
-            id_: why for id_, why in self._scale_results.items() if id_ in requests
-        }
+        self._results = {id_: why for id_, why in self._results.items() if id_ in requests}
         for id_, request in requests.items():
-            if id_ in self._scale_results or (self._change and self._change.request == id_):
+            if id_ in self._results or (self._change and self._change.request == id_):
                 continue
             if self._change and self._serving:
-                self._scale_results[id_] = ALREADY_CHANGING
+                self._results[id_] = ALREADY_CHANGING
             elif self._serving and monotonic() > self._settled_at:
                 self._begin(request)
 
@@ -156,27 +145,33 @@ class Controller:
         assert self._serving is not None
         layout = self._serving.changed(request.shards, request.replicas)
         wait = self._spec.wait_seconds if request.wait_seconds is None else request.wait_seconds
-        change = self._change = _LayoutChange(layout, wait, request.id)
+        change = _LayoutChange(layout, wait, request.id)
         self._log.write("info", "scale_began", **layout._asdict())
         try:
             self._replicas.read_sizes(layout.shards)
-            old = set(self._serving.slots())
-            new = [slot for slot in layout.slots() if slot not in old]
-            self._replicas.gpu_shares |= zip(new, self._gpu_shares(len(new)), strict=True)
-            if not wait:
-                self._replicas.check_room(layout)
+            self._prepare(change)
         except (LatefleetError, OSError) as error:
             self._end(change, str(error))
 
-    def _gpu_shares(self, replicas: int) -> list[float]:
-        """For new replicas. A service on GPUs stays on GPUs, even if it must wait for more."""
-        if self._spec.gpu_share:
-            return [self._spec.gpu_share] * replicas
+    def _prepare(self, change: _LayoutChange) -> None:
+        """Gives the new replicas their GPUs, and checks for room unless the change may wait."""
+        spec, old = self._spec, set(self._serving.slots() if self._serving else ())
+        new = [slot for slot in change.layout.slots() if slot not in old]
+        # A service on GPUs stays on GPUs, even if it must wait for more to be added.
         held = max(self._replicas.gpu_shares.values(), default=0.0)
-        try:
-            return divide_gpus("cuda" if held else self._spec.device, replicas, free_gpus(), None)
-        except InvalidArgument:
-            return [held or 1.0] * replicas
+        shares = [spec.gpu_share or held or 1.0] * len(new)
+        if not spec.gpu_share:
+            device = "cuda" if held else spec.device
+            encoder_node = spec.launch_node if spec.coordinator.encoder and not old else None
+            try:
+                shares = divide_gpus(device, len(new), free_gpus(), encoder_node)
+            except InvalidArgument:
+                if not old:
+                    raise
+        self._replicas.gpu_shares |= zip(new, shares, strict=True)
+        if not change.wait_seconds:
+            self._replicas.check_room(change.layout)
+        self._change = change
 
     def _advance(self, change: _LayoutChange) -> None:
         """A change waits for nodes, then for its replicas to load, then for the coordinators."""
@@ -204,11 +199,11 @@ class Controller:
             if self._spec.detached:
                 self._save(change.layout)
         elif refusal:
-            self._scale_results[change.request] = f"{refusal}. Still serving on {self._serving}"
+            self._results[change.request] = f"{refusal}. Still serving on {self._serving}"
             self._log.write("error", "scale_refused", **change.layout._asdict(), error=refusal)
         else:
             self._save(change.layout)
-            self._scale_results[change.request] = None
+            self._results[change.request] = None
             self._settled_at = monotonic() + _SETTLE_SECONDS
             self._log.write("info", "scale_ended", **change.layout._asdict())
 
@@ -223,12 +218,9 @@ class Controller:
         if layout.replicas == 1 or monotonic() < self._spread_at:
             return
         self._spread_at = monotonic() + _SPREAD_SECONDS
-        is_healthy = not any(report.down for report in self._coordinators.reports)
-        if (
-            is_healthy
-            and self._replicas.loaded(layout)
-            and (slot := self._replicas.colocated(layout))
-        ):
+        if any(each.down for each in self._coordinators.reports):
+            return
+        if self._replicas.loaded(layout) and (slot := self._replicas.colocated(layout)):
             self._log.write("info", "replica_moved", **slot._asdict())
             self._replicas.retire(slot, self._version + 1)
 

@@ -13,8 +13,7 @@ import ray
 
 from cluster.runtime.nodes import Node, survey_nodes
 from cluster.runtime.placement import ENCODER_SHARE
-from cluster.serving.actors import call_result, find_actors, has_ended, start_actor
-from cluster.serving.spec import ServiceSpec
+from cluster.serving.actors import ServiceSpec, call_result, find_actors, has_ended, start_actor
 from coordinator.actor import CoordinatorActor
 from coordinator.control import Report, Routes
 from coordinator.server import DRAIN_SECONDS
@@ -33,7 +32,7 @@ _NO_NODE = (
 
 
 @dataclass(slots=True)
-class _CoordinatorState:
+class _State:
     number: int
     node: str = ""
     node_address: str = ""
@@ -47,7 +46,7 @@ class _CoordinatorState:
 class Coordinators:
     def __init__(self, spec: ServiceSpec, log: Log) -> None:
         self._spec, self._log = spec, log
-        self._states = [_CoordinatorState(number) for number in range(spec.coordinators)]
+        self._states = [_State(number) for number in range(spec.coordinators)]
         self._may_move = ip_address(spec.coordinator.options.listen[0]).is_unspecified
         self.use_gpus = False
 
@@ -100,23 +99,21 @@ class Coordinators:
                 state.since = monotonic()
         return failures
 
-    def send(self, routes: Routes | None, scale_results: Mapping[str, str | None]) -> None:
+    def send(self, routes: Routes | None, results: Mapping[str, str | None]) -> None:
         for state in self._states:
             if state.actor is None and monotonic() > state.since + RETRY_SECONDS:
                 self._start(state)
             if state.actor is not None and state.pending is None:
                 # One that is loading gets no routes, which would be stale by the time it is done.
                 is_outdated = routes and state.report and state.report.version != routes.version
-                state.pending = state.actor.sync.remote(
-                    routes if is_outdated else None, scale_results
-                )
+                state.pending = state.actor.sync.remote(routes if is_outdated else None, results)
                 state.since = monotonic()
 
     def drain(self) -> None:
         self.check()
         drain([state.actor for state in self._states if state.report], self._log)
 
-    def _collect(self, state: _CoordinatorState) -> None:
+    def _collect(self, state: _State) -> None:
         if state.pending is None:
             return
         if not has_ended(state.pending):
@@ -133,7 +130,7 @@ class Coordinators:
             opened = report.address, report.metrics_address, report.http_address
             state.ports = tuple(split_address(each)[1] if each else 0 for each in opened)
 
-    def _start(self, state: _CoordinatorState) -> None:
+    def _start(self, state: _State) -> None:
         spec, nodes = self._spec, survey_nodes()
         taken = [other.node for other in self._states if other.actor is not None]
         if (node := self._choose_node(state, nodes, taken)) is None:
@@ -164,9 +161,7 @@ class Coordinators:
         )
         state.node, state.node_address = node, nodes[node].address
 
-    def _choose_ports(
-        self, state: _CoordinatorState, node: str, taken: list[str]
-    ) -> tuple[int, ...]:
+    def _choose_ports(self, state: _State, node: str, taken: list[str]) -> tuple[int, ...]:
         """A coordinator keeps its ports if it can. Those on one node take consecutive ones."""
         options = self._spec.coordinator.options
         given = [(getattr(options, name) or ("", 0))[1] for name in _PORTS]
@@ -187,7 +182,7 @@ class Coordinators:
         return spec.launch_node in nodes and bool(nodes[spec.launch_node].total.get("GPU"))
 
     def _choose_node(
-        self, state: _CoordinatorState, nodes: Mapping[str, Node], taken: list[str]
+        self, state: _State, nodes: Mapping[str, Node], taken: list[str]
     ) -> str | None:
         """A coordinator stays on its node. It can move only if it listens on the wildcard host."""
         launch_node = self._spec.launch_node

@@ -10,11 +10,10 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster.serving.actors import NAMESPACE, call_result, find_actors
+from cluster.serving.actors import NAMESPACE, ServiceSpec, call_result, find_actors
 from cluster.serving.controller import Controller, Service
 from cluster.serving.coordinators import drain
 from cluster.serving.layout import load_layout
-from cluster.serving.spec import ServiceSpec
 from coordinator.telemetry.logs import Log
 from latefleet.api.errors import InvalidArgument, LatefleetError, Unavailable
 from latefleet.index.history import find_generation

@@ -10,10 +10,9 @@ import ray
 
 from cluster.runtime.nodes import survey_nodes
 from cluster.runtime.placement import PLACEMENT_SECONDS
-from cluster.serving.actors import call_result, find_actors, has_ended, start_actor
+from cluster.serving.actors import ServiceSpec, call_result, find_actors, has_ended, start_actor
 from cluster.serving.layout import Layout, Slot
 from cluster.serving.scheduler import ReplicaScheduler, ResourceAmounts
-from cluster.serving.spec import ServiceSpec
 from cluster.sizing import private_bytes
 from coordinator.control import Endpoint, Report, Routes
 from coordinator.search.budgets import ShardSize
@@ -31,7 +30,7 @@ LOAD_SILENCE_SECONDS, LOAD_SECONDS = 60.0, 7200.0
 DRAIN_SECONDS = 600.0
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(slots=True)
 class _Replica:
     name: str
     actor: Any
@@ -50,7 +49,7 @@ class Replicas:
         self._sizes: dict[int, list[ShardSize]] = {}  # by the number of shards
         self.gpu_shares: dict[Slot, float] = {}
         self._replicas: dict[Slot, _Replica] = {}
-        self._draining: dict[_Replica, tuple[int, float]] = {}  # routes version, deadline
+        self._draining: dict[str, tuple[Any, int, float]] = {}  # actor, routes version, deadline
         self._errors: dict[Slot, str] = {}
         self._retry_at: dict[Slot, float] = {}
         self._avoided: dict[str, float] = {}  # by node: when that ends
@@ -71,10 +70,7 @@ class Replicas:
                 replica = _Replica(endpoint.name, actor, endpoint.node_id, endpoint=endpoint)
                 self._replicas[slot] = replica
         for name, actor in actors.items():
-            self._draining[_Replica(name, actor, None)] = (
-                routes.version,
-                monotonic() + DRAIN_SECONDS,
-            )
+            self._draining[name] = actor, routes.version, monotonic() + DRAIN_SECONDS
 
     def read_sizes(self, shards: int) -> None:
         """Rereads the shards' sizes, by which new replicas reserve their memory."""
@@ -111,12 +107,10 @@ class Replicas:
                 num_gpus=need["GPU"],
                 memory=need["memory"],
             )
-            device = spec.device_for(need["GPU"]), need["GPU"]
-            plan = ShardConfig(
-                spec.index, slot.shard, slot.shards, *device, spec.coordinator.secret
-            )
+            device, secret = spec.device_for(need["GPU"]), spec.coordinator.secret
+            config = ShardConfig(spec.index, slot.shard, slot.shards, device, need["GPU"], secret)
             deadline = now + (max(PLACEMENT_SECONDS, wait_seconds) if node else wait_seconds)
-            placing, loading = actor.node_id.remote(), actor.load.remote(plan)
+            placing, loading = actor.node_id.remote(), actor.load.remote(config)
             self._replicas[slot] = _Replica(name, actor, node, deadline, now, placing, loading)
 
     def check(self, reports: Collection[Report]) -> dict[Slot, LatefleetError]:
@@ -153,9 +147,7 @@ class Replicas:
         return None
 
     def loaded(self, layout: Layout) -> bool:
-        return all(
-            slot in self._replicas and self._replicas[slot].endpoint for slot in layout.slots()
-        )
+        return all(each and each.endpoint for each in map(self._replicas.get, layout.slots()))
 
     def routes(self, layout: Layout, version: int) -> Routes:
         endpoints, awaited = [], []
@@ -173,13 +165,13 @@ class Replicas:
     def colocated(self, layout: Layout) -> Slot | None:
         """A replica that shares a node with another of its shard, and has somewhere else to go."""
         scheduler = self._scheduler()
-        return next(
-            (s for s in layout.slots()[::-1] if scheduler.could_spread(s, self._need(s))), None
-        )
+        movable = (s for s in layout.slots()[::-1] if scheduler.could_spread(s, self._need(s)))
+        return next(movable, None)
 
     def retire(self, slot: Slot, version: int) -> None:
         """Starts to drain a replica. `version` is that of the first routes without it."""
-        self._draining[self._replicas.pop(slot)] = version, monotonic() + DRAIN_SECONDS
+        replica = self._replicas.pop(slot)
+        self._draining[replica.name] = replica.actor, version, monotonic() + DRAIN_SECONDS
 
     def retire_all_but(self, slots: Collection[Slot], version: int) -> None:
         for slot in self._replicas.keys() - slots:
@@ -190,11 +182,11 @@ class Replicas:
 
     def end_drained(self, reports: Collection[Report]) -> None:
         """Ends the retired replicas that no coordinator uses."""
-        for replica, (version, deadline) in list(self._draining.items()):
-            used = any(each.version < version or replica.name in each.using for each in reports)
+        for name, (actor, version, deadline) in list(self._draining.items()):
+            used = any(each.version < version or name in each.using for each in reports)
             if not used or monotonic() > deadline:
-                ray.kill(replica.actor)
-                del self._draining[replica]
+                ray.kill(actor)
+                del self._draining[name]
 
     def _check_loading(self, slot: Slot, replica: _Replica) -> None:
         assert replica.loading is not None
@@ -213,10 +205,8 @@ class Replicas:
         else:
             address, status = call_result(replica.loading)
             status = replace(status, replica=slot.replica, last_error=self._errors.get(slot, ""))
-            gpu_share = self.gpu_shares.get(slot, 0.0)
-            replica.endpoint = Endpoint(
-                replica.name, address, status, replica.node or "", gpu_share
-            )
+            node, gpu_share = replica.node or "", self.gpu_shares.get(slot, 0.0)
+            replica.endpoint = Endpoint(replica.name, address, status, node, gpu_share)
 
     def _check_serving(self, replica: _Replica, reports: Collection[Report]) -> None:
         outages = [each.down.get(replica.name) for each in reports if replica.name in each.using]

@@ -60,13 +60,8 @@ class Lab:
         _ip("link set lab up")
 
     def start(self, workers: int, jobs: bool = False) -> None:
-        head = [
-            "--head",
-            f"--node-ip-address={HEAD}",
-            "--num-cpus=0",
-            f"--include-dashboard={jobs}",
-        ]
-        self._nodes[1] = self._launch([*_RAY, *_NODE, *head], 1)
+        head = ["--head", f"--node-ip-address={HEAD}", f"--include-dashboard={jobs}"]
+        self._nodes[1] = self._launch([*_RAY, *_NODE, *head, "--num-cpus=0"], 1)
         self._await(1)
         for _ in range(workers):  # in turn, since they choose their sockets' names in one folder
             self.add_node()
@@ -80,12 +75,8 @@ class Lab:
         return next(node for node, process in self._nodes.items() if process.pid in ancestors)
 
     def named(self, title: str) -> list[psutil.Process]:
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.NoSuchProcess):
-                if title in "".join(process.cmdline()[:1]):
-                    found.append(process)
-        return found
+        processes = psutil.process_iter(["cmdline"], ad_value=[])
+        return [each for each in processes if title in "".join(each.info["cmdline"][:1])]
 
     def partition(self, node: int) -> None:
         """Silently drops the node's packets."""

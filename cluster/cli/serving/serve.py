@@ -18,7 +18,7 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.api.settings import MAX_CONCURRENT, MAX_QUEUED, MAX_REPLICAS, MAX_SHARDS
 
 if TYPE_CHECKING:
-    from cluster.serving.spec import ServiceSpec
+    from cluster.serving.actors import ServiceSpec
 
 _AUTOSCALER_SECONDS = 300.0
 _SAVED = "Left out, what `scale` last set, or 1."
@@ -137,7 +137,7 @@ def serve(
             import ray
 
             from cluster.serving import detached
-            from cluster.serving.spec import ServiceSpec
+            from cluster.serving.actors import ServiceSpec
             from coordinator.actor import CoordinatorPlan
 
             coordinator = CoordinatorPlan(

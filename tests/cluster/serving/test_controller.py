@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from cluster.serving.actors import ServiceSpec
 from cluster.serving.controller import Controller
 from cluster.serving.layout import Layout, load_layout
-from cluster.serving.spec import ServiceSpec
 from cluster.sizing import RUNTIME_BYTES
 from coordinator.actor import CoordinatorPlan
 from coordinator.control import ALREADY_CHANGING, ScaleRequest
