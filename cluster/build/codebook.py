@@ -128,9 +128,8 @@ def join_codebook(plan: BuildPlan, chunks: int) -> None:
         codebook = _training(plan).codebook(plan.work.load(CENTRES)["centres"], *joined)
         with plan.work.staging() as staging:
             staged = stage_codebook(staging, "codebook", codebook)
-            plan.record_group(
-                "codebook", publish_group(staging, staged, plan.work.store, CODEBOOKS)
-            )
+            group = publish_group(staging, staged, plan.work.store, CODEBOOKS)
+            plan.record_group("codebook", group)
 
 
 def _training(plan: BuildPlan) -> "CodebookTrainer":
@@ -138,7 +137,7 @@ def _training(plan: BuildPlan) -> "CodebookTrainer":
 
     clustering = None
     if plan.device != "cpu":
-        from latefleet.codec.torch_clustering import TorchClustering
+        from latefleet.codec.torch_codec import TorchClustering
 
         clustering = TorchClustering(plan.device)
     shape = sample_size(plan.vectors), plan.dim

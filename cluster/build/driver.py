@@ -9,19 +9,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from cluster.build.model import (
-    PinnedModel,
-    check_model_kept,
-    check_some_vectors,
-    check_unknown,
-    newest_manifest,
-    pin_model,
-)
+from cluster.build.model import PinnedModel, newest_manifest, pin_model
 from cluster.build.plan import BuildPlan
 from cluster.build.quality import Quality
-from cluster.build.report import BuildReport, make_report
 from cluster.build.resume.lock import CheckLock, lock_index
-from cluster.build.resume.record import BuildRecord, first_difference, source_digest
+from cluster.build.resume.record import BuildRecord, changed_input, changed_setting, source_digest
 from cluster.build.resume.scratch import remove_abandoned
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.scan.corpus import Corpus
@@ -43,6 +35,28 @@ from latefleet.storage.store import Store
 
 _UNITS = "units.npz"
 _Prepared = tuple[BuildRecord, CorpusSummary, Units]
+
+
+@dataclass(frozen=True, slots=True)
+class BuildReport:
+    index: str
+    generation: int
+    documents: int
+    vectors: int
+    segments: int
+    dim: int
+    nbits: int
+    pool: int
+    model: str | None
+    bytes: int
+    bytes_per_vector: float  # without text and metadata
+    reconstruction_error: float | None  # these two are None if nothing was built
+    sampled_recall: float | None
+    unknown_tokens: float | None  # a share; None if nothing was built or there was no text
+    skipped_rows: list[dict[str, Any]]
+    resumed: bool
+    up_to_date: bool
+    seconds: float
 
 
 def build_index(
@@ -75,8 +89,7 @@ def build_index(
         began = check_target(store, overwrite=True)
         check_rebuild(store, began, overwrite, since, discard_writes)
         corpus = Corpus(paths, columns, skip_bad_rows)
-        check_model_kept(store, model, corpus)
-        pinned = pin_model(model, settings, corpus)
+        pinned = pin_model(store, model, settings, corpus)
         settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
         choices = allow_unknown_tokens, overwrite, since, discard_writes
         request = store, began, corpus, pinned, settings, *choices
@@ -95,9 +108,7 @@ def build_index(
             if build.record:  # the workers have stopped, so none can write to the work folder
                 with progress.stage("Clearing the work folder"):
                     build.record.end()
-    seconds = time.monotonic() - started
-    measured = build.quality, build.record.unknown_tokens if build.record else None
-    return make_report(store, manifest, summary.bad_rows, *measured, build.resumed, seconds)
+    return build.report(manifest, summary, time.monotonic() - started)
 
 
 def check_rebuild(
@@ -168,6 +179,29 @@ class _Build:
             content = plan.settings, plan.dim, codebook, segments
             return commit_build(self.store, since, *content, self.discard_writes), summary
 
+    def report(self, manifest: Manifest, summary: CorpusSummary, seconds: float) -> BuildReport:
+        size, quality = manifest.size(), self.quality
+        return BuildReport(
+            index=self.store.location,
+            generation=manifest.generation,
+            documents=manifest.documents,
+            vectors=manifest.vectors,
+            segments=len(manifest.segments),
+            dim=manifest.dim,
+            nbits=manifest.nbits,
+            pool=manifest.build["pool"],
+            model=manifest.encoder["name"] if manifest.encoder else None,
+            bytes=size,
+            bytes_per_vector=round((size - manifest.text_size()) / max(1, manifest.vectors), 3),
+            reconstruction_error=quality.reconstruction_error if quality else None,
+            sampled_recall=quality.sampled_recall if quality else None,
+            unknown_tokens=self.record.unknown_tokens if self.record else None,
+            skipped_rows=summary.bad_rows_as_json(),
+            resumed=self.resumed,
+            up_to_date=quality is None,
+            seconds=round(seconds, 3),
+        )
+
     def _find_unfinished(self, newest: Manifest | None) -> tuple[BuildRecord | None, bool]:
         """The unfinished build, and whether the last one was killed just after its commit."""
         record = BuildRecord.find(self.store)
@@ -208,9 +242,9 @@ class _Build:
         """Loads the units of an unfinished build, if its settings and inputs are the same."""
         if record is None or record.inputs is None:
             return None
-        if not (difference := record.changed_setting(self.named_settings)):
+        if not (difference := changed_setting(record.settings, self.named_settings)):
             summary = self._scan(record.work)
-            if (changed := first_difference(record.inputs, summary.inputs)) is None:
+            if (changed := changed_input(record.inputs, summary.inputs)) is None:
                 self.progress.note("Resuming the unfinished build")
                 self.resumed = True
                 return self._with_since(record), summary, Units(**record.work.load(_UNITS))
@@ -227,18 +261,15 @@ class _Build:
         named = self.named_settings
         if record is None:
             record = BuildRecord.begin(self.store, generation, self.began, named)
-        elif record.inputs is None and not record.changed_setting(named):
+        elif record.inputs is None and not changed_setting(record.settings, named):
             self.resumed = True
         else:
             record = record.restarted(generation, named)
         self.record = record = self._with_since(record)
         summary = self._scan(record.work, save_batches=True)
         summary.check()
-        units, unknown = plan_units(
-            record.work, summary, self.model, self.settings, self.get_workers, self.progress
-        )
-        check_unknown(unknown, self.allow_unknown_tokens)
-        check_some_vectors(int(units.vectors.sum()))
+        rules = self.model, self.settings, self.allow_unknown_tokens
+        units, unknown = plan_units(record.work, summary, *rules, self.get_workers, self.progress)
         record.work.save(_UNITS, {"batches": units.batches, "table": units.table})
         return record.amended(inputs=summary.inputs, unknown_tokens=unknown), summary, units
 
@@ -253,7 +284,7 @@ class _Build:
 
     def _scan(self, work: WorkFolder | None = None, save_batches: bool = False) -> CorpusSummary:
         options = ReadOptions(self.corpus.skip_bad_rows, work, save_batches)
-        return scan_corpus(self.corpus, options, self.get_workers, self.progress)
+        return scan_corpus(self.corpus, options, self.get_workers, self.progress, "skipped")
 
 
 def _source(manifest: Manifest) -> str:

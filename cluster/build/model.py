@@ -42,7 +42,7 @@ def newest_manifest(store: Store) -> Manifest | None:
     return None
 
 
-def check_model_kept(store: Store, name: str | None, corpus: Corpus) -> None:
+def _check_model_kept(store: Store, name: str | None, corpus: Corpus) -> None:
     """Refuses a rebuild without --model that would replace another model with the default."""
     if name is None and not corpus.folders and (newest := newest_manifest(store)):
         used = (newest.encoder or {}).get("name", DEFAULT_MODEL)
@@ -53,8 +53,11 @@ def check_model_kept(store: Store, name: str | None, corpus: Corpus) -> None:
             )
 
 
-def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> PinnedModel:
+def pin_model(
+    store: Store, name: str | None, settings: IndexSettings, corpus: Corpus
+) -> PinnedModel:
     """Resolves the model and checks the settings against it, without loading its weights."""
+    _check_model_kept(store, name, corpus)
     if not 1 <= settings.pool <= MAX_POOL:
         raise InvalidArgument(f"--pool must be from 1 to {MAX_POOL}, not {settings.pool}")
     if corpus.folders and settings.truncate is not None:
@@ -79,9 +82,8 @@ def pin_model(name: str | None, settings: IndexSettings, corpus: Corpus) -> Pinn
             )
         return PinnedModel(spec.dim, spec)
     # Loading holds the stored weights and the converted ones at once.
-    return PinnedModel(
-        spec.dim, spec, True, WORKER_BYTES + 2 * files.file(*hub.WEIGHTS).stat().st_size
-    )
+    weights = 2 * files.file(*hub.WEIGHTS).stat().st_size
+    return PinnedModel(spec.dim, spec, True, WORKER_BYTES + weights)
 
 
 def unknown_share(unknown: float, tokens: float) -> float:
@@ -97,7 +99,7 @@ def check_unknown(share: float | None, is_allowed: bool) -> None:
         )
 
 
-def check_some_vectors(vectors: int) -> None:
+def check_encodable(vectors: int) -> None:
     if not vectors:
         raise InvalidArgument(
             "no document has any text that the model can read; check --text-column, or pass "

@@ -72,16 +72,14 @@ def blocks(plan: BuildPlan, unit: Unit, checked: bool = False) -> Iterator[tuple
     planned = plan.folders[unit.folder], plan.versions[unit.folder]
     check_vectors(*planned)
     try:
-        yield from _blocks_from_folder(plan, unit, checked)
+        yield from _folder_blocks(plan, unit, checked)
     except ValueError:  # perhaps the file is being rewritten, which has a clearer error
         check_vectors(*planned)
         raise
     check_vectors(*planned)  # before the caller saves anything
 
 
-def _blocks_from_folder(
-    plan: BuildPlan, unit: Unit, checked: bool
-) -> Iterator[tuple[int, np.ndarray]]:
+def _folder_blocks(plan: BuildPlan, unit: Unit, checked: bool) -> Iterator[tuple[int, np.ndarray]]:
     step, pool = max(1, BLOCK_BYTES // (2 * plan.dim)), plan.settings.pool
     if pool == 1:
         cuts = np.array([*range(0, unit.rows, step), unit.rows])
@@ -124,27 +122,19 @@ def _encode(plan: BuildPlan, unit: Unit) -> np.ndarray:
         for text in texts.between(unit.first_document, stop)
         for window in encoder.tokenizer.stored_windows(text, plan.settings.truncate)
     ]
-    ends = iter(np.cumsum([len(window.ids) for window in windows]))
-    *runs, last = (
-        list(run) for _, run in groupby(windows, lambda _: next(ends) // SAVE_EVERY_TOKENS)
-    )
+    parts = iter(np.cumsum([len(window.ids) for window in windows]) // SAVE_EVERY_TOKENS)
+    *runs, last = (list(run) for _, run in groupby(windows, lambda _: next(parts)))
     encoded = []
     for number, run in enumerate(runs):
-        if not plan.work.has(file := f"{partial_folder(unit)}/{number}.npz"):
+        if not plan.work.has(file := f"{unit.partial_folder}/{number}.npz"):
             plan.work.save(file, {"vectors": np.concatenate(encoder.encode_windows(run))})
         encoded.append(plan.work.load(file)["vectors"])
     rows = np.concatenate([*encoded, *encoder.encode_windows(last)])
     assert len(rows) == unit.rows, "miscounted vectors"
     documents = np.split(rows, np.cumsum(unit_lengths(plan, unit))[:-1])
     # Sampled units are saved as float16. The rest are rounded too, so all get the same codes.
-    return np.concatenate(
-        [pool_vectors(d, plan.settings.pool) for d in documents], dtype=np.float16
-    )
-
-
-def partial_folder(unit: Unit) -> str:
-    """Holds the saved parts of a unit whose encoding is unfinished."""
-    return f"encoded/{unit.number}"
+    pooled = [pool_vectors(document, plan.settings.pool) for document in documents]
+    return np.concatenate(pooled, dtype=np.float16)
 
 
 @lru_cache(maxsize=4)

@@ -14,11 +14,10 @@ MAX_THREADS = 16  # more threads than this mostly wait for the GIL
 GPU_SHARE = 0.5  # two workers a GPU, so that it computes while one of them reads or tokenises
 _GPU_THREADS = 8  # each holds working memory on the GPU
 _TORCH_BYTES = 2**31  # about what torch's CUDA libraries add to a worker
+Nodes = list[dict[str, float]]  # each node's resources, by Ray's names
 
 
-def cpu_pool_size(
-    nodes: list[dict[str, float]], units: int, memory: int, threaded: bool
-) -> PoolSize:
+def cpu_pool_size(nodes: Nodes, units: int, memory: int, threaded: bool) -> PoolSize:
     """As many workers as the nodes' CPUs and memory can hold, and the units can keep busy.
 
     With `threaded`, a node runs a few processes with many threads each, which saves memory.
@@ -35,7 +34,7 @@ def cpu_pool_size(
     return PoolSize(min(fitting, -(-units // threads)), threads, memory, cpus)
 
 
-def gpu_pool_size(nodes: list[dict[str, float]], units: int, memory: int) -> PoolSize | None:
+def gpu_pool_size(nodes: Nodes, units: int, memory: int) -> PoolSize | None:
     """Workers for the nodes that have both a CPU and a free GPU share. None if no node has."""
     nodes = [node for node in nodes if node.get("GPU", 0) > 0 and node.get("CPU", 0) >= 1]
     if not nodes:

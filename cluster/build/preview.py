@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from cluster.build.driver import check_rebuild
-from cluster.build.model import check_model_kept, check_some_vectors, pin_model, unknown_share
-from cluster.build.report import rows_as_json
+from cluster.build.model import check_encodable, pin_model, unknown_share
 from cluster.build.sample import ENCODED_SAMPLE_VECTORS
 from cluster.build.scan.corpus import Corpus
 from cluster.build.scan.reading import ReadOptions, TokenEstimate
@@ -69,13 +68,11 @@ def preview_build(
     store = open_store(location)
     check_rebuild(store, check_target(store, overwrite=True), overwrite, since, discard_writes)
     corpus = Corpus(paths, columns, skip_bad_rows=True)
-    check_model_kept(store, model, corpus)
-    pinned = pin_model(model, settings, corpus)
+    pinned = pin_model(store, model, settings, corpus)
     stride = max(1, ceil(corpus.bytes / COUNTED_BYTES)) if pinned.encodes else 1
     spec = pinned.spec if pinned.encodes else None
-    options = ReadOptions(
-        True, estimate=TokenEstimate(spec, truncate, pool, stride) if spec else None
-    )
+    estimate = TokenEstimate(spec, truncate, pool, stride) if spec else None
+    options = ReadOptions(skip_bad_rows=True, estimate=estimate)
     with lazy_workers(start_workers or on_ray(ray_address, "cpu", progress), pinned) as get_workers:
         summary = scan_corpus(corpus, options, get_workers, progress, "bad row")
     summary.check_not_empty()
@@ -87,7 +84,7 @@ def preview_build(
     for lengths in (np.diff(folder.offsets).tolist() for folder in corpus.folders):
         rows += sum(lengths)
         vectors += sum(pooled_count(length, pool) for length in lengths)
-    check_some_vectors(vectors)
+    check_encodable(vectors)
 
     documents, raw = summary.documents, 2 * pinned.dim
     text = summary.bytes // documents if pinned.encodes else 0
@@ -103,7 +100,7 @@ def preview_build(
         vectors=vectors,
         unknown_tokens=unknown_share(*unknown) if pinned.encodes else None,
         counts_are_exact=stride == 1,
-        bad_rows=rows_as_json(summary.bad_rows),
+        bad_rows=summary.bad_rows_as_json(),
         duplicate_ids=[dict(zip(("id", "first", "again"), d, strict=True)) for d in duplicates],
         index_bytes=stored.bytes,
         peak_disk_bytes=ceil(max(summary.bytes + kept + sample, stored.bytes + units)),

@@ -1,8 +1,9 @@
 """Schedules codebook training: chooses the units to sample, and orders codebook.py's steps."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import cast
 
 import numpy as np
 
@@ -22,49 +23,37 @@ ENCODED_SAMPLE_VECTORS = 2**22
 CHUNK_VECTORS, CHUNKS_WANTED, MAX_CHUNKS = (2**14, 2**17), 8, 256
 
 
-class _StageTask(NamedTuple):
-    task: Task
+@dataclass(frozen=True, slots=True)
+class _FileTask(Task):
     file: str  # its output; if that exists, the task is skipped
     amount: int = 1  # what it adds to the stage's progress
 
 
 def train_codebook(plan: BuildPlan, units: Units, workers: Workers, progress: Progress) -> None:
-    chunks = _chunks(plan, units)
+    chunks, threads = _chunks(plan, units), workers.training_threads
     finished = plan.work.files(codebook.FOLDER) | plan.work.files("encoded")
 
-    def stage(label: str, noun: str, *waves: Iterable[_StageTask]) -> None:
+    def stage(label: str, noun: str, *waves: list[_FileTask]) -> None:
         """The tasks of a wave run in parallel, after all those of the wave before."""
-        listed = list(map(list, waves))
-        total = sum(item.amount for wave in listed for item in wave)
-        done = sum(item.amount for wave in listed for item in wave if item.file in finished)
+        total = sum(task.amount for wave in waves for task in wave)
+        done = sum(task.amount for wave in waves for task in wave if task.file in finished)
         with progress.stage(label, noun, total, done) as advance:
-            for wave in listed:
-                left = {id(item.task): item for item in wave if item.file not in finished}
-                for task, _ in workers.run(Queue(item.task for item in left.values())):
-                    advance(left[id(task)].amount)
+            for wave in waves:
+                for task, _ in workers.run(Queue(t for t in wave if t.file not in finished)):
+                    advance(cast(_FileTask, task).amount)
 
-    def each_chunk(kind: str, step: Callable[..., None], *more: int) -> Iterable[_StageTask]:
-        return (
-            _StageTask(Task(step, (plan, n, *more)), chunk_file(n, kind))
-            for n in range(len(chunks))
-        )
+    def each_chunk(kind: str, step: Callable[..., None], *more: int) -> list[_FileTask]:
+        return [_FileTask(step, (plan, n, *more), chunk_file(n, kind)) for n in range(len(chunks))]
 
     if codebook.CENTRES not in finished:
         if not plan.folders:
             sampled = (unit for chunk in chunks for unit in chunk.units)
-            kept = (
-                _StageTask(Task(save_encoded, (plan, u)), u.encoded_file, u.vectors)
-                for u in sampled
-            )
-            stage("Encoding the sample", "vectors", kept)
-        stage("Checking and sampling", "vectors", (_draw_task(plan, chunk) for chunk in chunks))
-        stage(
-            "Finding groups",
-            "parts",
-            *_group_centre_waves(plan, len(chunks), workers.training_threads),
-        )
+            tasks = [_FileTask(save_encoded, (plan, u), u.encoded_file, u.vectors) for u in sampled]
+            stage("Encoding the sample", "vectors", tasks)
+        stage("Checking and sampling", "vectors", [_draw_task(plan, chunk) for chunk in chunks])
+        stage("Finding groups", "parts", *_group_centre_waves(plan, len(chunks), threads))
     stage("Sorting the sample", "parts", each_chunk("bounds", codebook.sort_chunk))
-    threads = 1 if plan.device == "cpu" else workers.training_threads  # to keep a GPU busy
+    threads = 1 if plan.device == "cpu" else threads  # to keep a GPU busy
     splitting = each_chunk("centroids", codebook.split_groups, len(chunks), threads)
     stage("Clustering", "parts", splitting)
     call(workers, codebook.join_codebook, plan, len(chunks))
@@ -93,22 +82,18 @@ def _chunks(plan: BuildPlan, units: Units) -> list[SampleChunk]:
     ]
 
 
-def _draw_task(plan: BuildPlan, chunk: SampleChunk) -> _StageTask:
-    task = Task(codebook.draw_chunk, (plan, chunk))
-    return _StageTask(task, chunk_file(chunk.number, "sample"), vectors_in(chunk.units))
+def _draw_task(plan: BuildPlan, chunk: SampleChunk) -> _FileTask:
+    file = chunk_file(chunk.number, "sample")
+    return _FileTask(codebook.draw_chunk, (plan, chunk), file, vectors_in(chunk.units))
 
 
-def _group_centre_waves(plan: BuildPlan, chunks: int, threads: int) -> Iterable[list[_StageTask]]:
+def _group_centre_waves(plan: BuildPlan, chunks: int, threads: int) -> Iterable[list[_FileTask]]:
     picks = pick_count(sample_size(plan.vectors), plan.vectors)
     rounds = group_rounds(picks)
-    yield [_StageTask(Task(codebook.find_groups, (plan, chunks, threads)), centres_file(0, rounds))]
+    yield [_FileTask(codebook.find_groups, (plan, chunks, threads), centres_file(0, rounds))]
     for moves in range(rounds):
         yield [
-            _StageTask(
-                Task(codebook.label_picks, (plan, moves, at)), chunk_file(at, f"labels-{moves}")
-            )
+            _FileTask(codebook.label_picks, (plan, moves, at), chunk_file(at, f"labels-{moves}"))
             for at in range(0, picks, codebook.PICKS_A_TASK)
         ]
-        yield [
-            _StageTask(Task(codebook.move_centres, (plan, moves)), centres_file(moves + 1, rounds))
-        ]
+        yield [_FileTask(codebook.move_centres, (plan, moves), centres_file(moves + 1, rounds))]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cluster.build import codebook, steps
-from cluster.build.model import PinnedModel, unknown_share
+from cluster.build.model import PinnedModel, check_encodable, check_unknown, unknown_share
 from cluster.build.plan import BuildPlan, group_file, recorded_group
 from cluster.build.quality import Quality
 from cluster.build.resume.record import GROUPS
@@ -29,6 +29,7 @@ def plan_units(
     summary: CorpusSummary,
     model: PinnedModel,
     settings: IndexSettings,
+    allow_unknown_tokens: bool,
     get_workers: GetWorkers,
     progress: Progress,
 ) -> tuple[Units, float | None]:
@@ -53,7 +54,10 @@ def plan_units(
     units = cut_units(
         [(b, folder, lengths[b]) for b, folder in folders.items()], settings.pool, is_text
     )
-    return units, unknown_share(*unknown.tolist()) if is_text else None
+    share = unknown_share(*unknown.tolist()) if is_text else None
+    check_unknown(share, allow_unknown_tokens)
+    check_encodable(int(units.vectors.sum()))
+    return units, share
 
 
 def run_stages(
@@ -63,7 +67,7 @@ def run_stages(
     if not plan.work.has(group_file("codebook")):
         train_codebook(plan, units, workers, progress)
     plan.work.store.delete_tree(plan.work.key(codebook.FOLDER))
-    _compress_and_assemble(plan, units, workers, progress)
+    _write_segments(plan, units, workers, progress)
     segments = [
         SegmentRecord(
             sum(unit.documents for unit in members),
@@ -76,9 +80,7 @@ def run_stages(
     return recorded_group(plan.work, "codebook"), segments, quality
 
 
-def _compress_and_assemble(
-    plan: BuildPlan, units: Units, workers: Workers, progress: Progress
-) -> None:
+def _write_segments(plan: BuildPlan, units: Units, workers: Workers, progress: Progress) -> None:
     """Assembles each segment once its units are compressed, so their files can be deleted."""
     assembled = plan.work.files(GROUPS)
     missing: dict[int, int] = {}  # each segment's count of units still to compress

@@ -8,14 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cluster.build import quality
-from cluster.build.plan import (
-    BuildPlan,
-    blocks,
-    group_file,
-    partial_folder,
-    recorded_group,
-    unit_lengths,
-)
+from cluster.build.plan import BuildPlan, blocks, group_file, recorded_group, unit_lengths
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.scan.reading import batch_file
 from cluster.build.units import Unit
@@ -50,7 +43,7 @@ def compress_unit(plan: BuildPlan, unit: Unit) -> None:
         plan.work.save(unit.compressed_file, columns)
     if not plan.folders:
         plan.work.drop([unit.encoded_file])
-        plan.work.store.delete_tree(plan.work.key(partial_folder(unit)))
+        plan.work.store.delete_tree(plan.work.key(unit.partial_folder))
 
 
 def assemble_segment(plan: BuildPlan, units: Sequence[Unit]) -> None:

@@ -37,6 +37,11 @@ class Unit:
         return f"encoded/{self.number}.npz"
 
     @property
+    def partial_folder(self) -> str:
+        """Holds the saved parts of a unit whose encoding is unfinished."""
+        return f"encoded/{self.number}"
+
+    @property
     def compressed_file(self) -> str:
         return f"compressed/{self.segment}/{self.number}.npz"
 

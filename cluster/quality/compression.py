@@ -4,25 +4,18 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from statistics import fmean
-from typing import TYPE_CHECKING
 
-from cluster.quality.evaluation import DEPTH, for_each
+from cluster.quality.evaluation import DEPTH, Engine, Queries, for_each
 from coordinator.diagnostics.measures import share_kept
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import Query
 from latefleet.api.results import Hit
 
-if TYPE_CHECKING:
-    from coordinator import Searcher
-    from latefleet.client.clients import Client
-
 _CANDIDATES = 100
 _AT_ONCE = 5
 
 
-def compression_recall(
-    engine: "Client | Searcher", queries: Mapping[str, Query], sample: int
-) -> float:
+def compression_recall(engine: Engine, queries: Queries, sample: int) -> float:
     """The share of the uncompressed top 10 that the exhaustive top 10 holds, on a sample."""
 
     def kept(query: Query) -> float | None:

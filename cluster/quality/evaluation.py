@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 DEPTH = 10
 _IDS_AT_ONCE = 32  # small, because `get` also returns each document's text
+Engine: TypeAlias = "Client | Searcher"
+Queries = Mapping[str, Query]  # by id
 Run = dict[str, dict[str, float]]  # query id to document id to score, best first
 Qrels = Mapping[str, Mapping[str, int]]
 Outcome = TypeVar("Outcome")
@@ -35,7 +37,7 @@ class Searched(NamedTuple):
     bytes_read: float  # the mean
 
 
-def load_queries(path: Path) -> Mapping[str, Query]:
+def load_queries(path: Path) -> Queries:
     """Texts, or from an .npz the vectors `q` [queries, tokens, dim] named by `ids`."""
     if path.suffix != ".npz":
         return read_queries(path)
@@ -53,7 +55,7 @@ def load_queries(path: Path) -> Mapping[str, Query]:
     return queries
 
 
-def judged_queries(queries: Mapping[str, Query], qrels: Qrels) -> dict[str, Query]:
+def judged_queries(queries: Queries, qrels: Qrels) -> dict[str, Query]:
     judged = {name: query for name, query in queries.items() if name in qrels}
     if not judged:
         raise InvalidArgument(
@@ -63,7 +65,7 @@ def judged_queries(queries: Mapping[str, Query], qrels: Qrels) -> dict[str, Quer
     return judged
 
 
-def absent_documents(engine: "Client | Searcher", qrels: Qrels) -> set[str]:
+def absent_documents(engine: Engine, qrels: Qrels) -> set[str]:
     """The ids that are judged relevant but are not in the index."""
     names = sorted({name for grades in qrels.values() for name in grades if grades[name] > 0})
     absent: set[str] = set()
@@ -94,7 +96,7 @@ def is_own(query: str, document: str, grades: Mapping[str, int]) -> bool:
 
 
 def without_own(
-    search: Callable[..., SearchResult], queries: Mapping[str, Query], run: Run, qrels: Qrels
+    search: Callable[..., SearchResult], queries: Queries, run: Run, qrels: Qrels
 ) -> Run:
     """Searches again for each query that found itself, to replace that hit with the next."""
     ranked = dict(run)
@@ -105,7 +107,7 @@ def without_own(
     return ranked
 
 
-def distinct(queries: Mapping[str, Query]) -> dict[str, Query]:
+def distinct(queries: Queries) -> dict[str, Query]:
     """Drops repeated queries, which add no evidence and could leak into the held-out set."""
     first: dict[str | bytes, str] = {}
     for name, query in queries.items():
@@ -113,9 +115,7 @@ def distinct(queries: Mapping[str, Query]) -> dict[str, Query]:
     return {name: queries[name] for name in first.values()}
 
 
-def for_each(
-    queries: Mapping[str, Query], work: Callable[[Query], Outcome], label: str
-) -> dict[str, Outcome]:
+def for_each(queries: Queries, work: Callable[[Query], Outcome], label: str) -> dict[str, Outcome]:
     """Runs `work` on each query in turn, shows progress, and names the query in any error."""
     outcomes = {}
     with Progress().stage(label, "queries", len(queries)) as advance:
@@ -128,9 +128,7 @@ def for_each(
     return outcomes
 
 
-def encode(
-    engine: "Client | Searcher", queries: Mapping[str, Query], query_maxlen: int | None = None
-) -> Mapping[str, Query]:
+def encode(engine: Engine, queries: Queries, query_maxlen: int | None = None) -> Queries:
     """Encodes text queries once, for callers that search them many times."""
     if not isinstance(next(iter(queries.values())), str):
         return queries
@@ -145,9 +143,7 @@ def encode(
     return for_each(queries, vectors, "Encoding")
 
 
-def search_all(
-    search: Callable[[Query], SearchResult], queries: Mapping[str, Query], label: str
-) -> Searched:
+def search_all(search: Callable[[Query], SearchResult], queries: Queries, label: str) -> Searched:
     latencies: list[float] = []
     bytes_read = []
 

@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 
 CONFIDENCE = 0.95
 _Z = NormalDist().inv_cdf(CONFIDENCE)
-_HELD_OUT = 1 / 3
+_HELD_BACK = 1 / 3
 _STEPS = 4  # values tried for each doubling of a setting
 _THRESHOLDS = (0.5, 0.45, 0.4)  # PLAID's
 # With fewer cells, pruning examines more candidates. That takes time that `cost` does not count.
@@ -70,14 +70,14 @@ def split(queries: Sequence[Item], recall: float, k: int) -> tuple[list[Item], l
             f"--recall must be above 0 and below 1, such as 0.95, not {recall:g}; only an "
             "exhaustive search is sure to lose nothing"
         )
-    needed = ceil(fewest_queries(recall, k) / (1 - _HELD_OUT))
+    needed = ceil(fewest_queries(recall, k) / (1 - _HELD_BACK))
     if len(queries) < needed:
         raise InvalidArgument(
             f"a recall of {recall:g} is out of reach: it takes at least {needed:,} distinct "
             f"queries to show it, and there are {len(queries):,}; give more, or lower --recall"
         )
     shuffled = random.Random(0).sample(queries, len(queries))
-    held = max(1, int(len(queries) * _HELD_OUT))
+    held = max(1, int(len(queries) * _HELD_BACK))
     return shuffled[held:], shuffled[:held]
 
 

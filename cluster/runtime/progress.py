@@ -51,7 +51,8 @@ class Progress:
     ) -> Iterator[Callable[..., None]]:
         """Yields a function that adds to the count; it is cheap enough to call for every row."""
         stage = _Stage(label, noun, total, done)
-        with self._bar(stage) if self._console.is_interactive else self._lines(stage):
+        lines = every(LINE_SECONDS, lambda: self.note(f"{label}: {stage.summary()} ..."))
+        with self._bar(stage) if self._console.is_interactive else lines:
             yield stage.advance
         self.note(f"{label}: {stage.summary()}")
 
@@ -65,11 +66,6 @@ class Progress:
             display.update(task, completed=stage.done, description=stage.summary(), refresh=True)
 
         with display, every(0.2, draw):
-            yield
-
-    @contextmanager
-    def _lines(self, stage: _Stage) -> Iterator[None]:
-        with every(LINE_SECONDS, lambda: self.note(f"{stage.label}: {stage.summary()} ...")):
             yield
 
 

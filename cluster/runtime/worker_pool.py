@@ -156,10 +156,8 @@ class RayWorkers:
         for actor in working:
             call, missed = asked.get(actor, (None, 0))
             if call is None or ray.wait([call], timeout=0)[0]:
-                self._heartbeats[actor] = (
-                    actor.run.options(concurrency_group="heartbeat").remote(bool),
-                    0,
-                )
+                call = actor.run.options(concurrency_group="heartbeat").remote(bool)
+                self._heartbeats[actor] = call, 0
             elif missed + 1 < MISSED_HEARTBEATS:
                 self._heartbeats[actor] = call, missed + 1
             else:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cluster.build.resume.lock import lock_index
+from cluster.build.resume.record import changed_setting
 from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.pylate import MODULES
 from latefleet.storage.durable import replacing, sync
@@ -51,12 +52,9 @@ class RunFolder:
                 partial.unlink()
             return True
         if earlier and not overwrite:
-            name = next(
-                name for name in settings | earlier if settings.get(name) != earlier.get(name)
-            )
             raise InvalidArgument(
-                f"cannot resume the unfinished run in {self.out}: {name} was {earlier.get(name)} "
-                f"and is now {settings.get(name)}; run it as before, or pass --overwrite to "
+                f"cannot resume the unfinished run in {self.out}: "
+                f"{changed_setting(earlier, settings)}; run it as before, or pass --overwrite to "
                 "start again"
             )
         self.discard()
@@ -80,9 +78,7 @@ class RunFolder:
 
     def discard(self) -> None:
         if self.path.exists():
-            self._settings_file.unlink(
-                missing_ok=True
-            )  # first, so a half-deleted folder is never resumed
+            self._settings_file.unlink(missing_ok=True)  # first, so that no remnant is resumed
             shutil.rmtree(self.path)
 
     def _check_replaceable(self, overwrite: bool) -> None:

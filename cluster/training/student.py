@@ -47,11 +47,9 @@ class Student(nn.Module):
 
     def forward(self, queries: Sequence[Window], documents: Sequence[Window]) -> Tensor:
         """[queries, documents]. Every worker passes the same batch, and encodes a slice."""
-        group = self._group
-        scores = self.score(
-            self.encode_queries(queries), documents[group.local_slice(len(documents))]
-        )
-        return group.all_gather(scores.T, len(documents)).T
+        local = documents[self._group.local_slice(len(documents))]
+        scores = self.score(self.encode_queries(queries), local)
+        return self._group.all_gather(scores.T, len(documents)).T
 
     def encode_queries(self, queries: Sequence[Window]) -> Tensor:
         """[queries, tokens, dim], padded with zero vectors."""

@@ -40,9 +40,8 @@ def teacher_scores(
         numbers = range(done, min(len(examples), done + _EXAMPLES_PER_ROUND * group.size))
         local = [examples[number] for number in numbers[group.local_slice(len(numbers))]]
         pairs = [(each["query"], examples.text(row)) for each in local for row in each["documents"]]
-        rounds.append(
-            group.all_gather(teacher.score(pairs, plan.truncate).view(-1, ways), len(numbers))
-        )
+        scores = teacher.score(pairs, plan.truncate).view(-1, ways)
+        rounds.append(group.all_gather(scores, len(numbers)))
         done = numbers.stop
         is_due = done == len(examples) or time.monotonic() - saved >= plan.checkpoint_seconds
         if group.rank == 0 and is_due:

@@ -126,9 +126,8 @@ def _work(plan: TrainingPlan, resources: Resources, scaling: Scaling, rendezvous
 
         choose_device("cuda")
         torch.cuda.set_device(device := get_device())
-    group = ProcessGroup(
-        ray.train.get_context().get_world_rank(), scaling.workers, device, resources.precision
-    )
+    rank = ray.train.get_context().get_world_rank()
+    group = ProcessGroup(rank, scaling.workers, device, resources.precision)
     if group.size > 1:
         if resources.ray_address is None:
             loopback = socket.if_indextoname(1)

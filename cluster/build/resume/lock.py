@@ -115,9 +115,7 @@ def _is_abandoned(store: Store, fail_fast: Store) -> bool:
                     return False
                 missed += 1
             except OSError:
-                store.write(
-                    _WRITE_TEST, _read_heartbeat(store)
-                )  # waits for storage to return, or gives up
+                store.write(_WRITE_TEST, _read_heartbeat(store))  # retries until storage returns
     finally:
         with suppress(OSError):
             fail_fast.delete([_WRITE_TEST])

@@ -4,7 +4,7 @@ import json
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Self
 
 from cluster.build.resume.workfolder import WorkFolder
 from latefleet.index.history import generations
@@ -29,29 +29,27 @@ class BuildRecord:
     is_dated: bool = False  # whether the user gave `since`, with --since
 
     @classmethod
-    def begin(
-        cls, store: Store, newest: int, since: int, settings: dict[str, Any]
-    ) -> "BuildRecord":
+    def begin(cls, store: Store, newest: int, since: int, settings: dict[str, Any]) -> Self:
         record = cls(WorkFolder(store, uuid.uuid4().hex), newest, since, settings)
         # The commit also creates a file exclusively, so storage that cannot do so fails early.
         store.create(_RECORD, record._content())
         return record
 
     @classmethod
-    def find(cls, store: Store) -> "BuildRecord | None":
+    def find(cls, store: Store) -> Self | None:
         try:
             stored = json.loads(store.read(_RECORD))
             return cls(WorkFolder(store, stored.pop("folder")), **stored)
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return None
 
-    def amended(self, **changes: Any) -> "BuildRecord":
+    def amended(self, **changes: Any) -> Self:
         """Saves a changed copy, and returns it."""
         record = replace(self, **changes)
         self.work.store.write(_RECORD, record._content())
         return record
 
-    def restarted(self, newest: int, settings: dict[str, Any]) -> "BuildRecord":
+    def restarted(self, newest: int, settings: dict[str, Any]) -> Self:
         """Discards the saved work, and starts again in a new work folder.
 
         If an index exists, a generation may use the codebook and segments already written, so those
@@ -65,12 +63,6 @@ class BuildRecord:
         for prefix in (self.work.key(""), *(group.path for group in groups)):
             store.delete_tree(prefix)
         return record
-
-    def changed_setting(self, settings: dict[str, Any]) -> str | None:
-        for name, value in settings.items():
-            if self.settings.get(name) != value:
-                return f"{name} was {self.settings.get(name)} and is now {value}"
-        return None
 
     def has_costly_work(self) -> bool:
         return bool(self.work.files(GROUPS) or self.work.files("encoded"))
@@ -99,7 +91,14 @@ def source_digest(settings: dict[str, Any], inputs: Inputs | None = None) -> str
     return f"{_digest(settings)}-{digests}"
 
 
-def first_difference(old: Inputs, new: Inputs) -> str | None:
+def changed_setting(old: dict[str, Any], new: dict[str, Any]) -> str | None:
+    for name in new | old:
+        if old.get(name) != new.get(name):
+            return f"{name} was {old.get(name)} and is now {new.get(name)}"
+    return None
+
+
+def changed_input(old: Inputs, new: Inputs) -> str | None:
     """The path of an input that was changed, added or removed. A moved file does not count."""
     if [digest for _, digest in old] == [digest for _, digest in new]:
         return None

@@ -145,9 +145,7 @@ def _parts(source: CorpusFile) -> list[FileRange]:
     if stamp.size <= PIECE_BYTES or not is_divisible(source.path):
         return [FileRange(source, stamp)]
     starts = range(0, stamp.size, PIECE_BYTES)
-    return [
-        FileRange(source, stamp, start, min(start + PIECE_BYTES, stamp.size)) for start in starts
-    ]
+    return [FileRange(source, stamp, at, min(at + PIECE_BYTES, stamp.size)) for at in starts]
 
 
 def changed(path: object) -> InvalidArgument:

@@ -49,7 +49,7 @@ class ReadOptions:
 
 
 @dataclass(slots=True)
-class PieceResult:
+class ReadResult:
     """What reading a piece found. Line numbers count from the start of each file range."""
 
     parts: list[tuple[str, int]] = field(default_factory=list)  # each one's digest and lines
@@ -65,7 +65,7 @@ def id_hash(identifier: bytes) -> int:
     return xxhash.xxh3_64_intdigest(identifier)
 
 
-def read_if_visible(piece: Piece, options: ReadOptions) -> PieceResult | None:
+def read_if_visible(piece: Piece, options: ReadOptions) -> ReadResult | None:
     """None if this node does not see the files that the driver does."""
     with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
         if all(known_stamp(part.source.path)[:2] == part.stamp[:2] for part in piece.parts):
@@ -73,12 +73,12 @@ def read_if_visible(piece: Piece, options: ReadOptions) -> PieceResult | None:
     return None
 
 
-def read_piece(piece: Piece, options: ReadOptions) -> PieceResult:
+def read_piece(piece: Piece, options: ReadOptions) -> ReadResult:
     work, name = options.work, piece.name
     if work and work.has(f"pieces/{name}.npz"):
         saved = work.load(f"pieces/{name}.npz")
-        return PieceResult(**json.loads(saved["summary"].tobytes()), id_hashes=saved["id_hashes"])
-    result, id_hashes, counts = PieceResult(), array("Q"), []
+        return ReadResult(**json.loads(saved["summary"].tobytes()), id_hashes=saved["id_hashes"])
+    result, id_hashes, counts = ReadResult(), array("Q"), []
     batch: list[tuple[bytes, bytes, bytes]] = []
     room = BATCH_BYTES
 
@@ -140,7 +140,7 @@ def tokenizer(spec: EncoderSpec) -> "Tokenizer":
 
 
 def _rows(
-    piece: Piece, skip_bad_rows: bool, result: PieceResult
+    piece: Piece, skip_bad_rows: bool, result: ReadResult
 ) -> Iterator[tuple[Row, tuple[bytes, bytes, bytes]]]:
     """Bad rows are noted and not raised, since only the driver knows their lines in the file."""
 

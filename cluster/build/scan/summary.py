@@ -1,18 +1,13 @@
 """Runs the corpus scan, and combines the pieces' results: counts, bad rows and duplicate ids."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from cluster.build.scan import corpus as pieces
 from cluster.build.scan.corpus import Corpus, FileRange, Piece
-from cluster.build.scan.reading import (
-    PieceResult,
-    ReadOptions,
-    id_hash,
-    read_if_visible,
-    read_piece,
-)
+from cluster.build.scan.reading import ReadOptions, ReadResult, id_hash, read_if_visible, read_piece
 from cluster.runtime.progress import Progress
 from cluster.runtime.tasks import GetWorkers, Queue, Task
 from latefleet.api.errors import InvalidArgument
@@ -25,13 +20,13 @@ _ALL_WORKERS = 2**30
 class CorpusSummary:
     def __init__(self, corpus: Corpus) -> None:
         self.corpus = corpus
-        self.results: list[PieceResult] = []  # one for each piece
+        self.results: list[ReadResult] = []  # one for each piece
         self.inputs = list(corpus.vector_inputs())  # each one's path, and a digest of its content
         self.bad_rows: list[BadRow] = []
         self._lines_above: dict[FileRange, int] = {}  # a file's lines before each range
         self._lines = 0  # lines read so far in the current file
 
-    def add(self, result: PieceResult) -> list[BadRow]:
+    def add(self, result: ReadResult) -> list[BadRow]:
         """Adds the next piece's result. Returns its bad rows, or raises one that is fatal."""
         parts = self.corpus.pieces[len(self.results)].parts
         for part, (digest, lines) in zip(parts, [*result.parts, ("", 0)], strict=False):
@@ -59,6 +54,9 @@ class CorpusSummary:
     @property
     def bytes(self) -> int:
         return sum(result.bytes for result in self.results)
+
+    def bad_rows_as_json(self) -> list[dict[str, Any]]:
+        return [{"file": str(r.path), "line": r.line, "cause": r.cause} for r in self.bad_rows]
 
     def check(self) -> None:
         self.check_not_empty()
@@ -102,16 +100,12 @@ class CorpusSummary:
 
 
 def scan_corpus(
-    corpus: Corpus,
-    options: ReadOptions,
-    get_workers: GetWorkers,
-    progress: Progress,
-    label: str = "skipped",
+    corpus: Corpus, options: ReadOptions, get_workers: GetWorkers, progress: Progress, label: str
 ) -> CorpusSummary:
     """Prints each bad row after `label`, and raises at the first that may not be skipped."""
     summary = CorpusSummary(corpus)
     with progress.stage("Reading the corpus", "bytes", corpus.bytes) as advance:
-        results = _read_pieces(corpus, options, get_workers)
+        results = _results(corpus, options, get_workers)
         for piece, result in zip(corpus.pieces, results, strict=True):
             for row in summary.add(result):
                 progress.note(f"{label}: {row}")
@@ -129,9 +123,7 @@ def scan_in_process(corpus: Corpus, on_documents: Callable[[int], None]) -> Corp
     return summary
 
 
-def _read_pieces(
-    corpus: Corpus, options: ReadOptions, get_workers: GetWorkers
-) -> Iterator[PieceResult]:
+def _results(corpus: Corpus, options: ReadOptions, get_workers: GetWorkers) -> Iterator[ReadResult]:
     """Yields results in order. The driver reads a small corpus itself, before Ray starts."""
     is_small = len(corpus.pieces) == 1 and corpus.bytes <= pieces.PIECE_BYTES
     if corpus.folders or is_small:
@@ -139,7 +131,7 @@ def _read_pieces(
         return
     tasks = [Task(read_if_visible, (piece, options)) for piece in corpus.pieces]
     numbers = {id(task): number for number, task in enumerate(tasks)}
-    early: dict[int, PieceResult | None] = {}
+    early: dict[int, ReadResult | None] = {}
     next_piece = 0
     for task, result in get_workers(_ALL_WORKERS).run(Queue(tasks)):
         early[numbers[id(task)]] = result

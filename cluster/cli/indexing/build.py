@@ -9,7 +9,7 @@ import typer
 from cluster.cli import options
 from cluster.cli.indexing import corpus_options
 from cluster.cli.indexing.build_report import print_remarks, print_report
-from cluster.cli.indexing.corpus_options import DiscardWrites, Since
+from cluster.cli.indexing.corpus_options import DiscardWrites, NewIndex, Since
 from cluster.cli.indexing.jobs import submit_build
 from cluster.cli.terminal import print_note
 from cluster.runtime.signals import handling_stop_signals, interrupt
@@ -21,9 +21,7 @@ _NOT_JOB_FLAGS = ("corpus", "submit", "detach", "json")
 def build(
     context: typer.Context,
     corpus: corpus_options.Corpus,
-    index: Annotated[
-        str, typer.Option("--index", help="The folder or URL to write.", metavar="INDEX")
-    ],
+    index: NewIndex,
     model: Annotated[
         str | None,
         typer.Option(

@@ -1,4 +1,4 @@
-"""Arguments and flags of the commands that read a corpus."""
+"""Arguments and flags shared by the commands that read a corpus or replace an index."""
 
 from typing import Annotated
 
@@ -33,8 +33,7 @@ TitleColumn = Annotated[
 SkipBadRows = Annotated[
     bool, Option("--skip-bad-rows", help="List bad rows and leave them out, rather than stop.")
 ]
-
-
+NewIndex = Annotated[str, Option("--index", help="The folder or URL to write.", metavar="INDEX")]
 Since = Annotated[
     int | None,
     Option(

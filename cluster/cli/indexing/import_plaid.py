@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli.indexing.corpus_options import DiscardWrites, Since
+from cluster.cli.indexing.corpus_options import DiscardWrites, NewIndex, Since
 from cluster.cli.options import Json
 from cluster.cli.terminal import print_json, print_note, print_table
 from cluster.runtime.signals import handling_stop_signals, interrupt
@@ -25,9 +25,7 @@ def import_plaid(
             metavar="FILE",
         ),
     ],
-    index: Annotated[
-        str, typer.Option("--index", help="The folder or URL to write.", metavar="INDEX")
-    ],
+    index: NewIndex,
     model: Annotated[
         str | None,
         typer.Option(help="The hub name or folder of its model. By default, the one it names."),

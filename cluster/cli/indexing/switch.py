@@ -24,7 +24,7 @@ def switch(
     from latefleet.api.status import Status
     from latefleet.index.reader import Index
     from latefleet.index.updates.commits import explaining_os_errors
-    from latefleet.index.updates.switching import switch_back, switch_to
+    from latefleet.index.updates.swap import switch_back, switch_to
 
     if (to is not None) == back or (back and since is not None):
         raise InvalidArgument("give either --to INDEX, with --since if it is needed, or --back")

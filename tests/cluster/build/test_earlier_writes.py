@@ -11,7 +11,7 @@ from coordinator import Searcher
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
 from latefleet.index.reader import Index
-from latefleet.index.updates.switching import switch_back, switch_to
+from latefleet.index.updates.swap import switch_back, switch_to
 from latefleet.index.writer import write_index
 from tests.support.builds import IDS, VECTORS, build, failing_at, interrupt
 from tests.support.stored_indexes import files_of

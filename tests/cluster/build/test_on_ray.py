@@ -127,7 +127,7 @@ def test_verify_lists_damage_and_exits_with_status_2(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "units", "share", "expected"),
+    ("nodes", "units", "threaded", "expected"),
     [
         ([(8, 64)], 100, False, (8, 1)),
         ([(8, 5)], 100, False, (2, 1)),
