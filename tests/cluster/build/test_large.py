@@ -14,15 +14,18 @@ from tests.support.builds import build
 pytestmark = pytest.mark.ci
 
 
-def write_corpus(folder, documents, length, dim):
-    """Each document has a direction of its own, around which its vectors lie."""
+def write_corpus(folder, documents, length, dim, topics=0):
+    """A document's vectors lie around a direction of its own, which is near its topic's, if any."""
     folder.mkdir()
     random = np.random.default_rng(0)
     shape = documents * length, dim
     vectors = np.lib.format.open_memmap(folder / "vectors.npy", "w+", np.float16, shape)
     spread = random.standard_normal((length, dim), np.float32)
+    centres = 2 * np.random.default_rng(1).standard_normal((topics, dim), np.float32)
     for document in range(documents):
         rows = 0.5 * spread + random.standard_normal(dim, np.float32)
+        if topics:
+            rows += centres[document % topics]
         rows /= np.sqrt(np.einsum("ij,ij->i", rows, rows))[:, None]
         vectors[document * length :][:length] = rows
     np.save(folder / "lengths.npy", [length] * documents)
@@ -33,7 +36,7 @@ def assert_found(searcher, vectors, document):
     query = vectors[document, -16:].astype(np.float32)
     for exhaustive in (False, True):
         [hit] = searcher.search(query, k=1, exhaustive=exhaustive).hits
-        assert hit.id == str(document)
+        assert hit.id == str(document), f"{exhaustive=}"
         assert hit.score == pytest.approx(len(query), rel=0.1)
 
 
@@ -44,8 +47,9 @@ def cleared(tmp_path):
 
 
 def test_offsets_past_2_to_the_31_bytes_are_built_and_searched(tmp_path, root, monkeypatch):
-    monkeypatch.setattr(sampling, "MAX_CENTROIDS", 4096)  # more would only take longer to train
-    vectors = write_corpus(tmp_path / "vectors", 8_500, 1000, 512)
+    # Few centroids are quick to train, and are enough for documents that share a few topics.
+    monkeypatch.setattr(sampling, "MAX_CENTROIDS", 2048)
+    vectors = write_corpus(tmp_path / "vectors", 8_500, 1000, 512, topics=256)
     build([tmp_path / "vectors"], root, nbits=4)
     index = Index.open(root)
     segment = index.segment(index.manifest.segments[0].name)
