@@ -57,7 +57,7 @@ def unit_lengths(plan: BuildPlan, unit: Unit) -> np.ndarray:
     return lengths[unit.first_document :][: unit.documents]
 
 
-def save_encoded(plan: BuildPlan, unit: Unit) -> None:
+def keep_encoded(plan: BuildPlan, unit: Unit) -> None:
     if not plan.work.has(unit.encoded_file):
         plan.work.save(unit.encoded_file, {"vectors": _encode(plan, unit)})
 

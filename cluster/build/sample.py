@@ -9,7 +9,7 @@ import numpy as np
 
 from cluster.build import codebook
 from cluster.build.codebook import SampleChunk, centres_file, chunk_file
-from cluster.build.plan import BuildPlan, save_encoded
+from cluster.build.plan import BuildPlan, keep_encoded
 from cluster.build.units import Units, vectors_in
 from cluster.runtime.progress import Progress
 from cluster.runtime.tasks import Queue, Task, Workers, call
@@ -48,7 +48,7 @@ def train_codebook(plan: BuildPlan, units: Units, workers: Workers, progress: Pr
     if codebook.CENTRES not in finished:
         if not plan.folders:
             sampled = (unit for chunk in chunks for unit in chunk.units)
-            tasks = [_FileTask(save_encoded, (plan, u), u.encoded_file, u.vectors) for u in sampled]
+            tasks = [_FileTask(keep_encoded, (plan, u), u.encoded_file, u.vectors) for u in sampled]
             stage("Encoding the sample", "vectors", tasks)
         stage("Checking and sampling", "vectors", [_draw_task(plan, chunk) for chunk in chunks])
         stage("Finding groups", "parts", *_group_centre_waves(plan, len(chunks), threads))

@@ -106,12 +106,12 @@ def test_the_teachers_scores_resume_and_are_its_own(task, tmp_path, monkeypatch)
     import transformers
 
     monkeypatch.setattr("cluster.training.teacher._EXAMPLES_PER_ROUND", 10)
-    for function, call in [("announce", 2), ("Student", 1)]:
+    for function, call in [("append_event", 2), ("Student", 1)]:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             interrupt(patch, function, call)
             task.train(tmp_path)
         scores = np.load(tmp_path / ".training" / "teacher.npy")
-        assert (len(scores) == 10) == (function == "announce")
+        assert (len(scores) == 10) == (function == "append_event")
     examples = Examples(tmp_path / ".training")
     tokenizer = transformers.AutoTokenizer.from_pretrained(task.teacher)
     teacher = transformers.AutoModelForSequenceClassification.from_pretrained(task.teacher)
