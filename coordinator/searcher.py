@@ -25,7 +25,7 @@ from latefleet.api.requests import (
 )
 from latefleet.api.results import Compaction, Document, SearchResult, WriteResult
 from latefleet.api.specs import check_candidates, check_reached, rerank_spec, search_spec
-from latefleet.api.status import Status, ViewKey
+from latefleet.api.status import Status
 from latefleet.api.writes import NewDocument
 from latefleet.devices import choose_device
 from latefleet.index.reader import Index
@@ -169,4 +169,4 @@ class Searcher:
 
     def _preload(self, index: Index) -> None:
         for cache in self._shards:
-            cache.get(ViewKey.of(index, index), index)
+            cache.get(index.view_key(index), index)

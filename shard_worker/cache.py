@@ -56,7 +56,7 @@ class ShardCache:
         self._loading = threading.Lock()
         self._threads = ThreadPoolExecutor(4, "view")
         self._preparing: dict[int, tuple[Future[Shard], float]] = {}  # by base, and since when
-        self.activate(ViewKey.of(index, index), index)
+        self.activate(index.view_key(index), index)
 
     def activate(self, key: ViewKey, index: Index | None = None) -> Shard:
         """Like `get`, and also makes this the view that `report` describes."""
@@ -148,7 +148,7 @@ class ShardCache:
     def _open(self, key: ViewKey) -> Index:
         store = self._index.store
         index = Index(store, read_manifest(store, key.generation), self._index)
-        if ViewKey.of(index, index).checksum != key.checksum:
+        if index.view_key(index).checksum != key.checksum:
             raise Unavailable(f"{store.location} was replaced just now; try again")
         return index
 

@@ -14,9 +14,7 @@ import numpy as np
 from cluster.build.plan import BuildPlan, blocks, group_file
 from cluster.build.units import Unit, vectors_in
 from latefleet.codec.sampling import sample_size, spread_sample
-from latefleet.index.manifest import CODEBOOKS
-from latefleet.index.segment_writer import stage_codebook
-from latefleet.storage.groups import publish_group
+from latefleet.index.segment_writer import SegmentWriter
 
 if TYPE_CHECKING:
     from latefleet.codec.clustering import CodebookTrainer
@@ -122,14 +120,12 @@ def split_groups(plan: BuildPlan, number: int, chunks: int, threads: int) -> Non
 def join_codebook(plan: BuildPlan, chunks: int) -> None:
     if not plan.work.has(group_file("codebook")):
         parts = [plan.work.load(chunk_file(number, "centroids")) for number in range(chunks)]
-        joined = (
-            np.concatenate([each[name] for each in parts]) for name in ("centroids", "counts")
-        )
+        names = "centroids", "counts"
+        joined = (np.concatenate([each[name] for each in parts]) for name in names)
         codebook = _training(plan).codebook(plan.work.load(CENTRES)["centres"], *joined)
         with plan.work.staging() as staging:
-            staged = stage_codebook(staging, "codebook", codebook)
-            group = publish_group(staging, staged, plan.work.store, CODEBOOKS)
-            plan.record_group("codebook", group)
+            writer = SegmentWriter(plan.work.store, staging, codebook, is_build=True)
+            plan.record_group("codebook", writer.write_codebook())
 
 
 def _training(plan: BuildPlan) -> "CodebookTrainer":

@@ -1,6 +1,5 @@
 """Pins a build's model to exact weights, and checks that it suits the corpus and the index."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
 from latefleet.index.building import IndexSettings
 from latefleet.index.history import generations
 from latefleet.index.manifest import Manifest, read_manifest
-from latefleet.storage.checksums import new_hash
+from latefleet.storage.checksums import json_digest
 from latefleet.storage.store import Store
 
 WORKER_BYTES = 2**29  # a worker's memory, apart from the model
@@ -28,10 +27,7 @@ class PinnedModel:
     @property
     def identity(self) -> str | None:
         """A name that changes whenever the weights or the encoding settings do."""
-        if self.spec is None:
-            return None
-        digest = new_hash(json.dumps(self.spec.to_json()).encode()).hexdigest()
-        return f"{self.spec.name} ({digest[:12]})"
+        return f"{self.spec.name} ({json_digest(self.spec.to_json(), 12)})" if self.spec else None
 
 
 def newest_manifest(store: Store) -> Manifest | None:

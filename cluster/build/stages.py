@@ -51,9 +51,8 @@ def plan_units(
                 advance(len(counted["lengths"]))
     else:
         lengths = {batch: work.load(lengths_file(batch))["lengths"] for batch in folders}
-    units = cut_units(
-        [(b, folder, lengths[b]) for b, folder in folders.items()], settings.pool, is_text
-    )
+    batches = [(batch, folder, lengths[batch]) for batch, folder in folders.items()]
+    units = cut_units(batches, settings.pool, is_text)
     share = unknown_share(*unknown.tolist()) if is_text else None
     check_unknown(share, allow_unknown_tokens)
     check_encodable(int(units.vectors.sum()))

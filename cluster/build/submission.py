@@ -15,6 +15,7 @@ import aiohttp
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobSubmissionClient
 
+from cluster.runtime.nodes import jobs_client
 from cluster.runtime.startup import NO_OUTSIDE_CONTACT, environment
 from latefleet.api.errors import InvalidArgument, LatefleetError, Unauthenticated, Unavailable
 from latefleet.storage.checksums import new_hash
@@ -33,14 +34,6 @@ class BuildJob:
     command: str
 
 
-class _Client(JobSubmissionClient):
-    """Adds a timeout to every request, for which Ray's client has no option."""
-
-    def _do_request(self, *arguments: Any, **options: Any) -> Any:
-        options.setdefault("timeout", _TIMEOUT_SECONDS)
-        return super()._do_request(*arguments, **options)
-
-
 class Jobs:
     def __init__(self, url: str) -> None:
         if not re.match(r"https?://[^/]", url):
@@ -52,7 +45,7 @@ class Jobs:
         # Ray would let either variable override the URL.
         unset = dict.fromkeys(("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"), "")
         with self._explaining(), environment(NO_OUTSIDE_CONTACT | unset):
-            self._client = _Client(url)
+            self._client = jobs_client(url, _TIMEOUT_SECONDS)
 
     def builds(self) -> list[BuildJob]:
         """Oldest first."""
@@ -72,9 +65,8 @@ class Jobs:
         """The job that runs `latefleet` with these arguments, and whether this call started it."""
         command = shlex.join(["latefleet", *arguments])
         stem = f"{_PREFIX}{new_hash(index.encode(errors='replace')).hexdigest()[:12]}-"
-        earlier = {
-            int(j.job.removeprefix(stem)): j for j in self.builds() if j.job.startswith(stem)
-        }
+        same_index = (job for job in self.builds() if job.job.startswith(stem))
+        earlier = {int(job.job.removeprefix(stem)): job for job in same_index}
         last = max(earlier, default=0)
         if last and earlier[last].state in ("pending", "running"):
             job, is_new = earlier[last], False

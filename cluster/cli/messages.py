@@ -1,10 +1,15 @@
-"""Rewrites the library's error messages to name a command's flags instead of keywords."""
+"""What a command says when it fails or is interrupted. Errors name its flags, not keywords."""
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 
+import typer
+
+from cluster.cli.terminal import print_note
+from cluster.runtime.signals import handling_stop_signals, interrupt
 from latefleet.api.errors import LatefleetError
 
 _KEYWORD = r"[a-z]+_[a-z_]+\b"
@@ -33,3 +38,16 @@ def naming_flags(command: Callable[..., None]) -> Callable[..., None]:
             raise
 
     return run
+
+
+@contextmanager
+def interruptible(
+    note: str = "interrupted; run the same command again to resume",
+) -> Iterator[None]:
+    """On Ctrl-C or SIGTERM, lets clean-up run, prints `note`, and exits with status 130."""
+    try:
+        with handling_stop_signals(interrupt):
+            yield
+    except KeyboardInterrupt:
+        print_note(note)
+        raise typer.Exit(130) from None

@@ -63,4 +63,4 @@ def target_status(target: str, credentials: ClientOptions) -> Status:
         return open_cluster(target, credentials).status()
     from latefleet.index.reader import Index
 
-    return Status.of_index(Index.open(target))
+    return Index.open(target).status()

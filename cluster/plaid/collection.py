@@ -7,8 +7,9 @@ from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
+from cluster.build.scan.reading import id_hash
+from cluster.build.scan.summary import describe_duplicate, repeated_hashes, repeated_ids
 from cluster.plaid.reader import PlaidIndex
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
@@ -27,9 +28,8 @@ class Collection:
 
     def __init__(self, path: Path, plaid: PlaidIndex, on_row: Callable[[], None]) -> None:
         self._path, first = path, _first_fields(path)
-        self._is_titled = len(first) == 3 and (
-            first[0] == "0" or {*first} == {"id", "text", "title"}
-        )
+        is_header = {*first} == {"id", "text", "title"}
+        self._is_titled = len(first) == 3 and (first[0] == "0" or is_header)
         self._hashes = array("Q")
         step, spread = -(-plaid.passages // SAMPLE), {}
         for position, row in enumerate(self._rows()):
@@ -75,18 +75,10 @@ class Collection:
             yield checked_row(Document(record.id("id"), text), record.path, record.line)
 
     def _refuse_repeated_ids(self) -> None:
-        ordered = np.sort(self._hashes)
-        suspects = set(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
-        places: dict[str, str] = {}
-        for row in self._rows() if suspects else ():
-            name, place = row.document.id, f"{row.path} line {row.line}"
-            if name in places:
-                raise InvalidArgument(
-                    f"duplicate id {name!r} at {places[name]} and {place}; give every passage "
-                    "its own id"
-                )
-            if _hash(row) in suspects:
-                places[name] = place
+        suspects = set(repeated_hashes(np.array(self._hashes)).tolist())
+        rows = (row for row in self._rows() if _hash(row) in suspects) if suspects else ()
+        for duplicate in repeated_ids((r.document.id, f"{r.path} line {r.line}") for r in rows):
+            raise InvalidArgument(describe_duplicate(*duplicate, noun="passage"))
 
 
 def _first_fields(path: Path) -> list[str]:
@@ -98,4 +90,4 @@ def _first_fields(path: Path) -> list[str]:
 
 
 def _hash(row: Row) -> int:
-    return xxhash.xxh3_64_intdigest(row.document.id.encode())
+    return id_hash(row.document.id.encode())

@@ -17,7 +17,6 @@ from cluster.plaid.reader import PlaidChunk, PlaidIndex
 from cluster.runtime.progress import Progress
 from latefleet.api.errors import InvalidArgument, LatefleetError
 from latefleet.api.results import Document
-from latefleet.api.writes import check_document
 from latefleet.encoder.tokenization import Tokenizer
 from latefleet.index.building import IndexSettings, check_replacement, check_target, commit_build
 from latefleet.index.leases import staging_folder
@@ -156,20 +155,13 @@ def _pair(
     for document, (chunk, start, stop) in zip(collection.documents(), places, strict=True):
         if document:
             is_kept = tokenizer is None or _is_readable(tokenizer, document.text)
-            yield _Passage(_checked(document), chunk, start, stop if is_kept else start, gaps)
+            yield _Passage(document, chunk, start, stop if is_kept else start, gaps)
             gaps += not is_kept
 
 
 def _is_readable(tokenizer: Tokenizer, text: str) -> bool:
     opening = " ".join(text.split(" ", _PREFIX_WORDS)[:_PREFIX_WORDS])
     return tokenizer.is_readable(opening) or tokenizer.is_readable(text)
-
-
-def _checked(document: Document) -> Document:
-    try:
-        return check_document(document)
-    except InvalidArgument as error:
-        raise InvalidArgument(f"passage {document.id!r:.60}: {error}") from None
 
 
 def _batches(passages: Iterator[_Passage], converter: Converter) -> Iterator[DocumentBatch]:

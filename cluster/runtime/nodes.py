@@ -3,7 +3,7 @@
 This is the only module that imports Ray's private modules, so check it when Ray is upgraded.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ray
 from ray._private import ray_constants
@@ -40,3 +40,15 @@ def reread_environment() -> None:
 def hide_worker_logs() -> None:
     """Stops Ray from copying its workers' output to this process's."""
     global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
+
+
+def jobs_client(url: str, timeout: float) -> Any:
+    """Ray's JobSubmissionClient, with a timeout on every request, for which it has no option."""
+    from ray.job_submission import JobSubmissionClient  # slow to import
+
+    class Client(JobSubmissionClient):
+        def _do_request(self, *arguments: Any, **options: Any) -> Any:
+            options.setdefault("timeout", timeout)
+            return super()._do_request(*arguments, **options)
+
+    return Client(url)

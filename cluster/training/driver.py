@@ -15,7 +15,7 @@ from cluster.runtime.startup import connect
 from cluster.training.base_model import BaseModel
 from cluster.training.events import showing_progress
 from cluster.training.examples import TRAINING, Examples
-from cluster.training.judgments import Judgments, TrainingData, digest
+from cluster.training.judgments import Judgments, TrainingData
 from cluster.training.mining import mine
 from cluster.training.process_group import ProcessGroup
 from cluster.training.runfolder import RunFolder, write_once
@@ -28,8 +28,8 @@ from latefleet.encoder.files import ModelFiles
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer
 from latefleet.index.building import check_target
-from latefleet.index.history import generations
-from latefleet.index.manifest import WORK
+from latefleet.index.history import generations, is_building
+from latefleet.storage.checksums import json_digest
 from latefleet.storage.locations import is_url, open_store
 from latefleet.storage.store import Store
 
@@ -55,12 +55,10 @@ def train_model(
     recipe: Recipe,
     resources: Resources,
     overwrite: bool = False,
-    progress: Progress | None = None,
     run_workers: RunWorkers | None = None,
 ) -> TrainingReport:
     """Train a model, or resume training it. Unless `run_workers` is given, workers are Ray's."""
-    began = time.monotonic()
-    progress = progress or Progress()
+    began, progress = time.monotonic(), Progress()
     if is_url(out):
         raise InvalidArgument(f"{out} is a URL, but --out must be a folder")
     folder = RunFolder(Path(out).resolve())
@@ -202,7 +200,7 @@ def _keep_beside(index: Store, start: Path) -> Path:
         raise InvalidArgument(f"there is no index at {index.location}; a new one must be a folder")
     check_target(index, overwrite=False)
     model = Path(f"{index.location}.model")
-    if (index.folder / WORK).exists() and not model.exists():
+    if is_building(index) and not model.exists():
         raise InvalidArgument(
             f"{index.location} holds an unfinished build; finish it, or change --negatives-index"
         )
@@ -214,8 +212,9 @@ def _keep_beside(index: Store, start: Path) -> Path:
 
 def _identity(files: ModelFiles, spec: EncoderSpec | None = None) -> str:
     """A name and a digest. A checkpoint's also covers its Dense modules and encoding settings."""
-    content = digest(spec.to_json() | {"revision": None}) if spec else files.fingerprint()[:12]
-    return f"{files.name} ({content})"
+    if spec:
+        return f"{files.name} ({json_digest(spec.to_json() | {'revision': None}, 12)})"
+    return f"{files.name} ({files.fingerprint()[:12]})"
 
 
 def _ray_workers(plan: TrainingPlan, resources: Resources) -> None:

@@ -1,6 +1,5 @@
 """A run's input, checked: the corpus, and the judged queries split for training and validation."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from cluster.training.settings import Recipe
 from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.queries import read_qrels, read_queries
 from latefleet.encoder.tokenization import Tokenizer
-from latefleet.storage.checksums import new_hash
+from latefleet.storage.checksums import json_digest
 
 _DEFAULT_VALIDATION_QUERIES = 200  # or a tenth of all, if that is fewer
 
@@ -68,9 +67,9 @@ class Judgments:
             raise InvalidArgument(f"{data.qrels} gives no document of the corpus a score above 0")
         texts = {query: texts[query] for query in relevant}
         digests = {
-            "--corpus": digest([each for _, each in summary.inputs]),
-            "--queries": digest(texts),
-            "--qrels": digest(relevant),
+            "--corpus": json_digest([each for _, each in summary.inputs], 12),
+            "--queries": json_digest(texts, 12),
+            "--qrels": json_digest(relevant, 12),
         }
         return cls(corpus, texts, relevant, *_split(texts, relevant, recipe), digests)
 
@@ -104,7 +103,3 @@ def _split(
     # Examples that a short run would never reach are not worth mining or scoring.
     wanted = recipe.steps * recipe.batch_size if recipe.steps else len(pairs)
     return [pairs[n] for n in rng.permutation(len(pairs))[:wanted]], queries[:held_out]
-
-
-def digest(content: object) -> str:
-    return new_hash(json.dumps(content).encode()).hexdigest()[:12]

@@ -27,7 +27,7 @@ class IndexView:
 
     @cached_property
     def key(self) -> ViewKey:
-        return ViewKey.of(self.index, self.mapped)
+        return self.index.view_key(self.mapped)
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
@@ -35,7 +35,7 @@ class IndexView:
 
     @cached_property
     def status(self) -> Status:
-        return Status.of_index(self.index)
+        return self.index.status()
 
     def advanced(self, index: Index) -> "IndexView":
         """The view of a later generation on the same base; or this one, if there can be none."""

@@ -221,14 +221,12 @@ def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
         elif name in ("in", "nin") and not isinstance(value, list):
             raise InvalidArgument(f"{where}: {name} takes a list, not {_show(value)}")
         elif name not in (*_LOWER, *_UPPER):
-            values = value if name in ("in", "nin") else [value]
-            matches = AnyOf(
-                field, tuple(_value(each, where) for each in values), name == "contains"
-            )
+            listed = value if name in ("in", "nin") else [value]
+            values = tuple(_value(each, where) for each in listed)
+            matches = AnyOf(field, values, name == "contains")
             yield Not(matches) if name in ("ne", "nin") else matches
-    lows, highs = (
-        [_value(operators[n], where) for n in ns if n in operators] for ns in (_LOWER, _UPPER)
-    )
+    lows = [_value(operators[name], where) for name in _LOWER if name in operators]
+    highs = [_value(operators[name], where) for name in _UPPER if name in operators]
     if bounds := lows + highs:
         kinds = {isinstance(bound, str | Period) for bound in bounds}
         if len(lows) > 1 or len(highs) > 1 or len(kinds) > 1 or bool in map(type, bounds):
@@ -247,10 +245,8 @@ def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
 
 def _ends(low: Value | None, high: Value | None) -> tuple[tuple[str, Any, Any], ...]:
     """Reads the bounds as every type that fits both, else as text. "2025" is number and year."""
-    lows, highs = (
-        _interpretations(high if low is None else low),
-        _interpretations(low if high is None else high),
-    )
+    lows = _interpretations(high if low is None else low)
+    highs = _interpretations(low if high is None else high)
     shared = lows.keys() & highs.keys()
     return tuple(
         (name, None if low is None else lows[name], None if high is None else highs[name])
@@ -307,6 +303,5 @@ def _plain(value: Any) -> Any:
 
 
 def _show(value: Any) -> str:
-    return (
-        f"{json.dumps(value):.60}" if isinstance(value, str | bool | None) else reprlib.repr(value)
-    )
+    is_scalar = isinstance(value, str | bool | None)
+    return f"{json.dumps(value):.60}" if is_scalar else reprlib.repr(value)

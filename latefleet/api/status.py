@@ -1,10 +1,7 @@
 """The status of an index and of the shards that serve it."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from latefleet.index.reader import Index
+from typing import Any, NamedTuple
 
 PENDING, LOADING, READY, UNAVAILABLE = "pending", "loading", "ready", "unavailable"
 
@@ -15,11 +12,6 @@ class ViewKey(NamedTuple):
     base: int  # a digest of the base's segments
     generation: int
     checksum: int  # the manifest's, since a restored index reuses generation numbers
-
-    @classmethod
-    def of(cls, index: "Index", mapped: "Index") -> "ViewKey":
-        checksum = int(index.manifest.header.checksum[:16], 16)
-        return cls(mapped.manifest.base_digest, index.generation, checksum)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,19 +44,3 @@ class Status:
     shards: tuple[ShardStatus, ...] = ()
     search_defaults: dict[str, Any] = field(default_factory=dict, hash=False)
     advice: str = ""  # maintenance that the index needs and that only the user can start
-
-    @classmethod
-    def of_index(cls, index: "Index") -> "Status":
-        from latefleet.index.updates.policy import advice
-
-        return cls(
-            generation=index.generation,
-            documents=index.documents,
-            vectors=index.vectors,
-            bytes=index.bytes,
-            dim=index.dim,
-            nbits=index.nbits,
-            model=index.encoder["name"] if index.encoder else "",
-            search_defaults=dict(index.manifest.search_defaults),
-            advice=advice(index.manifest),
-        )

@@ -25,17 +25,13 @@ _HEAD_ROWS = 10
 
 
 def read_tsv(path: File, schema: Schema, scan: Scan) -> NamedRows:
-    top = _tab_rows(unchecked_lines(path, Scan())) if scan.stop else None
-    return split_at_tabs(path, unchecked_lines(path, scan), schema, scan, top)
+    return split_at_tabs(path, unchecked_lines(path, scan), schema, scan)
 
 
 def split_at_tabs(
-    path: File,
-    lines: Iterator[tuple[int, str]],
-    schema: Schema,
-    scan: Scan,
-    top: Iterator[RawRow] | None = None,
+    path: File, lines: Iterator[tuple[int, str]], schema: Schema, scan: Scan
 ) -> NamedRows:
+    top = _tab_rows(unchecked_lines(path, Scan())) if scan.stop else None
     advice = "separate fields by tabs; commas as separators, or line breaks in text, need a .csv"
     return name_fields(path, _tab_rows(lines), schema, advice, scan, top)
 
@@ -165,9 +161,8 @@ def _unquote(field: str) -> str:
 
 def _csv_rows(path: File, schema: Schema, scan: Scan) -> Iterator[RawRow]:
     lines = unchecked_lines(path, scan)
-    start, first = next(
-        ((n, line) for n, line in lines if line.strip(f"{_SEPARATORS} \r\n")), (0, "")
-    )
+    filled = ((n, line) for n, line in lines if line.strip(f"{_SEPARATORS} \r\n"))
+    start, first = next(filled, (0, ""))
     check_encoding(path, start, first)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     if hint := _SEPARATOR_HINT.fullmatch(first):

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy
 
 from latefleet.api.errors import Unavailable
 from latefleet.storage.locations import check_url, is_url
@@ -120,17 +121,15 @@ def _stamp(described: dict[str, Any]) -> Stamp:
 def open_array(file: File) -> Any:
     """A .npy file, read-only. Of one in object storage, only slices of rows can be taken."""
     if isinstance(file, Path):
-        return np.lib.format.open_memmap(file, mode="r")
+        return npy.open_memmap(file, mode="r")
     return _RemoteArray(file)
 
 
 class _RemoteArray:
     def __init__(self, file: Remote) -> None:
         head = io.BytesIO(file.read(0, 2**14))
-        is_old = np.lib.format.read_magic(head) == (1, 0)
-        read = (
-            np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0
-        )
+        is_old = npy.read_magic(head) == (1, 0)
+        read = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
         self.shape, by_column, self.dtype = read(head)
         self.ndim, self._file, self._start = len(self.shape), file, head.tell()
         self._row_bytes = self.dtype.itemsize * int(np.prod(self.shape[1:]))

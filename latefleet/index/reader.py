@@ -12,11 +12,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from latefleet.api.errors import LatefleetError, Unavailable
+from latefleet.api.status import Status, ViewKey
 from latefleet.codec.codebook import Codebook
 from latefleet.index.history import descends, find_generation, generations, read_header
 from latefleet.index.manifest import Manifest, SegmentRecord, WalFile, manifest_key, read_manifest
 from latefleet.index.rows import Rows
 from latefleet.index.segment import Segment
+from latefleet.index.updates.policy import advice
 from latefleet.index.wal import read_wal
 from latefleet.storage.checksums import check_size
 from latefleet.storage.locations import open_store
@@ -66,6 +68,24 @@ class Index:
     def epoch(self) -> tuple[object, int]:
         """Equal for generations that differ only by writes and compactions."""
         return self.history, self.manifest.epoch
+
+    def status(self) -> Status:
+        return Status(
+            generation=self.generation,
+            documents=self.documents,
+            vectors=self.vectors,
+            bytes=self.bytes,
+            dim=self.dim,
+            nbits=self.nbits,
+            model=self.encoder["name"] if self.encoder else "",
+            search_defaults=dict(self.manifest.search_defaults),
+            advice=advice(self.manifest),
+        )
+
+    def view_key(self, mapped: "Index") -> ViewKey:
+        """The key of this generation when it is searched on the segments of `mapped`."""
+        checksum = int(self.manifest.header.checksum[:16], 16)
+        return ViewKey(mapped.manifest.base_digest, self.generation, checksum)
 
     def newest(self, known: "Index | None" = None, *, quick: bool = False) -> "Index":
         """The store's newest generation, even of another index. `known` is reused if it matches.

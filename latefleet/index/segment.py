@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
 
 MAX_SEGMENT_VECTORS = 2**25  # only a segment of one longer document exceeds it
@@ -91,22 +90,21 @@ def content_at(
 
 
 def stored_fields(document: Document) -> tuple[bytes, bytes, bytes]:
-    """A document's bytes in each of the STRING_COLUMNS."""
-    try:
-        metadata = ""
-        if document.metadata:
-            metadata = json.dumps(document.metadata, ensure_ascii=False, separators=(",", ":"))
-        return document.id.encode(), document.text.encode(), metadata.encode()
-    except (TypeError, ValueError) as error:
-        raise InvalidArgument(
-            f"document {document.id!r} cannot be stored as UTF-8 and JSON: {error}"
-        ) from None
+    """A checked document's bytes in each of the STRING_COLUMNS."""
+    metadata = ""
+    if document.metadata:
+        metadata = json.dumps(document.metadata, ensure_ascii=False, separators=(",", ":"))
+    return document.id.encode(), document.text.encode(), metadata.encode()
 
 
 def pack_documents(documents: Sequence[Document], lengths: Iterable[int]) -> dict[str, np.ndarray]:
     """The arrays that describe `documents`, which have `lengths` vectors each."""
-    arrays = {"offsets": _offsets(lengths)}
-    columns = zip(*map(stored_fields, documents), strict=True)
+    return {"offsets": _offsets(lengths)} | pack_fields(map(stored_fields, documents))
+
+
+def pack_fields(fields: Iterable[tuple[bytes, bytes, bytes]]) -> dict[str, np.ndarray]:
+    """The STRING_COLUMNS and their offsets, from each document's `stored_fields`."""
+    arrays, columns = {}, zip(*fields, strict=True)
     for (column, offsets), values in zip(STRING_COLUMNS.items(), columns, strict=True):
         arrays[column], arrays[offsets] = pack_strings(values)
     return arrays

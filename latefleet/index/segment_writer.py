@@ -83,7 +83,8 @@ class SegmentWriter:
             yield replace(staged, group=self._publish(staged.group, SEGMENTS))
 
     def write_codebook(self) -> ZarrGroup:
-        return self._publish(stage_codebook(self.staging, new_name(), self.codebook), CODEBOOKS)
+        arrays = {name: [np.asarray(values)] for name, values in self.codebook.arrays().items()}
+        return self._publish(stage_group(self.staging, new_name(), arrays), CODEBOOKS)
 
     def write_deletions(self, positions: np.ndarray) -> ZarrGroup:
         staged = stage_group(self.staging, new_name(), {"positions": [positions.astype(np.uint16)]})
@@ -145,8 +146,3 @@ def stage_segment(
         if column == "ids" or bounds[-1]:
             arrays |= {column: blocks(column), offsets_name: [bounds]}
     return SegmentRecord(len(offsets) - 1, len(codes), stage_group(staging, name, arrays))
-
-
-def stage_codebook(staging: Path, name: str, codebook: "Codebook") -> ZarrGroup:
-    arrays = {array: [np.asarray(values)] for array, values in codebook.arrays().items()}
-    return stage_group(staging, name, arrays)

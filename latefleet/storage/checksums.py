@@ -1,6 +1,7 @@
 """Checks stored files against their records, and remembers on this node which ones passed."""
 
 import hashlib
+import json
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,10 @@ new_hash: Callable[..., Any] = xxhash.xxh3_128
 MIN_REMEMBERED_BYTES = 2**20
 # File times are coarse: a second write within one tick of the first would leave no sign.
 SETTLED_NS = 2 * 10**9
+
+
+def json_digest(value: Any, characters: int = 32) -> str:
+    return new_hash(json.dumps(value).encode()).hexdigest()[:characters]
 
 
 @dataclass(frozen=True, slots=True)

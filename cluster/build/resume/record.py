@@ -9,7 +9,7 @@ from typing import Any, Self
 from cluster.build.resume.workfolder import WorkFolder
 from latefleet.index.history import generations
 from latefleet.index.manifest import WORK
-from latefleet.storage.checksums import new_hash
+from latefleet.storage.checksums import json_digest
 from latefleet.storage.groups import ZarrGroup
 from latefleet.storage.store import Store
 
@@ -87,8 +87,8 @@ class BuildRecord:
 
 def source_digest(settings: dict[str, Any], inputs: Inputs | None = None) -> str:
     """The manifest's digest of a build's settings and inputs. Without `inputs`, its prefix."""
-    digests = "" if inputs is None else _digest([digest for _, digest in inputs])
-    return f"{_digest(settings)}-{digests}"
+    digests = "" if inputs is None else json_digest([digest for _, digest in inputs])
+    return f"{json_digest(settings)}-{digests}"
 
 
 def changed_setting(old: dict[str, Any], new: dict[str, Any]) -> str | None:
@@ -108,7 +108,3 @@ def changed_input(old: Inputs, new: Inputs) -> str | None:
             if digest not in known:
                 return path
     return "the order of the inputs"
-
-
-def _digest(value: Any) -> str:
-    return new_hash(json.dumps(value).encode()).hexdigest()

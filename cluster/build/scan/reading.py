@@ -12,15 +12,13 @@ import numpy as np
 import xxhash
 
 from cluster.build.resume.workfolder import WorkFolder
-from cluster.build.scan.corpus import FileRange, Piece, changed
-from latefleet.api.errors import InvalidArgument
-from latefleet.api.writes import check_document
+from cluster.build.scan.corpus import Piece, changed
 from latefleet.codec.pooling import pooled_count
 from latefleet.corpus.documents import Row
 from latefleet.corpus.files import known_stamp, stamp_of
 from latefleet.corpus.lines import BadRow, Scan, refuse
 from latefleet.encoder.spec import EncoderSpec
-from latefleet.index.segment import STRING_COLUMNS, Strings, pack_strings, stored_fields
+from latefleet.index.segment import Strings, pack_fields, stored_fields
 from latefleet.storage.checksums import new_hash
 
 if TYPE_CHECKING:
@@ -28,6 +26,7 @@ if TYPE_CHECKING:
 
 BATCH_BYTES = 2**20
 _DOCUMENT_BYTES = 32  # a document's overhead in a batch: its offsets and length
+id_hash = xxhash.xxh3_64_intdigest
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +60,6 @@ class ReadResult:
     id_hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
 
-def id_hash(identifier: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(identifier)
-
-
 def read_if_visible(piece: Piece, options: ReadOptions) -> ReadResult | None:
     """None if this node does not see the files that the driver does."""
     with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
@@ -85,7 +80,7 @@ def read_piece(piece: Piece, options: ReadOptions) -> ReadResult:
     def end_batch() -> None:
         if work and options.save_batches and batch:
             result.batches.append(f"{name}-{len(result.batches)}")
-            _save_batch(work, result.batches[-1], batch)
+            work.save(batch_file(result.batches[-1]), pack_fields(batch))
             if piece.folder:
                 offsets = piece.folder.offsets[len(id_hashes) - len(batch) : len(id_hashes) + 1]
                 work.save(lengths_file(result.batches[-1]), {"lengths": np.diff(offsets)})
@@ -151,33 +146,16 @@ def _rows(
         scan, digest = Scan(note if skip_bad_rows else refuse, part.start, part.stop), new_hash()
         try:
             for row in piece.rows(part, scan):
-                try:
-                    stored = stored_fields(check_document(row.document))
-                except InvalidArgument as error:
-                    scan.reject(BadRow(row.path, row.line, str(error)))
-                    continue
+                stored = stored_fields(row.document)
                 digest.update(b"%b\xff%b\xff%b\xff" % stored)  # 0xff is never part of UTF-8
                 yield row, stored
         except BadRow as row:
             note(row)
             result.is_stopped = True
             return
-        if piece.folder is None:
-            _check_unchanged(part)
+        if piece.folder is None and stamp_of(part.source.path)[:2] != part.stamp[:2]:
+            raise changed(part.source.path)
         result.parts.append((digest.hexdigest(), scan.lines))
-
-
-def _check_unchanged(part: FileRange) -> None:
-    if stamp_of(part.source.path)[:2] != part.stamp[:2]:
-        raise changed(part.source.path)
-
-
-def _save_batch(work: WorkFolder, name: str, batch: list[tuple[bytes, bytes, bytes]]) -> None:
-    arrays = {}
-    columns = zip(*batch, strict=True)
-    for (column, offsets), values in zip(STRING_COLUMNS.items(), columns, strict=True):
-        arrays[column], arrays[offsets] = pack_strings(values)
-    work.save(batch_file(name), arrays)
 
 
 def _count(estimate: TokenEstimate, text: str) -> tuple[int, ...]:

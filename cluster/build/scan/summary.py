@@ -1,6 +1,6 @@
 """Runs the corpus scan, and combines the pieces' results: counts, bad rows and duplicate ids."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -72,20 +72,17 @@ class CorpusSummary:
             raise InvalidArgument(f"there are no vectors in {self.corpus.name}; give at least one")
 
     def duplicates(self) -> Iterator[tuple[str, str, str]]:
-        """Yields each repeated id, where it first appeared, and where it appears again.
+        """Each repeated id, where it first appeared, and where it appears again.
 
         Pieces with equal id hashes are read again, to compare the ids and find their lines.
         """
-        ordered = np.concatenate([result.id_hashes for result in self.results])
-        ordered.sort()
-        repeated = np.unique(ordered[1:][ordered[1:] == ordered[:-1]])
-        places: dict[str, str] = {}
-        for piece, result in zip(self.corpus.pieces, self.results, strict=True):
-            if suspects := set(np.intersect1d(result.id_hashes, repeated).tolist()):
-                for identifier, where in self._places(piece, suspects):
-                    if identifier in places:
-                        yield identifier, places[identifier], where
-                    places.setdefault(identifier, where)
+        repeated = repeated_hashes(np.concatenate([each.id_hashes for each in self.results]))
+        return repeated_ids(
+            place
+            for piece, result in zip(self.corpus.pieces, self.results, strict=True)
+            if (suspects := set(np.intersect1d(result.id_hashes, repeated).tolist()))
+            for place in self._places(piece, suspects)
+        )
 
     def _places(self, piece: Piece, hashes: set[int]) -> Iterator[tuple[str, str]]:
         for part in piece.parts:
@@ -140,5 +137,20 @@ def _results(corpus: Corpus, options: ReadOptions, get_workers: GetWorkers) -> I
             next_piece += 1
 
 
-def describe_duplicate(identifier: str, first: str, again: str) -> str:
-    return f"duplicate id {identifier!r} at {first} and {again}; give every document its own id"
+def repeated_hashes(hashes: np.ndarray) -> np.ndarray:
+    """Sorts `hashes` in place, since there is one for every document of a corpus."""
+    hashes.sort()
+    return np.unique(hashes[1:][hashes[1:] == hashes[:-1]])
+
+
+def repeated_ids(places: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str, str]]:
+    """Takes ids with their places. Yields each repeat with its first place and its own."""
+    first: dict[str, str] = {}
+    for identifier, where in places:
+        if identifier in first:
+            yield identifier, first[identifier], where
+        first.setdefault(identifier, where)
+
+
+def describe_duplicate(identifier: str, first: str, again: str, noun: str = "document") -> str:
+    return f"duplicate id {identifier!r} at {first} and {again}; give every {noun} its own id"

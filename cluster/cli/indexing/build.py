@@ -11,8 +11,7 @@ from cluster.cli.indexing import corpus_options
 from cluster.cli.indexing.build_report import print_remarks, print_report
 from cluster.cli.indexing.corpus_options import DiscardWrites, NewIndex, Since
 from cluster.cli.indexing.jobs import submit_build
-from cluster.cli.terminal import print_note
-from cluster.runtime.signals import handling_stop_signals, interrupt
+from cluster.cli.messages import interruptible
 from latefleet.api.errors import InvalidArgument
 
 _NOT_JOB_FLAGS = ("corpus", "submit", "detach", "json")
@@ -112,20 +111,16 @@ def build(
             raise InvalidArgument("a build would stop at the faults above; correct them first")
         check_unknown(preview.unknown_tokens, allow_unknown_tokens)
         return
-    try:
-        with handling_stop_signals(interrupt):
-            report = build_index(
-                corpus,
-                index,
-                **shared,
-                seed=seed,
-                skip_bad_rows=skip_bad_rows,
-                allow_unknown_tokens=allow_unknown_tokens,
-                device=device,
-            )
-    except KeyboardInterrupt:
-        print_note("interrupted; run the same command again to resume")
-        raise typer.Exit(130) from None
+    with interruptible():
+        report = build_index(
+            corpus,
+            index,
+            **shared,
+            seed=seed,
+            skip_bad_rows=skip_bad_rows,
+            allow_unknown_tokens=allow_unknown_tokens,
+            device=device,
+        )
     print_report(asdict(report), json)
     print_remarks(asdict(report))
 

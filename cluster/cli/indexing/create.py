@@ -25,7 +25,6 @@ def create(
     json: options.Json = False,
 ) -> None:
     """Create an index with no documents, to serve and to upsert into."""
-    from latefleet.api.status import Status
     from latefleet.encoder import checkpoint
     from latefleet.encoder.spec import DEFAULT_MODEL
     from latefleet.encoder.tokenization import Tokenizer
@@ -45,4 +44,4 @@ def create(
         raise InvalidArgument("--dim is for an index with no model; drop --model and --truncate")
     with explaining_os_errors(index):
         create_index(index, IndexSettings(nbits, 0, truncate, encoder, pool), dim)
-    print_status(Status.of_index(Index.open(index)), json)
+    print_status(Index.open(index).status(), json)

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from cluster.cli.indexing.corpus_options import DiscardWrites, NewIndex, Since
+from cluster.cli.messages import interruptible
 from cluster.cli.options import Json
-from cluster.cli.terminal import print_json, print_note, print_table
-from cluster.runtime.signals import handling_stop_signals, interrupt
+from cluster.cli.terminal import print_json, print_table
 
 
 def import_plaid(
@@ -41,23 +41,19 @@ def import_plaid(
     json: Json = False,
 ) -> None:
     """Convert a colbert-ai index, without encoding or quantising it again."""
-    try:
-        with handling_stop_signals(interrupt):
-            from cluster.plaid.driver import import_index
+    with interruptible("interrupted; run the same command again to start afresh"):
+        from cluster.plaid.driver import import_index
 
-            report = import_index(
-                folder,
-                collection,
-                index,
-                model=model,
-                no_model=no_model,
-                overwrite=overwrite,
-                since=since,
-                discard_writes=discard_writes,
-            )
-    except KeyboardInterrupt:
-        print_note("interrupted; run the same command again to start afresh")
-        raise typer.Exit(130) from None
+        report = import_index(
+            folder,
+            collection,
+            index,
+            model=model,
+            no_model=no_model,
+            overwrite=overwrite,
+            since=since,
+            discard_writes=discard_writes,
+        )
     if json:
         print_json(asdict(report))
         return

@@ -9,8 +9,8 @@ import typer
 
 from cluster.cli import options
 from cluster.cli.indexing.build_report import print_report
+from cluster.cli.messages import interruptible
 from cluster.cli.terminal import print_json, print_note, print_table
-from cluster.runtime.signals import handling_stop_signals, interrupt
 
 if TYPE_CHECKING:
     from cluster.build.submission import BuildJob, Jobs
@@ -54,13 +54,10 @@ def submit_build(url: str, arguments: Sequence[str], index: str, detach: bool, j
 
 
 def _follow(server: "Jobs", url: str, job: str, json: bool) -> None:
-    try:
-        with handling_stop_signals(interrupt):
-            report, error = server.follow(job, print_note)
-    except KeyboardInterrupt:
-        where = shlex.join([url, job])
-        print_note(f"detached, and the build goes on: latefleet jobs follow (or stop) {where}")
-        raise typer.Exit(130) from None
+    where = shlex.join([url, job])
+    note = f"detached, and the build goes on: latefleet jobs follow (or stop) {where}"
+    with interruptible(note):
+        report, error = server.follow(job, print_note)
     if report:
         print_report(report, json)
     if error:

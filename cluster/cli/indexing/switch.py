@@ -21,7 +21,6 @@ def switch(
     json: options.Json = False,
 ) -> None:
     """Replace an index's content and model at once. Clusters that serve it follow."""
-    from latefleet.api.status import Status
     from latefleet.index.reader import Index
     from latefleet.index.updates.commits import explaining_os_errors
     from latefleet.index.updates.swap import switch_back, switch_to
@@ -35,4 +34,4 @@ def switch(
             switched = switch_back(Index.open(index), discard_writes, model)
         else:
             switched = switch_to(Index.open(index), Index.open(to), since, discard_writes, model)
-    print_status(Status.of_index(switched), json)
+    print_status(switched.status(), json)

@@ -5,11 +5,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Exit, Option
+from typer import Option
 
 from cluster.cli import options
-from cluster.cli.terminal import print_json, print_note, print_table
-from cluster.runtime.signals import handling_stop_signals, interrupt
+from cluster.cli.messages import interruptible
+from cluster.cli.terminal import print_json, print_table
 from cluster.training.settings import Recipe, Resources
 from latefleet.api.errors import InvalidArgument
 
@@ -93,26 +93,22 @@ def train(
         raise InvalidArgument("training needs --corpus, --queries and --qrels, unless --steps is 0")
     if steps != 0 and find_spec("pandas") is None:  # what Ray Train needs beyond Ray
         raise InvalidArgument("training needs the extra `train`: pip install '.[train]' in a clone")
-    try:
-        with handling_stop_signals(interrupt):
-            from cluster.training.driver import train_model
-            from cluster.training.judgments import TrainingData
+    with interruptible():
+        from cluster.training.driver import train_model
+        from cluster.training.judgments import TrainingData
 
-            data = None
-            if corpus and queries and qrels:
-                data = TrainingData(corpus, queries, qrels, negatives_index)
-            report = train_model(
-                base,
-                out,
-                data,
-                teacher=teacher,
-                recipe=recipe,
-                resources=resources,
-                overwrite=overwrite,
-            )
-    except KeyboardInterrupt:
-        print_note("interrupted; run the same command again to resume")
-        raise Exit(130) from None
+        data = None
+        if corpus and queries and qrels:
+            data = TrainingData(corpus, queries, qrels, negatives_index)
+        report = train_model(
+            base,
+            out,
+            data,
+            teacher=teacher,
+            recipe=recipe,
+            resources=resources,
+            overwrite=overwrite,
+        )
     if json:
         print_json(asdict(report))
         return

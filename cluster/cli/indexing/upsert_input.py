@@ -75,9 +75,8 @@ class NewCorpus:
                 folder = root = root.resolve()
                 while folder != (folder := folder.parent):
                     id_ = f"{root.relative_to(folder)}/{source.name}"  # type: ignore[arg-type]
-                    if id_ == id_.encode(errors="replace").decode() and not _is_local_file(
-                        root / id_
-                    ):
+                    is_unicode = id_ == id_.encode(errors="replace").decode()
+                    if is_unicode and not _is_local_file(root / id_):
                         longer[id_] = source, folder
                     if _is_local_file(folder / source.name):
                         namesakes[source.name] = source.path, folder / source.name

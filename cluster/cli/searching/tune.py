@@ -58,11 +58,9 @@ def tune(
 
         tuned = tuning.tune(run, partial(tuning.measure, batch, held_back), recall, k)
 
+    best = tuned.best
     # With --query-maxlen the queries are already truncated, so lengths are not compared.
-    best, texts = (
-        tuned.best,
-        [(vectors if query_maxlen else loaded)[name] for name in held_back_names],
-    )
+    texts = [(vectors if query_maxlen else loaded)[name] for name in held_back_names]
     report: dict[str, Any] = {
         "reached": tuned.reached,
         "settings": best.settings,

@@ -62,9 +62,8 @@ def retrain(index: Index, load: LoadEncoder) -> Index:
 
 
 def _check_source(rows: Rows, live: np.ndarray) -> None:
-    is_lost = (
-        live & (rows["given"] == 1) & (np.diff(rows["raw_offsets"]) < np.diff(rows["offsets"]))
-    )
+    lacks_raw = np.diff(rows["raw_offsets"]) < np.diff(rows["offsets"])
+    is_lost = live & (rows["given"] == 1) & lacks_raw
     if is_lost.any():
         raise InvalidArgument(
             f"the index has outgrown its codebook, but document {rows.ids[is_lost.argmax()]!r} was "

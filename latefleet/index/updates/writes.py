@@ -90,9 +90,8 @@ def apply_rows(index: Index, rows: Rows, changes: tuple[WalFile, ...]) -> tuple[
     """The manifest whose log is `changes`, ending in `rows`, and how many of their ids existed."""
     before, manifest = locate(index, rows.ids), index.manifest
     documents = manifest.documents - len(before) + int(np.sum(rows["deleted"] == 0))
-    vectors = (
-        manifest.vectors + len(rows["codes"]) - sum(place.vectors for place in before.values())
-    )
+    replaced = sum(place.vectors for place in before.values())
+    vectors = manifest.vectors + len(rows["codes"]) - replaced
     return replace(manifest, changes=changes, documents=documents, vectors=vectors), len(before)
 
 

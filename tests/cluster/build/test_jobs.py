@@ -58,7 +58,7 @@ def test_a_report_that_the_stream_of_logs_leaves_out_is_fetched(monkeypatch):
         get_job_info=lambda name: SimpleNamespace(status=next(states), message=""),
         get_job_logs=lambda name: 'Committing\n{"index": "i"}\n',
     )
-    monkeypatch.setattr(submission, "_Client", lambda url: client)
+    monkeypatch.setattr(submission, "jobs_client", lambda url, timeout: client)
     assert Jobs("http://127.0.0.1").follow("job", notes.append) == ({"index": "i"}, None)
     assert notes == ["Committing"]
 
