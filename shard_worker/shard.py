@@ -11,9 +11,11 @@ import numpy as np
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.filters import Filter
-from latefleet.api.results import Detail, RetrievalTrace, ShardResult
+from latefleet.api.results import TRACE_COUNTERS, RetrievalTrace
 from latefleet.api.settings import MAX_K, SearchSettings
+from latefleet.api.shard_results import Detail, ShardResults
 from latefleet.api.specs import ALL_FIELDS, EVERYTHING, FieldSelection, Scope
+from latefleet.api.traces import COLUMN, LATENCY, empty_traces
 from latefleet.devices import choose_device
 from latefleet.index.partition import DocumentRange
 from latefleet.index.postings import invert
@@ -24,7 +26,7 @@ from shard_worker.diagnosis import last_stage
 from shard_worker.documents import recent_writes
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.documents.document_set import DocumentSet, filtered, listed
-from shard_worker.documents.field_reader import FieldReader
+from shard_worker.documents.field_reader import read_fields
 from shard_worker.plan import Plan, Size, make_plan, narrowed, widened
 
 if TYPE_CHECKING:
@@ -75,9 +77,9 @@ class Shard:
 
     def search(
         self, query: np.ndarray, settings: SearchSettings, scope: Scope = EVERYTHING
-    ) -> ShardResult:
+    ) -> ShardResults:
         """`query` is finite, C-contiguous float32 [tokens, dim]."""
-        return self.search_batch((query,), settings, scope)[0]
+        return self.search_batch((query,), settings, scope)
 
     def document_set(self, scope: Scope) -> DocumentSet:
         scoped = self._live
@@ -98,7 +100,7 @@ class Shard:
         detail: Detail = Detail.SCORES,
         selection: FieldSelection = ALL_FIELDS,
         followed: str | None = None,
-    ) -> list[ShardResult]:
+    ) -> ShardResults:
         """One result for each query. A GPU always returns exact scores, never estimates.
 
         `followed` is an id whose last stage is reported. It needs one query, and must be in scope.
@@ -119,22 +121,13 @@ class Shard:
         if scope is not EVERYTHING:
             for found in answers:
                 found.trace.stages = {"filter": filter_ms, **found.trace.stages}
-        results = list(map(self._result, answers))
-        results[0].field_types, results[0].known_fields = (
-            scoped.field_types,
-            scoped.known_fields,
-        )
-        # In a batch, a query's latency is the sum of its stages. A single query's is the total.
-        if len(results) == 1:
-            results[0].trace.latency_ms = (perf_counter() - started) * 1e3
-        if detail == Detail.DOCUMENTS:
-            reader = FieldReader(self.document_map, selection)
-            for result, found in zip(results, answers, strict=True):
-                reader.fill(result, found.ordinals)
+        results = self._results(answers, scoped, selection if detail == Detail.DOCUMENTS else None)
+        if len(answers) == 1:
+            results.traces[0, LATENCY] = (perf_counter() - started) * 1e3
         if followed is not None and (ordinal := self.document_map.ordinal_of(followed)) is not None:
             plan = plan._replace(shortlist=self.device == "cpu")
             stage = last_stage(self._backend, self.document_map, queries[0], plan, allowed, ordinal)
-            results[0].last_stage = stage
+            results.last_stage = stage
         return results
 
     def rescore(
@@ -142,28 +135,24 @@ class Shard:
         finalists: Iterable[tuple[np.ndarray, Sequence[str]]],
         selection: FieldSelection = ALL_FIELDS,
         filter_: Filter | None = None,
-    ) -> list[ShardResult]:
+    ) -> ShardResults:
         """For each query, the scores of those of its ids that are here and pass the filter."""
         document_map, scoped = self.document_map, self.document_set(Scope(filter_))
-        reader, results = FieldReader(document_map, selection), []
+        answers = []
         for query, ids in finalists:
             ordinals = sorted(set(document_map.ordinals_of(ids)))
             if scoped.allowed is not None:
                 ordinals = list(compress(ordinals, scoped.allowed[document_map.rows[ordinals]]))
             settings = SearchSettings(max(1, min(len(ordinals), MAX_K)), exhaustive=True)
             found = self._backend.rescore(query, ordinals, make_plan(settings, self._size))
-            results.append(reader.fill(self._result(found), found.ordinals))
-        results[0].field_types, results[0].known_fields = (
-            scoped.field_types,
-            scoped.known_fields,
-        )
-        return results
+            answers.append(found)
+        return self._results(answers, scoped, selection)
 
-    def get(self, ids: Sequence[str], selection: FieldSelection = ALL_FIELDS) -> ShardResult:
+    def get(self, ids: Sequence[str], selection: FieldSelection = ALL_FIELDS) -> ShardResults:
         """The stored fields of the ids that this shard holds."""
         ordinals = self.document_map.ordinals_of(ids)
-        result = ShardResult([self.document_map.ids[n] for n in ordinals], [], RetrievalTrace())
-        return FieldReader(self.document_map, selection).fill(result, ordinals)
+        found = TopDocs(ordinals, [0.0] * len(ordinals), RetrievalTrace())
+        return self._results([found], self._live, selection)
 
     def warm(self) -> None:
         """Compiles the kernels, or loads them from their cache."""
@@ -182,11 +171,28 @@ class Shard:
         groups = len(codebook.group_centres)
         self._size = Size(len(document_map.ids), document_map.vectors, codebook.ncentroids, groups)
 
-    def _result(self, found: TopDocs) -> ShardResult:
-        ids, trace = self.document_map.ids, found.trace
-        trace.bytes_read = trace.vectors_rescored * self._bytes_per_vector
-        trace.latency_ms = sum(trace.stages.values())
-        return ShardResult([ids[n] for n in found.ordinals], found.scores, trace, found.margin)
+    def _results(
+        self, answers: list[TopDocs], scoped: DocumentSet, selection: FieldSelection | None
+    ) -> ShardResults:
+        ids, traces = self.document_map.ids, empty_traces(len(answers))
+        for row, (_, _, trace, _) in zip(traces, answers, strict=True):
+            trace.bytes_read = trace.vectors_rescored * self._bytes_per_vector
+            trace.latency_ms = sum(trace.stages.values())
+            for name in (*TRACE_COUNTERS, "budget_reached", "latency_ms"):
+                row[COLUMN[name]] = getattr(trace, name)
+            for stage, ms in trace.stages.items():
+                row[COLUMN[stage]] = ms
+        ordinals = np.array([n for found in answers for n in found.ordinals], np.int32)
+        return ShardResults(
+            np.cumsum([0, *(len(found.ordinals) for found in answers)]),
+            [ids[n] for n in ordinals.tolist()],
+            np.array([score for found in answers for score in found.scores], np.float64),
+            np.array([-1.0 if found.margin is None else found.margin for found in answers]),
+            traces,
+            selection and read_fields(self.document_map, ordinals, selection, len(answers)),
+            scoped.field_types,
+            scoped.known_fields,
+        )
 
     def _widen(
         self,

@@ -36,8 +36,9 @@ class Strings:
         offsets = self._offsets
         return str(self._bytes[offsets[position] : offsets[position + 1]], "utf-8")
 
-    def size(self, position: int) -> int:
-        return self._offsets[position + 1] - self._offsets[position]
+    def stored(self, position: int) -> memoryview:
+        offsets = self._offsets
+        return self._bytes[offsets[position] : offsets[position + 1]]
 
     def between(self, start: int, stop: int) -> list[str]:
         bounds = pairwise(self._offsets[start : stop + 1])
@@ -73,10 +74,14 @@ class Segment:
             self._text if text else None, self._metadata if metadata else None, position
         )
 
-    def content_size(self, position: int, text: bool, metadata: bool) -> int:
-        """The bytes that `content` would read."""
-        size = self._text.size(position) if text and self._text else 0
-        return size + (self._metadata.size(position) if metadata and self._metadata else 0)
+    def stored_content(
+        self, position: int, text: bool, metadata: bool
+    ) -> tuple[memoryview | bytes, memoryview | bytes]:
+        """The bytes that `content` would decode."""
+        return (
+            self._text.stored(position) if text and self._text else b"",
+            self._metadata.stored(position) if metadata and self._metadata else b"",
+        )
 
     def metadata(self) -> list[str]:
         """Each document's JSON, or nothing if none has any."""

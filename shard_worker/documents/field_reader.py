@@ -3,59 +3,50 @@
 import json
 from math import inf
 
+import numpy as np
+
 from latefleet.api.metadata import select_paths
-from latefleet.api.results import Document, ShardResult
+from latefleet.api.shard_results import Contents
 from latefleet.api.specs import FieldSelection
 from shard_worker import cancellation
 from shard_worker.documents.document_map import DocumentMap
 
-_REPLY_BUDGET_BYTES = 2**20  # lifted once the coordinator has checked the documents' sizes
+# The room in a reply. It is lifted once the coordinator has checked the documents' sizes.
+_REPLY_BYTES, _BYTES_PER_QUERY = 2**20, 2**16
 
 
-class FieldReader:
-    """Serves one reply. It reports every document's size, and reads those that fit the budget."""
-
-    def __init__(self, document_map: DocumentMap, selection: FieldSelection) -> None:
-        fields = selection.fields
-        self._document_map, self._reads_nothing = (
-            document_map,
-            fields == () and not selection.vectors,
-        )
-        self._text = fields is None or "text" in fields
-        self._all_metadata = fields is None or "metadata" in fields
-        self._paths: list[str] = []
-        if fields and not self._all_metadata:
-            self._paths = [each.removeprefix("metadata.") for each in fields if each != "text"]
-        self._vector_bytes = 4 * document_map.codebook.dim if selection.vectors else 0
-        self._budget = inf if selection.unbounded else _REPLY_BUDGET_BYTES
-        self._sizes: dict[int, int] = {}  # by ordinal
-
-    def fill(self, result: ShardResult, ordinals: list[int]) -> ShardResult:
-        """Adds documents and sizes to `result`. `ordinals` correspond to `result.ids`."""
-        if self._reads_nothing:
-            return result
-        document_map, sizes, documents = self._document_map, self._sizes, []
-        text, all_metadata, paths = self._text, self._all_metadata, self._paths
-        addresses = document_map.addresses[ordinals].tolist()
-        for id_, ordinal, (slice_, at) in zip(result.ids, ordinals, addresses, strict=True):
-            if ordinal in sizes:
-                continue
-            segment = document_map.slices[slice_].segment
-            size = segment.content_size(at, text, all_metadata)
-            if paths:
-                cancellation.check()
-                selected = select_paths(segment.content(at, text=False)[1], paths)
-                size += len(json.dumps(selected))
-            if self._vector_bytes:
-                size += self._vector_bytes * int(segment.offsets[at + 1] - segment.offsets[at])
-            sizes[ordinal] = size
-            if size <= self._budget:
-                self._budget -= size
-                document = Document(id_, *segment.content(at, text, all_metadata))
-                if paths:
-                    document.metadata = selected
-                if self._vector_bytes:
-                    document.vectors = document_map.vectors_of(ordinal)
-                documents.append(document)
-        result.sizes, result.documents = [sizes[ordinal] for ordinal in ordinals], documents
-        return result
+def read_fields(
+    document_map: DocumentMap, ordinals: np.ndarray, selection: FieldSelection, queries: int
+) -> Contents | None:
+    """Every document's size, and the fields of those that fit a reply to so many queries."""
+    fields = selection.fields
+    if fields == () and not selection.vectors:
+        return None
+    has_text, has_metadata = (fields is None or name in fields for name in ("text", "metadata"))
+    paths = []
+    if fields and not has_metadata:
+        paths = [each.removeprefix("metadata.") for each in fields if each != "text"]
+    vector_bytes = 4 * document_map.codebook.dim if selection.vectors else 0
+    room = inf if selection.unbounded else _REPLY_BYTES + queries * _BYTES_PER_QUERY
+    sizes, loaded, texts, metadata = [], [], [], []
+    for slice_, at in document_map.addresses[ordinals].tolist():
+        segment = document_map.slices[slice_].segment
+        text, own = segment.stored_content(at, has_text, has_metadata)
+        if paths:
+            cancellation.check()
+            own = json.dumps(select_paths(segment.content(at, text=False)[1], paths)).encode()
+        size = len(text) + len(own)
+        if vector_bytes:
+            size += vector_bytes * int(segment.offsets[at + 1] - segment.offsets[at])
+        if fits := size <= room:
+            room -= size
+        sizes.append(size)
+        loaded.append(fits)
+        texts.append(bytes(text) if fits else b"")
+        metadata.append(bytes(own) if fits else b"")
+    contents = Contents(np.array(sizes, np.int64), np.array(loaded, bool), texts, metadata)
+    if selection.vectors:
+        none = np.zeros((0, document_map.codebook.dim), np.float32)
+        pairs = zip(ordinals.tolist(), loaded, strict=True)
+        contents.vectors = [document_map.vectors_of(n) if fits else none for n, fits in pairs]
+    return contents
