@@ -68,14 +68,15 @@ class Searcher:
     def search(self, query: Query, k: int = 10, **options: Unpack[SearchOptions]) -> SearchResult:
         """The best `k` documents for a text, or for a [tokens, dim] array of query vectors."""
         spec = search_spec(k, **options)
-        return self._root_at(spec.min_generation).search([check_query(query)], spec)[0]
+        return self._root_at(spec.min_generation).search([check_query(query)], spec)[0].result()
 
     def search_batch(
         self, queries: Iterable[Query], k: int = 10, **options: Unpack[SearchOptions]
     ) -> list[SearchResult]:
         """One result for each query."""
         spec = search_spec(k, **options)
-        return self._root_at(spec.min_generation).search(check_queries(queries), spec)
+        answers = self._root_at(spec.min_generation).search(check_queries(queries), spec)
+        return [answer.result() for answer in answers]
 
     def rerank(
         self,
@@ -88,7 +89,7 @@ class Searcher:
     ) -> SearchResult:
         """Orders stored documents, or else texts, by MaxSim."""
         spec, given = rerank_spec(k, **options), check_candidates(ids, texts)
-        return self._root_at(spec.min_generation).rerank(check_query(query), given, spec)
+        return self._root_at(spec.min_generation).rerank(check_query(query), given, spec).result()
 
     def why(self, query: Query, id: str, k: int = 10, **options: Unpack[SearchOptions]) -> Verdict:
         """Says which stage of that search loses a document, and what would find it."""

@@ -69,6 +69,6 @@ def measure(root: RootSearcher, query: CheckedQuery, spec: SearchSpec, call: Cal
         settings = replace(spec.settings, exhaustive=exhaustive, allow_partial=False)
         plain = spec._replace(settings=settings, fields=(), explain=False)
         call.lower_priority(_LOWEST_PRIORITY if exhaustive else 0)
-        return [hit.id for hit in root.search([*vectors], plain, call)[0].hits]
+        return list(root.search([*vectors], plain, call)[0].ids)
 
     return share_kept(ids(exhaustive=False), ids(exhaustive=True))

@@ -6,14 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from coordinator.diagnostics.matches import Origin, find_matches
+from coordinator.search.answer import Answer
 from coordinator.search.call import Call
-from coordinator.search.fetch import Fetch
-from coordinator.search.merge import Winner
+from coordinator.search.fetch import Fetch, documents_of
+from coordinator.search.merge import Hits
 from coordinator.search.shards import Session
 from coordinator.search.view import IndexView
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import CheckedQuery
-from latefleet.api.results import Document, Hit
+from latefleet.api.results import Document
 from latefleet.api.settings import MAX_ANSWER_BYTES
 from latefleet.api.specs import FieldSelection, SearchSpec
 from latefleet.index.lookup import locate
@@ -25,17 +26,16 @@ _FETCHED_AT_ONCE = 32
 _WITH_VECTORS = FieldSelection(("text",), vectors=True)
 
 
-def fetch_vectors(session: Session, winners: list[Winner], call: Call) -> Iterator[Document | None]:
-    """Each winner with its vectors, fetched a few at a time. None if its shard has been lost."""
-    for start in range(0, len(winners), _FETCHED_AT_ONCE):
-        some = [[winner] for winner in winners[start : start + _FETCHED_AT_ONCE]]
-        fetch = Fetch(session, _WITH_VECTORS, call)
-        if (size := sum(fetch.measure(some))) <= MAX_ANSWER_BYTES:
-            documents = fetch.read(some, size)
-            yield from (documents.get(winner[0]) for [winner] in some)
-        else:
-            for alone in some:
-                yield Fetch(session, _WITH_VECTORS, call).read_checked(alone).get(alone[0][0])
+def fetch_vectors(session: Session, answer: Answer, call: Call) -> Iterator[Document | None]:
+    """Each hit with its vectors, fetched a few at a time. None if its shard has been lost."""
+    fetch, count = Fetch(session, _WITH_VECTORS, call), len(answer.ids)
+    hits = Hits(np.zeros(count, np.int64), answer.shards, answer.ids, np.zeros(count))
+    for start in range(0, count, _FETCHED_AT_ONCE):
+        some = hits.take(np.arange(start, min(start + _FETCHED_AT_ONCE, count)))
+        fits = fetch.measure(some).sum() <= MAX_ANSWER_BYTES
+        for chosen in np.split(np.arange(len(some.ids)), 1 if fits else len(some.ids)):
+            fetch.read_checked(part := some.take(chosen))
+            yield from documents_of(part)
 
 
 def explain(
@@ -44,12 +44,12 @@ def explain(
     spec: SearchSpec,
     vectors: np.ndarray,
     factor: float,
-    hits: list[Hit],
+    answer: Answer,
     documents: Iterable[Document | None],
     call: Call,
 ) -> None:
     """`vectors` are the query's, and `factor` scaled their scores. Each hit has a document."""
-    if len(hits) * len(vectors) > _MOST_MATCHES:
+    if len(answer.ids) * len(vectors) > _MOST_MATCHES:
         raise InvalidArgument(
             f"explain takes at most {_MOST_MATCHES:,} hits times query vectors; lower k"
         )
@@ -59,13 +59,14 @@ def explain(
         origin = Origin(encoder, build.get("truncate"), build.get("pool", 1))
         if isinstance(query, str):
             tokens = encoder.tokenizer.query_tokens(query, spec.query_maxlen)
-    given = _given_as_vectors(view.index, [hit.id for hit in hits]) if origin else set()
-    for hit, document in zip(hits, documents, strict=True):
-        if document:
-            own = origin and replace(origin, is_given=hit.id in given)
-            hit.matches = find_matches(
-                vectors, tokens, document.text, document.vectors, own, factor, call
-            )
+    given = _given_as_vectors(view.index, list(answer.ids)) if origin else set()
+    for id_, document in zip(answer.ids, documents, strict=True):
+        own = origin and replace(origin, is_given=id_ in given)
+        answer.matches.append(
+            find_matches(vectors, tokens, document.text, document.vectors, own, factor, call)
+            if document
+            else []
+        )
 
 
 def _given_as_vectors(index: Index, ids: list[str]) -> set[str]:

@@ -17,6 +17,7 @@ from latefleet.api.explanations import FILTER, PROBE, PRUNE, RANK, SELECT, STAGE
 from latefleet.api.requests import CheckedQuery
 from latefleet.api.settings import MAX_K, SearchSettings
 from latefleet.api.specs import EVERYTHING, Candidates, Scope, SearchSpec, idle_options
+from latefleet.api.traces import whole_trace
 
 if TYPE_CHECKING:
     from coordinator.search.root import RootSearcher
@@ -38,7 +39,7 @@ def why(
     if spec.scope.filter is not None:
         filtered = SearchSpec(SearchSettings(), spec.scope, fields=())
         warnings += root.rerank(vectors, given, filtered, call).warnings
-    scored = root.rerank(vectors, given, spec._replace(scope=EVERYTHING), call).hits
+    scored = root.rerank(vectors, given, spec._replace(scope=EVERYTHING), call).scores
     if not scored:
         raise InvalidArgument(
             f"the index has no document {id_!r:.100}; check the id, and that it was not deleted"
@@ -60,7 +61,7 @@ def why(
         lost_at = lost_at or attempt().lost_at
         size = ShardSize(root.view.index.documents, root.view.index.vectors)
         fix |= smallest_change(lambda changes: attempt(*changes.items()), size)
-    verdict = Verdict(id_, lost_at, scored[0].score, rank, best_rank, fix, "", root.view.generation)
+    verdict = Verdict(id_, lost_at, scored[0], rank, best_rank, fix, "", root.view.generation)
     verdict.reason = reason(verdict, k) + "".join(f" Note: {each}." for each in warnings)
     return verdict
 
@@ -72,8 +73,8 @@ class _Tracker:
         self._root, self._vectors, self._id, self._call = root, vectors, id_, call
 
     def rank(self, spec: SearchSpec) -> int | None:
-        [result] = self._root.search([self._vectors], spec, self._call)
-        return next((n for n, hit in enumerate(result.hits, 1) if hit.id == self._id), None)
+        [answer] = self._root.search([self._vectors], spec, self._call)
+        return next((n for n, id_ in enumerate(answer.ids, 1) if id_ == self._id), None)
 
     def exhaustive_rank(self, spec: SearchSpec) -> int | None:
         first, last = (SearchSettings(k, exhaustive=True) for k in (_FIRST_K, MAX_K))
@@ -94,12 +95,10 @@ class _Tracker:
         """The document must be among the best k, so that a search which scores it returns it."""
         root, watch, budgets = self._root, Stopwatch(), self._root.budgets(spec)
         query, session = bring_into_range(self._vectors)[0], root.shards.session(self._call)
-        phases = Phases(session, [query], spec, budgets, watch, followed=self._id)
-        [answers] = phases.broadcast()
-        [winners] = phases.merge([answers])
-        stages = [r.last_stage for each in answers for r in each.values() if r.last_stage]
-        is_found = any(winner[0] == self._id for winner in winners)
-        trace = aggregate(answers, len(root.shards.sizes), len(self._vectors), watch)
+        phases = Phases(session, len(root.shards.sizes), [query], spec, budgets, watch, self._id)
+        is_found = self._id in phases.merge(phases.broadcast()).ids
+        stages = filter(None, (reply.results.last_stage for reply in phases.replies))
+        trace = whole_trace(aggregate(phases.traces[0], len(query), watch))
         return Outcome(budgets.total, None if is_found else max(stages, key=STAGES.index), trace)
 
 

@@ -10,6 +10,7 @@ from latefleet.api.status import ViewKey
 from latefleet.v1 import shard_pb2, shard_pb2_grpc
 from shard_worker.rpc.secret import Secret
 
+_EXCHANGE = "/latefleet.v1.Shard/Exchange"
 Inbox = SimpleQueue[tuple["Stream", shard_pb2.ShardReply | None]]  # None: the stream has ended
 
 
@@ -18,12 +19,12 @@ class Stream:
 
     def __init__(self, connection: "Connection") -> None:
         self._connection = connection
-        self._requests: SimpleQueue[shard_pb2.ShardRequest | None] = SimpleQueue()
+        self._requests: SimpleQueue[bytes | None] = SimpleQueue()
         self._inbox: Inbox | None = None
-        self.rpc = connection.stub.Exchange(self._relay(), metadata=connection.metadata)
+        self.rpc = connection.exchange(self._relay(), metadata=connection.metadata)
         self.rpc.add_done_callback(self._end)
 
-    def send(self, request: shard_pb2.ShardRequest, inbox: Inbox) -> None:
+    def send(self, request: bytes, inbox: Inbox) -> None:
         self._inbox = inbox
         self._requests.put(request)
         if self.rpc.done():
@@ -41,7 +42,7 @@ class Stream:
         self._connection.busy.discard(self)
         self.rpc.cancel()
 
-    def _relay(self) -> Iterator[shard_pb2.ShardRequest]:
+    def _relay(self) -> Iterator[bytes]:
         """gRPC reads requests from this on a thread of its own, which also awaits the replies."""
         with suppress(grpc.RpcError, StopIteration):
             for request in iter(self._requests.get, None):
@@ -63,11 +64,15 @@ class Connection:
     def __init__(self, address: str, secret: Secret) -> None:
         self._channel = secret.channel(address)
         self.stub = shard_pb2_grpc.ShardStub(self._channel)
+        # Requests are given as bytes, so that one can go to many shards.
+        self.exchange = self._channel.stream_stream(
+            _EXCHANGE, None, shard_pb2.ShardReply.FromString
+        )
         self.metadata = secret.metadata
         self.idle: list[Stream] = []
         self.busy: set[Stream] = set()
 
-    def send(self, request: shard_pb2.ShardRequest, inbox: Inbox) -> Stream:
+    def send(self, request: bytes, inbox: Inbox) -> Stream:
         """Returns at once. The caller must in the end release the stream, or cancel it."""
         try:
             while (stream := self.idle.pop()).rpc.done():  # as all are when a connection is reset

@@ -45,9 +45,7 @@ class FanOut:
         self.missing: dict[int, str] = {}  # the shards given up on, and why
         self._answered: set[int] = set()  # in any round
 
-    def run(
-        self, requests: Mapping[int, shard_pb2.ShardRequest]
-    ) -> dict[int, shard_pb2.ShardReply]:
+    def run(self, requests: Mapping[int, bytes]) -> dict[int, shard_pb2.ShardReply]:
         """Every shard's reply, but for those that are added to `missing`."""
         call, started = self._call, perf_counter()
         self._requests = requests
@@ -61,8 +59,7 @@ class FanOut:
         may_hedge = give_up_at < inf or any(len(self._sets[n].replicas) > 1 for n in self._requests)
         try:
             call.check_cancelled()
-            for shard, request in requests.items():
-                request.niceness = call.niceness
+            for shard in requests:
                 if not self._send(shard):
                     self._give_up(shard, "no replica is ready")
             while self._waiting:

@@ -9,7 +9,7 @@ from coordinator.search.call import Call
 from coordinator.search.shards import Finalists, ShardSearch
 from latefleet import wire
 from latefleet.api.filters import Filter
-from latefleet.api.results import Detail, ShardResult
+from latefleet.api.shard_results import Detail, ShardResults
 from latefleet.api.specs import ALL_FIELDS, FieldSelection, Scope, SearchSpec
 from latefleet.api.status import ViewKey
 from latefleet.v1 import retrieval_pb2, shard_pb2
@@ -23,12 +23,13 @@ class RemoteShards:
         self._view = shard_pb2.ViewKey(**key._asdict())
 
     def session(self, call: Call, allow_partial: bool = False) -> "RemoteSession":
-        return RemoteSession(FanOut(self._sets, call, allow_partial, self._retries), self._view)
+        fan_out = FanOut(self._sets, call, allow_partial, self._retries)
+        return RemoteSession(fan_out, self._view, call)
 
 
 class RemoteSession:
-    def __init__(self, fan_out: FanOut, view: shard_pb2.ViewKey) -> None:
-        self._fan_out, self._view, self.missing = fan_out, view, fan_out.missing
+    def __init__(self, fan_out: FanOut, view: shard_pb2.ViewKey, call: Call) -> None:
+        self._fan_out, self._view, self._call, self.missing = fan_out, view, call, fan_out.missing
 
     def search(
         self,
@@ -37,52 +38,52 @@ class RemoteSession:
         detail: Detail,
         fields: FieldSelection,
         followed: str | None,
-    ) -> dict[int, list[ShardResult]]:
-        requests = {n: _search_request(own, scope, detail, followed) for n, own in searches.items()}
-        return self._results(requests, fields)
+    ) -> dict[int, ShardResults]:
+        requests: dict[int, bytes] = {}
+        last: ShardSearch | None = None
+        for shard, search in searches.items():
+            queries, settings = search
+            # Shards of like size are sent the same bytes, which are made once.
+            if last is None or queries is not last[0] or settings != last[1]:
+                request, last = self._request(fields), search
+                request.search.request.CopyFrom(
+                    wire.encode_search(None, SearchSpec(settings, scope))
+                )
+                request.search.detail = detail
+                if followed is not None:
+                    request.search.followed = followed
+                wire.fill_matrices(request.queries, queries)
+                content = request.SerializeToString()
+            requests[shard] = content
+        return self._send(requests)
 
     def rescore(
         self, finalists: Mapping[int, Finalists], filter_: Filter | None, fields: FieldSelection
-    ) -> dict[int, list[ShardResult]]:
-        requests = {shard: _rescore_request(own, filter_) for shard, own in finalists.items()}
-        return self._results(requests, fields)
+    ) -> dict[int, ShardResults]:
+        requests = {}
+        for shard, own in finalists.items():
+            request = self._request(fields)
+            wire.fill_matrices(request.queries, [query for query, _ in own])
+            request.rescore.ids.extend([id_ for _, ids in own for id_ in ids])
+            request.rescore.counts.extend([len(ids) for _, ids in own])
+            request.rescore.filter_json = filter_.json if filter_ else ""
+            requests[shard] = request.SerializeToString()
+        return self._send(requests)
 
-    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResult]:
-        requests = {shard: _get_request(own) for shard, own in ids.items()}
-        return {shard: held for shard, [held] in self._results(requests, fields).items()}
+    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResults]:
+        requests = {}
+        for shard, own in ids.items():
+            request = self._request(fields)
+            request.get.CopyFrom(retrieval_pb2.Strings(values=own))
+            requests[shard] = request.SerializeToString()
+        return self._send(requests)
 
-    def _results(
-        self, requests: Mapping[int, shard_pb2.ShardRequest], fields: FieldSelection
-    ) -> dict[int, list[ShardResult]]:
-        for request in requests.values():
-            request.view.CopyFrom(self._view)
-            if fields != ALL_FIELDS:
-                wire.fill_selection(request.selection, fields)
+    def _request(self, fields: FieldSelection) -> shard_pb2.ShardRequest:
+        request = shard_pb2.ShardRequest(view=self._view, niceness=self._call.niceness)
+        if fields != ALL_FIELDS:
+            wire.fill_selection(request.selection, fields)
+        return request
+
+    def _send(self, requests: Mapping[int, bytes]) -> dict[int, ShardResults]:
         replies = self._fan_out.run(requests)
         return {shard: wire.decode_shard_results(reply) for shard, reply in replies.items()}
-
-
-def _search_request(
-    search: ShardSearch, scope: Scope, detail: Detail, followed: str | None
-) -> shard_pb2.ShardRequest:
-    queries, settings = search
-    request = shard_pb2.ShardRequest()
-    request.search.request.CopyFrom(wire.encode_search(None, SearchSpec(settings, scope)))
-    request.search.detail = detail
-    if followed is not None:
-        request.search.followed = followed
-    for query in queries:
-        wire.fill_vectors(request.search.queries.add(), query)
-    return request
-
-
-def _rescore_request(finalists: Finalists, filter_: Filter | None) -> shard_pb2.ShardRequest:
-    request = shard_pb2.ShardRequest()
-    request.rescore.filter_json = filter_.json if filter_ else ""
-    for query, ids in finalists:
-        wire.fill_vectors(request.rescore.finalists.add(ids=ids).vectors, query)
-    return request
-
-
-def _get_request(ids: list[str]) -> shard_pb2.ShardRequest:
-    return shard_pb2.ShardRequest(get=retrieval_pb2.Strings(values=ids))

@@ -15,7 +15,6 @@ import grpc
 from coordinator.control import Endpoint
 from coordinator.routing.connection import Connection, Inbox, Stream
 from latefleet.api.status import READY, UNAVAILABLE, ViewKey
-from latefleet.v1 import shard_pb2
 from shard_worker.rpc.secret import Secret
 
 HEARTBEAT_SECONDS = 0.25
@@ -71,7 +70,7 @@ class Replica:
     def avoid(self) -> None:
         self._avoided_until = perf_counter() + AVOID_SECONDS
 
-    def send(self, request: shard_pb2.ShardRequest, inbox: Inbox) -> Stream | None:
+    def send(self, request: bytes, inbox: Inbox) -> Stream | None:
         try:
             return self._connection.send(request, inbox)
         except (ValueError, grpc.RpcError):  # the heartbeat closed the channel meanwhile

@@ -12,12 +12,15 @@ from coordinator.routing.fan_out import Retries
 from coordinator.routing.remote import RemoteShards
 from coordinator.routing.replica import Replica
 from coordinator.routing.replica_set import ReplicaSet
+from coordinator.search.batching import Batcher
 from coordinator.search.call import Call
 from coordinator.search.root import RootSearcher
 from coordinator.search.view import IndexView
 from latefleet.api.errors import Unavailable
 from latefleet.api.status import Status, ViewKey
 from shard_worker.rpc.secret import Secret
+
+_BATCHES_PER_REPLICA = 2  # under way at once, so that one travels while the other is searched
 
 
 @dataclass(eq=False, slots=True)
@@ -35,6 +38,7 @@ class Router:
         self.view, self._secret = view, secret
         self.upcoming: ViewKey | None = None  # which replicas load beside the view
         self._on_change, self.retries = on_change, Retries()
+        self._batcher = Batcher()
         self._lock = threading.Lock()
         self._layouts: list[_Layout] = []  # the last serves, and those before it drain
         self._replicas: dict[str, Replica] = {}
@@ -88,7 +92,7 @@ class Router:
             if (root := layout.root) is None or root.view is not view:
                 sizes = view.sizes(len(layout.sets))
                 shards = RemoteShards(layout.sets, view.key, sizes, self.retries)
-                root = layout.root = RootSearcher(view, shards)
+                root = layout.root = RootSearcher(view, shards, self._batcher)
             yield root
         finally:
             layout.calls.discard(call)
@@ -143,6 +147,6 @@ class Router:
             return
         for replica_set, members in zip(layout.sets, by_shard, strict=True):
             replica_set.replicas = tuple(members)
-        layout.routes = routes
+        layout.routes, self._batcher.depth = routes, _BATCHES_PER_REPLICA * routes.replicas
         with self._lock:
             self._layouts = [*(each for each in self._layouts if each is not layout), layout]

@@ -35,14 +35,16 @@ class IndexingService(indexing_pb2_grpc.IndexingServicer):
     def Upsert(
         self, request: indexing_pb2.UpsertRequest, context: grpc.ServicerContext
     ) -> indexing_pb2.WriteResponse:
-        with self._requests.scope("Upsert", context) as (call, _):
+        with self._requests.scope("Upsert", context) as scope:
+            call = scope.call
             result = self._changes.upsert(wire.decode_upsert(request), _caller(call, request), call)
         return indexing_pb2.WriteResponse(**asdict(result))
 
     def Delete(
         self, request: indexing_pb2.DeleteRequest, context: grpc.ServicerContext
     ) -> indexing_pb2.WriteResponse:
-        with self._requests.scope("Delete", context) as (call, _):
+        with self._requests.scope("Delete", context) as scope:
+            call = scope.call
             result = self._changes.delete(request.ids, _caller(call, request), call)
         return indexing_pb2.WriteResponse(**asdict(result))
 

@@ -9,7 +9,9 @@ from coordinator.diagnostics.audit import Auditor
 from coordinator.diagnostics.why import why
 from coordinator.routing.router import Router
 from coordinator.rpc import cost
-from coordinator.rpc.request_scope import RequestScopes
+from coordinator.rpc.request_scope import Request, RequestScopes
+from coordinator.rpc.responses import fill_response
+from coordinator.search.answer import Answer
 from coordinator.search.call import Call
 from coordinator.search.fetch import AnswerBudget
 from coordinator.search.root import RootSearcher
@@ -24,7 +26,6 @@ from latefleet.api.requests import (
     check_query,
     check_query_maxlen,
 )
-from latefleet.api.results import SearchResult
 from latefleet.api.settings import MAX_K
 from latefleet.api.specs import SearchSpec, check_explained
 from latefleet.v1 import (
@@ -47,17 +48,19 @@ class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
     def Search(
         self, request: retrieval_pb2.SearchRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.SearchResponse:
-        with self._requests.scope("Search", context) as (call, results):
+        with self._requests.scope("Search", context) as scope:
+            call = scope.call
             query, spec = check_query(wire.decode_query(request)), wire.decode_spec(request)
             cost.classify(call, cost.of_search(query, spec))
             with self._root(spec.min_generation, call) as root:
-                results += self._search(root, [query], spec, call)
-        return wire.encode_result(results[0])
+                scope.answers += self._search(root, [query], spec, call)
+        return _response(scope)
 
     def SearchBatch(
         self, batch: retrieval_pb2.SearchBatchRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.SearchBatchResponse:
-        with self._requests.scope("SearchBatch", context) as (call, results):
+        with self._requests.scope("SearchBatch", context) as scope:
+            call = scope.call
             specs = _checked_specs(batch)
             queries = check_queries(map(wire.decode_query, batch.requests))
             cost.classify(call, sum(map(cost.of_search, queries, specs)))
@@ -66,28 +69,33 @@ class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
             with self._root(least, call) as root:
                 for _, members in groupby(specs, _grouping_key):
                     alike = list(members)
-                    stop = len(results) + len(alike)
-                    some = queries[len(results) : stop]
-                    results += self._search(root, some, alike[0], call, budget)
-                    if len(results) < stop:
+                    stop = len(scope.answers) + len(alike)
+                    some = queries[len(scope.answers) : stop]
+                    scope.answers += self._search(root, some, alike[0], call, budget)
+                    if len(scope.answers) < stop:
                         break
-        return retrieval_pb2.SearchBatchResponse(responses=map(wire.encode_result, results))
+        response = retrieval_pb2.SearchBatchResponse()
+        for answer in scope.answers:
+            fill_response(response.responses.add(), answer, scope.id)
+        return response
 
     def Rerank(
         self, request: retrieval_pb2.RerankRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.SearchResponse:
-        with self._requests.scope("Rerank", context) as (call, results):
+        with self._requests.scope("Rerank", context) as scope:
+            call = scope.call
             query, spec = check_query(wire.decode_query(request)), wire.decode_spec(request)
             given = wire.decode_candidates(request)
             cost.classify(call, cost.of_rerank(query, given, spec))
             with self._root(spec.min_generation, call) as root:
-                results.append(root.rerank(query, given, spec, call))
-        return wire.encode_result(results[0])
+                scope.answers.append(root.rerank(query, given, spec, call))
+        return _response(scope)
 
     def Get(
         self, request: retrieval_pb2.GetRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.GetResponse:
-        with self._requests.scope("Get", context) as (call, _):
+        with self._requests.scope("Get", context) as scope:
+            call = scope.call
             ids = check_ids(request.ids, request.vectors)
             cost.classify(call, cost.of_get(len(ids), request.vectors))
             with self._root(request.min_generation, call) as root:
@@ -98,7 +106,8 @@ class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
         self, request: retrieval_pb2.EncodeRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.EncodeResponse:
         response = retrieval_pb2.EncodeResponse()
-        with self._requests.scope("Encode", context) as (call, _):
+        with self._requests.scope("Encode", context) as scope:
+            call = scope.call
             _check_batch(len(request.queries))
             maxlen = request.query_maxlen if request.HasField("query_maxlen") else None
             check_query_maxlen(maxlen)
@@ -111,7 +120,8 @@ class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
     def Why(
         self, request: retrieval_pb2.WhyRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.Verdict:
-        with self._requests.scope("Why", context) as (call, _):
+        with self._requests.scope("Why", context) as scope:
+            call = scope.call
             query = check_query(wire.decode_query(request.search))
             spec = wire.decode_spec(request.search)
             call.mark_heavy()
@@ -126,7 +136,7 @@ class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
         spec: SearchSpec,
         call: Call,
         budget: AnswerBudget | None = None,
-    ) -> list[SearchResult]:
+    ) -> list[Answer]:
         results = root.search(queries, spec, call, budget)
         if self._auditor:
             self._auditor.offer(queries, spec)
@@ -135,6 +145,11 @@ class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
     def _root(self, least: int, call: Call) -> AbstractContextManager[RootSearcher]:
         self._follower.reach(least, call)
         return self._router.root(call)
+
+
+def _response(scope: Request) -> retrieval_pb2.SearchResponse:
+    fill_response(response := retrieval_pb2.SearchResponse(), scope.answers[0], scope.id)
+    return response
 
 
 def _grouping_key(spec: SearchSpec) -> tuple:

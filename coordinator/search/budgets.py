@@ -11,8 +11,8 @@ from dataclasses import replace
 from math import ceil, sqrt
 from typing import Any, NamedTuple
 
-from latefleet.api.results import Detail, ShardResult
 from latefleet.api.settings import SearchSettings
+from latefleet.api.shard_results import Detail
 
 # In standard deviations. Too few hits cost a second round; too small an ndocs only trims the
 # least promising candidates.
@@ -87,12 +87,13 @@ def divide(settings: SearchSettings, sizes: Sequence[ShardSize]) -> dict[int, Se
     return by_shard
 
 
-def could_do_better(result: ShardResult, own: SearchSettings, total: SearchSettings) -> bool:
-    """Whether a shard has more documents, and its `own` settings are what held it back."""
-    if len(result.ids) < own.k:
-        return False
-    smaller_budget = result.trace.budget_reached and own.max_vectors != total.max_vectors
-    return own.k < total.k or own.ndocs != total.ndocs or smaller_budget
+def could_do_better(won: int, was_cut: bool, own: SearchSettings, total: SearchSettings) -> bool:
+    """Whether a shard with so many winners may hold more, which its `own` settings held back.
+
+    `was_cut` says that its vector budget left a document unscored.
+    """
+    smaller_budget = was_cut and own.max_vectors != total.max_vectors
+    return won >= own.k and (own.k < total.k or own.ndocs != total.ndocs or smaller_budget)
 
 
 def _binomial_share(total: int, fraction: float, margin: float) -> int:

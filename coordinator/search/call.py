@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 from queue import SimpleQueue
 from typing import Any, Final
@@ -13,7 +13,15 @@ _HEAVY_NICENESS = 10  # gives about a tenth of a busy core, so that heavy work s
 
 
 class Call:
-    __slots__ = ("_admit_heavy", "_cancelled", "_niceness", "arrived", "deadline", "inbox")
+    __slots__ = (
+        "_admit_heavy",
+        "_cancelled",
+        "_niceness",
+        "_on_cancel",
+        "arrived",
+        "deadline",
+        "inbox",
+    )
 
     def __init__(
         self,
@@ -27,6 +35,7 @@ class Call:
         # The call's thread sleeps on this queue. Shards' replies and `cancel` wake it.
         self.inbox: Final[SimpleQueue[Any]] = SimpleQueue()
         self._admit_heavy, self._cancelled, self._niceness = admit_heavy, False, 0
+        self._on_cancel: Callable[[Call], None] | None = None
 
     @property
     def cancelled(self) -> bool:
@@ -53,6 +62,25 @@ class Call:
     def cancel(self) -> None:
         """Any thread calls this when the caller has left, or its deadline has passed."""
         self._cancelled = True
+        self.wake()
+        if self._on_cancel:
+            self._on_cancel(self)
+
+    def cancel_after(self, calls: "Sequence[Call]") -> None:
+        """Has this call cancelled once all of those are."""
+        left = set(calls)
+
+        def note(call: Call) -> None:
+            left.discard(call)
+            if not left:
+                self.cancel()
+
+        for call in calls:
+            call._on_cancel = note
+            if call.cancelled:
+                note(call)
+
+    def wake(self) -> None:
         self.inbox.put((None, None))
 
 
@@ -82,6 +110,6 @@ class FairSemaphore:
     def leave(self) -> None:
         with self._lock:
             if self._waiting:
-                self._waiting.popleft().inbox.put((None, None))
+                self._waiting.popleft().wake()
             else:
                 self._free += 1

@@ -1,18 +1,22 @@
 """Reads the winners' documents from shards, and keeps an answer within its limit of bytes."""
 
 from bisect import bisect_right
-from collections.abc import Container, Iterable, Mapping
 from itertools import accumulate
 
+import numpy as np
+
 from coordinator.search.call import Call
-from coordinator.search.merge import Winner
+from coordinator.search.merge import Hits
 from coordinator.search.shards import Session
 from latefleet.api.errors import DamagedIndex
-from latefleet.api.results import Document, Hit, ShardResult
+from latefleet.api.metadata import load_metadata
+from latefleet.api.results import Document
 from latefleet.api.settings import MAX_ANSWER_BYTES
+from latefleet.api.shard_results import Contents
 from latefleet.api.specs import NO_FIELDS, FieldSelection, check_answer
 
 _HEAVY_BYTES = 2**24
+_NO_VECTORS = np.zeros((0, 0), np.float32)
 
 
 class AnswerBudget:
@@ -44,62 +48,66 @@ class Fetch:
 
     def __init__(self, session: Session, fields: FieldSelection, call: Call) -> None:
         self._session, self._fields, self._call = session, fields, call
-        self._sizes: dict[str, int] = {}
-        self._documents: dict[str, Document] = {}
 
-    def add(self, results: Iterable[ShardResult]) -> None:
-        """Takes the sizes and documents that came with shards' results."""
-        for result in results:
-            self._sizes.update(zip(result.ids, result.sizes, strict=False))
-            for document in result.documents:
-                self._documents[document.id] = document
+    def measure(self, hits: Hits) -> np.ndarray:
+        """The bytes of each hit's document."""
+        count = len(hits.ids)
+        if hits.contents is None:
+            sizes, loaded = np.zeros(count, np.int64), np.full(count, self._fields == NO_FIELDS)
+            hits.contents = Contents(sizes, loaded, [b""] * count, [b""] * count)
+            self._load(hits, self._fields)
+        return hits.contents.sizes
 
-    def measure(self, rankings: list[list[Winner]]) -> list[int]:
-        """The bytes of each ranking's documents, with a repeated one counted each time."""
-        self._get_unknown(rankings, self._sizes, self._fields)
-        sizes = self._sizes
-        return [sum([sizes.get(winner[0], 0) for winner in ranking]) for ranking in rankings]
-
-    def read(self, rankings: list[list[Winner]], size: int) -> dict[str, Document]:
-        """The documents of rankings that `measure` found to take `size` bytes, which must fit."""
+    def read(self, hits: Hits, size: int) -> None:
+        """Completes the contents of hits that were measured at `size` bytes, which must fit."""
         if size > _HEAVY_BYTES:
             self._call.mark_heavy()
-        if len(self._documents) < len(self._sizes):
-            self._get_unknown(rankings, self._documents, self._fields._replace(unbounded=True))
-        return self._documents
+        self._load(hits, self._fields._replace(unbounded=True))
 
-    def read_checked(self, winners: list[Winner], other_bytes: int = 0) -> dict[str, Document]:
-        """The documents of one answer. Refuses if they and `other_bytes` pass the limit."""
-        size = other_bytes + self.measure([winners])[0]
+    def read_checked(self, hits: Hits, other_bytes: int = 0) -> None:
+        """The same for one answer. Refuses if the documents and `other_bytes` pass the limit."""
+        size = other_bytes + int(self.measure(hits).sum())
         check_answer(size)
-        return self.read([winners], size)
+        self.read(hits, size)
 
-    def _get_unknown(
-        self, rankings: list[list[Winner]], known: Container[str], fields: FieldSelection
-    ) -> None:
-        if self._fields == NO_FIELDS:
+    def _load(self, hits: Hits, fields: FieldSelection) -> None:
+        assert hits.contents is not None
+        if hits.contents.loaded.all():
             return
-        wanted: dict[int, dict[str, None]] = {}
-        for ranking in rankings:
-            for identifier, _, shard in ranking:
-                if identifier not in known:
-                    wanted.setdefault(shard, {})[identifier] = None
-        if wanted:
-            ids = {shard: list(distinct) for shard, distinct in wanted.items()}
-            self.add(self._session.get(ids, fields).values())
+        lacking = np.flatnonzero(~hits.contents.loaded)
+        wanted: dict[int, dict[str, list[int]]] = {}  # by shard and id, where it is among the hits
+        for at, shard in zip(lacking.tolist(), hits.shards[lacking].tolist(), strict=True):
+            wanted.setdefault(shard, {}).setdefault(hits.ids[at], []).append(at)
+        sizes, loaded = hits.contents.sizes.copy(), hits.contents.loaded.copy()
+        texts, metadata = list(hits.contents.texts), list(hits.contents.metadata)
+        vectors = list(hits.contents.vectors or [_NO_VECTORS] * len(texts) * fields.vectors)
+        replies = self._session.get({shard: list(ids) for shard, ids in wanted.items()}, fields)
+        for shard, results in replies.items():
+            if absent := wanted[shard].keys() - set(results.ids):
+                raise DamagedIndex(f"shard {shard} ranked {min(absent)!r} but does not hold it")
+            sent = results.contents
+            assert sent is not None
+            for n, id_ in enumerate(results.ids):
+                for at in wanted[shard][id_]:
+                    sizes[at], loaded[at] = sent.sizes[n], sent.loaded[n]
+                    texts[at], metadata[at] = sent.texts[n], sent.metadata[n]
+                    if vectors:
+                        vectors[at] = sent.vectors[n]
+        hits.contents = Contents(sizes, loaded, texts, metadata, vectors)
 
 
-def make_hits(
-    winners: list[Winner],
-    factor: float,
-    documents: Mapping[str, Document],
-    fields: tuple[str, ...] | None,
-) -> list[Hit]:
-    if fields == ():
-        return [Hit(identifier, score * factor, "", {}) for identifier, score, _ in winners]
-    hits = []
-    for identifier, score, shard in winners:
-        if (document := documents.get(identifier)) is None:
-            raise DamagedIndex(f"shard {shard} ranked {identifier!r} but does not hold it")
-        hits.append(Hit(identifier, score * factor, document.text, dict(document.metadata)))
-    return hits
+def documents_of(hits: Hits) -> list[Document | None]:
+    """Of hits that were read. None where a partial search has lost the shard."""
+    assert hits.contents is not None
+    stored = hits.contents
+    return [
+        Document(
+            id_,
+            stored.texts[at].decode(),
+            load_metadata(stored.metadata[at].decode()),
+            stored.vectors[at] if stored.vectors else None,
+        )
+        if stored.loaded[at]
+        else None
+        for at, id_ in enumerate(hits.ids)
+    ]

@@ -1,70 +1,153 @@
-"""Merges shards' answers to one query."""
+"""Merges shards' hits. A whole batch is merged at once, as columns of arrays."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping
-from itertools import repeat
-from operator import itemgetter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple, TypeVar
+
+import numpy as np
 
 from latefleet.api.filters import Filter, filter_warnings
-from latefleet.api.results import ShardResult
-from latefleet.api.settings import SearchSettings
+from latefleet.api.shard_results import Contents, ShardResults
 
-Round = dict[int, ShardResult]  # one query's answers, by shard
-Winner = tuple[str, float, int]  # id, score, shard
+Item = TypeVar("Item")
 
 
-def merge(rounds: list[Round], k: int) -> list[Winner]:
-    """The best `k` distinct documents: best first, ties by id."""
-    entries: list[Winner] = []
-    for answers in rounds:
-        for shard, result in answers.items():
-            entries += zip(result.ids, result.scores, repeat(shard))
-    if len(rounds) > 1:
-        entries = list({entry[0]: entry for entry in entries}.values())
-    if len(rounds) > 1 or len(rounds[0]) > 1:
-        entries.sort()
-        entries.sort(key=itemgetter(1), reverse=True)  # stable, so ties stay in order of id
-    return entries[:k]
+class Reply(NamedTuple):
+    shard: int
+    queries: np.ndarray  # int64: the queries of the batch that the shard was sent
+    results: ShardResults
 
 
-def exhausted(
-    answers: Round, winners: list[Winner], budgets: Mapping[int, SearchSettings]
-) -> list[int]:
-    """The shards all of whose hits are winners, so that their next best might be one too."""
-    taken = Counter(map(itemgetter(2), winners))
-    return [n for n, result in answers.items() if taken[n] >= min(len(result.ids), budgets[n].k)]
+@dataclass(slots=True)
+class Hits:
+    """The hits of a batch of queries. Every column has one value for each hit."""
+
+    queries: np.ndarray  # int64: whose hit it is
+    shards: np.ndarray  # int64
+    ids: Sequence[str]
+    scores: np.ndarray  # float64
+    contents: Contents | None = None
+
+    @classmethod
+    def of(cls, replies: Iterable[Reply]) -> "Hits":
+        return cls.join(
+            [
+                cls(
+                    queries.repeat(own.offsets[1:] - own.offsets[:-1]),
+                    np.full(len(own.ids), shard),
+                    own.ids,
+                    own.scores,
+                    own.contents,
+                )
+                for shard, queries, own in replies
+            ]
+        )
+
+    @classmethod
+    def join(cls, parts: list["Hits"]) -> "Hits":
+        """Either all of the parts have contents, or none has."""
+        if len(parts) < 2:
+            return parts[0] if parts else cls(_NONE, _NONE, [], np.zeros(0))
+        stored = [part.contents for part in parts if part.contents]
+        return cls(
+            np.concatenate([part.queries for part in parts]),
+            np.concatenate([part.shards for part in parts]),
+            _chained(part.ids for part in parts),
+            np.concatenate([part.scores for part in parts]),
+            Contents(
+                np.concatenate([each.sizes for each in stored]),
+                np.concatenate([each.loaded for each in stored]),
+                _chained(each.texts for each in stored),
+                _chained(each.metadata for each in stored),
+                _chained(each.vectors for each in stored),
+            )
+            if stored
+            else None,
+        )
+
+    def take(self, chosen: np.ndarray) -> "Hits":
+        """`chosen` holds indices."""
+        at, stored = chosen.tolist(), self.contents
+        return Hits(
+            self.queries[chosen],
+            self.shards[chosen],
+            _taken(self.ids, at),
+            self.scores[chosen],
+            stored
+            and Contents(
+                stored.sizes[chosen],
+                stored.loaded[chosen],
+                _taken(stored.texts, at),
+                _taken(stored.metadata, at),
+                _taken(stored.vectors, at),
+            ),
+        )
+
+    def offsets(self, queries: int) -> list[int]:
+        """Where each query's hits start, and where the last's end. They must be in that order."""
+        if queries == 1:
+            return [0, len(self.ids)]
+        return self.queries.searchsorted(np.arange(queries + 1)).tolist()
 
 
-def merged_warnings(filter_: Filter, results: Iterable[ShardResult]) -> list[str]:
-    """Warns of conditions that no shard's documents could meet, given a result from each."""
+_NONE = np.zeros(0, np.int64)
+
+
+class Ranking(NamedTuple):
+    order: np.ndarray  # the indices of hits: by query, and then best first
+    ranks: np.ndarray  # in that order: each hit's rank among its query's, from 0
+
+    def best(self, k: int) -> np.ndarray:
+        return self.order[self.ranks < k]
+
+
+def rank(hits: Hits, ties_by_id: bool = True) -> Ranking:
+    order = np.lexsort((-hits.scores, hits.queries))
+    queries = hits.queries[order]
+    if ties_by_id:
+        scores = hits.scores[order]
+        if len(ties := (scores[1:] == scores[:-1]).nonzero()[0]):
+            tied = sorted(
+                {*order[ties].tolist(), *order[ties + 1].tolist()}, key=hits.ids.__getitem__
+            )
+            by_id = np.zeros(len(order), np.int64)
+            by_id[tied] = np.arange(len(tied))
+            order = np.lexsort((by_id, -hits.scores, hits.queries))
+    return Ranking(order, np.arange(len(order)) - queries.searchsorted(queries))
+
+
+def finalists(hits: Hits, ranking: Ranking, margins: np.ndarray, k: int) -> np.ndarray:
+    """The indices of the best `k` estimates, a few more, and all that are close to the k-th.
+
+    `margins` has one for each hit, as in ShardResults. Estimates run low, so they are never cut
+    against the exact scores that some shards give.
+    """
+    count, chosen = k + 1 + k // 10, margins >= 0
+    estimates = ranking.order[chosen[ranking.order]]
+    if len(estimates):
+        queries, scores = hits.queries[estimates], hits.scores[estimates]
+        first, stop = queries.searchsorted(queries), queries.searchsorted(queries, "right")
+        kth, last = (scores[np.minimum(first + n, stop) - 1] for n in (k, count))
+        chosen[estimates] = scores >= np.minimum(last, kth - margins[estimates])
+    chosen[ranking.best(count)] = True
+    return chosen.nonzero()[0]
+
+
+def merged_warnings(filter_: Filter, replies: Iterable[Reply]) -> list[str]:
+    """Warns of conditions that no shard's documents could meet, given a reply from each."""
     types: dict[str, set[str]] = {name: set() for name in filter_.fields}
     known: set[str] = set()
-    for result in results:
-        known.update(result.known_fields)
-        for name, found in (result.field_types or {}).items():
+    for _, _, results in replies:
+        known.update(results.known_fields)
+        for name, found in (results.field_types or {}).items():
             types[name].update(found)
     return filter_warnings(filter_, types, known)
 
 
-def has_estimates(rounds: list[Round]) -> bool:
-    return any(result.margin is not None for answers in rounds for result in answers.values())
+def _chained(columns: Iterable[Sequence[Item]]) -> list[Item]:
+    return list(chain.from_iterable(columns))
 
 
-def finalists(rounds: list[Round], k: int) -> dict[int, list[str]]:
-    """By shard, the ids of the best `k` estimates, a few more, and all close to the k-th.
-
-    Estimates run low, so they are never cut against the exact scores that some shards give.
-    """
-    estimated = [{n: r for n, r in each.items() if r.margin is not None} for each in rounds]
-    chosen: dict[int, dict[str, None]] = {}
-    count = k + 1 + k // 10
-    if leaders := merge(estimated, count):
-        kth, last = leaders[:k][-1][1], leaders[-1][1]
-        for shard, result in (pair for answers in estimated for pair in answers.items()):
-            least = min(last, kth - (result.margin or 0.0))
-            for id_, score in zip(result.ids, result.scores, strict=True):
-                if score >= least:
-                    chosen.setdefault(shard, {})[id_] = None
-    for id_, _, shard in merge(rounds, count):
-        chosen.setdefault(shard, {})[id_] = None
-    return {shard: list(ids) for shard, ids in chosen.items()}
+def _taken(column: Sequence[Item], at: list[int]) -> list[Item]:
+    return [column[each] for each in at] if column else []

@@ -8,21 +8,15 @@ from coordinator.diagnostics.matches import matches_size
 from coordinator.search.budgets import Budgets, could_do_better
 from coordinator.search.call import Call
 from coordinator.search.fetch import AnswerBudget, Fetch
-from coordinator.search.merge import (
-    Round,
-    Winner,
-    exhausted,
-    finalists,
-    has_estimates,
-    merge,
-)
+from coordinator.search.merge import Hits, Ranking, Reply, finalists, rank
 from coordinator.search.shards import Finalists, Session, ShardSearch
 from coordinator.search.traces import Stopwatch
 from latefleet.api.errors import Unavailable
-from latefleet.api.results import Detail, Document, ShardResult
+from latefleet.api.shard_results import Detail, ShardResults
 from latefleet.api.specs import ALL_FIELDS, NO_FIELDS, FieldSelection, SearchSpec, check_answer
+from latefleet.api.traces import COLUMN, empty_traces
 
-_SURE_TO_FIT = 16  # shard results, since each brings at most 1 MiB of documents
+_FIRST, _DEEPER, _RESCORE = range(3)  # the rounds that a search can have
 
 
 class ShardLost(Exception):
@@ -30,14 +24,12 @@ class ShardLost(Exception):
 
 
 class Phases:
-    """The requests that one batch of queries makes of the shards.
-
-    A round is one request to each of some shards. `answers` has a list of rounds for each query.
-    """
+    """The requests that one batch of queries makes. A round is one to each of some shards."""
 
     def __init__(
         self,
         session: Session,
+        shards: int,
         vectors: list[np.ndarray],
         spec: SearchSpec,
         budgets: Budgets,
@@ -47,108 +39,112 @@ class Phases:
         self._session, self._vectors, self._spec = session, vectors, spec
         self._budgets, self._watch, self._followed = budgets, watch, followed
         self._fields = ALL_FIELDS if spec.fields is None else FieldSelection(spec.fields)
+        self.replies: list[Reply] = []  # of all rounds
+        self.traces = empty_traces(len(vectors), 3 if shards > 1 else 1, shards)  # by round
 
-    def broadcast(self) -> list[list[Round]]:
+    def broadcast(self) -> Hits:
         """Sends every query to every shard, with that shard's budget."""
         vectors, missing = self._vectors, self._session.missing
         budgets = self._budgets.by_shard.items()
-        replies = self._search({n: (vectors, own) for n, own in budgets if n not in missing})
-        if missing and not replies:
+        results = self._search({n: (vectors, own) for n, own in budgets if n not in missing})
+        if missing and not results:
             raise Unavailable(next(iter(missing.values())))
-        self._watch.lap("fan_out")
-        return [[{shard: own[n] for shard, own in replies.items()}] for n in range(len(vectors))]
+        return self._add_round(_FIRST, dict.fromkeys(results, np.arange(len(vectors))), results)
 
-    def merge(self, answers: list[list[Round]]) -> list[list[Winner]]:
-        """Each query's best documents. Any further round that this takes is added to `answers`."""
-        k = self._budgets.total.k
-        winners = [merge(rounds, k) for rounds in answers]
-        if len(self._budgets.by_shard) > 1:
-            for n in self._search_deeper(answers, winners):
-                winners[n] = merge(answers[n], k)
-        if self._budgets.detail == Detail.ESTIMATES and any(map(has_estimates, answers)):
-            for n in self._rescore(answers):
-                winners[n] = merge(answers[n][-1:], k)
+    def merge(self, hits: Hits) -> Hits:
+        """Each query's best documents, best first. It may take further rounds to find them."""
+        k, estimates = self._budgets.total.k, self._budgets.detail == Detail.ESTIMATES
+        if len(self._budgets.by_shard) > 1:  # a lone shard's hits are in order already
+            ranking = rank(hits)
+            if deeper := self._held_back(hits, ranking):
+                hits = self._search_deeper(hits, deeper)
+                ranking = rank(hits)
+            if estimates and ((margins := self._margins(hits)) >= 0).any():
+                hits = self._rescore(hits, finalists(hits, ranking, margins, k))
+                ranking = rank(hits)
+            hits = hits.take(ranking.best(k))
         self._watch.lap("merge")
-        return winners
+        return hits
 
-    def fetch(
-        self,
-        answers: list[list[Round]],
-        winners: list[list[Winner]],
-        call: Call,
-        budget: AnswerBudget | None,
-    ) -> tuple[dict[str, Document], int]:
-        """The winners' documents, and the number of queries whose answers fit the `budget`."""
-        explains, count = self._spec.explain, len(winners)
+    def fetch(self, winners: Hits, call: Call, budget: AnswerBudget | None) -> tuple[Hits, int]:
+        """The winners with their documents, for as many queries as fit the `budget`."""
+        explains, count = self._spec.explain, len(self._vectors)
         if self._fields == NO_FIELDS and not explains:
-            return {}, count
-        results = [one for rounds in answers for each in rounds for one in each.values()]
-        if budget is None and len(results) <= _SURE_TO_FIT and not explains:
-            sent = [document for result in results for document in result.documents]
-            if len(sent) == sum([len(result.ids) for result in results]):
-                return {document.id: document for document in sent}, count
+            return winners, count
         fetch, missing = Fetch(self._session, self._fields, call), len(self._session.missing)
-        fetch.add(results)
-        sizes = fetch.measure(winners)
+        sizes = np.bincount(winners.queries, fetch.measure(winners), count).astype(int).tolist()
         if explains:
-            for n, query in enumerate(self._vectors):
-                sizes[n] += matches_size(len(winners[n]), len(query))
+            for n, hits in enumerate(np.diff(winners.offsets(count)).tolist()):
+                sizes[n] += matches_size(hits, len(self._vectors[n]))
         if budget is None:
             check_answer(max(sizes))
-        else:
-            count = budget.count_fitting(sizes)
-        documents = fetch.read(winners[:count], size := sum(sizes[:count]))
+        elif (count := budget.count_fitting(sizes)) < len(sizes):
+            winners = winners.take(np.flatnonzero(winners.queries < count))
+        fetch.read(winners, size := sum(sizes[:count]))
         if len(self._session.missing) > missing:
             raise ShardLost
         if budget is not None:
             budget.spend(size)
-        return documents, count
+        return winners, count
 
-    def _search(self, searches: Mapping[int, ShardSearch]) -> dict[int, list[ShardResult]]:
-        detail = self._budgets.detail
-        return self._session.search(
-            searches, self._spec.scope, detail, self._fields, self._followed
-        )
+    def _search(self, searches: Mapping[int, ShardSearch]) -> dict[int, ShardResults]:
+        detail, scope = self._budgets.detail, self._spec.scope
+        return self._session.search(searches, scope, detail, self._fields, self._followed)
 
-    def _search_deeper(self, answers: list[list[Round]], winners: list[list[Winner]]) -> list[int]:
-        """Gives the whole budget to the shards that may hold more hits than they were asked for."""
-        total, budgets, _ = self._budgets
+    def _held_back(self, hits: Hits, ranking: Ranking) -> dict[int, list[int]]:
+        """By shard, the queries for which it may hold more winners than its budget let through."""
+        (total, budgets, _), shards = self._budgets, self.traces.shape[2]
+        best = ranking.best(total.k)
+        won = np.bincount(hits.queries[best] * shards + hits.shards[best])
         asked: dict[int, list[int]] = {}
-        for n, [first] in enumerate(answers):
-            for shard in exhausted(first, winners[n], budgets):
-                if could_do_better(first[shard], budgets[shard], total):
-                    asked.setdefault(shard, []).append(n)
-        if not asked:
-            return []
-        searches = {shard: ([self._vectors[n] for n in ns], total) for shard, ns in asked.items()}
-        self._watch.lap("merge")
-        return self._add_round(answers, asked, self._search(searches))
-
-    def _rescore(self, answers: list[list[Round]]) -> list[int]:
-        """Has the documents with the best estimates scored in full."""
-        chosen: dict[int, Finalists] = {}
-        asked: dict[int, list[int]] = {}
-        for n, query in enumerate(self._vectors):
-            for shard, ids in finalists(answers[n], self._budgets.total.k).items():
-                chosen.setdefault(shard, []).append((query, ids))
+        for pair in (won >= min(own.k for own in budgets.values())).nonzero()[0].tolist():
+            n, shard = divmod(pair, shards)
+            was_cut = bool(self.traces[n, _FIRST, shard, COLUMN["budget_reached"]])
+            if could_do_better(won[pair], was_cut, budgets[shard], total):
                 asked.setdefault(shard, []).append(n)
+        return asked
+
+    def _search_deeper(self, hits: Hits, asked: dict[int, list[int]]) -> Hits:
+        """Searches again with the whole budget. The new hits replace those shards' first ones."""
+        total, is_kept = self._budgets.total, np.ones(self.traces.shape[:3:2], bool)
+        searches = {shard: ([self._vectors[n] for n in ns], total) for shard, ns in asked.items()}
+        for shard, queries in asked.items():
+            is_kept[queries, shard] = False
         self._watch.lap("merge")
-        return self._add_round(answers, asked, self._session.rescore(chosen, None, self._fields))
+        arrays = {shard: np.array(queries) for shard, queries in asked.items()}
+        deeper = self._add_round(_DEEPER, arrays, self._search(searches))
+        return Hits.join([hits.take(is_kept[hits.queries, hits.shards].nonzero()[0]), deeper])
+
+    def _margins(self, hits: Hits) -> np.ndarray:
+        """For each hit, the margin of the last reply of its shard to its query."""
+        margins = np.empty(self.traces.shape[:3:2])
+        for shard, queries, results in self.replies:
+            margins[queries, shard] = results.margins
+        return margins[hits.queries, hits.shards]
+
+    def _rescore(self, hits: Hits, chosen: np.ndarray) -> Hits:
+        """Has those hits scored in full."""
+        ids: dict[int, dict[int, list[str]]] = {}  # by shard and query
+        columns = (each.tolist() for each in (chosen, hits.shards[chosen], hits.queries[chosen]))
+        for at, shard, n in zip(*columns, strict=True):
+            ids.setdefault(shard, {}).setdefault(n, []).append(hits.ids[at])
+        requests: dict[int, Finalists] = {
+            shard: [(self._vectors[n], each) for n, each in own.items()]
+            for shard, own in ids.items()
+        }
+        asked = {shard: np.array(list(own)) for shard, own in ids.items()}
+        self._watch.lap("merge")
+        return self._add_round(_RESCORE, asked, self._session.rescore(requests, None, self._fields))
 
     def _add_round(
-        self,
-        answers: list[list[Round]],
-        asked: dict[int, list[int]],
-        replies: dict[int, list[ShardResult]],
-    ) -> list[int]:
-        """`asked` lists the queries that each shard was sent. Returns all of those queries."""
-        if len(replies) < len(asked):
+        self, round_: int, asked: Mapping[int, np.ndarray], results: Mapping[int, ShardResults]
+    ) -> Hits:
+        """`asked` lists the queries that each shard was sent."""
+        if len(results) < len(asked):
             raise ShardLost
         self._watch.lap("fan_out")
-        added: dict[int, Round] = {}
-        for shard, results in replies.items():
-            for n, result in zip(asked[shard], results, strict=True):
-                added.setdefault(n, {})[shard] = result
-        for n, round_ in added.items():
-            answers[n].append(round_)
-        return list(added)
+        replies = [Reply(shard, asked[shard], own) for shard, own in results.items()]
+        for shard, queries, own in replies:
+            self.traces[slice(None) if round_ == _FIRST else queries, round_, shard] = own.traces
+        self.replies += replies
+        return Hits.of(replies)

@@ -7,19 +7,21 @@ from itertools import compress, takewhile
 import numpy as np
 
 from coordinator.diagnostics.explain import explain, fetch_vectors
+from coordinator.search.answer import Answer, answers_of
+from coordinator.search.batching import Batcher
 from coordinator.search.budgets import Budgets, plan_budgets
 from coordinator.search.call import Call
 from coordinator.search.encoding import UNREADABLE, bring_into_range
-from coordinator.search.fetch import AnswerBudget, Fetch, make_hits
-from coordinator.search.merge import Round, merged_warnings
+from coordinator.search.fetch import AnswerBudget, Fetch, documents_of
+from coordinator.search.merge import Hits, Reply, merged_warnings
 from coordinator.search.phases import Phases, ShardLost
 from coordinator.search.reranking import rank_stored, rank_texts
-from coordinator.search.shards import Session, Shards, nonempty
+from coordinator.search.shards import Shards, nonempty
 from coordinator.search.traces import Stopwatch, aggregate
 from coordinator.search.view import IndexView
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import CheckedQuery, check_ids
-from latefleet.api.results import Document, SearchResult, add_counters
+from latefleet.api.results import Document
 from latefleet.api.specs import (
     Candidates,
     FieldSelection,
@@ -27,7 +29,9 @@ from latefleet.api.specs import (
     check_explained,
     idle_options,
 )
+from latefleet.api.traces import empty_traces
 
+_MOST_SHARED_VECTORS = 64  # a longer query would hold up the others of a batch
 _ALWAYS_TAKEN = 512  # a query may have this many vectors in any index
 _MOST_PROBED = 2**31  # past those, the limit on its vectors times the index's centroids
 
@@ -35,8 +39,8 @@ _MOST_PROBED = 2**31  # past those, the limit on its vectors times the index's c
 class RootSearcher:
     """The root of a search, whose leaves are shards in this process or in others. Thread-safe."""
 
-    def __init__(self, view: IndexView, shards: Shards) -> None:
-        self.view, self.shards = view, shards
+    def __init__(self, view: IndexView, shards: Shards, batcher: Batcher | None = None) -> None:
+        self.view, self.shards, self._batcher = view, shards, batcher
         self._budgets = lru_cache(maxsize=256)(partial(plan_budgets, view.defaults, shards.sizes))
 
     def search(
@@ -45,7 +49,7 @@ class RootSearcher:
         spec: SearchSpec,
         call: Call | None = None,
         budget: AnswerBudget | None = None,
-    ) -> list[SearchResult]:
+    ) -> list[Answer]:
         """A result for each query, or for as many as fit the `budget`."""
         if spec.explain:
             check_explained(spec.settings.k)
@@ -60,44 +64,60 @@ class RootSearcher:
 
     def _search(
         self, queries: list[CheckedQuery], spec: SearchSpec, call: Call, budget: AnswerBudget | None
-    ) -> list[SearchResult]:
+    ) -> list[Answer]:
         watch = Stopwatch(call.arrived)
         vectors, factors = self._encode(queries, spec, call, watch)
+        if self._batcher and not budget and (kind := _shareable_kind(vectors, spec, call)):
+            find = partial(self._find, spec, None)
+            answers = [self._batcher.find(self, kind, vectors[0], call, watch, find)]
+        else:
+            answers = self._find(spec, budget, vectors, call, watch)
+        for n, answer in enumerate(answers):
+            if spec.explain:
+                session = self.shards.session(call, spec.settings.allow_partial)
+                stored = fetch_vectors(session, answer, call)
+                explain(self.view, queries[n], spec, vectors[n], factors[n], answer, stored, call)
+                answer.missing_shards = sorted({*answer.missing_shards, *session.missing})
+                watch.lap("explain")
+            _finish(answer, queries[n], spec, len(vectors[n]), factors[n], watch)
+        return answers
+
+    def _find(
+        self,
+        spec: SearchSpec,
+        budget: AnswerBudget | None,
+        vectors: list[np.ndarray],
+        call: Call,
+        watch: Stopwatch,
+    ) -> list[Answer]:
+        """Broadcasts the encoded queries, merges the shards' hits, and fetches the winners."""
         session = self.shards.session(call, spec.settings.allow_partial)
-        phases = Phases(session, vectors, spec, self.budgets(spec), watch)
         while True:
+            phases = Phases(
+                session, len(self.shards.sizes), vectors, spec, self.budgets(spec), watch
+            )
             try:
-                answers = phases.broadcast()
-                winners = phases.merge(answers)
-                documents, count = phases.fetch(answers, winners, call, budget)
+                hits = phases.broadcast()
+                winners = phases.merge(hits)
+                winners, count = phases.fetch(winners, call, budget)
                 break
             except ShardLost:
                 watch.lap("fan_out")
-        hits = [make_hits(winners[n], factors[n], documents, spec.fields) for n in range(count)]
+        # A partial search has no warnings, since the missing shards may hold what the others lack.
+        missing, filter_ = sorted(session.missing), spec.scope.filter
+        warnings = merged_warnings(filter_, phases.replies) if filter_ and not missing else []
+        answers = answers_of(
+            winners, phases.traces[:count], self.view.generation, missing, warnings
+        )
         watch.lap("fetch")
-        if spec.explain:
-            for n in range(count):
-                stored = fetch_vectors(session, winners[n], call)
-                explain(self.view, queries[n], spec, vectors[n], factors[n], hits[n], stored, call)
-            watch.lap("explain")
-        warnings, shards = _filter_warnings(spec, answers, session), len(self.shards.sizes)
-        return [
-            SearchResult(
-                hits[n],
-                aggregate(answers[n], shards, len(vectors[n]), watch),
-                self.view.generation,
-                sorted(session.missing),
-                warnings=warnings + idle_options(spec, isinstance(queries[n], str)),
-            )
-            for n in range(count)
-        ]
+        return answers
 
     def budgets(self, spec: SearchSpec) -> Budgets:
         return self._budgets(spec.settings, spec.use_defaults, spec.fields != ())
 
     def rerank(
         self, query: CheckedQuery, given: Candidates, spec: SearchSpec, call: Call | None = None
-    ) -> SearchResult:
+    ) -> Answer:
         if spec.explain:
             check_explained(len(given.texts or given.ids or ()))
         if given.texts and spec.scope.filter is not None:
@@ -110,20 +130,15 @@ class RootSearcher:
         watch = Stopwatch(call.arrived)
         [vectors], [factor] = self._encode([query], spec, call, watch)
         if given.texts is None:
-            ranked = rank_stored(self.shards, vectors, given.ids or [], spec, call, watch)
+            session, ids = self.shards.session(call), given.ids or []
+            answer = rank_stored(self.view, self.shards, vectors, ids, spec, call, watch)
+            stored = fetch_vectors(session, answer, call)
         else:
-            ranked = rank_texts(self.view, vectors, given.texts, spec, call, watch)
-        hits = make_hits(ranked.winners, factor, ranked.documents, spec.fields)
+            answer, stored = rank_texts(self.view, vectors, given.texts, spec, call, watch)
         if spec.explain:
-            explain(self.view, query, spec, vectors, factor, hits, ranked.with_vectors, call)
+            explain(self.view, query, spec, vectors, factor, answer, stored, call)
             watch.lap("explain")
-        shards = len(self.shards.sizes) if given.texts is None else 0
-        trace = aggregate(ranked.answers, shards, len(vectors), watch)
-        add_counters(trace, ranked.own_work)
-        warnings = ranked.warnings + idle_options(spec, isinstance(query, str))
-        return SearchResult(
-            hits, trace, self.view.generation, unknown_ids=ranked.unknown_ids, warnings=warnings
-        )
+        return _finish(answer, query, spec, len(vectors), factor, watch)
 
     def get(
         self, ids: Iterable[str], vectors: bool = False, call: Call | None = None
@@ -131,16 +146,19 @@ class RootSearcher:
         wanted, call = check_ids(ids, vectors), call or Call()
         session, fields = self.shards.session(call), FieldSelection(vectors=vectors)
         distinct = list(dict.fromkeys(wanted))
-        answers = session.get(dict.fromkeys(nonempty(self.shards), distinct), fields)
-        shard_of = {id_: shard for shard, held in answers.items() for id_ in held.ids}
-        fetch = Fetch(session, fields, call)
-        fetch.add(answers.values())
-        found = [(id_, 0.0, shard_of[id_]) for id_ in wanted if id_ in shard_of]
-        return list(map(fetch.read_checked(found).get, wanted))
+        results = session.get(dict.fromkeys(nonempty(self.shards), distinct), fields)
+        held = Hits.of(Reply(shard, np.arange(1), own) for shard, own in results.items())
+        where = {id_: at for at, id_ in enumerate(held.ids)}
+        found = held.take(np.array([where[id_] for id_ in wanted if id_ in where], np.int64))
+        Fetch(session, fields, call).read_checked(found)
+        documents = iter(documents_of(found))
+        return [next(documents) if id_ in where else None for id_ in wanted]
 
-    def _nothing(self, call: Call) -> SearchResult:
-        trace = aggregate([], len(self.shards.sizes), 0, Stopwatch(call.arrived))
-        return SearchResult([], trace, self.view.generation, warnings=[UNREADABLE])
+    def _nothing(self, call: Call) -> Answer:
+        rounds = empty_traces(1, 0, len(self.shards.sizes))
+        [answer] = answers_of(Hits.of([]), rounds, self.view.generation, warnings=[UNREADABLE])
+        answer.traces = aggregate(answer.traces, 0, Stopwatch(call.arrived))
+        return answer
 
     def _encode(
         self, queries: list[CheckedQuery], spec: SearchSpec, call: Call, watch: Stopwatch
@@ -166,8 +184,27 @@ def _check_length(vectors: int, ncentroids: int) -> None:
         )
 
 
-def _filter_warnings(spec: SearchSpec, answers: list[list[Round]], session: Session) -> list[str]:
-    """A partial search has none, since the missing shards may hold what the others lack."""
-    if spec.scope.filter is None or session.missing:
-        return []
-    return merged_warnings(spec.scope.filter, answers[0][0].values())
+def _shareable_kind(vectors: list[np.ndarray], spec: SearchSpec, call: Call) -> tuple | None:
+    """What a search must have in common with the others of a batch. None if it must run alone."""
+    settings, (filter_, ids) = spec.settings, spec.scope
+    if len(vectors) > 1 or len(vectors[0]) > _MOST_SHARED_VECTORS or call.niceness:
+        return None
+    if spec.explain or settings.allow_partial or ids is not None:
+        return None
+    return settings, spec.use_defaults, spec.fields, filter_ and filter_.json
+
+
+def _finish(
+    answer: Answer,
+    query: CheckedQuery,
+    spec: SearchSpec,
+    tokens: int,
+    factor: float,
+    watch: Stopwatch,
+) -> Answer:
+    if factor != 1:
+        answer.scores = [score * factor for score in answer.scores]
+    if idle := idle_options(spec, isinstance(query, str)):
+        answer.warnings = [*answer.warnings, *idle]
+    answer.traces = aggregate(answer.traces, tokens, watch)
+    return answer

@@ -8,8 +8,8 @@ import numpy as np
 from coordinator.search.budgets import ShardSize
 from coordinator.search.call import Call
 from latefleet.api.filters import Filter
-from latefleet.api.results import Detail, ShardResult
 from latefleet.api.settings import SearchSettings
+from latefleet.api.shard_results import Detail, ShardResults
 from latefleet.api.specs import FieldSelection, Scope
 
 if TYPE_CHECKING:
@@ -45,14 +45,14 @@ class Session(Protocol):
         detail: Detail,
         fields: FieldSelection,
         followed: str | None,
-    ) -> dict[int, list[ShardResult]]:
+    ) -> dict[int, ShardResults]:
         """`followed` is an id whose shard is to say which stage it reached."""
 
     def rescore(
         self, finalists: Mapping[int, Finalists], filter_: Filter | None, fields: FieldSelection
-    ) -> dict[int, list[ShardResult]]: ...
+    ) -> dict[int, ShardResults]: ...
 
-    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResult]:
+    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResults]:
         """The documents of those ids that each shard holds."""
 
 
@@ -80,7 +80,7 @@ class LocalShards:
         detail: Detail,
         fields: FieldSelection,
         followed: str | None,
-    ) -> dict[int, list[ShardResult]]:
+    ) -> dict[int, ShardResults]:
         return {
             n: self._shards[n].search_batch(*search, scope, detail, fields, followed)
             for n, search in searches.items()
@@ -88,8 +88,8 @@ class LocalShards:
 
     def rescore(
         self, finalists: Mapping[int, Finalists], filter_: Filter | None, fields: FieldSelection
-    ) -> dict[int, list[ShardResult]]:
+    ) -> dict[int, ShardResults]:
         return {n: self._shards[n].rescore(own, fields, filter_) for n, own in finalists.items()}
 
-    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResult]:
+    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResults]:
         return {n: self._shards[n].get(own, fields) for n, own in ids.items()}

@@ -1,62 +1,63 @@
 """Adds shards' traces and the coordinator's own times into one trace."""
 
-from operator import attrgetter
 from time import perf_counter
 
-from coordinator.search.merge import Round
-from latefleet.api.results import RetrievalTrace, add_counters, add_traces
+import numpy as np
 
-_USUAL_STAGES = 5  # that every Stopwatch has; any others come after them in a trace
-_LATENCY = attrgetter("latency_ms")
+from latefleet.api.traces import COLUMN, empty_traces
+from latefleet.simd.target import kernel
+
+_NAMED = tuple(COLUMN[name] for name in ("query_tokens", "latency_ms", "fan_out", "unaccounted"))
+_QUEUE = COLUMN["queue"]
 
 
 class Stopwatch:
-    """The coordinator's time on one request, in milliseconds by stage."""
+    """The coordinator's time on one request, as the stages of a row of a trace."""
 
-    __slots__ = ("_last", "ms", "start")
+    __slots__ = ("_last", "row", "start")
 
     def __init__(self, start: float | None = None) -> None:
         """`start` is the `perf_counter` at which the request arrived, if that was earlier."""
+        self.row = empty_traces()
         self._last = perf_counter()
         self.start = self._last if start is None else start
-        queue = (self._last - self.start) * 1e3
-        self.ms = {"queue": queue, "encode_query": 0.0, "fan_out": 0.0, "merge": 0.0, "fetch": 0.0}
+        self.row[_QUEUE] = (self._last - self.start) * 1e3
 
     def lap(self, stage: str) -> None:
         now = perf_counter()
-        self.ms[stage] = self.ms.get(stage, 0.0) + (now - self._last) * 1e3
+        self.row[COLUMN[stage]] += (now - self._last) * 1e3
         self._last = now
 
+    def lap_as(self, batch: "Stopwatch") -> None:
+        """Takes the stages of a batch that the request joined. The rest of the time was a wait."""
+        self.lap("queue")
+        self.row += batch.row
+        self.row[_QUEUE] -= (batch._last - batch.start) * 1e3
 
-def aggregate(rounds: list[Round], shards: int, tokens: int, watch: Stopwatch) -> RetrievalTrace:
-    """Counters are sums. Stages follow each round's slowest shard, and add up to the latency."""
-    by_shard: dict[int, RetrievalTrace] = {}
-    slowest = None
-    for answers in rounds:
-        traces = []
-        for shard, result in answers.items():
-            traces.append(result.trace)
-            by_shard[shard] = add_traces(by_shard.get(shard), result.trace)
-        if traces:
-            slowest = add_traces(slowest, max(traces, key=_LATENCY))
-    slowest = slowest or RetrievalTrace()
 
-    ms = watch.ms
-    stages = {
-        "queue": ms["queue"],
-        "encode_query": ms["encode_query"],
-        "fan_out": ms["fan_out"] - slowest.latency_ms,
-        **slowest.stages,
-        "merge": ms["merge"],
-        "fetch": ms["fetch"],
-    }
-    if len(ms) > _USUAL_STAGES:
-        stages |= list(ms.items())[_USUAL_STAGES:]
-    total = RetrievalTrace(tokens, stages=stages)
-    for shard in range(shards):
-        trace = by_shard.get(shard) or RetrievalTrace(tokens)  # an empty shard is not asked
-        total.shards.append(trace)
-        add_counters(total, trace)
-    total.latency_ms = (perf_counter() - watch.start) * 1e3
-    stages["unaccounted"] = total.latency_ms - sum(stages.values())
-    return total
+def aggregate(rounds: np.ndarray, tokens: int, watch: Stopwatch) -> np.ndarray:
+    """From one query's traces, [rounds, shards, columns]: its own row, then one for each shard.
+
+    Counters are sums. Stages follow each round's slowest shard, and add up to the latency.
+    """
+    return _aggregate(rounds, tokens, watch.row, (perf_counter() - watch.start) * 1e3, _NAMED)
+
+
+@kernel
+def _aggregate(
+    rounds: np.ndarray, tokens: int, own: np.ndarray, latency: float, named: tuple[int, ...]
+) -> np.ndarray:
+    at_tokens, at_latency, at_fan_out, at_unaccounted = named
+    rows = np.zeros((1 + rounds.shape[1], len(own)))
+    total = rows[0]
+    total += own
+    for traces in rounds if rounds.shape[1] else rounds[:0]:
+        for shard, trace in enumerate(traces):
+            rows[1 + shard] += trace
+            total[:at_latency] += trace[:at_latency]
+        slowest = traces[traces[:, at_latency].argmax()]
+        total[at_latency + 1 :] += slowest[at_latency + 1 :]
+        total[at_fan_out] -= slowest[at_latency]
+    rows[:, at_tokens], total[at_latency] = tokens, latency
+    total[at_unaccounted] = latency - total[at_latency + 1 :].sum()
+    return rows

@@ -15,12 +15,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from coordinator.routing.fan_out import Retries
+from coordinator.search.answer import Answer
+from coordinator.telemetry.histograms import TraceHistograms
 from latefleet.api.addresses import join_address
 from latefleet.api.errors import InvalidArgument
-from latefleet.api.results import TRACE_COUNTERS, SearchResult
+from latefleet.api.traces import COLUMN
 
-_MILLISECONDS = [step * 10.0**power for power in range(-1, 5) for step in (1, 2.5, 5)]
-_COUNTS = [step * 10**power for power in range(1, 9) for step in (1, 2, 5)]
 _SHARES = [0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 1]
 
 
@@ -36,23 +36,14 @@ class Levels(NamedTuple):
 
 class Metrics(Collector):
     def __init__(self, levels: Callable[[], Levels]) -> None:
-        self._levels = levels
+        self._levels, self._traces = levels, TraceHistograms()
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(self)
 
-        def histogram(name: str, about: str, labels: list[str], buckets: list) -> Callable:
-            family = Histogram(f"lir_{name}", about, labels, registry=registry, buckets=buckets)
-            return cache(family.labels)
-
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"lir_{name}", about, labels, registry=registry)
 
-        self._latency = histogram("latency_ms", "Time a search", ["stage", "shard"], _MILLISECONDS)
-        self._counters = {
-            name: histogram(name, f"The trace's {name}", ["shard"], _COUNTS)
-            for name in TRACE_COUNTERS
-        }
         self._requests = cache(counter("requests", "Calls that ended", "method", "code").labels)
         self._partial = counter("partial_results", "Results that lack a shard")
         self._budget = counter("budget_reached", "Searches that max_vectors cut short")
@@ -80,21 +71,18 @@ class Metrics(Collector):
     def count(self, method: str, code: str) -> None:
         self._requests(method, code).inc()
 
-    def observe(self, result: SearchResult) -> None:
-        for shard, trace in [("all", result.trace), *enumerate(result.trace.shards)]:
-            if trace.stages:  # or the shard was not asked
-                self._latency("total", shard).observe(trace.latency_ms)
-                for stage, ms in trace.stages.items():
-                    self._latency(stage, shard).observe(ms)
-                for name, histogram in self._counters.items():
-                    histogram(shard).observe(getattr(trace, name))
-        self._partial.inc(bool(result.missing_shards))
-        self._budget.inc(result.trace.budget_reached)
+    def observe(self, answer: Answer) -> None:
+        self._traces.observe(answer.traces)
+        if answer.missing_shards:
+            self._partial.inc()
+        if answer.traces[0, COLUMN["budget_reached"]]:
+            self._budget.inc()
 
     def audited(self, recall: float | None) -> None:
         self._unaudited.inc() if recall is None else self._audited.observe(recall)
 
     def collect(self) -> Iterator[Metric]:
+        yield from self._traces.collect()
         levels = self._levels()
         ready = GaugeMetricFamily("lir_replicas_ready", "Replicas that answer", labels=["shard"])
         for shard, count in enumerate(levels.ready):

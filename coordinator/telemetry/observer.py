@@ -7,10 +7,11 @@ from dataclasses import asdict
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from coordinator.search.answer import Answer
 from coordinator.search.call import Call
 from coordinator.telemetry.logs import Log
 from latefleet.api.errors import LatefleetError
-from latefleet.api.results import SearchResult
+from latefleet.api.traces import COLUMN, whole_trace
 from latefleet.wire.transport import code_of
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Observer:
         request_id: str,
         metadata: Mapping[str, str],
         call: Call,
-        results: Sequence[SearchResult],
+        answers: Sequence[Answer],
         error: Exception | None = None,
     ) -> None:
         assert call.arrived is not None
@@ -52,15 +53,16 @@ class Observer:
             self._log.write("error", "request", method=method, **about, ms=ms, error=cause)
         elif self._log_requests:
             self._log.write("info", "request", method=method, **about, ms=ms)
-        for result in results:
-            if result.trace.vectors_rescored > HEAVY_VECTORS:
-                self._log.write("warning", "heavy_query", **about, trace=asdict(result.trace))
+        for answer in answers:
+            if answer.traces[0, COLUMN["vectors_rescored"]] > HEAVY_VECTORS:
+                trace = asdict(whole_trace(answer.traces))
+                self._log.write("warning", "heavy_query", **about, trace=trace)
             if self._metrics:
-                self._metrics.observe(result)
+                self._metrics.observe(answer)
         if self._metrics:
             self._metrics.count(method, code)
         if self._spans:
-            self._spans.record(method, metadata, call.arrived, about, results)
+            self._spans.record(method, metadata, call.arrived, about, answers)
 
     def close(self) -> None:
         if self._spans:

@@ -10,7 +10,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from latefleet.api.results import TRACE_COUNTERS, RetrievalTrace, SearchResult
+from coordinator.search.answer import Answer
+from latefleet.api.results import TRACE_COUNTERS, RetrievalTrace
+from latefleet.api.traces import whole_trace
 
 
 class Spans:
@@ -27,7 +29,7 @@ class Spans:
         metadata: Mapping[str, str],
         arrived: float,
         attributes: Mapping[str, str],
-        results: Sequence[SearchResult],
+        answers: Sequence[Answer],
     ) -> None:
         """`arrived` is by `perf_counter`. A batch gets its own span alone."""
         start = time.time_ns() - round((perf_counter() - arrived) * 1e9)
@@ -40,8 +42,8 @@ class Spans:
         )
         if attributes["code"] != "OK":
             span.set_status(otel.StatusCode.ERROR, attributes["code"])
-        if span.is_recording() and len(results) == 1:
-            self._describe(span, results[0].trace, start)
+        if span.is_recording() and len(answers) == 1:
+            self._describe(span, whole_trace(answers[0].traces), start)
         span.end()
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import json
 import uuid
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -62,3 +63,7 @@ def plain(value: Any) -> Any:
         case uuid.UUID():
             return str(value)
     return value
+
+
+def load_metadata(metadata_json: str) -> dict[str, Any]:
+    return json.loads(metadata_json) if metadata_json else {}

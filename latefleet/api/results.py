@@ -1,8 +1,6 @@
 """What searches, lookups and writes return. They are not frozen, as that slows creation."""
 
-from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from enum import IntEnum
 from typing import Any
 
 from latefleet.api.explanations import Match
@@ -44,53 +42,6 @@ class RetrievalTrace:
 
 
 TRACE_COUNTERS = tuple(each.name for each in fields(RetrievalTrace) if each.type is int)
-
-
-def add_traces(first: RetrievalTrace | None, second: RetrievalTrace) -> RetrievalTrace:
-    """The trace of doing one search and then another."""
-    if first is None:
-        return second
-    both = RetrievalTrace(second.query_tokens)
-    for trace in (first, second):
-        add_counters(both, trace)
-        both.latency_ms += trace.latency_ms
-        for stage, ms in trace.stages.items():
-            both.stages[stage] = both.stages.get(stage, 0.0) + ms
-    return both
-
-
-def add_counters(total: RetrievalTrace, part: RetrievalTrace) -> None:
-    total.cells_probed += part.cells_probed
-    total.token_hits += part.token_hits
-    total.candidate_docs += part.candidate_docs
-    total.pruned_docs_kept += part.pruned_docs_kept
-    total.rescored_docs += part.rescored_docs
-    total.vectors_rescored += part.vectors_rescored
-    total.bytes_read += part.bytes_read
-    total.budget_reached |= part.budget_reached
-
-
-class Detail(IntEnum):
-    """What a shard answers a search with."""
-
-    SCORES = 0
-    ESTIMATES = 1  # estimated scores, if that lets the shard skip the rescore
-    DOCUMENTS = 2  # exact scores and the documents
-
-
-@dataclass(slots=True)
-class ShardResult:
-    """One shard's hits: best first, ties by id. For a get, the ids found, with no scores."""
-
-    ids: list[str]
-    scores: list[float]
-    trace: RetrievalTrace
-    margin: float | None = None  # if set, the scores are estimates, and may be this much too low
-    sizes: Sequence[int] = ()  # for each id, the bytes of its selected fields
-    documents: Sequence[Document] = ()  # those that fit the reply, each sent once
-    field_types: Mapping[str, Collection[str]] | None = None  # the types at each filtered field
-    known_fields: Sequence[str] = ()  # spelling hints, if a filtered field does not exist
-    last_stage: str = ""  # for `why`: the last stage before the rescore that its document entered
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ MAX_QUERY_CHARACTERS = 100_000  # far past any model's tokens; refused before to
 MAX_ANSWER_BYTES = 2**28  # counts an answer's text, metadata and vectors
 MIN_EFFORT, MAX_EFFORT = 0.01, 100.0
 MAX_SHARDS, MAX_REPLICAS = 1024, 64
-MAX_CONCURRENT, MAX_QUEUED = 16, 240  # a coordinator's default limits on requests
+MAX_CONCURRENT, MAX_QUEUED = 64, 192  # a coordinator's default limits on requests
 
 
 class SearchOption(NamedTuple):

@@ -111,6 +111,7 @@ class ShardRequest(_message.Message):
     VIEW_FIELD_NUMBER: _builtins.int
     SELECTION_FIELD_NUMBER: _builtins.int
     NICENESS_FIELD_NUMBER: _builtins.int
+    QUERIES_FIELD_NUMBER: _builtins.int
     niceness: _builtins.int
     """By how much to lower the priority of this work."""
     @_builtins.property
@@ -125,6 +126,10 @@ class ShardRequest(_message.Message):
     def selection(self) -> Global___FieldSelection:
         """If left out, text and metadata are read."""
 
+    @_builtins.property
+    def queries(self) -> Global___Matrices:
+        """For a search or a rescore. The coordinator has already checked them."""
+
     def __init__(
         self,
         *,
@@ -134,16 +139,46 @@ class ShardRequest(_message.Message):
         view: Global___ViewKey | None = ...,
         selection: Global___FieldSelection | None = ...,
         niceness: _builtins.int = ...,
+        queries: Global___Matrices | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "request", b"request", "rescore", b"rescore", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "queries", b"queries", "request", b"request", "rescore", b"rescore", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "niceness", b"niceness", "request", b"request", "rescore", b"rescore", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "niceness", b"niceness", "queries", b"queries", "request", b"request", "rescore", b"rescore", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["search", "get", "rescore"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
 Global___ShardRequest: _TypeAlias = ShardRequest  # noqa: Y015
+
+@_typing.final
+class Matrices(_message.Message):
+    """Several [tokens, dim] matrices, end to end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIM_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    dim: _builtins.int
+    data: _builtins.bytes
+    """Little-endian float32."""
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        dim: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+        tokens: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dim", b"dim", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Matrices: _TypeAlias = Matrices  # noqa: Y015
 
 @_typing.final
 class FieldSelection(_message.Message):
@@ -156,7 +191,7 @@ class FieldSelection(_message.Message):
     UNBOUNDED_FIELD_NUMBER: _builtins.int
     vectors: _builtins.bool
     unbounded: _builtins.bool
-    """If false, a reply holds only its first MiB of documents, and the sizes of all."""
+    """If false, a reply holds only its first documents, and the sizes of all."""
     @_builtins.property
     def fields(self) -> _retrieval_pb2.Strings: ...
     def __init__(
@@ -180,7 +215,6 @@ class ShardSearch(_message.Message):
 
     REQUEST_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
-    QUERIES_FIELD_NUMBER: _builtins.int
     FOLLOWED_FIELD_NUMBER: _builtins.int
     detail: _builtins.int
     """0: scores. 1: estimates, if that saves the rescore. 2: scores and documents."""
@@ -190,21 +224,16 @@ class ShardSearch(_message.Message):
     def request(self) -> _retrieval_pb2.SearchRequest:
         """The settings, filter and ids of all the queries."""
 
-    @_builtins.property
-    def queries(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.TokenVectors]:
-        """The coordinator has already checked them."""
-
     def __init__(
         self,
         *,
         request: _retrieval_pb2.SearchRequest | None = ...,
         detail: _builtins.int = ...,
-        queries: _abc.Iterable[_retrieval_pb2.TokenVectors] | None = ...,
         followed: _builtins.str | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_followed", b"_followed", "followed", b"followed", "request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_followed", b"_followed", "detail", b"detail", "followed", b"followed", "queries", b"queries", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_followed", b"_followed", "detail", b"detail", "followed", b"followed", "request", b"request"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__followed: _TypeAlias = _typing.Literal["followed"]  # noqa: Y015
     _WhichOneofArgType__followed: _TypeAlias = _typing.Literal["_followed", b"_followed"]  # noqa: Y015
@@ -216,75 +245,39 @@ Global___ShardSearch: _TypeAlias = ShardSearch  # noqa: Y015
 class ShardRescore(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    FINALISTS_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    COUNTS_FIELD_NUMBER: _builtins.int
     FILTER_JSON_FIELD_NUMBER: _builtins.int
     filter_json: _builtins.str
     """Ids that do not pass this filter are left out."""
     @_builtins.property
-    def finalists(self) -> _containers.RepeatedCompositeFieldContainer[Global___Finalists]: ...
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids to score, query after query."""
+
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many of them each query has."""
+
     def __init__(
         self,
         *,
-        finalists: _abc.Iterable[Global___Finalists] | None = ...,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+        counts: _abc.Iterable[_builtins.int] | None = ...,
         filter_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter_json", b"filter_json", "finalists", b"finalists"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "filter_json", b"filter_json", "ids", b"ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShardRescore: _TypeAlias = ShardRescore  # noqa: Y015
 
 @_typing.final
-class Finalists(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    VECTORS_FIELD_NUMBER: _builtins.int
-    IDS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def vectors(self) -> _retrieval_pb2.TokenVectors: ...
-    @_builtins.property
-    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    def __init__(
-        self,
-        *,
-        vectors: _retrieval_pb2.TokenVectors | None = ...,
-        ids: _abc.Iterable[_builtins.str] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["vectors", b"vectors"]  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "vectors", b"vectors"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Finalists: _TypeAlias = Finalists  # noqa: Y015
-
-@_typing.final
 class ShardReply(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    RESULTS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardResult]:
-        """For a search or a rescore, one for each query. For a get, one with no scores."""
-
-    def __init__(
-        self,
-        *,
-        results: _abc.Iterable[Global___ShardResult] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___ShardReply: _TypeAlias = ShardReply  # noqa: Y015
-
-@_typing.final
-class ShardResult(_message.Message):
-    """Best first, ties by id."""
+    """The columns of ShardResults and Contents, which latefleet/api/shard_results.py describes.
+    Each `bytes` field that is not repeated is a little-endian array.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -309,36 +302,39 @@ class ShardResult(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    OFFSETS_FIELD_NUMBER: _builtins.int
     IDS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
-    TRACE_FIELD_NUMBER: _builtins.int
-    MARGIN_FIELD_NUMBER: _builtins.int
-    DOCUMENTS_FIELD_NUMBER: _builtins.int
-    FIELD_TYPES_FIELD_NUMBER: _builtins.int
-    LAST_STAGE_FIELD_NUMBER: _builtins.int
+    MARGINS_FIELD_NUMBER: _builtins.int
+    TRACES_FIELD_NUMBER: _builtins.int
     SIZES_FIELD_NUMBER: _builtins.int
+    LOADED_FIELD_NUMBER: _builtins.int
+    TEXTS_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    VECTORS_FIELD_NUMBER: _builtins.int
+    FIELD_TYPES_FIELD_NUMBER: _builtins.int
     KNOWN_FIELDS_FIELD_NUMBER: _builtins.int
-    margin: _builtins.float
-    """If set, the scores are estimates, and may be this much too low."""
+    LAST_STAGE_FIELD_NUMBER: _builtins.int
+    offsets: _builtins.bytes
+    scores: _builtins.bytes
+    margins: _builtins.bytes
+    traces: _builtins.bytes
+    sizes: _builtins.bytes
+    """These five are present if documents were asked for."""
+    loaded: _builtins.bytes
     last_stage: _builtins.str
     """If the followed document is here, the last stage that it entered before the rescore."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
-    def scores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
-    def trace(self) -> _retrieval_pb2.RetrievalTrace: ...
+    def metadata(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     @_builtins.property
-    def documents(self) -> _containers.RepeatedCompositeFieldContainer[_retrieval_pb2.Document]:
-        """The documents that were asked for and fit the reply, each once."""
-
+    def vectors(self) -> Global___Matrices: ...
     @_builtins.property
     def field_types(self) -> _containers.MessageMap[_builtins.str, _retrieval_pb2.Strings]:
         """For each of the filter's fields, the types that this shard's documents have there."""
-
-    @_builtins.property
-    def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """For each id, the bytes of its selected fields."""
 
     @_builtins.property
     def known_fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -347,22 +343,26 @@ class ShardResult(_message.Message):
     def __init__(
         self,
         *,
+        offsets: _builtins.bytes = ...,
         ids: _abc.Iterable[_builtins.str] | None = ...,
-        scores: _abc.Iterable[_builtins.float] | None = ...,
-        trace: _retrieval_pb2.RetrievalTrace | None = ...,
-        margin: _builtins.float | None = ...,
-        documents: _abc.Iterable[_retrieval_pb2.Document] | None = ...,
+        scores: _builtins.bytes = ...,
+        margins: _builtins.bytes = ...,
+        traces: _builtins.bytes = ...,
+        sizes: _builtins.bytes | None = ...,
+        loaded: _builtins.bytes = ...,
+        texts: _abc.Iterable[_builtins.bytes] | None = ...,
+        metadata: _abc.Iterable[_builtins.bytes] | None = ...,
+        vectors: Global___Matrices | None = ...,
         field_types: _abc.Mapping[_builtins.str, _retrieval_pb2.Strings] | None = ...,
-        last_stage: _builtins.str = ...,
-        sizes: _abc.Iterable[_builtins.int] | None = ...,
         known_fields: _abc.Iterable[_builtins.str] | None = ...,
+        last_stage: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "margin", b"margin", "trace", b"trace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_sizes", b"_sizes", "sizes", b"sizes", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_margin", b"_margin", "documents", b"documents", "field_types", b"field_types", "ids", b"ids", "known_fields", b"known_fields", "last_stage", b"last_stage", "margin", b"margin", "scores", b"scores", "sizes", b"sizes", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sizes", b"_sizes", "field_types", b"field_types", "ids", b"ids", "known_fields", b"known_fields", "last_stage", b"last_stage", "loaded", b"loaded", "margins", b"margins", "metadata", b"metadata", "offsets", b"offsets", "scores", b"scores", "sizes", b"sizes", "texts", b"texts", "traces", b"traces", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__margin: _TypeAlias = _typing.Literal["margin"]  # noqa: Y015
-    _WhichOneofArgType__margin: _TypeAlias = _typing.Literal["_margin", b"_margin"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__margin) -> _WhichOneofReturnType__margin | None: ...
+    _WhichOneofReturnType__sizes: _TypeAlias = _typing.Literal["sizes"]  # noqa: Y015
+    _WhichOneofArgType__sizes: _TypeAlias = _typing.Literal["_sizes", b"_sizes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__sizes) -> _WhichOneofReturnType__sizes | None: ...
 
-Global___ShardResult: _TypeAlias = ShardResult  # noqa: Y015
+Global___ShardReply: _TypeAlias = ShardReply  # noqa: Y015

@@ -20,18 +20,21 @@ from latefleet.wire.documents import (
 from latefleet.wire.requests import (
     decode_candidates,
     decode_query,
-    decode_selection,
     decode_spec,
     encode_batch,
     encode_rerank,
     encode_search,
-    fill_selection,
 )
 from latefleet.wire.responses import (
     decode_result,
-    decode_shard_results,
     decode_verdict,
-    encode_result,
-    encode_shard_results,
     encode_verdict,
+)
+from latefleet.wire.shards import (
+    decode_matrices,
+    decode_selection,
+    decode_shard_results,
+    encode_shard_results,
+    fill_matrices,
+    fill_selection,
 )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.api.metadata import load_metadata
 from latefleet.api.results import Document
 from latefleet.v1 import indexing_pb2, retrieval_pb2
 
@@ -92,7 +93,3 @@ def _vectors_of(message: retrieval_pb2.Document | indexing_pb2.NewDocument) -> n
 
 def dump_metadata(metadata: dict[str, Any]) -> str:
     return json.dumps(metadata) if metadata else ""
-
-
-def load_metadata(metadata_json: str) -> dict[str, Any]:
-    return json.loads(metadata_json) if metadata_json else {}

@@ -15,12 +15,11 @@ from latefleet.api.specs import (
     MAX_EXPLAINED,
     OPTIONS,
     Candidates,
-    FieldSelection,
     SearchSpec,
     check_candidates,
     search_spec,
 )
-from latefleet.v1 import retrieval_pb2, shard_pb2
+from latefleet.v1 import retrieval_pb2
 from latefleet.wire.documents import decode_vectors, fill_vectors
 from latefleet.wire.transport import MAX_REQUEST_BYTES
 
@@ -97,17 +96,6 @@ def decode_candidates(request: retrieval_pb2.RerankRequest) -> Candidates:
     """A request with neither ids nor texts counts as an empty list of ids."""
     ids = request.ids if request.ids or not request.texts else None
     return check_candidates(ids, request.texts or None)
-
-
-def fill_selection(message: shard_pb2.FieldSelection, selection: FieldSelection) -> None:
-    message.vectors, message.unbounded = selection.vectors, selection.unbounded
-    if selection.fields is not None:
-        message.fields.CopyFrom(retrieval_pb2.Strings(values=selection.fields))
-
-
-def decode_selection(message: shard_pb2.FieldSelection) -> FieldSelection:
-    chosen = tuple(message.fields.values) if message.HasField("fields") else None
-    return FieldSelection(chosen, message.vectors, message.unbounded)
 
 
 def decode_query(request: QueryRequest) -> str | np.ndarray:

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
+from itertools import islice
 
 import grpc
 
 from latefleet import wire
 from latefleet.api.errors import LatefleetError
 from latefleet.api.filters import parse_filter
-from latefleet.api.results import Detail
+from latefleet.api.shard_results import Detail
 from latefleet.api.specs import ALL_FIELDS
 from latefleet.api.status import ViewKey
 from latefleet.v1 import admin_pb2, shard_pb2, shard_pb2_grpc
@@ -87,17 +88,21 @@ def _reply(shard: Shard, request: shard_pb2.ShardRequest) -> shard_pb2.ShardRepl
     selection = wire.decode_selection(request.selection) if has_selection else ALL_FIELDS
     if request.HasField("search"):
         search = request.search
-        queries = [*map(wire.decode_vectors, search.queries)]
+        queries = wire.decode_matrices(request.queries)
         spec = wire.decode_spec(search.request)
         followed = search.followed if search.HasField("followed") else None
         how = spec.settings, spec.scope, Detail(search.detail), selection, followed
         results = shard.search_batch(queries, *how)
     elif request.HasField("rescore"):
         rescore = request.rescore
-        finalists = ((wire.decode_vectors(each.vectors), each.ids) for each in rescore.finalists)
-        results = shard.rescore(finalists, selection, parse_filter(rescore.filter_json or "{}"))
+        ids, queries = iter(rescore.ids[:]), wire.decode_matrices(request.queries)
+        finalists = [
+            (q, list(islice(ids, n))) for q, n in zip(queries, rescore.counts, strict=True)
+        ]
+        filter_ = parse_filter(rescore.filter_json) if rescore.filter_json else None
+        results = shard.rescore(finalists, selection, filter_)
     else:
-        results = [shard.get(request.get.values, selection)]
+        results = shard.get(request.get.values, selection)
     return wire.encode_shard_results(results)
 
 

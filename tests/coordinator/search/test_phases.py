@@ -1,5 +1,6 @@
 """The search path over shards whose scores are given, so that the right answer is known."""
 
+from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -10,11 +11,12 @@ from hypothesis import strategies as st
 
 from coordinator.search.budgets import ShardSize
 from coordinator.search.encoding import QueryEncoding
-from coordinator.search.merge import finalists
+from coordinator.search.merge import Hits, finalists, rank
 from coordinator.search.root import RootSearcher
 from coordinator.search.traces import Stopwatch, aggregate
 from coordinator.searcher import Searcher
-from latefleet.api.results import Detail, Document, RetrievalTrace, ShardResult
+from latefleet.api.shard_results import Contents, Detail, ShardResults
+from latefleet.api.traces import COLUMN, empty_traces, whole_trace
 
 UP, DOWN = np.ones((1, 1), np.float32), -np.ones((1, 1), np.float32)
 
@@ -37,36 +39,33 @@ class ScoredShards:
     def search(self, asks, scope, detail, fields, followed):
         self.asked.append({shard: settings for shard, (_, settings) in asks.items()})
         return {
-            n: [self._answer(n, self.shards[n], query, settings.k, detail) for query in queries]
+            n: self._results(n, [best(self.shards[n], q, settings.k) for q in queries], detail)
             for n, (queries, settings) in asks.items()
         }
 
     def rescore(self, asks, filter_, fields):
-        return {
-            n: [
-                self._answer(
-                    n, {i: self.shards[n][i] for i in ids}, query, len(ids), Detail.DOCUMENTS
-                )
-                for query, ids in asked
-            ]
-            for n, asked in asks.items()
-        }
+        def scored(n, query, ids):
+            return best({i: self.shards[n][i] for i in ids}, query, len(ids))
 
-    def _answer(self, shard, held, query, k, detail):
-        ids, scores = map(list, zip(*best(held, query, k), strict=True))
-        if detail == Detail.ESTIMATES:
-            return ShardResult(ids, [score - 0.25 for score in scores], RetrievalTrace(1), 0.5)
-        result = ShardResult(ids, scores, RetrievalTrace(1, rescored_docs=len(ids)))
-        return self._filled(shard, result) if detail == Detail.DOCUMENTS else result
+        return {n: self._results(n, [scored(n, *each) for each in asks[n]]) for n in asks}
 
     def get(self, ids, fields):
-        return {n: self._filled(n, ShardResult(ids[n], [], RetrievalTrace())) for n in ids}
+        return {n: self._results(n, [[(name, 0.0) for name in ids[n]]]) for n in ids}
 
-    def _filled(self, shard, result):
-        self.fetched += result.ids
-        result.documents = [Document(name, f"{name} on {shard}") for name in result.ids]
-        result.sizes = [len(each.text) for each in result.documents]
-        return result
+    def _results(self, shard, rankings, detail=Detail.DOCUMENTS):
+        ids = [name for ranking in rankings for name, _ in ranking]
+        scores = np.array([score for ranking in rankings for _, score in ranking], float)
+        counts, traces = list(map(len, rankings)), empty_traces(len(rankings))
+        results = ShardResults(np.cumsum([0, *counts]), ids, scores, -np.ones(len(counts)), traces)
+        if detail == Detail.ESTIMATES:
+            return replace(results, scores=scores - 0.25, margins=np.full(len(counts), 0.5))
+        traces[:, COLUMN["rescored_docs"]] = counts
+        if detail == Detail.DOCUMENTS:
+            self.fetched += ids
+            texts = [f"{name} on {shard}".encode() for name in ids]
+            sizes = np.array(list(map(len, texts)), np.int64)
+            results.contents = Contents(sizes, np.ones(len(ids), bool), texts, [b""] * len(ids))
+        return results
 
 
 def searcher_over(shards):
@@ -116,9 +115,10 @@ def test_many_shards_rescore_only_the_finalists_of_all():
 
 
 def test_low_estimates_are_not_cut_against_another_shards_exact_scores():
-    exact = ShardResult(["a", "b", "c"], [9.0, 8.9, 8.8], RetrievalTrace())
-    estimated = ShardResult(["d", "e", "f"], [8.0, 7.0, 6.0], RetrievalTrace(), margin=0.1)
-    assert finalists([{0: exact, 1: estimated}], 1) == {0: ["a", "b"], 1: ["d", "e"]}
+    scores = np.array([9.0, 8.9, 8.8, 8.0, 7.0, 6.0])
+    hits = Hits(np.zeros(6, int), np.repeat([0, 1], 3), list("abcdef"), scores)
+    chosen = finalists(hits, rank(hits), np.repeat([-1, 0.1], 3), 1)
+    assert hits.take(chosen).ids == ["a", "b", "d", "e"]
 
 
 def test_evenly_spread_winners_take_one_round():
@@ -128,15 +128,18 @@ def test_evenly_spread_winners_take_one_round():
 
 
 def test_stages_follow_the_slowest_shard_of_each_round():
+    def row(**values):
+        return [values.get(name, 0) for name in COLUMN]
+
     def took(ms, **counters):
-        trace = RetrievalTrace(4, latency_ms=ms, stages={"rescore": ms - 1}, **counters)
-        return ShardResult([], [], trace)
+        return row(query_tokens=4, latency_ms=ms, rescore=ms - 1, **counters)
 
     watch = Stopwatch()
     watch.start -= 0.030
-    watch.ms.update(fan_out=20.0, merge=1.0, fetch=2.0)
-    rounds = [{0: took(3.0, bytes_read=5), 1: took(7.0)}, {0: took(4.0, budget_reached=True)}]
-    trace = aggregate(rounds, shards=3, tokens=4, watch=watch)
+    watch.row += row(fan_out=20.0, merge=1.0, fetch=2.0)
+    first = [took(3.0, bytes_read=5), took(7.0), row()]
+    rounds = np.array([first, [took(4.0, budget_reached=True), row(), row()]])
+    trace = whole_trace(aggregate(rounds, tokens=4, watch=watch))
     assert " ".join(trace.stages) == "queue encode_query fan_out rescore merge fetch unaccounted"
     assert (trace.stages["fan_out"], trace.stages["rescore"]) == (9.0, 9.0)
     assert sum(trace.stages.values()) == pytest.approx(trace.latency_ms)

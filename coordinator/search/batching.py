@@ -1,0 +1,155 @@
+"""Joins concurrent searches with the same settings into one batch, so that they share requests."""
+
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import Empty
+from time import perf_counter
+
+import numpy as np
+
+from coordinator.search.answer import Answer
+from coordinator.search.call import Call
+from coordinator.search.traces import Stopwatch
+from latefleet.api.errors import Overloaded
+from latefleet.api.traces import LATENCY
+
+_MOST_QUERIES = 64
+_BATCH_MS = 10.0  # a batch is full once a shard would work on it for about this long
+_SLOW_SECONDS = 0.025  # nothing waits for a batch that has run for longer
+_MOST_LANES = 256
+
+# Searches a batch, and gives an answer for each of its queries.
+Find = Callable[[list[np.ndarray], Call, Stopwatch], list[Answer]]
+
+
+class _Batch:
+    def __init__(self, owner: object) -> None:
+        self.owner = owner
+        self.vectors: list[np.ndarray] = []
+        self.calls: list[Call] = []  # the first one's thread runs the batch
+        self.started: float | None = None
+        self.outcome: tuple[list[Answer], Stopwatch] | None = None  # no answers, if it failed
+
+
+@dataclass(slots=True)
+class _Lane:
+    """The batches of one kind of search."""
+
+    running: set[_Batch] = field(default_factory=set)
+    waiting: _Batch | None = None
+    usual_ms: float = 0.0  # that one query takes on its slowest shard
+
+
+class Batcher:
+    """Thread-safe, with no thread of its own. No search waits for others to arrive.
+
+    A search starts at once if fewer than `depth` batches of its kind are under way. Otherwise it
+    joins the next batch, which starts when one of those ends or turns out slow, or when it is full.
+    """
+
+    def __init__(self) -> None:
+        self.depth = 1
+        self._lanes: dict[Hashable, _Lane] = {}
+        self._lock = threading.Lock()
+
+    def find(
+        self,
+        owner: object,
+        kind: Hashable,
+        query: np.ndarray,
+        call: Call,
+        watch: Stopwatch,
+        find: Find,
+    ) -> Answer:
+        """Searches with the same `owner` and `kind` must have equivalent functions to `find`."""
+        lane, batch = self._join(owner, kind, query, call)
+        at = batch.calls.index(call)
+        if at == 0:
+            self._await_start(lane, batch, call)
+            if len(batch.calls) == 1:
+                return self._run(lane, batch, find, call, watch)[0]
+            self._run_shared(lane, batch, find)
+        while batch.outcome is None:
+            call.check_cancelled()
+            call.inbox.get()
+        answers, batch_watch = batch.outcome
+        if not answers:  # so that one caller's bad query or huge answer fails no other's
+            watch.lap("queue")
+            return find([query], call, watch)[0]
+        watch.lap_as(batch_watch)
+        return answers[at]
+
+    def _join(
+        self, owner: object, kind: Hashable, query: np.ndarray, call: Call
+    ) -> tuple[_Lane, _Batch]:
+        with self._lock:
+            if (lane := self._lanes.get(kind)) is None:
+                if len(self._lanes) >= _MOST_LANES:
+                    self._lanes.clear()
+                lane = self._lanes[kind] = _Lane()
+            if lane.waiting and lane.waiting.owner is not owner:
+                self._start(lane)
+            batch = lane.waiting = lane.waiting or _Batch(owner)
+            batch.vectors.append(query)
+            batch.calls.append(call)
+            size = len(batch.calls)
+            is_full = size == _MOST_QUERIES or (size + 1) * lane.usual_ms > _BATCH_MS
+            if is_full or self._has_room(lane):
+                self._start(lane)
+        return lane, batch
+
+    def _has_room(self, lane: _Lane) -> bool:
+        if len(lane.running) < self.depth:
+            return True
+        recent = perf_counter() - _SLOW_SECONDS
+        return sum((batch.started or 0) > recent for batch in lane.running) < self.depth
+
+    def _start(self, lane: _Lane) -> None:
+        """Call it with the lock held."""
+        if batch := lane.waiting:
+            lane.waiting, batch.started = None, perf_counter()
+            lane.running.add(batch)
+            batch.calls[0].wake()
+
+    def _await_start(self, lane: _Lane, batch: _Batch, call: Call) -> None:
+        while batch.started is None:
+            try:
+                call.inbox.get(timeout=_SLOW_SECONDS)
+            except Empty:
+                with self._lock:
+                    if lane.waiting is batch:
+                        self._start(lane)
+
+    def _run(
+        self, lane: _Lane, batch: _Batch, find: Find, call: Call, watch: Stopwatch
+    ) -> list[Answer]:
+        try:
+            watch.lap("queue")
+            answers = find(batch.vectors, call, watch)
+            ms = float(answers[-1].traces[0, :, LATENCY].max())
+            lane.usual_ms += 0.1 * (ms - lane.usual_ms)
+            return answers
+        finally:
+            with self._lock:
+                lane.running.discard(batch)
+                if self._has_room(lane):
+                    self._start(lane)
+
+    def _run_shared(self, lane: _Lane, batch: _Batch, find: Find) -> None:
+        """The batch goes on while any of its callers waits."""
+        shared, watch = Call(admit_heavy=_refuse_heavy), Stopwatch()
+        shared.cancel_after(batch.calls)
+        answers: list[Answer] = []
+        try:
+            with suppress(Exception):  # each search then runs alone, and meets any fault itself
+                answers = self._run(lane, batch, find, shared, watch)
+        finally:
+            batch.outcome = answers, watch
+            for call in batch.calls[1:]:
+                call.wake()
+
+
+def _refuse_heavy(call: Call) -> None:
+    raise Overloaded("the batch is too heavy to share")
