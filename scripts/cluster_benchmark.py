@@ -1,31 +1,44 @@
-"""Measures what the cluster adds to a search, and prints JSON.
+"""Measures what the cluster adds to a search, beside a bare grpcio server, and prints JSON.
 
     python scripts/cluster_benchmark.py INDEX --queries Q.npz [--texts queries.jsonl]
 
 Q.npz holds `ids` and `q` [queries, tokens, dim]. Clients, coordinator and shards all run on this
 machine, so they share its cores. Start times assume that an earlier run has filled the caches.
+
+The bare server has the generated stubs and no logic. It is sent the same request as the cluster,
+and answers with one of the cluster's responses. Each figure is the median of several turns, and
+the servers that are compared take their turns alternately.
 """
 
 import argparse
 import asyncio
 import json
-import os
+import logging
+import multiprocessing
 import subprocess
-from collections.abc import Callable, Sequence
-from itertools import cycle
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
-from statistics import median
-from time import perf_counter
+from statistics import fmean, median
+from time import perf_counter, process_time
 from typing import Any
 
+import grpc
 import numpy as np
+import psutil
 from bench.server import COMMAND, Server, serving
 
 from cluster.quality.evaluation import load_queries
 from coordinator import Searcher
-from latefleet import AsyncClient, Client, LatefleetError, SearchResult
-from latefleet.api.requests import Query
+from latefleet import AsyncClient, Client, LatefleetError, SearchResult, wire
+from latefleet.api.requests import Query, check_query
+from latefleet.api.specs import search_spec
+from latefleet.cores import usable_cores
+from latefleet.v1 import retrieval_pb2, retrieval_pb2_grpc, shard_pb2, shard_pb2_grpc
 
+TURNS, CLIENTS, BATCH, STREAMS = 3, 64, 64, 8
 WARM_UP_QUERIES = 20
 
 
@@ -57,42 +70,148 @@ def latency(
     }
 
 
-def throughput(address: str, queries: Sequence[Query], seconds: float) -> dict[int, float]:
-    """Queries a second, by the number of clients that each wait for an answer and ask again."""
+def serve_bare(response: bytes, ports: Any) -> None:
+    message = retrieval_pb2.SearchResponse.FromString(response)
+    reply = shard_pb2.ShardReply(texts=[message.hits[0].text.encode()])
+
+    class Bare(retrieval_pb2_grpc.RetrievalServicer, shard_pb2_grpc.ShardServicer):
+        def Search(self, request: Any, context: Any) -> Any:
+            return message
+
+        def Exchange(self, requests: Any, context: Any) -> Any:
+            return (reply for _ in requests)
+
+    server = grpc.server(ThreadPoolExecutor(16))
+    retrieval_pb2_grpc.add_RetrievalServicer_to_server(Bare(), server)
+    shard_pb2_grpc.add_ShardServicer_to_server(Bare(), server)
+    ports.put(server.add_insecure_port("127.0.0.1:0"))
+    server.start()
+    server.wait_for_termination()
+
+
+@contextmanager
+def bare_server(like: Server, query: Query) -> Iterator[Server]:
+    with grpc.insecure_channel(like.address) as channel:
+        request = wire.encode_search(check_query(query), search_spec(10))
+        response = retrieval_pb2_grpc.RetrievalStub(channel).Search(request).SerializeToString()
+    spawning = multiprocessing.get_context("spawn")
+    process = spawning.Process(target=serve_bare, args=(response, ports := spawning.Queue()))
+    process.start()
+    try:
+        yield Server(f"127.0.0.1:{ports.get()}", 0.0, psutil.Process(process.pid))
+    finally:
+        process.kill()
+
+
+async def under_load(
+    server: Server, queries: Sequence[Query], seconds: float, clients: int, batch: int = 0
+) -> dict[str, float]:
+    """Each client waits for its answer and asks again, by `SearchBatch` if `batch` is a size."""
     supply = cycle(queries)
 
-    async def ask_until(client: AsyncClient, end: float) -> int:
+    async def ask_until(end: float) -> int:
         answered = 0
         while perf_counter() < end:
-            await client.search(next(supply))
-            answered += 1
+            some = list(islice(supply, batch or 1))
+            await (client.search_batch(some) if batch else client.search(some[0]))
+            answered += len(some)
         return answered
 
-    async def measure(clients: int) -> float:
-        async with AsyncClient(address) as client:
-            await asyncio.gather(*(client.search(next(supply)) for _ in range(clients)))
-            start = perf_counter()
-            counts = await asyncio.gather(
-                *(ask_until(client, start + seconds) for _ in range(clients))
-            )
-            return sum(counts) / (perf_counter() - start)
+    async def run(seconds: float) -> int:
+        end = perf_counter() + seconds
+        return sum(await asyncio.gather(*(ask_until(end) for _ in range(clients))))
 
-    return {clients: asyncio.run(measure(clients)) for clients in (1, 8, 64)}
-
-
-def vector_cost(server: Server, queries: Sequence[Query], seconds: float) -> dict[str, Any]:
-    with Client(server.address) as client:
-        before = sum(server.coordinator.cpu_times()[:2])
-        figures = latency(client.search, queries, seconds)
+    async with AsyncClient(server.address) as client:
+        await run(0.2)
+        start, before = perf_counter(), sum(server.coordinator.cpu_times()[:2])
+        answered = await run(seconds)
         cpu_ms = (sum(server.coordinator.cpu_times()[:2]) - before) * 1e3
-    per_query = cpu_ms / (figures["searches"] + len(queries[:WARM_UP_QUERIES]))
-    return figures | {
-        "serve_start_s": server.start_seconds,
-        "coordinator_cpu_ms_per_query": per_query,
+        return {"cpu_ms": cpu_ms / answered, "per_second": answered / (perf_counter() - start)}
+
+
+async def bare_exchange(bare: Server, query: Query, seconds: float) -> dict[str, float]:
+    """The caller's CPU time for a query on one stream, of several that each stand for a shard."""
+    request = shard_pb2.ShardRequest()
+    wire.fill_matrices(request.queries, [np.asarray(check_query(query))])
+    apart = [("grpc.use_local_subchannel_pool", 1)]
+    channels = [grpc.aio.insecure_channel(bare.address, apart) for _ in range(STREAMS)]
+    streams = [shard_pb2_grpc.ShardStub(channel).Exchange() for channel in channels]
+
+    async def exchange(stream: Any) -> None:
+        await stream.write(request)
+        await stream.read()
+
+    await asyncio.gather(*map(exchange, streams))
+    count, end, before = 0, perf_counter() + seconds, process_time()
+    while perf_counter() < end:
+        count += len(await asyncio.gather(*map(exchange, streams)))
+    cpu_ms = (process_time() - before) * 1e3
+    await asyncio.gather(*(channel.close() for channel in channels))
+    return {"cpu_ms": cpu_ms / count}
+
+
+async def in_turns(
+    measures: dict[str, Callable[[], Awaitable[dict[str, float]]]],
+) -> dict[str, dict[str, float]]:
+    turns = [{name: await measure() for name, measure in measures.items()} for _ in range(TURNS)]
+    return {
+        name: {key: median(turn[name][key] for turn in turns) for key in figures}
+        for name, figures in turns[0].items()
     }
 
 
-def text_cost(server: Server, texts: Sequence[Query], seconds: float) -> dict[str, Any]:
+async def vector_cost(server: Server, queries: Sequence[Query], seconds: float) -> dict[str, Any]:
+    with Client(server.address) as client:
+        figures = latency(client.search, queries, seconds)
+    with bare_server(server, queries[0]) as bare:
+        load = await in_turns(
+            {
+                "bare": lambda: under_load(bare, queries, seconds, CLIENTS),
+                "many_clients": lambda: under_load(server, queries, seconds, CLIENTS),
+                "batches": lambda: under_load(server, queries, seconds, 1, BATCH),
+                "lone_client": lambda: under_load(server, queries, seconds, 1),
+                "bare_exchange": lambda: bare_exchange(bare, queries[0], seconds / 2),
+            }
+        )
+    ratios = {
+        f"{name}_cpu_over_bare": load[name]["cpu_ms"] / load["bare"]["cpu_ms"]
+        for name in ("many_clients", "batches")
+    }
+    return figures | load | ratios | {"serve_start_s": server.start_seconds}
+
+
+def shard_time(index: str, queries: Sequence[Query], layouts: Sequence[int]) -> dict[int, Any]:
+    """Summed over shards, in this process, and the share of the exhaustive top 10 that is kept."""
+    searchers = {shards: Searcher.open(index, shards) for shards in layouts}
+    exact = [{hit.id for hit in searchers[1].search(q, exhaustive=True).hits} for q in queries]
+    times: dict[int, list[float]] = {shards: [] for shards in layouts}
+    recall = {}
+    for _ in range(TURNS):
+        for shards, searcher in searchers.items():
+            results = list(map(searcher.search, queries))
+            times[shards].append(fmean(sum(s.latency_ms for s in r.trace.shards) for r in results))
+            recall[shards] = fmean(
+                len(best & {hit.id for hit in result.hits}) / len(best)
+                for best, result in zip(exact, results, strict=True)
+            )
+    ms = {shards: median(each) for shards, each in times.items()}
+    return {n: {"ms": ms[n], "over_one_shard": ms[n] / ms[1], "recall": recall[n]} for n in layouts}
+
+
+async def against_baseline(
+    index: str, source: Path, queries: Sequence[Query], seconds: float
+) -> dict[str, Any]:
+    with serving(index, 2) as ours, serving(index, 2, source) as theirs:
+        load = await in_turns(
+            {
+                "ours": lambda: under_load(ours, queries, seconds, CLIENTS),
+                "baseline": lambda: under_load(theirs, queries, seconds, CLIENTS),
+            }
+        )
+    return load | {"ratio": load["ours"]["per_second"] / load["baseline"]["per_second"]}
+
+
+async def text_cost(server: Server, texts: Sequence[Query], seconds: float) -> dict[str, Any]:
     def command_seconds(text: Query) -> float:
         start = perf_counter()
         subprocess.check_output([*COMMAND, "search", "--", server.address, str(text)])
@@ -101,32 +220,34 @@ def text_cost(server: Server, texts: Sequence[Query], seconds: float) -> dict[st
     with Client(server.address) as client:
         figures = latency(client.search, texts, 2 * seconds)
     return figures | {
-        "queries_per_second": throughput(server.address, texts, seconds),
+        "by_clients": {n: await under_load(server, texts, seconds, n) for n in (1, 8, CLIENTS)},
         "command_line_search_s": median(map(command_seconds, texts[:5])),
     }
 
 
-def benchmark(
-    index: str, queries: Sequence[Query], texts: Sequence[Query], seconds: float
-) -> dict[str, Any]:
-    report: dict[str, Any] = {"cores": os.cpu_count(), "in_process": {}, "grpc": {}}
-    for shards in (1, 2):
-        report["in_process"][shards] = latency(
-            Searcher.open(index, shards).search, queries, seconds / 2
-        )
-    for shards in (1, 2, 4):
-        with serving(index, shards) as server:
-            figures = report["grpc"][shards] = vector_cost(server, queries, seconds)
-            if shards == 2:
-                figures["queries_per_second"] = throughput(server.address, queries, seconds)
-                if texts:
-                    report["text_on_2_shards"] = text_cost(server, texts, seconds)
-    added = report["grpc"][2]["p50_ms"] - report["in_process"][1]["p50_ms"]
-    one, four = (report["grpc"][shards]["coordinator_cpu_ms_per_query"] for shards in (1, 4))
-    return report | {
-        "grpc_2_shards_minus_in_process_ms": added,
-        "coordinator_cpu_ms_per_added_shard": (four - one) / 3,
+async def benchmark(options: argparse.Namespace) -> dict[str, Any]:
+    index, seconds, layouts = options.index, options.seconds, sorted({1, *options.shards})
+    queries = list(load_queries(options.queries).values())
+    texts = list(load_queries(options.texts).values()) if options.texts else []
+    report: dict[str, Any] = {
+        "cores": usable_cores(),
+        "in_process": latency(Searcher.open(index).search, queries, seconds),
+        "summed_shard_time": shard_time(index, queries, layouts),
+        "grpc": (served := {}),
     }
+    for shards in layouts:
+        logging.getLogger("bench").warning("Serving on %d shards", shards)
+        with serving(index, shards) as server:
+            figures = served[shards] = await vector_cost(server, queries, seconds)
+            if shards == 2 and texts:
+                report["text_on_2_shards"] = await text_cost(server, texts, seconds)
+        if shards > 1:
+            added = figures["lone_client"]["cpu_ms"] - served[1]["lone_client"]["cpu_ms"]
+            figures["cpu_ms_per_added_shard"] = each = added / (shards - 1)
+            figures["added_shard_over_bare_exchange"] = each / figures["bare_exchange"]["cpu_ms"]
+    if options.baseline:
+        report["on_2_shards"] = await against_baseline(index, options.baseline, queries, seconds)
+    return report
 
 
 def main() -> None:
@@ -136,12 +257,11 @@ def main() -> None:
     parser.add_argument("index")
     parser.add_argument("--queries", type=Path, required=True, help="query vectors, as .npz")
     parser.add_argument("--texts", type=Path, help="query texts, if the index has a model")
-    parser.add_argument("--seconds", type=float, default=3.0, help="for each measurement")
-    arguments = parser.parse_args()
+    parser.add_argument("--shards", type=int, nargs="+", default=[1, 2, 8, 32])
+    parser.add_argument("--baseline", type=Path, help="another checkout, to serve beside this one")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each turn")
     try:
-        queries = list(load_queries(arguments.queries).values())
-        texts = list(load_queries(arguments.texts).values()) if arguments.texts else []
-        report = benchmark(arguments.index, queries, texts, arguments.seconds)
+        report = asyncio.run(benchmark(parser.parse_args()))
     except LatefleetError as error:
         parser.error(str(error))
     print(json.dumps(report, indent=2))

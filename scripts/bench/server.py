@@ -1,11 +1,13 @@
 """Runs `latefleet serve` for the length of a measurement."""
 
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from time import perf_counter
 
 import psutil
@@ -24,10 +26,22 @@ class Server:
 
 
 @contextmanager
-def serving(index: str, shards: int) -> Iterator[Server]:
+def serving(index: str, shards: int, source: Path | None = None) -> Iterator[Server]:
+    """`source` is another checkout, whose server is run instead. The query cache is off."""
     start = perf_counter()
-    arguments = ["serve", index, "--shards", str(shards), "--listen", "127.0.0.1:0", "--json"]
-    with subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.PIPE, text=True) as process:
+    arguments = [
+        "serve",
+        os.path.abspath(index),
+        "--shards",
+        str(shards),
+        "--listen",
+        "127.0.0.1:0",
+        "--json",
+    ]
+    environment = os.environ | ({"PYTHONPATH": str(source.resolve())} if source else {})
+    with subprocess.Popen(
+        [*COMMAND, *arguments], stdout=subprocess.PIPE, text=True, cwd=source, env=environment
+    ) as process:
         try:
             assert process.stdout is not None
             if not (ready := process.stdout.readline()):

@@ -224,7 +224,7 @@ def test_a_search_that_fails_on_a_shard_fails_alone(fleet, local, topics, monkey
 
 def test_streams_that_ended_while_idle_fail_no_request(fleet):
     view = fleet.server._router.view.key._asdict()
-    request = shard_pb2.ShardRequest(get={"values": ["d1"]}, view=view)
+    request = shard_pb2.ShardRequest(get={"values": ["d1"]}, view=view).SerializeToString()
     inbox = SimpleQueue()
     with closing(Connection(fleet.members[0][0].endpoint.address, fleet.secret)) as connection:
         for _ in [connection.send(request, inbox) for _ in range(5)]:
@@ -236,4 +236,4 @@ def test_streams_that_ended_while_idle_fail_no_request(fleet):
         while (answer := inbox.get(timeout=30))[0] is not fresh:
             pass
         assert answer[1] == expected
-        assert len(expected.results) == 1
+        assert expected.ids == ["d1"]
