@@ -21,6 +21,7 @@ class Stream:
         self._connection = connection
         self._requests: SimpleQueue[bytes | None] = SimpleQueue()
         self._inbox: Inbox | None = None
+        self.keeper: object = None  # stands for the call whose queries the shard keeps for it
         self.rpc = connection.exchange(self._relay(), metadata=connection.metadata)
         self.rpc.add_done_callback(self._end)
 
@@ -29,6 +30,19 @@ class Stream:
         self._requests.put(request)
         if self.rpc.done():
             self._end(self.rpc)
+
+    def resume(self, keeper: object, request: bytes, inbox: Inbox) -> bool:
+        """Sends a request if the stream is idle, and nobody but `keeper` has used it since."""
+        try:
+            self._connection.idle.remove(self)
+        except ValueError:
+            return False
+        if self.keeper is not keeper or self.rpc.done():
+            self._connection.idle.append(self)
+            return False
+        self._connection.busy.add(self)
+        self.send(request, inbox)
+        return True
 
     def release(self) -> None:
         """Once its reply has come, makes the stream free for the next request."""
@@ -75,7 +89,7 @@ class Connection:
     def send(self, request: bytes, inbox: Inbox) -> Stream:
         """Returns at once. The caller must in the end release the stream, or cancel it."""
         try:
-            while (stream := self.idle.pop()).rpc.done():  # as all are when a connection is reset
+            while (stream := self.idle.pop(0)).rpc.done():  # as all are when a connection is reset
                 pass
         except IndexError:
             stream = Stream(self)

@@ -1,6 +1,6 @@
 """Sends one request to each of some shards, hedging slow replicas and failing over dead ones."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from queue import Empty
@@ -19,6 +19,14 @@ from latefleet.wire.transport import own_error
 
 _CHECK_SECONDS = 0.02
 _SHARE_OF_DEADLINE = 0.7  # a partial search waits this long for a shard, and then fetches
+
+
+class ShardCall(NamedTuple):
+    """A serialised request."""
+
+    whole: Callable[[], bytes]
+    short: bytes | None = None  # will do on a stream whose shard has kept this call's queries
+    keeps: bool = False  # it has the shard keep them
 
 
 class _Attempt(NamedTuple):
@@ -44,8 +52,11 @@ class FanOut:
         self._allow_partial = allow_partial
         self.missing: dict[int, str] = {}  # the shards given up on, and why
         self._answered: set[int] = set()  # in any round
+        # By shard, the stream that answered last. It has the queries while its keeper is the token.
+        self._kept: dict[int, tuple[Replica, Stream]] = {}
+        self._token = object()
 
-    def run(self, requests: Mapping[int, bytes]) -> dict[int, shard_pb2.ShardReply]:
+    def run(self, requests: Mapping[int, ShardCall]) -> dict[int, shard_pb2.ShardReply]:
         """Every shard's reply, but for those that are added to `missing`."""
         call, started = self._call, perf_counter()
         self._requests = requests
@@ -78,18 +89,29 @@ class FanOut:
 
     def _send(self, shard: int) -> bool:
         """Sends to the best replica that has not been tried, if there is one."""
+        request, inbox = self._requests[shard], self._call.inbox
+        if request.short and (kept := self._kept.get(shard)) and not self._tried[shard]:
+            replica, earlier = kept
+            if replica.ready and earlier.resume(self._token, request.short, inbox):
+                self._tried[shard].append(replica)
+                return self._await(shard, replica, earlier)
         while replica := self._sets[shard].choose(self._tried[shard]):
             self._tried[shard].append(replica)
-            if stream := replica.send(self._requests[shard], self._call.inbox):
-                self._waiting[shard][stream] = _Attempt(replica, perf_counter())
-                self._shard_of[stream] = shard
-                return True
+            if stream := replica.send(request.whole(), inbox):
+                stream.keeper = self._token if request.keeps else None
+                return self._await(shard, replica, stream)
         return False
+
+    def _await(self, shard: int, replica: Replica, stream: Stream) -> bool:
+        self._waiting[shard][stream] = _Attempt(replica, perf_counter())
+        self._shard_of[stream] = shard
+        return True
 
     def _accept(self, stream: Stream, reply: shard_pb2.ShardReply) -> None:
         shard = self._shard_of.pop(stream)
         stream.release()
-        sent = self._waiting[shard].pop(stream).sent
+        answering, sent = self._waiting[shard].pop(stream)
+        self._kept[shard] = answering, stream
         overtaken = [each.replica for each in self._waiting[shard].values() if each.sent < sent]
         for replica in overtaken:
             replica.avoid()

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from coordinator.routing.fan_out import FanOut, Retries
+import numpy as np
+
+from coordinator.routing.fan_out import FanOut, Retries, ShardCall
 from coordinator.routing.replica_set import ReplicaSet
 from coordinator.search.budgets import ShardSize
 from coordinator.search.call import Call
@@ -13,6 +15,8 @@ from latefleet.api.shard_results import Detail, ShardResults
 from latefleet.api.specs import ALL_FIELDS, FieldSelection, Scope, SearchSpec
 from latefleet.api.status import ViewKey
 from latefleet.v1 import retrieval_pb2, shard_pb2
+
+_MOST_KEPT_BYTES = 2**22  # of queries, for each stream of a shard
 
 
 class RemoteShards:
@@ -30,6 +34,7 @@ class RemoteShards:
 class RemoteSession:
     def __init__(self, fan_out: FanOut, view: shard_pb2.ViewKey, call: Call) -> None:
         self._fan_out, self._view, self._call, self.missing = fan_out, view, call, fan_out.missing
+        self._kept: dict[int, int] = {}  # by `id`, the place of each query that shards were to keep
 
     def search(
         self,
@@ -39,7 +44,7 @@ class RemoteSession:
         fields: FieldSelection,
         followed: str | None,
     ) -> dict[int, ShardResults]:
-        requests: dict[int, bytes] = {}
+        requests: dict[int, ShardCall] = {}
         last: ShardSearch | None = None
         for shard, search in searches.items():
             queries, settings = search
@@ -52,9 +57,10 @@ class RemoteSession:
                 request.search.detail = detail
                 if followed is not None:
                     request.search.followed = followed
-                wire.fill_matrices(request.queries, queries)
-                content = request.SerializeToString()
-            requests[shard] = content
+                made = self._with_queries(request, queries)
+            requests[shard] = made
+        if not self._kept and last and _are_small(last[0]):
+            self._kept = {id(query): n for n, query in enumerate(last[0])}
         return self._send(requests)
 
     def rescore(
@@ -63,11 +69,10 @@ class RemoteSession:
         requests = {}
         for shard, own in finalists.items():
             request = self._request(fields)
-            wire.fill_matrices(request.queries, [query for query, _ in own])
             request.rescore.ids.extend([id_ for _, ids in own for id_ in ids])
             request.rescore.counts.extend([len(ids) for _, ids in own])
             request.rescore.filter_json = filter_.json if filter_ else ""
-            requests[shard] = request.SerializeToString()
+            requests[shard] = self._with_queries(request, [query for query, _ in own])
         return self._send(requests)
 
     def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResults]:
@@ -75,8 +80,25 @@ class RemoteSession:
         for shard, own in ids.items():
             request = self._request(fields)
             request.get.CopyFrom(retrieval_pb2.Strings(values=own))
-            requests[shard] = request.SerializeToString()
+            requests[shard] = ShardCall(request.SerializeToString)
         return self._send(requests)
+
+    def _with_queries(
+        self, request: shard_pb2.ShardRequest, queries: list[np.ndarray]
+    ) -> ShardCall:
+        """The first search sends its queries to be kept, and later rounds refer to them."""
+
+        def whole() -> bytes:
+            request.ClearField("kept_queries")
+            wire.fill_matrices(request.queries, queries)
+            return request.SerializeToString()
+
+        if self._kept:
+            request.kept_queries.extend([self._kept[id(query)] for query in queries])
+            return ShardCall(whole, request.SerializeToString())
+        request.keep_queries = _are_small(queries)
+        content = whole()
+        return ShardCall(lambda: content, keeps=request.keep_queries)
 
     def _request(self, fields: FieldSelection) -> shard_pb2.ShardRequest:
         request = shard_pb2.ShardRequest(view=self._view, niceness=self._call.niceness)
@@ -84,6 +106,10 @@ class RemoteSession:
             wire.fill_selection(request.selection, fields)
         return request
 
-    def _send(self, requests: Mapping[int, bytes]) -> dict[int, ShardResults]:
+    def _send(self, requests: Mapping[int, ShardCall]) -> dict[int, ShardResults]:
         replies = self._fan_out.run(requests)
         return {shard: wire.decode_shard_results(reply) for shard, reply in replies.items()}
+
+
+def _are_small(queries: list[np.ndarray]) -> bool:
+    return sum([query.nbytes for query in queries]) <= _MOST_KEPT_BYTES

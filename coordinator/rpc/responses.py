@@ -6,7 +6,7 @@ import numpy as np
 
 from coordinator.search.answer import Answer
 from latefleet.api.traces import ALWAYS_SHOWN, COLUMNS, LATENCY
-from latefleet.simd.target import inner, kernel
+from latefleet.simd.target import brief_kernel, inner
 from latefleet.v1 import retrieval_pb2
 
 
@@ -46,7 +46,7 @@ def fill_response(response: retrieval_pb2.SearchResponse, answer: Answer, reques
         response.warnings.extend(answer.warnings)
 
 
-@kernel
+@brief_kernel
 def _serialise(traces: np.ndarray, prefixes: np.ndarray, counts: int) -> np.ndarray:
     """A RetrievalTrace. Setting its fields one by one would cost more than the rest of a merge."""
     out = np.empty(traces.size * (prefixes.shape[1] + 10), np.uint8)

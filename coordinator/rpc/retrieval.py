@@ -13,6 +13,7 @@ from coordinator.rpc.request_scope import Request, RequestScopes
 from coordinator.rpc.responses import fill_response
 from coordinator.search.answer import Answer
 from coordinator.search.call import Call
+from coordinator.search.encoding import sum_of_squares
 from coordinator.search.fetch import AnswerBudget
 from coordinator.search.root import RootSearcher
 from coordinator.updates.follower import Follower
@@ -50,7 +51,8 @@ class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
     ) -> retrieval_pb2.SearchResponse:
         with self._requests.scope("Search", context) as scope:
             call = scope.call
-            query, spec = check_query(wire.decode_query(request)), wire.decode_spec(request)
+            query = check_query(wire.decode_query(request), sum_of_squares)
+            spec = wire.decode_spec(request)
             cost.classify(call, cost.of_search(query, spec))
             with self._root(spec.min_generation, call) as root:
                 scope.answers += self._search(root, [query], spec, call)
@@ -62,7 +64,7 @@ class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
         with self._requests.scope("SearchBatch", context) as scope:
             call = scope.call
             specs = _checked_specs(batch)
-            queries = check_queries(map(wire.decode_query, batch.requests))
+            queries = check_queries(map(wire.decode_query, batch.requests), sum_of_squares)
             cost.classify(call, sum(map(cost.of_search, queries, specs)))
             budget = AnswerBudget(batch.allow_fewer)
             least = max((spec.min_generation for spec in specs), default=0)

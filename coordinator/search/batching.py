@@ -16,8 +16,9 @@ from latefleet.api.errors import Overloaded
 from latefleet.api.traces import LATENCY
 
 _MOST_QUERIES = 64
-_BATCH_MS = 10.0  # a batch is full once a shard would work on it for about this long
-_SLOW_SECONDS = 0.025  # nothing waits for a batch that has run for longer
+_BATCH_MS = 20.0  # a batch is full once a shard would work on it for about this long
+# A batch is slow once it has run for several times as long as usual, within these bounds.
+_SLOW_FACTOR, _SLOW_SECONDS = 3, (0.025, 0.25)
 _MOST_LANES = 256
 
 # Searches a batch, and gives an answer for each of its queries.
@@ -40,6 +41,12 @@ class _Lane:
     running: set[_Batch] = field(default_factory=set)
     waiting: _Batch | None = None
     usual_ms: float = 0.0  # that one query takes on its slowest shard
+    usual_seconds: float = 0.0  # that a batch takes
+
+    @property
+    def slow_seconds(self) -> float:
+        least, most = _SLOW_SECONDS
+        return min(max(least, _SLOW_FACTOR * self.usual_seconds), most)
 
 
 class Batcher:
@@ -103,7 +110,7 @@ class Batcher:
     def _has_room(self, lane: _Lane) -> bool:
         if len(lane.running) < self.depth:
             return True
-        recent = perf_counter() - _SLOW_SECONDS
+        recent = perf_counter() - lane.slow_seconds
         return sum((batch.started or 0) > recent for batch in lane.running) < self.depth
 
     def _start(self, lane: _Lane) -> None:
@@ -116,7 +123,7 @@ class Batcher:
     def _await_start(self, lane: _Lane, batch: _Batch, call: Call) -> None:
         while batch.started is None:
             try:
-                call.inbox.get(timeout=_SLOW_SECONDS)
+                call.inbox.get(timeout=lane.slow_seconds)
             except Empty:
                 with self._lock:
                     if lane.waiting is batch:
@@ -127,9 +134,12 @@ class Batcher:
     ) -> list[Answer]:
         try:
             watch.lap("queue")
+            started = perf_counter()
             answers = find(batch.vectors, call, watch)
-            ms = float(answers[-1].traces[0, :, LATENCY].max())
+            # The quickest of a few, since the others' times may include a wait for a core.
+            ms = min(max(each.traces[0, :, LATENCY].tolist()) for each in answers[:3])
             lane.usual_ms += 0.1 * (ms - lane.usual_ms)
+            lane.usual_seconds += 0.1 * (perf_counter() - started - lane.usual_seconds)
             return answers
         finally:
             with self._lock:

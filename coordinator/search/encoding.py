@@ -13,6 +13,7 @@ from latefleet.api.requests import CheckedQuery
 from latefleet.devices import choose_device
 from latefleet.encoder.cache import EncoderCache
 from latefleet.index.manifest import model_identity
+from latefleet.simd.target import brief_kernel
 
 if TYPE_CHECKING:
     from latefleet.encoder.batching import QueryBatcher
@@ -186,7 +187,15 @@ def bring_into_range(query: np.ndarray) -> tuple[np.ndarray, float]:
 
     The factor is a power of two, so that neither step rounds.
     """
-    if _SMALLEST < float(np.vdot(query, query)) < _LARGEST:
+    if _SMALLEST < sum_of_squares(query) < _LARGEST:
         return query, 1.0
     _, exponent = frexp(np.abs(query).max())
     return np.ldexp(query, -exponent), 2.0**exponent
+
+
+@brief_kernel
+def sum_of_squares(vectors: np.ndarray) -> float:
+    total = np.float32(0)
+    for component in vectors.ravel():
+        total += component * component
+    return float(total)

@@ -5,7 +5,7 @@ from time import perf_counter
 import numpy as np
 
 from latefleet.api.traces import COLUMN, empty_traces
-from latefleet.simd.target import kernel
+from latefleet.simd.target import brief_kernel
 
 _NAMED = tuple(COLUMN[name] for name in ("query_tokens", "latency_ms", "fan_out", "unaccounted"))
 _QUEUE = COLUMN["queue"]
@@ -43,7 +43,7 @@ def aggregate(rounds: np.ndarray, tokens: int, watch: Stopwatch) -> np.ndarray:
     return _aggregate(rounds, tokens, watch.row, (perf_counter() - watch.start) * 1e3, _NAMED)
 
 
-@kernel
+@brief_kernel
 def _aggregate(
     rounds: np.ndarray, tokens: int, own: np.ndarray, latency: float, named: tuple[int, ...]
 ) -> np.ndarray:

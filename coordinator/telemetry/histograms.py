@@ -9,7 +9,7 @@ from prometheus_client.utils import floatToGoString
 
 from latefleet.api.results import TRACE_COUNTERS
 from latefleet.api.traces import ALWAYS_SHOWN, COLUMN, COLUMNS, LATENCY, STAGES
-from latefleet.simd.target import kernel
+from latefleet.simd.target import brief_kernel
 
 _MILLISECONDS = [step * 10.0**power for power in range(-1, 5) for step in (1, 2.5, 5)]
 _COUNTS = [step * 10.0**power for power in range(1, 9) for step in (1, 2, 5)]
@@ -54,7 +54,7 @@ class TraceHistograms:
             yield family
 
 
-@kernel
+@brief_kernel
 def _count(
     traces: np.ndarray, table: np.ndarray, bounds: np.ndarray, shown: np.ndarray, latency: int
 ) -> None:

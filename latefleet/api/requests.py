@@ -1,6 +1,6 @@
 """Checks queries, ids and other arguments, for the clients, the server and Searcher alike."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import isfinite
 from numbers import Integral, Real
 from typing import TypeAlias
@@ -25,11 +25,17 @@ MAX_WAIT_SECONDS = 86_400
 _SMALLEST, _LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 Query: TypeAlias = str | ArrayLike
 CheckedQuery: TypeAlias = str | np.ndarray  # float32 [tokens, dim], C-contiguous and writable
+# Sums the squares of float32 vectors. A server passes a kernel, since NumPy's gives up the GIL.
+Squares: TypeAlias = Callable[[np.ndarray], float]
 
 
-def check_query(query: Query) -> CheckedQuery:
+def _squares(vectors: np.ndarray) -> float:
+    return float(np.vdot(vectors, vectors))
+
+
+def check_query(query: Query, squares: Squares = _squares) -> CheckedQuery:
     if not isinstance(query, str):
-        return _check_vectors(query)
+        return _check_vectors(query, squares)
     if not query or query.isspace():
         raise InvalidArgument("the query is empty; give text or query vectors")
     if len(query) > MAX_QUERY_CHARACTERS:
@@ -40,11 +46,11 @@ def check_query(query: Query) -> CheckedQuery:
     return query
 
 
-def check_queries(queries: Iterable[Query]) -> list[CheckedQuery]:
+def check_queries(queries: Iterable[Query], squares: Squares = _squares) -> list[CheckedQuery]:
     checked = []
     for position, query in enumerate(as_list(queries, "queries")):
         try:
-            checked.append(check_query(query))
+            checked.append(check_query(query, squares))
         except InvalidArgument as error:
             raise InvalidArgument(f"query {position} of the batch: {error}") from None
     return checked
@@ -112,7 +118,7 @@ def check_unicode(text: str, name: str) -> None:
         ) from None
 
 
-def _check_vectors(query: ArrayLike) -> np.ndarray:
+def _check_vectors(query: ArrayLike, squares: Squares) -> np.ndarray:
     try:
         given = np.asarray(query)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -131,7 +137,7 @@ def _check_vectors(query: ArrayLike) -> np.ndarray:
             f"the query has {len(given):,} vectors; give at most {MAX_QUERY_VECTORS:,}"
         )
     # If the sum of squares is finite, so is every component. That test takes a microsecond.
-    if not (is_float32 and isfinite(np.vdot(given, given))):
+    if not (is_float32 and isfinite(squares(given))):
         _check_components(given)
     if is_float32 and given.flags.carray:
         return given

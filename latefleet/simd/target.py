@@ -26,13 +26,18 @@ def sum_kernel(function: Function) -> Function:
     return _cached(function, fastmath={"reassoc", "nsz"})
 
 
+def brief_kernel(function: Function) -> Function:
+    """A sum kernel that keeps the GIL. Handing it over would cost more than the work."""
+    return _cached(function, fastmath={"reassoc", "nsz"}, nogil=False)
+
+
 def inner(function: Function) -> Function:
     """Inlined into kernels. It cannot allocate, and so its arrays need no reference counting."""
     options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(function, error_model="numpy", forceinline=True, **options))
 
 
-def _cached(function: Function, **options: Any) -> Function:
+def _cached(function: Function, nogil: bool = True, **options: Any) -> Function:
     # numba notices a change to a kernel's own file, but not to the files of what it calls. It names
     # its cache files after the function, so the name carries a digest of those.
     folders = {Path(__file__).parent, Path(function.__code__.co_filename).parent}
@@ -40,7 +45,7 @@ def _cached(function: Function, **options: Any) -> Function:
     fields = [getattr(kind, "_fields", ()) for kind in function.__annotations__.values()]
     state = repr([*map(_digest, sorted(folders)), fields]).encode()
     function.__qualname__ += "_" + sha256(state).hexdigest()[:16]
-    compiled = numba.njit(function, cache=True, nogil=True, error_model="numpy", **options)
+    compiled = numba.njit(function, cache=True, nogil=nogil, error_model="numpy", **options)
     return cast(Function, compiled)
 
 

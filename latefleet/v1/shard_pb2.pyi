@@ -112,8 +112,12 @@ class ShardRequest(_message.Message):
     SELECTION_FIELD_NUMBER: _builtins.int
     NICENESS_FIELD_NUMBER: _builtins.int
     QUERIES_FIELD_NUMBER: _builtins.int
+    KEEP_QUERIES_FIELD_NUMBER: _builtins.int
+    KEPT_QUERIES_FIELD_NUMBER: _builtins.int
     niceness: _builtins.int
     """By how much to lower the priority of this work."""
+    keep_queries: _builtins.bool
+    """Has the shard keep those queries for the next requests on this stream."""
     @_builtins.property
     def search(self) -> Global___ShardSearch: ...
     @_builtins.property
@@ -130,6 +134,10 @@ class ShardRequest(_message.Message):
     def queries(self) -> Global___Matrices:
         """For a search or a rescore. The coordinator has already checked them."""
 
+    @_builtins.property
+    def kept_queries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In place of `queries`: which of the kept ones are meant."""
+
     def __init__(
         self,
         *,
@@ -140,10 +148,12 @@ class ShardRequest(_message.Message):
         selection: Global___FieldSelection | None = ...,
         niceness: _builtins.int = ...,
         queries: Global___Matrices | None = ...,
+        keep_queries: _builtins.bool = ...,
+        kept_queries: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "queries", b"queries", "request", b"request", "rescore", b"rescore", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "niceness", b"niceness", "queries", b"queries", "request", b"request", "rescore", b"rescore", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "keep_queries", b"keep_queries", "kept_queries", b"kept_queries", "niceness", b"niceness", "queries", b"queries", "request", b"request", "rescore", b"rescore", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["search", "get", "rescore"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015

@@ -33,7 +33,7 @@ def decode_vectors(vectors: retrieval_pb2.TokenVectors) -> np.ndarray:
             f"which is not a multiple of its dim, {vectors.dim}"
         )
     # This copies, because numba compiles its kernels again for read-only arrays.
-    return np.frombuffer(data, _FLOAT32).astype(np.float32).reshape(-1, vectors.dim)
+    return np.frombuffer(bytearray(data), _FLOAT32).reshape(-1, vectors.dim)
 
 
 def encode_documents(

@@ -15,13 +15,13 @@ def fill_matrices(message: shard_pb2.Matrices, matrices: Sequence[np.ndarray]) -
     """They are C-contiguous float32."""
     message.dim = max(each.shape[1] for each in matrices)
     message.data = b"".join(matrices)  # type: ignore[arg-type]
-    message.tokens.extend(map(len, matrices))
+    message.tokens[:] = map(len, matrices)
 
 
 def decode_matrices(message: shard_pb2.Matrices) -> list[np.ndarray]:
     # This copies, because numba compiles its kernels again for read-only arrays.
     bounds = list(accumulate(message.tokens, initial=0))
-    rows = np.frombuffer(message.data, "<f4").reshape(bounds[-1], message.dim).copy()
+    rows = np.frombuffer(bytearray(message.data), "<f4").reshape(bounds[-1], message.dim)
     return [rows[start:stop] for start, stop in pairwise(bounds)]
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import islice
 
 import grpc
+import numpy as np
 
 from latefleet import wire
 from latefleet.api.errors import LatefleetError
@@ -53,9 +54,15 @@ class ShardService(shard_pb2_grpc.ShardServicer):
     ) -> Iterator[shard_pb2.ShardReply]:
         flag = cancellation.renew()
         context.add_callback(lambda: flag.fill(1))
+        kept: list[np.ndarray] = []
         try:
             for request in requests:
-                yield self._answer(request)
+                if request.kept_queries:
+                    queries = [kept[n] for n in request.kept_queries]
+                else:
+                    queries = wire.decode_matrices(request.queries)
+                    kept = queries if request.keep_queries else []
+                yield self._answer(request, queries)
         except DeviceLost:
             logging.getLogger(__name__).exception(
                 "shard %d ends, to be replaced", self._cache.number
@@ -73,29 +80,32 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         status = admin_pb2.ShardStatus(**asdict(report(self._cache)))
         return shard_pb2.HeartbeatResponse(status=status, bases=bases, fault=fault)
 
-    def _answer(self, request: shard_pb2.ShardRequest) -> shard_pb2.ShardReply:
+    def _answer(
+        self, request: shard_pb2.ShardRequest, queries: list[np.ndarray]
+    ) -> shard_pb2.ShardReply:
         try:
             shard = self._cache.get(_view_key(request.view))
         except LatefleetError as error:
             raise CannotCatchUp(str(error)) from None
         if request.niceness:
-            return in_background(partial(_reply, shard, request), request.niceness)
-        return _reply(shard, request)
+            return in_background(partial(_reply, shard, request, queries), request.niceness)
+        return _reply(shard, request, queries)
 
 
-def _reply(shard: Shard, request: shard_pb2.ShardRequest) -> shard_pb2.ShardReply:
+def _reply(
+    shard: Shard, request: shard_pb2.ShardRequest, queries: list[np.ndarray]
+) -> shard_pb2.ShardReply:
     has_selection = request.HasField("selection")
     selection = wire.decode_selection(request.selection) if has_selection else ALL_FIELDS
     if request.HasField("search"):
         search = request.search
-        queries = wire.decode_matrices(request.queries)
         spec = wire.decode_spec(search.request)
         followed = search.followed if search.HasField("followed") else None
         how = spec.settings, spec.scope, Detail(search.detail), selection, followed
         results = shard.search_batch(queries, *how)
     elif request.HasField("rescore"):
         rescore = request.rescore
-        ids, queries = iter(rescore.ids[:]), wire.decode_matrices(request.queries)
+        ids = iter(rescore.ids[:])
         finalists = [
             (q, list(islice(ids, n))) for q, n in zip(queries, rescore.counts, strict=True)
         ]
