@@ -1,8 +1,16 @@
-"""Open streams to one process of a shard."""
+"""Open streams to one process of a shard.
 
-from collections.abc import Iterable, Iterator
+All streams run on one event loop. With gRPC's blocking API each needs threads of its own, and an
+exchange costs twice the CPU time in switching between them.
+"""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from queue import SimpleQueue
+from functools import cache, cached_property
+from typing import Any
 
 import grpc
 
@@ -11,7 +19,31 @@ from latefleet.v1 import shard_pb2, shard_pb2_grpc
 from shard_worker.rpc.secret import Secret
 
 _EXCHANGE = "/latefleet.v1.Shard/Exchange"
-Inbox = SimpleQueue[tuple["Stream", shard_pb2.ShardReply | None]]  # None: the stream has ended
+# Called on the event loop, with the reply or with the error that ended the stream.
+Deliver = Callable[["Stream", shard_pb2.ShardReply | grpc.aio.AioRpcError], None]
+
+
+class _Loop:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._posted: deque[Callable[[], object]] = deque()
+        self._is_woken = False
+        threading.Thread(target=self.loop.run_forever, name="shards", daemon=True).start()
+
+    def post(self, work: Callable[[], object]) -> None:
+        """Like `call_soon_threadsafe`, but a whole fan-out wakes the loop once."""
+        self._posted.append(work)
+        if not self._is_woken:
+            self._is_woken = True
+            self.loop.call_soon_threadsafe(self._run_posted)
+
+    def _run_posted(self) -> None:
+        self._is_woken = False
+        while self._posted:
+            self._posted.popleft()()
+
+
+_shared_loop = cache(_Loop)
 
 
 class Stream:
@@ -19,90 +51,115 @@ class Stream:
 
     def __init__(self, connection: "Connection") -> None:
         self._connection = connection
-        self._requests: SimpleQueue[bytes | None] = SimpleQueue()
-        self._inbox: Inbox | None = None
+        self._rpc: Any = None
+        self._exchange: asyncio.Task | None = None  # kept, since the loop holds tasks weakly
         self.keeper: object = None  # stands for the call whose queries the shard keeps for it
-        self.rpc = connection.exchange(self._relay(), metadata=connection.metadata)
-        self.rpc.add_done_callback(self._end)
 
-    def send(self, request: bytes, inbox: Inbox) -> None:
-        self._inbox = inbox
-        self._requests.put(request)
-        if self.rpc.done():
-            self._end(self.rpc)
+    @property
+    def has_ended(self) -> bool:
+        return self._rpc is not None and self._rpc.done()
 
-    def resume(self, keeper: object, request: bytes, inbox: Inbox) -> bool:
+    def send(self, request: bytes, deliver: Deliver) -> None:
+        def start() -> None:
+            self._exchange = asyncio.create_task(self._carry(request, deliver))
+
+        self._connection.busy.add(self)
+        self._connection.loop.post(start)
+
+    def resume(self, keeper: object, request: bytes, deliver: Deliver) -> bool:
         """Sends a request if the stream is idle, and nobody but `keeper` has used it since."""
         try:
             self._connection.idle.remove(self)
         except ValueError:
             return False
-        if self.keeper is not keeper or self.rpc.done():
+        if self.keeper is not keeper or self.has_ended:
             self._connection.idle.append(self)
             return False
-        self._connection.busy.add(self)
-        self.send(request, inbox)
+        self.send(request, deliver)
         return True
 
     def release(self) -> None:
         """Once its reply has come, makes the stream free for the next request."""
-        self._inbox = None
         self._connection.busy.discard(self)
         self._connection.idle.append(self)
 
     def cancel(self) -> None:
         """The shard stops working on the request."""
-        self._inbox = None
+
+        def stop() -> None:
+            if self._rpc is not None:
+                self._rpc.cancel()
+            elif self._exchange is not None:
+                self._exchange.cancel()
+
         self._connection.busy.discard(self)
-        self.rpc.cancel()
+        self._connection.loop.post(stop)
 
-    def _relay(self) -> Iterator[bytes]:
-        """gRPC reads requests from this on a thread of its own, which also awaits the replies."""
-        with suppress(grpc.RpcError, StopIteration):
-            for request in iter(self._requests.get, None):
-                yield request
-                self._deliver(next(self.rpc))
-
-    def _end(self, rpc: grpc.Future) -> None:
-        self._requests.put(None)
-        self._deliver(None)
-
-    def _deliver(self, reply: shard_pb2.ShardReply | None) -> None:
-        if (inbox := self._inbox) is not None:
-            inbox.put((self, reply))
+    async def _carry(self, request: bytes, deliver: Deliver) -> None:
+        try:
+            self._rpc = rpc = self._rpc or self._connection.open_stream()
+        except grpc.aio.UsageError as error:  # a failed heartbeat closed the channel meanwhile
+            return deliver(self, _failure(grpc.StatusCode.UNAVAILABLE, str(error)))
+        # However the stream ends, its status says why.
+        with suppress(Exception, asyncio.CancelledError):
+            await rpc.write(request)
+            if (reply := await rpc.read()) is not grpc.aio.EOF:
+                return deliver(self, reply)
+        rpc.cancel()
+        deliver(
+            self, _failure(await rpc.code(), await rpc.details(), await rpc.trailing_metadata())
+        )
 
 
 class Connection:
     """Thread-safe. It keeps as many streams as there have been requests at once."""
 
     def __init__(self, address: str, secret: Secret) -> None:
-        self._channel = secret.channel(address)
-        self.stub = shard_pb2_grpc.ShardStub(self._channel)
-        # Requests are given as bytes, so that one can go to many shards.
-        self.exchange = self._channel.stream_stream(
-            _EXCHANGE, None, shard_pb2.ShardReply.FromString
-        )
-        self.metadata = secret.metadata
+        self._address, self._secret, self.loop = address, secret, _shared_loop()
         self.idle: list[Stream] = []
         self.busy: set[Stream] = set()
 
-    def send(self, request: bytes, inbox: Inbox) -> Stream:
+    def send(self, request: bytes, deliver: Deliver) -> Stream:
         """Returns at once. The caller must in the end release the stream, or cancel it."""
         try:
-            while (stream := self.idle.pop(0)).rpc.done():  # as all are when a connection is reset
+            while (stream := self.idle.pop(0)).has_ended:  # as all have when a connection is reset
                 pass
         except IndexError:
             stream = Stream(self)
-        self.busy.add(stream)
-        stream.send(request, inbox)
+        stream.send(request, deliver)
         return stream
 
     def heartbeat(self, views: Iterable[ViewKey], timeout: float) -> shard_pb2.HeartbeatResponse:
-        wanted = shard_pb2.HeartbeatRequest(
-            views=[shard_pb2.ViewKey(**view._asdict()) for view in views]
-        )
-        return self.stub.Heartbeat(wanted, timeout=timeout, metadata=self.metadata)
+        keys = [shard_pb2.ViewKey(**view._asdict()) for view in views]
+
+        async def ask() -> shard_pb2.HeartbeatResponse:
+            request, metadata = shard_pb2.HeartbeatRequest(views=keys), self._secret.metadata
+            return await self._stub.Heartbeat(request, timeout=timeout, metadata=metadata)
+
+        return asyncio.run_coroutine_threadsafe(ask(), self.loop.loop).result()
 
     def close(self) -> None:
         """Fails every request that is still waiting."""
-        self._channel.close()
+
+        async def close() -> None:
+            await self._channel.close()
+
+        asyncio.run_coroutine_threadsafe(close(), self.loop.loop).result()
+
+    def open_stream(self) -> Any:
+        """Only on the event loop. Requests are bytes, so that one can go to many shards."""
+        exchange = self._channel.stream_stream(_EXCHANGE, None, shard_pb2.ShardReply.FromString)
+        return exchange(metadata=self._secret.metadata)
+
+    @cached_property
+    def _channel(self) -> Any:
+        return self._secret.channel(grpc.aio, self._address)
+
+    @cached_property
+    def _stub(self) -> Any:
+        return shard_pb2_grpc.ShardStub(self._channel)
+
+
+def _failure(code: grpc.StatusCode, details: str, trailers: Any = None) -> grpc.aio.AioRpcError:
+    empty = grpc.aio.Metadata()
+    return grpc.aio.AioRpcError(code, empty, trailers or empty, details)

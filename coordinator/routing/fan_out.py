@@ -1,11 +1,12 @@
 """Sends one request to each of some shards, hedging slow replicas and failing over dead ones."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 from queue import Empty
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -55,6 +56,7 @@ class FanOut:
         # By shard, the stream that answered last. It has the queries while its keeper is the token.
         self._kept: dict[int, tuple[Replica, Stream]] = {}
         self._token = object()
+        self._arrived: deque[tuple[Stream, Any, float]] = deque()  # replies, errors, and when
 
     def run(self, requests: Mapping[int, ShardCall]) -> dict[int, shard_pb2.ShardReply]:
         """Every shard's reply, but for those that are added to `missing`."""
@@ -74,40 +76,58 @@ class FanOut:
                 if not self._send(shard):
                     self._give_up(shard, "no replica is ready")
             while self._waiting:
-                try:
-                    stream, reply = call.inbox.get(timeout=_CHECK_SECONDS if may_hedge else None)
-                except Empty:
-                    self._hedge(give_up_at)
-                    continue
+                is_late = not self._sleep(_CHECK_SECONDS if may_hedge else None)
                 call.check_cancelled()
-                if stream in self._shard_of:
-                    self._fail_over(stream) if reply is None else self._accept(stream, reply)
+                while self._arrived:
+                    stream, reply, when = self._arrived.popleft()
+                    if stream not in self._shard_of:
+                        continue
+                    if isinstance(reply, grpc.RpcError):
+                        self._fail_over(stream, reply)
+                    else:
+                        self._accept(stream, reply, when)
+                if is_late:
+                    self._hedge(give_up_at)
         finally:
             for stream in self._shard_of:
                 stream.cancel()
         return self._replies
 
+    def _sleep(self, seconds: float | None) -> bool:
+        """Whether it was woken in time."""
+        if len(self._arrived) < len(self._waiting):
+            try:
+                self._call.inbox.get(timeout=seconds)
+            except Empty:
+                return False
+        return True
+
+    def _deliver(self, stream: Stream, reply: shard_pb2.ShardReply | grpc.RpcError) -> None:
+        """Wakes the call's thread only for the last reply of a round, or for a failure."""
+        self._arrived.append((stream, reply, perf_counter()))
+        if len(self._arrived) >= len(self._waiting) or isinstance(reply, grpc.RpcError):
+            self._call.wake()
+
     def _send(self, shard: int) -> bool:
         """Sends to the best replica that has not been tried, if there is one."""
-        request, inbox = self._requests[shard], self._call.inbox
+        request = self._requests[shard]
         if request.short and (kept := self._kept.get(shard)) and not self._tried[shard]:
             replica, earlier = kept
-            if replica.ready and earlier.resume(self._token, request.short, inbox):
-                self._tried[shard].append(replica)
+            if replica.ready and earlier.resume(self._token, request.short, self._deliver):
                 return self._await(shard, replica, earlier)
-        while replica := self._sets[shard].choose(self._tried[shard]):
-            self._tried[shard].append(replica)
-            if stream := replica.send(request.whole(), inbox):
-                stream.keeper = self._token if request.keeps else None
-                return self._await(shard, replica, stream)
-        return False
+        if (best := self._sets[shard].choose(self._tried[shard])) is None:
+            return False
+        stream = best.send(request.whole(), self._deliver)
+        stream.keeper = self._token if request.keeps else None
+        return self._await(shard, best, stream)
 
     def _await(self, shard: int, replica: Replica, stream: Stream) -> bool:
+        self._tried[shard].append(replica)
         self._waiting[shard][stream] = _Attempt(replica, perf_counter())
         self._shard_of[stream] = shard
         return True
 
-    def _accept(self, stream: Stream, reply: shard_pb2.ShardReply) -> None:
+    def _accept(self, stream: Stream, reply: shard_pb2.ShardReply, when: float) -> None:
         shard = self._shard_of.pop(stream)
         stream.release()
         answering, sent = self._waiting[shard].pop(stream)
@@ -116,13 +136,13 @@ class FanOut:
         for replica in overtaken:
             replica.avoid()
         if not self._call.niceness:  # the time of heavy work says nothing of other searches'
-            self._sets[shard].note_reply(perf_counter() - sent, bool(overtaken))
+            self._sets[shard].note_reply(when - sent, bool(overtaken))
         self._replies[shard] = reply
         self._answered.add(shard)
         self._stop_waiting(shard)
 
-    def _fail_over(self, stream: Stream) -> None:
-        shard, rpc = self._shard_of.pop(stream), stream.rpc
+    def _fail_over(self, stream: Stream, rpc: grpc.RpcError) -> None:
+        shard = self._shard_of.pop(stream)
         stream.cancel()
         if rpc.code() == grpc.StatusCode.UNKNOWN:  # an exception in its handler
             raise LatefleetError(f"shard {shard} failed: {rpc.details()}")

@@ -13,7 +13,7 @@ from time import perf_counter
 import grpc
 
 from coordinator.control import Endpoint
-from coordinator.routing.connection import Connection, Inbox, Stream
+from coordinator.routing.connection import Connection, Deliver, Stream
 from latefleet.api.status import READY, UNAVAILABLE, ViewKey
 from shard_worker.rpc.secret import Secret
 
@@ -70,11 +70,8 @@ class Replica:
     def avoid(self) -> None:
         self._avoided_until = perf_counter() + AVOID_SECONDS
 
-    def send(self, request: bytes, inbox: Inbox) -> Stream | None:
-        try:
-            return self._connection.send(request, inbox)
-        except (ValueError, grpc.RpcError):  # the heartbeat closed the channel meanwhile
-            return None
+    def send(self, request: bytes, deliver: Deliver) -> Stream:
+        return self._connection.send(request, deliver)
 
     def retire(self) -> None:
         """Closes it once its requests have ended."""

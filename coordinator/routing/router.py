@@ -20,8 +20,6 @@ from latefleet.api.errors import Unavailable
 from latefleet.api.status import Status, ViewKey
 from shard_worker.rpc.secret import Secret
 
-_BATCHES_PER_REPLICA = 2  # under way at once, so that one travels while the other is searched
-
 
 @dataclass(eq=False, slots=True)
 class _Layout:
@@ -147,6 +145,7 @@ class Router:
             return
         for replica_set, members in zip(layout.sets, by_shard, strict=True):
             replica_set.replicas = tuple(members)
-        layout.routes, self._batcher.depth = routes, _BATCHES_PER_REPLICA * routes.replicas
+        layout.routes = routes
+        self._batcher.shards, self._batcher.replicas = routes.shards, routes.replicas
         with self._lock:
             self._layouts = [*(each for each in self._layouts if each is not layout), layout]

@@ -16,7 +16,9 @@ from latefleet.api.errors import Overloaded
 from latefleet.api.traces import LATENCY
 
 _MOST_QUERIES = 64
-_BATCH_MS = 20.0  # a batch is full once a shard would work on it for about this long
+# A batch is full once a shard would work on it for so long: for each shard, and at most. What it
+# saves grows with the shards, and slow queries gain nothing from waiting for each other.
+_BATCH_MS = (8.0, 20.0)
 # A batch is slow once it has run for several times as long as usual, within these bounds.
 _SLOW_FACTOR, _SLOW_SECONDS = 3, (0.025, 0.25)
 _MOST_LANES = 256
@@ -42,6 +44,7 @@ class _Lane:
     waiting: _Batch | None = None
     usual_ms: float = 0.0  # that one query takes on its slowest shard
     usual_seconds: float = 0.0  # that a batch takes
+    usual_size: float = 1.0
 
     @property
     def slow_seconds(self) -> float:
@@ -52,12 +55,12 @@ class _Lane:
 class Batcher:
     """Thread-safe, with no thread of its own. No search waits for others to arrive.
 
-    A search starts at once if fewer than `depth` batches of its kind are under way. Otherwise it
-    joins the next batch, which starts when one of those ends or turns out slow, or when it is full.
+    A search starts at once if few batches of its kind are under way. Otherwise it joins the next
+    batch, which starts when one of those ends or turns out slow, or when it is full.
     """
 
     def __init__(self) -> None:
-        self.depth = 1
+        self.shards = self.replicas = 1
         self._lanes: dict[Hashable, _Lane] = {}
         self._lock = threading.Lock()
 
@@ -101,17 +104,19 @@ class Batcher:
             batch = lane.waiting = lane.waiting or _Batch(owner)
             batch.vectors.append(query)
             batch.calls.append(call)
-            size = len(batch.calls)
-            is_full = size == _MOST_QUERIES or (size + 1) * lane.usual_ms > _BATCH_MS
+            size, most_ms = len(batch.calls), min(_BATCH_MS[0] * self.shards, _BATCH_MS[1])
+            is_full = size == _MOST_QUERIES or (size + 1) * lane.usual_ms > most_ms
             if is_full or self._has_room(lane):
                 self._start(lane)
         return lane, batch
 
     def _has_room(self, lane: _Lane) -> bool:
-        if len(lane.running) < self.depth:
+        # Under light load a second search need not wait. Under heavy load, few batches cost less.
+        depth = self.replicas * (2 if lane.usual_size < 2 else 1)
+        if len(lane.running) < depth:
             return True
         recent = perf_counter() - lane.slow_seconds
-        return sum((batch.started or 0) > recent for batch in lane.running) < self.depth
+        return sum((batch.started or 0) > recent for batch in lane.running) < depth
 
     def _start(self, lane: _Lane) -> None:
         """Call it with the lock held."""
@@ -140,6 +145,7 @@ class Batcher:
             ms = min(max(each.traces[0, :, LATENCY].tolist()) for each in answers[:3])
             lane.usual_ms += 0.1 * (ms - lane.usual_ms)
             lane.usual_seconds += 0.1 * (perf_counter() - started - lane.usual_seconds)
+            lane.usual_size += 0.25 * (len(answers) - lane.usual_size)
             return answers
         finally:
             with self._lock:

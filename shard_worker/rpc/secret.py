@@ -5,7 +5,8 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Self
+from types import ModuleType
+from typing import Any, Self
 
 import grpc
 
@@ -33,13 +34,12 @@ class Secret:
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return ((_KEY, self.token),)
 
-    def channel(self, address: str) -> grpc.Channel:
+    def channel(self, api: ModuleType, address: str) -> Any:
+        """`api` is grpc or grpc.aio."""
         if self.certificate is None:
-            return open_channel(grpc, address, None)
+            return open_channel(api, address, None)
         credentials = grpc.ssl_channel_credentials(self.certificate, self.key, self.certificate)
-        return open_channel(
-            grpc, address, credentials, ("grpc.ssl_target_name_override", _TLS_NAME)
-        )
+        return open_channel(api, address, credentials, ("grpc.ssl_target_name_override", _TLS_NAME))
 
     def server_credentials(self) -> grpc.ServerCredentials | None:
         if self.certificate is None:

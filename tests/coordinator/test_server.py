@@ -24,6 +24,7 @@ from latefleet.api.addresses import split_address
 from latefleet.v1 import retrieval_pb2, retrieval_pb2_grpc, shard_pb2
 from tests.support.fleet import Fleet
 from tests.support.topics import DIM, METADATA, TOPICS, ranking, write_topics
+from tests.support.waiting import eventually
 
 ONES = np.ones((2, DIM), np.float32)
 
@@ -226,13 +227,18 @@ def test_streams_that_ended_while_idle_fail_no_request(fleet):
     view = fleet.server._router.view.key._asdict()
     request = shard_pb2.ShardRequest(get={"values": ["d1"]}, view=view).SerializeToString()
     inbox = SimpleQueue()
+
+    def deliver(*outcome):
+        inbox.put(outcome)
+
     with closing(Connection(fleet.members[0][0].endpoint.address, fleet.secret)) as connection:
-        for _ in [connection.send(request, inbox) for _ in range(5)]:
+        for _ in [connection.send(request, deliver) for _ in range(5)]:
             stream, expected = inbox.get(timeout=30)
             stream.release()
         for stream in connection.idle:
             stream.cancel()
-        fresh = connection.send(request, inbox)
+        eventually(lambda: all(stream.has_ended for stream in connection.idle))
+        fresh = connection.send(request, deliver)
         while (answer := inbox.get(timeout=30))[0] is not fresh:
             pass
         assert answer[1] == expected

@@ -142,7 +142,7 @@ def test_tls_covers_the_public_port_and_the_shards(topics, pems, mutual):
             Secret(own.token),
             Secret(own.token, *self_signed("shard.latefleet.invalid")),
         ):
-            with other.channel(shard) as channel, pytest.raises(grpc.RpcError) as raised:
+            with other.channel(grpc, shard) as channel, pytest.raises(grpc.RpcError) as raised:
                 channel.unary_unary("/latefleet.v1.Shard/Status")(b"", 30, own.metadata)
             assert raised.value.code() == grpc.StatusCode.UNAVAILABLE
 
