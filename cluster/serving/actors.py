@@ -14,6 +14,12 @@ from coordinator.actor import CoordinatorPlan
 from latefleet.api.errors import LatefleetError, Unavailable
 
 NAMESPACE = "latefleet"
+# Left alone, glibc returns a batch's buffers to the system, and the next batch faults them in.
+_KEEP_HEAP = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**24),
+    "MALLOC_TRIM_THRESHOLD_": str(2**26),
+    "MALLOC_ARENA_MAX": "2",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +59,7 @@ def start_actor(
     """Returns its name and handle. Unless `pinned`, Ray picks another node if `node` has gone."""
     name = f"{spec.prefix}{role}/{uuid.uuid4().hex[:8]}"
     # Left alone, Ray lowers its workers' priority and gives each one thread.
-    environment = {"RAY_worker_niceness": "0", "OMP_NUM_THREADS": str(threads)}
+    environment = {"RAY_worker_niceness": "0", "OMP_NUM_THREADS": str(threads)} | _KEEP_HEAP
     remote: Any = ray.remote(kind).options(
         name=name,
         namespace=NAMESPACE,

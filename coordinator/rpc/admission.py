@@ -15,19 +15,20 @@ from latefleet.wire.transport import refusal
 
 _SEARCHES, _WRITES, _ADMIN = (f"/latefleet.v1.{n}" for n in ("Retrieval", "Indexing", "Admin"))
 _BRIEF_WAIT_SECONDS = 0.01
+_MOST_HEAVY = 8  # requests that run at once
 
 
 class RequestPool(ThreadPoolExecutor):
     """The threads and the bounded queue of a service's requests.
 
     A request starts in one of `concurrent` slots. If its work turns out heavy, it gives that slot
-    up and waits for one of half as many heavy slots, on a thread that no plain request needs.
+    up and waits for one of a few heavy slots, on a thread that no plain request needs.
     Health checks, `Status` and refusals run elsewhere, so they never wait for this pool.
     """
 
     def __init__(self, concurrent: int, queued: int) -> None:
         self._concurrent, self._limit = concurrent, concurrent + queued
-        heavy = max(1, concurrent // 2)
+        heavy = max(1, min(concurrent // 2, _MOST_HEAVY))
         self._plain_slots, self._heavy_slots = FairSemaphore(concurrent), FairSemaphore(heavy)
         self._heavy_concurrent, self._heavy_limit = heavy, heavy + queued // 4
         super().__init__(concurrent + self._heavy_limit, "search")

@@ -1,6 +1,7 @@
 """Converts search and rerank requests."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ QueryRequest = retrieval_pb2.SearchRequest | retrieval_pb2.RerankRequest
 # An option has the same name as its proto field, so a new scalar one needs no code here.
 _SCALARS = {name for name, (_, option) in OPTIONS.items() if not option.accepts}
 _SPEC_DEFAULTS = {name: DEFAULTS[name] for name in SearchSpec._fields if name in _SCALARS}
+_SHAREABLE = {"k", *_SCALARS}
+_shared_spec = lru_cache(maxsize=256)(search_spec)
 
 
 def encode_search(query: CheckedQuery | None, spec: SearchSpec) -> retrieval_pb2.SearchRequest:
@@ -89,7 +92,8 @@ def decode_spec(request: QueryRequest) -> SearchSpec:
             given[name] = value.values
         elif name == "filter_json":
             given["filter"] = parse_filter(value)
-    return search_spec(**given)
+    # Most requests have the same few scalars, and so share a spec.
+    return (_shared_spec if given.keys() <= _SHAREABLE else search_spec)(**given)
 
 
 def decode_candidates(request: retrieval_pb2.RerankRequest) -> Candidates:

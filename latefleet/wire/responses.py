@@ -1,6 +1,7 @@
 """Converts a coordinator's responses: hits, traces and verdicts."""
 
 from dataclasses import asdict, fields
+from operator import attrgetter
 from typing import Any
 
 from latefleet.api.explanations import Match, Verdict
@@ -9,6 +10,7 @@ from latefleet.v1 import retrieval_pb2
 from latefleet.wire.documents import dump_metadata, load_metadata
 
 _TRACE_VALUES = tuple(f.name for f in fields(RetrievalTrace) if f.name not in ("stages", "shards"))
+_trace_values = attrgetter(*_TRACE_VALUES)
 
 
 def decode_result(response: retrieval_pb2.SearchResponse, explain: bool = False) -> SearchResult:
@@ -42,8 +44,8 @@ def _values(message: Any) -> dict[str, Any]:
 
 
 def _decode_trace(message: retrieval_pb2.RetrievalTrace) -> RetrievalTrace:
-    return RetrievalTrace(
-        **{name: getattr(message, name) for name in _TRACE_VALUES},
+    return RetrievalTrace(  # type: ignore[misc]
+        *_trace_values(message),
         stages={stage.name: stage.ms for stage in message.stages},
         shards=[_decode_trace(shard) for shard in message.shards],
     )

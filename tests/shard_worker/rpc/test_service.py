@@ -13,6 +13,7 @@ def test_a_shard_that_has_lost_its_device_ends_so_that_ray_restarts_it():
     cache = Mock(number=0)
     cache.get().search_batch.side_effect = DeviceLost("gone")
     service, request = ShardService(cache), shard_pb2.ShardRequest()
-    wire.fill_vectors(request.search.queries.add(), np.ones((1, 4)))
+    request.search.detail = 0
+    wire.fill_matrices(request.queries, [np.ones((1, 4), np.float32)])
     with patch("os._exit", side_effect=SystemExit), pytest.raises(SystemExit):
         list(service.Exchange(iter([request]), Mock()))

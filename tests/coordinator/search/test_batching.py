@@ -1,0 +1,149 @@
+"""Concurrent searches share requests to shards, and each is answered as it would be alone."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from coordinator.routing.connection import Stream
+from coordinator.search import batching
+from latefleet import DeadlineExceeded, InvalidArgument
+from shard_worker import cancellation
+from tests.support.changing import built, document
+from tests.support.fleet import Fleet
+from tests.support.topics import DIM
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """No batch counts as slow or as full, however slow this machine is."""
+    monkeypatch.setattr(batching, "_SLOW_SECONDS", (60, 60))
+    monkeypatch.setattr(batching, "_BATCH_MS", (10**6, 10**6))
+
+
+def waiting(fleet):
+    lanes = list(fleet.server._router._batcher._lanes.values())
+    return sum(len(batch.calls) for lane in lanes if (batch := lane.waiting))
+
+
+def fill_the_lane(threads, fleet, query, **options):
+    """Two searches are held on the first shard, so that the next ones of their kind wait."""
+    (member := fleet.members[0][0]).hold()
+    for count in (1, 2):
+        threads.submit(fleet.client.search, query, **options)
+        eventually(lambda count=count: len(member.entered) == count)
+    return member
+
+
+@pytest.mark.parametrize("shards", [1, 2, 5])
+@pytest.mark.parametrize("options", [{}, {"k": 3, "fields": []}, {"filter": {"n": {"ne": 1}}}])
+def test_a_shared_batch_gives_each_search_what_it_gets_alone(topics, patient, shards, options):
+    queries = [topics.query(n)[: 1 + n] * (1 + n) for n in range(8)]
+    asked = [(query, {**options, "normalize": n % 2 == 0}) for n, query in enumerate(queries)]
+    with ThreadPoolExecutor(10) as threads, Fleet(topics.index, shards) as fleet:
+        alone = [fleet.client.search(query, **given) for query, given in asked]
+        member = fill_the_lane(threads, fleet, queries[0], **options)
+        shared = [threads.submit(fleet.client.search, query, **given) for query, given in asked]
+        eventually(lambda: waiting(fleet) == 8)
+        member.release.set()
+        for one, other in zip(alone, (each.result() for each in shared), strict=True):
+            assert (one.hits, one.warnings) == (other.hits, other.warnings)
+            for mine, theirs in zip(one.trace.shards, other.trace.shards, strict=True):
+                assert (mine.token_hits, mine.bytes_read) == (theirs.token_hits, theirs.bytes_read)
+            assert sum(other.trace.stages.values()) == pytest.approx(other.trace.latency_ms)
+            assert min(other.trace.stages.values()) >= 0
+        assert 8 in [len(arguments[0]) for arguments in member.entered]
+
+
+@pytest.mark.parametrize(
+    "other", [{"k": 3}, {"fields": []}, {"filter": {"n": True}}, {"ids": ["d1"]}, {"effort": 2}]
+)
+def test_searches_with_other_settings_share_no_batch(topics, patient, other):
+    with ThreadPoolExecutor(3) as threads, Fleet(topics.index, 1) as fleet:
+        member = fill_the_lane(threads, fleet, topics.query(0), filter={"n": 1})
+        threads.submit(fleet.client.search, topics.query(0), **{"filter": {"n": 1}} | other)
+        eventually(lambda: len(member.entered) == 3)
+        assert not waiting(fleet)
+        member.release.set()
+
+
+def test_a_slow_search_does_not_hold_up_those_behind_it(topics):
+    with ThreadPoolExecutor(2) as threads, Fleet(topics.index, 1) as fleet:
+        member = fill_the_lane(threads, fleet, topics.query(0))
+        del member.shard.search_batch
+        assert len(fleet.client.search(topics.query(1), timeout=30).hits) == 10
+        member.release.set()
+
+
+def test_one_callers_fault_fails_no_other_search_of_its_batch(topics, patient):
+    with ThreadPoolExecutor(5) as threads, Fleet(topics.index, 1) as fleet:
+        search = fleet.members[0][0].shard.search_batch
+
+        def refusing_ones(queries, *rest):
+            if any((query == 1).all() for query in queries):
+                raise InvalidArgument("all ones")
+            return search(queries, *rest)
+
+        fleet.members[0][0].shard.search_batch = refusing_ones
+        member = fill_the_lane(threads, fleet, topics.query(0))
+        queries = [topics.query(1), np.ones((2, DIM), np.float32), topics.query(2)]
+        good, bad, also_good = (threads.submit(fleet.client.search, each) for each in queries)
+        eventually(lambda: waiting(fleet) == 3)
+        member.release.set()
+        assert len(good.result().hits) == len(also_good.result().hits) == 10
+        with pytest.raises(InvalidArgument, match="all ones"):
+            bad.result()
+
+
+@pytest.mark.parametrize("stayers", [0, 1])
+def test_a_batch_stops_on_its_shard_only_when_all_of_its_callers_have_left(
+    topics, patient, stayers
+):
+    with ThreadPoolExecutor(4) as threads, Fleet(topics.index, 1) as fleet:
+        shard, flags, go_on = fleet.members[0][0].shard, [], threading.Event()
+        search = shard.search_batch
+
+        def slow_in_batches(queries, *rest):
+            if len(queries) > 1:
+                flags.append(cancellation.flag())
+                go_on.wait(60)
+            return search(queries, *rest)
+
+        shard.search_batch = slow_in_batches
+        member = fill_the_lane(threads, fleet, topics.query(0))
+        first = threads.submit(fleet.client.search, topics.query(1), timeout=2)
+        eventually(lambda: waiting(fleet) == 1)
+        second = threads.submit(fleet.client.search, topics.query(2), timeout=60 if stayers else 2)
+        eventually(lambda: waiting(fleet) == 2)
+        member.release.set()
+        with pytest.raises(DeadlineExceeded):
+            first.result()
+        if not stayers:
+            eventually(lambda: flags[0][0])
+        go_on.set()
+        assert not stayers or len(second.result().hits) == 10
+
+
+def test_a_search_after_a_write_joins_no_batch_of_an_older_generation(tmp_path, patient):
+    query = document("new", 1000).vectors
+    with ThreadPoolExecutor(4) as threads, Fleet(built(tmp_path, 400), 1) as fleet:
+        member = fill_the_lane(threads, fleet, query)
+        before = threads.submit(fleet.client.search, query)
+        eventually(lambda: waiting(fleet) == 1)
+        fleet.client.upsert([document("new", 1000)])
+        after = threads.submit(fleet.client.search, query)
+        eventually(lambda: len(member.entered) == 3)
+        member.release.set()
+        assert (before.result().generation, after.result().generation) == (1, 2)
+
+
+def test_later_rounds_send_the_queries_again_where_a_stream_no_longer_has_them(topics, monkeypatch):
+    queries, resumed, resume = [topics.query(n) for n in range(6)], [], Stream.resume
+    with Fleet(topics.index, 5) as fleet:
+        monkeypatch.setattr(Stream, "resume", lambda *a: resumed.append(resume(*a)) or resumed[-1])
+        expected = [each.hits for each in fleet.client.search_batch(queries)]
+        assert resumed and all(resumed)
+        monkeypatch.setattr(Stream, "resume", lambda *given: False)
+        assert [each.hits for each in fleet.client.search_batch(queries)] == expected
