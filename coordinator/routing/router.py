@@ -145,7 +145,6 @@ class Router:
             return
         for replica_set, members in zip(layout.sets, by_shard, strict=True):
             replica_set.replicas = tuple(members)
-        layout.routes = routes
-        self._batcher.shards, self._batcher.replicas = routes.shards, routes.replicas
+        layout.routes, self._batcher.replicas = routes, routes.replicas
         with self._lock:
             self._layouts = [*(each for each in self._layouts if each is not layout), layout]

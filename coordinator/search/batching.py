@@ -16,9 +16,8 @@ from latefleet.api.errors import Overloaded
 from latefleet.api.traces import LATENCY
 
 _MOST_QUERIES = 64
-# A batch is full once a shard would work on it for so long: for each shard, and at most. What it
-# saves grows with the shards, and slow queries gain nothing from waiting for each other.
-_BATCH_MS = (8.0, 20.0)
+# A batch is full once a shard would work on it for so long. Slow queries thus wait for no others.
+_BATCH_MS = 20.0
 # A batch is slow once it has run for several times as long as usual, within these bounds.
 _SLOW_FACTOR, _SLOW_SECONDS = 3, (0.025, 0.25)
 _MOST_LANES = 256
@@ -60,7 +59,7 @@ class Batcher:
     """
 
     def __init__(self) -> None:
-        self.shards = self.replicas = 1
+        self.replicas = 1  # of each shard
         self._lanes: dict[Hashable, _Lane] = {}
         self._lock = threading.Lock()
 
@@ -104,8 +103,8 @@ class Batcher:
             batch = lane.waiting = lane.waiting or _Batch(owner)
             batch.vectors.append(query)
             batch.calls.append(call)
-            size, most_ms = len(batch.calls), min(_BATCH_MS[0] * self.shards, _BATCH_MS[1])
-            is_full = size == _MOST_QUERIES or (size + 1) * lane.usual_ms > most_ms
+            size = len(batch.calls)
+            is_full = size == _MOST_QUERIES or (size + 1) * lane.usual_ms > _BATCH_MS
             if is_full or self._has_room(lane):
                 self._start(lane)
         return lane, batch

@@ -20,7 +20,7 @@ from tests.support.waiting import eventually
 def patient(monkeypatch):
     """No batch counts as slow or as full, however slow this machine is."""
     monkeypatch.setattr(batching, "_SLOW_SECONDS", (60, 60))
-    monkeypatch.setattr(batching, "_BATCH_MS", (10**6, 10**6))
+    monkeypatch.setattr(batching, "_BATCH_MS", 10**6)
 
 
 def waiting(fleet):
