@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 
-from coordinator.routing.fan_out import FanOut, Retries
+import numpy as np
+
+from coordinator.routing.fan_out import FanOut, Retries, ShardCall
 from coordinator.routing.replica_set import ReplicaSet
 from coordinator.search.budgets import ShardSize
 from coordinator.search.call import Call
 from coordinator.search.shards import Finalists, ShardSearch
 from latefleet import wire
 from latefleet.api.filters import Filter
-from latefleet.api.results import Detail, ShardResult
+from latefleet.api.shard_results import Detail, ShardResults
 from latefleet.api.specs import ALL_FIELDS, FieldSelection, Scope, SearchSpec
 from latefleet.api.status import ViewKey
 from latefleet.v1 import retrieval_pb2, shard_pb2
+
+_MOST_KEPT_BYTES = 2**22  # of queries, for each stream of a shard
 
 
 class RemoteShards:
@@ -23,12 +27,14 @@ class RemoteShards:
         self._view = shard_pb2.ViewKey(**key._asdict())
 
     def session(self, call: Call, allow_partial: bool = False) -> "RemoteSession":
-        return RemoteSession(FanOut(self._sets, call, allow_partial, self._retries), self._view)
+        fan_out = FanOut(self._sets, call, allow_partial, self._retries)
+        return RemoteSession(fan_out, self._view, call)
 
 
 class RemoteSession:
-    def __init__(self, fan_out: FanOut, view: shard_pb2.ViewKey) -> None:
-        self._fan_out, self._view, self.missing = fan_out, view, fan_out.missing
+    def __init__(self, fan_out: FanOut, view: shard_pb2.ViewKey, call: Call) -> None:
+        self._fan_out, self._view, self._call, self.missing = fan_out, view, call, fan_out.missing
+        self._kept: dict[int, int] = {}  # by `id`, the place of each query that shards were to keep
 
     def search(
         self,
@@ -37,52 +43,73 @@ class RemoteSession:
         detail: Detail,
         fields: FieldSelection,
         followed: str | None,
-    ) -> dict[int, list[ShardResult]]:
-        requests = {n: _search_request(own, scope, detail, followed) for n, own in searches.items()}
-        return self._results(requests, fields)
+    ) -> dict[int, ShardResults]:
+        requests: dict[int, ShardCall] = {}
+        last: ShardSearch | None = None
+        for shard, search in searches.items():
+            queries, settings = search
+            # Shards of like size are sent the same bytes, which are made once.
+            if last is None or queries is not last[0] or settings != last[1]:
+                request, last = self._request(fields), search
+                request.search.request.CopyFrom(
+                    wire.encode_search(None, SearchSpec(settings, scope))
+                )
+                request.search.detail = detail
+                if followed is not None:
+                    request.search.followed = followed
+                made = self._with_queries(request, queries)
+            requests[shard] = made
+        if not self._kept and last and _are_small(last[0]):
+            self._kept = {id(query): n for n, query in enumerate(last[0])}
+        return self._send(requests)
 
     def rescore(
         self, finalists: Mapping[int, Finalists], filter_: Filter | None, fields: FieldSelection
-    ) -> dict[int, list[ShardResult]]:
-        requests = {shard: _rescore_request(own, filter_) for shard, own in finalists.items()}
-        return self._results(requests, fields)
+    ) -> dict[int, ShardResults]:
+        requests = {}
+        for shard, own in finalists.items():
+            request = self._request(fields)
+            request.rescore.ids.extend([id_ for _, ids in own for id_ in ids])
+            request.rescore.counts.extend([len(ids) for _, ids in own])
+            request.rescore.filter_json = filter_.json if filter_ else ""
+            requests[shard] = self._with_queries(request, [query for query, _ in own])
+        return self._send(requests)
 
-    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResult]:
-        requests = {shard: _get_request(own) for shard, own in ids.items()}
-        return {shard: held for shard, [held] in self._results(requests, fields).items()}
+    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResults]:
+        requests = {}
+        for shard, own in ids.items():
+            request = self._request(fields)
+            request.get.CopyFrom(retrieval_pb2.Strings(values=own))
+            requests[shard] = ShardCall(request.SerializeToString)
+        return self._send(requests)
 
-    def _results(
-        self, requests: Mapping[int, shard_pb2.ShardRequest], fields: FieldSelection
-    ) -> dict[int, list[ShardResult]]:
-        for request in requests.values():
-            request.view.CopyFrom(self._view)
-            if fields != ALL_FIELDS:
-                wire.fill_selection(request.selection, fields)
+    def _with_queries(
+        self, request: shard_pb2.ShardRequest, queries: list[np.ndarray]
+    ) -> ShardCall:
+        """The first search sends its queries to be kept, and later rounds refer to them."""
+
+        def whole() -> bytes:
+            request.ClearField("kept_queries")
+            wire.fill_matrices(request.queries, queries)
+            return request.SerializeToString()
+
+        if self._kept:
+            request.kept_queries.extend([self._kept[id(query)] for query in queries])
+            return ShardCall(whole, request.SerializeToString())
+        request.keep_queries = _are_small(queries)
+        content = whole()
+        return ShardCall(lambda: content, keeps=request.keep_queries)
+
+    def _request(self, fields: FieldSelection) -> shard_pb2.ShardRequest:
+        request = shard_pb2.ShardRequest(view=self._view, niceness=self._call.niceness)
+        if fields != ALL_FIELDS:
+            wire.fill_selection(request.selection, fields)
+        return request
+
+    def _send(self, requests: Mapping[int, ShardCall]) -> dict[int, ShardResults]:
         replies = self._fan_out.run(requests)
         return {shard: wire.decode_shard_results(reply) for shard, reply in replies.items()}
 
 
-def _search_request(
-    search: ShardSearch, scope: Scope, detail: Detail, followed: str | None
-) -> shard_pb2.ShardRequest:
-    queries, settings = search
-    request = shard_pb2.ShardRequest()
-    request.search.request.CopyFrom(wire.encode_search(None, SearchSpec(settings, scope)))
-    request.search.detail = detail
-    if followed is not None:
-        request.search.followed = followed
-    for query in queries:
-        wire.fill_vectors(request.search.queries.add(), query)
-    return request
-
-
-def _rescore_request(finalists: Finalists, filter_: Filter | None) -> shard_pb2.ShardRequest:
-    request = shard_pb2.ShardRequest()
-    request.rescore.filter_json = filter_.json if filter_ else ""
-    for query, ids in finalists:
-        wire.fill_vectors(request.rescore.finalists.add(ids=ids).vectors, query)
-    return request
-
-
-def _get_request(ids: list[str]) -> shard_pb2.ShardRequest:
-    return shard_pb2.ShardRequest(get=retrieval_pb2.Strings(values=ids))
+def _are_small(queries: list[np.ndarray]) -> bool:
+    return sum([query.nbytes for query in queries]) <= _MOST_KEPT_BYTES

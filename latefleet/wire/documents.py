@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.api.metadata import load_metadata
 from latefleet.api.results import Document
 from latefleet.v1 import indexing_pb2, retrieval_pb2
 
@@ -32,7 +33,7 @@ def decode_vectors(vectors: retrieval_pb2.TokenVectors) -> np.ndarray:
             f"which is not a multiple of its dim, {vectors.dim}"
         )
     # This copies, because numba compiles its kernels again for read-only arrays.
-    return np.frombuffer(data, _FLOAT32).astype(np.float32).reshape(-1, vectors.dim)
+    return np.frombuffer(bytearray(data), _FLOAT32).reshape(-1, vectors.dim)
 
 
 def encode_documents(
@@ -92,7 +93,3 @@ def _vectors_of(message: retrieval_pb2.Document | indexing_pb2.NewDocument) -> n
 
 def dump_metadata(metadata: dict[str, Any]) -> str:
     return json.dumps(metadata) if metadata else ""
-
-
-def load_metadata(metadata_json: str) -> dict[str, Any]:
-    return json.loads(metadata_json) if metadata_json else {}

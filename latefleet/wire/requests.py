@@ -1,6 +1,7 @@
 """Converts search and rerank requests."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,11 @@ from latefleet.api.specs import (
     MAX_EXPLAINED,
     OPTIONS,
     Candidates,
-    FieldSelection,
     SearchSpec,
     check_candidates,
     search_spec,
 )
-from latefleet.v1 import retrieval_pb2, shard_pb2
+from latefleet.v1 import retrieval_pb2
 from latefleet.wire.documents import decode_vectors, fill_vectors
 from latefleet.wire.transport import MAX_REQUEST_BYTES
 
@@ -28,6 +28,8 @@ QueryRequest = retrieval_pb2.SearchRequest | retrieval_pb2.RerankRequest
 # An option has the same name as its proto field, so a new scalar one needs no code here.
 _SCALARS = {name for name, (_, option) in OPTIONS.items() if not option.accepts}
 _SPEC_DEFAULTS = {name: DEFAULTS[name] for name in SearchSpec._fields if name in _SCALARS}
+_SHAREABLE = {"k", *_SCALARS}
+_shared_spec = lru_cache(maxsize=256)(search_spec)
 
 
 def encode_search(query: CheckedQuery | None, spec: SearchSpec) -> retrieval_pb2.SearchRequest:
@@ -90,24 +92,14 @@ def decode_spec(request: QueryRequest) -> SearchSpec:
             given[name] = value.values
         elif name == "filter_json":
             given["filter"] = parse_filter(value)
-    return search_spec(**given)
+    # Most requests have the same few scalars, and so share a spec.
+    return (_shared_spec if given.keys() <= _SHAREABLE else search_spec)(**given)
 
 
 def decode_candidates(request: retrieval_pb2.RerankRequest) -> Candidates:
     """A request with neither ids nor texts counts as an empty list of ids."""
     ids = request.ids if request.ids or not request.texts else None
     return check_candidates(ids, request.texts or None)
-
-
-def fill_selection(message: shard_pb2.FieldSelection, selection: FieldSelection) -> None:
-    message.vectors, message.unbounded = selection.vectors, selection.unbounded
-    if selection.fields is not None:
-        message.fields.CopyFrom(retrieval_pb2.Strings(values=selection.fields))
-
-
-def decode_selection(message: shard_pb2.FieldSelection) -> FieldSelection:
-    chosen = tuple(message.fields.values) if message.HasField("fields") else None
-    return FieldSelection(chosen, message.vectors, message.unbounded)
 
 
 def decode_query(request: QueryRequest) -> str | np.ndarray:
