@@ -3,9 +3,9 @@
 import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import grpc
 import numpy as np
@@ -14,6 +14,8 @@ from grpc_reflection.v1alpha import reflection
 
 from coordinator.control import PendingScale, Report, Routes
 from coordinator.diagnostics.audit import Auditor
+from coordinator.processes.metrics import CombinedMetrics, as_lists
+from coordinator.processes.siblings import Process, Siblings
 from coordinator.routing.router import Router
 from coordinator.rpc.access import Access
 from coordinator.rpc.admission import Gate, RequestPool
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
 DRAIN_SECONDS = 25  # under the 30 that Kubernetes allows by default
 _LAST_REPLIES_SECONDS = 1.0
 _WRITES_AT_ONCE, _WRITES_QUEUED = 4, 124
+_LEAST_BACKLOG = 256  # it holds for writes and health checks too
 _OTHER_THREADS = 64  # for health and reflection
 _RETRIEVAL = retrieval_pb2.DESCRIPTOR.services_by_name["Retrieval"].full_name
 _ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
@@ -66,6 +69,7 @@ class ServerOptions:
     http: tuple[str, int] | None = None
     http_names: tuple[str, ...] = ()  # that it answers to with neither tokens nor TLS
     audit: float = 0.0  # the share of searches to audit; needs `metrics`
+    process: Process = field(default_factory=Process)
 
 
 class CoordinatorServer:
@@ -86,12 +90,19 @@ class CoordinatorServer:
         self._publishing = threading.Lock()
         self._router = Router(view, secret, self._publish_health)
         self._follower = Follower(self._router, log)
-        self._changes = IndexWriter(self._router, self._follower, log)
+        self._siblings = None
+        if options.process.total > 1:
+            self._siblings = Siblings(options.process, self._follower.publish, self._read_metrics)
+        announce = self._siblings.publish if self._siblings else None
+        self._changes = IndexWriter(self._router, self._follower, log, announce)
         self._write_threads = RequestPool(_WRITES_AT_ONCE, _WRITES_QUEUED)
         self._pending_scale = PendingScale()
         self._threads = RequestPool(options.max_concurrent, options.max_queued)
         self._metrics = Metrics(self._levels) if options.metrics else None
         self._observer = Observer(log, options.log_requests, self._metrics)
+        self._gate = Gate(
+            options.access, self._threads, self._write_threads, self._observer.refused
+        )
         self._auditor = None
         if self._metrics and options.audit:
             self._auditor = Auditor(options.audit, self._router, self._metrics.audited, log)
@@ -136,6 +147,8 @@ class CoordinatorServer:
             self.web.close()
         if self._metrics and self._metrics_address:
             self._metrics.close()
+        if self._siblings:
+            self._siblings.close()
         self._changes.close()
         self._follower.close()
         self._router.close()
@@ -143,13 +156,31 @@ class CoordinatorServer:
         return self._log.take()
 
     def _open(self) -> grpc.Server:
-        options, call = self._options, Call()
+        call = Call()
         with self._router.root(call) as root, suppress(Unavailable):
             query = np.eye(1, root.view.index.dim, dtype=np.float32)
             root.search([query], search_spec(10), call)  # opens the first streams
-        gate = Gate(options.access, self._threads, self._write_threads, self._observer.refused)
-        others = ThreadPoolExecutor(_OTHER_THREADS, "other")
-        server, address = bind_server(*options.listen, others, gate, options.access.credentials())
+        with self._ports() as ports:
+            return self._listen(ports[0], ports[-1])
+
+    def _ports(self) -> AbstractContextManager[list[int]]:
+        """For gRPC and, if it is served, HTTP."""
+        addresses = [each for each in (self._options.listen, self._options.http) if each]
+        if self._siblings:
+            return self._siblings.shared_ports(addresses)
+        return nullcontext([port for _, port in addresses])
+
+    def _listen(self, port: int, http_port: int) -> grpc.Server:
+        options, gate = self._options, self._gate
+        server, address = bind_server(
+            options.listen[0],
+            port,
+            ThreadPoolExecutor(_OTHER_THREADS, "other"),
+            gate,
+            options.access.credentials(),
+            backlog=max(options.max_concurrent + options.max_queued, _LEAST_BACKLOG),
+            shared=bool(self._siblings),
+        )
         reads = RequestScopes(self._threads, self._observer)
         writes = RequestScopes(self._write_threads, self._observer)
         retrieval = RetrievalService(self._router, self._follower, reads, self._auditor)
@@ -164,11 +195,14 @@ class CoordinatorServer:
         )
         for service in (_INDEXING, _ADMIN):
             self._health.set(service, _STATES.SERVING)
-        if self._metrics and options.metrics:
-            self._metrics_address = self._metrics.serve(*options.metrics)
+        if self._metrics and options.metrics and options.process.number == 0:
+            total = options.process.total
+            combined = CombinedMetrics(self._siblings.metrics, total) if self._siblings else None
+            shown = combined or self._metrics.registry
+            self._metrics_address = self._metrics.serve(*options.metrics, shown)
         if options.http:
             servicers = {_RETRIEVAL: retrieval, _INDEXING: indexing, _ADMIN: admin}
-            self.web = self._open_web(options.http, servicers, gate)
+            self.web = self._open_web((options.http[0], http_port), servicers, gate)
         server.start()
         self.address = address
         return server
@@ -182,7 +216,10 @@ class CoordinatorServer:
         access = self._options.access
         names = None if access.roles or access.certificate else self._options.http_names
         application = make_application(servicers, gate.admit, self._is_ready, names)
-        return WebServer(application, *address, access, DRAIN_SECONDS)
+        return WebServer(application, *address, access, DRAIN_SECONDS, bool(self._siblings))
+
+    def _read_metrics(self) -> list[Any]:
+        return as_lists(self._metrics.registry) if self._router.routes and self._metrics else []
 
     def _status(self) -> Status:
         status, fault = self._router.status(), self._follower.fault
@@ -202,6 +239,7 @@ class CoordinatorServer:
             self._threads.held,
             is_stale,
             self._router.retries,
+            self._gate.is_flooded,
         )
 
     def _publish_health(self) -> None:

@@ -31,6 +31,7 @@ def judge(figures: dict, timed: bool) -> list[str]:
         met |= {
             "none slower than 1 s": figures.get("slowest_s", 0) <= 1,
             "80% of the peak": figures.get("share_of_peak", 1) >= 0.8,
+            "99% of refusals within 50 ms": figures.get("refusal_p99_s", 0) < 0.05,
             "memory within 2%": memory[-1] <= 1.02 * memory[0],
         }
     return [name for name, is_met in met.items() if not is_met]

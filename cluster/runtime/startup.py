@@ -14,6 +14,7 @@ from pathlib import Path
 from cluster.runtime import janitor
 from cluster.runtime.signals import handling_stop_signals, interrupt
 from latefleet.api.errors import InvalidArgument, Unavailable
+from latefleet.cores import usable_cores
 
 # A socket's path may be 107 bytes long, and Ray's and our own parts of it take up to 86.
 _LONGEST_TEMP_ROOT = 20
@@ -130,6 +131,7 @@ def _start_head(folder: Path, scratch: Path) -> None:
             ray.init(
                 address="local",
                 include_dashboard=False,
+                num_cpus=usable_cores(),  # Ray's own count ignores this process's CPU affinity
                 resources={"TPU": 0},  # counting TPUs asks a metadata server too
                 runtime_env={"env_vars": worker_environment},
                 logging_level=logging.ERROR,

@@ -27,13 +27,17 @@ class ServiceSpec:
     layout: Layout  # to start with
     device: str
     coordinator: CoordinatorPlan
-    coordinators: int
+    coordinators: int  # each with its own address
     encoder_threads: int  # 0 uses all the cores of the coordinator's node
     launch_node: str  # the id of the node that `serve` ran on
     shard_cpus: float
     gpu_share: float  # of each replica; 0 divides the free GPUs
     reserves_vectors: bool  # whether a replica reserves memory for its mapped files too
     wait_seconds: float  # for the autoscaler to add a node, when none has room
+
+    @property
+    def coordinator_processes(self) -> int:
+        return self.coordinators * self.coordinator.options.process.total
 
     def device_for(self, gpu_share: float) -> str:
         """With a share of a GPU, auto still lets an actor use the CPU if its torch has no CUDA."""

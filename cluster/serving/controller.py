@@ -183,7 +183,7 @@ class Controller:
             change.routed_at = monotonic() if self._replicas.loaded(change.layout) else 0.0
         elif serving and monotonic() > change.routed_at + _SWITCH_SECONDS:
             self._end(change, "not every coordinator reaches the new replicas; check the network")
-        elif routes and len(reports) >= (1 if self._serving else self._spec.coordinators):
+        elif routes and len(reports) >= (1 if self._serving else self._spec.coordinator_processes):
             names = {endpoint.name for endpoint in routes.endpoints}
             switched = all(each.version == routes.version and each.switched for each in reports)
             if switched and any(names.isdisjoint(each.down) for each in reports):

@@ -1,4 +1,7 @@
-"""Starts and polls a service's coordinator actors, and restarts a failed one on the same ports."""
+"""Starts and polls a service's coordinator actors, and restarts a failed one on the same ports.
+
+The actors are either coordinators with an address each, or the processes of one coordinator.
+"""
 
 import os
 from collections.abc import Mapping
@@ -46,7 +49,8 @@ class _State:
 class Coordinators:
     def __init__(self, spec: ServiceSpec, log: Log) -> None:
         self._spec, self._log = spec, log
-        self._states = [_State(number) for number in range(spec.coordinators)]
+        self._states = [_State(number) for number in range(spec.coordinator_processes)]
+        self._are_siblings = spec.coordinator.options.process.total > 1
         self._may_move = ip_address(spec.coordinator.options.listen[0]).is_unspecified
         self.use_gpus = False
 
@@ -67,7 +71,7 @@ class Coordinators:
                 host, port = split_address(address)
                 everywhere = ip_address(host).is_unspecified
                 found.append(join_address(state.node_address, port) if everywhere else address)
-        return found
+        return list(dict.fromkeys(found))
 
     def adopt(self) -> Routes | None:
         """Takes over an earlier controller's coordinators, and returns their newest routes."""
@@ -138,6 +142,8 @@ class Coordinators:
             state.since = monotonic() + SILENCE_SECONDS
             return
         options = spec.coordinator.options
+        if self._are_siblings:
+            options = replace(options, process=options.process._replace(number=state.number))
         for name, port in zip(_PORTS, self._choose_ports(state, node, taken), strict=True):
             if address := getattr(options, name):
                 moved: dict[str, Any] = {name: (address[0], port)}
@@ -165,6 +171,8 @@ class Coordinators:
         """A coordinator keeps its ports if it can. Those on one node take consecutive ones."""
         options = self._spec.coordinator.options
         given = [(getattr(options, name) or ("", 0))[1] for name in _PORTS]
+        if self._are_siblings:
+            return state.ports or tuple(given)
         moves_in = node in taken and node != state.node
         if state.ports and not (moves_in and given[0]):
             return state.ports
@@ -188,6 +196,8 @@ class Coordinators:
         launch_node = self._spec.launch_node
         if state.node in nodes:
             return state.node
+        if self._are_siblings and (shared := nodes.keys() & {each.node for each in self._states}):
+            return shared.pop()
         if not self._may_move:
             return launch_node if launch_node in nodes else None
         return min(nodes, key=lambda node: (taken.count(node), node != launch_node), default=None)

@@ -1,9 +1,11 @@
 """Lets a call in or turns it away, before its message is read."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from time import perf_counter
+from math import inf
+from time import perf_counter, sleep
 from typing import Any
 
 import grpc
@@ -40,6 +42,11 @@ class RequestPool(ThreadPoolExecutor):
     def held(self) -> int:
         """Requests that run or wait."""
         return len(self._held)
+
+    @property
+    def fullness(self) -> float:
+        """The share of its limit that it holds."""
+        return self.held / self._limit
 
     def check_room(self) -> None:
         if self.held >= self._limit:
@@ -111,7 +118,16 @@ def call_of(
 
 
 class Gate(grpc.ServerInterceptor):
-    """Each port has one thread that accepts calls, so a limit is passed by one call at most."""
+    """Each port has one thread that accepts calls, so a limit is passed by one call at most.
+
+    A refusal in Python takes about half the time of a search, so in a flood the refusals would
+    crowd out the searches. The gate then accepts searches only as fast as they are answered. The
+    rest fill gRPC's backlog, and gRPC turns them away without running any Python.
+    """
+
+    _FLOOD_REFUSALS, _FLOOD_SECONDS = 200, 0.25  # so many in this time begin a flood
+    _CALM_SECONDS = 1.0  # with a short queue, which end it
+    _LONGEST_PAUSE = 0.02  # it delays health checks too
 
     def __init__(
         self,
@@ -125,6 +141,12 @@ class Gate(grpc.ServerInterceptor):
         # Callers with no token can hold up the threads that answer health checks.
         self._admin_threads = ThreadPoolExecutor(8, "admin")
         self._handlers: dict[str, grpc.RpcMethodHandler] = {}
+        self._refused_at = deque([-inf] * self._FLOOD_REFUSALS, self._FLOOD_REFUSALS)
+        self._flooded_until = -inf
+
+    @property
+    def is_flooded(self) -> bool:
+        return perf_counter() < self._flooded_until
 
     def intercept_service(
         self, continuation: Callable, handler_call_details: grpc.HandlerCallDetails
@@ -135,7 +157,11 @@ class Gate(grpc.ServerInterceptor):
         try:
             threads = self.admit(method, dict(handler_call_details.invocation_metadata))
         except LatefleetError as error:
+            if isinstance(error, Overloaded) and method.startswith(_SEARCHES):
+                self._note_refusal()
             return refusal(error)
+        if self.is_flooded and method.startswith(_SEARCHES):
+            self._pause()
         if method not in self._handlers and method.startswith((_SEARCHES, _WRITES, _ADMIN)):
             self._handlers[method] = _on_threads(handler, threads)
         return self._handlers.get(method, handler)
@@ -152,6 +178,19 @@ class Gate(grpc.ServerInterceptor):
             self._on_refusal(name, error)
             raise
         return bounded or self._admin_threads
+
+    def _note_refusal(self) -> None:
+        now = perf_counter()
+        is_flood = now - self._refused_at[0] < self._FLOOD_SECONDS
+        self._flooded_until = now + self._CALM_SECONDS if is_flood else -inf
+        self._refused_at.append(now)
+
+    def _pause(self) -> None:
+        """Longer as the queue fills, so that the queue settles at a length below its limit."""
+        excess = 2 * self._bounded[_SEARCHES].fullness - 1
+        if excess > 0:
+            self._flooded_until = perf_counter() + self._CALM_SECONDS
+            sleep(excess * self._LONGEST_PAUSE)
 
 
 def _on_threads(

@@ -32,6 +32,7 @@ class Levels(NamedTuple):
     held: int  # requests that run or wait
     is_stale: bool
     retries: Retries
+    is_flooded: bool = False
 
 
 class Metrics(Collector):
@@ -64,9 +65,15 @@ class Metrics(Collector):
         )
         self._unaudited = counter("audits_skipped", "Searches that were sampled but not audited")
 
-    def serve(self, host: str, port: int) -> str:
+    @property
+    def registry(self) -> CollectorRegistry:
+        return self._registry
+
+    def serve(self, host: str, port: int, shown: Collector) -> str:
+        registry = CollectorRegistry(auto_describe=True)
+        registry.register(shown)
         try:
-            self._server, _ = start_http_server(port, host, self._registry)
+            self._server, _ = start_http_server(port, host, registry)
         except OSError as error:
             raise InvalidArgument(
                 f"cannot listen on {join_address(host, port)}: {error}; change --metrics"
@@ -103,6 +110,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("lir_replicas_wanted", "For each shard", levels.wanted)
         yield GaugeMetricFamily("lir_requests_held", "Requests that run or wait", levels.held)
         yield GaugeMetricFamily("lir_index_stale", "1 if it cannot be followed", levels.is_stale)
+        yield GaugeMetricFamily("lir_flooded", "1 while gRPC refuses calls", levels.is_flooded)
         for name, cause in (("hedges", "was slow"), ("failovers", "failed")):
             about = f"Requests repeated because a replica {cause}"
             yield CounterMetricFamily(f"lir_{name}", about, getattr(levels.retries, name))

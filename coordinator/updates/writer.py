@@ -1,6 +1,6 @@
 """A coordinator's writes to its index. Each returns once this coordinator's searches see it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from coordinator.routing.router import Router
@@ -10,6 +10,7 @@ from coordinator.updates.compactor import Compactor
 from coordinator.updates.follower import Follower
 from latefleet.api.results import Compaction, WriteResult
 from latefleet.api.writes import NewDocument
+from latefleet.index.reader import Index
 from latefleet.index.updates import writes
 from latefleet.index.updates.commits import Caller
 from latefleet.index.updates.editor import Editor
@@ -17,8 +18,15 @@ from latefleet.index.updates.policy import AUTO_REENCODE_LIMIT
 
 
 class IndexWriter:
-    def __init__(self, router: Router, follower: Follower, log: Log) -> None:
-        view, self._follower = router.view, follower
+    def __init__(
+        self,
+        router: Router,
+        follower: Follower,
+        log: Log,
+        announce: Callable[[int, Call], None] | None,
+    ) -> None:
+        """`announce` publishes a generation in the coordinator's other processes."""
+        view, self._follower, self._announce = router.view, follower, announce
         writes.warm(view.index)
         self._compactor = Compactor(view.index.store, lambda: router.view.encoding.model, log)
         self._editor = Editor(
@@ -30,21 +38,26 @@ class IndexWriter:
 
     def upsert(self, documents: Iterable[NewDocument], caller: Caller, call: Call) -> WriteResult:
         return self._editor.upsert(
-            documents, caller, lambda number, index: self._follower.publish(number, call, index)
+            documents, caller, lambda number, index: self._publish(number, call, index)
         )
 
     def delete(self, ids: Iterable[str], caller: Caller, call: Call) -> WriteResult:
         result = self._editor.delete(ids, caller)
-        self._follower.publish(result.generation, call, self._editor.index)
+        self._publish(result.generation, call, self._editor.index)
         return result
 
     def set_defaults(self, defaults: Mapping[str, Any], caller: Caller, call: Call) -> None:
-        self._follower.publish(self._editor.set_defaults(defaults, caller), call)
+        self._publish(self._editor.set_defaults(defaults, caller), call)
 
     def compact(self, drop_previous: bool, call: Call) -> Compaction:
         result = self._compactor.compact(drop_previous)
-        self._follower.publish(result.generation, call)
+        self._publish(result.generation, call)
         return result
 
     def close(self) -> None:
         self._compactor.close()
+
+    def _publish(self, generation: int, call: Call, known: Index | None = None) -> None:
+        self._follower.publish(generation, call, known)
+        if self._announce:
+            self._announce(generation, call)

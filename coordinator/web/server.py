@@ -22,9 +22,18 @@ _LONGEST_URL = 12 * MAX_QUERY_CHARACTERS + 1024  # a character is up to 4 bytes 
 
 class WebServer:
     def __init__(
-        self, application: web.Application, host: str, port: int, access: Access, grace: float
+        self,
+        application: web.Application,
+        host: str,
+        port: int,
+        access: Access,
+        grace: float,
+        shared: bool = False,
     ) -> None:
-        """`grace` is the seconds that `stop` gives the requests that have begun."""
+        """`grace` is the seconds that `stop` gives the requests that have begun.
+
+        Only a `shared` port can be bound by other processes too.
+        """
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="http", daemon=True)
         self._thread.start()
@@ -39,7 +48,7 @@ class WebServer:
         )
         self._stopping: Future[None] | None = None
         try:
-            self._run(self._listen(host, port, _tls(access))).result()
+            self._run(self._listen(host, port, _tls(access), shared)).result()
         except OSError as error:
             self.close()
             raise InvalidArgument(
@@ -61,9 +70,12 @@ class WebServer:
         self._thread.join()
         self._loop.close()
 
-    async def _listen(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
+    async def _listen(self, host: str, port: int, tls: ssl.SSLContext | None, shared: bool) -> None:
         await self._runner.setup()
-        await web.TCPSite(self._runner, host, port, ssl_context=tls, backlog=1024).start()
+        site = web.TCPSite(
+            self._runner, host, port, ssl_context=tls, backlog=1024, reuse_port=shared
+        )
+        await site.start()
 
     def _run(self, work: Coroutine[Any, Any, None]) -> Future[None]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)

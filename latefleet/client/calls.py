@@ -212,11 +212,10 @@ class Calls:
             request.abandoned_writes.extend(self._abandoned if commits else ())
         try:
             reply = yield from self._commit(method, request, timeout)
-        except (InvalidArgument, Overloaded):
-            raise
-        except BaseException:  # which includes the GeneratorExit of an interrupted call
-            with self._lock:
-                self._abandoned.append(request.write_id)
+        except BaseException as error:  # which includes the GeneratorExit of an interrupted call
+            if type(error) not in (InvalidArgument, Overloaded):  # the server's own refusals
+                with self._lock:
+                    self._abandoned.append(request.write_id)
             raise
         with self._lock:
             for write_id in set(request.abandoned_writes).intersection(self._abandoned):

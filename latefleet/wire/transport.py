@@ -52,6 +52,10 @@ _OWN_ERROR = ("latefleet-error", "1")  # a trailer that marks an error as ours, 
 _LONGEST_MESSAGE = 600  # characters; percent-encoded, they must fit 8 KiB of trailers
 
 
+class _NotAccepted(Overloaded, Unavailable):
+    """gRPC ends a call in the same way whether its server is flooded or stopping."""
+
+
 class _InlineExecutor(ThreadPoolExecutor):
     """Runs a non-blocking handler on gRPC's own thread, which saves waking another thread."""
 
@@ -81,10 +85,18 @@ def bind_server(
     interceptor: grpc.ServerInterceptor,
     tls: grpc.ServerCredentials | None,
     max_request_bytes: int = MAX_REQUEST_BYTES,
+    backlog: int = 1000,
+    shared: bool = False,
 ) -> tuple[grpc.Server, str]:
-    """Returns a server that is not yet started, and its address. Port 0 takes any free one."""
+    """Returns a server that is not yet started, and its address. Port 0 takes any free one.
+
+    Up to `backlog` calls of each method wait inside gRPC for Python to accept them. gRPC itself
+    ends any more as CANCELLED. Only a `shared` port can be bound by other processes too.
+    """
     options = (
-        ("grpc.so_reuseport", 0),  # or two servers would share a port, and split its clients
+        ("grpc.so_reuseport", int(shared)),
+        ("grpc.server.max_pending_requests", backlog),
+        ("grpc.server.max_pending_requests_hard_limit", backlog),
         ("grpc.max_receive_message_length", max_request_bytes),
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     )
@@ -137,7 +149,12 @@ def from_rpc_error(error: grpc.RpcError, target: str) -> LatefleetError:
     code, details = error.code(), error.details()
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineExceeded(f"{target} did not answer within the timeout")
-    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):  # CANCELLED: stopping
+    if code == grpc.StatusCode.CANCELLED and details == code.name:
+        return _NotAccepted(
+            f"{target} did not accept the call, since it is overloaded or stopping; retry after "
+            "a pause"
+        )
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         return Unavailable(
             f"no server answers at {target}; check the address and the TLS settings, and that "
             f"`latefleet serve` is running and ready ({details})"

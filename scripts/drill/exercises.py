@@ -16,8 +16,9 @@ from coordinator import Searcher
 from latefleet import Client, LayoutRefused, SearchResult, ShardStatus, Unavailable
 from latefleet.api.requests import CheckedQuery
 
+from .flood import REFUSED, Flood
 from .lab import RAY_ADDRESS, Lab
-from .load import Flood, SteadyLoad
+from .load import SteadyLoad
 
 Figures = dict[str, Any]
 _NAME = ("--name", "drill")
@@ -96,24 +97,24 @@ class Drills:
 
     def overload(self) -> Figures:
         flood = Flood(self._address, self.queries, self.k)
-        peak = max(flood.closed_loop(clients, self.seconds / 4) for clients in (4, 16, 64))
-        timeout = min(10, self.seconds)  # the backlog takes this long to clear after each flood
-        flood.open_loop(5 * peak, self.seconds / 4, timeout)  # fills the queue once
+        peak = max(flood.closed_loop(clients, self.seconds / 4) for clients in (16, 64, 128))
+        flood.open_loop(5 * peak, self.seconds / 4)  # fills the queue once
         before, checks = self._memory(), []
         with ThreadPoolExecutor(1) as thread:
-            running = thread.submit(flood.open_loop, 5 * peak, self.seconds, timeout)
+            running = thread.submit(flood.open_loop, 5 * peak, self.seconds)
             while not running.done():
                 start = time.monotonic()
                 self._client.status(timeout=60)
                 checks.append(time.monotonic() - start)
                 time.sleep(0.25)
         figures = running.result()
+        is_orderly = {"OK"} <= figures["codes"].keys() <= {"OK", *REFUSED}
         return figures | {
             "peak_per_s": peak,
             "share_of_peak": figures["answered_per_s"] / peak,
             "slowest_status_s": max(checks),
             "memory_bytes": [before, self._memory()],
-            "holds": figures["answered_per_s"] > 0 and self._answers_are_right(),
+            "holds": is_orderly and self._answers_are_right(),
         }
 
     def soak(self) -> Figures:

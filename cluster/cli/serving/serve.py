@@ -5,6 +5,7 @@ import re
 import sys
 import uuid
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TextIO
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 _AUTOSCALER_SECONDS = 300.0
 _SAVED = "Left out, what `scale` last set, or 1."
+_FITTED = "Left out, as many as suit the machine share one."
 
 
 def serve(
@@ -32,7 +34,12 @@ def serve(
     replicas: Annotated[
         int | None, Option(min=1, max=MAX_REPLICAS, help=f"Processes for each shard. {_SAVED}")
     ] = None,
-    coordinators: Annotated[int, Option(min=1, max=64, help="Processes that take calls.")] = 1,
+    coordinators: Annotated[
+        int | None,
+        Option(
+            min=1, max=64, help=f"Processes that take calls, each on its own address. {_FITTED}"
+        ),
+    ] = None,
     device: Annotated[
         Literal["auto", "cpu", "cuda"],
         Option(help="Where shards search and queries are encoded. auto uses Ray's free GPUs."),
@@ -136,10 +143,17 @@ def serve(
         with connect(ray_address):
             import ray
 
+            from cluster.runtime.nodes import survey_nodes
             from cluster.serving import detached
             from cluster.serving.actors import ServiceSpec
+            from cluster.serving.processes import choose_processes
             from coordinator.actor import CoordinatorPlan
+            from coordinator.processes.siblings import Process
 
+            node = ray.get_runtime_context().get_node_id()
+            if coordinators is None:
+                processes = choose_processes(survey_nodes()[node], bool(opened.encoder), device)
+                server = replace(server, process=Process(uuid.uuid4().hex, total=processes))
             coordinator = CoordinatorPlan(
                 index=location,
                 encoder=opened.encoder,
@@ -157,9 +171,9 @@ def serve(
                 layout=layout,
                 device=device,
                 coordinator=coordinator,
-                coordinators=coordinators,
+                coordinators=coordinators or 1,
                 encoder_threads=int(os.environ.get("OMP_NUM_THREADS") or 0),
-                launch_node=ray.get_runtime_context().get_node_id(),
+                launch_node=node,
                 shard_cpus=shard_cpus,
                 gpu_share=gpu_share,
                 # On one machine, all replicas and layouts share one copy of the mapped files.

@@ -1,0 +1,1 @@
+"""Lets several processes on one Linux machine act as one coordinator."""
