@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,8 +16,6 @@ from coordinator.telemetry.logs import Log
 from latefleet.index.manifest import model_identity
 from latefleet.index.reader import Index
 from shard_worker.rpc.secret import Secret
-
-_SWITCH_SECONDS = 0.0005  # the thread that accepts and refuses calls must not wait long for the GIL
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +48,6 @@ class CoordinatorActor:
                 index, QueryEncoding(index.dim, index.encoder, model, device=plan.device)
             )
             self._server = CoordinatorServer(view, plan.secret, plan.options, log)
-            sys.setswitchinterval(_SWITCH_SECONDS)
             gc.freeze()  # or full collections would walk every imported module in mid-search
         return self._server.sync(routes, scale_results)
 

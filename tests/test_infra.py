@@ -13,6 +13,7 @@ import yaml
 from prometheus_client import generate_latest
 
 from cluster.cli import app
+from coordinator.processes.metrics import CombinedMetrics, as_lists
 from coordinator.routing.fan_out import Retries
 from coordinator.telemetry.metrics import Levels, Metrics
 
@@ -29,9 +30,8 @@ def validate(program, *arguments):
 
 
 def test_alerts_and_the_dashboard_use_only_metrics_that_exist():
-    exposed = generate_latest(
-        Metrics(lambda: Levels([1], 1, 0, False, Retries()))._registry
-    ).decode()
+    own = as_lists(Metrics(lambda: Levels([1], 1, 0, False, Retries())).registry)
+    exposed = generate_latest(CombinedMetrics(lambda: {0: own}, 2)).decode()
     text = " ".join([*QUERIES, (INFRA / "prometheus" / "alerts.yaml").read_text()])
     used = {
         re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(r"lir_[a-z_]+(?<!_)", text)

@@ -9,7 +9,7 @@ import errno
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import monotonic, sleep
 
 from latefleet.api.addresses import join_address
@@ -43,7 +43,8 @@ def lifted(guard: socket.socket) -> Iterator[int]:
     try:
         yield port
         # Linux allows a bind to the host that was bound last without looking at the guard.
-        socket.create_server((_UNUSED_HOST, port), reuse_port=True).close()
+        with suppress(OSError):  # beside an IPv6 host, another server may have the IPv4 ones
+            socket.create_server((_UNUSED_HOST, port), reuse_port=True).close()
     finally:
         guard.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 0)
 

@@ -120,13 +120,13 @@ def call_of(
 class Gate(grpc.ServerInterceptor):
     """Each port has one thread that accepts calls, so a limit is passed by one call at most.
 
-    A refusal in Python takes about half the time of a search, so in a flood the refusals would
-    crowd out the searches. The gate then accepts searches only as fast as they are answered. The
-    rest fill gRPC's backlog, and gRPC turns them away without running any Python.
+    A refusal holds the GIL too, so in a flood the refusals would crowd out the searches. The gate
+    then accepts searches only as fast as they are answered. The rest fill gRPC's backlog, and gRPC
+    turns them away without running any Python.
     """
 
     _FLOOD_REFUSALS, _FLOOD_SECONDS = 200, 0.25  # so many in this time begin a flood
-    _CALM_SECONDS = 1.0  # with a short queue, which end it
+    _CALM_SECONDS = 60.0  # with a short queue, which end it
     _LONGEST_PAUSE = 0.02  # it delays health checks too
 
     def __init__(
@@ -180,6 +180,7 @@ class Gate(grpc.ServerInterceptor):
         return bounded or self._admin_threads
 
     def _note_refusal(self) -> None:
+        """An occasional one ends a flood: the searches are so slow that pauses do not help."""
         now = perf_counter()
         is_flood = now - self._refused_at[0] < self._FLOOD_SECONDS
         self._flooded_until = now + self._CALM_SECONDS if is_flood else -inf

@@ -110,7 +110,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("lir_replicas_wanted", "For each shard", levels.wanted)
         yield GaugeMetricFamily("lir_requests_held", "Requests that run or wait", levels.held)
         yield GaugeMetricFamily("lir_index_stale", "1 if it cannot be followed", levels.is_stale)
-        yield GaugeMetricFamily("lir_flooded", "1 while gRPC refuses calls", levels.is_flooded)
+        yield GaugeMetricFamily("lir_flooded", "1 during a flood", levels.is_flooded)
         for name, cause in (("hedges", "was slow"), ("failovers", "failed")):
             about = f"Requests repeated because a replica {cause}"
             yield CounterMetricFamily(f"lir_{name}", about, getattr(levels.retries, name))

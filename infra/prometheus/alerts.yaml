@@ -3,7 +3,7 @@ groups:
   - name: latefleet
     rules:
       - alert: LatefleetCoordinatorDown
-        expr: up{job="latefleet"} == 0
+        expr: up{job="latefleet"} == 0 or lir_process_up == 0
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} does not answer"}
@@ -33,6 +33,7 @@ groups:
         expr: >-
           sum by (job) (rate(lir_requests_total{code="RESOURCE_EXHAUSTED"}[5m]))
           / sum by (job) (rate(lir_requests_total[5m])) > 0.01
+          or max by (job) (lir_flooded) == 1
         for: 5m
         labels: {severity: warning}
         annotations: {summary: Over 1% of calls are refused for load}

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 COMMAND = [sys.executable, "-c", "from cluster.cli import main; main()"]
+TWO_CORES = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}  # so that a coordinator is one process
 
 
 def latefleet(*arguments, **environment) -> subprocess.CompletedProcess:
@@ -34,7 +35,7 @@ class Serve:
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
-            env=os.environ | {"TMPDIR": str(self.temp)},
+            env=TWO_CORES | os.environ | {"TMPDIR": str(self.temp)},
             start_new_session=True,
         )
 

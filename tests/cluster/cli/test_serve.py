@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
 import pytest
@@ -288,6 +289,35 @@ def test_coordinators_share_a_layout_that_outlasts_a_restart_and_drain_on_sigter
     with Serve(topics.index) as server, Client(server.address()) as client:
         assert client.search(topics.query(3)).hits == before.hits
         assert len(client.status().shards) == 2
+
+
+def test_on_many_cores_several_processes_serve_the_one_address(tmp_path, monkeypatch):
+    topics = write_topics(tmp_path / "index")
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", json.dumps({"CPU": 8, "memory": 2**34}))
+    with Serve(topics.index, "--http", "127.0.0.1:0", "--metrics", "127.0.0.1:0") as server:
+        ready = json.loads(server.process.stdout.readline())
+        [address], [url], [metrics] = ready["addresses"], ready["http"], ready["metrics"]
+
+        def listeners():
+            port = int(address.rpartition(":")[2])
+            sockets = psutil.net_connections("tcp")
+            return {s.pid for s in sockets if s.status == "LISTEN" and s.laddr.port == port}
+
+        first = listeners()
+        assert first == {each.pid for each in server.named("ray::CoordinatorActor")}
+        assert len(first) == 2
+        assert "the port is in use" in latefleet("serve", topics.index, "--listen", address).stderr
+        os.kill(min(first), signal.SIGKILL)
+        eventually(lambda: len(listeners() - first) == 1, 60)
+        report("scale", address, "--shards", 2)
+        for _ in range(20):  # each on a new connection
+            reply = call(url, "/v1/search", {"vectors": topics.query(3).tolist()})
+            assert len(reply.json["trace"]["shards"]) == 2
+        with urlopen(f"http://{metrics}/metrics") as page:
+            counts = re.findall(r"^lir_requests_total.* (.+)$", page.read().decode(), re.MULTILINE)
+        assert sum(map(float, counts)) == 20
+        assert server.stop(signal.SIGTERM) == 0
+        assert not server.leftovers()
 
 
 def test_a_shard_that_cannot_load_ends_serve_naming_the_file(tmp_path):

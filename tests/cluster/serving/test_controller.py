@@ -11,6 +11,7 @@ from cluster.serving.layout import Layout, load_layout
 from cluster.sizing import RUNTIME_BYTES
 from coordinator.actor import CoordinatorPlan
 from coordinator.control import ALREADY_CHANGING, ScaleRequest
+from coordinator.processes.siblings import Process
 from coordinator.server import ServerOptions
 from latefleet.api.errors import DamagedIndex, LayoutRefused
 from tests.support.fake_ray import FakeCoordinator, FakeRay, FakeShard
@@ -24,8 +25,8 @@ class Cluster(FakeRay):
         super().__init__(monkeypatch)
         self.index, self.nodes = index, {"a": NODE, "b": NODE}
 
-    def serve(self, shards, replicas, **changes):
-        options = ServerOptions(("127.0.0.1", 0))
+    def serve(self, shards, replicas, listen=("127.0.0.1", 0), processes=1, **changes):
+        options = ServerOptions(listen, process=Process("test", total=processes))
         spec = ServiceSpec(
             name="test",
             prefix="test/",
@@ -180,6 +181,20 @@ def test_a_dead_or_silent_coordinator_is_restarted_on_its_port(cluster, fault, s
     assert not old.alive
     assert cluster.controller.service == service
     cluster.assert_routes_are_to_the_living(2)
+
+
+def test_a_coordinators_processes_share_a_node_and_an_address_and_move_together(cluster):
+    cluster.nodes["c"] = NODE
+    cluster.serve(1, 2, listen=("0.0.0.0", 7000), processes=3)
+    first = cluster.alive(FakeCoordinator)
+    assert [(each.node, each.port) for each in first] == [("a", 7000)] * 3
+    del cluster.nodes["a"]
+    for actor in cluster.alive():
+        actor.alive = actor.node != "a"
+    cluster.run(5)
+    moved = [(each.node, each.port) for each in cluster.alive(FakeCoordinator)]
+    assert moved == [("b", 7000)] * 3
+    assert cluster.controller.service.addresses == ("127.0.0.1:7000",)
 
 
 def test_a_restarted_controller_adopts_the_actors_and_their_layout(cluster):
