@@ -42,7 +42,8 @@ def lifted(guard: socket.socket) -> Iterator[int]:
     guard.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     try:
         yield port
-        # Linux allows a bind to the host that was bound last without looking at the guard.
+        # Linux allows a bind to the host that was bound last without looking at the guard. This
+        # makes it forget a single IPv4 host, but not a wildcard. A new guard is refused either way.
         with suppress(OSError):  # beside an IPv6 host, another server may have the IPv4 ones
             socket.create_server((_UNUSED_HOST, port), reuse_port=True).close()
     finally:
