@@ -98,22 +98,14 @@ class Drills:
     def overload(self) -> Figures:
         flood = Flood(self._address, self.queries, self.k)
         peak = max(flood.closed_loop(clients, self.seconds / 4) for clients in (16, 64, 128))
-        flood.open_loop(5 * peak, self.seconds / 4)  # fills the queue once
-        before, checks = self._memory(), []
-        with ThreadPoolExecutor(1) as thread:
-            running = thread.submit(flood.open_loop, 5 * peak, self.seconds)
-            while not running.done():
-                start = time.monotonic()
-                self._client.status(timeout=60)
-                checks.append(time.monotonic() - start)
-                time.sleep(0.25)
-        figures = running.result()
+        _, _, before = self._watch(lambda: flood.open_loop(5 * peak, self.seconds / 4))
+        figures, checks, after = self._watch(lambda: flood.open_loop(5 * peak, self.seconds))
         is_orderly = {"OK"} <= figures["codes"].keys() <= {"OK", *REFUSED}
         return figures | {
             "peak_per_s": peak,
             "share_of_peak": figures["answered_per_s"] / peak,
             "slowest_status_s": max(checks),
-            "memory_bytes": [before, self._memory()],
+            "memory_bytes": [max(before), max(after)],
             "holds": is_orderly and self._answers_are_right(),
         }
 
@@ -122,7 +114,7 @@ class Drills:
         with self._load() as load:
             for _ in range(10):
                 time.sleep(self.soak_seconds / 10)
-                samples.append(self._memory())
+                samples.append(_private_bytes(self._processes()))
         return load.figures() | {"memory_bytes": samples}
 
     def restart(self) -> Figures:
@@ -150,6 +142,19 @@ class Drills:
             self.lab.add_node()
             scaling.result()
         return load.figures() | {"holds": len(self._ready()) == self.lab.workers and self._apart()}
+
+    def _watch(self, work: Callable[[], Figures]) -> tuple[Figures, list[float], list[int]]:
+        """Also gives the seconds of `Status` calls, and the memory in use, while `work` runs."""
+        processes, checks, memory = self._processes(), list[float](), list[int]()
+        with ThreadPoolExecutor(1) as thread:
+            running = thread.submit(work)
+            while not (checks and running.done()):
+                start = time.monotonic()
+                self._client.status(timeout=60)
+                checks.append(time.monotonic() - start)
+                memory.append(_private_bytes(processes))
+                time.sleep(0.25)
+        return running.result(), checks, memory
 
     def _scale(self, shards: int, replicas: int) -> None:
         self._layouts.add(shards)
@@ -194,12 +199,16 @@ class Drills:
         rows = self._ready()
         return len({(row.shard, self.lab.node_of(row.pid)) for row in rows}) == len(rows)
 
-    def _memory(self) -> int:
-        """The private bytes of the replicas that serve, the coordinator and the controller."""
+    def _processes(self) -> list[psutil.Process]:
+        """The replicas that serve, the coordinator and the controller."""
         replicas = [psutil.Process(row.pid) for row in self._ready()]
         others = [*self.lab.named("ray::CoordinatorActor"), *self.lab.named("ray::ControllerActor")]
-        usages = [process.memory_info() for process in replicas + others]
-        return sum(usage.rss - usage.shared for usage in usages)
+        return replicas + others
+
+
+def _private_bytes(processes: list[psutil.Process]) -> int:
+    usages = [process.memory_info() for process in processes]
+    return sum(usage.rss - usage.shared for usage in usages)
 
 
 def _await(condition: Callable[[], bool]) -> float:
