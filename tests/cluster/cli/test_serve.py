@@ -298,17 +298,17 @@ def test_on_many_cores_several_processes_serve_the_one_address(tmp_path, monkeyp
         ready = json.loads(server.process.stdout.readline())
         [address], [url], [metrics] = ready["addresses"], ready["http"], ready["metrics"]
 
-        def listeners():
+        def listeners(address):
             port = int(address.rpartition(":")[2])
-            sockets = psutil.net_connections("tcp")
+            sockets = [s for s in psutil.net_connections("tcp") if s.pid]  # none while it dies
             return {s.pid for s in sockets if s.status == "LISTEN" and s.laddr.port == port}
 
-        first = listeners()
+        first = listeners(address)
         assert first == {each.pid for each in server.named("ray::CoordinatorActor")}
         assert len(first) == 2
         assert "the port is in use" in latefleet("serve", topics.index, "--listen", address).stderr
-        os.kill(min(first), signal.SIGKILL)
-        eventually(lambda: len(listeners() - first) == 1, 60)
+        os.kill(*listeners(metrics), signal.SIGKILL)
+        eventually(lambda: listeners(address) - first, 60)
         report("scale", address, "--shards", 2)
         for _ in range(20):  # each on a new connection
             reply = call(url, "/v1/search", {"vectors": topics.query(3).tolist()})
