@@ -90,11 +90,14 @@ class CoordinatorServer:
         self._publishing = threading.Lock()
         self._router = Router(view, secret, self._publish_health)
         self._follower = Follower(self._router, log)
+        self._changes = IndexWriter(self._router, self._follower, log)
         self._siblings = None
         if options.process.total > 1:
-            self._siblings = Siblings(options.process, self._follower.publish, self._read_metrics)
-        announce = self._siblings.publish if self._siblings else None
-        self._changes = IndexWriter(self._router, self._follower, log, announce)
+            self._siblings = self._changes.siblings = Siblings(
+                options.process, self._follower.publish, self._read_metrics, self._changes.maintain
+            )
+            # The writes from before the others could reach this process, even across a switch.
+            self._follower.publish(view.index.newest().generation, Call())
         self._write_threads = RequestPool(_WRITES_AT_ONCE, _WRITES_QUEUED)
         self._pending_scale = PendingScale()
         self._threads = RequestPool(options.max_concurrent, options.max_queued)

@@ -41,15 +41,16 @@ class Siblings:
         process: Process,
         publish: Callable[[int, Call], None],
         read_metrics: Callable[[], Any],
+        maintain: Callable[[], None],
     ) -> None:
         self._process, self._publish, self._read_metrics = process, publish, read_metrics
+        self._maintain = maintain
         self._others = [n for n in range(process.total) if n != process.number]
         self._guards: list[socket.socket] = []
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(self._name(process.number))
         self._listener.listen()
         threading.Thread(target=self._accept, name="siblings", daemon=True).start()
-        publish(0, Call())  # the writes from before the others could reach this process
 
     @contextmanager
     def shared_ports(self, addresses: Sequence[tuple[str, int]]) -> Iterator[list[int]]:
@@ -72,6 +73,14 @@ class Siblings:
             if reply.value:
                 raise Unavailable(reply.value)
 
+    def maintain(self) -> None:
+        """Only the first process does it, or each would run its own copy of the same compaction."""
+        if self._process.number == 0:
+            self._maintain()
+        else:
+            with suppress(OSError, json.JSONDecodeError):  # the next write asks again
+                self._ask(0, "maintain", _ANSWER_SECONDS)
+
     def metrics(self) -> dict[int, Any]:
         """By process, of those that answer. It includes this one."""
         replies = self._ask_all("metrics", _ANSWER_SECONDS)
@@ -88,9 +97,10 @@ class Siblings:
 
     def _ask_all(self, topic: str, seconds: float, generation: int = 0) -> dict[int, _Reply | None]:
         """The reply is None for a process that runs, but did not answer in time."""
-        question = json.dumps([topic, seconds, generation]).encode()
         with ThreadPoolExecutor(len(self._others)) as threads:
-            asked = {n: threads.submit(self._ask, n, question, seconds) for n in self._others}
+            asked = {
+                n: threads.submit(self._ask, n, topic, seconds, generation) for n in self._others
+            }
         replies: dict[int, _Reply | None] = {}
         for number, answer in asked.items():
             try:
@@ -101,12 +111,12 @@ class Siblings:
                 continue
         return replies
 
-    def _ask(self, number: int, question: bytes, seconds: float) -> _Reply:
+    def _ask(self, number: int, topic: str, seconds: float, generation: int = 0) -> _Reply:
         with socket.socket(socket.AF_UNIX) as peer:
             peer.settimeout(seconds)
             peer.connect(self._name(number))
             _check_user(peer)
-            peer.sendall(question)
+            peer.sendall(json.dumps([topic, seconds, generation]).encode())
             peer.shutdown(socket.SHUT_WR)
             first, descriptors, _, _ = socket.recv_fds(peer, 1, 8)
             guards = [socket.socket(fileno=each) for each in descriptors]
@@ -123,6 +133,8 @@ class Siblings:
             _check_user(peer)
             topic, seconds, generation = json.loads(_read_all(peer))
             value = self._read_metrics() if topic == "metrics" else None
+            if topic == "maintain":
+                self._maintain()
             if topic == "publish":
                 try:
                     self._publish(generation, Call(deadline=perf_counter() + seconds))

@@ -1,8 +1,9 @@
 """A coordinator's writes to its index. Each returns once this coordinator's searches see it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from coordinator.processes.siblings import Siblings
 from coordinator.routing.router import Router
 from coordinator.search.call import Call
 from coordinator.telemetry.logs import Log
@@ -18,21 +19,15 @@ from latefleet.index.updates.policy import AUTO_REENCODE_LIMIT
 
 
 class IndexWriter:
-    def __init__(
-        self,
-        router: Router,
-        follower: Follower,
-        log: Log,
-        announce: Callable[[int, Call], None] | None,
-    ) -> None:
-        """`announce` publishes a generation in the coordinator's other processes."""
-        view, self._follower, self._announce = router.view, follower, announce
+    def __init__(self, router: Router, follower: Follower, log: Log) -> None:
+        view, self._follower = router.view, follower
+        self.siblings: Siblings | None = None  # the coordinator's other processes
         writes.warm(view.index)
         self._compactor = Compactor(view.index.store, lambda: router.view.encoding.model, log)
         self._editor = Editor(
             view.index,
             lambda spec: router.view.encoding.encoder(spec),
-            self._compactor.schedule,
+            lambda: (self.siblings or self).maintain(),
             AUTO_REENCODE_LIMIT,
         )
 
@@ -54,10 +49,14 @@ class IndexWriter:
         self._publish(result.generation, call)
         return result
 
+    def maintain(self) -> None:
+        """Starts the maintenance that is due, and does not wait for it."""
+        self._compactor.schedule()
+
     def close(self) -> None:
         self._compactor.close()
 
     def _publish(self, generation: int, call: Call, known: Index | None = None) -> None:
         self._follower.publish(generation, call, known)
-        if self._announce:
-            self._announce(generation, call)
+        if self.siblings:
+            self.siblings.publish(generation, call)

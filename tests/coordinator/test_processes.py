@@ -3,19 +3,27 @@
 import re
 import sys
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from urllib.request import urlopen
 
 import grpc
 import pytest
 
 from coordinator.processes.siblings import Process
+from coordinator.search.call import Call
+from coordinator.search.encoding import QueryEncoding
 from coordinator.updates import follower
 from latefleet import Client, DeadlineExceeded, InvalidArgument, Unavailable
 from latefleet.api.addresses import split_address
+from latefleet.index.reader import Index
+from latefleet.index.updates import policy
+from latefleet.index.updates.commits import IN_PROCESS
+from latefleet.index.updates.swap import switch_to
 from tests.support.fleet import Fleet
 from tests.support.topics import write_topics
 from tests.support.web import call
@@ -93,6 +101,42 @@ def test_the_address_outlasts_a_process_and_its_replacement_joins_it(fleet):
     replacement = fleet.start_process(1)
     assert replacement.address == fleet.address
     assert replacement._router.view.generation == 2
+
+
+def test_a_starting_process_serves_the_writes_to_an_index_that_was_switched_meanwhile(
+    fleet, tmp_path, monkeypatch
+):
+    other, written = Index.open(write_topics(tmp_path / "other").index), []
+
+    def warm(_):
+        monkeypatch.setattr(QueryEncoding, "warm", lambda _: None)
+        switch_to(Index.open(fleet.location), other, 1, True)
+        written.append(fleet.client.delete(["d1"]).generation)
+        load = follower.Follower._load_new_base
+        monkeypatch.setattr(
+            follower.Follower, "_load_new_base", lambda self: time.sleep(0.5) or load(self)
+        )
+
+    monkeypatch.setattr(QueryEncoding, "warm", warm)
+    third = fleet.coordinator(
+        replace(fleet.options, process=fleet.options.process._replace(number=2))
+    )
+    served = third._router.view.generation
+    third.drain()
+    assert [served] == written
+
+
+def test_only_one_process_compacts_whichever_takes_the_writes(fleet, monkeypatch):
+    scheduled = []
+    monkeypatch.setattr(policy, "needs_compaction", lambda _: True)
+    for server in (fleet.server, fleet.second):
+        monkeypatch.setattr(
+            server._changes._compactor._due, "set", partial(scheduled.append, server)
+        )
+    for server in (fleet.server, fleet.second):
+        server._changes.delete(["d1"], IN_PROCESS, Call())
+    monkeypatch.undo()
+    assert scheduled == [fleet.server] * 2
 
 
 def test_no_other_server_can_share_the_ports(fleet):
