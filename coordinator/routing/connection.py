@@ -97,7 +97,7 @@ class Stream:
 
     async def _carry(self, request: bytes, deliver: Deliver) -> None:
         try:
-            self._rpc = rpc = self._rpc or self._connection.open_stream()
+            self._rpc = rpc = self._rpc or self._open()
         except grpc.aio.UsageError as error:  # a failed heartbeat closed the channel meanwhile
             return deliver(self, _failure(grpc.StatusCode.UNAVAILABLE, str(error)))
         # However the stream ends, its status says why.
@@ -109,6 +109,13 @@ class Stream:
         deliver(
             self, _failure(await rpc.code(), await rpc.details(), await rpc.trailing_metadata())
         )
+
+    def _open(self) -> Any:
+        rpc, first = self._connection.open_stream(), self._exchange
+        assert first is not None
+        # gRPC's first `write` waits for ever if the stream is cancelled before it has started.
+        rpc.add_done_callback(lambda rpc: rpc.cancelled() and first.cancel())
+        return rpc
 
 
 class Connection:

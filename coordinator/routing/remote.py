@@ -34,7 +34,9 @@ class RemoteShards:
 class RemoteSession:
     def __init__(self, fan_out: FanOut, view: shard_pb2.ViewKey, call: Call) -> None:
         self._fan_out, self._view, self._call, self.missing = fan_out, view, call, fan_out.missing
-        self._kept: dict[int, int] = {}  # by `id`, the place of each query that shards were to keep
+        # By `id`, the place of each query that shards were to keep. The first search settles it,
+        # since only that sends all of the queries to every shard.
+        self._kept: dict[int, int] | None = None
 
     def search(
         self,
@@ -59,8 +61,8 @@ class RemoteSession:
                     request.search.followed = followed
                 made = self._with_queries(request, queries)
             requests[shard] = made
-        if not self._kept and last and _are_small(last[0]):
-            self._kept = {id(query): n for n, query in enumerate(last[0])}
+        if self._kept is None and last:
+            self._kept = {id(query): n for n, query in enumerate(last[0])} if made.keeps else {}
         return self._send(requests)
 
     def rescore(
@@ -96,7 +98,7 @@ class RemoteSession:
         if self._kept:
             request.kept_queries.extend([self._kept[id(query)] for query in queries])
             return ShardCall(whole, request.SerializeToString())
-        request.keep_queries = _are_small(queries)
+        request.keep_queries = self._kept is None and _are_small(queries)
         content = whole()
         return ShardCall(lambda: content, keeps=request.keep_queries)
 

@@ -77,7 +77,8 @@ class Fetch:
         lacking = np.flatnonzero(~hits.contents.loaded)
         wanted: dict[int, dict[str, list[int]]] = {}  # by shard and id, where it is among the hits
         for at, shard in zip(lacking.tolist(), hits.shards[lacking].tolist(), strict=True):
-            wanted.setdefault(shard, {}).setdefault(hits.ids[at], []).append(at)
+            if shard not in self._session.missing:
+                wanted.setdefault(shard, {}).setdefault(hits.ids[at], []).append(at)
         sizes, loaded = hits.contents.sizes.copy(), hits.contents.loaded.copy()
         texts, metadata = list(hits.contents.texts), list(hits.contents.metadata)
         vectors = list(hits.contents.vectors or [_NO_VECTORS] * len(texts) * fields.vectors)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from coordinator.routing import remote
 from coordinator.routing.connection import Stream
 from coordinator.search import batching
 from latefleet import DeadlineExceeded, InvalidArgument
@@ -147,3 +148,13 @@ def test_later_rounds_send_the_queries_again_where_a_stream_no_longer_has_them(t
         assert resumed and all(resumed)
         monkeypatch.setattr(Stream, "resume", lambda *given: False)
         assert [each.hits for each in fleet.client.search_batch(queries)] == expected
+
+
+@pytest.mark.parametrize("asked", [(0, 19), (0, 5, 10, 15, 19), (19, 0, 19)])
+def test_a_batch_too_large_to_keep_is_rescored_with_its_own_queries(topics, monkeypatch, asked):
+    queries = [topics.query(n) for n in asked]
+    # The deeper round sends each shard only some of the queries, and those would fit.
+    monkeypatch.setattr(remote, "_MOST_KEPT_BYTES", sum(each.nbytes for each in queries) - 1)
+    with Fleet(topics.index, 5) as fleet:
+        alone = [fleet.client.search(query).hits for query in queries]
+        assert [each.hits for each in fleet.client.search_batch(queries)] == alone

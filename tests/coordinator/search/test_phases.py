@@ -145,3 +145,17 @@ def test_stages_follow_the_slowest_shard_of_each_round():
     assert sum(trace.stages.values()) == pytest.approx(trace.latency_ms)
     assert [shard.latency_ms for shard in trace.shards] == [7.0, 7.0, 0.0]
     assert (trace.query_tokens, trace.bytes_read, trace.budget_reached) == (4, 5, True)
+
+
+def test_a_shard_that_is_lost_while_fetching_is_not_waited_for_again():
+    shards = ScoredShards([{f"{n}-{i}": i for i in range(50)} for n in range(4)])
+    get, asked = shards.get, []
+
+    def losing_one(ids, fields):
+        asked.extend(ids)
+        shards.missing[1] = "it did not answer in time"
+        return get({n: own for n, own in ids.items() if n != 1}, fields)
+
+    shards.get = losing_one
+    result = searcher_over(shards).search(UP, k=8, exhaustive=True, allow_partial=True)
+    assert (len(result.hits), result.missing_shards, asked.count(1)) == (8, [1], 1)
