@@ -21,7 +21,9 @@ import triton
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from latefleet.api.errors import LatefleetError
+from latefleet.api.results import RetrievalTrace
 from latefleet.api.settings import SearchSettings
+from latefleet.api.traces import trace_of
 from latefleet.codec.codebook import Codebook, Compressed
 from latefleet.simd.dots import ROW_SCALE
 from shard_worker import reference
@@ -222,9 +224,13 @@ def bytes_a_millisecond(device: Device, size: int) -> float:
     return 2 * size / min(timed(copy, list(range(10)))[0])
 
 
+def trace_in(found: TopDocs) -> RetrievalTrace:
+    return trace_of(found.traces[0].tolist())
+
+
 def least_bytes(shard: Synthetic, found: TopDocs) -> dict[str, float]:
     """What each stage must read, its own tables and working memory aside."""
-    trace, tokens = found.trace, shard.offsets[-1] / (len(shard.offsets) - 1)
+    trace, tokens = trace_in(found), shard.offsets[-1] / (len(shard.offsets) - 1)
     examined = min(prune_depths(shard.plan())[0], trace.candidate_docs)
     entries_a_vector = len(shard.tables.lists.documents) / shard.offsets[-1]
     return {
@@ -241,9 +247,9 @@ def measure_queries(
 ) -> dict[str, Any]:
     queries, backend = shard.queries(count), CudaBackend(shard.tables, device, WORKSPACE)
     plan, exhaustive = shard.plan(), shard.plan(exhaustive=True)
-    found, ours_ms = timed(lambda query: backend.search([query], plan)[0], queries)
+    found, ours_ms = timed(lambda query: backend.search([query], plan), queries)
     plain, plain_ms = timed(TorchPlaid(shard.tables, device).search, queries)
-    truth = [backend.search([query], exhaustive)[0] for query in within_limit(queries[:20])]
+    truth = [backend.search([query], exhaustive) for query in within_limit(queries[:20])]
 
     def recall(rankings: list[list[int]]) -> float:
         pairs = zip(truth, rankings, strict=False)
@@ -251,11 +257,11 @@ def measure_queries(
 
     stages = {
         stage: {
-            "ms": median(each.trace.stages[stage] for each in found),
+            "ms": median(trace_in(each).stages[stage] for each in found),
             "torch_ms": median(times.get(stage, 0.0) for _, times in plain),
             "floor_ms": median(least_bytes(shard, each)[stage] for each in found) / bandwidth,
         }
-        for stage in found[0].trace.stages
+        for stage in trace_in(found[0]).stages
     }
     checked = [*zip(queries[:20], found, strict=False), *zip(queries, truth, strict=False)]
     return {
@@ -263,13 +269,16 @@ def measure_queries(
         "ms": ours_ms,
         "torch_ms": plain_ms,
         "speedup": plain_ms / ours_ms,
-        "recall@10": recall([each.ordinals for each in found]),
+        "recall@10": recall([each.ordinals.tolist() for each in found]),
         "torch_recall@10": recall([hits for hits, _ in plain]),
         "best_found": float(
             np.mean([b.ordinals[0] in f.ordinals for b, f in zip(truth, found, strict=False)])
         ),
         "stages": stages,
-        "error": max(shard.error(query, each.ordinals, each.scores) for query, each in checked),
+        "error": max(
+            shard.error(query, each.ordinals.tolist(), each.scores.tolist())
+            for query, each in checked
+        ),
     }
 
 
@@ -323,12 +332,15 @@ def measure_batches(shard: Synthetic, device: Device, count: int) -> dict[str, A
     backend = CudaBackend(shard.tables, device, WORKSPACE)
     batches = [queries] * max(1, count // 10)
     results, ms = timed(lambda batch: backend.search(batch, plan), batches)
-    checked = zip(queries[::8], results[0][::8], strict=True)
+    checked = zip(queries[::8], results[0].split()[::8], strict=True)
     return {
         "vectors": int(shard.offsets[-1]),
         "batch": len(queries),
         "queries_a_second": len(queries) / ms * 1e3,
-        "error": max(shard.error(query, each.ordinals, each.scores) for query, each in checked),
+        "error": max(
+            shard.error(query, each.ordinals.tolist(), each.scores.tolist())
+            for query, each in checked
+        ),
     }
 
 
@@ -338,15 +350,15 @@ def check_host_tier(shard: Synthetic, device: Device) -> dict[str, Any]:
     pinned = device.host_bytes(*stored.residuals.shape).copy_(stored.residuals)
     tables = shard.tables._replace(stored=stored._replace(residuals=pinned))
     backend, [query] = CudaBackend(tables, device, WORKSPACE), shard.queries(1, LANES + 8)
-    [everything] = backend.search([query], shard.plan(exhaustive=True))
+    everything = backend.search([query], shard.plan(exhaustive=True))
     allowed = np.ones(len(tables.lengths), bool)
     allowed[everything.ordinals[1::2]] = False
     for _ in range(2):  # the second captures a graph
-        [found] = backend.search([query], shard.plan(), allowed)
+        found = backend.search([query], shard.plan(), allowed)
     return {
-        "is_ranked": found.ordinals[0] == everything.ordinals[0]
+        "is_ranked": bool(found.ordinals[0] == everything.ordinals[0])
         and bool(allowed[found.ordinals].all()),
-        "error": shard.error(query, found.ordinals, found.scores),
+        "error": shard.error(query, found.ordinals.tolist(), found.scores.tolist()),
     }
 
 

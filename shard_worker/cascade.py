@@ -1,14 +1,19 @@
 """The cascade of search stages. A back end (CPU or GPU) supplies each stage's kernels."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from latefleet.api.errors import Unavailable
-from latefleet.api.results import RetrievalTrace
+from latefleet.api.traces import COLUMN, empty_traces
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan
+
+# The stages' columns in a trace.
+PROBE, GATHER = COLUMN["centroid_probe"], COLUMN["gather_token_hits"]
+PRUNE, SELECT, RESCORE = COLUMN["centroid_prune"], COLUMN["select_ndocs"], COLUMN["rescore"]
 
 
 class DeviceLost(Unavailable):
@@ -16,12 +21,42 @@ class DeviceLost(Unavailable):
 
 
 class TopDocs(NamedTuple):
-    """A query's best k documents, or its whole shortlist. Best first, with ties by ordinal."""
+    """For each query of a batch, its best k documents or its whole shortlist, best first.
 
-    ordinals: list[int]
-    scores: list[float]
-    trace: RetrievalTrace  # all but bytes_read and latency_ms, which the shard adds
-    margin: float | None = None  # as in ShardResult
+    The columns are those of `ShardResults`, with ordinals in place of ids.
+    """
+
+    offsets: np.ndarray
+    ordinals: np.ndarray
+    scores: np.ndarray
+    margins: np.ndarray
+    traces: np.ndarray  # all but bytes_read, which the shard adds
+
+    @classmethod
+    def of(cls, ordinals: np.ndarray, scores: np.ndarray, trace: np.ndarray) -> "TopDocs":
+        """One query's exact scores."""
+        return cls(np.array([0, len(ordinals)]), ordinals, scores, np.full(1, -1.0), trace[None])
+
+    @classmethod
+    def unscored(cls, ordinals: Sequence[int]) -> "TopDocs":
+        return cls.of(np.array(ordinals, np.int64), np.zeros(len(ordinals)), empty_traces())
+
+    @classmethod
+    def joined(cls, batches: Sequence["TopDocs"]) -> "TopDocs":
+        if len(batches) == 1:
+            return batches[0]
+        offsets, *columns = zip(*batches, strict=True)
+        counts = np.concatenate([[0], *(each[1:] - each[:-1] for each in offsets)])
+        return cls(counts.cumsum(), *map(np.concatenate, columns))
+
+    def split(self) -> list["TopDocs"]:
+        """A batch of one for each query. They are views of this one."""
+        _, ordinals, scores, margins, traces = self
+        rows = zip(pairwise(self.offsets.tolist()), margins[:, None], traces[:, None], strict=True)
+        return [
+            TopDocs(np.array([0, stop - start]), ordinals[start:stop], scores[start:stop], *own)
+            for (start, stop), *own in rows
+        ]
 
 
 class Search(Protocol):
@@ -45,41 +80,41 @@ class Search(Protocol):
     def rescore(self) -> None:
         """Float32 MaxSim over all stored vectors of the selected documents."""
 
-    def end_stage(self, stage: str) -> None:
-        """Records the time since the previous stage ended, under the name `stage`."""
-
-    def top_docs(self) -> list[TopDocs]:
-        """The results, one for each query."""
+    def end_stage(self, stage: int) -> None:
+        """Records the time since the previous stage ended."""
 
 
 def cascade(search: Search, plan: Plan) -> None:
+    """The GPU back end calls this as it is. The CPU back end compiles it into a kernel."""
     if plan.exhaustive:
         search.select_all()
     else:
         search.probe()
-        search.end_stage("centroid_probe")
+        search.end_stage(PROBE)
         search.gather()
-        search.end_stage("gather_token_hits")
+        search.end_stage(GATHER)
         search.prune()
-        search.end_stage("centroid_prune")
+        search.end_stage(PRUNE)
         search.select()
-    search.end_stage("select_ndocs")
+    search.end_stage(SELECT)
     if not plan.shortlist:
         search.rescore()
-        search.end_stage("rescore")
+        search.end_stage(RESCORE)
 
 
 class Backend(Protocol):
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
-    ) -> list[TopDocs]:
+    ) -> TopDocs:
         """Runs `cascade` on float32 [tokens, dim] queries. Safe to call from many threads.
 
         `allowed` is bool [documents], by row. Only those documents can become candidates.
         """
 
-    def rescore(self, query: np.ndarray, ordinals: list[int], plan: Plan) -> TopDocs:
-        """Scores only these documents, which must be distinct. `plan` must be exhaustive."""
+    def rescore(
+        self, queries: Sequence[np.ndarray], ordinals: Sequence[list[int]], plan: Plan
+    ) -> TopDocs:
+        """Scores each query's own documents, which must be distinct. `plan` must be exhaustive."""
 
     def extended(self, whole: DocumentMap, added: DocumentMap) -> "Backend":
         """A back end for `whole`: this one's documents, followed by the new ones in `added`."""

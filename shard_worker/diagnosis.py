@@ -6,6 +6,7 @@ It uses only the back end's public methods, so ordinary searches pay nothing for
 import numpy as np
 
 from latefleet.api.explanations import PROBE, PRUNE, SELECT
+from latefleet.api.traces import COLUMN
 from shard_worker.cascade import Backend
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan
@@ -28,7 +29,8 @@ def last_stage(
     all_survivors = plan._replace(
         min_ndocs=plan.max_pruned, max_ndocs=plan.max_pruned, max_vectors=document_map.vectors
     )
-    if ordinal in backend.search((query,), all_survivors, allowed)[0].ordinals:
+    if ordinal in backend.search((query,), all_survivors, allowed).ordinals:
         return SELECT
     alone = np.arange(len(document_map.ids)) == document_map.rows[ordinal]
-    return PRUNE if backend.search((query,), plan, alone)[0].trace.candidate_docs else PROBE
+    [trace] = backend.search((query,), plan, alone).traces
+    return PRUNE if trace[COLUMN["candidate_docs"]] else PROBE

@@ -91,18 +91,14 @@ def narrowed(plan: Plan, settings: SearchSettings, size: Size, matching: int) ->
     )
 
 
-def after_probe(plan: Plan, cells_probed: int, query_tokens: int) -> Plan:
-    """Deepens the plan for a query whose vectors chose the same cells, as a few keywords do.
+def after_probe(plan: Plan, cells_probed: float, query_tokens: int) -> tuple[float, int]:
+    """`caution` and `max_ndocs`, raised if a query's vectors chose the same cells, as keywords do.
 
     The errors of such vectors are correlated, so an approximate score is more often far off.
     """
-    alike = 1 - cells_probed / (_USUAL_DISTINCT_CELLS * plan.ncells * query_tokens)
-    if alike <= 0:
-        return plan
-    return plan._replace(
-        caution=plan.caution * (1 + alike / 2),
-        max_ndocs=plan.max_ndocs + int(alike * (plan.max_ndocs - plan.min_ndocs)),
-    )
+    alike = max(0.0, 1 - cells_probed / (_USUAL_DISTINCT_CELLS * plan.ncells * query_tokens))
+    more = int(alike * (plan.max_ndocs - plan.min_ndocs))
+    return plan.caution * (1 + alike / 2), plan.max_ndocs + more
 
 
 def widened(settings: SearchSettings, size: Size) -> SearchSettings:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Sequence
 from copy import copy
-from itertools import compress
+from itertools import compress, pairwise
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -11,11 +11,10 @@ import numpy as np
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.filters import Filter
-from latefleet.api.results import TRACE_COUNTERS, RetrievalTrace
 from latefleet.api.settings import MAX_K, SearchSettings
 from latefleet.api.shard_results import Detail, ShardResults
 from latefleet.api.specs import ALL_FIELDS, EVERYTHING, FieldSelection, Scope
-from latefleet.api.traces import COLUMN, LATENCY, empty_traces
+from latefleet.api.traces import COLUMN, LATENCY
 from latefleet.devices import choose_device
 from latefleet.index.partition import DocumentRange
 from latefleet.index.postings import invert
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
     from shard_worker.cuda.device import Device
 
 _MAX_CACHED_FILTERS = 32
+_FILTER, _VECTORS, _BYTES = COLUMN["filter"], COLUMN["vectors_rescored"], COLUMN["bytes_read"]
 
 
 class Shard:
@@ -101,7 +101,7 @@ class Shard:
         selection: FieldSelection = ALL_FIELDS,
         followed: str | None = None,
     ) -> ShardResults:
-        """One result for each query. A GPU always returns exact scores, never estimates.
+        """Searches one query or more. A GPU always returns exact scores, never estimates.
 
         `followed` is an id whose last stage is reported. It needs one query, and must be in scope.
         """
@@ -114,16 +114,19 @@ class Shard:
         if allowed is not None and scope is not EVERYTHING:
             plan = narrowed(plan, settings, self._size, matching)
         wanted = min(plan.k, matching)
-        answers = self._backend.search(queries, plan, allowed)
-        for at, query in enumerate(queries):
-            if len(answers[at].ordinals) < wanted:
-                answers[at], plan = self._widen(query, settings, allowed, wanted, answers[at])
+        found = self._backend.search(queries, plan, allowed)
+        if any(stop - start < wanted for start, stop in pairwise(found.offsets.tolist())):
+            answers = found.split()
+            for at, query in enumerate(queries):
+                if len(answers[at].ordinals) < wanted:
+                    answers[at], plan = self._widen(query, settings, allowed, wanted, answers[at])
+            found = TopDocs.joined(answers)
         if scope is not EVERYTHING:
-            for found in answers:
-                found.trace.stages = {"filter": filter_ms, **found.trace.stages}
-        results = self._results(answers, scoped, selection if detail == Detail.DOCUMENTS else None)
-        if len(answers) == 1:
-            results.traces[0, LATENCY] = (perf_counter() - started) * 1e3
+            found.traces[:, [_FILTER, LATENCY]] += filter_ms
+        # In a batch, a query's latency is the sum of its stages. A single query's is the total.
+        if len(queries) == 1:
+            found.traces[0, LATENCY] = (perf_counter() - started) * 1e3
+        results = self._results(found, scoped, selection if detail == Detail.DOCUMENTS else None)
         if followed is not None and (ordinal := self.document_map.ordinal_of(followed)) is not None:
             plan = plan._replace(shortlist=self.device == "cpu")
             stage = last_stage(self._backend, self.document_map, queries[0], plan, allowed, ordinal)
@@ -138,28 +141,26 @@ class Shard:
     ) -> ShardResults:
         """For each query, the scores of those of its ids that are here and pass the filter."""
         document_map, scoped = self.document_map, self.document_set(Scope(filter_))
-        answers = []
+        queries, chosen = [], []
         for query, ids in finalists:
             ordinals = sorted(set(document_map.ordinals_of(ids)))
             if scoped.allowed is not None:
                 ordinals = list(compress(ordinals, scoped.allowed[document_map.rows[ordinals]]))
-            settings = SearchSettings(max(1, min(len(ordinals), MAX_K)), exhaustive=True)
-            found = self._backend.rescore(query, ordinals, make_plan(settings, self._size))
-            answers.append(found)
-        return self._results(answers, scoped, selection)
+            queries.append(query)
+            chosen.append(ordinals)
+        found = self._backend.rescore(queries, chosen, self._rescoring)
+        return self._results(found, scoped, selection)
 
     def get(self, ids: Sequence[str], selection: FieldSelection = ALL_FIELDS) -> ShardResults:
         """The stored fields of the ids that this shard holds."""
-        ordinals = self.document_map.ordinals_of(ids)
-        found = TopDocs(ordinals, [0.0] * len(ordinals), RetrievalTrace())
-        return self._results([found], self._live, selection)
+        found = TopDocs.unscored(self.document_map.ordinals_of(ids))
+        return self._results(found, self._live, selection)
 
     def warm(self) -> None:
         """Compiles the kernels, or loads them from their cache."""
         codebook = self.document_map.codebook
         query = np.ones((1, codebook.dim), np.float32)
         self.search(query, SearchSettings(k=1))
-        self.search_batch([query], SearchSettings(k=1), detail=Detail.ESTIMATES)
         self.rescore([(query, [])])
         invert(np.zeros(0, codebook.code_dtype), np.zeros(1), 1)  # for the first write
 
@@ -170,26 +171,20 @@ class Shard:
         self.documents = self._live.documents
         groups = len(codebook.group_centres)
         self._size = Size(len(document_map.ids), document_map.vectors, codebook.ncentroids, groups)
+        self._rescoring = make_plan(SearchSettings(MAX_K, exhaustive=True), self._size)
 
     def _results(
-        self, answers: list[TopDocs], scoped: DocumentSet, selection: FieldSelection | None
+        self, found: TopDocs, scoped: DocumentSet, selection: FieldSelection | None
     ) -> ShardResults:
-        ids, traces = self.document_map.ids, empty_traces(len(answers))
-        for row, (_, _, trace, _) in zip(traces, answers, strict=True):
-            trace.bytes_read = trace.vectors_rescored * self._bytes_per_vector
-            trace.latency_ms = sum(trace.stages.values())
-            for name in (*TRACE_COUNTERS, "budget_reached", "latency_ms"):
-                row[COLUMN[name]] = getattr(trace, name)
-            for stage, ms in trace.stages.items():
-                row[COLUMN[stage]] = ms
-        ordinals = np.array([n for found in answers for n in found.ordinals], np.int32)
+        ids, (offsets, ordinals, scores, margins, traces) = self.document_map.ids, found
+        traces[:, _BYTES] = traces[:, _VECTORS] * self._bytes_per_vector
         return ShardResults(
-            np.cumsum([0, *(len(found.ordinals) for found in answers)]),
+            offsets,
             [ids[n] for n in ordinals.tolist()],
-            np.array([score for found in answers for score in found.scores], np.float64),
-            np.array([-1.0 if found.margin is None else found.margin for found in answers]),
+            scores,
+            margins,
             traces,
-            selection and read_fields(self.document_map, ordinals, selection, len(answers)),
+            selection and read_fields(self.document_map, ordinals, selection, len(traces)),
             scoped.field_types,
             scoped.known_fields,
         )
@@ -205,11 +200,9 @@ class Shard:
         """Retries with wider settings. The trace has the last try's counts and the total time."""
         while len(found.ordinals) < wanted:
             settings = widened(settings, self._size)
-            spent, plan = found.trace.stages, make_plan(settings, self._size)
-            [found] = self._backend.search((query,), plan, allowed)
-            for stage, ms in found.trace.stages.items():
-                spent[stage] = spent.get(stage, 0.0) + ms
-            found.trace.stages = spent
+            spent, plan = found.traces[0, LATENCY:], make_plan(settings, self._size)
+            found = self._backend.search((query,), plan, allowed)
+            found.traces[0, LATENCY:] += spent
         return found, plan
 
 

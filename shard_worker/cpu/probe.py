@@ -30,10 +30,10 @@ _LANES_PER_GROUP = 3  # how many vectors of a usual query choose the same group
 
 
 @sum_kernel
-def load_query(vectors: np.ndarray, cells: Cells, query: Query) -> float:
-    """Rotates, quantises and packs the query. Returns the scale of the quantisation."""
-    count, width = len(vectors), cells.rotation.shape[1]
-    rotate_into(address_of(vectors), count, cells.rotation, address_of(query.rotated))
+def load_query(vectors: int, count: int, cells: Cells, query: Query) -> float:
+    """Rotates, quantises and packs the query at this address. Returns the quantisation's scale."""
+    width = cells.rotation.shape[1]
+    rotate_into(vectors, count, cells.rotation, address_of(query.rotated))
     scale = np.inf
     for at in range(count):
         scale = min(scale, lane_scale(query.rotated[at]))

@@ -47,6 +47,7 @@ def prune(
     count: int,
     scale: float,
     plan: Plan,
+    caution: float,
     cancelled: np.ndarray,
 ) -> tuple[int, float]:
     """Writes a key with an estimate for each survivor.
@@ -71,7 +72,7 @@ def prune(
             key = ~queue[queued - 1 - at]
             is_examined = is_required or (
                 walked < plan.max_pruned_vectors
-                and _could_win(score_of(key), work.gaps[0], work.heap, plan)
+                and _could_win(score_of(key), work.gaps[0], work.heap, caution)
             )
         if is_examined:
             upcoming = _look_ahead(documents, queue, queued - at)
@@ -80,7 +81,7 @@ def prune(
             score = centroid_score(
                 document, upcoming, code_bytes, probed, work, count, threshold, cancelled
             )
-            if score and (is_required or _could_win(score, work.gaps[1], work.heap, plan)):
+            if score and (is_required or _could_win(score, work.gaps[1], work.heap, caution)):
                 picked = pick_tokens(
                     document, code_bytes, probed, work, count, work.tokens[at & 1], cancelled
                 )
@@ -159,9 +160,9 @@ def _note_gap(sums: np.ndarray, gap: int) -> None:
 
 
 @inner
-def _could_win(score: int, sums: np.ndarray, leaders: np.ndarray, plan: Plan) -> bool:
+def _could_win(score: int, sums: np.ndarray, leaders: np.ndarray, caution: float) -> bool:
     """Whether a cheap score, plus a cautious gap, reaches the k-th best estimate so far."""
-    gap = sums[1] / sums[0] + plan.caution * _deviation(sums)
+    gap = sums[1] / sums[0] + caution * _deviation(sums)
     return (score << TABLE_SHIFT) + gap >= score_of(leaders[0])
 
 

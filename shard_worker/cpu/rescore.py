@@ -39,9 +39,10 @@ def rescore(
     count: int,
     scale: float,
     k: int,
+    scores: np.ndarray,
     cancelled: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The ordinals and scores of the best k of keys[:selected], for a query of `count` vectors."""
+) -> None:
+    """Puts the best k of keys[:selected] first, and writes their `scores`."""
     blocks = -(-count // LANES)
     size, slack = 0, count * _LANE_SLACK * documents.noise
     for at in range(selected):
@@ -64,11 +65,9 @@ def rescore(
             size = heap_push(heap, size, k, make_key(_as_integer(score), _rank(documents, ordinal)))
 
     sort_best_first(heap, size)
-    ordinals, scores = np.empty(size, np.int64), np.empty(size, np.float32)
     for at in range(size):
-        ordinals[at] = _ordinal_at_rank(documents, ordinal_of(heap[at]))
+        keys[at] = make_key(0, _ordinal_at_rank(documents, ordinal_of(heap[at])))
         scores[at] = _as_score(score_of(heap[at]))
-    return ordinals, scores
 
 
 @inner

@@ -85,51 +85,62 @@ class Capacity(NamedTuple):
         return Capacity(*(size + 256 for size in self))
 
 
-class Scratch:
-    def __init__(self, cells: Cells, capacity: Capacity, blocks: int) -> None:
-        documents, largest_slice, longest = self.capacity = capacity
-        dim, width = cells.rotation.shape
-        sizes = np.diff(cells.group_offsets)
-        groups, ncentroids = len(sizes), int(sizes.sum())
-        rows = groups + ncentroids + TILE * (groups + 1)
-        stride = width + 2 * LANES  # decoding writes whole vectors, and may overrun a row
+class Scratch(NamedTuple):
+    capacity: Capacity
+    query: Query
+    probed: Probe
+    ranking: Ranking
+    hits: Hits
+    scoring: Scoring
+    pruning: Pruning
+    keys: np.ndarray  # int64: the documents still in the running
+    deviation: np.ndarray  # float64 [1]: of the prune's estimates from its centroid scores
+    clock: np.ndarray  # int64 [2]: the seconds and nanoseconds at which the last stage ended
 
-        self.query = Query(aligned((blocks * LANES, width), np.float32), empty_blocks(blocks, dim))
-        self.probe = Probe(
-            aligned((blocks, rows, LANES), np.uint8),
-            np.tile(np.repeat(np.arange(groups, dtype=np.int32), sizes), (blocks, 1)),
-            np.zeros((blocks, 1 + groups), np.int32),
-            np.zeros((blocks, 1 + ncentroids), np.int32),
-            aligned((blocks, LANES), np.uint8),
-        )
-        self.ranking = Ranking(
-            aligned((TILE, LANES), np.int16),
-            aligned((rows // TILE + 1, LANES), np.uint8),
-            aligned((rows, LANES), np.uint8),
-            np.zeros(rows, np.int32),
-            np.zeros(rows, np.int32),
-            aligned((LANES,), np.int32),
-        )
-        self.hits = Hits(
-            aligned((largest_slice, LANES), np.uint8), aligned((documents + LANES,), np.int32)
-        )
-        self.scoring = Scoring(
-            aligned((2 * TILE, stride), np.uint8),
-            aligned((blocks, CHUNK, LANES), np.int16),
-            aligned((blocks, LANES), np.int16),
-            np.zeros((2, CHUNK), np.int32),
-            aligned((stride,), np.float32),
-            aligned((blocks * LANES,), np.float32),
-        )
-        self.keys = np.zeros(documents + 1, np.int64)  # the documents still in the running
-        runs = longest // RUN + 1
-        self.pruning = Pruning(
-            aligned((documents + LANES,), np.int64),
-            np.zeros(documents + 1, np.int64),
-            aligned((blocks, LANES), np.uint8),
-            aligned((max(runs, min(blocks * runs, KEPT_PEAKS)), LANES), np.uint8),
-            np.zeros(runs, np.int32),
-            np.zeros((2, 2 * longest + 1), np.int32),
-            np.zeros(longest, bool),
-            np.zeros((2, 3)),
-        )
+
+def make_scratch(cells: Cells, capacity: Capacity, blocks: int) -> Scratch:
+    documents, largest_slice, longest = capacity
+    dim, width = cells.rotation.shape
+    sizes = np.diff(cells.group_offsets)
+    groups, ncentroids = len(sizes), int(sizes.sum())
+    rows = groups + ncentroids + TILE * (groups + 1)
+    stride = width + 2 * LANES  # decoding writes whole vectors, and may overrun a row
+
+    query = Query(aligned((blocks * LANES, width), np.float32), empty_blocks(blocks, dim))
+    probe = Probe(
+        aligned((blocks, rows, LANES), np.uint8),
+        np.tile(np.repeat(np.arange(groups, dtype=np.int32), sizes), (blocks, 1)),
+        np.zeros((blocks, 1 + groups), np.int32),
+        np.zeros((blocks, 1 + ncentroids), np.int32),
+        aligned((blocks, LANES), np.uint8),
+    )
+    ranking = Ranking(
+        aligned((TILE, LANES), np.int16),
+        aligned((rows // TILE + 1, LANES), np.uint8),
+        aligned((rows, LANES), np.uint8),
+        np.zeros(rows, np.int32),
+        np.zeros(rows, np.int32),
+        aligned((LANES,), np.int32),
+    )
+    hits = Hits(aligned((largest_slice, LANES), np.uint8), aligned((documents + LANES,), np.int32))
+    scoring = Scoring(
+        aligned((2 * TILE, stride), np.uint8),
+        aligned((blocks, CHUNK, LANES), np.int16),
+        aligned((blocks, LANES), np.int16),
+        np.zeros((2, CHUNK), np.int32),
+        aligned((stride,), np.float32),
+        aligned((blocks * LANES,), np.float32),
+    )
+    runs = longest // RUN + 1
+    pruning = Pruning(
+        aligned((documents + LANES,), np.int64),
+        np.zeros(documents + 1, np.int64),
+        aligned((blocks, LANES), np.uint8),
+        aligned((max(runs, min(blocks * runs, KEPT_PEAKS)), LANES), np.uint8),
+        np.zeros(runs, np.int32),
+        np.zeros((2, 2 * longest + 1), np.int32),
+        np.zeros(longest, bool),
+        np.zeros((2, 3)),
+    )
+    keys, deviation, clock = np.zeros(documents + 1, np.int64), np.zeros(1), np.zeros(2, np.int64)
+    return Scratch(capacity, query, probe, ranking, hits, scoring, pruning, keys, deviation, clock)

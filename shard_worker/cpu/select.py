@@ -10,14 +10,14 @@ from shard_worker.plan import Plan
 
 @kernel
 def select(
-    documents: Documents, keys: np.ndarray, survivors: int, deviation: float, plan: Plan
+    documents: Documents, keys: np.ndarray, survivors: int, deviation: float, plan: Plan, most: int
 ) -> tuple[int, int, bool]:
     """Moves the chosen keys to the front. Returns their count, vectors, and budget_reached."""
     sort_best_first(keys, survivors)
     wanted = min(survivors, plan.min_ndocs)
     if survivors > plan.k:
         least = score_of(keys[plan.k - 1]) - plan.margin * deviation
-        while wanted < min(survivors, plan.max_ndocs) and score_of(keys[wanted]) >= least:
+        while wanted < min(survivors, most) and score_of(keys[wanted]) >= least:
             wanted += 1
 
     selected = vectors = 0
@@ -42,12 +42,3 @@ def select_all(
             selected += 1
             vectors += pointers_of(documents, ordinal)[LENGTH]
     return selected, vectors
-
-
-@kernel
-def read_keys(keys: np.ndarray, count: int, unit: float) -> tuple[np.ndarray, np.ndarray]:
-    """The ordinals in keys[:count], and their estimates as scores."""
-    ordinals, estimates = np.empty(count, np.int64), np.empty(count)
-    for at in range(count):
-        ordinals[at], estimates[at] = ordinal_of(keys[at]), score_of(keys[at]) * unit
-    return ordinals, estimates

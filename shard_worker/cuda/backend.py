@@ -11,7 +11,7 @@ import torch
 import triton
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.api.results import RetrievalTrace
+from latefleet.api.traces import COLUMN
 from shard_worker.cascade import DeviceLost, TopDocs, cascade
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.graphs import Graphs
@@ -47,13 +47,16 @@ class CudaBackend:
 
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
-    ) -> list[TopDocs]:
-        if not len(self.tables.lengths):
-            return [TopDocs([], [], RetrievalTrace(len(query))) for query in queries]
-        request = _Request(queries, plan, allowed, Future())
-        self._waiting.append(request)
-        self._thread.submit(self._serve_waiting)
-        return request.answer.result()
+    ) -> TopDocs:
+        if len(self.tables.lengths):
+            request = _Request(queries, plan, allowed, Future())
+            self._waiting.append(request)
+            self._thread.submit(self._serve_waiting)
+            found = TopDocs.joined(request.answer.result())
+        else:
+            found = TopDocs.joined([TopDocs.unscored([]) for _ in queries])
+        found.traces[:, COLUMN["query_tokens"]] = [len(query) for query in queries]
+        return found
 
     def _serve_waiting(self) -> None:
         alike = defaultdict(list)
@@ -115,7 +118,7 @@ class CudaBackend:
             else:
                 inputs = [rotate(queries, len(queries), tables.rotation), *masks]
                 search = work(*(tensor.to(device.where) for tensor in inputs))
-            results = search.top_docs()[: len(queries)]
+            return search.top_docs().split()[: len(queries)]
         except torch.OutOfMemoryError:
             raise InvalidArgument(
                 f"this search needs about {len(queries) * size / 1e9:.2f} GB of GPU memory, which "
@@ -125,6 +128,3 @@ class CudaBackend:
             if device.works():
                 raise
             raise DeviceLost(f"the GPU has failed, until this process restarts: {error}") from error
-        for query, found in zip(queries, results, strict=True):
-            found.trace.query_tokens = len(query)
-        return results

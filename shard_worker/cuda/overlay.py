@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from latefleet.api.results import add_traces
+from latefleet.api.traces import COLUMN
 from shard_worker.cascade import Backend, TopDocs
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan
 
 if TYPE_CHECKING:
     from shard_worker.cuda.backend import CudaBackend
+
+_NOT_SUMMED = [COLUMN["query_tokens"], COLUMN["budget_reached"]]
 
 
 class Overlay:
@@ -29,7 +31,7 @@ class Overlay:
 
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
-    ) -> list[TopDocs]:
+    ) -> TopDocs:
         loaded = len(self._base.ids)
         fitted = plan._replace(
             k=max(1, min(plan.k, loaded)),
@@ -40,12 +42,19 @@ class Overlay:
         if self._added is None:
             return on_gpu
         on_cpu = self._added[1].search(queries, plan, None if allowed is None else allowed[loaded:])
-        return [self._merged(*pair, plan.k) for pair in zip(on_gpu, on_cpu, strict=True)]
+        pairs = zip(on_gpu.split(), on_cpu.split(), strict=True)
+        return TopDocs.joined([self._merged(*pair, plan.k) for pair in pairs])
 
-    def rescore(self, query: np.ndarray, ordinals: list[int], plan: Plan) -> TopDocs:
-        allowed = np.zeros(len(self._whole.ids), bool)
-        allowed[self._whole.rows[ordinals]] = True
-        return self.search((query,), plan, allowed)[0]
+    def rescore(
+        self, queries: Sequence[np.ndarray], ordinals: Sequence[list[int]], plan: Plan
+    ) -> TopDocs:
+        answers = []
+        for query, own in zip(queries, ordinals, strict=True):
+            allowed = np.zeros(len(self._whole.ids), bool)
+            allowed[self._whole.rows[own]] = True
+            fitted = plan._replace(k=max(1, min(len(own), plan.k)))
+            answers.append(self.search((query,), fitted, allowed))
+        return TopDocs.joined(answers)
 
     def _by_ordinal(self, allowed: np.ndarray | None) -> np.ndarray | None:
         """Reorders a mask by ordinal. It is cached, since a batch must share one mask object."""
@@ -59,8 +68,9 @@ class Overlay:
         assert self._added is not None
         added = len(self._base.ids) + self._added[0].rows[on_cpu.ordinals]
         ordinals = self._whole.ordinals[np.concatenate([self._base.rows[on_gpu.ordinals], added])]
-        scores = np.array(on_gpu.scores + on_cpu.scores)
+        scores = np.concatenate([on_gpu.scores, on_cpu.scores])
         ids = self._whole.ids
         best = sorted(range(len(scores)), key=lambda at: (-scores[at], ids[ordinals[at]]))[:k]
-        trace = add_traces(on_gpu.trace, on_cpu.trace)
-        return TopDocs(ordinals[best].tolist(), scores[best].tolist(), trace)
+        trace = on_gpu.traces[0] + on_cpu.traces[0]
+        trace[_NOT_SUMMED] = np.maximum(on_gpu.traces, on_cpu.traces)[0, _NOT_SUMMED]
+        return TopDocs.of(ordinals[best], scores[best], trace)

@@ -3,9 +3,10 @@
 from bisect import bisect_left
 from itertools import pairwise
 
+import numpy as np
 import torch
 
-from latefleet.api.results import RetrievalTrace
+from latefleet.api.traces import COLUMN, LATENCY, empty_traces
 from shard_worker.cascade import TopDocs
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.gather import rough_scores
@@ -18,6 +19,7 @@ from shard_worker.cuda.tables import Tables
 from shard_worker.plan import Plan, after_probe
 
 _KEPT_TABLES = 2  # the prune computes a longer query's other tables again
+_SHORTEST_MS = 1e-6  # a time of 0 marks a stage that did not run
 
 
 def prune_depths(plan: Plan) -> tuple[int, int]:
@@ -27,8 +29,8 @@ def prune_depths(plan: Plan) -> tuple[int, int]:
 
 def _usual_cells(plan: Plan) -> int:
     """The fewest cells that LANES vectors can open without `after_probe` deepening the plan."""
-    counts = range(LANES * plan.ncells)
-    return bisect_left(counts, True, key=lambda cells: after_probe(plan, cells, LANES) == plan)
+    counts, usual = range(LANES * plan.ncells), (plan.caution, plan.max_ndocs)
+    return bisect_left(counts, True, key=lambda cells: after_probe(plan, cells, LANES) == usual)
 
 
 def query_bytes(tables: Tables, blocks: int, plan: Plan) -> int:
@@ -52,7 +54,7 @@ class CudaSearch:
         allowed: torch.Tensor | None,
     ) -> None:
         """`rotated` is float64 [batch, lanes, padded]; `allowed` is a bool mask by ordinal."""
-        self._marks = [("", device.mark())]
+        self._marks = [(0, device.mark())]
         self._tables, self._device, self._plan = tables, device, plan
         self._queries = prepare(rotated)
         self._batch = len(rotated)
@@ -126,21 +128,19 @@ class CudaSearch:
         counters = [counter[:, None] for counter in self._counters.values()]
         self._out = torch.cat([columns.double() for columns in (*counters, *best)], 1)
 
-    def end_stage(self, stage: str) -> None:
+    def end_stage(self, stage: int) -> None:
         self._marks.append((stage, self._device.mark()))
 
-    def top_docs(self) -> list[TopDocs]:
+    def top_docs(self) -> TopDocs:
         """The only wait for the GPU. Every query's trace has the whole batch's stage times."""
-        out, width = self._out.cpu(), len(self._counters)
-        stages = {
-            stage: self._device.milliseconds(start, stop)
-            for (_, start), (stage, stop) in pairwise(self._marks)
-        }
-        ordinals, scores = out[:, width:].chunk(2, 1)
-        columns = (out[:, :width].long(), ordinals.long(), scores, (ordinals >= 0).sum(1))
-        results = []
-        for counts, ranked, values, hits in zip(*(c.tolist() for c in columns), strict=True):
-            trace = RetrievalTrace(**dict(zip(self._counters, counts, strict=True)))
-            trace.budget_reached, trace.stages = bool(trace.budget_reached), stages.copy()
-            results.append(TopDocs(ranked[:hits], values[:hits], trace))
-        return results
+        out, width = self._out.cpu().numpy(), len(self._counters)
+        traces = empty_traces(self._batch)
+        traces[:, [COLUMN[name] for name in self._counters]] = out[:, :width]
+        for (_, start), (stage, stop) in pairwise(self._marks):
+            traces[:, stage] = max(self._device.milliseconds(start, stop), _SHORTEST_MS)
+        traces[:, LATENCY] = traces[0, LATENCY + 1 :].sum()
+        ordinals, scores = np.hsplit(out[:, width:], 2)
+        is_hit = ordinals >= 0
+        offsets = np.cumulative_sum(is_hit.sum(1), include_initial=True)
+        margins = np.full(self._batch, -1.0)
+        return TopDocs(offsets, ordinals[is_hit].astype(np.int64), scores[is_hit], margins, traces)

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -8,12 +9,14 @@ from hypothesis import strategies as st
 from latefleet.api.filters import check_filter
 from latefleet.api.results import Document
 from latefleet.api.settings import SearchSettings
+from latefleet.api.shard_results import Detail
 from latefleet.api.specs import EVERYTHING, Scope
+from latefleet.api.traces import COLUMN, LATENCY
 from latefleet.index.partition import split
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
 from shard_worker.shard import Shard
-from tests.support.shards import tokens
+from tests.support.shards import tokens, trace
 
 DIM = 48
 DOCUMENTS = 600
@@ -37,6 +40,10 @@ def shard(tmp_path_factory):
 
 def query(seed, length=32):
     return tokens(length, DIM, 10_000 + seed)
+
+
+def by_query(results):
+    return [results.ids[start:stop] for start, stop in pairwise(results.offsets)]
 
 
 def optional(values):
@@ -66,7 +73,7 @@ def test_any_settings_give_enough_distinct_hits_with_true_scores(shard, settings
 
     result = shard.search(query(0, length), settings, scope)
     assert len(set(result.ids)) == len(result.ids) == min(settings.k, len(truth))
-    assert result.scores == [truth[id_] for id_ in result.ids]
+    assert result.scores.tolist() == [truth[id_] for id_ in result.ids]
     assert result.ids == sorted(result.ids, key=lambda id_: (-truth[id_], id_))
 
 
@@ -75,36 +82,36 @@ def test_default_settings_keep_the_exhaustive_top_ten(shard, length):
     queries = [query(seed, length) for seed in range(30)]
     found = shard.search_batch(queries, SearchSettings())
     truth = shard.search_batch(queries, SearchSettings(exhaustive=True))
-    kept = sum(len(set(a.ids) & set(b.ids)) for a, b in zip(found, truth, strict=True))
+    kept = sum(len(set(a) & set(b)) for a, b in zip(by_query(found), by_query(truth), strict=True))
     assert kept >= 0.95 * 300
-    assert max(result.trace.rescored_docs for result in found) < DOCUMENTS / 10
+    assert found.traces[:, COLUMN["rescored_docs"]].max() < DOCUMENTS / 10
 
 
 def test_opening_everything_equals_exhaustive(shard):
     wide = shard.search(query(1), SearchSettings(50, ncells=10**6, ndocs=DOCUMENTS))
     exhaustive = shard.search(query(1), SearchSettings(50, exhaustive=True))
-    assert (wide.ids, wide.scores) == (exhaustive.ids, exhaustive.scores)
-    assert wide.trace.token_hits == exhaustive.trace.vectors_rescored == shard.vectors
+    assert (wide.ids, list(wide.scores)) == (exhaustive.ids, list(exhaustive.scores))
+    assert trace(wide).token_hits == trace(exhaustive).vectors_rescored == shard.vectors
 
 
 def test_given_settings_are_used_as_given(shard):
-    trace = shard.search(query(2), SearchSettings(ncells=2, ndocs=77)).trace
-    assert trace.cells_probed <= 2 * trace.query_tokens == 64
-    assert trace.candidate_docs >= trace.pruned_docs_kept >= trace.rescored_docs == 77
-    assert trace.bytes_read == trace.vectors_rescored * (2 + 2 + DIM // 4)
-    assert not trace.budget_reached
+    counts = trace(shard.search(query(2), SearchSettings(ncells=2, ndocs=77)))
+    assert counts.cells_probed <= 2 * counts.query_tokens == 64
+    assert counts.candidate_docs >= counts.pruned_docs_kept >= counts.rescored_docs == 77
+    assert counts.bytes_read == counts.vectors_rescored * (2 + 2 + DIM // 4)
+    assert not counts.budget_reached
 
 
 def test_the_vector_budget_holds_and_the_trace_says_so(shard):
-    trace = shard.search(query(2), SearchSettings(k=2, ndocs=100, max_vectors=1000)).trace
-    assert trace.budget_reached
-    assert 900 < trace.vectors_rescored <= 1000
+    counts = trace(shard.search(query(2), SearchSettings(k=2, ndocs=100, max_vectors=1000)))
+    assert counts.budget_reached
+    assert 900 < counts.vectors_rescored <= 1000
 
 
 def test_concurrent_searches_give_what_lone_ones_do(shard):
     def search(seed):
         result = shard.search(query(seed, 20 + seed), SearchSettings())
-        return result.ids, result.scores
+        return result.ids, result.scores.tolist()
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(search, [*range(40)] * 5)) == [search(s) for s in range(40)] * 5
@@ -123,7 +130,10 @@ def test_a_query_opposite_to_everything_gets_negative_scores(tmp_path):
 
 
 def test_a_query_of_zeros_scores_zero(shard):
-    assert shard.search(np.zeros((3, DIM), np.float32), SearchSettings(k=2)).scores == [0, 0]
+    assert shard.search(np.zeros((3, DIM), np.float32), SearchSettings(k=2)).scores.tolist() == [
+        0,
+        0,
+    ]
 
 
 def test_an_empty_shard_finds_nothing(tmp_path):
@@ -136,5 +146,28 @@ def test_an_empty_shard_finds_nothing(tmp_path):
 
 def test_get_finds_documents_in_any_segment(shard):
     ids = [f"d{n}" for n in range(DOCUMENTS)]
-    expected = [Document(id_, f"text {n}", {"n": n}) for n, id_ in enumerate(ids)]
-    assert shard.get([*ids, "", "d1x", "z"]).documents == expected
+    found = shard.get([*ids, "", "d1x", "z"])
+    assert found.ids == ids
+    assert found.contents.texts == [b"text %d" % n for n in range(DOCUMENTS)]
+    assert found.contents.metadata == [b'{"n":%d}' % n for n in range(DOCUMENTS)]
+
+
+@pytest.mark.parametrize("detail", list(Detail))
+@pytest.mark.parametrize("settings", [SearchSettings(), SearchSettings(200, ncells=1)])
+def test_a_large_batch_of_read_only_queries_gives_what_lone_ones_do(shard, settings, detail):
+    queries = [query(seed, 1 + 3 * seed) for seed in range(50)]
+    lone = [shard.search_batch([each], settings, detail=detail) for each in queries]
+    views = [np.frombuffer(b"x" + each.tobytes(), np.float32, offset=1) for each in queries]
+    batch = shard.search_batch([each.reshape(-1, DIM) for each in views], settings, detail=detail)
+    assert by_query(batch) == [each.ids for each in lone]
+    assert batch.scores.tolist() == [score for each in lone for score in each.scores]
+    assert batch.traces[:, :LATENCY].tolist() == [list(r.traces[0, :LATENCY]) for r in lone]
+
+
+def test_a_rescore_scores_each_querys_own_documents(shard):
+    finalists = [(query(n), [f"d{at}" for at in range(n, 5 * n)]) for n in range(30)]
+    everything = SearchSettings(DOCUMENTS, exhaustive=True)
+    expected = [shard.search(each, everything, Scope(ids=tuple(ids))) for each, ids in finalists]
+    found = shard.rescore(finalists)
+    assert by_query(found) == [each.ids for each in expected]
+    assert found.scores.tolist() == [score for each in expected for score in each.scores]

@@ -6,12 +6,19 @@ from functools import cache
 import numpy as np
 
 from latefleet.api.results import Document
+from latefleet.api.traces import trace_of
 from latefleet.codec.clustering import train_codebook
 from latefleet.codec.codebook import Codebook, Compressed
 from latefleet.index.postings import invert
 from latefleet.index.segment import Segment, pack_documents
 from shard_worker import reference
 from shard_worker.documents.document_map import DocumentMap, SegmentSlice
+
+
+def trace(found):
+    """The trace of a batch of one query."""
+    [row] = found.traces.tolist()
+    return trace_of(row)
 
 
 def unit(vectors):

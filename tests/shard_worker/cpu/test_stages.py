@@ -8,13 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latefleet.api.settings import SearchSettings
+from latefleet.api.traces import empty_traces
 from latefleet.codec.clustering import train_codebook
 from latefleet.simd.dots import ROW_SCALE
-from shard_worker import reference
-from shard_worker.cpu.backend import CpuBackend, CpuSearch
+from shard_worker import cancellation, reference
+from shard_worker.cpu.backend import CpuBackend
 from shard_worker.cpu.keys import ordinal_of
-from shard_worker.cpu.probe import TABLE_SHIFT
+from shard_worker.cpu.probe import TABLE_SHIFT, load_query
 from shard_worker.cpu.scratch import CHUNK
+from shard_worker.cpu.search import CANDIDATES, SURVIVORS, TOKEN_HITS, CpuSearch
 from shard_worker.plan import Size, make_plan
 from tests.support.shards import codebook_for, corpus, tokens, unit
 
@@ -32,21 +34,29 @@ def plan_for(document_map, **settings):
     return make_plan(SearchSettings(**settings), size)
 
 
+def started(backend, query, plan):
+    """A search whose stages can be called one by one."""
+    work, lists = backend.borrow(-(-len(query) // 32)), backend.lists
+    scale = load_query(query.ctypes.data, len(query), backend.cells, work.query)
+    tables, scope = (backend.cells, lists, backend.documents), (lists.ordinals, np.zeros(0, bool))
+    state = cancellation.flag(), len(query), scale, empty_traces(), np.zeros(plan.k)
+    return CpuSearch(*tables, work, plan, *scope, *state)
+
+
 def probed(document_map, query, **settings):
     """A search that has probed with every group open, and its working memory."""
     plan = plan_for(document_map, **settings)._replace(
         ngroups=len(document_map.codebook.group_centres)
     )
-    backend = CpuBackend(document_map)
-    work = backend.borrow(-(-len(query) // 32))
-    search = CpuSearch(backend, work, query, plan, np.zeros(0, bool))
+    search = started(CpuBackend(document_map), query, plan)
+    work = search.work
     search.probe()
-    blocks = work.probe.cells[: -(-len(query) // 32)]
+    blocks = work.probed.cells[: -(-len(query) // 32)]
     return search, work, [cells[1 : 1 + cells[0]] for cells in blocks]
 
 
 def assert_exact(data, document_map, query, k, **settings):
-    [found] = CpuBackend(document_map).search([query], plan_for(document_map, k=k, **settings))
+    found = CpuBackend(document_map).search([query], plan_for(document_map, k=k, **settings))
     expected = {id_: score for id_, score in data.scores(query).items() if id_ in document_map.ids}
     best = sorted(expected.values(), reverse=True)[:k]
     tolerance = 2e-5 * len(query)
@@ -90,8 +100,8 @@ def test_a_query_of_any_length_scales_its_scores(factor):
     document_map = corpus([30] * 40).document_map()
     query = tokens(20, 128, 5) * np.linspace(0, 1, 20, dtype=np.float32)[:, None]
     queries = [query, query * np.float32(factor)]
-    plain, scaled = CpuBackend(document_map).search(queries, plan_for(document_map))
-    assert scaled.ordinals == plain.ordinals
+    plain, scaled = CpuBackend(document_map).search(queries, plan_for(document_map)).split()
+    assert scaled.ordinals.tolist() == plain.ordinals.tolist()
     assert np.array(scaled.scores) / factor == pytest.approx(plain.scores, rel=1e-5)
 
 
@@ -140,7 +150,7 @@ def test_gather_finds_the_union_within_the_shards_ranges(start, count, ncells, q
     codes = data.stored.codes[offsets[0] : offsets[-1]]
     hits, rows = reference.gather(cells, codes, offsets - offsets[0])
     assert np.flatnonzero(work.hits.rough).tolist() == rows.tolist()
-    assert (search.trace.token_hits, search.trace.candidate_docs) == (hits, len(rows))
+    assert (search.trace[TOKEN_HITS], search.trace[CANDIDATES]) == (hits, len(rows))
 
 
 @pytest.mark.parametrize("threshold", [0.3, 0.6, 0.85])
@@ -151,7 +161,7 @@ def test_the_prune_keeps_the_documents_with_a_centroid_above_the_threshold(thres
     search, work, _ = probed(document_map, query, **settings)
     search.gather()
     search.prune()
-    keys = work.keys[: search.trace.pruned_docs_kept]
+    keys = work.keys[: int(search.trace[SURVIVORS])]
     kept = {document_map.ids[ordinal_of.py_func(key)] for key in keys}
     scores = reference.centroid_scores(data.codebook, query)
 
@@ -166,6 +176,6 @@ def test_the_prune_keeps_the_documents_with_a_centroid_above_the_threshold(thres
 def test_the_table_holds_the_centroid_scores():
     document_map, query = corpus([20] * 5).document_map(), tokens(32, 128, 4)
     search, work, _ = probed(document_map, query)
-    table = work.probe.table[0, work.probe.table_rows[0]] + 0.5
+    table = work.probed.table[0, work.probed.table_rows[0]] + 0.5
     expected = np.maximum(0, reference.centroid_scores(document_map.codebook, query))
     assert np.abs(table * 2**TABLE_SHIFT / (search.scale * ROW_SCALE) - expected).max() < 0.02

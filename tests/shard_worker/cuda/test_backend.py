@@ -17,6 +17,7 @@ from shard_worker.cuda.device import Interpreter
 from shard_worker.cuda.graphs import Graphs
 from tests.support.gpu_shards import RAGGED, random_shard
 from tests.support.interpreter import interpreted
+from tests.support.shards import trace
 
 STAGES = ["centroid_probe", "gather_token_hits", "centroid_prune", "select_ndocs", "rescore"]
 
@@ -36,7 +37,7 @@ def test_counters_and_hits_match_the_reference(masked):
     queries, allowed = shard.queries(3, 70, 6), np.arange(12) % 3 > 0 if masked else None
     lengths = shard.by_ordinal(np.array(RAGGED))
     results = shard.backend().search(queries, shard.plan(k=3, ncells=2, ndocs=12), allowed)
-    for query, found in zip(queries, results, strict=True):
+    for query, found in zip(queries, results.split(), strict=True):
         cells = reference.probe(reference.centroid_scores(shard.codebook, query), 2)
         hits, rows = reference.gather(cells, shard.stored.codes, shard.offsets)
         ordinals = [n for n in shard.ordinals[rows] if not masked or allowed[n]]
@@ -52,9 +53,9 @@ def test_counters_and_hits_match_the_reference(masked):
             "vectors_rescored": lengths[ordinals].sum(),
             "budget_reached": False,
         }
-        assert_equal({name: getattr(found.trace, name) for name in expected}, expected)
-        assert_equal(list(found.trace.stages), STAGES)
-        assert min(found.trace.stages.values()) > 0
+        assert_equal({name: getattr(trace(found), name) for name in expected}, expected)
+        assert_equal(list(trace(found).stages), STAGES)
+        assert min(trace(found).stages.values()) > 0
 
 
 @interpreted
@@ -62,10 +63,10 @@ def test_an_exhaustive_search_ranks_every_allowed_document():
     shard = random_shard()
     [query], backend, plan = shard.queries(5), shard.backend(), shard.plan(k=12, exhaustive=True)
     for allowed in (np.ones(12, bool), np.arange(12) > 6, np.zeros(12, bool)):
-        [found] = backend.search([query], plan, allowed)
+        found = backend.search([query], plan, allowed)
         assert_best(found, shard.scores(query), np.flatnonzero(allowed), 12)
-        assert_equal(found.trace.rescored_docs, allowed.sum())
-        assert_equal(found.trace.vectors_rescored, shard.by_ordinal(np.array(RAGGED)) @ allowed)
+        assert_equal(trace(found).rescored_docs, allowed.sum())
+        assert_equal(trace(found).vectors_rescored, shard.by_ordinal(np.array(RAGGED)) @ allowed)
 
 
 @interpreted
@@ -74,9 +75,9 @@ def test_ties_go_by_ordinal_at_every_cut():
     plan = shard.plan(k=3)._replace(min_pruned=4, max_pruned=8, min_ndocs=3, max_ndocs=4)
     # The interpreter multiplies with BLAS, which rounds a row by its place in the tile.
     with patch("numpy.matmul", lambda a, b, dtype: (a.astype(float) @ b).astype(dtype)):
-        [found] = shard.backend().search(shard.queries(4), plan, np.arange(40) != 1)
+        found = shard.backend().search(shard.queries(4), plan, np.arange(40) != 1)
     assert_equal(found.ordinals, [0, 2, 3])
-    assert found.trace.pruned_docs_kept < found.trace.candidate_docs == 39
+    assert trace(found).pruned_docs_kept < trace(found).candidate_docs == 39
 
 
 @interpreted
@@ -84,9 +85,11 @@ def test_ndocs_and_the_budget_bound_the_rescore_but_never_below_k():
     shard = random_shard([4] * 12)
     backend, queries = shard.backend(), shard.queries(4)
     for budget, expected in [(None, (7, 28, False)), (22, (5, 20, True)), (1, (2, 8, True))]:
-        [found] = backend.search(queries, shard.plan(k=2, ndocs=7, max_vectors=budget))
-        trace = found.trace
-        assert_equal((trace.rescored_docs, trace.vectors_rescored, trace.budget_reached), expected)
+        found = backend.search(queries, shard.plan(k=2, ndocs=7, max_vectors=budget))
+        counts = trace(found)
+        assert_equal(
+            (counts.rescored_docs, counts.vectors_rescored, counts.budget_reached), expected
+        )
         assert_best(found, shard.scores(queries[0]), np.arange(12), 2)
 
 
@@ -96,8 +99,8 @@ def test_documents_with_no_centroid_above_the_threshold_are_pruned():
     [query] = shard.queries(2)
     scores = reference.centroid_scores(shard.codebook, query)
     kept = shard.ordinals[reference.prune(scores, shard.stored.codes, shard.offsets, 0.3) > 0]
-    [found] = shard.backend().search([query], shard.plan(k=12, centroid_threshold=0.3))
-    assert 0 < len(kept) == found.trace.pruned_docs_kept < found.trace.candidate_docs
+    found = shard.backend().search([query], shard.plan(k=12, centroid_threshold=0.3))
+    assert 0 < len(kept) == trace(found).pruned_docs_kept < trace(found).candidate_docs
     assert_best(found, shard.scores(query), kept, 12)
 
 
@@ -105,8 +108,8 @@ def test_documents_with_no_centroid_above_the_threshold_are_pruned():
 @interpreted
 def test_a_shard_with_no_vectors_has_no_candidates(lengths):
     shard = random_shard(lengths)
-    [found] = shard.backend().search(shard.queries(3), shard.plan())
-    assert_equal((found.ordinals, found.trace.query_tokens, found.trace.token_hits), ([], 3, 0))
+    found = shard.backend().search(shard.queries(3), shard.plan())
+    assert_equal((found.ordinals, trace(found).query_tokens, trace(found).token_hits), ([], 3, 0))
 
 
 @interpreted
@@ -117,7 +120,7 @@ def test_a_replay_sees_the_new_queries_and_mask():
     with patch.object(device, "capture", wraps=device.capture) as capture:
         for turn, query in enumerate(shard.queries(5, 9, 2)):
             allowed = np.arange(12) % 3 == turn
-            [found] = backend.search([query], plan, allowed)
+            found = backend.search([query], plan, allowed)
             assert_best(found, shard.scores(query), np.flatnonzero(allowed & full), 2)
             assert_equal(capture.call_count, min(turn, 1))
 
@@ -159,7 +162,7 @@ def test_waiting_callers_share_a_batch_and_a_failure_stays_with_its_caller():
             calls[3].result()
     assert_equal(batches[0], 3)
     for query, call in zip(queries[:3], calls, strict=False):
-        assert_best(call.result()[0], shard.scores(query), np.arange(12), 2)
+        assert_best(call.result(), shard.scores(query), np.arange(12), 2)
 
 
 @interpreted
@@ -170,7 +173,7 @@ def test_a_batch_too_large_for_the_workspace_is_split():
     with patch.object(backends, "CudaSearch", wraps=backends.CudaSearch) as search:
         results = backend.search(queries, plan)
     assert_equal([len(call.args[3]) for call in search.call_args_list], [2, 1])
-    for query, found in zip(queries, results, strict=True):
+    for query, found in zip(queries, results.split(), strict=True):
         assert_best(found, shard.scores(query), np.arange(12), 2)
 
 

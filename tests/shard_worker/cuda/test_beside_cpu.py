@@ -14,7 +14,7 @@ from shard_worker.cuda.loading import load
 from shard_worker.cuda.memory import Extent
 from shard_worker.plan import Size, make_plan
 from tests.support.interpreter import interpreted
-from tests.support.shards import corpus, tokens, unit
+from tests.support.shards import corpus, tokens, trace, unit
 
 DIM, DOCUMENTS = 128, 3000
 
@@ -37,7 +37,7 @@ def search_both(queries, **settings):
         patch("shard_worker.cuda.ragged._ROWS", 2048),
         patch("shard_worker.cuda.gather._ENTRIES", 2**14),
     ):
-        return cpu.search(queries, plan), cuda.search(queries, plan), plan
+        return cpu.search(queries, plan).split(), cuda.search(queries, plan).split(), plan
 
 
 def sentence(seed):
@@ -65,13 +65,13 @@ def test_exhaustive_scores_agree():
 def test_default_recall_is_at_least_the_cpus_though_the_prune_cuts(make, is_deepened):
     queries = [make(seed) for seed in range(20)]
     on_cpu, on_cuda, plan = search_both(queries)
-    truth = backends()[0].search(queries, plan._replace(exhaustive=True))
+    truth = backends()[0].search(queries, plan._replace(exhaustive=True)).split()
     cpu, cuda = (
         np.mean([np.isin(a.ordinals, b.ordinals) for a, b in zip(truth, found, strict=True)])
         for found in (on_cpu, on_cuda)
     )
     assert cuda >= cpu - 0.01 and cpu > 0.9, (cpu, cuda)
     for found in on_cuda:
-        trace = found.trace
-        assert trace.rescored_docs < trace.pruned_docs_kept < trace.candidate_docs, trace
-        assert_equal(trace.pruned_docs_kept == plan.max_pruned, is_deepened)
+        counts = trace(found)
+        assert counts.rescored_docs < counts.pruned_docs_kept < counts.candidate_docs, counts
+        assert_equal(counts.pruned_docs_kept == plan.max_pruned, is_deepened)

@@ -39,7 +39,7 @@ def test_a_gpu_shard_with_writes_answers_as_a_cpu_shard_does():
             found, expected = (each.search(query, spec.settings, spec.scope) for each in (gpu, cpu))
             assert_equal(sorted(found.ids), sorted(expected.ids))
             assert_allclose(found.scores, expected.scores, atol=0.001)
-        assert_equal(gpu.rescore([(query, ["z", "d1", "d3"])])[0].ids, ["d3", "z"])
+        assert_equal(gpu.rescore([(query, ["z", "d1", "d3"])]).ids, ["d3", "z"])
 
 
 @interpreted
