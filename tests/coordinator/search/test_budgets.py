@@ -2,7 +2,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coordinator.search.budgets import ShardSize, could_do_better, divide
-from latefleet.api.results import RetrievalTrace, ShardResult
 from latefleet.api.settings import SearchSettings
 
 EVEN = ShardSize(documents=1000, vectors=100_000)
@@ -41,16 +40,14 @@ def test_shares_cover_k_and_ndocs_and_stay_within_the_budget(sizes, k, ndocs, bu
 
 
 def test_a_shard_is_not_asked_again_for_what_it_already_gave():
-    result = ShardResult(["a"], [1.0], RetrievalTrace())
     one = SearchSettings(k=1)
-    assert not could_do_better(result, one, one)
-    assert not could_do_better(result, SearchSettings(k=2), SearchSettings(k=5))
-    assert could_do_better(result, one, SearchSettings(k=5))
-    assert could_do_better(result, SearchSettings(1, ndocs=6), SearchSettings(1, ndocs=9))
+    assert not could_do_better(1, False, one, one)
+    assert not could_do_better(1, False, SearchSettings(k=2), SearchSettings(k=5))
+    assert could_do_better(1, False, one, SearchSettings(k=5))
+    assert could_do_better(1, False, SearchSettings(1, ndocs=6), SearchSettings(1, ndocs=9))
 
 
 def test_a_smaller_budget_counts_only_if_it_was_reached():
     share, totals = SearchSettings(1, max_vectors=50), SearchSettings(1, max_vectors=100)
     for reached in (False, True):
-        result = ShardResult(["a"], [1.0], RetrievalTrace(budget_reached=reached))
-        assert could_do_better(result, share, totals) == reached
+        assert could_do_better(1, reached, share, totals) == reached
