@@ -34,6 +34,8 @@ def serving(index: str, shards: int, source: Path | None = None) -> Iterator[Ser
         os.path.abspath(index),
         "--shards",
         str(shards),
+        "--coordinators",
+        "1",
         "--listen",
         "127.0.0.1:0",
         "--json",
