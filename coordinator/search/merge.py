@@ -84,6 +84,11 @@ class Hits:
             ),
         )
 
+    def distinct(self) -> np.ndarray:
+        """The index of each query's last hit on each document."""
+        pairs = zip(self.queries.tolist(), self.ids, strict=True)
+        return np.fromiter({pair: at for at, pair in enumerate(pairs)}.values(), np.int64)
+
     def offsets(self, queries: int) -> list[int]:
         """Where each query's hits start, and where the last's end. They must be in that order."""
         if queries == 1:

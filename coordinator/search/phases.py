@@ -55,11 +55,12 @@ class Phases:
         """Each query's best documents, best first. It may take further rounds to find them."""
         k, estimates = self._budgets.total.k, self._budgets.detail == Detail.ESTIMATES
         if len(self._budgets.by_shard) > 1:  # a lone shard's hits are in order already
-            ranking = rank(hits)
+            ranking, kept = rank(hits), np.arange(len(hits.ids))
             if deeper := self._held_back(hits, ranking):
-                hits = self._search_deeper(hits, deeper)
+                hits = Hits.join([hits, self._search_deeper(deeper)])
+                hits = hits.take(kept := hits.distinct())
                 ranking = rank(hits)
-            if estimates and ((margins := self._margins(hits)) >= 0).any():
+            if estimates and ((margins := self._margins()[kept]) >= 0).any():
                 hits = self._rescore(hits, finalists(hits, ranking, margins, k))
                 ranking = rank(hits)
             hits = hits.take(ranking.best(k))
@@ -104,23 +105,20 @@ class Phases:
                 asked.setdefault(shard, []).append(n)
         return asked
 
-    def _search_deeper(self, hits: Hits, asked: dict[int, list[int]]) -> Hits:
-        """Searches again with the whole budget. The new hits replace those shards' first ones."""
-        total, is_kept = self._budgets.total, np.ones(self.traces.shape[:3:2], bool)
+    def _search_deeper(self, asked: dict[int, list[int]]) -> Hits:
+        """Searches again with the whole budget, which may still miss a hit of the first round."""
+        total = self._budgets.total
         searches = {shard: ([self._vectors[n] for n in ns], total) for shard, ns in asked.items()}
-        for shard, queries in asked.items():
-            is_kept[queries, shard] = False
         self._watch.lap("merge")
         arrays = {shard: np.array(queries) for shard, queries in asked.items()}
-        deeper = self._add_round(_DEEPER, arrays, self._search(searches))
-        return Hits.join([hits.take(is_kept[hits.queries, hits.shards].nonzero()[0]), deeper])
+        return self._add_round(_DEEPER, arrays, self._search(searches))
 
-    def _margins(self, hits: Hits) -> np.ndarray:
-        """For each hit, the margin of the last reply of its shard to its query."""
-        margins = np.empty(self.traces.shape[:3:2])
-        for shard, queries, results in self.replies:
-            margins[queries, shard] = results.margins
-        return margins[hits.queries, hits.shards]
+    def _margins(self) -> np.ndarray:
+        """One for each hit of the rounds so far."""
+        results = [reply.results for reply in self.replies]
+        return np.concatenate(
+            [own.margins.repeat(own.offsets[1:] - own.offsets[:-1]) for own in results]
+        )
 
     def _rescore(self, hits: Hits, chosen: np.ndarray) -> Hits:
         """Has those hits scored in full."""

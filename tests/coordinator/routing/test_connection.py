@@ -1,13 +1,16 @@
-"""Streams to a shard that accepts a connection and then says nothing, as a frozen one does."""
+"""Streams to a shard that says nothing, as a frozen one does."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
 import grpc
 import pytest
 
 from coordinator.routing.connection import Connection
+from latefleet import Unavailable
 from shard_worker.rpc.secret import Secret
+from tests.support.fleet import Fleet
 from tests.support.waiting import eventually
 
 
@@ -33,3 +36,18 @@ def test_a_stream_that_is_cancelled_before_it_starts_leaves_no_task(connecting):
     _, stream, _ = connecting
     stream.cancel()
     eventually(stream._exchange.done)
+
+
+def test_closing_ends_the_streams_that_have_started(topics):
+    with ThreadPoolExecutor(1) as threads, Fleet(topics.index, 1) as fleet:
+        [[member]], [replica] = fleet.members, fleet.server._router._replicas.values()
+        member.hold()
+        waiting = threads.submit(fleet.client.search, topics.query(0), timeout=10)
+        eventually(lambda: member.entered)
+        del member.shard.search_batch
+        fleet.client.search(topics.query(1))
+        [idle] = replica._connection.idle
+        replica._lose("it froze")
+        with pytest.raises(Unavailable, match=r"^shard 0 "):
+            waiting.result()
+        assert idle.has_ended

@@ -159,3 +159,23 @@ def test_a_shard_that_is_lost_while_fetching_is_not_waited_for_again():
     shards.get = losing_one
     result = searcher_over(shards).search(UP, k=8, exhaustive=True, allow_partial=True)
     assert (len(result.hits), result.missing_shards, asked.count(1)) == (8, [1], 1)
+
+
+@pytest.mark.parametrize("count", [2, 8])
+def test_a_hit_of_the_first_round_stays_if_the_deeper_round_misses_it(count):
+    shards = ScoredShards([{f"{n}-{i}": n * 100 + i for i in range(50)} for n in range(count)])
+    search, top = shards.search, f"{count - 1}-49"
+
+    def missing_it_later(asks, scope, detail, *rest):
+        if not shards.asked:
+            return search(asks, scope, detail, *rest)
+        score = shards.shards[-1].pop(top)
+        # As a shard that had to widen its search does, it gives exact scores.
+        results = search(asks, scope, Detail.SCORES if count > 2 else detail, *rest)
+        shards.shards[-1][top] = score
+        return results
+
+    shards.search = missing_it_later
+    hits = searcher_over(shards).search(UP, k=20).hits
+    assert len(shards.asked) == 2
+    assert [(hit.id, hit.score) for hit in hits] == best(shards.shards[-1], UP, 20)
