@@ -139,7 +139,7 @@ class Searcher:
             index = view.index.newest(self._editor.index, quick=quick)
             if self._editor.is_maintaining and view.advanced(index).index is index:
                 self._switch_to(view.advanced(index))  # keeps the old base while the new loads
-            elif index is not view.mapped:
+            elif index is not view.base_index:
                 self._switch_to(IndexView.of(index, view.encoding.following(index)))
                 for cache in self._shards:
                     cache.drop_unused(0)

@@ -25,7 +25,7 @@ from coordinator.rpc.retrieval import RetrievalService
 from coordinator.search.call import Call
 from coordinator.search.view import IndexView
 from coordinator.telemetry.logs import Log
-from coordinator.telemetry.metrics import Levels, Metrics
+from coordinator.telemetry.metrics import Gauges, Metrics
 from coordinator.telemetry.observer import Observer
 from coordinator.updates.follower import Follower
 from coordinator.updates.writer import IndexWriter
@@ -101,7 +101,7 @@ class CoordinatorServer:
         self._write_threads = RequestPool(_WRITES_AT_ONCE, _WRITES_QUEUED)
         self._pending_scale = PendingScale()
         self._threads = RequestPool(options.max_concurrent, options.max_queued)
-        self._metrics = Metrics(self._levels) if options.metrics else None
+        self._metrics = Metrics(self._gauges) if options.metrics else None
         self._observer = Observer(log, options.log_requests, self._metrics)
         self._gate = Gate(
             options.access, self._threads, self._write_threads, self._observer.refused
@@ -232,11 +232,11 @@ class CoordinatorServer:
     def _is_ready(self) -> bool:
         return self._router.routes is not None and all(self._router.ready_replicas())
 
-    def _levels(self) -> Levels:
+    def _gauges(self) -> Gauges:
         assert self._router.routes is not None
         wanted = self._router.routes.replicas
         is_stale = bool(self._follower.fault)
-        return Levels(
+        return Gauges(
             self._router.ready_replicas(),
             wanted,
             self._threads.held,

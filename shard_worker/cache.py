@@ -31,8 +31,8 @@ _PREPARE_WAIT_SECONDS = 0.05
 
 
 class _Base:
-    def __init__(self, root: Shard, flushed: int) -> None:
-        self.root, self.flushed = root, flushed
+    def __init__(self, root: Shard, folded: int) -> None:
+        self.root, self.folded = root, folded
         self.shards: dict[int, tuple[Shard, Header]] = {}  # by manifest checksum, oldest first
         self.advancing = threading.Lock()
         self.used = monotonic()
@@ -134,7 +134,7 @@ class ShardCache:
             if key.checksum in base.shards:
                 return base.shards[key.checksum]
             index = self._index = index or self._open(key)
-            header, start, since = index.manifest.header, base.root, base.flushed
+            header, start, since = index.manifest.header, base.root, base.folded
             for shard, ancestor in sorted(
                 base.shards.values(), key=lambda each: -each[1].generation
             ):

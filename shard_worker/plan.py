@@ -74,7 +74,7 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
 
 
 @lru_cache(maxsize=256)
-def narrowed(plan: Plan, settings: SearchSettings, size: Size, matching: int) -> Plan:
+def plan_for_filter(plan: Plan, settings: SearchSettings, size: Size, matching: int) -> Plan:
     """The plan when a filter or a list of ids leaves only `matching` documents.
 
     The best of them match the query less well than the shard's best do. They lie in more distant

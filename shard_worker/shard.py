@@ -26,7 +26,7 @@ from shard_worker.documents import recent_writes
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.documents.document_set import DocumentSet, filtered, listed
 from shard_worker.documents.field_reader import read_fields
-from shard_worker.plan import Plan, Size, make_plan, narrowed, widened
+from shard_worker.plan import Plan, Size, make_plan, plan_for_filter, widened
 
 if TYPE_CHECKING:
     from shard_worker.cuda.device import Device
@@ -99,11 +99,11 @@ class Shard:
         scope: Scope = EVERYTHING,
         detail: Detail = Detail.SCORES,
         selection: FieldSelection = ALL_FIELDS,
-        followed: str | None = None,
+        traced_id: str | None = None,
     ) -> ShardResults:
         """Searches one query or more. A GPU always returns exact scores, never estimates.
 
-        `followed` is an id whose last stage is reported. It needs one query, and must be in scope.
+        `traced_id` is an id whose last stage is reported. It needs one query, and must be in scope.
         """
         started = perf_counter()
         scoped = self._live if scope is EVERYTHING else self.document_set(scope)
@@ -112,7 +112,7 @@ class Shard:
         shortlist = detail == Detail.ESTIMATES and self.device == "cpu"
         plan = make_plan(settings, self._size, shortlist)
         if allowed is not None and scope is not EVERYTHING:
-            plan = narrowed(plan, settings, self._size, matching)
+            plan = plan_for_filter(plan, settings, self._size, matching)
         wanted = min(plan.k, matching)
         found = self._backend.search(queries, plan, allowed)
         if any(stop - start < wanted for start, stop in pairwise(found.offsets.tolist())):
@@ -127,7 +127,10 @@ class Shard:
         if len(queries) == 1:
             found.traces[0, LATENCY] = (perf_counter() - started) * 1e3
         results = self._results(found, scoped, selection if detail == Detail.DOCUMENTS else None)
-        if followed is not None and (ordinal := self.document_map.ordinal_of(followed)) is not None:
+        if (
+            traced_id is not None
+            and (ordinal := self.document_map.ordinal_of(traced_id)) is not None
+        ):
             plan = plan._replace(shortlist=self.device == "cpu")
             stage = last_stage(self._backend, self.document_map, queries[0], plan, allowed, ordinal)
             results.last_stage = stage

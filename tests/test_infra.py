@@ -15,7 +15,7 @@ from prometheus_client import generate_latest
 from cluster.cli import app
 from coordinator.processes.metrics import CombinedMetrics, as_lists
 from coordinator.routing.fan_out import Retries
-from coordinator.telemetry.metrics import Levels, Metrics
+from coordinator.telemetry.metrics import Gauges, Metrics
 
 INFRA = Path(__file__).resolve().parents[1] / "infra"
 PANELS = json.loads((INFRA / "grafana" / "dashboard.json").read_text())["panels"]
@@ -30,7 +30,7 @@ def validate(program, *arguments):
 
 
 def test_alerts_and_the_dashboard_use_only_metrics_that_exist():
-    own = as_lists(Metrics(lambda: Levels([1], 1, 0, False, Retries())).registry)
+    own = as_lists(Metrics(lambda: Gauges([1], 1, 0, False, Retries())).registry)
     exposed = generate_latest(CombinedMetrics(lambda: {0: own}, 2)).decode()
     text = " ".join([*QUERIES, (INFRA / "prometheus" / "alerts.yaml").read_text()])
     used = {

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 FOLDER = "training"
 CENTRES = f"{FOLDER}/centres.npz"
-PICKS_A_TASK = 2**14
+SAMPLES_PER_TASK = 2**14
 _PICKS = f"{FOLDER}/picks"
 
 
@@ -77,7 +77,7 @@ def label_picks(plan: BuildPlan, moves: int, first: int) -> None:
     """The assignment step of k-means, for a slice of the vectors that train the centres."""
     training = _training(plan)
     centres = plan.work.load(centres_file(moves, training.rounds))["centres"]
-    labels = training.labels(plan.work.rows(_PICKS)[first : first + PICKS_A_TASK], centres, 1)
+    labels = training.labels(plan.work.rows(_PICKS)[first : first + SAMPLES_PER_TASK], centres, 1)
     plan.work.save(chunk_file(first, f"labels-{moves}"), {"labels": labels})
 
 
@@ -85,7 +85,7 @@ def move_centres(plan: BuildPlan, moves: int) -> None:
     """The update step of k-means. `moves` counts the rounds already done."""
     training, picked = _training(plan), np.asarray(plan.work.rows(_PICKS)[:])
     centres = plan.work.load(centres_file(moves, training.rounds))["centres"]
-    files = (chunk_file(at, f"labels-{moves}") for at in range(0, len(picked), PICKS_A_TASK))
+    files = (chunk_file(at, f"labels-{moves}") for at in range(0, len(picked), SAMPLES_PER_TASK))
     labels = np.concatenate([plan.work.load(file)["labels"] for file in files])
     moved = training.moved(centres, picked, labels)
     plan.work.save(centres_file(moves + 1, training.rounds), {"centres": moved})

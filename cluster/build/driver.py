@@ -119,7 +119,7 @@ def check_rebuild(
     An unfinished rebuild keeps the writes made since it began, and remembers its --since.
     """
     if since is None and (earlier := BuildRecord.find(store)) and earlier.since:
-        if earlier.is_dated:
+        if earlier.since_was_given:
             return
         newest = min(earlier.since, newest)
     check_replacement(store, newest if overwrite else 0, since, discard_writes)
@@ -280,7 +280,9 @@ class _Build:
         return BuildPlan(record.work, settings, dim, vectors, folders, versions, device)
 
     def _with_since(self, record: BuildRecord) -> BuildRecord:
-        return record if self.since is None else record.amended(since=self.since, is_dated=True)
+        return (
+            record if self.since is None else record.amended(since=self.since, since_was_given=True)
+        )
 
     def _scan(self, work: WorkFolder | None = None, save_batches: bool = False) -> CorpusSummary:
         options = ReadOptions(self.corpus.skip_bad_rows, work, save_batches)

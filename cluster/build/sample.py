@@ -94,6 +94,6 @@ def _group_centre_waves(plan: BuildPlan, chunks: int, threads: int) -> Iterable[
     for moves in range(rounds):
         yield [
             _FileTask(codebook.label_picks, (plan, moves, at), chunk_file(at, f"labels-{moves}"))
-            for at in range(0, picks, codebook.PICKS_A_TASK)
+            for at in range(0, picks, codebook.SAMPLES_PER_TASK)
         ]
         yield [_FileTask(codebook.move_centres, (plan, moves), centres_file(moves + 1, rounds))]

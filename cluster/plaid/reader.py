@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.codec.codebook import NBITS, UNIT_TOLERANCE
+from latefleet.api.settings import NBITS
+from latefleet.codec.codebook import UNIT_TOLERANCE
 from latefleet.codec.sampling import MAX_CENTROIDS
 from latefleet.corpus.columns import excerpt
 

@@ -18,7 +18,7 @@ from latefleet.api.results import Document
 from latefleet.api.settings import MAX_ANSWER_BYTES
 from latefleet.api.specs import FieldSelection, SearchSpec
 from latefleet.index.lookup import locate
-from latefleet.index.manifest import SegmentRecord, WalFile
+from latefleet.index.manifest import ChangesFile, SegmentRecord
 from latefleet.index.reader import Index
 
 _MOST_MATCHES = 512_000
@@ -70,12 +70,12 @@ def explain(
 
 
 def _given_as_vectors(index: Index, ids: list[str]) -> set[str]:
-    def flags(record: SegmentRecord | WalFile) -> np.ndarray | None:
-        if isinstance(record, WalFile):
+    def flags(record: SegmentRecord | ChangesFile) -> np.ndarray | None:
+        if isinstance(record, ChangesFile):
             return index.rows(record)["given"]
         return index.column(record.name, "given") if "given" in record.group.arrays else None
 
-    records: list[SegmentRecord | WalFile] = [*index.manifest.segments, *index.manifest.changes]
+    records: list[SegmentRecord | ChangesFile] = [*index.manifest.segments, *index.manifest.changes]
     if not any(each is not None and each.any() for each in map(flags, records)):
         return set()  # which saves making the lookup tables of `locate`
     return {

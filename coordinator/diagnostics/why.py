@@ -16,7 +16,7 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.api.explanations import FILTER, PROBE, PRUNE, RANK, SELECT, STAGES, Verdict
 from latefleet.api.requests import CheckedQuery
 from latefleet.api.settings import MAX_K, SearchSettings
-from latefleet.api.specs import EVERYTHING, Candidates, Scope, SearchSpec, idle_options
+from latefleet.api.specs import EVERYTHING, Candidates, Scope, SearchSpec, ignored_option_warnings
 from latefleet.api.traces import whole_trace
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def why(
             "why returns no hits and needs every shard; leave out fields, explain and allow_partial"
         )
     [vectors] = root.view.encoding.encode([query], spec.query_maxlen)
-    warnings = idle_options(spec, isinstance(query, str))
+    warnings = ignored_option_warnings(spec, isinstance(query, str))
     spec, given = spec._replace(fields=()), Candidates([id_], None)
     if spec.scope.filter is not None:
         filtered = SearchSpec(SearchSettings(), spec.scope, fields=())

@@ -44,7 +44,7 @@ class RemoteSession:
         scope: Scope,
         detail: Detail,
         fields: FieldSelection,
-        followed: str | None,
+        traced_id: str | None,
     ) -> dict[int, ShardResults]:
         requests: dict[int, ShardCall] = {}
         last: ShardSearch | None = None
@@ -57,8 +57,8 @@ class RemoteSession:
                     wire.encode_search(None, SearchSpec(settings, scope))
                 )
                 request.search.detail = detail
-                if followed is not None:
-                    request.search.followed = followed
+                if traced_id is not None:
+                    request.search.traced_id = traced_id
                 made = self._with_queries(request, queries)
             requests[shard] = made
         if self._kept is None and last:

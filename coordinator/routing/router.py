@@ -62,7 +62,7 @@ class Router:
             self._retired[-1][1].retire()
         self._retired = [each for each in self._retired if not each[1].closed.is_set()]
 
-    def show(self, view: IndexView) -> None:
+    def set_view(self, view: IndexView) -> None:
         self.view = view
         for replica in list(self._replicas.values()):
             replica.wake()

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 
 from latefleet.api.settings import SearchSettings
 from latefleet.api.shard_results import Detail
+from latefleet.api.writes import STORED_SETTINGS
 
 # In standard deviations. Too few hits cost a second round; too small an ndocs only trims the
 # least promising candidates.
 K_MARGIN = 2.5
 NDOCS_MARGIN = 1.5
 _MOST_ASKED = 2  # multiples of k that all shards may be asked for, and still send their documents
-_DEPTHS = ("ncells", "centroid_threshold", "ndocs", "effort")
 _GROWTH = {"ndocs": (1.0, 2**30), "ncells": (0.5, 2**24)}  # the power of k, and the upper limit
 
 
@@ -58,7 +58,7 @@ def with_defaults(settings: SearchSettings, defaults: Mapping[str, Any]) -> Sear
     """
     if settings.effort is not None:
         return settings
-    stored = {name: defaults[name] for name in _DEPTHS if name in defaults}
+    stored = {name: defaults[name] for name in STORED_SETTINGS if name in defaults}
     growth = max(1, settings.k / defaults.get("k", 10))
     for name, (power, most) in _GROWTH.items():
         if name in stored:

@@ -34,10 +34,10 @@ class Phases:
         spec: SearchSpec,
         budgets: Budgets,
         watch: Stopwatch,
-        followed: str | None = None,
+        traced_id: str | None = None,
     ) -> None:
         self._session, self._vectors, self._spec = session, vectors, spec
-        self._budgets, self._watch, self._followed = budgets, watch, followed
+        self._budgets, self._watch, self._traced_id = budgets, watch, traced_id
         self._fields = ALL_FIELDS if spec.fields is None else FieldSelection(spec.fields)
         self.replies: list[Reply] = []  # of all rounds
         self.traces = empty_traces(len(vectors), 3 if shards > 1 else 1, shards)  # by round
@@ -90,7 +90,7 @@ class Phases:
 
     def _search(self, searches: Mapping[int, ShardSearch]) -> dict[int, ShardResults]:
         detail, scope = self._budgets.detail, self._spec.scope
-        return self._session.search(searches, scope, detail, self._fields, self._followed)
+        return self._session.search(searches, scope, detail, self._fields, self._traced_id)
 
     def _held_back(self, hits: Hits, ranking: Ranking) -> dict[int, list[int]]:
         """By shard, the queries for which it may hold more winners than its budget let through."""

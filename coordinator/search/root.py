@@ -27,7 +27,7 @@ from latefleet.api.specs import (
     FieldSelection,
     SearchSpec,
     check_explained,
-    idle_options,
+    ignored_option_warnings,
 )
 from latefleet.api.traces import empty_traces
 
@@ -204,7 +204,7 @@ def _finish(
 ) -> Answer:
     if factor != 1:
         answer.scores = [score * factor for score in answer.scores]
-    if idle := idle_options(spec, isinstance(query, str)):
+    if idle := ignored_option_warnings(spec, isinstance(query, str)):
         answer.warnings = [*answer.warnings, *idle]
     answer.traces = aggregate(answer.traces, tokens, watch)
     return answer

@@ -44,9 +44,9 @@ class Session(Protocol):
         scope: Scope,
         detail: Detail,
         fields: FieldSelection,
-        followed: str | None,
+        traced_id: str | None,
     ) -> dict[int, ShardResults]:
-        """`followed` is an id whose shard is to say which stage it reached."""
+        """`traced_id` is an id whose shard is to say which stage it reached."""
 
     def rescore(
         self, finalists: Mapping[int, Finalists], filter_: Filter | None, fields: FieldSelection
@@ -79,10 +79,10 @@ class LocalShards:
         scope: Scope,
         detail: Detail,
         fields: FieldSelection,
-        followed: str | None,
+        traced_id: str | None,
     ) -> dict[int, ShardResults]:
         return {
-            n: self._shards[n].search_batch(*search, scope, detail, fields, followed)
+            n: self._shards[n].search_batch(*search, scope, detail, fields, traced_id)
             for n, search in searches.items()
         }
 

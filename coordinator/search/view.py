@@ -14,7 +14,7 @@ from latefleet.index.reader import Index
 @dataclass(frozen=True)
 class IndexView:
     index: Index
-    mapped: Index  # the newest generation of the base that shards map
+    base_index: Index  # the newest generation of the base that shards map
     encoding: QueryEncoding
 
     @classmethod
@@ -27,7 +27,7 @@ class IndexView:
 
     @cached_property
     def key(self) -> ViewKey:
-        return self.index.view_key(self.mapped)
+        return self.index.view_key(self.base_index)
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
@@ -41,17 +41,17 @@ class IndexView:
         """The view of a later generation on the same base; or this one, if there can be none."""
         if index.epoch != self.index.epoch or index.generation <= self.generation:
             return self
-        is_same = index.manifest.base == self.mapped.manifest.base
-        return replace(self, index=index, mapped=index if is_same else self.mapped)
+        is_same = index.manifest.base == self.base_index.manifest.base
+        return replace(self, index=index, base_index=index if is_same else self.base_index)
 
     def sizes(self, shards: int) -> list[ShardSize]:
         """Sizes are approximate after writes, but zero is always exact."""
-        mapped = self.mapped
+        base_index = self.base_index
         name = f"sizes {self.key.base} {shards}"
-        stored = mapped.once(
-            mapped.manifest.codebook.path, name, lambda: shard_sizes(mapped, shards)
+        stored = base_index.once(
+            base_index.manifest.codebook.path, name, lambda: shard_sizes(base_index, shards)
         )
-        if self.index is mapped and not mapped.manifest.changes:
+        if self.index is base_index and not base_index.manifest.changes:
             return [ShardSize(*size) for size in stored]
         documents, vectors = map(sum, zip(*stored, strict=True))
         added = (self.index.documents - documents, self.index.vectors - vectors)

@@ -24,7 +24,7 @@ from latefleet.api.traces import COLUMN
 _SHARES = [0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 1]
 
 
-class Levels(NamedTuple):
+class Gauges(NamedTuple):
     """What is read from the coordinator at each scrape."""
 
     ready: list[int]  # replicas, by shard
@@ -36,8 +36,8 @@ class Levels(NamedTuple):
 
 
 class Metrics(Collector):
-    def __init__(self, levels: Callable[[], Levels]) -> None:
-        self._levels, self._traces = levels, TraceHistograms()
+    def __init__(self, gauges: Callable[[], Gauges]) -> None:
+        self._gauges, self._traces = gauges, TraceHistograms()
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(self)
@@ -90,15 +90,15 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._traces.collect()
-        levels = self._levels()
+        gauges = self._gauges()
         ready = GaugeMetricFamily("lir_replicas_ready", "Replicas that answer", labels=["shard"])
-        for shard, count in enumerate(levels.ready):
+        for shard, count in enumerate(gauges.ready):
             ready.add_metric([str(shard)], count)
         yield ready
-        yield GaugeMetricFamily("lir_replicas_wanted", "For each shard", levels.wanted)
-        yield GaugeMetricFamily("lir_requests_held", "Requests that run or wait", levels.held)
-        yield GaugeMetricFamily("lir_index_stale", "1 if it cannot be followed", levels.is_stale)
-        yield GaugeMetricFamily("lir_flooded", "1 during a flood", levels.is_flooded)
+        yield GaugeMetricFamily("lir_replicas_wanted", "For each shard", gauges.wanted)
+        yield GaugeMetricFamily("lir_requests_held", "Requests that run or wait", gauges.held)
+        yield GaugeMetricFamily("lir_index_stale", "1 if it cannot be followed", gauges.is_stale)
+        yield GaugeMetricFamily("lir_flooded", "1 during a flood", gauges.is_flooded)
         for name, cause in (("hedges", "was slow"), ("failovers", "failed")):
             about = f"Requests repeated because a replica {cause}"
-            yield CounterMetricFamily(f"lir_{name}", about, getattr(levels.retries, name))
+            yield CounterMetricFamily(f"lir_{name}", about, getattr(gauges.retries, name))

@@ -13,6 +13,9 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from coordinator.search.answer import Answer
 from latefleet.api.results import TRACE_COUNTERS, RetrievalTrace
 from latefleet.api.traces import whole_trace
+from latefleet.v1 import indexing_pb2
+
+_WRITES = indexing_pb2.DESCRIPTOR.services_by_name["Indexing"].methods_by_name
 
 
 class Spans:
@@ -34,7 +37,7 @@ class Spans:
         """`arrived` is by `perf_counter`. A batch gets its own span alone."""
         start = time.time_ns() - round((perf_counter() - arrived) * 1e9)
         span = self._tracer.start_span(
-            f"latefleet.v1.Retrieval/{method}",
+            f"latefleet.v1.{'Indexing' if method in _WRITES else 'Retrieval'}/{method}",
             TraceContextTextMapPropagator().extract(metadata),
             otel.SpanKind.SERVER,
             {f"latefleet.{name}": value for name, value in attributes.items()},

@@ -81,8 +81,8 @@ class Follower:
 
     def _serve(self, view: IndexView) -> None:
         if view is not self._router.view:
-            self._router.show(view)
-            self._lease.generation = view.mapped.generation
+            self._router.set_view(view)
+            self._lease.generation = view.base_index.generation
             self._view_changed.notify_all()
 
     def _run(self) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple, get_args
 
 from latefleet.api.errors import InvalidArgument
 
+NBITS = (1, 2, 4)  # of a residual in each dimension; the kernels need a divisor of 8
 MAX_K = 100_000
 MAX_QUERY_VECTORS = 8_192
 MAX_QUERY_CHARACTERS = 100_000  # far past any model's tokens; refused before tokenizing

@@ -91,7 +91,7 @@ class SearchSpec(NamedTuple):
     normalize: Annotated[
         bool,
         SearchOption(
-            "Divide scores by the query's vectors.",
+            "Divide scores by the number of query vectors.",
             check_flag,
             rerank=True,
             commands=("search", "rerank"),
@@ -161,7 +161,7 @@ def rerank_spec(k: int | None, **options: Any) -> SearchSpec:
     return search_spec(MAX_K if k is None else k, **options)
 
 
-def idle_options(spec: SearchSpec, is_text: bool) -> list[str]:
+def ignored_option_warnings(spec: SearchSpec, is_text: bool) -> list[str]:
     """Returns a warning for each option that has no effect on this search."""
     warnings = []
     if spec.query_maxlen is not None and not is_text:

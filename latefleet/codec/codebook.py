@@ -12,7 +12,6 @@ from latefleet.simd.dots import ROW_SCALE
 from latefleet.simd.rotation import Rotation, to_float32
 from latefleet.simd.target import sum_kernel
 
-NBITS = (1, 2, 4)
 UNIT_TOLERANCE = 0.02
 REMAINDER_SCALE = 256
 _BATCH = 2**15

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.api.settings import NBITS
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.index.history import commit, generations
 from latefleet.index.leases import staging_folder
@@ -38,7 +39,7 @@ class IndexSettings:
     source: str | None = None  # a digest of what it was built from
 
     def __post_init__(self) -> None:
-        if self.nbits not in (1, 2, 4):
+        if self.nbits not in NBITS:
             raise InvalidArgument(f"nbits must be 1, 2 or 4, not {self.nbits!r}")
         if not 0 <= self.seed <= MAX_SEED:
             raise InvalidArgument(f"seed must be from 0 to {MAX_SEED:,}, not {self.seed!r}")

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latefleet.index.manifest import SegmentRecord, WalFile
+from latefleet.index.manifest import ChangesFile, SegmentRecord
 from latefleet.index.reader import Index
 from latefleet.index.segment import DocumentArrays, Strings, pack_strings
 from latefleet.simd.target import kernel
 
 
 class StoredDocument(NamedTuple):
-    record: SegmentRecord | WalFile
+    record: SegmentRecord | ChangesFile
     position: int
     vectors: int
 
@@ -67,7 +67,7 @@ def _segment_table(index: Index, record: SegmentRecord) -> _Table:
     return index.once(record.group.path, "table", make)
 
 
-def _place(record: SegmentRecord | WalFile, table: _Table, position: int) -> StoredDocument:
+def _place(record: SegmentRecord | ChangesFile, table: _Table, position: int) -> StoredDocument:
     start, stop = table.offsets[position : position + 2]
     return StoredDocument(record, position, int(stop - start))
 

@@ -57,7 +57,7 @@ class SegmentRecord:
 
 
 @dataclass(frozen=True, slots=True)
-class WalFile:
+class ChangesFile:
     """A file in changes/: write-ahead log rows, a journal of ids, or a copy of an old manifest."""
 
     path: str
@@ -87,9 +87,9 @@ class Manifest:
     epoch: int  # the generation of the last build, swap or retraining
     base: int  # the generation that last changed the segments
     folded: int  # the segments hold the writes up to this generation, and `changes` the rest
-    changes: tuple[WalFile, ...] = ()  # the write-ahead log, oldest first
-    journal: tuple[WalFile, ...] = ()  # when each id was last written, up to `folded`
-    previous: WalFile | None = None  # the manifest that the last rebuild or switch replaced
+    changes: tuple[ChangesFile, ...] = ()  # the write-ahead log, oldest first
+    journal: tuple[ChangesFile, ...] = ()  # when each id was last written, up to `folded`
+    previous: ChangesFile | None = None  # the manifest that the last rebuild or switch replaced
     abandoned: dict[str, float] = field(default_factory=dict)  # write ids to refuse, and since when
 
     @cached_property
@@ -113,7 +113,7 @@ class Manifest:
         return [self.codebook, *filter(None, parts)]
 
     @property
-    def wal_files(self) -> list[WalFile]:
+    def wal_files(self) -> list[ChangesFile]:
         return [*self.changes, *self.journal, *filter(None, [self.previous])]
 
     @property
@@ -211,9 +211,9 @@ def _refuse_unknown(path: str, stored: dict[str, Any]) -> None:
 
 
 def _from_json(stored: dict[str, Any]) -> Manifest:
-    def wal(each: dict[str, Any]) -> WalFile:
+    def wal(each: dict[str, Any]) -> ChangesFile:
         path, file = check_key(each["path"]), FileRecord(**each["file"])
-        return WalFile(path, file, each["generation"], each["rows"], each["vectors"])
+        return ChangesFile(path, file, each["generation"], each["rows"], each["vectors"])
 
     def segment(each: dict[str, Any]) -> SegmentRecord:
         deletions = each["deletions"] and ZarrGroup.from_json(each["deletions"])

@@ -15,7 +15,13 @@ from latefleet.api.errors import LatefleetError, Unavailable
 from latefleet.api.status import Status, ViewKey
 from latefleet.codec.codebook import Codebook
 from latefleet.index.history import descends, find_generation, generations, read_header
-from latefleet.index.manifest import Manifest, SegmentRecord, WalFile, manifest_key, read_manifest
+from latefleet.index.manifest import (
+    ChangesFile,
+    Manifest,
+    SegmentRecord,
+    manifest_key,
+    read_manifest,
+)
 from latefleet.index.rows import Rows
 from latefleet.index.segment import Segment
 from latefleet.index.updates.policy import advice
@@ -157,8 +163,8 @@ class Index:
             return np.zeros(0, np.uint16)
         return self.once(group.path, "", lambda: np.array(group.map_array(self.store, "positions")))
 
-    def rows(self, record: SegmentRecord | WalFile) -> Rows:
-        if isinstance(record, WalFile):
+    def rows(self, record: SegmentRecord | ChangesFile) -> Rows:
+        if isinstance(record, ChangesFile):
             return self.once(record.path, "", lambda: read_wal(self.store, record, self.codebook))
         arrays = self.segment(record.name).arrays
         # With no text at all, a segment was built from vectors.

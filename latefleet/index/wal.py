@@ -6,21 +6,21 @@ import numpy as np
 import safetensors.numpy
 
 from latefleet.codec.codebook import Codebook
-from latefleet.index.manifest import CHANGES, WalFile
+from latefleet.index.manifest import CHANGES, ChangesFile
 from latefleet.index.rows import Rows
 from latefleet.storage.checksums import FileRecord, checked_file
 from latefleet.storage.store import Store
 
 
-def write_wal(store: Store, rows: Rows, generation: int) -> WalFile:
+def write_wal(store: Store, rows: Rows, generation: int) -> ChangesFile:
     """Rows of generation 0 take the manifest record's, so a retried commit can reuse the file."""
     arrays = {name: np.ascontiguousarray(each) for name, each in rows.arrays.items() if each.size}
     content, key = safetensors.numpy.save(arrays), new_wal_key(generation, "safetensors")
     store.write(key, content)
-    return WalFile(key, FileRecord.of(content), generation, rows.count, len(rows["codes"]))
+    return ChangesFile(key, FileRecord.of(content), generation, rows.count, len(rows["codes"]))
 
 
-def read_wal(store: Store, record: WalFile, codebook: Codebook) -> Rows:
+def read_wal(store: Store, record: ChangesFile, codebook: Codebook) -> Rows:
     arrays = safetensors.numpy.load_file(checked_file(store, record.path, record.file))
     arrays["generations"][arrays["generations"] == 0] = record.generation
     return Rows(arrays, codebook)

@@ -225,10 +225,10 @@ class ShardSearch(_message.Message):
 
     REQUEST_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
-    FOLLOWED_FIELD_NUMBER: _builtins.int
+    TRACED_ID_FIELD_NUMBER: _builtins.int
     detail: _builtins.int
     """0: scores. 1: estimates, if that saves the rescore. 2: scores and documents."""
-    followed: _builtins.str
+    traced_id: _builtins.str
     """For Why: the id of a document to follow through the stages."""
     @_builtins.property
     def request(self) -> _retrieval_pb2.SearchRequest:
@@ -239,15 +239,15 @@ class ShardSearch(_message.Message):
         *,
         request: _retrieval_pb2.SearchRequest | None = ...,
         detail: _builtins.int = ...,
-        followed: _builtins.str | None = ...,
+        traced_id: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_followed", b"_followed", "followed", b"followed", "request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_traced_id", b"_traced_id", "request", b"request", "traced_id", b"traced_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_followed", b"_followed", "detail", b"detail", "followed", b"followed", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_traced_id", b"_traced_id", "detail", b"detail", "request", b"request", "traced_id", b"traced_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__followed: _TypeAlias = _typing.Literal["followed"]  # noqa: Y015
-    _WhichOneofArgType__followed: _TypeAlias = _typing.Literal["_followed", b"_followed"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__followed) -> _WhichOneofReturnType__followed | None: ...
+    _WhichOneofReturnType__traced_id: _TypeAlias = _typing.Literal["traced_id"]  # noqa: Y015
+    _WhichOneofArgType__traced_id: _TypeAlias = _typing.Literal["_traced_id", b"_traced_id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__traced_id) -> _WhichOneofReturnType__traced_id | None: ...
 
 Global___ShardSearch: _TypeAlias = ShardSearch  # noqa: Y015
 
@@ -333,7 +333,7 @@ class ShardReply(_message.Message):
     """These five are present if documents were asked for."""
     loaded: _builtins.bytes
     last_stage: _builtins.str
-    """If the followed document is here, the last stage that it entered before the rescore."""
+    """If the traced document is here, the last stage that it entered before the rescore."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property

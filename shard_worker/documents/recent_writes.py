@@ -14,7 +14,7 @@ _MERGE_RATIO = 4
 
 
 def owned(rows: Rows, shard_number: int, shards: int) -> Rows:
-    """The upserts that belong to one shard. A hash of the id decides, so batching cannot."""
+    """The upserts that belong to one shard. A hash of the id decides, however they are batched."""
     owners = np.array([crc32(id_.encode()) % shards for id_ in rows.ids], np.int64)
     return rows.without_raw().take((owners == shard_number) & (rows["deleted"] == 0))
 

@@ -100,8 +100,8 @@ def _reply(
     if request.HasField("search"):
         search = request.search
         spec = wire.decode_spec(search.request)
-        followed = search.followed if search.HasField("followed") else None
-        how = spec.settings, spec.scope, Detail(search.detail), selection, followed
+        traced_id = search.traced_id if search.HasField("traced_id") else None
+        how = spec.settings, spec.scope, Detail(search.detail), selection, traced_id
         results = shard.search_batch(queries, *how)
     elif request.HasField("rescore"):
         rescore = request.rescore

@@ -26,7 +26,7 @@ class BuildRecord:
     settings: dict[str, Any]  # by flag name, for error messages
     inputs: Inputs | None = None  # set once the corpus has been cut into units
     unknown_tokens: float | None = None  # their share of the text's tokens; set with `inputs`
-    is_dated: bool = False  # whether the user gave `since`, with --since
+    since_was_given: bool = False  # whether the user gave `since`, with --since
 
     @classmethod
     def begin(cls, store: Store, newest: int, since: int, settings: dict[str, Any]) -> Self:

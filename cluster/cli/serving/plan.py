@@ -9,6 +9,7 @@ from cluster.cli import options
 from cluster.cli.terminal import print_json, print_note, print_table
 from cluster.sizing import parse_size, project
 from latefleet.api.errors import InvalidArgument
+from latefleet.api.settings import NBITS
 
 
 def plan(
@@ -24,7 +25,7 @@ def plan(
     json: options.Json = False,
 ) -> None:
     """Project an index's bytes, the shards that hold it in memory, and its build time."""
-    if nbits not in (1, 2, 4):
+    if nbits not in NBITS:
         raise InvalidArgument(f"--nbits must be 1, 2 or 4, not {nbits}")
     if not 1 <= tokens_per_document <= 10**7:
         raise InvalidArgument("--tokens-per-document must be from 1 to 10,000,000")

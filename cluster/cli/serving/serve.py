@@ -59,7 +59,7 @@ def serve(
     ] = None,
     audit: Annotated[
         float,
-        Option(metavar="SHARE", help="Of searches, to repeat exhaustively for a recall metric."),
+        Option(metavar="SHARE", help="Repeat this share of searches exhaustively, for recall."),
     ] = 0.0,
     tokens_file: Annotated[
         Path | None, Option(help="ROLE:TOKEN on each line. By default, LATEFLEET_TOKENS.")

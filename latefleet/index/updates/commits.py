@@ -58,8 +58,9 @@ def commit_next(
             )
         head = index.manifest
         manifest = replace(change(index), abandoned=caller.abandoned_after(head))
-        # A waiting caller has sent no later write, so `head` holds none. A later write
-        # either takes this generation number, which forces a retry, or comes after this one.
+        # This check comes after `head` was read. If the caller still waits, it has not sent its
+        # next write, so `head` cannot hold that. If it gives up from here on, its next write either
+        # wins this generation number, and the retry checks again, or commits after this one.
         caller.check(head)
         manifest = child_of(index.store, head.header, manifest)
         if commit(index.store, manifest, head):

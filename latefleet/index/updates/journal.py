@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from latefleet.index.manifest import WalFile
+from latefleet.index.manifest import ChangesFile
 from latefleet.index.reader import Index
 from latefleet.index.updates.ingest import deleted_rows
 from latefleet.index.wal import read_wal, write_wal
@@ -14,7 +14,7 @@ def written_after(index: Index, generation: int) -> dict[str, int]:
     return {id_: written for id_, written in found.items() if written > generation}
 
 
-def journal_with_changes(index: Index) -> tuple[WalFile, ...]:
+def journal_with_changes(index: Index) -> tuple[ChangesFile, ...]:
     """The journal with the write-ahead log's ids added, for when that log is flushed."""
     kept, joined = list(index.manifest.journal), list(index.manifest.changes)
     if not joined:
@@ -25,7 +25,7 @@ def journal_with_changes(index: Index) -> tuple[WalFile, ...]:
     return (*kept, write_wal(index.store, rows, index.generation))
 
 
-def _last_writes(index: Index, records: Iterable[WalFile]) -> dict[str, int]:
+def _last_writes(index: Index, records: Iterable[ChangesFile]) -> dict[str, int]:
     last: dict[str, int] = {}
     for record in records:
         rows = read_wal(index.store, record, index.codebook)

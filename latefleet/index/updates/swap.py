@@ -12,7 +12,7 @@ from latefleet.encoder.cache import EncoderCache, LoadEncoder
 from latefleet.index.history import child_of, commit, find_generation, read_header
 from latefleet.index.leases import Lease, staging_folder
 from latefleet.index.lookup import locate
-from latefleet.index.manifest import Header, Manifest, WalFile, read_manifest
+from latefleet.index.manifest import ChangesFile, Header, Manifest, read_manifest
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
 from latefleet.index.segment_writer import new_name
@@ -106,7 +106,7 @@ def swap_content(
     """`content`'s files are already stored. Raises Superseded if `epoch` is given and has ended."""
     start = replace(content, folded=replay.since, changes=(), journal=(), previous=None)
     draft, done = Index(index.store, start), replay.since
-    journals: dict[int, tuple[WalFile, ...]] = {}  # by base
+    journals: dict[int, tuple[ChangesFile, ...]] = {}  # by base
 
     def change(head: Index) -> Manifest:
         nonlocal draft, done
@@ -172,8 +172,8 @@ def _reusable(pending: PendingDocument, old: Manifest, new: Manifest) -> Pending
     return pending._replace(vectors=None, given=False) if new.encoder and has_text else None
 
 
-def _copy_manifest(index: Index) -> WalFile:
+def _copy_manifest(index: Index) -> ChangesFile:
     """Clean-up keeps this copy and every file that it names, so the index can switch back."""
     content = replace(index.manifest, journal=(), previous=None).content
     index.store.write(key := new_wal_key(index.generation, "json"), content)
-    return WalFile(key, FileRecord.of(content), index.generation)
+    return ChangesFile(key, FileRecord.of(content), index.generation)

@@ -11,7 +11,7 @@ from latefleet.api.results import Document
 from latefleet.encoder.cache import LoadEncoder
 from latefleet.index.leases import Lease
 from latefleet.index.lookup import hashes_of, locate
-from latefleet.index.manifest import Manifest, WalFile, manifest_key
+from latefleet.index.manifest import ChangesFile, Manifest, manifest_key
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
 from latefleet.index.updates import ingest
@@ -86,7 +86,7 @@ def warm(index: Index) -> None:
     hashes_of([""])
 
 
-def apply_rows(index: Index, rows: Rows, changes: tuple[WalFile, ...]) -> tuple[Manifest, int]:
+def apply_rows(index: Index, rows: Rows, changes: tuple[ChangesFile, ...]) -> tuple[Manifest, int]:
     """The manifest whose log is `changes`, ending in `rows`, and how many of their ids existed."""
     before, manifest = locate(index, rows.ids), index.manifest
     documents = manifest.documents - len(before) + int(np.sum(rows["deleted"] == 0))
@@ -99,7 +99,7 @@ def write(index: Index, rows_for: MakeRows, caller: Caller) -> tuple[Index, int]
     """Commits the rows. Returns the new generation, and how many of their ids already existed."""
     store, found = index.store, 0
     made: dict[int, Rows] = {}  # by epoch
-    stored: dict[int, WalFile] = {}  # by epoch, the file of the last attempt
+    stored: dict[int, ChangesFile] = {}  # by epoch, the file of the last attempt
 
     def change(head: Index) -> Manifest:
         nonlocal found
@@ -128,7 +128,7 @@ def write(index: Index, rows_for: MakeRows, caller: Caller) -> tuple[Index, int]
     return written, found
 
 
-def _roll_back(index: Index, records: Iterable[WalFile]) -> None:
+def _roll_back(index: Index, records: Iterable[ChangesFile]) -> None:
     """Removes a failed write's files, which may be what filled the disk.
 
     In a bucket, a commit that seemed to fail can still arrive, so they are left to clean-up.

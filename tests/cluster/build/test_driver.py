@@ -77,7 +77,7 @@ def test_groups_found_in_shared_rounds_are_those_of_one_process_and_as_good(
     folder = write_vectors_folder(tmp_path / "vectors", vectors)
     at_once = build([folder], tmp_path / "at once")
     monkeypatch.setattr(sampling, "MOST_PICKS_AT_ONCE", 0)
-    monkeypatch.setattr(codebook, "PICKS_A_TASK", 2000)
+    monkeypatch.setattr(codebook, "SAMPLES_PER_TASK", 2000)
     documents = [Document(str(n)) for n in range(40)]
     write_index(tmp_path / "plain", documents, vectors, segment_documents=8)
     interrupt([folder], root, at=30)

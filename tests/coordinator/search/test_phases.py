@@ -36,7 +36,7 @@ class ScoredShards:
     def session(self, call, allow_partial):
         return self
 
-    def search(self, asks, scope, detail, fields, followed):
+    def search(self, asks, scope, detail, fields, traced_id):
         self.asked.append({shard: settings for shard, (_, settings) in asks.items()})
         return {
             n: self._results(n, [best(self.shards[n], q, settings.k) for q in queries], detail)

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from prometheus_client.parser import text_string_to_metric_families
 
-from coordinator.telemetry import observer
+from coordinator.telemetry import observer, spans
 from latefleet import InvalidArgument, LatefleetError, wire
 from latefleet.api.specs import search_spec
 from latefleet.v1 import retrieval_pb2_grpc
@@ -102,3 +103,14 @@ def test_spans_join_the_callers_and_are_exported_only_when_configured(topics, mo
     assert int.from_bytes(root.parent_span_id) == context.span_id
     assert by_name.keys() == {*result.trace.stages, "shard 0", "shard 1"}
     assert {span.parent_span_id for span in by_name.values()} == {root.span_id}
+
+
+def test_a_writes_span_names_the_service_that_took_it(monkeypatch):
+    monkeypatch.setattr(spans, "_exporter", lambda protocol: exporter)
+    exporter = InMemorySpanExporter()
+    recorder = spans.Spans("grpc")
+    for method in ("Upsert", "Get"):
+        recorder.record(method, {}, 0.0, {"code": "OK"}, ())
+    recorder.close()
+    names = [span.name for span in exporter.get_finished_spans()]
+    assert names == ["latefleet.v1.Indexing/Upsert", "latefleet.v1.Retrieval/Get"]
