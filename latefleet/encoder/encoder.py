@@ -9,7 +9,7 @@ import numpy as np
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.checkpoint import locate
-from latefleet.encoder.cpu import bert
+from latefleet.encoder.cpu.model import KernelModel, architecture
 from latefleet.encoder.files import Checkpoint
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer, Window
@@ -27,7 +27,8 @@ class ModelRunner(Protocol):
 class Encoder:
     """The pinned model, loaded. Thread-safe.
 
-    `model` says where the checkpoint is now, if it has moved. `threads` defaults to at most 8.
+    `model` says where the checkpoint is now, if it has moved. Unless `threads` fixes their number,
+    up to 8 threads run, on the cores that are free.
     """
 
     def __init__(
@@ -96,12 +97,13 @@ class Encoder:
 def _choose_precision(
     spec: EncoderSpec, checkpoint: Checkpoint, device: str, precision: str
 ) -> str:
-    has_kernels = device == "cpu" and not spec.remote_code and bert.supports(checkpoint.config)
+    has_kernels = device == "cpu" and not spec.remote_code and architecture(checkpoint.config)
     if precision == "auto":
         return "int16" if has_kernels else "fp32" if device == "cpu" else "fp16"
     if precision == "int16" and not has_kernels:
         raise InvalidArgument(
-            "precision int16 is for BERT models with GELU, on a CPU; leave precision as auto"
+            "precision int16 is for BERT and ModernBERT models with GELU, on a CPU; "
+            "leave precision as auto"
         )
     return precision
 
@@ -109,8 +111,8 @@ def _choose_precision(
 def _load_model(
     spec: EncoderSpec, checkpoint: Checkpoint, device: str, precision: str, threads: int | None
 ) -> ModelRunner:
-    if precision == "int16":
-        return bert.Bert(checkpoint, threads)
+    if precision == "int16" and (network := architecture(checkpoint.config)):
+        return KernelModel(network(checkpoint), threads)
     from latefleet.encoder.torch_model import TorchModel  # takes seconds to import
 
     return TorchModel(checkpoint, device, precision, threads, spec.remote_code)

@@ -10,9 +10,11 @@ import transformers
 from torch import Tensor
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.cores import FreeCores
 from latefleet.encoder import hub
 from latefleet.encoder.checkpoint import check_trusted
 from latefleet.encoder.files import Checkpoint, ModelFiles
+from latefleet.encoder.threads import ThreadCount
 from latefleet.encoder.tokenization import Window
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
@@ -30,9 +32,9 @@ class TorchModel:
     ) -> None:
         if device.startswith("cuda") and not torch.cuda.is_available():
             raise InvalidArgument(f"device {device!r} needs a GPU and torch finds none; use cpu")
-        if threads is not None:
-            torch.set_num_threads(threads)
-        self.batch_tokens = 2_048 if device == "cpu" else 32_768
+        # torch's threads all wait for the slowest, so none may share a core.
+        self._threads = ThreadCount(threads, FreeCores())
+        self.batch_tokens = 512 if device == "cpu" else 32_768
         self._device = device
         self._backbone = load_pretrained(checkpoint, remote_code).to(device, _DTYPES[precision])
         self._projection = [torch.tensor(part, device=device) for part in checkpoint.projection()]
@@ -56,6 +58,8 @@ class TorchModel:
 
     @torch.inference_mode()
     def _forward_padded(self, windows: Sequence[Window], width: int) -> np.ndarray:
+        if self._device == "cpu" and (threads := self._threads.now()) != torch.get_num_threads():
+            torch.set_num_threads(threads)
         hidden = self._backbone(**pad(windows, width, self._device))[0]
         projected = torch.nn.functional.linear(hidden.float(), *self._projection)
         vectors = torch.nn.functional.normalize(projected, dim=-1)

@@ -29,7 +29,9 @@ from latefleet.simd.vectors import convert, load, multiply_add, splat, store
 LENGTH = 46_000.0  # just under the square root of 2**31, leaving room for rounding
 PEAK = 16_383.0  # so a feature plus a weight fits 16 bits, as folding (products.py) needs
 _MIN_SCALE = 1e-16  # the scale of a zero vector
-PLAIN, THEN_GELU, ONTO_TARGET = range(3)  # what becomes of a layer's outputs
+TASK_CHANNELS = 96
+# What becomes of a layer's outputs. The last two combine each even channel with the next.
+PLAIN, THEN_GELU, ONTO_TARGET, THEN_GEGLU, THEN_ROTATE = range(5)
 
 
 class PackedLinear(NamedTuple):
@@ -104,18 +106,41 @@ def quantise(source: int, features: int, target: int) -> None:
 
 
 @inner
-def project(step: Any, source: int, target: int, first: int, tokens: int, scratch: int) -> None:
-    """One quantised tile times a layer's `step.stride` channels from `first` on."""
+def multiply(step: Any, tile: int, first: int, tokens: int, sums: int) -> None:
+    """A quantised tile times a task's channels, from `first` on. It writes only to `sums`."""
     groups = (step.features + GROUP - 1) // GROUP
     for start in range(first, min(first + step.stride, step.outputs), CHANNELS):
         block = step.weights + 4 * start * (1 + groups * (GROUP // 2))
-        integer_product(source + ROW, block, groups, tokens, scratch)
-        for channel in range(start, start + CHANNELS):
-            sums = convert(load(scratch + (channel - start) * ROW, np.int32), np.float32)
-            scale = row_at(source) * element(step.scales, channel)
-            value = multiply_add(sums, scale, element(step.bias, channel))
-            if step.finish == THEN_GELU:
-                value = gelu(value)
-            elif step.finish == ONTO_TARGET:
-                value = value + row_at(target + channel * ROW)
-            store(target + channel * ROW, value)
+        out = sums + (start - first) * ROW
+        integer_product(tile + step.source + ROW, block, groups, tokens, out)
+
+
+@inner
+def _output(step: Any, token_scales: Any, channel: int, sums: int) -> Any:
+    scale = token_scales * element(step.scales, channel)
+    whole = convert(load(sums + channel * ROW, np.int32), np.float32)
+    return multiply_add(whole, scale, element(step.bias, channel))
+
+
+@inner
+def finish(step: Any, tile: int, first: int, sums: int) -> None:
+    """Turns the sums that `multiply` made into the layer's outputs."""
+    target, token_scales = tile + step.target, row_at(tile + step.source)
+    sums -= first * ROW
+    for channel in range(first, min(first + step.stride, step.outputs), 2):
+        even = _output(step, token_scales, channel, sums)
+        odd = _output(step, token_scales, channel + 1, sums)
+        at = target + channel * ROW
+        if step.finish == THEN_GEGLU:
+            store(target + channel // 2 * ROW, gelu(even) * odd)
+            continue
+        if step.finish == THEN_GELU:
+            even, odd = gelu(even), gelu(odd)
+        elif step.finish == ONTO_TARGET:
+            even, odd = even + row_at(at), odd + row_at(at + ROW)
+        elif step.finish == THEN_ROTATE and 3 * channel < 2 * step.outputs:  # not the values
+            angle = tile + step.extra + channel % step.head * ROW
+            cosine, sine = row_at(angle), row_at(angle + ROW)
+            even, odd = even * cosine - odd * sine, odd * cosine + even * sine
+        store(at, even)
+        store(at + ROW, odd)

@@ -1,9 +1,11 @@
 # mypy: disable-error-code="call-arg, var-annotated"
 """Runs a list of steps over tiles of tokens, on any number of threads.
 
-A step is cut into tasks, and threads draw task numbers from one counter. A task starts when all
-those of earlier steps are done. So there is no barrier: a thread that has drawn no task, because it
-arrives late or never, holds up no other.
+A step is cut into tasks, which threads draw from a counter once the step before it is done. The
+system may take a thread's core away for milliseconds, the time of hundreds of tasks. So a thread
+*claims* its task only just before it writes to the activations, which for a linear layer is when
+the work is nearly done. The others do again any task that stays unclaimed, and the late thread's
+claim then fails. A pass therefore runs on whichever threads have a core at the moment.
 """
 
 from typing import Any
@@ -12,10 +14,11 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from latefleet.encoder.cpu.attention import attend
+from latefleet.encoder.cpu.attention import attend, scratch_rows
 from latefleet.encoder.cpu.functions import divide, element, floats, row_at, square_root
-from latefleet.encoder.cpu.linear import project, quantise
+from latefleet.encoder.cpu.linear import TASK_CHANNELS, finish, multiply, quantise
 from latefleet.encoder.cpu.products import ROW
+from latefleet.simd.dots import aligned
 from latefleet.simd.target import inner, kernel
 from latefleet.simd.vectors import I32, I64, LANES, address_of, call, multiply_add, store
 
@@ -23,10 +26,9 @@ NORMALISE, QUANTISE, PROJECT, ATTEND = range(4)
 STEP = np.dtype(
     [
         ("kind", np.int64),
-        ("source", np.int64),  # the address of [tiles, source_rows, 32]
-        ("source_rows", np.int64),
+        ("source", np.int64),  # this and the next two are byte offsets in a tile
         ("target", np.int64),
-        ("target_rows", np.int64),
+        ("extra", np.int64),  # where normalised values go, or where rotary angles are
         ("features", np.int64),  # of the source
         ("outputs", np.int64),
         ("stride", np.int64),  # outputs in one task
@@ -34,15 +36,39 @@ STEP = np.dtype(
         ("scales", np.int64),
         ("bias", np.int64),
         ("finish", np.int64),
+        ("head", np.int64),  # features in one head
+        ("reach", np.int64),  # how far a token attends, each way
         ("epsilon", np.float64),
     ]
 )
-_DRAWN, _DONE = 0, 128  # byte offsets of the two counters, on cache lines of their own
-_SPINS_BEFORE_YIELDING = 20_000
+_DONE, _STOP = 0, 16  # places in a pass's progress, on cache lines of their own
+_PATIENCE = 300_000  # spins, about 0.1 ms: longer than most tasks, and shorter than a time slice
+_NAP_MICROSECONDS = 50
 
 
-def new_counters() -> np.ndarray:
-    return np.zeros(2 * _DONE // 8, np.int64)
+class Pass:
+    """One forward pass, which any number of threads may run, and which can stop and go on."""
+
+    def __init__(self, steps: np.ndarray, spans: np.ndarray, activations: np.ndarray) -> None:
+        """`activations` is float32 [tiles, rows, 32], and holds the inputs."""
+        tiles = -(-len(spans) // LANES)
+        ends = np.cumsum(tiles * -(-steps["outputs"] // steps["stride"]))
+        self.tasks = int(ends[-1])
+        self._progress = np.zeros(2 * _STOP, np.int64)
+        draws, claims = np.zeros(len(steps), np.int64), np.zeros(self.tasks, np.int64)
+        self._shared = steps, ends, spans, activations, self._progress, draws, claims
+        self._scratch_rows = max(TASK_CHANNELS, scratch_rows(len(spans)))
+
+    @property
+    def done(self) -> int:
+        return int(self._progress[_DONE])
+
+    def stop_at(self, tasks: int) -> None:
+        self._progress[_STOP] = min(tasks, self.tasks)
+
+    def run(self) -> None:
+        """Returns when the tasks up to `stop_at` are done, by this thread or others."""
+        _run(*self._shared, aligned((self._scratch_rows, LANES), np.float32))
 
 
 @intrinsic
@@ -65,23 +91,24 @@ def _observe(typer: Any, address: Any) -> Any:
 
 
 @intrinsic
-def _yield_core(typer: Any) -> Any:
-    return types.int32(), lambda context, builder, *_: call(builder, "sched_yield", I32)
+def _nap(typer: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call(builder, "usleep", I32, I32(_NAP_MICROSECONDS))
+
+    return types.int32(), emit
 
 
 @inner
-def _wait_until(counter: int, value: int) -> None:
+def _reaches_soon(counter: int, value: int) -> bool:
     spins = 0
-    while _observe(counter) < value:
+    while spins < _PATIENCE and _observe(counter) < value:
         spins += 1
-        if spins > _SPINS_BEFORE_YIELDING:  # the awaited thread may be waiting for this core
-            _yield_core()
+    return spins < _PATIENCE
 
 
 @inner
-def _normalise(step: Any, tile: int) -> None:
-    """Layer normalisation, in place."""
-    rows = range(tile, tile + step.features * ROW, ROW)
+def _normalise(step: Any, source: int, target: int) -> None:
+    rows = range(source, source + step.features * ROW, ROW)
     share = floats(1 / step.features)
     total = squares = floats(0.0)
     for at in rows:
@@ -92,40 +119,66 @@ def _normalise(step: Any, tile: int) -> None:
         squares = multiply_add(centred, centred, squares)
     factor = divide(floats(1.0), square_root(squares * share + floats(step.epsilon)))
     for feature in range(step.features):
-        at = tile + feature * ROW
+        centred = row_at(source + feature * ROW) - mean
         scale, bias = element(step.scales, feature), element(step.bias, feature)
-        store(at, multiply_add((row_at(at) - mean) * factor, scale, bias))
+        store(target + feature * ROW, multiply_add(centred * factor, scale, bias))
 
 
 @inner
-def _run_task(step: Any, tile: int, first: int, spans: np.ndarray, scratch: int) -> None:
-    source = step.source + tile * step.source_rows * ROW
-    target = step.target + tile * step.target_rows * ROW
+def _run_task(
+    step: Any, task: int, claim: int, spans: np.ndarray, activations: np.ndarray, scratch: int
+) -> bool:
+    """False if another thread claimed it first."""
+    # Consecutive tasks share weights, which then stay in the core's cache.
+    part, number = divmod(task, (len(spans) + LANES - 1) // LANES)
+    base, tile_bytes = address_of(activations), activations.strides[0]
+    tile, first = base + number * tile_bytes, part * step.stride
     if step.kind == PROJECT:
-        project(step, source, target, first, min(len(spans) - tile * LANES, LANES), scratch)
+        multiply(step, tile, first, min(len(spans) - number * LANES, LANES), scratch)
+    if _increment(claim):
+        return False
+    if step.kind == PROJECT:
+        finish(step, tile, first, scratch)
     elif step.kind == ATTEND:
-        attend(step, tile, first, spans, scratch)
+        attend(step, base, tile_bytes, number, first, spans, scratch)
     else:
+        source = tile + step.source
         if step.kind == NORMALISE:
-            _normalise(step, source)
-        quantise(source, step.features, target)
+            _normalise(step, source, tile + step.extra)
+            source = tile + step.extra
+        quantise(source, step.features, tile + step.target)
+    return True
 
 
 @kernel
-def run(steps: np.ndarray, spans: np.ndarray, counters: np.ndarray, scratch: int) -> None:
-    """Every thread of a pass calls this with the same counters. It returns when all is done."""
-    drawn, done = address_of(counters) + _DRAWN, address_of(counters) + _DONE
-    tiles = (len(spans) + LANES - 1) // LANES
-    task, first_task = _increment(drawn), 0
-    for number in range(len(steps)):
-        step = steps[number]
-        tasks = tiles * ((step.outputs + step.stride - 1) // step.stride)
-        while task < first_task + tasks:
-            _wait_until(done, first_task)
-            # Consecutive tasks share weights, which then stay in the core's cache.
-            part, tile = divmod(task - first_task, tiles)
-            _run_task(step, tile, part * step.stride, spans, scratch)
+def _run(
+    steps: np.ndarray,
+    ends: np.ndarray,  # for each step, the number of tasks up to its end
+    spans: np.ndarray,
+    activations: np.ndarray,
+    progress: np.ndarray,
+    draws: np.ndarray,  # a counter for each step
+    claims: np.ndarray,  # and for each task
+    scratch: np.ndarray,
+) -> None:
+    done, stop = address_of(progress) + 8 * _DONE, address_of(progress) + 8 * _STOP
+    number = first = 0
+    while True:
+        finished = _observe(done)
+        if finished >= _observe(stop):
+            return
+        while finished >= ends[number]:
+            number, first = number + 1, ends[number]
+        task, end = first + _increment(address_of(draws) + 8 * number), ends[number]
+        if task >= end:
+            if _reaches_soon(done, end):
+                continue
+            task = first
+            while task < end and _observe(address_of(claims) + 8 * task):
+                task += 1
+            if task == end:  # a thread lost its core after claiming, and can have this one
+                _nap()
+                continue
+        claim = address_of(claims) + 8 * task
+        if _run_task(steps[number], task - first, claim, spans, activations, address_of(scratch)):
             _increment(done)
-            task = _increment(drawn)
-        first_task += tasks
-    _wait_until(done, first_task)

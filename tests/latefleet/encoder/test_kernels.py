@@ -2,6 +2,7 @@ import os
 import platform
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from math import erf
 
 import numba
@@ -16,7 +17,7 @@ from latefleet.encoder.cpu.products import CHANNELS, GROUP, ROW, integer_product
 from latefleet.encoder.encoder import Encoder
 from latefleet.simd.target import FEATURES
 from latefleet.simd.vectors import LANES, store
-from tests.support.tiny_model import write_tiny_model
+from tests.support.tiny_model import write_tiny_model, write_tiny_pylate
 
 TEXTS = ["a", "the toll bridge, and the water!", "multipart upload error " * 7, "river " * 14]
 
@@ -91,6 +92,40 @@ def test_the_number_of_threads_changes_no_bit(tiny_spec, tiny_encoder, threads):
     ours = Encoder(tiny_spec, threads=threads).encode_documents(TEXTS * 20)
     theirs = tiny_encoder.encode_documents(TEXTS * 20)
     np.testing.assert_array_equal(np.concatenate(ours), np.concatenate(theirs))
+
+
+def test_passes_that_interrupt_one_another_change_no_bit(tiny_encoder):
+    jobs = [TEXTS * 8, TEXTS[:1], TEXTS[1:]] * 30
+    expected = [np.concatenate(tiny_encoder.encode_documents(job)) for job in jobs]
+    with ThreadPoolExecutor(6) as pool:
+        for ours, theirs in zip(
+            pool.map(tiny_encoder.encode_documents, jobs), expected, strict=True
+        ):
+            np.testing.assert_array_equal(np.concatenate(ours), theirs)
+
+
+def test_modernbert_matches_transformers_past_its_local_window_and_in_any_batch(tmp_path):
+    import torch
+    import transformers
+
+    size = transformers.AutoConfig.from_pretrained(write_tiny_pylate(tmp_path)).vocab_size
+    shape = {"hidden_size": 32, "intermediate_size": 37, "num_attention_heads": 2}
+    special = {f"{role}_token_id": 0 for role in ("pad", "bos", "eos", "cls", "sep")}
+    config = transformers.ModernBertConfig(
+        vocab_size=size, num_hidden_layers=4, local_attention=16, **shape, **special
+    )
+    torch.manual_seed(0)
+    model = transformers.ModernBertModel(config)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, float(weight.ndim == 1), 0.2)
+    model.save_pretrained(tmp_path)
+    spec = resolve(tmp_path)
+    fast, reference = Encoder(spec), Encoder(spec, precision="fp32")
+    assert fast.precision == "int16"
+    for method, length in [("encode_documents", None), ("encode_queries", 40)]:
+        ours, theirs = (getattr(encoder, method)(TEXTS, length) for encoder in (fast, reference))
+        np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs), atol=2e-3)
+        np.testing.assert_array_equal(ours[2], getattr(fast, method)(TEXTS[2:3], length)[0])
 
 
 AVX2 = "+avx,+avx2,+fma"

@@ -67,7 +67,7 @@ def test_a_modernbert_backbone_is_read(tmp_path):
     special = {f"{role}_token_id": 0 for role in ("pad", "bos", "eos", "cls", "sep")}
     config = transformers.ModernBertConfig(vocab_size=size, num_hidden_layers=2, **shape, **special)
     transformers.ModernBertModel(config).save_pretrained(tmp_path)
-    encoder = Encoder(resolve(tmp_path))
+    encoder = Encoder(resolve(tmp_path), precision="fp32")
     ids = encoder.tokenizer.document("the toll")[0].ids
     expected = by_transformers(tmp_path, ids, [(48, False, False)])
     np.testing.assert_allclose(encoder.encode_documents(["the toll"])[0], expected, atol=1e-5)
