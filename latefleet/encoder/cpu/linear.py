@@ -9,6 +9,9 @@ or clipped.
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from latefleet.encoder.cpu.functions import (
     ROUNDER,
@@ -24,7 +27,17 @@ from latefleet.encoder.cpu.functions import (
 )
 from latefleet.encoder.cpu.products import CHANNELS, GROUP, ROW, integer_product
 from latefleet.simd.target import inner
-from latefleet.simd.vectors import convert, load, multiply_add, splat, store
+from latefleet.simd.vectors import (
+    I8,
+    I32,
+    call,
+    convert,
+    load,
+    multiply_add,
+    pointer_to,
+    splat,
+    store,
+)
 
 LENGTH = 46_000.0  # just under the square root of 2**31, leaving room for rounding
 PEAK = 16_383.0  # so a feature plus a weight fits 16 bits, as folding (products.py) needs
@@ -105,6 +118,15 @@ def quantise(source: int, features: int, target: int) -> None:
     store(target + ROW, folding)
 
 
+@intrinsic
+def _prefetch_to_write(typer: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = pointer_to(builder, args[0], I8)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(1), I32(3), I32(1))
+
+    return types.void(types.int64), emit
+
+
 @inner
 def multiply(step: Any, tile: int, first: int, tokens: int, sums: int) -> None:
     """A quantised tile times a task's channels, from `first` on. It writes only to `sums`."""
@@ -112,6 +134,11 @@ def multiply(step: Any, tile: int, first: int, tokens: int, sums: int) -> None:
     for start in range(first, min(first + step.stride, step.outputs), CHANNELS):
         block = step.weights + 4 * start * (1 + groups * (GROUP // 2))
         out = sums + (start - first) * ROW
+        # Another core may hold the rows that `finish` will write.
+        share = 2 if step.finish == THEN_GEGLU else 1
+        target = tile + step.target + start // share * ROW
+        for line in range(target, target + CHANNELS // share * ROW, 64):
+            _prefetch_to_write(line)
         integer_product(tile + step.source + ROW, block, groups, tokens, out)
 
 

@@ -42,7 +42,7 @@ STEP = np.dtype(
     ]
 )
 _DONE, _STOP = 0, 16  # places in a pass's progress, on cache lines of their own
-_PATIENCE = 300_000  # spins, about 0.1 ms: longer than most tasks, and shorter than a time slice
+_PATIENCE = 1_500_000  # spins, under 1 ms: longer than most tasks, and shorter than a time slice
 _NAP_MICROSECONDS = 50
 
 
