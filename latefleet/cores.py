@@ -51,9 +51,10 @@ def _quota() -> float:
         for line in _MEMBERSHIP.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or "cpu" in controllers.split(","):  # cgroup v2, or v1
-                own = Path(path.lstrip("/"))
+                # The name "cpu" leads to v1's folder, whichever controllers share it.
+                root, own = _CGROUPS / ("cpu" if controllers else ""), Path(path.lstrip("/"))
                 for folder in (own, *own.parents):  # a limit on any ancestor holds too
-                    least = min(least, _quota_of(_CGROUPS / controllers / folder))
+                    least = min(least, _quota_of(root / folder))
     return least
 
 

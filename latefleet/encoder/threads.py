@@ -13,7 +13,8 @@ class ThreadCount:
     """`fixed` if that is given, or else what `count_cores` said a moment ago, within limits."""
 
     def __init__(self, fixed: int | None, count_cores: Callable[[], int]) -> None:
-        allowed = int(os.environ.get("OMP_NUM_THREADS") or _MAX_DEFAULT_THREADS)
+        outermost, _, _ = os.environ.get("OMP_NUM_THREADS", "").partition(",")  # it may be a list
+        allowed = int(outermost or _MAX_DEFAULT_THREADS)
         self.most = fixed or max(1, min(allowed, _MAX_DEFAULT_THREADS))
         self._count_cores, self._threads = count_cores, self.most
         self._due = inf if fixed else -inf

@@ -104,7 +104,15 @@ def test_passes_that_interrupt_one_another_change_no_bit(tiny_encoder):
             np.testing.assert_array_equal(np.concatenate(ours), theirs)
 
 
-def test_modernbert_matches_transformers_past_its_local_window_and_in_any_batch(tmp_path):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"local_attention": 16},
+        {"local_attention": 7, "global_attn_every_n_layers": 2, "global_rope_theta": 50.0},
+        {"attention_bias": True, "mlp_bias": True, "norm_bias": True, "norm_eps": 0.1},
+    ],
+)
+def test_modernbert_matches_transformers_past_its_local_window_and_in_any_batch(tmp_path, settings):
     import torch
     import transformers
 
@@ -112,7 +120,7 @@ def test_modernbert_matches_transformers_past_its_local_window_and_in_any_batch(
     shape = {"hidden_size": 32, "intermediate_size": 37, "num_attention_heads": 2}
     special = {f"{role}_token_id": 0 for role in ("pad", "bos", "eos", "cls", "sep")}
     config = transformers.ModernBertConfig(
-        vocab_size=size, num_hidden_layers=4, local_attention=16, **shape, **special
+        vocab_size=size, num_hidden_layers=4, **settings, **shape, **special
     )
     torch.manual_seed(0)
     model = transformers.ModernBertModel(config)
