@@ -35,6 +35,7 @@ from latefleet.simd.vectors import (
     load,
     multiply_add,
     pointer_to,
+    prefetch,
     splat,
     store,
 )
@@ -43,6 +44,7 @@ LENGTH = 46_000.0  # just under the square root of 2**31, leaving room for round
 PEAK = 16_383.0  # so a feature plus a weight fits 16 bits, as folding (products.py) needs
 _MIN_SCALE = 1e-16  # the scale of a zero vector
 TASK_CHANNELS = 96
+_PREFETCH_LINES = 3  # for each pair of channels that a task finishes
 # What becomes of a layer's outputs. The last two combine each even channel with the next.
 PLAIN, THEN_GELU, ONTO_TARGET, THEN_GEGLU, THEN_ROTATE = range(5)
 
@@ -128,18 +130,22 @@ def _prefetch_to_write(typer: Any, address: Any) -> Any:
 
 
 @inner
+def _weights_at(step: Any, channel: int) -> int:
+    return step.weights + 4 * channel * (1 + (step.features + GROUP - 1) // GROUP * (GROUP // 2))
+
+
+@inner
 def multiply(step: Any, tile: int, first: int, tokens: int, sums: int) -> None:
     """A quantised tile times a task's channels, from `first` on. It writes only to `sums`."""
     groups = (step.features + GROUP - 1) // GROUP
     for start in range(first, min(first + step.stride, step.outputs), CHANNELS):
-        block = step.weights + 4 * start * (1 + groups * (GROUP // 2))
         out = sums + (start - first) * ROW
         # Another core may hold the rows that `finish` will write.
         share = 2 if step.finish == THEN_GEGLU else 1
         target = tile + step.target + start // share * ROW
         for line in range(target, target + CHANNELS // share * ROW, 64):
             _prefetch_to_write(line)
-        integer_product(tile + step.source + ROW, block, groups, tokens, out)
+        integer_product(tile + step.source + ROW, _weights_at(step, start), groups, tokens, out)
 
 
 @inner
@@ -150,14 +156,21 @@ def _output(step: Any, token_scales: Any, channel: int, sums: int) -> Any:
 
 
 @inner
-def finish(step: Any, tile: int, first: int, sums: int) -> None:
-    """Turns the sums that `multiply` made into the layer's outputs."""
+def finish(step: Any, tile: int, first: int, sums: int, following: int) -> None:
+    """Turns the sums that `multiply` made into the layer's outputs.
+
+    Memory would be idle meanwhile, so it prefetches the weights from channel `following` on.
+    """
+    ahead = _weights_at(step, following)
     target, token_scales = tile + step.target, row_at(tile + step.source)
     sums -= first * ROW
     for channel in range(first, min(first + step.stride, step.outputs), 2):
         even = _output(step, token_scales, channel, sums)
         odd = _output(step, token_scales, channel + 1, sums)
         at = target + channel * ROW
+        for _ in range(_PREFETCH_LINES):
+            prefetch(ahead)
+            ahead += 64
         if step.finish == THEN_GEGLU:
             store(target + channel // 2 * ROW, gelu(even) * odd)
             continue

@@ -126,11 +126,18 @@ def _normalise(step: Any, source: int, target: int) -> None:
 
 @inner
 def _run_task(
-    step: Any, task: int, claim: int, spans: np.ndarray, activations: np.ndarray, scratch: int
+    step: Any,
+    task: int,
+    drawn: int,
+    claim: int,
+    spans: np.ndarray,
+    activations: np.ndarray,
+    scratch: int,
 ) -> bool:
     """False if another thread claimed it first."""
     # Consecutive tasks share weights, which then stay in the core's cache.
-    part, number = divmod(task, (len(spans) + LANES - 1) // LANES)
+    tiles = (len(spans) + LANES - 1) // LANES
+    part, number = divmod(task, tiles)
     base, tile_bytes = address_of(activations), activations.strides[0]
     tile, first = base + number * tile_bytes, part * step.stride
     if step.kind == PROJECT:
@@ -138,7 +145,7 @@ def _run_task(
     if _increment(claim):
         return False
     if step.kind == PROJECT:
-        finish(step, tile, first, scratch)
+        finish(step, tile, first, scratch, _observe(drawn) // tiles * step.stride)
     elif step.kind == ATTEND:
         attend(step, base, tile_bytes, number, first, spans, scratch)
     else:
@@ -169,7 +176,8 @@ def _run(
             return
         while finished >= ends[number]:
             number, first = number + 1, ends[number]
-        task, end = first + _increment(address_of(draws) + 8 * number), ends[number]
+        drawn = address_of(draws) + 8 * number
+        task, end = first + _increment(drawn), ends[number]
         if task >= end:
             if _reaches_soon(done, end):
                 continue
@@ -180,5 +188,6 @@ def _run(
                 _nap()
                 continue
         claim = address_of(claims) + 8 * task
-        if _run_task(steps[number], task - first, claim, spans, activations, address_of(scratch)):
+        step = steps[number]
+        if _run_task(step, task - first, drawn, claim, spans, activations, address_of(scratch)):
             _increment(done)
