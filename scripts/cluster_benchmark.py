@@ -19,6 +19,7 @@ import subprocess
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean, median
@@ -113,7 +114,7 @@ async def under_load(
         answered = 0
         while perf_counter() < end:
             some = list(islice(supply, batch or 1))
-            await (client.search_batch(some) if batch else client.search(some[0]))
+            await (client.search_batch(some) if batch else client.search(some[0], use_cache=False))
             answered += len(some)
         return answered
 
@@ -213,12 +214,12 @@ async def against_baseline(
 
 async def text_cost(server: Server, texts: Sequence[Query], seconds: float) -> dict[str, Any]:
     def command_seconds(text: Query) -> float:
-        start = perf_counter()
+        start = perf_counter()  # the searches before it kept each text out of the query cache
         subprocess.check_output([*COMMAND, "search", "--", server.address, str(text)])
         return perf_counter() - start
 
     with Client(server.address) as client:
-        figures = latency(client.search, texts, 2 * seconds)
+        figures = latency(partial(client.search, use_cache=False), texts, 2 * seconds)
     return figures | {
         "by_clients": {n: await under_load(server, texts, seconds, n) for n in (1, 8, CLIENTS)},
         "command_line_search_s": median(map(command_seconds, texts[:5])),

@@ -1,7 +1,7 @@
 """Turns checked queries into the vectors that shards search."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, lru_cache
 from math import frexp
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 _SMALLEST, _LARGEST = 1e-8, 1e12  # a query with a sum of squares in this range is not rescaled
+_CACHED_QUERIES = 512
+_CACHED_CHARACTERS, _CACHED_MAXLEN = 200, 128  # longer queries would make the cache large
 UNREADABLE = (
     "the index's model knows no word of the query, so the query finds nothing; the model may be "
     "for another language"
@@ -100,9 +102,13 @@ class QueryEncoding:
         return self.encode_readable(queries, query_maxlen, call or Call())
 
     def encode_readable(
-        self, queries: list[CheckedQuery], query_maxlen: int | None, call: Call
+        self,
+        queries: list[CheckedQuery],
+        query_maxlen: int | None,
+        call: Call,
+        use_cache: bool = False,
     ) -> list[np.ndarray]:
-        """float32 [tokens, dim] each."""
+        """float32 [tokens, dim] each. Cached vectors are shared, so never write to them."""
         texts, vectors = [], []
         for query in queries:
             if isinstance(query, str):
@@ -116,7 +122,7 @@ class QueryEncoding:
                 )
         if not texts:
             return vectors
-        encoded = iter(self._encode_texts(texts, query_maxlen, call))
+        encoded = iter(self._encode_texts(texts, query_maxlen, call, use_cache))
         return [next(encoded) if isinstance(query, str) else query for query in queries]
 
     def _for_model(self, dim: int, spec: Mapping[str, Any] | None) -> "QueryEncoding":
@@ -126,10 +132,12 @@ class QueryEncoding:
         return encoding
 
     def _encode_texts(
-        self, texts: list[str], query_maxlen: int | None, call: Call
+        self, texts: list[str], query_maxlen: int | None, call: Call, use_cache: bool
     ) -> list[np.ndarray]:
         if len(texts) == 1 and not call.niceness:
-            return [self._batcher.encode(texts[0], query_maxlen)]
+            short = len(texts[0]) <= _CACHED_CHARACTERS and (query_maxlen or 0) <= _CACHED_MAXLEN
+            encode = self._encode_cached if use_cache and short else self._batcher.encode
+            return [encode(texts[0], query_maxlen)]
         tokenizer = self._encoder().tokenizer
         windows = [tokenizer.query(text, query_maxlen) for text in texts]
         return [vectors for _, vectors in self._encode_in_batches(enumerate(windows), call)]
@@ -165,6 +173,11 @@ class QueryEncoding:
         from latefleet.encoder.batching import QueryBatcher
 
         return QueryBatcher(self._encoder())
+
+    @cached_property
+    def _encode_cached(self) -> Callable[[str, int | None], np.ndarray]:
+        batcher = self._batcher  # the copy lets go of the rest of the query's batch
+        return lru_cache(_CACHED_QUERIES)(lambda *query: batcher.encode(*query).copy())
 
 
 def _batches(

@@ -165,7 +165,8 @@ class RootSearcher:
     ) -> tuple[list[np.ndarray], list[float]]:
         """The vectors to search, and what their scores are to be multiplied by."""
         vectors, factors = [], []
-        for encoded in self.view.encoding.encode_readable(queries, spec.query_maxlen, call):
+        encode = self.view.encoding.encode_readable
+        for encoded in encode(queries, spec.query_maxlen, call, spec.use_cache):
             if len(encoded) > _ALWAYS_TAKEN:
                 _check_length(len(encoded), self.view.index.codebook.ncentroids)
             query, factor = bring_into_range(encoded)

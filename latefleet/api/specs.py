@@ -115,6 +115,10 @@ class SearchSpec(NamedTuple):
             "Print each query token's match.", check_flag, rerank=True, commands=("search",)
         ),
     ] = False
+    use_cache: Annotated[
+        bool,
+        SearchOption("Reuse a repeated text's vectors.", check_flag, rerank=True, commands=()),
+    ] = True
 
 
 # The type and declaration of every search option but k, and each one's default.

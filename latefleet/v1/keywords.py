@@ -11,6 +11,7 @@ class RerankOptions(TypedDict, total=False):
     normalize: bool
     min_generation: int
     explain: bool
+    use_cache: bool
 
 
 class SearchOptions(RerankOptions, total=False):

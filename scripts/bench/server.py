@@ -27,7 +27,7 @@ class Server:
 
 @contextmanager
 def serving(index: str, shards: int, source: Path | None = None) -> Iterator[Server]:
-    """`source` is another checkout, whose server is run instead. The query cache is off."""
+    """`source` is another checkout, whose server is run instead."""
     start = perf_counter()
     arguments = [
         "serve",

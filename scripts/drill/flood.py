@@ -52,7 +52,8 @@ REFUSED = ("RESOURCE_EXHAUSTED", "CANCELLED")
 class Flood:
     def __init__(self, address: str, queries: Sequence[CheckedQuery], k: int) -> None:
         self._address = split_address(address)
-        requests = (encode_search(query, search_spec(k)).SerializeToString() for query in queries)
+        spec = search_spec(k, use_cache=False)
+        requests = (encode_search(query, spec).SerializeToString() for query in queries)
         self._messages = cycle([struct.pack(">?I", False, len(each)) + each for each in requests])
 
     def closed_loop(self, clients: int, seconds: float) -> float:

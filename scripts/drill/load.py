@@ -53,7 +53,7 @@ class SteadyLoad:
             for position, query in cycle(enumerate(self._queries)):
                 start = time.perf_counter()
                 try:
-                    if not self._judge(position, client.search(query, timeout=30)):
+                    if not self._judge(position, client.search(query, timeout=30, use_cache=False)):
                         self._wrong.append(position)
                 except LatefleetError as error:
                     self._errors.append(str(error))

@@ -31,6 +31,7 @@ OPTIONS = {
     "query_maxlen": 5,
     "min_generation": 1,
     "use_defaults": False,
+    "use_cache": False,
     "allow_partial": True,
     "exhaustive": True,
     "ncells": 3,
@@ -40,7 +41,15 @@ OPTIONS = {
     "effort": 2.0,
     "colour": 1,
 }
-OF_RERANK = {"filter", "fields", "normalize", "explain", "query_maxlen", "min_generation"}
+OF_RERANK = {
+    "filter",
+    "fields",
+    "normalize",
+    "explain",
+    "query_maxlen",
+    "min_generation",
+    "use_cache",
+}
 TAKEN = {
     "search": OPTIONS.keys() - {"colour"},
     "search_batch": OPTIONS.keys() - {"colour"},
@@ -136,7 +145,7 @@ def test_an_option_reaches_the_search_or_is_refused(interfaces, call, monkeypatc
                 given = [each and json.loads(each.json) for each in given]
             assert (tuple(value) if isinstance(value, list) else value) in given, name
         assert all(each == outcomes[0] for each in outcomes), name
-        if outcomes and name in (OF_RERANK | {"ids"}) - {"min_generation"}:
+        if outcomes and name in (OF_RERANK | {"ids"}) - {"min_generation", "use_cache"}:
             assert outcomes[0] != plain, name
 
 

@@ -86,7 +86,7 @@ def evaluate(
 
     query_maxlen = _PAPER_QUERY_TOKENS if truncate_queries else query_maxlen
     engine = open_target(target, credentials, model)
-    search = partial(engine.search, k=k, query_maxlen=query_maxlen, **keywords)
+    search = partial(engine.search, k=k, query_maxlen=query_maxlen, use_cache=False, **keywords)
     absent = evaluation.absent_documents(engine, judgments) if judgments else set()
     if absent:
         print_note(

@@ -35,7 +35,8 @@ def search(
     check_query(query)
     searcher = open_target(target, credentials, model)
     if trace and not is_cluster(target):
-        searcher.search(query, k=1)  # warms up, so that the trace does not time loading the model
+        # Warms up, so that the trace does not time loading the model.
+        searcher.search(query, k=1, use_cache=False)
     result = searcher.search(query, k=k, **keywords)
     print_notes(result)
     if json:

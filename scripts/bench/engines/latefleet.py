@@ -35,10 +35,11 @@ def search_text(index: str, queries: list[str], vectors: str, query_tokens: int)
     """The latency of text and vector queries, over gRPC and in process."""
     encoded = load_queries(vectors)
     with serving(index, _TEXT_SHARDS) as server, Client(server.address) as client:
-        cut = partial(client.search, query_maxlen=query_tokens)
+        whole = partial(client.search, use_cache=False)
+        cut = partial(whole, query_maxlen=query_tokens)
         latencies = {
             "text over gRPC": time_calls(cut, queries)[1],
-            "text over gRPC, long queries kept whole": time_calls(client.search, queries)[1],
+            "text over gRPC, long queries kept whole": time_calls(whole, queries)[1],
             "vectors over gRPC": time_calls(client.search, encoded)[1],
         }
     local = Searcher.open(index, shards=1)

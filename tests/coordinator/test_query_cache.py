@@ -1,0 +1,39 @@
+"""A repeated text is encoded once, and finds what it would find without the cache."""
+
+import pytest
+
+from coordinator import Searcher
+from latefleet.encoder.batching import QueryBatcher
+
+QUERY = "river water of the bridge"
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    seen, encode = [], QueryBatcher.encode
+    monkeypatch.setattr(QueryBatcher, "encode", lambda *a: seen.append(a[1:]) or encode(*a))
+    return seen
+
+
+def test_a_repeated_text_is_encoded_once_for_each_length(texts, encoded):
+    searcher = Searcher.open(texts)
+    cases = [{}, {"query_maxlen": 5}, {"normalize": True, "explain": True}] * 2
+    cached = [searcher.search(QUERY, **options).hits for options in cases]
+    assert encoded == [(QUERY, None), (QUERY, 5)]
+    assert cached == [searcher.search(QUERY, use_cache=False, **options).hits for options in cases]
+    assert len(encoded) == 2 + len(cases)
+
+
+@pytest.mark.parametrize(("query", "first"), [(QUERY, {"use_cache": False}), (QUERY * 10, {})])
+def test_long_texts_and_those_that_opt_out_are_not_kept(texts, encoded, query, first):
+    searcher = Searcher.open(texts)
+    searcher.search(query, **first)
+    searcher.search(query)
+    assert len(encoded) == 2
+
+
+def test_changing_the_vectors_that_encode_returns_leaves_the_cache_alone(texts):
+    searcher = Searcher.open(texts)
+    before = searcher.search(QUERY).hits
+    searcher.encode([QUERY])[0][:] = 0
+    assert searcher.search(QUERY).hits == before
