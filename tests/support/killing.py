@@ -32,7 +32,7 @@ def enable_every_step(monkeypatch):
     monkeypatch.setattr(corpus, "PIECE_BYTES", 2000)
     monkeypatch.setattr(sample, "CHUNK_VECTORS", (500, 500))
     monkeypatch.setattr(sampling, "MOST_PICKS_AT_ONCE", 0)
-    monkeypatch.setattr(codebook, "PICKS_A_TASK", 500)
+    monkeypatch.setattr(codebook, "SAMPLES_PER_TASK", 500)
 
 
 def kill_once(folder, name, pid):
