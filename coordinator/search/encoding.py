@@ -146,8 +146,10 @@ class QueryEncoding:
         self, windows: "Iterable[tuple[int, Window]]", call: Call
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Bulk calls run one batch at a time, so a single query competes with one batch at most."""
+        from latefleet.encoder.encoder import batches
+
         encoder = self._encoder()
-        for batch in _batches(windows, encoder.batch_tokens):
+        for batch in batches(windows, encoder.batch_tokens, lambda pair: pair[1]):
             call.check_cancelled()
             self._model_lock.take(call)
             try:
@@ -178,21 +180,6 @@ class QueryEncoding:
     def _encode_cached(self) -> Callable[[str, int | None], np.ndarray]:
         batcher = self._batcher  # the copy lets go of the rest of the query's batch
         return lru_cache(_CACHED_QUERIES)(lambda *query: batcher.encode(*query).copy())
-
-
-def _batches(
-    windows: "Iterable[tuple[int, Window]]", budget: int
-) -> "Iterator[list[tuple[int, Window]]]":
-    batch: list[tuple[int, Window]] = []
-    tokens = 0
-    for at, window in windows:
-        if batch and tokens + len(window.ids) > budget:
-            yield batch
-            batch, tokens = [], 0
-        batch.append((at, window))
-        tokens += len(window.ids)
-    if batch:
-        yield batch
 
 
 def bring_into_range(query: np.ndarray) -> tuple[np.ndarray, float]:

@@ -38,10 +38,9 @@ class QueryBatcher:
                     self._changed.wait()
                 if request.vectors is not None:
                     return request.vectors
-                queued = [member.window for member in self._queue]
-                windows = next(batches(queued, self._encoder.batch_tokens))
-                batch = self._queue[: len(windows)]
-            encoded = self._encoder.encode_windows(windows)
+                budget = self._encoder.batch_tokens
+                batch = next(batches(self._queue, budget, lambda member: member.window))
+            encoded = self._encoder.encode_windows([member.window for member in batch])
             with self._changed:
                 for member, vectors in zip(batch, encoded, strict=True):
                     member.vectors = vectors

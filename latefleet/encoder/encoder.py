@@ -1,9 +1,9 @@
 """Queries and documents to unit vectors, one for each token."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from latefleet.encoder.files import Checkpoint
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer, Window
 
+Item = TypeVar("Item")
 PRECISIONS = ("auto", "int16", "fp16", "fp32")
 
 
@@ -85,7 +86,7 @@ class Encoder:
         """The vectors at the kept positions of each window."""
         return [
             vectors[window.kept]
-            for batch in batches(windows, self.batch_tokens)
+            for batch in batches(windows, self.batch_tokens, lambda window: window)
             for window, vectors in zip(batch, self._model.forward(batch), strict=True)
         ]
 
@@ -118,16 +119,21 @@ def _load_model(
     return TorchModel(checkpoint, device, precision, threads, spec.remote_code)
 
 
-def batches(windows: Sequence[Window], budget: int) -> Iterator[Sequence[Window]]:
-    """Consecutive windows of at most `budget` tokens in all, or one window that is longer."""
-    start = tokens = 0
-    for position, window in enumerate(windows):
-        if tokens and tokens + len(window.ids) > budget:
-            yield windows[start:position]
-            start, tokens = position, 0
-        tokens += len(window.ids)
-    if tokens:
-        yield windows[start:]
+def batches(
+    items: Iterable[Item], budget: int, window_of: Callable[[Item], Window]
+) -> Iterator[list[Item]]:
+    """Consecutive items whose windows have at most `budget` tokens in all, or one with more."""
+    batch: list[Item] = []
+    tokens = 0
+    for item in items:
+        length = len(window_of(item).ids)
+        if batch and tokens + length > budget:
+            yield batch
+            batch, tokens = [], 0
+        batch.append(item)
+        tokens += length
+    if batch:
+        yield batch
 
 
 def _check_many(texts: Sequence[str]) -> None:
