@@ -12,182 +12,33 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from statistics import median
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import triton
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from gpu_bench.synthetic import DIM, NBITS, Synthetic, make_shard
+from gpu_bench.torch_plaid import TorchPlaid
 
 from latefleet.api.errors import LatefleetError
 from latefleet.api.results import RetrievalTrace
-from latefleet.api.settings import SearchSettings
 from latefleet.api.traces import trace_of
-from latefleet.codec.codebook import Codebook, Compressed
-from latefleet.simd.dots import ROW_SCALE
-from shard_worker import reference
 from shard_worker.cascade import TopDocs
 from shard_worker.cuda.backend import MAX_BATCH, CudaBackend
 from shard_worker.cuda.device import Device, Gpu, Interpreter
 from shard_worker.cuda.queries import LANES, prepare, rotate
 from shard_worker.cuda.rescore import max_sim
 from shard_worker.cuda.search import prune_depths
-from shard_worker.cuda.tables import LOAD_VECTORS, StoredVectors, Tables, make_tables
-from shard_worker.plan import Plan, Size, make_plan
 
 Item = TypeVar("Item")
-DIM, NBITS, K = 128, 2, 10
 VECTOR_BYTES = 4 + 2 + DIM * NBITS // 8  # a code, two weights, a residual
 TOLERANCE = 0.001
 SECONDS_A_MEASURE = 25  # caps each measurement, so a slow GPU gives fewer samples, not a long run
-TOPIC_CELLS = 256
 WORKSPACE = 2**31
-PLAID_NCELLS, PLAID_THRESHOLD, PLAID_NDOCS = 1, 0.5, 256  # its settings for ten results
-
-
-class Synthetic(NamedTuple):
-    codebook: Codebook
-    offsets: np.ndarray
-    tables: Tables
-
-    def plan(self, **settings: Any) -> Plan:
-        size = Size(len(self.offsets) - 1, int(self.offsets[-1]), self.codebook.ncentroids, 1)
-        return make_plan(SearchSettings(K, **settings), size)
-
-    def document(self, ordinal: int) -> Compressed:
-        vector_rows = slice(*self.offsets[ordinal : ordinal + 2].tolist())
-        return Compressed(*(column[vector_rows].cpu().numpy() for column in self.tables.stored))
-
-    def queries(self, count: int, length: int = LANES) -> list[np.ndarray]:
-        """Each is noisy copies of one document's vectors."""
-        random, queries = np.random.default_rng(1), []
-        for ordinal in random.integers(len(self.offsets) - 1, size=count):
-            vectors = random.choice(self.codebook.decompress(self.document(ordinal)), length)
-            queries.append(unit(vectors + random.normal(0, 0.5 / DIM**0.5, vectors.shape)))
-        return queries
-
-    def error(self, query: np.ndarray, ordinals: list[int], scores: list[float]) -> float:
-        """The furthest that these scores are from the reference."""
-        expected = [
-            reference.rescore(self.codebook, query, stored, np.array([0, len(stored.codes)]))[0]
-            for stored in map(self.document, ordinals)
-        ]
-        return float(np.nan_to_num(np.abs(np.subtract(scores, expected)), nan=np.inf).max())
-
-
-def unit(vectors: np.ndarray) -> np.ndarray:
-    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
-
-
-def make_shard(vectors: int, tokens: int, most_centroids: int, device: Device) -> Synthetic:
-    """Even documents have exactly `tokens` vectors, and odd ones that many on average."""
-    random, where = np.random.default_rng(0), device.where
-    torch.manual_seed(0)
-    lengths = random.integers(1, 2 * tokens, max(K, vectors // tokens))
-    lengths[::2] = tokens
-    offsets = np.cumsum([0, *lengths])
-    vectors = int(offsets[-1])
-    ncentroids = max(1, min(int(16 * vectors**0.5), vectors // 4, most_centroids))
-    directions = unit(random.standard_normal((ncentroids, DIM), np.float32))
-    centroids = np.rint(directions * ROW_SCALE).astype(np.int8)
-    codebook = Codebook(
-        centroids=centroids,
-        group_centres=centroids[:1],
-        group_offsets=np.array([0, ncentroids]),
-        rotation=np.linalg.qr(random.standard_normal((DIM, DIM)))[0].astype(np.float32),
-        levels=np.linspace(-1.5, 1.5, 2**NBITS, dtype=np.float32),
-        weights=np.linspace([0.8, 0.03], [0.95, 0.05], 256, axis=1, dtype=np.float32),
-    )
-    stored = StoredVectors(
-        torch.empty(vectors, dtype=torch.int32, device=where),
-        torch.empty((vectors, 2), dtype=torch.uint8, device=where),
-        torch.empty((vectors, codebook.residual_bytes), dtype=torch.uint8, device=where),
-    )
-    ends = torch.tensor(offsets[1:], device=where)
-    topics = torch.randint(ncentroids, ends.shape, device=where)
-    for start in range(0, vectors, LOAD_VECTORS):
-        vector_rows = slice(start, min(start + LOAD_VECTORS, vectors))
-        owners = torch.bucketize(
-            torch.arange(start, vector_rows.stop, device=where), ends, right=True
-        )
-        # Half of a document's cells come from its topic, and half from a skewed global draw.
-        coin, draw = torch.rand((2, len(owners)), device=where)
-        topical = topics[owners] + (draw * TOPIC_CELLS).long()
-        common = (draw * draw * ncentroids).long()
-        stored.codes[vector_rows] = torch.where(coin < 0.5, topical, common) % ncentroids
-        stored.weights[vector_rows].random_(256)
-        stored.residuals[vector_rows].random_(256)
-    ordinals = np.arange(len(lengths), dtype=np.int32)
-    return Synthetic(codebook, offsets, make_tables(codebook, offsets, ordinals, stored))
-
-
-class TorchPlaid:
-    """PLAID in half precision, with torch's own operations, on the same tensors."""
-
-    def __init__(self, tables: Tables, device: Device) -> None:
-        self._tables, self._device = tables, device
-        self._centroids = (tables.centroids / ROW_SCALE).half()
-        self._rotation, self._levels = tables.rotation.float(), tables.levels.half()
-        self._weights = tables.weight_values.half()
-
-    def rotate(self, query: np.ndarray) -> torch.Tensor:
-        return (torch.from_numpy(query).to(self._device.where) @ self._rotation).half()
-
-    def search(self, query: np.ndarray) -> tuple[list[int], dict[str, float]]:
-        tables, mark = self._tables, self._device.mark
-        marks = {"": mark()}
-        rotated = self.rotate(query)
-        scores = self._centroids @ rotated.T
-        cells = scores.topk(PLAID_NCELLS, dim=0).indices.unique()
-        marks["centroid_probe"] = mark()
-        starts = tables.lists.offsets[cells]
-        entries, _ = self._runs(starts, tables.lists.offsets[cells + 1] - starts)
-        ordinals = tables.lists.documents[entries].unique().long()
-        marks["gather_token_hits"] = mark()
-        counts = scores.amax(1) >= PLAID_THRESHOLD
-        for only, depth in ((counts, PLAID_NDOCS), (None, PLAID_NDOCS // 4)):
-            rough = torch.cat([self._prune(scores, only, run) for run in ordinals.split(2**14)])
-            ordinals = ordinals[rough.topk(min(depth, len(rough))).indices]
-        marks["centroid_prune"] = mark()
-        best = ordinals[self.rescore(rotated, ordinals).topk(min(K, len(ordinals))).indices]
-        marks["rescore"] = mark()
-        hits, moments = best.tolist(), list(marks.values())
-        spans = map(self._device.milliseconds, moments, moments[1:])
-        return hits, dict(zip(list(marks)[1:], spans, strict=False))
-
-    def rescore(self, rotated: torch.Tensor, ordinals: torch.Tensor) -> torch.Tensor:
-        vector_rows, owners = self._vector_rows(ordinals)
-        codes, weights, packed = (column[vector_rows] for column in self._tables.stored)
-        planes = [(packed >> shift) & (2**NBITS - 1) for shift in range(0, 8, NBITS)]
-        w_c, w_r = (self._weights[at][weights[:, at, None].int()] for at in range(2))
-        vectors = w_c * self._centroids[codes] + w_r * self._levels[torch.cat(planes, 1).int()]
-        return self._max_sim(vectors @ rotated.T, owners, len(ordinals))
-
-    def _prune(
-        self, scores: torch.Tensor, only: torch.Tensor | None, ordinals: torch.Tensor
-    ) -> torch.Tensor:
-        vector_rows, owners = self._vector_rows(ordinals)
-        codes = self._tables.stored.codes[vector_rows]
-        if only is not None:
-            kept = only[codes].nonzero()[:, 0]
-            codes, owners = codes[kept], owners[kept]
-        return self._max_sim(scores[codes], owners, len(ordinals))
-
-    def _vector_rows(self, ordinals: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._runs(self._tables.starts[ordinals], self._tables.lengths[ordinals].long())
-
-    @staticmethod
-    def _runs(starts: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        owners = torch.repeat_interleave(lengths)
-        shifts = starts - (lengths.cumsum(0) - lengths)
-        return shifts[owners] + torch.arange(len(owners), device=owners.device), owners
-
-    @staticmethod
-    def _max_sim(similarities: torch.Tensor, owners: torch.Tensor, count: int) -> torch.Tensor:
-        lengths = owners.bincount(minlength=count)
-        best = torch.segment_reduce(similarities, "max", lengths=lengths, unsafe=True, initial=-1)
-        return best.float().sum(1)
 
 
 def within_limit(items: Iterable[Item]) -> Iterator[Item]:
