@@ -2,12 +2,14 @@
 
 With --check, it only says whether those files are up to date.
 
-The stubs refuse runtimes older than their generator, so raise the lower bounds of grpcio and
-protobuf in pyproject.toml whenever grpcio-tools is upgraded. `make test-lowest` fails until then.
+protoc makes stubs refuse any runtime older than itself, though they use nothing new. A client must
+load beside whatever protobuf its service has, so those checks are cut out. `make test-client` runs
+the stubs on the oldest and the newest runtimes instead.
 """
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import sysconfig
@@ -30,6 +32,13 @@ class RerankOptions(TypedDict, total=False):
 
 class SearchOptions(RerankOptions, total=False):
 {}'''
+VERSION_CHECK = re.compile(
+    r"^from google.protobuf import runtime_version .*?\n"
+    r"|^_runtime_version\..*?^\)\n"
+    r"|^import warnings\n"
+    r"|^GRPC_GENERATED_VERSION .*?^    \)\n",
+    re.MULTILINE | re.DOTALL,
+)
 
 
 def generate(out: Path) -> None:
@@ -47,6 +56,8 @@ def generate(out: Path) -> None:
         subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *options, *sources], check=True)
         comments = read_comments(FileDescriptorSet.FromString(descriptors.read()))
     stubs = out / "latefleet" / "v1"
+    for stub in stubs.glob("*_pb2*.py"):
+        stub.write_text(VERSION_CHECK.sub("", stub.read_text()))
     for untyped in stubs.glob("*_pb2_grpc.py"):
         untyped.write_text("# mypy: ignore-errors\n" + untyped.read_text())
     (stubs / "comments.json").write_text(json.dumps(comments, indent=1) + "\n")
