@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from typing import Any, Final
 
 from latefleet.api.errors import DeadlineExceeded
+from latefleet.api.filters import Filter
 
 _HEAVY_NICENESS = 10  # gives about a tenth of a busy core, so that heavy work still ends
 
@@ -21,6 +22,7 @@ class Call:
         "arrived",
         "deadline",
         "inbox",
+        "scope",
     )
 
     def __init__(
@@ -28,10 +30,12 @@ class Call:
         arrived: float | None = None,
         deadline: float = inf,
         admit_heavy: "Callable[[Call], None] | None" = None,
+        scope: Filter | None = None,
     ) -> None:
         """Both times are by `perf_counter`. A server's `admit_heavy` waits for a free slot."""
         self.arrived: Final = arrived
         self.deadline: Final = deadline
+        self.scope: Final = scope  # the documents that the caller's token is limited to
         # The call's thread sleeps on this queue. Shards' replies and `cancel` wake it.
         self.inbox: Final[SimpleQueue[Any]] = SimpleQueue()
         self._admit_heavy, self._cancelled, self._niceness = admit_heavy, False, 0
