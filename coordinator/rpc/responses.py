@@ -33,12 +33,16 @@ _PREFIXES = np.array(
 
 def fill_response(response: retrieval_pb2.SearchResponse, answer: Answer, request_id: str) -> None:
     add = response.hits.add
-    columns = zip(answer.ids, answer.scores, answer.texts, answer.metadata, strict=True)
-    for id_, score, text, metadata in columns:
-        add(id=id_, score=score, text=text, metadata_json=metadata)
+    columns = answer.ids, answer.scores, answer.texts, answer.metadata, answer.passages
+    for id_, score, text, metadata, passage in zip(*columns, strict=True):
+        hit = add(id=id_, score=score, text=text, metadata_json=metadata)
+        if passage:
+            own = hit.passage
+            own.text, own.start, own.end = passage.text, passage.start, passage.end
     for at, matches in enumerate(answer.matches):
         response.hits[at].matches.extend(retrieval_pb2.Match(**asdict(each)) for each in matches)
-    response.trace.MergeFromString(_serialise(answer.traces, _PREFIXES, LATENCY).tobytes())
+    if answer.shows_trace:
+        response.trace.MergeFromString(_serialise(answer.traces, _PREFIXES, LATENCY).tobytes())
     response.generation, response.request_id = answer.generation, request_id
     if answer.missing_shards or answer.unknown_ids or answer.warnings:
         response.missing_shards.extend(answer.missing_shards)

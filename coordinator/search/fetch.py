@@ -1,7 +1,10 @@
 """Reads the winners' documents from shards, and keeps an answer within its limit of bytes."""
 
 from bisect import bisect_right
-from itertools import accumulate
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +19,6 @@ from latefleet.api.shard_results import Contents
 from latefleet.api.specs import NO_FIELDS, FieldSelection, check_answer
 
 _HEAVY_BYTES = 2**24
-_NO_VECTORS = np.zeros((0, 0), np.float32)
 
 
 class AnswerBudget:
@@ -46,8 +48,15 @@ class Fetch:
     documents of a shard that a partial search has lost are left out.
     """
 
-    def __init__(self, session: Session, fields: FieldSelection, call: Call) -> None:
-        self._session, self._fields, self._call = session, fields, call
+    def __init__(
+        self,
+        session: Session,
+        fields: FieldSelection,
+        call: Call,
+        queries: Sequence[np.ndarray] = (),
+    ) -> None:
+        """`queries` are the vectors that the hits were found with, if their passages are wanted."""
+        self._session, self._fields, self._call, self._queries = session, fields, call, queries
 
     def measure(self, hits: Hits) -> np.ndarray:
         """The bytes of each hit's document."""
@@ -71,30 +80,59 @@ class Fetch:
         self.read(hits, size)
 
     def _load(self, hits: Hits, fields: FieldSelection) -> None:
-        assert hits.contents is not None
-        if hits.contents.loaded.all():
+        stored = hits.contents
+        assert stored is not None
+        if stored.loaded.all():
             return
-        lacking = np.flatnonzero(~hits.contents.loaded)
-        wanted: dict[int, dict[str, list[int]]] = {}  # by shard and id, where it is among the hits
-        for at, shard in zip(lacking.tolist(), hits.shards[lacking].tolist(), strict=True):
+        # Only a rescore knows which passage is the best, so it must find or cut the passage.
+        rescores = bool(self._queries) and fields.has_passage
+        rescores &= stored.spans is None or not fields.has("text")
+        asked = hits.queries if rescores else np.zeros_like(hits.queries)
+        places: dict[int, dict[int, dict[str, list[int]]]] = {}  # by shard, query and id
+        lacking = np.flatnonzero(~stored.loaded)
+        columns = (each.tolist() for each in (lacking, hits.shards[lacking], asked[lacking]))
+        for at, shard, n in zip(*columns, strict=True):
             if shard not in self._session.missing:
-                wanted.setdefault(shard, {}).setdefault(hits.ids[at], []).append(at)
-        sizes, loaded = hits.contents.sizes.copy(), hits.contents.loaded.copy()
-        texts, metadata = list(hits.contents.texts), list(hits.contents.metadata)
-        vectors = list(hits.contents.vectors or [_NO_VECTORS] * len(texts) * fields.vectors)
-        replies = self._session.get({shard: list(ids) for shard, ids in wanted.items()}, fields)
+                places.setdefault(shard, {}).setdefault(n, {}).setdefault(hits.ids[at], []).append(
+                    at
+                )
+        if rescores:
+            finalists = {
+                shard: [(self._queries[n], list(ids)) for n, ids in own.items()]
+                for shard, own in places.items()
+            }
+            replies = self._session.rescore(finalists, None, fields)
+        else:
+            replies = self._session.get({n: list(own[0]) for n, own in places.items()}, fields)
         for shard, results in replies.items():
-            if absent := wanted[shard].keys() - set(results.ids):
-                raise DamagedIndex(f"shard {shard} ranked {min(absent)!r} but does not hold it")
-            sent = results.contents
-            assert sent is not None
-            for n, id_ in enumerate(results.ids):
-                for at in wanted[shard][id_]:
-                    sizes[at], loaded[at] = sent.sizes[n], sent.loaded[n]
-                    texts[at], metadata[at] = sent.texts[n], sent.metadata[n]
-                    if vectors:
-                        vectors[at] = sent.vectors[n]
-        hits.contents = Contents(sizes, loaded, texts, metadata, vectors)
+            to, rows = [], []
+            bounds = pairwise(results.offsets.tolist())
+            for wanted, (start, stop) in zip(places[shard].values(), bounds, strict=True):
+                if absent := wanted.keys() - set(results.ids[start:stop]):
+                    raise DamagedIndex(f"shard {shard} ranked {min(absent)!r} but does not hold it")
+                for row in range(start, stop):
+                    to += wanted[results.ids[row]]
+                    rows += [row] * (len(to) - len(rows))
+            assert results.contents is not None
+            sent = results.contents if rescores else replace(results.contents, spans=None)
+            stored = hits.contents = _overwritten(stored, to, sent, rows)
+
+
+def _overwritten(stored: Contents, to: list[int], sent: Contents, rows: list[int]) -> Contents:
+    """A copy of `stored`, with those rows of each column that was sent."""
+    count, columns = len(stored.sizes), dict[str, Any]()
+    for name in Contents.__slots__:
+        old, new = getattr(stored, name), getattr(sent, name)
+        if isinstance(new, np.ndarray):
+            columns[name] = (
+                np.zeros((count, *new.shape[1:]), new.dtype) if old is None else old.copy()
+            )
+            columns[name][to] = new[rows]
+        elif new:
+            columns[name] = column = list(old or [new[0][:0]] * count)
+            for at, row in zip(to, rows, strict=True):
+                column[at] = new[row]
+    return replace(stored, **columns)
 
 
 def documents_of(hits: Hits) -> list[Document | None]:

@@ -50,6 +50,7 @@ class Hits:
         if len(parts) < 2:
             return parts[0] if parts else cls(_NONE, _NONE, [], np.zeros(0))
         stored = [part.contents for part in parts if part.contents]
+        spans = [each.spans for each in stored if each.spans is not None]
         return cls(
             np.concatenate([part.queries for part in parts]),
             np.concatenate([part.shards for part in parts]),
@@ -61,6 +62,9 @@ class Hits:
                 _chained(each.texts for each in stored),
                 _chained(each.metadata for each in stored),
                 _chained(each.vectors for each in stored),
+                np.concatenate(spans) if spans else None,
+                _chained(each.passage_texts for each in stored),
+                _chained(each.passages for each in stored),
             )
             if stored
             else None,
@@ -81,6 +85,9 @@ class Hits:
                 _taken(stored.texts, at),
                 _taken(stored.metadata, at),
                 _taken(stored.vectors, at),
+                None if stored.spans is None else stored.spans[chosen],
+                _taken(stored.passage_texts, at),
+                _taken(stored.passages, at),
             ),
         )
 

@@ -38,7 +38,7 @@ class Phases:
     ) -> None:
         self._session, self._vectors, self._spec = session, vectors, spec
         self._budgets, self._watch, self._traced_id = budgets, watch, traced_id
-        self._fields = ALL_FIELDS if spec.fields is None else FieldSelection(spec.fields)
+        self.fields = ALL_FIELDS if spec.fields is None else FieldSelection(spec.fields)
         self.replies: list[Reply] = []  # of all rounds
         self.traces = empty_traces(len(vectors), 3 if shards > 1 else 1, shards)  # by round
 
@@ -70,9 +70,10 @@ class Phases:
     def fetch(self, winners: Hits, call: Call, budget: AnswerBudget | None) -> tuple[Hits, int]:
         """The winners with their documents, for as many queries as fit the `budget`."""
         explains, count = self._spec.explain, len(self._vectors)
-        if self._fields == NO_FIELDS and not explains:
+        if self.fields == NO_FIELDS and not explains:
             return winners, count
-        fetch, missing = Fetch(self._session, self._fields, call), len(self._session.missing)
+        fetch = Fetch(self._session, self.fields, call, self._vectors)
+        missing = len(self._session.missing)
         sizes = np.bincount(winners.queries, fetch.measure(winners), count).astype(int).tolist()
         if explains:
             for n, hits in enumerate(np.diff(winners.offsets(count)).tolist()):
@@ -90,7 +91,7 @@ class Phases:
 
     def _search(self, searches: Mapping[int, ShardSearch]) -> dict[int, ShardResults]:
         detail, scope = self._budgets.detail, self._spec.scope
-        return self._session.search(searches, scope, detail, self._fields, self._traced_id)
+        return self._session.search(searches, scope, detail, self.fields, self._traced_id)
 
     def _held_back(self, hits: Hits, ranking: Ranking) -> dict[int, list[int]]:
         """By shard, the queries for which it may hold more winners than its budget let through."""
@@ -132,7 +133,7 @@ class Phases:
         }
         asked = {shard: np.array(list(own)) for shard, own in ids.items()}
         self._watch.lap("merge")
-        return self._add_round(_RESCORE, asked, self._session.rescore(requests, None, self._fields))
+        return self._add_round(_RESCORE, asked, self._session.rescore(requests, None, self.fields))
 
     def _add_round(
         self, round_: int, asked: Mapping[int, np.ndarray], results: Mapping[int, ShardResults]

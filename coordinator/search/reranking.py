@@ -39,9 +39,9 @@ def rank_stored(
     winners, scored = hits.take(rank(hits).best(k)), set(hits.ids)
     watch.lap("merge")
     matches = spec.explain * matches_size(len(winners.ids), len(query))
-    Fetch(session, fields, call).read_checked(winners, matches)
+    Fetch(session, fields, call, [query]).read_checked(winners, matches)
     warnings = merged_warnings(filter_, replies) if filter_ else []
-    [answer] = answers_of(winners, rounds, view.generation, warnings=warnings)
+    [answer] = answers_of(winners, fields, rounds, view.generation, warnings=warnings)
     answer.unknown_ids = [id_ for id_ in ids if id_ not in scored]
     watch.lap("fetch")
     return answer
@@ -82,6 +82,7 @@ def rank_texts(
         [b""] * len(order),
         np.zeros(len(order), np.int64),
         empty_traces(0, 0),
+        [None] * len(order),
         view.generation,
     )
     joined = (np.concatenate([query[:0], *kept[at]]) for at in order)

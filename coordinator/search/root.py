@@ -23,6 +23,7 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.api.requests import CheckedQuery, check_ids
 from latefleet.api.results import Document
 from latefleet.api.specs import (
+    NO_FIELDS,
     Candidates,
     FieldSelection,
     SearchSpec,
@@ -59,7 +60,7 @@ class RootSearcher:
             return self._search(queries, spec, call, budget)
         kept = list(compress(queries, readable))
         found = iter(self._search(kept, spec, call, budget) if kept else ())
-        results = (next(found, None) if each else self._nothing(call) for each in readable)
+        results = (next(found, None) if each else self._nothing(spec, call) for each in readable)
         return list(takewhile(bool, results))  # type: ignore[arg-type]
 
     def _search(
@@ -106,9 +107,8 @@ class RootSearcher:
         # A partial search has no warnings, since the missing shards may hold what the others lack.
         missing, filter_ = sorted(session.missing), spec.scope.filter
         warnings = merged_warnings(filter_, phases.replies) if filter_ and not missing else []
-        answers = answers_of(
-            winners, phases.traces[:count], self.view.generation, missing, warnings
-        )
+        rounds, generation = phases.traces[:count], self.view.generation
+        answers = answers_of(winners, phases.fields, rounds, generation, missing, warnings)
         watch.lap("fetch")
         return answers
 
@@ -126,7 +126,7 @@ class RootSearcher:
             )
         call = call or Call()
         if not self.view.encoding.is_readable(query, spec.query_maxlen):
-            return self._nothing(call)
+            return self._nothing(spec, call)
         watch = Stopwatch(call.arrived)
         [vectors], [factor] = self._encode([query], spec, call, watch)
         if given.texts is None:
@@ -154,9 +154,10 @@ class RootSearcher:
         documents = iter(documents_of(found))
         return [next(documents) if id_ in where else None for id_ in wanted]
 
-    def _nothing(self, call: Call) -> Answer:
+    def _nothing(self, spec: SearchSpec, call: Call) -> Answer:
         rounds = empty_traces(1, 0, len(self.shards.sizes))
-        [answer] = answers_of(Hits.of([]), rounds, self.view.generation, warnings=[UNREADABLE])
+        [answer] = answers_of(Hits.of([]), NO_FIELDS, rounds, self.view.generation)
+        answer.warnings, answer.shows_trace = [UNREADABLE], spec.trace
         answer.traces = aggregate(answer.traces, 0, Stopwatch(call.arrived))
         return answer
 
@@ -207,5 +208,5 @@ def _finish(
         answer.scores = [score * factor for score in answer.scores]
     if idle := ignored_option_warnings(spec, isinstance(query, str)):
         answer.warnings = [*answer.warnings, *idle]
-    answer.traces = aggregate(answer.traces, tokens, watch)
+    answer.traces, answer.shows_trace = aggregate(answer.traces, tokens, watch), spec.trace
     return answer

@@ -15,12 +15,22 @@ class Document:
 
 
 @dataclass(slots=True)
+class Passage:
+    """The part of a document's text that gave the document its score."""
+
+    text: str
+    start: int  # in code points of the document's text
+    end: int
+
+
+@dataclass(slots=True)
 class Hit:
     id: str
     score: float
     text: str
     metadata: dict[str, Any]
     matches: list[Match] = field(default_factory=list)  # only with `explain`
+    passage: Passage | None = None  # None if the vectors were given, or `fields` leaves it out
 
 
 @dataclass(slots=True)

@@ -6,6 +6,8 @@ from enum import IntEnum
 
 import numpy as np
 
+TO_THE_END = 2**31 - 1  # may stand for the end of a span that ends with its text
+
 
 class Detail(IntEnum):
     """What a shard answers a search with."""
@@ -28,6 +30,13 @@ class Contents:
     texts: Sequence[bytes]  # UTF-8
     metadata: Sequence[bytes]  # a JSON object, or empty
     vectors: Sequence[np.ndarray] = ()  # float32 [tokens, dim], if they were asked for
+    # int32 [ids, 2]: where each document's best passage starts and ends, in code points of its
+    # text. Both are -1 if its vectors were given. Documents that did not fit have them too.
+    spans: np.ndarray | None = None
+    passage_texts: Sequence[bytes] = ()  # UTF-8, if the passage was asked for without the text
+    # With `vectors`, int32 [passages, 3]: each passage's number of vectors, start and end.
+    # A document of one passage has no rows.
+    passages: Sequence[np.ndarray] = ()
 
 
 @dataclass(slots=True)

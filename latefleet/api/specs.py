@@ -26,14 +26,17 @@ from latefleet.api.settings import (
 MAX_EXPLAINED = MAX_IDS_WITH_VECTORS  # hits in one call
 MAX_RERANK_TEXTS, MAX_RERANK_CHARACTERS = 10_000, 2**24
 MAX_FIELDS = 1_000
+_FIELDS = ("id", "score", "text", "passage", "metadata")
 _DEPTHS = ("ncells", "centroid_threshold", "ndocs", "max_vectors", "effort")
 
 
 def _check_fields(name: str, fields: Iterable[str]) -> tuple[str, ...]:
     checked = check_strings(fields, name, MAX_FIELDS)
     for field in checked:
-        if field not in ("id", "score", "text", "metadata") and not field.startswith("metadata."):
-            raise InvalidArgument(f"a field is text, metadata or metadata.KEY, not {field!r:.60}")
+        if field not in _FIELDS and not field.startswith("metadata."):
+            raise InvalidArgument(
+                f"a field is text, passage, metadata or metadata.KEY, not {field!r:.60}"
+            )
     return tuple(field for field in checked if field not in ("id", "score"))
 
 
@@ -81,7 +84,7 @@ class SearchSpec(NamedTuple):
     fields: Annotated[
         tuple[str, ...] | None,
         SearchOption(
-            "Of text, metadata and metadata.PATH, by commas. By default all.",
+            "Of text, passage, metadata and metadata.PATH, by commas. By default all.",
             _check_fields,
             rerank=True,
             commands=("search", "rerank"),
@@ -119,6 +122,9 @@ class SearchSpec(NamedTuple):
         bool,
         SearchOption("Reuse a repeated text's vectors.", check_flag, rerank=True, commands=()),
     ] = True
+    trace: Annotated[
+        bool, SearchOption("Report what each stage did.", check_flag, rerank=True, commands=())
+    ] = True
 
 
 # The type and declaration of every search option but k, and each one's default.
@@ -133,6 +139,15 @@ class FieldSelection(NamedTuple):
     fields: tuple[str, ...] | None = None
     vectors: bool = False
     unbounded: bool = False  # the documents are known to fit the answer, so a reply has no limit
+    only_given: bool = False  # leaves out the vectors that were made from a document's text
+
+    def has(self, field: str) -> bool:
+        return self.fields is None or field in self.fields
+
+    @property
+    def has_passage(self) -> bool:
+        """The text brings the passage with it."""
+        return self.has("text") or self.has("passage")
 
 
 ALL_FIELDS, NO_FIELDS = FieldSelection(), FieldSelection(())

@@ -12,6 +12,7 @@ class RerankOptions(TypedDict, total=False):
     min_generation: int
     explain: bool
     use_cache: bool
+    trace: bool
 
 
 class SearchOptions(RerankOptions, total=False):

@@ -94,6 +94,7 @@ class SearchRequest(_message.Message):
     USE_DEFAULTS_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
     USE_CACHE_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     """Text, which the index's model encodes."""
     k: _builtins.int
@@ -126,6 +127,8 @@ class SearchRequest(_message.Message):
     """Gives each hit its matches."""
     use_cache: _builtins.bool
     """False encodes the text anew, and keeps it out of the query cache."""
+    trace: _builtins.bool
+    """False leaves the trace out of the response."""
     @_builtins.property
     def vectors(self) -> Global___TokenVectors: ...
     @_builtins.property
@@ -134,7 +137,9 @@ class SearchRequest(_message.Message):
 
     @_builtins.property
     def fields(self) -> Global___Strings:
-        """What hits carry besides id and score: "text", "metadata" or "metadata.PATH". All if left out."""
+        """What hits carry besides id and score: "text", "passage", "metadata" or "metadata.PATH".
+        All if left out. The text brings the passage with it.
+        """
 
     def __init__(
         self,
@@ -158,10 +163,11 @@ class SearchRequest(_message.Message):
         use_defaults: _builtins.bool | None = ...,
         explain: _builtins.bool = ...,
         use_cache: _builtins.bool | None = ...,
+        trace: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_use_cache", b"_use_cache", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "fields", b"fields", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "ncells", b"ncells", "ndocs", b"ndocs", "query", b"query", "query_maxlen", b"query_maxlen", "use_cache", b"use_cache", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_trace", b"_trace", "_use_cache", b"_use_cache", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "fields", b"fields", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "ncells", b"ncells", "ndocs", b"ndocs", "query", b"query", "query_maxlen", b"query_maxlen", "trace", b"trace", "use_cache", b"use_cache", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_use_cache", b"_use_cache", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "explain", b"explain", "fields", b"fields", "filter_json", b"filter_json", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "min_generation", b"min_generation", "ncells", b"ncells", "ndocs", b"ndocs", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "use_cache", b"use_cache", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_trace", b"_trace", "_use_cache", b"_use_cache", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "explain", b"explain", "fields", b"fields", "filter_json", b"filter_json", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "min_generation", b"min_generation", "ncells", b"ncells", "ndocs", b"ndocs", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "trace", b"trace", "use_cache", b"use_cache", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allow_partial: _TypeAlias = _typing.Literal["allow_partial"]  # noqa: Y015
     _WhichOneofArgType__allow_partial: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial"]  # noqa: Y015
@@ -181,6 +187,8 @@ class SearchRequest(_message.Message):
     _WhichOneofArgType__ndocs: _TypeAlias = _typing.Literal["_ndocs", b"_ndocs"]  # noqa: Y015
     _WhichOneofReturnType__query_maxlen: _TypeAlias = _typing.Literal["query_maxlen"]  # noqa: Y015
     _WhichOneofArgType__query_maxlen: _TypeAlias = _typing.Literal["_query_maxlen", b"_query_maxlen"]  # noqa: Y015
+    _WhichOneofReturnType__trace: _TypeAlias = _typing.Literal["trace"]  # noqa: Y015
+    _WhichOneofArgType__trace: _TypeAlias = _typing.Literal["_trace", b"_trace"]  # noqa: Y015
     _WhichOneofReturnType__use_cache: _TypeAlias = _typing.Literal["use_cache"]  # noqa: Y015
     _WhichOneofArgType__use_cache: _TypeAlias = _typing.Literal["_use_cache", b"_use_cache"]  # noqa: Y015
     _WhichOneofReturnType__use_defaults: _TypeAlias = _typing.Literal["use_defaults"]  # noqa: Y015
@@ -205,6 +213,8 @@ class SearchRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ndocs) -> _WhichOneofReturnType__ndocs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__query_maxlen) -> _WhichOneofReturnType__query_maxlen | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__trace) -> _WhichOneofReturnType__trace | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__use_cache) -> _WhichOneofReturnType__use_cache | None: ...
     @_typing.overload
@@ -232,6 +242,7 @@ class RerankRequest(_message.Message):
     EXPLAIN_FIELD_NUMBER: _builtins.int
     FILTER_JSON_FIELD_NUMBER: _builtins.int
     USE_CACHE_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     k: _builtins.int
     """All if left out."""
@@ -242,6 +253,7 @@ class RerankRequest(_message.Message):
     filter_json: _builtins.str
     """Only the ids that pass it are scored. It cannot be given with texts."""
     use_cache: _builtins.bool
+    trace: _builtins.bool
     @_builtins.property
     def vectors(self) -> Global___TokenVectors: ...
     @_builtins.property
@@ -267,15 +279,18 @@ class RerankRequest(_message.Message):
         explain: _builtins.bool = ...,
         filter_json: _builtins.str = ...,
         use_cache: _builtins.bool | None = ...,
+        trace: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "_use_cache", b"_use_cache", "fields", b"fields", "input", b"input", "k", b"k", "query", b"query", "query_maxlen", b"query_maxlen", "use_cache", b"use_cache", "vectors", b"vectors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "_trace", b"_trace", "_use_cache", b"_use_cache", "fields", b"fields", "input", b"input", "k", b"k", "query", b"query", "query_maxlen", b"query_maxlen", "trace", b"trace", "use_cache", b"use_cache", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "_use_cache", b"_use_cache", "explain", b"explain", "fields", b"fields", "filter_json", b"filter_json", "ids", b"ids", "input", b"input", "k", b"k", "min_generation", b"min_generation", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "texts", b"texts", "use_cache", b"use_cache", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "_trace", b"_trace", "_use_cache", b"_use_cache", "explain", b"explain", "fields", b"fields", "filter_json", b"filter_json", "ids", b"ids", "input", b"input", "k", b"k", "min_generation", b"min_generation", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "texts", b"texts", "trace", b"trace", "use_cache", b"use_cache", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__k: _TypeAlias = _typing.Literal["k"]  # noqa: Y015
     _WhichOneofArgType__k: _TypeAlias = _typing.Literal["_k", b"_k"]  # noqa: Y015
     _WhichOneofReturnType__query_maxlen: _TypeAlias = _typing.Literal["query_maxlen"]  # noqa: Y015
     _WhichOneofArgType__query_maxlen: _TypeAlias = _typing.Literal["_query_maxlen", b"_query_maxlen"]  # noqa: Y015
+    _WhichOneofReturnType__trace: _TypeAlias = _typing.Literal["trace"]  # noqa: Y015
+    _WhichOneofArgType__trace: _TypeAlias = _typing.Literal["_trace", b"_trace"]  # noqa: Y015
     _WhichOneofReturnType__use_cache: _TypeAlias = _typing.Literal["use_cache"]  # noqa: Y015
     _WhichOneofArgType__use_cache: _TypeAlias = _typing.Literal["_use_cache", b"_use_cache"]  # noqa: Y015
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["query", "vectors"]  # noqa: Y015
@@ -284,6 +299,8 @@ class RerankRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__k) -> _WhichOneofReturnType__k | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__query_maxlen) -> _WhichOneofReturnType__query_maxlen | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__trace) -> _WhichOneofReturnType__trace | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__use_cache) -> _WhichOneofReturnType__use_cache | None: ...
     @_typing.overload
@@ -396,15 +413,20 @@ class Hit(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     METADATA_JSON_FIELD_NUMBER: _builtins.int
     MATCHES_FIELD_NUMBER: _builtins.int
+    PASSAGE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     score: _builtins.float
-    """MaxSim over the document's stored vectors."""
+    """MaxSim over the stored vectors of the document's best passage."""
     text: _builtins.str
     metadata_json: _builtins.str
     """A JSON object, or empty if there is no metadata. A Struct would round 64-bit integers."""
     @_builtins.property
     def matches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Match]:
         """With explain, one for each query vector. Their scores add up to the hit's."""
+
+    @_builtins.property
+    def passage(self) -> Global___Passage:
+        """Absent if the document's vectors were not made from its text, or if `fields` leaves it out."""
 
     def __init__(
         self,
@@ -414,14 +436,43 @@ class Hit(_message.Message):
         text: _builtins.str = ...,
         metadata_json: _builtins.str = ...,
         matches: _abc.Iterable[Global___Match] | None = ...,
+        passage: Global___Passage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["passage", b"passage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "matches", b"matches", "metadata_json", b"metadata_json", "score", b"score", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "matches", b"matches", "metadata_json", b"metadata_json", "passage", b"passage", "score", b"score", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Hit: _TypeAlias = Hit  # noqa: Y015
+
+@_typing.final
+class Passage(_message.Message):
+    """The part of a document's text that gave the document its score."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    start: _builtins.int
+    """In code points of the document's text."""
+    end: _builtins.int
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "start", b"start", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Passage: _TypeAlias = Passage  # noqa: Y015
 
 @_typing.final
 class Match(_message.Message):

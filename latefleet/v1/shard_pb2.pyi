@@ -199,9 +199,12 @@ class FieldSelection(_message.Message):
     FIELDS_FIELD_NUMBER: _builtins.int
     VECTORS_FIELD_NUMBER: _builtins.int
     UNBOUNDED_FIELD_NUMBER: _builtins.int
+    ONLY_GIVEN_FIELD_NUMBER: _builtins.int
     vectors: _builtins.bool
     unbounded: _builtins.bool
     """If false, a reply holds only its first documents, and the sizes of all."""
+    only_given: _builtins.bool
+    """With `vectors`: only those that were not made from the document's text."""
     @_builtins.property
     def fields(self) -> _retrieval_pb2.Strings: ...
     def __init__(
@@ -210,10 +213,11 @@ class FieldSelection(_message.Message):
         fields: _retrieval_pb2.Strings | None = ...,
         vectors: _builtins.bool = ...,
         unbounded: _builtins.bool = ...,
+        only_given: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "unbounded", b"unbounded", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "only_given", b"only_given", "unbounded", b"unbounded", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -325,15 +329,19 @@ class ShardReply(_message.Message):
     FIELD_TYPES_FIELD_NUMBER: _builtins.int
     KNOWN_FIELDS_FIELD_NUMBER: _builtins.int
     LAST_STAGE_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    PASSAGE_TEXTS_FIELD_NUMBER: _builtins.int
+    PASSAGES_FIELD_NUMBER: _builtins.int
     offsets: _builtins.bytes
     scores: _builtins.bytes
     margins: _builtins.bytes
     traces: _builtins.bytes
     sizes: _builtins.bytes
-    """These five are present if documents were asked for."""
+    """These, and 14 to 16, are present if documents were asked for."""
     loaded: _builtins.bytes
     last_stage: _builtins.str
     """If the traced document is here, the last stage that it entered before the rescore."""
+    spans: _builtins.bytes
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -350,6 +358,10 @@ class ShardReply(_message.Message):
     def known_fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Some fields that exist, as spelling hints, if a filtered field does not."""
 
+    @_builtins.property
+    def passage_texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def passages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -366,13 +378,21 @@ class ShardReply(_message.Message):
         field_types: _abc.Mapping[_builtins.str, _retrieval_pb2.Strings] | None = ...,
         known_fields: _abc.Iterable[_builtins.str] | None = ...,
         last_stage: _builtins.str = ...,
+        spans: _builtins.bytes | None = ...,
+        passage_texts: _abc.Iterable[_builtins.bytes] | None = ...,
+        passages: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_sizes", b"_sizes", "sizes", b"sizes", "vectors", b"vectors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_sizes", b"_sizes", "_spans", b"_spans", "sizes", b"sizes", "spans", b"spans", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sizes", b"_sizes", "field_types", b"field_types", "ids", b"ids", "known_fields", b"known_fields", "last_stage", b"last_stage", "loaded", b"loaded", "margins", b"margins", "metadata", b"metadata", "offsets", b"offsets", "scores", b"scores", "sizes", b"sizes", "texts", b"texts", "traces", b"traces", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sizes", b"_sizes", "_spans", b"_spans", "field_types", b"field_types", "ids", b"ids", "known_fields", b"known_fields", "last_stage", b"last_stage", "loaded", b"loaded", "margins", b"margins", "metadata", b"metadata", "offsets", b"offsets", "passage_texts", b"passage_texts", "passages", b"passages", "scores", b"scores", "sizes", b"sizes", "spans", b"spans", "texts", b"texts", "traces", b"traces", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__sizes: _TypeAlias = _typing.Literal["sizes"]  # noqa: Y015
     _WhichOneofArgType__sizes: _TypeAlias = _typing.Literal["_sizes", b"_sizes"]  # noqa: Y015
+    _WhichOneofReturnType__spans: _TypeAlias = _typing.Literal["spans"]  # noqa: Y015
+    _WhichOneofArgType__spans: _TypeAlias = _typing.Literal["_spans", b"_spans"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__sizes) -> _WhichOneofReturnType__sizes | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__spans) -> _WhichOneofReturnType__spans | None: ...
 
 Global___ShardReply: _TypeAlias = ShardReply  # noqa: Y015

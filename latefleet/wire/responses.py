@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from latefleet.api.explanations import Match, Verdict
-from latefleet.api.results import Hit, RetrievalTrace, SearchResult
+from latefleet.api.results import Hit, Passage, RetrievalTrace, SearchResult
 from latefleet.v1 import retrieval_pb2
 from latefleet.wire.documents import dump_metadata, load_metadata
 
@@ -15,7 +15,8 @@ _trace_values = attrgetter(*_TRACE_VALUES)
 
 def decode_result(response: retrieval_pb2.SearchResponse, explain: bool = False) -> SearchResult:
     hits = [
-        Hit(hit.id, hit.score, hit.text, load_metadata(hit.metadata_json)) for hit in response.hits
+        Hit(hit.id, hit.score, hit.text, load_metadata(hit.metadata_json), [], _passage(hit))
+        for hit in response.hits
     ]
     if explain:
         for hit, message in zip(hits, response.hits, strict=True):
@@ -33,6 +34,13 @@ def encode_verdict(verdict: Verdict) -> retrieval_pb2.Verdict:
 def decode_verdict(message: retrieval_pb2.Verdict) -> Verdict:
     values = _values(message)
     return Verdict(fix=load_metadata(values.pop("fix_json")), **values)
+
+
+def _passage(hit: retrieval_pb2.Hit) -> Passage | None:
+    if not hit.HasField("passage"):
+        return None
+    passage = hit.passage
+    return Passage(passage.text, passage.start, passage.end)
 
 
 def _values(message: Any) -> dict[str, Any]:

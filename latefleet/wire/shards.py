@@ -10,6 +10,8 @@ from latefleet.api.specs import FieldSelection
 from latefleet.api.traces import COLUMNS
 from latefleet.v1 import retrieval_pb2, shard_pb2
 
+_INT32 = np.dtype("<i4")
+
 
 def fill_matrices(message: shard_pb2.Matrices, matrices: Sequence[np.ndarray]) -> None:
     """They are C-contiguous float32."""
@@ -27,13 +29,14 @@ def decode_matrices(message: shard_pb2.Matrices) -> list[np.ndarray]:
 
 def fill_selection(message: shard_pb2.FieldSelection, selection: FieldSelection) -> None:
     message.vectors, message.unbounded = selection.vectors, selection.unbounded
+    message.only_given = selection.only_given
     if selection.fields is not None:
         message.fields.CopyFrom(retrieval_pb2.Strings(values=selection.fields))
 
 
 def decode_selection(message: shard_pb2.FieldSelection) -> FieldSelection:
     chosen = tuple(message.fields.values) if message.HasField("fields") else None
-    return FieldSelection(chosen, message.vectors, message.unbounded)
+    return FieldSelection(chosen, message.vectors, message.unbounded, message.only_given)
 
 
 def encode_shard_results(results: ShardResults) -> shard_pb2.ShardReply:
@@ -49,7 +52,11 @@ def encode_shard_results(results: ShardResults) -> shard_pb2.ShardReply:
         reply.sizes, reply.loaded = contents.sizes.tobytes(), contents.loaded.tobytes()
         reply.texts.extend(contents.texts)
         reply.metadata.extend(contents.metadata)
+        reply.passage_texts.extend(contents.passage_texts)
+        if contents.spans is not None:
+            reply.spans = contents.spans.astype(_INT32, copy=False).tobytes()
         if contents.vectors:
+            reply.passages.extend(each.astype(_INT32).tobytes() for each in contents.passages)
             fill_matrices(reply.vectors, [np.ascontiguousarray(v, "<f4") for v in contents.vectors])
     if results.field_types:
         reply.known_fields.extend(results.known_fields)
@@ -74,6 +81,9 @@ def decode_shard_results(reply: shard_pb2.ShardReply) -> ShardResults:
             reply.texts[:],
             reply.metadata[:],
             decode_matrices(reply.vectors) if reply.HasField("vectors") else (),
+            np.frombuffer(reply.spans, _INT32).reshape(-1, 2) if reply.HasField("spans") else None,
+            reply.passage_texts[:],
+            [np.frombuffer(each, _INT32).reshape(-1, 3) for each in reply.passages],
         )
     if types := reply.field_types:
         results.field_types = {name: types[name].values for name in types}

@@ -32,6 +32,7 @@ OPTIONS = {
     "min_generation": 1,
     "use_defaults": False,
     "use_cache": False,
+    "trace": False,
     "allow_partial": True,
     "exhaustive": True,
     "ncells": 3,
@@ -49,6 +50,7 @@ OF_RERANK = {
     "query_maxlen",
     "min_generation",
     "use_cache",
+    "trace",
 }
 TAKEN = {
     "search": OPTIONS.keys() - {"colour"},
@@ -145,7 +147,7 @@ def test_an_option_reaches_the_search_or_is_refused(interfaces, call, monkeypatc
                 given = [each and json.loads(each.json) for each in given]
             assert (tuple(value) if isinstance(value, list) else value) in given, name
         assert all(each == outcomes[0] for each in outcomes), name
-        if outcomes and name in (OF_RERANK | {"ids"}) - {"min_generation", "use_cache"}:
+        if outcomes and name in (OF_RERANK | {"ids"}) - {"min_generation", "use_cache", "trace"}:
             assert outcomes[0] != plain, name
 
 
@@ -198,7 +200,8 @@ def test_a_command_passes_on_each_of_its_flags(searcher, monkeypatch, call, more
     seen, method = [], getattr(searcher, call)
     monkeypatch.setattr(module, "open_target", lambda *given: searcher)
     monkeypatch.setattr(searcher, call, lambda *a, **k: seen.append(k) or method(*a, **k))
-    for name in signature(getattr(module, call)).parameters.keys() & OPTIONS.keys() - {"ids"}:
+    flags = signature(getattr(module, call)).parameters.keys() - {"ids", "trace"}
+    for name in flags & OPTIONS.keys():
         value = OPTIONS[name]
         typed = [] if value is True else [*value] if name == "fields" else [json.dumps(value)]
         assert (

@@ -21,7 +21,9 @@ traces = st.lists(rows.map(lambda row: row[0] + row[1]), min_size=1, max_size=4)
 @given(traces, st.text(max_size=5))
 def test_a_response_reads_back_as_the_result_in_process(trace, text):
     metadata = [b'{"a":"\xc3\xa9"}']
-    answer = Answer([text], [1.5], [text.encode()], metadata, np.zeros(1), trace, 7, [2], [text])
+    answer = Answer(
+        [text], [1.5], [text.encode()], metadata, np.zeros(1), trace, [None], 7, [2], [text]
+    )
     fill_response(response := retrieval_pb2.SearchResponse(), answer, "")
     sent = retrieval_pb2.SearchResponse.FromString(response.SerializeToString())
     assert wire.decode_result(sent) == answer.result()

@@ -147,17 +147,19 @@ def test_stages_follow_the_slowest_shard_of_each_round():
     assert (trace.query_tokens, trace.bytes_read, trace.budget_reached) == (4, 5, True)
 
 
-def test_a_shard_that_is_lost_while_fetching_is_not_waited_for_again():
+@pytest.mark.parametrize(("method", "fields"), [("rescore", None), ("get", ["metadata"])])
+def test_a_shard_that_is_lost_while_fetching_is_not_waited_for_again(method, fields):
     shards = ScoredShards([{f"{n}-{i}": i for i in range(50)} for n in range(4)])
-    get, asked = shards.get, []
+    fetch, asked = getattr(shards, method), []
 
-    def losing_one(ids, fields):
+    def losing_one(ids, *more):
         asked.extend(ids)
         shards.missing[1] = "it did not answer in time"
-        return get({n: own for n, own in ids.items() if n != 1}, fields)
+        return fetch({n: own for n, own in ids.items() if n != 1}, *more)
 
-    shards.get = losing_one
-    result = searcher_over(shards).search(UP, k=8, exhaustive=True, allow_partial=True)
+    setattr(shards, method, losing_one)
+    options = {"exhaustive": True, "allow_partial": True, "fields": fields}
+    result = searcher_over(shards).search(UP, k=8, **options)
     assert (len(result.hits), result.missing_shards, asked.count(1)) == (8, [1], 1)
 
 
