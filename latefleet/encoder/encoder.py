@@ -11,6 +11,7 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.checkpoint import locate
 from latefleet.encoder.cpu.model import KernelModel, architecture
 from latefleet.encoder.files import Checkpoint
+from latefleet.encoder.passages import EncodedDocument
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer, Window
 
@@ -67,20 +68,26 @@ class Encoder:
         _check_many(texts)
         return self.encode_windows([self.tokenizer.query(text, query_maxlen) for text in texts])
 
+    def encode_passages(
+        self, texts: Sequence[str], truncate: int | None = None
+    ) -> list[EncodedDocument]:
+        """Documents as an index stores them. `truncate` keeps the first tokens, as one passage."""
+        _check_many(texts)
+        documents = [self.tokenizer.split(text, truncate) for text in texts]
+        encoded = self._encode_joined([document.windows for document in documents])
+        return list(map(EncodedDocument, encoded, [document.passages for document in documents]))
+
     def encode_documents(
         self, texts: Sequence[str], truncate: int | None = None, *, keep_unreadable: bool = False
     ) -> list[np.ndarray]:
-        """float32 [vectors, dim] each. `truncate` keeps only a document's first tokens.
+        """float32 [vectors, dim] each, as one passage. `truncate` keeps only the first tokens.
 
         Unless `keep_unreadable`, as in colbert-ai and PyLate, an unknown token gets no vector, and
         a document with no readable token gets none at all.
         """
         _check_many(texts)
         split = partial(self.tokenizer.stored_windows, keep_unreadable=keep_unreadable)
-        documents = [split(text, truncate) for text in texts]
-        encoded = iter(self.encode_windows([window for parts in documents for window in parts]))
-        none = np.empty((0, self.spec.dim), np.float32)
-        return [np.concatenate([none, *(next(encoded) for _ in parts)]) for parts in documents]
+        return self._encode_joined([split(text, truncate) for text in texts])
 
     def encode_windows(self, windows: Sequence[Window]) -> list[np.ndarray]:
         """The vectors at the kept positions of each window."""
@@ -93,6 +100,11 @@ class Encoder:
     def warm(self) -> None:
         """Encodes one query, so that compilation does not delay the first real one."""
         self.encode_queries(["warm"])
+
+    def _encode_joined(self, documents: list[list[Window]]) -> list[np.ndarray]:
+        encoded = iter(self.encode_windows([window for parts in documents for window in parts]))
+        none = np.empty((0, self.spec.dim), np.float32)
+        return [np.concatenate([none, *(next(encoded) for _ in parts)]) for parts in documents]
 
 
 def _choose_precision(

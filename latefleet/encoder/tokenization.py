@@ -2,17 +2,28 @@
 
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import compress, islice
+from dataclasses import dataclass
+from itertools import compress
 from numbers import Integral
+from typing import NamedTuple
 
 import numpy as np
+from tokenizers import Encoding
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.settings import MAX_QUERY_CHARACTERS
+from latefleet.codec.pooling import pooled_count
 from latefleet.encoder import hub
 from latefleet.encoder.checkpoint import locate
 from latefleet.encoder.files import ModelFiles
+from latefleet.encoder.passages import (
+    NO_PASSAGES,
+    SIZES,
+    PassageSizes,
+    cut_passages,
+    pooled_passages,
+    title_tokens,
+)
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.vocabulary import Span, Vocabulary
 
@@ -29,11 +40,29 @@ class Window:
     kept: np.ndarray  # bool [tokens]: which positions yield a vector
 
 
+class SplitDocument(NamedTuple):
+    """If the table of passages has rows, each window is one passage."""
+
+    windows: list[Window]
+    passages: np.ndarray
+
+    def count(self, pool: int = 1) -> int:  # type: ignore[override]
+        """How many vectors the document has after pooling."""
+        if len(self.passages):
+            return int(self.pooled_passages(pool)[:, 0].sum())
+        return pooled_count(sum(int(window.kept.sum()) for window in self.windows), pool)
+
+    def pooled_passages(self, pool: int) -> np.ndarray:
+        return pooled_passages(self.passages, pool)
+
+
 class Tokenizer:
     """Thread-safe, and imports no torch."""
 
-    def __init__(self, spec: EncoderSpec, checkpoint: ModelFiles | None = None) -> None:
-        self._spec = spec
+    def __init__(
+        self, spec: EncoderSpec, checkpoint: ModelFiles | None = None, sizes: PassageSizes = SIZES
+    ) -> None:
+        self._spec, self._sizes = spec, sizes
         checkpoint = checkpoint or locate(spec)
         self._vocabulary = vocabulary = Vocabulary(spec, checkpoint)
         self._embeddings = checkpoint.config.get("vocab_size", vocabulary.size)
@@ -83,38 +112,38 @@ class Tokenizer:
         attended = len(padded if self._spec.attend_to_masks else ids)
         return Window(np.array(padded, np.int32), attended, np.ones(len(padded), bool))
 
+    def split(
+        self,
+        text: str,
+        truncate: int | None = None,
+        *,
+        keep_unreadable: bool = False,
+        passages: np.ndarray | None = None,
+    ) -> SplitDocument:
+        """A document as an index stores it. Long text becomes passages, unless it is truncated.
+
+        `passages` gives rows of a stored table to follow, or with no rows keeps the text whole.
+        """
+        tokens = self._vocabulary.split(text, "a document")
+        ids = np.array(tokens.ids, np.int32)
+        parts, spans = self._divide(text, tokens, truncate, keep_unreadable, passages)
+        windows = [self._window(ids[part], keep_unreadable) for part in parts]
+        if not len(spans):
+            return SplitDocument(windows, NO_PASSAGES)
+        counts = [window.kept.sum() for window in windows]
+        return SplitDocument(windows, np.column_stack((counts, spans)).astype(np.int32))
+
     def document(self, text: str, truncate: int | None = None) -> list[Window]:
-        """The fewest windows that hold the text, equal in size so that none lacks context."""
-        _check_length("truncate", truncate, 2**31 - 1)
-        body = np.array(self._vocabulary.ids(text, "a document"), np.int32)
-        frame = len(self._document_head) + 1
-        window = self.window_tokens
-        if truncate is not None:
-            body = body[: truncate - frame]
-            if truncate <= self._spec.max_tokens:  # it takes the place of the model's own length
-                window = truncate
-        windows = []
-        for part in np.array_split(body, max(1, -(-len(body) // (window - frame)))):
-            ids = np.concatenate((self._document_head, part, self._tail), dtype=np.int32)
-            windows.append(Window(ids, len(ids), self._yields_vector[ids]))
-        return windows
+        """The windows of the text as one passage, with vectors for its unknown tokens too."""
+        return self.stored_windows(text, truncate, keep_unreadable=True)
 
     def stored_windows(
         self, text: str, truncate: int | None = None, *, keep_unreadable: bool = False
     ) -> list[Window]:
-        """Like `document`, but unknown tokens yield no vector, unless `keep_unreadable`.
-
-        The unknown token matches any other text that the model cannot read, and special tokens
-        with no word between them match most queries. So an unreadable document has no windows.
-        """
-        windows, start = self.document(text, truncate), len(self._document_head)
-        if keep_unreadable:
-            return windows
-        body = (token for window in windows for token in set(window.ids[start:-1].tolist()))
-        if not any(map(self._vocabulary.is_word, body)):
-            return []
-        unknown = self._vocabulary.unknown
-        return [replace(each, kept=each.kept & (each.ids != unknown)) for each in windows]
+        """The windows of the text as one passage."""
+        return self.split(
+            text, truncate, keep_unreadable=keep_unreadable, passages=NO_PASSAGES
+        ).windows
 
     def is_readable(self, text: str, query_maxlen: int | None = None) -> bool:
         """Whether the text, cut to `query_maxlen`, has a known token that is not punctuation."""
@@ -134,13 +163,13 @@ class Tokenizer:
 
         One unknown token can stand for a whole sentence of Thai, so it counts by its characters.
         """
-        ids = self._vocabulary.ids(text, "a document")
-        ids = ids[: truncate and truncate - len(self._document_head) - 1]
+        tokens = self._vocabulary.split(text, "a document")
+        ids = tokens.ids[: truncate and truncate - len(self._document_head) - 1]
         if self._vocabulary.unknown not in ids:
             return 0, len(ids)
         weights = [
             max(1, (end - start) // _TOKEN_CHARACTERS)
-            for token, (start, end) in zip(ids, self._vocabulary.spans(text), strict=False)
+            for token, (start, end) in zip(ids, self._vocabulary.spans(text, tokens), strict=False)
             if token == self._vocabulary.unknown
         ]
         return sum(weights), sum(weights) + len(ids) - len(weights)
@@ -150,20 +179,72 @@ class Tokenizer:
         return [self._vocabulary.token(token) for token in self.query(text, truncate).ids]
 
     def document_spans(
-        self, text: str, truncate: int | None = None, *, keep_unreadable: bool = False
+        self,
+        text: str,
+        truncate: int | None = None,
+        *,
+        keep_unreadable: bool = False,
+        passages: np.ndarray = NO_PASSAGES,
     ) -> list[Span | None]:
         """The characters `text[start:end]` behind each vector. None for the special tokens."""
-        remaining = self._vocabulary.spans(text)
+        tokens = self._vocabulary.split(text, "a document")
+        ids, every = np.array(tokens.ids, np.int32), list(self._vocabulary.spans(text, tokens))
         head = [None] * len(self._document_head)
         spans: list[Span | None] = []
-        for window in self.stored_windows(text, truncate, keep_unreadable=keep_unreadable):
-            body = islice(remaining, len(window.ids) - len(head) - 1)
-            spans += compress([*head, *body, None], window.kept)
+        for part in self._divide(text, tokens, truncate, keep_unreadable, passages)[0]:
+            kept = self._window(ids[part], keep_unreadable).kept
+            spans += compress([*head, *(every[token] for token in part), None], kept)
         return spans
 
     def skipped_tokens(self) -> list[str]:
         """The tokens that yield no vector in a document."""
         return list(map(self._vocabulary.token, np.flatnonzero(~self._yields_vector).tolist()))
+
+    def _divide(
+        self,
+        text: str,
+        tokens: Encoding,
+        truncate: int | None,
+        keep_unreadable: bool,
+        passages: np.ndarray | None,
+    ) -> tuple[list[np.ndarray], list[Span]]:
+        """Which tokens each window holds, and the windows' spans if each is a passage.
+
+        Special tokens with no word between them match most queries. So a document or a passage
+        that is unreadable has no window, unless `keep_unreadable`.
+        """
+        _check_length("truncate", truncate, 2**31 - 1)
+        ids, frame = tokens.ids, len(self._document_head) + 1
+
+        def is_kept(first: int, stop: int) -> bool:
+            return keep_unreadable or any(map(self._vocabulary.is_word, set(ids[first:stop])))
+
+        fits = len(ids) + frame <= min(self._sizes.whole, self.window_tokens)
+        if (fits or truncate) if passages is None else not len(passages):
+            count = min(len(ids), truncate - frame) if truncate else len(ids)
+            # A `truncate` that the model can read takes the place of the model's own length.
+            is_window = truncate and truncate <= self._spec.max_tokens
+            windows = 1 if is_window else max(1, -(-count // (self.window_tokens - frame)))
+            return np.array_split(np.arange(count), windows) if is_kept(0, count) else [], []
+
+        starts, ends = np.maximum.accumulate(list(self._vocabulary.spans(text, tokens))).T.copy()
+        room = min(self._sizes.passage, self.window_tokens) - frame
+        title = title_tokens(text, starts, room)
+        if passages is None:
+            cuts = cut_passages(text, starts, title, room, self._sizes.overlap)
+            ranges = [cut for cut in cuts if is_kept(*cut)]
+        else:
+            firsts = np.searchsorted(starts, passages[:, 1])
+            ranges = list(zip(firsts, np.searchsorted(ends, passages[:, 2], "right"), strict=True))
+        parts = [np.r_[: min(title, first), first:stop] for first, stop in ranges]
+        return parts, [(starts[first], ends[stop - 1]) for first, stop in ranges]
+
+    def _window(self, body: np.ndarray, keep_unreadable: bool) -> Window:
+        ids = np.concatenate((self._document_head, body, self._tail), dtype=np.int32)
+        kept = self._yields_vector[ids]
+        if not keep_unreadable:  # the unknown token matches any other text that is unreadable
+            kept[len(self._document_head) : -1] &= body != self._vocabulary.unknown
+        return Window(ids, len(ids), kept)
 
     def _ids_of(self, *tokens: str) -> list[int]:
         ids = []

@@ -37,6 +37,9 @@ class Vocabulary:
         self.unknown = self.find(self.special("unk"))
 
     def ids(self, text: str, subject: str = "the text") -> list[int]:
+        return self.split(text, subject).ids
+
+    def split(self, text: str, subject: str = "the text") -> tokenizers.Encoding:
         if not isinstance(text, str):
             raise InvalidArgument(f"{subject} must be a string, not {type(text).__name__}")
         try:
@@ -46,18 +49,19 @@ class Vocabulary:
                 f"{subject} is not valid Unicode: character {error.start + 1} is the lone "
                 f"surrogate U+{ord(text[error.start]):04X}; remove it, or decode the text as UTF-8"
             ) from None
-        return self._split(text).ids
+        text = text.strip() if self._spec.strip_text else text
+        text = text.lower() if self._spec.lowercase else text
+        return self._tokenizer.encode(text, add_special_tokens=False)
 
-    def spans(self, text: str) -> Iterator[Span]:
-        """The characters of `text` behind each of its ids."""
-        offsets = self._split(text).offsets
+    def spans(self, text: str, tokens: tokenizers.Encoding) -> Iterator[Span]:
+        """The characters of `text` behind each of the tokens that it was split into."""
         first = len(text) - len(text.lstrip()) if self._spec.strip_text else 0
         origins: range | list[int] = range(first, len(text))
         if self._spec.lowercase:  # which can make two characters of one
             origins = [origin for origin in origins for _ in text[origin].lower()]
         spans = [
             (origins[min(start, end - 1)], origins[end - 1] + 1) if end else (first, first)
-            for start, end in offsets
+            for start, end in tokens.offsets
         ]
         for (start, end), (following, _) in pairwise([*spans, (len(text), len(text))]):
             # Some tokenizers strip a word's last accent, and others take in the space before it.
@@ -86,11 +90,6 @@ class Vocabulary:
     def frame(self) -> list[str]:
         """The tokens that the tokenizer itself puts around a text."""
         return self._tokenizer.encode("").tokens
-
-    def _split(self, text: str) -> tokenizers.Encoding:
-        text = text.strip() if self._spec.strip_text else text
-        text = text.lower() if self._spec.lowercase else text
-        return self._tokenizer.encode(text, add_special_tokens=False)
 
 
 def _is_word_character(character: str) -> bool:
