@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping
 from math import isfinite
 from numbers import Integral, Real
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.api.filters import Filter, check_filter
 from latefleet.api.settings import (
     MAX_K,
     MAX_QUERY_CHARACTERS,
@@ -101,6 +102,10 @@ def check_strings(items: Iterable[str], name: str, most: int) -> list[str]:
         if not item.isascii():
             check_unicode(item, f"one of the {name}")
     return checked
+
+
+def as_filter(given: Mapping[str, Any] | Filter | None) -> Filter | None:
+    return given if isinstance(given, Filter) else check_filter(given)
 
 
 def as_list(items: Iterable, name: str) -> list:

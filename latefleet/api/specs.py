@@ -5,9 +5,10 @@ from difflib import get_close_matches
 from typing import Annotated, Any, NamedTuple
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.api.filters import Filter, check_filter
+from latefleet.api.filters import Filter
 from latefleet.api.requests import (
     MAX_IDS_WITH_VECTORS,
+    as_filter,
     check_ids,
     check_query_maxlen,
     check_strings,
@@ -47,7 +48,7 @@ class Scope(NamedTuple):
         Filter | None,
         SearchOption(
             'On metadata, as {"year": {"gte": 2020}}.',
-            lambda _, given: given if isinstance(given, Filter) else check_filter(given),
+            lambda _, given: as_filter(given),
             rerank=True,
             commands=("search", "why", "rerank"),
             accepts="Mapping[str, Any] | None",

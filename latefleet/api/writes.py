@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.api.filters import Filter
 from latefleet.api.metadata import plain
-from latefleet.api.requests import as_list, check_unicode
+from latefleet.api.requests import as_filter, as_list, check_ids, check_unicode
 from latefleet.api.results import Document
 from latefleet.api.settings import SearchSettings
 
@@ -74,6 +75,31 @@ def check_document(given: NewDocument) -> Document:
     check_unicode(id_, "its id")
     check_unicode(text, "its text")
     return Document(id_, text, _as_json(metadata), None if vectors is None else _matrix(vectors))
+
+
+def check_patches(patches: Iterable[Mapping[str, Any]]) -> list[Document]:
+    """Each document that it returns has only an id and, as its metadata, a JSON merge patch."""
+    given = as_list(patches, "patches")
+    for position, each in enumerate(given):
+        is_patch = isinstance(each, Mapping) and each.keys() == {"id", "metadata"}
+        if not is_patch or each["metadata"] is None:
+            raise InvalidArgument(
+                f"document {position} of the batch: an update is a dict of id and metadata, and "
+                "nothing else; upsert a document to change its text or vectors"
+            )
+    return check_documents({**each, "text": ""} for each in given)
+
+
+def check_deletion(
+    ids: Iterable[str] | None, filter: Mapping[str, Any] | Filter | None
+) -> list[str] | Filter:
+    if (ids is None) == (filter is None):
+        raise InvalidArgument("give either ids or a filter, to say what to delete")
+    if ids is not None:
+        return check_ids(ids)
+    if (checked := as_filter(filter)) is None:
+        raise InvalidArgument("an empty filter would delete every document; give a condition")
+    return checked
 
 
 def size_of(document: Document) -> int:
