@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
+from math import log2
 from pathlib import Path
 from statistics import fmean
 from time import perf_counter
@@ -167,16 +168,18 @@ def recall(run: Run, truth: Run) -> float:
 
 
 def relevance(run: Run, qrels: Qrels) -> dict[str, float]:
-    import ir_measures
+    """The means of nDCG and reciprocal rank as trec_eval defines them, in the order of the hits."""
+    ndcgs, reciprocals = [], []
+    for name, hits in run.items():
+        grades = [qrels[name].get(document, 0) for document in list(hits)[:DEPTH]]
+        ideal = _discounted_gain(sorted(qrels[name].values(), reverse=True)[:DEPTH])
+        ndcgs.append(_discounted_gain(grades) / ideal if ideal else 0.0)
+        reciprocals.append(next((1 / rank for rank, g in enumerate(grades, 1) if g > 0), 0.0))
+    return {f"nDCG@{DEPTH}": fmean(ndcgs), f"RR@{DEPTH}": fmean(reciprocals)}
 
-    # ir_measures would order tied scores its own way, so it is given ranks.
-    ranks = {
-        name: {document: -float(rank) for rank, document in enumerate(hits)}
-        for name, hits in run.items()
-    }
-    measures = [ir_measures.nDCG @ DEPTH, ir_measures.RR @ DEPTH]
-    values = ir_measures.calc_aggregate(measures, {name: qrels[name] for name in run}, ranks)
-    return {str(measure): float(values[measure]) for measure in measures}
+
+def _discounted_gain(grades: Iterable[int]) -> float:
+    return sum(max(0, grade) / log2(rank + 1) for rank, grade in enumerate(grades, 1))
 
 
 def trec_lines(run: Run) -> Iterable[str]:

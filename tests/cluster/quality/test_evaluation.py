@@ -1,7 +1,10 @@
 from math import log2
 
+import ir_measures
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from cluster.quality.evaluation import judged_queries, load_queries, recall, relevance, trec_lines
 from latefleet import InvalidArgument
@@ -11,6 +14,17 @@ def test_relevance_follows_the_returned_order_even_through_ties():
     run = {"q1": {"a": 1.0, "b": 1.0}, "q2": {"a": 2.0}}
     qrels = {"q1": {"b": 1}, "q2": {"z": 1}, "never searched": {"a": 1}}
     assert relevance(run, qrels) == pytest.approx({"nDCG@10": 0.5 / log2(3), "RR@10": 0.25})
+
+
+IDS = st.sampled_from("abcdefghijklmnop")
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.lists(IDS, min_size=1, unique=True), st.dictionaries(IDS, st.integers(-1, 3), min_size=1))
+def test_relevance_agrees_with_ir_measures(hits, grades):
+    run, qrels = {"q": {name: -float(rank) for rank, name in enumerate(hits)}}, {"q": grades}
+    expected = ir_measures.calc_aggregate([ir_measures.nDCG @ 10, ir_measures.RR @ 10], qrels, run)
+    assert relevance(run, qrels) == pytest.approx({str(m): v for m, v in expected.items()})
 
 
 def test_a_query_with_no_hits_counts_as_a_miss():
