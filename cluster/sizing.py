@@ -4,13 +4,10 @@ import re
 from dataclasses import dataclass
 from math import ceil
 
+from cluster import measured
 from latefleet.api.errors import InvalidArgument
 
-RUNTIME_BYTES = 256 * 2**20  # about what Python, Ray and the kernels take, with no index
-_PRIVATE_BYTES_PER_VECTOR = 4
 _ID_BYTES = 8
-_ENCODED_PER_CORE_SECOND = 2_300  # ColBERTv2, from text; see docs/performance.md
-_COMPRESSED_PER_CORE_SECOND = 220_000
 _UNITS = ("", "k", "m", "g", "t")
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *([kmgt]?)(i?)b?", re.IGNORECASE | re.ASCII)
 
@@ -27,13 +24,18 @@ class Projection:
     build_hours: float
 
 
-def private_bytes(vectors: int) -> int:
+def private_bytes(documents: int, vectors: int) -> int:
     """The memory that a replica needs in addition to its mapped files."""
-    return RUNTIME_BYTES + _PRIVATE_BYTES_PER_VECTOR * vectors
+    return (
+        measured.RUNTIME_BYTES
+        + measured.PRIVATE_BYTES_PER_DOCUMENT * documents
+        + measured.PRIVATE_BYTES_PER_VECTOR * vectors
+    )
 
 
 def build_core_seconds(vectors: int, encodes: bool) -> float:
-    return vectors / (_ENCODED_PER_CORE_SECOND if encodes else _COMPRESSED_PER_CORE_SECOND)
+    rate = measured.ENCODED_PER_CORE_SECOND if encodes else measured.COMPRESSED_PER_CORE_SECOND
+    return vectors / rate
 
 
 def project(
@@ -60,12 +62,12 @@ def project(
     mapped = ceil(stored + lists + documents * (16 + _ID_BYTES))
     text = documents * (text_bytes + 8) if text_bytes else 0
 
-    fixed = RUNTIME_BYTES + codebook
+    fixed = measured.RUNTIME_BYTES + codebook
     if shard_memory <= fixed:
         raise InvalidArgument(
             f"a shard needs {fixed / 1e9:.2f} GB before it holds a vector; raise --shard-memory"
         )
-    divided = mapped + _PRIVATE_BYTES_PER_VECTOR * vectors
+    divided = mapped + private_bytes(documents, vectors) - measured.RUNTIME_BYTES
     shards = ceil(divided / (shard_memory - fixed))
     core_hours = build_core_seconds(vectors, encodes=True) / 3600
     return Projection(

@@ -33,7 +33,10 @@ def _gpu_fault() -> str | None:
     if torch.version.cuda is None:
         return f"a CUDA build of torch, which {torch.__version__} is not; install one"
     if not torch.cuda.is_available():
-        return "a GPU, and torch finds none; check the driver and CUDA_VISIBLE_DEVICES"
+        return (
+            f"a GPU, and torch finds none; check that the driver supports CUDA {torch.version.cuda}"
+            ", that libcuda.so.1 is on LD_LIBRARY_PATH, and CUDA_VISIBLE_DEVICES"
+        )
     if torch.cuda.get_device_capability() < (8, 0):
         name = torch.cuda.get_device_name()
         return f"compute capability 8.0 or later, which {name} lacks; choose another GPU"

@@ -1,6 +1,7 @@
 """A service's specification, and the calls that start, find and poll its Ray actors."""
 
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from coordinator.actor import CoordinatorPlan
 from latefleet.api.errors import LatefleetError, Unavailable
 
 NAMESPACE = "latefleet"
+_ANSWER_SECONDS = 10.0
 # Left alone, glibc returns a batch's buffers to the system, and the next batch faults them in.
 _KEEP_HEAP = {
     "MALLOC_MMAP_THRESHOLD_": str(2**24),
@@ -40,14 +42,18 @@ class ServiceSpec:
     gpu_share: float  # of each replica; 0 divides the free GPUs
     reserves_vectors: bool  # whether a replica reserves memory for its mapped files too
     wait_seconds: float  # for the autoscaler to add a node, when none has room
+    coordinator_resource: str | None = None  # each node that offers it runs one coordinator
+    requires_gpus: bool = False  # whether an actor that cannot use its share of a GPU fails
 
     @property
     def coordinator_processes(self) -> int:
         return self.coordinators * self.coordinator.options.process.total
 
     def device_for(self, gpu_share: float) -> str:
-        """With a share of a GPU, auto still lets an actor use the CPU if its torch has no CUDA."""
-        return self.device if gpu_share else "cpu"
+        """auto lets an actor use the CPU if its torch cannot use the GPU that Ray gave it."""
+        if not gpu_share:
+            return "cpu"
+        return "cuda" if self.requires_gpus else self.device
 
 
 def start_actor(
@@ -89,6 +95,22 @@ def find_actors(prefix: str) -> dict[str, Any]:
 
 def has_ended(pending: ray.ObjectRef) -> bool:
     return bool(ray.wait([pending], timeout=0)[0])
+
+
+def await_all(pending: list[ray.ObjectRef], seconds: float) -> list[ray.ObjectRef]:
+    """Those of the calls that end in time."""
+    return ray.wait(pending, num_returns=len(pending), timeout=seconds)[0] if pending else []
+
+
+def answers(actors: Mapping[str, Any], method: str) -> dict[str, Any]:
+    """What `method` returns, by the actor's name. Dead and silent actors are left out."""
+    asked = {name: getattr(actor, method).remote() for name, actor in actors.items()}
+    ended, found = await_all(list(asked.values()), _ANSWER_SECONDS), {}
+    for name, pending in asked.items():
+        with suppress(LatefleetError):
+            if pending in ended:
+                found[name] = call_result(pending)
+    return found
 
 
 def call_result(pending: ray.ObjectRef) -> Any:

@@ -16,7 +16,15 @@ import ray
 
 from cluster.runtime.nodes import Node, survey_nodes
 from cluster.runtime.placement import ENCODER_SHARE
-from cluster.serving.actors import ServiceSpec, call_result, find_actors, has_ended, start_actor
+from cluster.serving.actors import (
+    ServiceSpec,
+    answers,
+    await_all,
+    call_result,
+    find_actors,
+    has_ended,
+    start_actor,
+)
 from coordinator.actor import CoordinatorActor
 from coordinator.control import Report, Routes
 from coordinator.server import DRAIN_SECONDS
@@ -26,7 +34,6 @@ from latefleet.api.errors import LatefleetError, Unavailable
 
 SILENCE_SECONDS, LOAD_SECONDS = 20.0, 600.0
 RETRY_SECONDS = 1.0
-_ADOPT_SECONDS = 10.0
 _PORTS = ("listen", "metrics", "http")  # the fields of ServerOptions that hold a port
 _NO_NODE = (
     "the node that --listen names an address of has gone; stop the service and serve it again, "
@@ -52,6 +59,7 @@ class Coordinators:
         self._states = [_State(number) for number in range(spec.coordinator_processes)]
         self._are_siblings = spec.coordinator.options.process.total > 1
         self._may_move = ip_address(spec.coordinator.options.listen[0]).is_unspecified
+        self._counted_at = 0.0  # when the nodes that offer the spec's resource were last counted
         self.use_gpus = False
 
     @property
@@ -77,15 +85,14 @@ class Coordinators:
         """Takes over an earlier controller's coordinators, and returns their newest routes."""
         nodes, known = survey_nodes(), []
         actors = find_actors(f"{self._spec.prefix}coordinator-")
-        asked = {name: actor.describe.remote() for name, actor in actors.items()}
-        answered = _await_all(list(asked.values()), _ADOPT_SECONDS)
-        for name, pending in asked.items():
-            state = self._states[int(name.split("/")[-2].removeprefix("coordinator-"))]
-            with suppress(LatefleetError, KeyError):
-                if pending in answered and state.actor is None:
-                    state.node, routes, state.report = call_result(pending)
-                    state.node_address, state.actor = (nodes[state.node].address, actors.pop(name))
-                    known += [routes] if routes else []
+        for name, (node, routes, report) in answers(actors, "describe").items():
+            number = int(name.split("/")[-2].removeprefix("coordinator-"))
+            if self._spec.coordinator_resource:
+                self._grow(number + 1)
+            known += [routes] if routes else []
+            if node in nodes and number < len(self._states) and self._states[number].actor is None:
+                address, actor = nodes[node].address, actors.pop(name)
+                self._states[number] = _State(number, node, address, actor=actor, report=report)
         for actor in actors.values():
             ray.kill(actor)
         return max(known, key=lambda routes: routes.version, default=None)
@@ -104,6 +111,9 @@ class Coordinators:
         return failures
 
     def send(self, routes: Routes | None, results: Mapping[str, str | None]) -> None:
+        if self._spec.coordinator_resource and monotonic() > self._counted_at + RETRY_SECONDS:
+            self._counted_at = monotonic()
+            self._grow(len(self._offering(survey_nodes())))
         for state in self._states:
             if state.actor is None and monotonic() > state.since + RETRY_SECONDS:
                 self._start(state)
@@ -116,6 +126,13 @@ class Coordinators:
     def drain(self) -> None:
         self.check()
         drain([state.actor for state in self._states if state.report], self._log)
+
+    def _grow(self, count: int) -> None:
+        self._states += map(_State, range(len(self._states), count))
+
+    def _offering(self, nodes: Mapping[str, Node]) -> list[str]:
+        resource = self._spec.coordinator_resource
+        return [name for name, node in nodes.items() if resource in node.total]
 
     def _collect(self, state: _State) -> None:
         if state.pending is None:
@@ -137,7 +154,11 @@ class Coordinators:
     def _start(self, state: _State) -> None:
         spec, nodes = self._spec, survey_nodes()
         taken = [other.node for other in self._states if other.actor is not None]
-        if (node := self._choose_node(state, nodes, taken)) is None:
+        node = self._choose_node(state, nodes, taken)
+        if node is None and spec.coordinator_resource:  # it waits for another such node
+            state.since = monotonic()
+            return
+        if node is None:
             self._log.write("error", "coordinator_failed", coordinator=state.number, error=_NO_NODE)
             state.since = monotonic() + SILENCE_SECONDS
             return
@@ -184,6 +205,8 @@ class Coordinators:
         spec = self._spec
         if spec.device == "cpu" or not spec.coordinator.encoder:
             return False
+        if spec.coordinator_resource:  # its nodes are the coordinators' own
+            return True
         if spec.gpu_share:
             return ENCODER_SHARE <= round(1 % spec.gpu_share, 4) < round(spec.gpu_share, 4)
         # `divide_gpus` leaves that room if the launch node has a GPU.
@@ -194,6 +217,9 @@ class Coordinators:
     ) -> str | None:
         """A coordinator stays on its node. It can move only if it listens on the wildcard host."""
         launch_node = self._spec.launch_node
+        if self._spec.coordinator_resource:
+            free = [node for node in self._offering(nodes) if node not in taken]
+            return state.node if state.node in free else next(iter(free), None)
         if state.node in nodes:
             return state.node
         if self._are_siblings and (shared := nodes.keys() & {each.node for each in self._states}):
@@ -204,11 +230,7 @@ class Coordinators:
 
 
 def drain(actors: list[Any], log: Log) -> None:
-    for pending in _await_all([actor.drain.remote() for actor in actors], DRAIN_SECONDS + 3):
+    for pending in await_all([actor.drain.remote() for actor in actors], DRAIN_SECONDS + 3):
         with suppress(LatefleetError):
             for line in call_result(pending):
                 log.relay(line)
-
-
-def _await_all(pending: list[ray.ObjectRef], seconds: float) -> list[ray.ObjectRef]:
-    return ray.wait(pending, num_returns=len(pending), timeout=seconds)[0] if pending else []

@@ -4,13 +4,14 @@ import threading
 import time
 import traceback
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster.serving.actors import NAMESPACE, ServiceSpec, call_result, find_actors
+from cluster.serving.actors import NAMESPACE, ServiceSpec, answers, call_result, find_actors
 from cluster.serving.controller import Controller, Service
 from cluster.serving.coordinators import drain
 from cluster.serving.layout import load_layout
@@ -58,6 +59,52 @@ class ControllerActor:
                 time.sleep(_RETRY_SECONDS)
 
 
+class ControllerName:
+    """Holds a service's name for a controller that runs in a command, and answers `find`."""
+
+    def __init__(self) -> None:
+        self._service: Service | None = None
+
+    def publish(self, service: Service | None) -> None:
+        self._service = service
+
+    def service(self) -> Service | None:
+        return self._service
+
+
+def take_over(spec: ServiceSpec) -> tuple[ServiceSpec, Callable[[Service | None], None]]:
+    """Displaces the service's controller, if it has one, so that this process can be it.
+
+    Returns `spec` with the secret of the actors that still run, and a function to call before
+    each step. That raises once the service has been stopped, or taken over again.
+    """
+    name = spec.prefix + _CONTROLLER
+    while (earlier := find_actors(name).get(name)) is not None:
+        ray.kill(earlier)
+        time.sleep(0.1)
+    here = NodeAffinitySchedulingStrategy(spec.launch_node, soft=False)
+    options = {"name": name, "namespace": NAMESPACE, "num_cpus": 0, "enable_task_events": False}
+    holder: Any = ray.remote(ControllerName).options(scheduling_strategy=here, **options).remote()
+
+    def publish(service: Service | None) -> None:
+        try:
+            call_result(holder.publish.remote(service))
+        except Unavailable:
+            raise Unavailable(
+                f"{spec.name!r} was stopped or taken over by another command, or Ray has gone"
+            ) from None
+
+    plans = answers(find_actors(f"{spec.prefix}coordinator-"), "plan").values()
+    if (running := next((each for each in plans if each.index == spec.index), None)) is None:
+        for other, actor in find_actors(spec.prefix).items():
+            if other != name:
+                ray.kill(actor)
+        return spec, publish
+    server = replace(spec.coordinator.options, process=running.options.process._replace(number=0))
+    plan = replace(spec.coordinator, secret=running.secret, options=server)
+    return replace(spec, coordinator=plan), publish
+
+
 def start(spec: ServiceSpec) -> Service:
     """Returns once the service is ready. After a failure or an interrupt, no actor is left."""
     remote = ray.remote(ControllerActor).options(
@@ -86,7 +133,7 @@ def start(spec: ServiceSpec) -> Service:
 def find(name: str) -> Service:
     """Waits if the service is still starting."""
     if (controller := _actors(name).get(prefix_of(name) + _CONTROLLER)) is None:
-        raise InvalidArgument(f"{name!r} has lost its controller; stop it, and serve it again")
+        raise InvalidArgument(f"{name!r} has no controller; start one with `serve --take-over`")
     service = _await_service(controller)
     return replace(service, generation=find_generation(open_store(service.index)))
 
@@ -97,6 +144,16 @@ def stop(name: str) -> None:
         ray.kill(controller)
     drain(list(find_actors(f"{prefix}coordinator-").values()), Log())
     _kill_all(prefix)
+
+
+def drain_here(name: str) -> None:
+    """Ends the coordinators on this node, once they have answered the requests that they hold."""
+    node = ray.get_runtime_context().get_node_id()
+    actors = find_actors(f"{prefix_of(name)}coordinator-")
+    here = [actors[each] for each, (at, *_) in answers(actors, "describe").items() if at == node]
+    drain(here, Log())
+    for actor in here:
+        ray.kill(actor)
 
 
 def prefix_of(name: str) -> str:

@@ -2,12 +2,12 @@
 
 import sys
 
+from cluster.measured import COORDINATOR_BYTES, MODEL_BYTES
 from cluster.runtime.nodes import Node
 
 # A search takes the shards about three times the CPU time that it takes the coordinator.
 _CORES_EACH = 4
 _MOST = 8
-_BYTES_EACH, _MODEL_BYTES = 2**29, 3 * 2**29  # each process loads a copy of the model
 _SHARE_OF_MEMORY = 0.25
 
 
@@ -18,4 +18,5 @@ def choose_processes(node: Node, has_model: bool, device: str) -> int:
         return 1  # a GPU keeps room for one encoder, and the others would encode on the CPU
     by_cores = node.total.get("CPU", 0) // _CORES_EACH
     memory = _SHARE_OF_MEMORY * node.free.get("memory", 0)
-    return int(max(1, min(by_cores, memory // (_BYTES_EACH + has_model * _MODEL_BYTES), _MOST)))
+    by_memory = memory // (COORDINATOR_BYTES + has_model * MODEL_BYTES)
+    return int(max(1, min(by_cores, by_memory, _MOST)))

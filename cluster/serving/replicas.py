@@ -69,6 +69,9 @@ class Replicas:
             if (actor := actors.pop(endpoint.name, None)) is not None:
                 replica = _Replica(endpoint.name, actor, endpoint.node_id, endpoint=endpoint)
                 self._replicas[slot] = replica
+        held = self._spec.gpu_share or max(self.gpu_shares.values(), default=0.0)
+        for status in routes.awaited:
+            self.gpu_shares[Slot(routes.shards, status.shard, status.replica)] = held
         for name, actor in actors.items():
             self._draining[name] = actor, routes.version, monotonic() + DRAIN_SECONDS
 
@@ -238,8 +241,8 @@ class Replicas:
         return self._sizes[slot.shards][slot.shard]
 
     def _need(self, slot: Slot) -> ResourceAmounts:
-        vectors = self._size(slot).vectors
-        memory, gpus = private_bytes(vectors), self.gpu_shares.get(slot, 0.0)
+        documents, vectors = self._size(slot)
+        memory, gpus = private_bytes(documents, vectors), self.gpu_shares.get(slot, 0.0)
         if self._spec.reserves_vectors and not gpus:
             searched = self.index.bytes - self.index.manifest.text_size()
             memory += searched * vectors // max(1, self.index.vectors, vectors)
@@ -249,7 +252,11 @@ class Replicas:
         need = self._need(slot)
         others = [f"{need[name]:g} {name}" for name in ("CPU", "GPU") if need[name]]
         listed = ", ".join([f"{need['memory'] / 1e9:.2f} GB of memory", *others])
-        hint = ". `serve --gpu-share` leaves room on GPUs" if need["GPU"] else ""
+        hint = ""
+        if need["GPU"]:
+            hint = ". `serve --gpu-share` leaves room on GPUs"
+        elif self._spec.reserves_vectors:
+            hint = ". With `serve --from-disk`, a shard may be larger than memory"
         return (
             f"no node has room for replica {slot.replica} of shard {slot.shard} of {slot.shards}, "
             f"which needs {listed} beside what already runs; add nodes, or choose another layout"

@@ -8,7 +8,7 @@ import ray
 
 from cluster.runtime import placement
 from cluster.runtime.nodes import Node
-from cluster.serving import controller, coordinators, replicas
+from cluster.serving import actors, controller, coordinators, replicas
 from coordinator.control import Report
 from latefleet.api.errors import Unavailable
 from latefleet.api.status import ShardStatus
@@ -84,7 +84,7 @@ class FakeRay:
             "find_actors": self.find_actors,
             "call_result": self.call_result,
         }
-        for module in (controller, coordinators, replicas, placement):
+        for module in (actors, controller, coordinators, replicas, placement):
             for name in stand_ins.keys() & vars(module).keys():
                 monkeypatch.setattr(module, name, stand_ins[name])
         monkeypatch.setattr(ray, "wait", self.wait)

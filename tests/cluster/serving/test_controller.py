@@ -5,15 +5,17 @@ from dataclasses import replace
 
 import pytest
 
+from cluster.measured import RUNTIME_BYTES
+from cluster.serving import replicas
 from cluster.serving.actors import ServiceSpec
 from cluster.serving.controller import Controller
 from cluster.serving.layout import Layout, load_layout
-from cluster.sizing import RUNTIME_BYTES
 from coordinator.actor import CoordinatorPlan
 from coordinator.control import ALREADY_CHANGING, ScaleRequest
 from coordinator.processes.siblings import Process
 from coordinator.server import ServerOptions
 from latefleet.api.errors import DamagedIndex, LayoutRefused
+from latefleet.index.reader import Index
 from tests.support.fake_ray import FakeCoordinator, FakeRay, FakeShard
 from tests.support.topics import write_topics
 
@@ -203,6 +205,48 @@ def test_a_restarted_controller_adopts_the_actors_and_their_layout(cluster):
     before = cluster.alive()
     cluster.serve(1, 1)
     assert (cluster.alive(), cluster.layout) == (before, Layout(2, 2))
+
+
+def test_each_node_that_offers_the_resource_runs_one_coordinator(cluster):
+    front = {"front": 1, "memory": 0}
+    cluster.nodes |= {"x": front, "y": front}
+    options = {"listen": ("0.0.0.0", 7000), "coordinator_resource": "front"}
+    cluster.serve(1, 1, **options)
+    cluster.nodes |= {"z": front, "w": front}
+    del cluster.nodes["x"]
+    cluster.alive(FakeCoordinator)[0].alive = False
+    cluster.run(5)
+    before = cluster.alive()
+    places = sorted((each.node, each.port) for each in cluster.alive(FakeCoordinator))
+    assert places == [("w", 7000), ("y", 7000), ("z", 7000)]
+    cluster.serve(1, 1, **options)
+    assert cluster.alive() == before
+    cluster.assert_routes_are_to_the_living(1)
+
+
+def test_a_layout_larger_than_memory_is_served_and_scaled_only_from_disk(cluster, monkeypatch):
+    monkeypatch.setattr(Index, "bytes", 100 * RUNTIME_BYTES)
+    with pytest.raises(LayoutRefused, match="--from-disk"):
+        cluster.serve(4, 1, reserves_vectors=True)
+    cluster.serve(4, 1, reserves_vectors=False)
+    assert cluster.ask(2, None)() is None
+    cluster.assert_routes_are_to_the_living(2)
+
+
+def test_a_replica_reserves_memory_for_its_documents_too(cluster, monkeypatch):
+    monkeypatch.setattr(replicas, "shard_sizes", lambda *_: [(10**7, 12 * 10**7)])
+    [shard] = cluster.serve(1, 1)
+    assert shard.resources["memory"] == RUNTIME_BYTES + 16 * 10**7 + 24 * 10**7
+
+
+def test_on_a_cluster_a_replica_that_was_given_a_gpu_must_use_it_even_after_a_restart(cluster):
+    cluster.nodes["a"] = NODE | {"GPU": 1}
+    lost, _ = cluster.serve(2, 1, requires_gpus=True)
+    cluster.load_errors = dict.fromkeys("ab", DamagedIndex("not yet"))
+    cluster.alive(FakeCoordinator)[0].down[lost.name] = 3.0, "timed out"
+    cluster.run(2)
+    cluster.load_errors = {}
+    assert [shard.plan.device for shard in cluster.serve(2, 1, requires_gpus=True)] == ["cuda"] * 2
 
 
 def test_a_service_on_gpus_does_not_scale_onto_cpus(cluster):

@@ -1,0 +1,27 @@
+"""The measured figures that reservations and projections rest on.
+
+Those for CPUs are from docs/performance.md, and those for GPUs from docs/gpu.md.
+"""
+
+RUNTIME_BYTES = 256 * 2**20  # about what Python, Ray and the kernels take, with no index
+PRIVATE_BYTES_PER_VECTOR = 2  # up to 1 was measured, and a compaction loads a second shard
+PRIVATE_BYTES_PER_DOCUMENT = 16
+COORDINATOR_BYTES, MODEL_BYTES = 2**29, 3 * 2**29  # of one process, and of its copy of the model
+TEXT_BYTES_PER_TOKEN = 5  # SciFact's
+
+# Vectors that a core encodes from text with ColBERTv2, and compresses when they are given.
+ENCODED_PER_CORE_SECOND = 2_300
+COMPRESSED_PER_CORE_SECOND = 220_000
+ENCODED_PER_GPU_SECOND = 90_000  # on an H100
+
+# One search at k=10 and the default settings, as (the shard's vectors, milliseconds).
+CPU_SEARCH_MS = ((1.2e6, 0.79), (12e6, 1.0), (120e6, 2.1))  # on one thread
+DISK_SEARCH_MS = ((1.2e6, 12.0), (12e6, 32.0), (120e6, 114.0))  # with a cold page cache
+GPU_SEARCH_MS = ((11e6, 1.9), (500e6, 1.9), (1.86e9, 2.08))  # on an H100, one query at a time
+
+# A coordinator's CPU time for a query under load, as (shards, milliseconds).
+COORDINATOR_MS = ((1, 0.53), (8, 0.87), (32, 7.0))
+ENCODING_CORE_MS = 10.8  # for one query, on one thread
+
+GPU_RUNTIME_BYTES = 13 * 10**8  # a shard's CUDA context and least working memory
+GPU_HOST_BYTES = 2**31  # what torch's CUDA libraries add to a process
