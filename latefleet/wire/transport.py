@@ -81,13 +81,13 @@ def open_channel(
 def bind_server(
     host: str,
     port: int,
-    threads: ThreadPoolExecutor,
-    interceptor: grpc.ServerInterceptor,
+    threads: ThreadPoolExecutor | None,
+    interceptor: grpc.ServerInterceptor | grpc.aio.ServerInterceptor,
     tls: grpc.ServerCredentials | None,
     max_request_bytes: int = MAX_REQUEST_BYTES,
     backlog: int = 1000,
     shared: bool = False,
-) -> tuple[grpc.Server, str]:
+) -> tuple[Any, str]:
     """Returns a server that is not yet started, and its address. Port 0 takes any free one.
 
     Up to `backlog` calls of each method wait inside gRPC for Python to accept them. gRPC itself
@@ -100,7 +100,8 @@ def bind_server(
         ("grpc.max_receive_message_length", max_request_bytes),
         ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     )
-    server = grpc.server(threads, interceptors=(interceptor,), options=options)
+    api = grpc.aio if isinstance(interceptor, grpc.aio.ServerInterceptor) else grpc
+    server = api.server(threads, interceptors=(interceptor,), options=options)
     address = join_address(host, port)
     try:
         port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
