@@ -22,11 +22,12 @@ from latefleet.index.manifest import (
     manifest_key,
     read_manifest,
 )
-from latefleet.index.rows import Rows
+from latefleet.index.rows import RAGGED, Rows
 from latefleet.index.segment import Segment
 from latefleet.index.updates.policy import advice
 from latefleet.index.wal import read_wal
 from latefleet.storage.checksums import check_size
+from latefleet.storage.groups import MappedGroup
 from latefleet.storage.locations import open_store
 from latefleet.storage.store import Store
 
@@ -144,15 +145,27 @@ class Index:
                     kept[name] = load()
         return kept[name]
 
-    def segment(self, name: str) -> Segment:
-        """A segment, checksummed and mapped on first use."""
-        group = self._groups[name]
-        return self.once(group.path, "", lambda: Segment(name, group.map_arrays(self.store)))
+    def columns(self, segment: str) -> MappedGroup:
+        """A segment's arrays, each without the cost of checksumming or downloading the others."""
+        group = self._groups[segment]
+        return self.once(group.path, "columns", lambda: MappedGroup(self.store, group))
 
     def column(self, segment: str, name: str) -> np.ndarray:
-        """One array of a segment, without the cost of checksumming the rest of it."""
-        group = self._groups[segment]
-        return self.once(group.path, name, lambda: group.map_array(self.store, name))
+        return self.columns(segment)[name]
+
+    def segment(self, name: str, start: int = 0, stop: int | None = None) -> Segment:
+        """A mapped segment, whose vectors and text may be read for documents `start` to `stop`.
+
+        Those of the others are neither checksummed nor downloaded, unless another call asks.
+        """
+        columns, partial = self.columns(name), {}
+        whole = {"ids", "metadata"} | (set() if "cell_documents" in columns else {"codes"})
+        for offsets, ragged in RAGGED.items():
+            if offsets in columns and (start, stop) != (0, None):
+                span = columns[offsets][start], columns[offsets][-1 if stop is None else stop]
+                partial |= {column: [span] for column in ragged if column not in whole}
+        arrays = columns.arrays(partial)
+        return self.once(self._groups[name].path, "", lambda: Segment(name, arrays))
 
     def offsets(self, name: str) -> np.ndarray:
         return self.column(name, "offsets")
@@ -161,17 +174,19 @@ class Index:
         """The positions that were deleted or replaced up to generation `folded`, ascending."""
         if (group := segment.deletions) is None:
             return np.zeros(0, np.uint16)
-        return self.once(group.path, "", lambda: np.array(group.map_array(self.store, "positions")))
+        return self.once(group.path, "", lambda: MappedGroup(self.store, group)["positions"])
 
     def rows(self, record: SegmentRecord | ChangesFile) -> Rows:
         if isinstance(record, ChangesFile):
             return self.once(record.path, "", lambda: read_wal(self.store, record, self.codebook))
-        arrays = self.segment(record.name).arrays
-        # With no text at all, a segment was built from vectors.
-        given = np.full(record.documents, "text" not in arrays, np.uint8)
-        return self.once(
-            record.group.path, "rows", lambda: Rows({"given": given, **arrays}, self.codebook)
-        )
+
+        def load() -> Rows:
+            arrays = self.segment(record.name).arrays
+            # With no text at all, a segment was built from vectors.
+            given = np.full(record.documents, "text" not in arrays, np.uint8)
+            return Rows({"given": given, **arrays}, self.codebook)
+
+        return self.once(record.group.path, "rows", load)
 
     def changes_after(self, generation: int) -> list[Rows]:
         """What was written since a generation of this epoch, oldest first."""

@@ -100,12 +100,12 @@ class Bucket:
             return bool(self.ask(key, lambda client: client.head(key)))
         return False
 
-    def read(self, key: str, limit: int | None = None) -> bytes:
-        options = {"range": (0, limit)} if limit else {}
+    def read(self, key: str, limit: int | None = None, start: int = 0) -> bytes:
+        options = {"range": (start, start + limit)} if limit else {}
         try:
             content = self.ask(key, lambda client: client.get(key, options=options).bytes())
         except StorageFault as fault:
-            if "status code: 416" in str(fault):  # an empty object has no first byte
+            if "status code: 416" in str(fault):  # the object ends before `start`
                 return b""
             raise
         return bytes(content)[:limit]

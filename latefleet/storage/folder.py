@@ -43,8 +43,9 @@ class Folder:
     def exists(self, key: str) -> bool:
         return (self.folder / key).exists()
 
-    def read(self, key: str, limit: int | None = None) -> bytes:
+    def read(self, key: str, limit: int | None = None, start: int = 0) -> bytes:
         with (self.folder / key).open("rb") as file:
+            file.seek(start)
             return file.read(limit)
 
     def write(self, key: str, content: bytes) -> None:

@@ -8,15 +8,18 @@ skip an all-zero chunk, need the whole array in memory, and sync nothing.
 import json
 import math
 import mmap
-from collections.abc import Iterable, Mapping
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from latefleet.storage.checksums import FileRecord, check_size, checked_file, new_hash
+from latefleet.storage.checksums import FileHasher, FileRecord, check_size, checked_file, new_hash
 from latefleet.storage.durable import sync
+from latefleet.storage.mapping import MappedFile, check_blocks, in_parallel, map_file
 from latefleet.storage.store import Store
 
 
@@ -35,6 +38,10 @@ class ArrayRecord:
         dtype = np.dtype(self.dtype).newbyteorder("<")
         return np.frombuffer(content, dtype.str).reshape(self.shape)
 
+    def byte_spans(self, rows: "RowSpans") -> Iterator[tuple[int, int]]:
+        width = np.dtype(self.dtype).itemsize * math.prod(self.shape[1:])
+        return ((int(start) * width, int(stop) * width) for start, stop in rows)
+
 
 @dataclass(frozen=True, slots=True)
 class ZarrGroup:
@@ -50,7 +57,7 @@ class ZarrGroup:
         return cls(
             stored["path"],
             {name: ArrayRecord(a["dtype"], tuple(a["shape"])) for name, a in arrays.items()},
-            {key: FileRecord(file["size"], file["checksum"]) for key, file in files.items()},
+            {key: FileRecord(**file) for key, file in files.items()},
         )
 
     @property
@@ -60,23 +67,66 @@ class ZarrGroup:
     def keyed_files(self) -> dict[str, FileRecord]:
         return {f"{self.path}/{key}": record for key, record in self.files.items()}
 
-    def map_array(self, store: Store, name: str) -> np.ndarray:
-        """One array, checksummed, as a read-only view of its mapped file."""
-        record = self.arrays[name]
-        key = record.chunk_key(name)
-        content: bytes | mmap.mmap = b""
-        if key is not None:
-            with checked_file(store, f"{self.path}/{key}", self.files[key]).open("rb") as file:
-                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return record.view(content)
-
     def map_arrays(self, store: Store) -> dict[str, np.ndarray]:
         """Every array, once all of the group's files have passed their checksums."""
-        chunks = {record.chunk_key(name) for name, record in self.arrays.items()}
-        for key, record in self.files.items():
-            if key not in chunks:
-                checked_file(store, f"{self.path}/{key}", record)
-        return {name: self.map_array(store, name) for name in self.arrays}
+        return MappedGroup(store, self).arrays({})
+
+
+RowSpans = Iterable[tuple[int, int]]  # the start and stop of some runs of an array's rows
+
+
+class MappedGroup(Mapping[str, np.ndarray]):
+    """A group's arrays as read-only views of its files, checksummed when they are asked for."""
+
+    def __init__(self, store: Store, group: ZarrGroup) -> None:
+        self._store, self._group = store, group
+        self._files: dict[str, MappedFile | None] = {}  # None for Zarr's metadata
+        self._whole: dict[str, np.ndarray] = {}
+        self._opening = threading.Lock()
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._whole:
+            self._whole |= self.parts({name: [(0, self._group.arrays[name].shape[0])]})
+        return self._whole[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._group.arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._group.arrays)
+
+    def __len__(self) -> int:
+        return len(self._group.arrays)
+
+    def arrays(self, partial: Mapping[str, RowSpans]) -> dict[str, np.ndarray]:
+        """Every array. Of those in `partial`, only the rows that it gives may be read."""
+        self._open(self._group.files)
+        records = self._group.arrays.items()
+        return self.parts({name: partial.get(name, [(0, r.shape[0])]) for name, r in records})
+
+    def parts(self, rows: Mapping[str, RowSpans]) -> dict[str, np.ndarray]:
+        """The named arrays at their full size, of which only the given rows may be read."""
+        records = {name: self._group.arrays[name] for name in rows}
+        keys = {name: key for name, each in records.items() if (key := each.chunk_key(name))}
+        self._open(keys.values())
+        files = {name: file for name, key in keys.items() if (file := self._files[key])}
+        check_blocks({file: records[name].byte_spans(rows[name]) for name, file in files.items()})
+        return {
+            n: each.view(files[n].content if n in files else b"") for n, each in records.items()
+        }
+
+    def _open(self, keys: Iterable[str]) -> None:
+        def open_file(key: str) -> None:
+            source = self._store, f"{self._group.path}/{key}", self._group.files[key]
+            if key.endswith("zarr.json"):
+                checked_file(*source)
+            self._files[key] = None if key.endswith("zarr.json") else MappedFile(*source)
+
+        with self._opening:
+            missing = [key for key in keys if key not in self._files]
+            list(map(open_file, missing)) if self._store.is_local else in_parallel(
+                open_file, missing
+            )
 
 
 def check_key(key: str) -> str:
@@ -85,35 +135,52 @@ def check_key(key: str) -> str:
     return key
 
 
-def stage_group(staging: Path, name: str, arrays: Mapping[str, Iterable[np.ndarray]]) -> ZarrGroup:
-    """Write a file under `staging` for each array, which comes as blocks of its rows."""
-    (staging / name).mkdir()
-    group = ZarrGroup(name, {}, {})
-    for array, blocks in arrays.items():
-        group.arrays[array], chunk = _write_chunk(staging / name / array, blocks)
-        if key := group.arrays[array].chunk_key(array):
-            group.files[key] = chunk
-    sync(staging / name)
-    return group
+class GroupStager:
+    """Writes a group's arrays as files under `staging`, some rows at a time, in any order."""
 
+    def __init__(self, staging: Path, name: str) -> None:
+        self._folder, self._name = staging / name, name
+        self._folder.mkdir()
+        self._arrays: dict[str, ArrayRecord] = {}
+        self._hashers: dict[str, FileHasher] = defaultdict(FileHasher)
 
-def _write_chunk(path: Path, blocks: Iterable[np.ndarray]) -> tuple[ArrayRecord, FileRecord]:
-    digest = new_hash()
-    record: ArrayRecord | None = None
-    with path.open("xb") as file:
-        for block in blocks:
-            shape = block.shape
-            if record is not None:
-                assert (block.dtype.name, shape[1:]) == (record.dtype, record.shape[1:])
-                shape = (record.shape[0] + shape[0], *shape[1:])
-            record = ArrayRecord(block.dtype.name, shape)
-            raw = np.ascontiguousarray(block, block.dtype.newbyteorder("<")).reshape(-1).data
-            digest.update(raw)
+    def append(self, array: str, block: np.ndarray) -> None:
+        shape = block.shape
+        if record := self._arrays.get(array):
+            assert (block.dtype.name, shape[1:]) == (record.dtype, record.shape[1:])
+            shape = (record.shape[0] + shape[0], *shape[1:])
+        self._arrays[array] = ArrayRecord(block.dtype.name, shape)
+        values = np.ascontiguousarray(block, block.dtype.newbyteorder("<")).reshape(-1)
+        self._hashers[array].update(raw := values.view(np.uint8).data)
+        with (self._folder / array).open("ab") as file:
             file.write(raw)
-        size = file.tell()
-    assert record is not None, "an array needs one block, even an empty one, to give its type"
-    sync(path)
-    return record, FileRecord(size, digest.hexdigest())
+
+    def __getitem__(self, array: str) -> np.ndarray:
+        """What has been written so far, mapped."""
+        record = self._arrays[array]
+        return record.view(map_file(self._folder / array) if record.chunk_key(array) else b"")
+
+    def drop(self, array: str) -> None:
+        del self._arrays[array], self._hashers[array]
+        (self._folder / array).unlink()
+
+    def finish(self) -> ZarrGroup:
+        group = ZarrGroup(self._name, self._arrays, {})
+        for array, record in self._arrays.items():
+            sync(self._folder / array)
+            if key := record.chunk_key(array):
+                group.files[key] = self._hashers[array].record()
+        sync(self._folder)
+        return group
+
+
+def stage_group(staging: Path, name: str, arrays: Mapping[str, Iterable[np.ndarray]]) -> ZarrGroup:
+    """Write a file under `staging` for each array, which comes as one or more blocks of rows."""
+    stager = GroupStager(staging, name)
+    for array, blocks in arrays.items():
+        for block in blocks:
+            stager.append(array, block)
+    return stager.finish()
 
 
 def publish_group(

@@ -30,8 +30,8 @@ class Store(Protocol):
 
     def exists(self, key: str) -> bool: ...
 
-    def read(self, key: str, limit: int | None = None) -> bytes:
-        """The key's content, or its first `limit` bytes."""
+    def read(self, key: str, limit: int | None = None, start: int = 0) -> bytes:
+        """The key's content, or at most `limit` bytes of it from `start`."""
 
     def write(self, key: str, content: bytes) -> None: ...
 
