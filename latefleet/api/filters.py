@@ -23,10 +23,12 @@ MAX_FILTER_DEPTH = 16
 MAX_FILTER_CONDITIONS = 1024
 MAX_FILTER_CHARACTERS = 2**22
 _MAX_CACHED_CHARACTERS = 4096
+_MAX_LIST_PATH_CHARACTERS = 1024  # each condition on an item repeats the path
 _MAX_WARNINGS = 8
 _MAX_NAMED_FIELDS = 20
 _LOWER, _UPPER = ("gt", "gte"), ("lt", "lte")
-_OPERATORS = ("eq", "ne", "in", "nin", *_LOWER, *_UPPER, "exists", "contains")
+_OPERATORS = ("eq", "ne", "in", "nin", *_LOWER, *_UPPER, "exists", "contains", "elem_match")
+_SEPARATOR = "\x1e"  # between a filter and its scope; JSON cannot hold it
 
 Value: TypeAlias = str | int | float | bool | Period
 TYPE_NAMES: dict[type, str] = {
@@ -47,8 +49,9 @@ CODE, UNDATED, WORDS = TEXT_KINDS = "code", "undated", "words"
 
 class AnyOf(NamedTuple):
     field: str
-    values: tuple[Value, ...]
+    by_type: Mapping[str, tuple[Value, ...]]  # distinct values, by their names in TYPE_NAMES
     expects_list: bool = False
+    is_exact: bool = False  # stored text is not read as the number or boolean that it spells
 
 
 class Between(NamedTuple):
@@ -71,13 +74,31 @@ class Joined(NamedTuple):
     parts: tuple["Condition", ...]
 
 
-Condition: TypeAlias = AnyOf | Between | Exists | Not | Joined
+class Item(NamedTuple):
+    """One object in a field meets a condition, whose own fields are whole paths."""
+
+    field: str
+    part: "Condition"
+
+
+Condition: TypeAlias = AnyOf | Between | Exists | Item | Not | Joined
 
 
 class Filter(NamedTuple):
     json: str
     condition: Condition
     fields: frozenset[str]
+    scope: "Filter | None" = None  # must hold too. Warnings cover only the documents that pass it
+
+    def with_scope(self) -> Condition:
+        if self.scope is None:
+            return self.condition
+        if self.condition == _EMPTY.condition:
+            return self.scope.with_scope()
+        return Joined(True, (self.scope.with_scope(), self.condition))
+
+
+_EMPTY = Filter("{}", Joined(True, ()), frozenset())
 
 
 def check_filter(given: Mapping[str, Any] | None) -> Filter | None:
@@ -98,13 +119,38 @@ def parse_filter(text: str) -> Filter | None:
     return (_parse if len(text) > _MAX_CACHED_CHARACTERS else _parse_cached)(text)
 
 
+def within(filter: Filter | None, scope: Filter | None) -> Filter | None:
+    """Restricts a filter, or the lack of one, to the documents that pass `scope`."""
+    if scope is None:
+        return filter
+    filter = filter or _EMPTY
+    own, _, _ = filter.json.partition(_SEPARATOR)
+    scope = within(filter.scope, scope) if filter.scope else scope
+    assert scope is not None
+    return filter._replace(json=f"{own}{_SEPARATOR}{scope.json}", scope=scope)
+
+
+def none_of(field: str, values: Iterable[str | float | bool]) -> Filter:
+    """A scope that leaves out the documents with any of these values, exactly as stored."""
+    listed = list(values)
+    condition = Not(AnyOf(field, _by_type(listed), is_exact=True))
+    return Filter(json.dumps([field, listed]), condition, frozenset())
+
+
+def parse_scoped(text: str) -> Filter | None:
+    """Reads the `json` of any Filter. What a caller sends goes to `parse_filter` instead."""
+    own, _, scope = text.partition(_SEPARATOR)
+    filter = none_of(*json.loads(own)) if own.startswith("[") else parse_filter(own)
+    return within(filter, parse_scoped(scope) if scope else None)
+
+
 def filter_warnings(
     filter: Filter, field_types: Mapping[str, Collection[str]], known_fields: Iterable[str]
 ) -> list[str]:
     """Warns of conditions that are likely mistakes, given the `TYPE_NAMES` each field holds."""
     warnings: dict[str, None] = {}
     known = sorted(set(known_fields))
-    for leaf in _leaves(filter.condition):
+    for leaf in _leaves(filter.condition) if filter.fields else ():
         field, stored = _show(leaf.field), field_types.get(leaf.field, ())
         if not stored:
             hint = _spelling_hint(leaf.field, known)
@@ -125,11 +171,13 @@ def _spelling_hint(field: str, known: list[str]) -> str:
     return f"; check its spelling and letter case. Fields include {', '.join(map(_show, named))}"
 
 
-def _mismatch(leaf: AnyOf | Between | Exists, stored: set[str]) -> str | None:
+def _mismatch(leaf: AnyOf | Between | Exists | Item, stored: set[str]) -> str | None:
     if isinstance(leaf, Exists):
         return None
+    if isinstance(leaf, Item):
+        return None if "object" in stored else "`elem_match`, but it holds no objects"
     if isinstance(leaf, AnyOf):
-        compared = {TYPE_NAMES[kind] for kind in set(map(type, leaf.values))}
+        compared = set(leaf.by_type)
         missing = compared - stored
     else:
         compared = {name for name, _, _ in leaf.ends}
@@ -181,7 +229,8 @@ def _parse(text: str) -> Filter | None:
 _parse_cached = lru_cache(maxsize=256)(_parse)
 
 
-def _condition(given: Any, depth: int) -> Condition:
+def _condition(given: Any, depth: int, prefix: str = "") -> Condition:
+    """`prefix` is the path that the fields are below, with its dot."""
     if depth > MAX_FILTER_DEPTH:
         raise InvalidArgument(f"the filter nests more than {MAX_FILTER_DEPTH} levels deep")
     if not isinstance(given, dict) or not given:
@@ -192,17 +241,19 @@ def _condition(given: Any, depth: int) -> Condition:
     for key, value in given.items():
         word = key.removeprefix("$")
         if word == "not":
-            parts.append(Not(_condition(value, depth + 1)))
+            parts.append(Not(_condition(value, depth + 1, prefix)))
         elif word not in ("and", "or"):
-            parts += _on_field(key, value if isinstance(value, dict) else {"eq": value})
+            operators = value if isinstance(value, dict) else {"eq": value}
+            parts += _on_field(prefix + key, operators, depth)
         elif isinstance(value, list) and value:
-            parts.append(Joined(word == "and", tuple(_condition(v, depth + 1) for v in value)))
+            joined = tuple(_condition(each, depth + 1, prefix) for each in value)
+            parts.append(Joined(word == "and", joined))
         else:
             raise InvalidArgument(f"{key!r} takes a list of filters, not {_show(value)}")
     return parts[0] if len(parts) == 1 else Joined(True, tuple(parts))
 
 
-def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
+def _on_field(field: str, given: dict[str, Any], depth: int) -> Iterator[Condition]:
     operators = _distinct([(name.removeprefix("$"), value) for name, value in given.items()])
     where = f"the filter on {_show(field)}"
     if field != field.encode(errors="replace").decode():
@@ -218,11 +269,13 @@ def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
             if not isinstance(value, bool):
                 raise InvalidArgument(f"{where}: exists takes true or false, not {_show(value)}")
             yield Exists(field) if value else Not(Exists(field))
+        elif name == "elem_match":
+            yield _item(field, value, depth, where)
         elif name in ("in", "nin") and not isinstance(value, list):
             raise InvalidArgument(f"{where}: {name} takes a list, not {_show(value)}")
         elif name not in (*_LOWER, *_UPPER):
             listed = value if name in ("in", "nin") else [value]
-            values = tuple(_value(each, where) for each in listed)
+            values = _by_type([_value(each, where) for each in listed])
             matches = AnyOf(field, values, name == "contains")
             yield Not(matches) if name in ("ne", "nin") else matches
     lows = [_value(operators[name], where) for name in _LOWER if name in operators]
@@ -241,6 +294,28 @@ def _on_field(field: str, given: dict[str, Any]) -> Iterator[Condition]:
         # If one bound is a date and the other is not, each becomes a condition of its own.
         for pair in [(low, high)] if _ends(low, high) else [(low, None), (None, high)]:
             yield Between(field, _ends(*pair), "gte" in operators, "lte" in operators)
+
+
+def _item(field: str, given: Any, depth: int, where: str) -> Item:
+    names = {name.removeprefix("$") for name in given} if isinstance(given, dict) else set()
+    if names <= set(_OPERATORS) and not (names and all(type(v) is dict for v in given.values())):
+        raise InvalidArgument(
+            f'{where}: elem_match takes a filter on an item\'s fields, such as {{"size": 4}}, not '
+            f"{_show(given)}. For a list of plain values, leave it out"
+        )
+    if len(field) > _MAX_LIST_PATH_CHARACTERS:
+        raise InvalidArgument(
+            f"{where}: elem_match takes a path of up to {_MAX_LIST_PATH_CHARACTERS:,} characters"
+        )
+    return Item(field, _condition(given, depth + 1, f"{field}."))
+
+
+def _by_type(values: list[Value]) -> dict[str, tuple[Value, ...]]:
+    found: dict[str, tuple[Value, ...]] = {}
+    for kind in dict.fromkeys(map(type, values)):
+        alike = dict.fromkeys([value for value in values if type(value) is kind])
+        found[TYPE_NAMES[kind]] = (*found.get(TYPE_NAMES[kind], ()), *alike)
+    return found
 
 
 def _ends(low: Value | None, high: Value | None) -> tuple[tuple[str, Any, Any], ...]:
@@ -276,13 +351,14 @@ def _value(value: Any, where: str) -> Value:
     )
 
 
-def _leaves(condition: Condition) -> Iterator[AnyOf | Between | Exists]:
+def _leaves(condition: Condition) -> Iterator[AnyOf | Between | Exists | Item]:
     if isinstance(condition, Joined):
         yield from (leaf for part in condition.parts for leaf in _leaves(part))
     elif isinstance(condition, Not):
         yield from _leaves(condition.part)
     else:
         yield condition
+        yield from _leaves(condition.part) if isinstance(condition, Item) else ()
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -17,8 +17,11 @@ _TIMESTAMP = re.compile(
 )
 _MONTH = re.compile(r"(\d{4})(?:[-/](\d\d?))?", re.ASCII)
 _YEAR_LAST = re.compile(r"\d\d?([-/.])\d\d?\1\d{4}\b")
+_SPELLING = re.compile(r"[-+.,:/\d\sCETUZcetuz]*|\s*(?i:true|false)\s*")
 _EPOCH, _SECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(seconds=1)
 _DAY_NANOSECONDS = 86_400 * 10**9
+
+may_spell = _SPELLING.fullmatch  # a quick test, passed by blank text and all that is read here
 
 
 class Period(NamedTuple):

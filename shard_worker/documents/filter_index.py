@@ -143,7 +143,7 @@ def matches(condition: Condition, columns: Mapping[str, FieldIndex]) -> np.ndarr
     field_index = columns[condition.field]
     mask = np.zeros(len(field_index.exists), bool)
     if isinstance(condition, AnyOf):
-        for value in condition.values:
+        for value in chain(*condition.by_type.values()):
             mask[
                 field_index.postings[TYPE_NAMES[type(value)]].between(value, value, True, True)
             ] = True

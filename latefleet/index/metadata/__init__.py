@@ -1,0 +1,1 @@
+"""A segment's metadata index: sorted terms, each with the documents that have it."""
