@@ -17,8 +17,10 @@ from latefleet.codec.pooling import pool_vectors
 NO_PASSAGES = np.empty((0, 3), np.int32)
 
 _FIRST_LINE = re.compile(r"\s*[^\r\n]*")
-# The end of a long line in the middle of a sentence, which is no better to cut at than a space.
-_WRAP = re.compile(r"(?=[\r\n])(?<=[^\r\n]{40}[^\s.!?:\u3002\uff01\uff1f])\r?\n(?![ \t]*\r?\n)")
+# Line breaks after no full stop. Either a blank line follows, or a long line is being wrapped.
+_OPEN_LINE_END = re.compile(
+    r"(?<=[^\s.!?\u3002\uff01\uff1f])(?:(?P<blank>\r?\n\s*\n)|(?=[\r\n])(?<=[^\r\n]{40})\r?\n)"
+)
 _LOOKAHEAD = 32  # characters; whether a full stop ends a sentence depends on what follows
 
 
@@ -85,12 +87,16 @@ def _best_break(text: str, starts: np.ndarray, earliest: int, latest: int) -> in
     low, high = starts[[earliest, latest]].tolist()
     if low == high:
         return latest
-    piece = _unwrapped(text, low, high + _LOOKAHEAD)
+    piece = _weaken_open_lines(text, low, high + _LOOKAHEAD)
     first_chunk = TextSplitter(high - low, trim=False).chunks(piece)[0]
     return int(np.searchsorted(starts, low + len(first_chunk)))
 
 
-def _unwrapped(text: str, start: int, end: int) -> str:
-    """`text[start:end]`, with spaces in place of the line breaks that only wrap a sentence."""
-    context = min(start, 41)
-    return _WRAP.sub(lambda found: " " * len(found[0]), text[start - context : end])[context:]
+def _weaken_open_lines(text: str, start: int, end: int) -> str:
+    """`text[start:end]`, where a heading's end counts as only a line end, and a wrap as a space."""
+
+    def weaker(found: re.Match[str]) -> str:
+        return ("\n" if found["blank"] else "").ljust(len(found[0]))
+
+    context = min(start, 40)
+    return _OPEN_LINE_END.sub(weaker, text[start - context : end])[context:]

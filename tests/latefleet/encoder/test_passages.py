@@ -46,6 +46,11 @@ def test_a_long_paragraph_is_cut_between_sentences_however_it_is_wrapped(tokeniz
     assert all(each.startswith("The river") and each.endswith("part.") for each in passages)
 
 
+def test_a_heading_stays_with_the_text_under_it(tokenizer):
+    text = "Search\n" + f"Upload error\n\n{SENTENCE.strip()}\n\n" * 40
+    assert all(each.endswith("part.") for each in passage_texts(tokenizer, text))
+
+
 def test_chinese_is_cut_at_its_own_full_stops(tokenizer):
     passages = passage_texts(tokenizer, "河上有一座桥7过桥要交费。" * 60)
     assert len(passages) > 5
