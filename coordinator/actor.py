@@ -57,5 +57,9 @@ class CoordinatorActor:
         assert self._server is not None
         return ray.get_runtime_context().get_node_id(), self._server.routes, report
 
+    def plan(self) -> CoordinatorPlan:
+        """For a controller that takes over: the replicas hold this plan's secret."""
+        return self._plan
+
     def drain(self) -> tuple[str, ...]:
         return self._server.drain() if self._server else ()

@@ -2,15 +2,11 @@
 
 import threading
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-import grpc
 import numpy as np
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from coordinator.control import PendingScale, Report, Routes
 from coordinator.diagnostics.audit import Auditor
@@ -20,7 +16,9 @@ from coordinator.routing.router import Router
 from coordinator.rpc.access import Access
 from coordinator.rpc.admission import Gate, RequestPool
 from coordinator.rpc.management import AdminService, IndexingService
+from coordinator.rpc.port import Port
 from coordinator.rpc.request_scope import RequestScopes
+from coordinator.rpc.responses import fill_response
 from coordinator.rpc.retrieval import RetrievalService
 from coordinator.search.call import Call
 from coordinator.search.view import IndexView
@@ -33,29 +31,18 @@ from latefleet.api.errors import Unavailable
 from latefleet.api.settings import MAX_CONCURRENT, MAX_QUEUED
 from latefleet.api.specs import search_spec
 from latefleet.api.status import Status
-from latefleet.v1 import (
-    admin_pb2,
-    admin_pb2_grpc,
-    indexing_pb2,
-    indexing_pb2_grpc,
-    retrieval_pb2,
-    retrieval_pb2_grpc,
-)
-from latefleet.wire.transport import bind_server
+from latefleet.v1 import admin_pb2, indexing_pb2, retrieval_pb2
 from shard_worker.rpc.secret import Secret
 
 if TYPE_CHECKING:
     from coordinator.web.server import WebServer
 
 DRAIN_SECONDS = 25  # under the 30 that Kubernetes allows by default
-_LAST_REPLIES_SECONDS = 1.0
 _WRITES_AT_ONCE, _WRITES_QUEUED = 4, 124
 _LEAST_BACKLOG = 256  # it holds for writes and health checks too
-_OTHER_THREADS = 64  # for health and reflection
 _RETRIEVAL = retrieval_pb2.DESCRIPTOR.services_by_name["Retrieval"].full_name
 _ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 _INDEXING = indexing_pb2.DESCRIPTOR.services_by_name["Indexing"].full_name
-_STATES = health_pb2.HealthCheckResponse
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +57,7 @@ class ServerOptions:
     http_names: tuple[str, ...] = ()  # that it answers to with neither tokens nor TLS
     audit: float = 0.0  # the share of searches to audit; needs `metrics`
     process: Process = field(default_factory=Process)
+    health: tuple[str, int] | None = None  # health checks alone, without TLS, for Kubernetes
 
 
 class CoordinatorServer:
@@ -86,7 +74,7 @@ class CoordinatorServer:
         self.address: str | None = None
         self._metrics_address: str | None = None
         self._options, self._log = options, log
-        self._health = health.HealthServicer()
+        self._port: Port | None = None
         self._publishing = threading.Lock()
         self._router = Router(view, secret, self._publish_health)
         self._follower = Follower(self._router, log)
@@ -109,7 +97,6 @@ class CoordinatorServer:
         self._auditor = None
         if self._metrics and options.audit:
             self._auditor = Auditor(options.audit, self._router, self._metrics.audited, log)
-        self._server: grpc.Server | None = None
         self.web: WebServer | None = None
         self.routes: Routes | None = None  # the newest that it was given
 
@@ -118,7 +105,8 @@ class CoordinatorServer:
         self.routes = routes or self.routes
         if self.routes is not None:
             self._router.follow(self.routes)
-            self._server = self._server or self._open()
+            if self._port is None:
+                self._open()
         self._pending_scale.answer(refusals)
         return Report(
             self.address,
@@ -134,18 +122,15 @@ class CoordinatorServer:
 
     def drain(self) -> tuple[str, ...]:
         """Takes no more calls, finishes those that it has, and returns the last of its log."""
-        self._health.enter_graceful_shutdown()
+        if self._port:
+            self._port.announce_stop()
         self._pending_scale.close()
         if self._auditor:
             self._auditor.close()
         if self.web:
             self.web.stop()
-        if self._server is not None:
-            stopped = self._server.stop(DRAIN_SECONDS)
-            while (self._threads.held or self._write_threads.held) and not stopped.wait(0.05):
-                pass
-            stopped.wait(_LAST_REPLIES_SECONDS)  # a health watch would last the whole grace
-            self._server.stop(None)
+        if self._port:
+            self._port.stop(DRAIN_SECONDS, lambda: self._threads.held + self._write_threads.held)
         if self.web:
             self.web.close()
         if self._metrics and self._metrics_address:
@@ -158,13 +143,15 @@ class CoordinatorServer:
         self._observer.close()
         return self._log.take()
 
-    def _open(self) -> grpc.Server:
+    def _open(self) -> None:
         call = Call()
         with self._router.root(call) as root, suppress(Unavailable):
             query = np.eye(1, root.view.index.dim, dtype=np.float32)
-            root.search([query], search_spec(10), call)  # opens the first streams
+            # This opens the first streams, and compiles the kernels that run on the event loop.
+            [answer] = root.search([query], search_spec(10), call)
+            fill_response(retrieval_pb2.SearchResponse(), answer, "")
         with self._ports() as ports:
-            return self._listen(ports[0], ports[-1])
+            self._listen(ports[0], ports[-1])
 
     def _ports(self) -> AbstractContextManager[list[int]]:
         """For gRPC and, if it is served, HTTP."""
@@ -173,42 +160,29 @@ class CoordinatorServer:
             return self._siblings.shared_ports(addresses)
         return nullcontext([port for _, port in addresses])
 
-    def _listen(self, port: int, http_port: int) -> grpc.Server:
-        options, gate = self._options, self._gate
-        server, address = bind_server(
-            options.listen[0],
-            port,
-            ThreadPoolExecutor(_OTHER_THREADS, "other"),
-            gate,
-            options.access.credentials(),
-            backlog=max(options.max_concurrent + options.max_queued, _LEAST_BACKLOG),
-            shared=bool(self._siblings),
-        )
-        reads = RequestScopes(self._threads, self._observer)
-        writes = RequestScopes(self._write_threads, self._observer)
-        retrieval = RetrievalService(self._router, self._follower, reads, self._auditor)
-        retrieval_pb2_grpc.add_RetrievalServicer_to_server(retrieval, server)
-        indexing = IndexingService(self._changes, writes)
-        indexing_pb2_grpc.add_IndexingServicer_to_server(indexing, server)
-        admin = AdminService(self._status, self._pending_scale, self._changes)
-        admin_pb2_grpc.add_AdminServicer_to_server(admin, server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        reflection.enable_server_reflection(
-            (_RETRIEVAL, _INDEXING, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME), server
-        )
-        for service in (_INDEXING, _ADMIN):
-            self._health.set(service, _STATES.SERVING)
+    def _listen(self, port: int, http_port: int) -> None:
+        options, gate, requests = self._options, self._gate, RequestScopes(self._observer)
+        servicers = {
+            _RETRIEVAL: RetrievalService(self._router, self._follower, requests, self._auditor),
+            _INDEXING: IndexingService(self._changes, requests),
+            _ADMIN: AdminService(self._status, self._pending_scale, self._changes),
+        }
+        backlog = max(options.max_concurrent + options.max_queued, _LEAST_BACKLOG)
+        address, shared = (options.listen[0], port), bool(self._siblings)
+        opened = Port(address, servicers, gate, options.access, backlog, shared)
         if self._metrics and options.metrics and options.process.number == 0:
             total = options.process.total
             combined = CombinedMetrics(self._siblings.metrics, total) if self._siblings else None
             shown = combined or self._metrics.registry
             self._metrics_address = self._metrics.serve(*options.metrics, shown)
         if options.http:
-            servicers = {_RETRIEVAL: retrieval, _INDEXING: indexing, _ADMIN: admin}
             self.web = self._open_web((options.http[0], http_port), servicers, gate)
-        server.start()
-        self.address = address
-        return server
+        self._port = opened
+        self._publish_health()
+        opened.start()
+        if options.health:
+            opened.serve_health(*options.health)
+        self.address = opened.address
 
     def _open_web(
         self, address: tuple[str, int], servicers: Mapping[str, object], gate: Gate
@@ -247,6 +221,5 @@ class CoordinatorServer:
 
     def _publish_health(self) -> None:
         with self._publishing:
-            ready = self._is_ready()
-            for service in (health.OVERALL_HEALTH, _RETRIEVAL):
-                self._health.set(service, _STATES.SERVING if ready else _STATES.NOT_SERVING)
+            if self._port:
+                self._port.set_ready(self._is_ready())

@@ -5,15 +5,14 @@ exchange costs twice the CPU time in switching between them.
 """
 
 import asyncio
-import threading
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import grpc
 
+from coordinator.event_loop import shared_loop
 from latefleet.api.status import ViewKey
 from latefleet.v1 import shard_pb2, shard_pb2_grpc
 from shard_worker.rpc.secret import Secret
@@ -21,29 +20,6 @@ from shard_worker.rpc.secret import Secret
 _EXCHANGE = "/latefleet.v1.Shard/Exchange"
 # Called on the event loop, with the reply or with the error that ended the stream.
 Deliver = Callable[["Stream", shard_pb2.ShardReply | grpc.aio.AioRpcError], None]
-
-
-class _Loop:
-    def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
-        self._posted: deque[Callable[[], object]] = deque()
-        self._is_woken = False
-        threading.Thread(target=self.loop.run_forever, name="shards", daemon=True).start()
-
-    def post(self, work: Callable[[], object]) -> None:
-        """Like `call_soon_threadsafe`, but a whole fan-out wakes the loop once."""
-        self._posted.append(work)
-        if not self._is_woken:
-            self._is_woken = True
-            self.loop.call_soon_threadsafe(self._run_posted)
-
-    def _run_posted(self) -> None:
-        self._is_woken = False
-        while self._posted:
-            self._posted.popleft()()
-
-
-_shared_loop = cache(_Loop)
 
 
 class Stream:
@@ -122,7 +98,7 @@ class Connection:
     """Thread-safe. It keeps as many streams as there have been requests at once."""
 
     def __init__(self, address: str, secret: Secret) -> None:
-        self._address, self._secret, self.loop = address, secret, _shared_loop()
+        self._address, self._secret, self.loop = address, secret, shared_loop()
         self.idle: list[Stream] = []
         self.busy: set[Stream] = set()
 
@@ -143,7 +119,7 @@ class Connection:
             request, metadata = shard_pb2.HeartbeatRequest(views=keys), self._secret.metadata
             return await self._stub.Heartbeat(request, timeout=timeout, metadata=metadata)
 
-        return asyncio.run_coroutine_threadsafe(ask(), self.loop.loop).result()
+        return self.loop.start(ask()).result()
 
     def close(self) -> None:
         """Fails every request that is still waiting."""
@@ -151,7 +127,7 @@ class Connection:
         async def close() -> None:
             await self._channel.close()
 
-        asyncio.run_coroutine_threadsafe(close(), self.loop.loop).result()
+        self.loop.start(close()).result()
 
     def open_stream(self) -> Any:
         """Only on the event loop. Requests are bytes, so that one can go to many shards."""

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
-from queue import Empty
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -95,15 +94,10 @@ class FanOut:
 
     def _sleep(self, seconds: float | None) -> bool:
         """Whether it was woken in time."""
-        if len(self._arrived) < len(self._waiting):
-            try:
-                self._call.inbox.get(timeout=seconds)
-            except Empty:
-                return False
-        return True
+        return len(self._arrived) >= len(self._waiting) or self._call.sleep(seconds)
 
     def _deliver(self, stream: Stream, reply: shard_pb2.ShardReply | grpc.RpcError) -> None:
-        """Wakes the call's thread only for the last reply of a round, or for a failure."""
+        """Wakes the call only for the last reply of a round, or for a failure."""
         self._arrived.append((stream, reply, perf_counter()))
         if len(self._arrived) >= len(self._waiting) or isinstance(reply, grpc.RpcError):
             self._call.wake()

@@ -71,6 +71,8 @@ class Router:
         """Asks replicas to load a view, and says whether all that answer have."""
         self.upcoming = view.key
         sets = self._layouts[-1].sets if self._layouts else []
+        if sets:
+            view.sizes(len(sets))  # reads storage, which the first search must not do on the loop
         ready = [replica for each in sets for replica in each.replicas if replica.ready]
         behind = [replica for replica in ready if view.key.base not in replica.bases]
         # A replica that fails to load it is not waited for, if another of its shard has loaded it.
@@ -140,6 +142,7 @@ class Router:
         if self.routes is not None and self.routes.shards == routes.shards:
             layout = self._layouts[-1]
         elif self.routes is None or is_loaded:
+            self.view.sizes(routes.shards)  # as in `has_loaded`
             layout = _Layout(routes, [ReplicaSet() for _ in by_shard])
         else:
             return

@@ -4,27 +4,30 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from math import inf
 from time import perf_counter, sleep
-from typing import Any
+from typing import TypeVar
 
 import grpc
 
 from coordinator.rpc.access import Access
 from coordinator.search.call import Call, FairSemaphore
 from latefleet.api.errors import LatefleetError, Overloaded
-from latefleet.wire.transport import refusal
+from latefleet.api.filters import Filter
 
-_SEARCHES, _WRITES, _ADMIN = (f"/latefleet.v1.{n}" for n in ("Retrieval", "Indexing", "Admin"))
+Result = TypeVar("Result")
+_SEARCHES, _WRITES = (f"/latefleet.v1.{name}" for name in ("Retrieval", "Indexing"))
 _BRIEF_WAIT_SECONDS = 0.01
 _MOST_HEAVY = 8  # requests that run at once
+_OTHERS_AT_ONCE, _OTHERS_QUEUED = 8, 248
 
 
-class RequestPool(ThreadPoolExecutor):
-    """The threads and the bounded queue of a service's requests.
+class RequestPool:
+    """The slots, threads and bounded queue of a service's requests.
 
     A request starts in one of `concurrent` slots. If its work turns out heavy, it gives that slot
-    up and waits for one of a few heavy slots, on a thread that no plain request needs.
+    up and waits for one of a few heavy slots.
     Health checks, `Status` and refusals run elsewhere, so they never wait for this pool.
     """
 
@@ -33,11 +36,11 @@ class RequestPool(ThreadPoolExecutor):
         heavy = max(1, min(concurrent // 2, _MOST_HEAVY))
         self._plain_slots, self._heavy_slots = FairSemaphore(concurrent), FairSemaphore(heavy)
         self._heavy_concurrent, self._heavy_limit = heavy, heavy + queued // 4
-        super().__init__(concurrent + self._heavy_limit, "search")
-        self._held: set[Call] = set()
-        self._heavy: set[Call] = set()  # those of them that are heavy, running or waiting
+        # Threads start on demand. A request that has a slot must never wait for one.
+        self._threads = ThreadPoolExecutor(2 * self._limit, "request")
+        self._held: set[Ticket] = set()
+        self._heavy: set[Ticket] = set()  # those of them that are heavy, running or waiting
         self._counting = threading.Lock()
-        self._current = threading.local()
 
     @property
     def held(self) -> int:
@@ -49,76 +52,114 @@ class RequestPool(ThreadPoolExecutor):
         """The share of its limit that it holds."""
         return self.held / self._limit
 
-    def check_room(self) -> None:
-        if self.held >= self._limit:
+    def admit(self, scope: Filter | None) -> "Ticket":
+        if (held := len(self._held)) >= self._limit:
             raise Overloaded(
                 f"the server is working on {self._limit:,} requests, the most that it takes; "
                 "retry after a pause, or add replicas or coordinators"
             )
+        self._held.add(ticket := Ticket(self, held - len(self._heavy) >= self._concurrent, scope))
+        return ticket
 
-    def submit(self, function: Callable, /, *args: Any, **kwargs: Any) -> Future:
-        ticket = Call(perf_counter())  # stands for the request until its deadline is known
-        queued = self.held - len(self._heavy) >= self._concurrent
 
-        def run() -> Any:
-            current = self._current
-            self._plain_slots.take(ticket)
-            current.ticket, current.queued, current.slots = ticket, queued, self._plain_slots
-            try:
-                return function(*args, **kwargs)
-            finally:
-                if current.slots:
-                    current.slots.leave()
-                self._heavy.discard(ticket)
-                self._held.discard(ticket)
+class Ticket:
+    """A request's place in a pool. Its holder must `submit` work once, or use it in a `with`."""
 
-        self._held.add(ticket)
-        return super().submit(run)
+    __slots__ = ("_pool", "_queued", "_slots", "call")
 
-    def begin(self, context: grpc.ServicerContext) -> Call:
-        """The call that this thread is to answer."""
-        return call_of(context, self._current.ticket.arrived, self._admit_heavy)
+    def __init__(self, pool: RequestPool, queued: bool, scope: Filter | None) -> None:
+        self._pool, self._queued = pool, queued
+        self._slots: FairSemaphore | None = None
+        self.call = Call(perf_counter(), inf, _admit_heavy, scope)
 
-    def check_time_left(self, call: Call) -> None:
+    def __enter__(self) -> "Ticket":
+        """Waits for a slot."""
+        _current.set(self)
+        try:
+            self._take(self._pool._plain_slots)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._slots:
+            self._slots.leave()
+        self._pool._heavy.discard(self)
+        self._pool._held.discard(self)
+
+    def submit(self, work: Callable[[], Result]) -> Future[Result]:
+        """Waits for a slot, and runs the whole request, on a thread."""
+
+        def run() -> Result:
+            with self:
+                return work()
+
+        return self._pool._threads.submit(run)
+
+    def on_thread(self, work: Callable[[], Result]) -> Future[Result]:
+        """Runs a part of a request that has its slot."""
+
+        def run() -> Result:
+            _current.set(self)
+            return work()
+
+        return self._pool._threads.submit(run)
+
+    def check_time_left(self) -> None:
         """Without this, a full queue would serve only requests that are about to expire."""
-        now = perf_counter()
-        waited = now - self._current.ticket.arrived
-        if self._current.queued and waited > max(_BRIEF_WAIT_SECONDS, call.deadline - now):
-            raise Overloaded(
-                f"the request spent {waited:.2f} s, over half its deadline, in the queue; retry "
-                "after a pause, or add replicas or coordinators"
-            )
-
-    def _admit_heavy(self, call: Call) -> None:
-        with self._counting:
-            if len(self._heavy) >= self._heavy_limit:
+        if self._queued:
+            assert self.call.arrived is not None
+            now = perf_counter()
+            if (waited := now - self.call.arrived) > max(
+                _BRIEF_WAIT_SECONDS, self.call.deadline - now
+            ):
                 raise Overloaded(
-                    f"the server is working on {self._heavy_limit:,} heavy requests, such as "
+                    f"the request spent {waited:.2f} s, over half its deadline, in the queue; "
+                    "retry after a pause, or add replicas or coordinators"
+                )
+
+    def become_heavy(self) -> None:
+        pool = self._pool
+        with pool._counting:
+            if len(pool._heavy) >= pool._heavy_limit:
+                raise Overloaded(
+                    f"the server is working on {pool._heavy_limit:,} heavy requests, such as "
                     "exhaustive searches and long batches, the most that it takes; retry after "
                     "a pause"
                 )
-            self._current.queued = len(self._heavy) >= self._heavy_concurrent
-            self._heavy.add(self._current.ticket)
-        self._plain_slots.leave()
-        self._current.slots = None
-        self._heavy_slots.take(call)
-        self._current.slots = self._heavy_slots
-        self.check_time_left(call)
+            self._queued = len(pool._heavy) >= pool._heavy_concurrent
+            pool._heavy.add(self)
+        pool._plain_slots.leave()
+        self._slots = None
+        self._take(pool._heavy_slots)
+        self.check_time_left()
+
+    def _take(self, slots: FairSemaphore) -> None:
+        slots.take(self.call)
+        self._slots = slots
 
 
-def call_of(
-    context: grpc.ServicerContext,
-    arrived: float | None = None,
-    admit_heavy: Callable[[Call], None] | None = None,
-) -> Call:
-    """A call with the request's deadline, which is cancelled when the request ends."""
-    call = Call(arrived, perf_counter() + context.time_remaining(), admit_heavy)
-    if not context.add_callback(call.cancel):
-        call.cancel()
-    return call
+_current = ContextVar[Ticket]("ticket")  # each thread and each greenlet has its own
 
 
-class Gate(grpc.ServerInterceptor):
+def _admit_heavy(call: Call) -> None:
+    _current.get().become_heavy()
+
+
+def ticket_of(context: grpc.ServicerContext) -> Ticket:
+    """Of the request that is being answered. Its call gets the request's deadline and its end."""
+    ticket = _current.get()
+    ticket.call.deadline = perf_counter() + context.time_remaining()
+    context.add_callback(ticket.call.cancel)
+    return ticket
+
+
+def call_of(context: grpc.ServicerContext) -> Call:
+    return ticket_of(context).call
+
+
+class Gate:
     """Each port has one thread that accepts calls, so a limit is passed by one call at most.
 
     A refusal holds the GIL too, so in a flood the refusals would crowd out the searches. The gate
@@ -139,9 +180,7 @@ class Gate(grpc.ServerInterceptor):
     ) -> None:
         self._access, self._on_refusal = access, on_refusal
         self._bounded = {_SEARCHES: threads, _WRITES: write_threads}
-        # Callers with no token can hold up the threads that answer health checks.
-        self._admin_threads = ThreadPoolExecutor(8, "admin")
-        self._handlers: dict[str, grpc.RpcMethodHandler] = {}
+        self._others = RequestPool(_OTHERS_AT_ONCE, _OTHERS_QUEUED)
         self._refused_at = deque([-inf] * self._FLOOD_REFUSALS, self._FLOOD_REFUSALS)
         self._flooded_until = -inf
 
@@ -149,36 +188,35 @@ class Gate(grpc.ServerInterceptor):
     def is_flooded(self) -> bool:
         return perf_counter() < self._flooded_until
 
-    def intercept_service(
-        self, continuation: Callable, handler_call_details: grpc.HandlerCallDetails
-    ) -> grpc.RpcMethodHandler | None:
-        if (handler := continuation(handler_call_details)) is None:
-            return None
-        method = handler_call_details.method
+    def check(self, method: str, metadata: Mapping[str, str]) -> Filter | None:
+        """The scope of the caller's token. Raises if it may not make the call."""
         try:
-            threads = self.admit(method, dict(handler_call_details.invocation_metadata))
+            return self._access.check(method, metadata)
         except LatefleetError as error:
-            if isinstance(error, Overloaded) and method.startswith(_SEARCHES):
-                self._note_refusal()
-            return refusal(error)
-        if self.is_flooded and method.startswith(_SEARCHES):
-            self._pause()
-        if method not in self._handlers and method.startswith((_SEARCHES, _WRITES, _ADMIN)):
-            self._handlers[method] = _on_threads(handler, threads)
-        return self._handlers.get(method, handler)
+            self._on_refusal(method.rpartition("/")[2], error)
+            raise
 
-    def admit(self, method: str, metadata: Mapping[str, str]) -> ThreadPoolExecutor:
-        """The threads that a call is to run on. Raises to refuse it."""
+    def admit(self, method: str, metadata: Mapping[str, str]) -> Ticket:
+        """Raises to refuse the call."""
+        scope = self.check(method, metadata)
         service, _, name = method.rpartition("/")
-        bounded = self._bounded.get(service)
         try:
-            self._access.check(method, metadata)
-            if bounded is not None:
-                bounded.check_room()
-        except LatefleetError as error:
+            return self._bounded.get(service, self._others).admit(scope)
+        except Overloaded as error:
             self._on_refusal(name, error)
             raise
-        return bounded or self._admin_threads
+
+    def admit_slowly(self, method: str, metadata: Mapping[str, str]) -> Ticket:
+        """Like `admit`, but in a flood it holds up the thread that accepts gRPC's calls."""
+        try:
+            ticket = self.admit(method, metadata)
+        except Overloaded:
+            if method.startswith(_SEARCHES):
+                self._note_refusal()
+            raise
+        if self.is_flooded and method.startswith(_SEARCHES):
+            self._pause()
+        return ticket
 
     def _note_refusal(self) -> None:
         """An occasional one ends a flood: the searches are so slow that pauses do not help."""
@@ -193,15 +231,3 @@ class Gate(grpc.ServerInterceptor):
         if excess > 0:
             self._flooded_until = perf_counter() + self._CALM_SECONDS
             sleep(excess * self._LONGEST_PAUSE)
-
-
-def _on_threads(
-    handler: grpc.RpcMethodHandler, threads: ThreadPoolExecutor
-) -> grpc.RpcMethodHandler:
-    def answer(request: Any, context: grpc.ServicerContext) -> Any:
-        return handler.unary_unary(request, context)
-
-    answer.experimental_thread_pool = threads  # type: ignore[attr-defined]
-    return grpc.unary_unary_rpc_method_handler(
-        answer, handler.request_deserializer, handler.response_serializer
-    )

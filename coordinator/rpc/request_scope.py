@@ -4,7 +4,7 @@ import random
 
 import grpc
 
-from coordinator.rpc.admission import RequestPool
+from coordinator.rpc.admission import ticket_of
 from coordinator.search.answer import Answer
 from coordinator.telemetry.observer import Observer
 from latefleet.api.errors import LatefleetError
@@ -15,8 +15,8 @@ _LONGEST_REQUEST_ID = 128
 
 
 class RequestScopes:
-    def __init__(self, threads: RequestPool, observer: Observer) -> None:
-        self.threads, self.observer = threads, observer
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
 
     def scope(self, method: str, context: grpc.ServicerContext) -> "Request":
         return Request(self, method, context)
@@ -25,11 +25,12 @@ class RequestScopes:
 class Request:
     """A context manager round a handler, which adds its `answers` for the telemetry."""
 
-    __slots__ = ("_context", "_metadata", "_method", "_scopes", "answers", "call", "id")
+    __slots__ = ("_context", "_metadata", "_method", "_scopes", "_ticket", "answers", "call", "id")
 
     def __init__(self, scopes: RequestScopes, method: str, context: grpc.ServicerContext) -> None:
         self._scopes, self._method, self._context = scopes, method, context
-        self.call = scopes.threads.begin(context)
+        self._ticket = ticket_of(context)
+        self.call = self._ticket.call
         self._metadata = dict(context.invocation_metadata())
         given = self._metadata.get(_REQUEST_ID, "")[:_LONGEST_REQUEST_ID]
         is_plain = given and given.isascii() and given.isprintable()
@@ -38,7 +39,7 @@ class Request:
 
     def __enter__(self) -> "Request":
         try:
-            self._scopes.threads.check_time_left(self.call)
+            self._ticket.check_time_left()
         except LatefleetError as error:
             self.__exit__(None, error, None)
         return self

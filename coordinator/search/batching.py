@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import Empty
 from time import perf_counter
 
 import numpy as np
@@ -30,7 +29,7 @@ class _Batch:
     def __init__(self, owner: object) -> None:
         self.owner = owner
         self.vectors: list[np.ndarray] = []
-        self.calls: list[Call] = []  # the first one's thread runs the batch
+        self.calls: list[Call] = []  # the first one runs the batch
         self.started: float | None = None
         self.outcome: tuple[list[Answer], Stopwatch] | None = None  # no answers, if it failed
 
@@ -82,7 +81,7 @@ class Batcher:
             self._run_shared(lane, batch, find)
         while batch.outcome is None:
             call.check_cancelled()
-            call.inbox.get()
+            call.sleep()
         answers, batch_watch = batch.outcome
         if not answers:  # so that one caller's bad query or huge answer fails no other's
             watch.lap("queue")
@@ -126,9 +125,7 @@ class Batcher:
 
     def _await_start(self, lane: _Lane, batch: _Batch, call: Call) -> None:
         while batch.started is None:
-            try:
-                call.inbox.get(timeout=lane.slow_seconds)
-            except Empty:
+            if not call.sleep(lane.slow_seconds):
                 with self._lock:
                     if lane.waiting is batch:
                         self._start(lane)

@@ -1,12 +1,14 @@
 """One request's deadline, cancellation and priority, which all work for it respects."""
 
+import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from math import inf
-from queue import SimpleQueue
-from typing import Any, Final
+from queue import Empty, SimpleQueue
+from typing import Final
 
+from coordinator.event_loop import is_in_greenlet, shared_loop, wait
 from latefleet.api.errors import DeadlineExceeded
 from latefleet.api.filters import Filter
 
@@ -19,9 +21,10 @@ class Call:
         "_cancelled",
         "_niceness",
         "_on_cancel",
+        "_sleeping",
+        "_wakes",
         "arrived",
         "deadline",
-        "inbox",
         "scope",
     )
 
@@ -34,10 +37,10 @@ class Call:
     ) -> None:
         """Both times are by `perf_counter`. A server's `admit_heavy` waits for a free slot."""
         self.arrived: Final = arrived
-        self.deadline: Final = deadline
+        self.deadline = deadline
         self.scope: Final = scope  # the documents that the caller's token is limited to
-        # The call's thread sleeps on this queue. Shards' replies and `cancel` wake it.
-        self.inbox: Final[SimpleQueue[Any]] = SimpleQueue()
+        self._wakes: SimpleQueue[None] = SimpleQueue()
+        self._sleeping: asyncio.Future[bool] | None = None  # while it sleeps in a greenlet
         self._admit_heavy, self._cancelled, self._niceness = admit_heavy, False, 0
         self._on_cancel: Callable[[Call], None] | None = None
 
@@ -84,8 +87,38 @@ class Call:
             if call.cancelled:
                 note(call)
 
+    def sleep(self, seconds: float | None = None) -> bool:
+        """Returns False if the time passed before it was woken. It may be woken for no reason."""
+        if is_in_greenlet():
+            return self._sleep_on_loop(seconds)
+        try:
+            self._wakes.get(timeout=seconds)
+        except Empty:
+            return False
+        return True
+
     def wake(self) -> None:
-        self.inbox.put((None, None))
+        """Ends its present sleep, or else its next. Any thread may call this."""
+        self._wakes.put(None)
+        if self._sleeping:
+            shared_loop().post(self._end_sleep)
+
+    def _sleep_on_loop(self, seconds: float | None) -> bool:
+        loop = asyncio.get_running_loop()
+        self._sleeping, is_late = loop.create_future(), None
+        if self._wakes.empty():
+            timer = seconds and loop.call_later(seconds, self._end_sleep, True)
+            is_late = wait(self._sleeping)
+            if timer:
+                timer.cancel()
+        self._sleeping = None
+        while not self._wakes.empty():
+            is_late = self._wakes.get()
+        return not is_late
+
+    def _end_sleep(self, is_late: bool = False) -> None:
+        if self._sleeping and not self._sleeping.done():
+            self._sleeping.set_result(is_late)
 
 
 class FairSemaphore:
@@ -109,7 +142,7 @@ class FairSemaphore:
                 if call.cancelled:
                     self._waiting.remove(call)
                     call.check_cancelled()
-            call.inbox.get()
+            call.sleep()
 
     def leave(self) -> None:
         with self._lock:

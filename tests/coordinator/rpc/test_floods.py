@@ -1,8 +1,7 @@
 import asyncio
 import threading
-from types import SimpleNamespace
+from contextlib import suppress
 
-import grpc
 import numpy as np
 import pytest
 
@@ -27,14 +26,14 @@ class Door:
         monkeypatch.setattr(admission, "sleep", lambda s: setattr(self, "now", self.now + s))
         self.gate = Gate(Access(), self, self, lambda *_: None)
 
-    def check_room(self):
+    def admit(self, scope):
         if self.fullness >= 1:
             raise Overloaded("full")
 
     def pause(self, fullness, method=SEARCH):
         before, self.fullness = self.now, fullness
-        details = SimpleNamespace(method=method, invocation_metadata=())
-        self.gate.intercept_service(lambda _: grpc.unary_unary_rpc_method_handler(print), details)
+        with suppress(Overloaded):
+            self.gate.admit_slowly(method, {})
         return self.now - before
 
     def refuse(self, per_second):
