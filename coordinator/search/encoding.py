@@ -18,7 +18,7 @@ from latefleet.simd.target import brief_kernel
 if TYPE_CHECKING:
     from latefleet.encoder.batching import QueryBatcher
     from latefleet.encoder.encoder import Encoder
-    from latefleet.encoder.tokenization import Window
+    from latefleet.encoder.tokenization import Tokenizer, Window
     from latefleet.index.reader import Index
 
 
@@ -68,6 +68,10 @@ class QueryEncoding:
         """The index's model, if it has one."""
         return None if self._spec is None else self._encoder()
 
+    @property
+    def tokenizer(self) -> "Tokenizer":
+        return self._encoder().tokenizer
+
     def encoder(self, spec: Mapping[str, Any]) -> "Encoder":
         """The encoder for a write, which may be to a generation whose model is not served yet."""
         if model_identity(spec) == model_identity(self._spec):
@@ -90,7 +94,7 @@ class QueryEncoding:
             for window in tokenizer.stored_windows(text, truncate)
             if window.kept.any()
         )
-        return self._encode_in_batches(windows, call)
+        return self.encode_windows(windows, call)
 
     def encode(
         self, queries: list[CheckedQuery], query_maxlen: int | None, call: Call | None = None
@@ -136,13 +140,15 @@ class QueryEncoding:
     ) -> list[np.ndarray]:
         if len(texts) == 1 and not call.niceness:
             short = len(texts[0]) <= _CACHED_CHARACTERS and (query_maxlen or 0) <= _CACHED_MAXLEN
-            encode = self._encode_cached if use_cache and short else self._batcher.encode
-            return [encode(texts[0], query_maxlen)]
+            if use_cache and short:
+                scope = call.scope.json if call.scope else None
+                return [self._encode_cached(scope, texts[0], query_maxlen)]
+            return [self._batcher.encode(texts[0], query_maxlen)]
         tokenizer = self._encoder().tokenizer
         windows = [tokenizer.query(text, query_maxlen) for text in texts]
-        return [vectors for _, vectors in self._encode_in_batches(enumerate(windows), call)]
+        return [vectors for _, vectors in self.encode_windows(enumerate(windows), call)]
 
-    def _encode_in_batches(
+    def encode_windows(
         self, windows: "Iterable[tuple[int, Window]]", call: Call
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Bulk calls run one batch at a time, so a single query competes with one batch at most."""
@@ -177,9 +183,10 @@ class QueryEncoding:
         return QueryBatcher(self._encoder())
 
     @cached_property
-    def _encode_cached(self) -> Callable[[str, int | None], np.ndarray]:
+    def _encode_cached(self) -> Callable[[str | None, str, int | None], np.ndarray]:
+        """A hit shows in a search's time, so callers with different scopes share no entry."""
         batcher = self._batcher  # the copy lets go of the rest of the query's batch
-        return lru_cache(_CACHED_QUERIES)(lambda *query: batcher.encode(*query).copy())
+        return lru_cache(_CACHED_QUERIES)(lambda scope, *query: batcher.encode(*query).copy())
 
 
 def bring_into_range(query: np.ndarray) -> tuple[np.ndarray, float]:

@@ -3,6 +3,9 @@
 import pytest
 
 from coordinator import Searcher
+from coordinator.search.call import Call
+from latefleet.api.filters import parse_filter
+from latefleet.api.specs import search_spec
 from latefleet.encoder.batching import QueryBatcher
 
 QUERY = "river water of the bridge"
@@ -30,6 +33,13 @@ def test_long_texts_and_those_that_opt_out_are_not_kept(texts, encoded, query, f
     searcher.search(query, **first)
     searcher.search(query)
     assert len(encoded) == 2
+
+
+def test_callers_with_different_scopes_share_no_entry(texts, encoded):
+    root = Searcher.open(texts).root
+    for scope in [None, '{"tenant": "a"}', '{"tenant": "b"}'] * 2:
+        root.search([QUERY], search_spec(10), Call(scope=scope and parse_filter(scope)))
+    assert len(encoded) == 3
 
 
 def test_changing_the_vectors_that_encode_returns_leaves_the_cache_alone(texts):
