@@ -259,7 +259,25 @@ def _connect(url: str, endpoint: str, is_signed: bool, fail_fast: bool) -> Any:
         options["skip_signature"] = True
         if url.startswith("gs:"):  # obstore would still fetch a token for a GCS write
             options["credential_provider"] = _no_credentials
+    elif url.startswith("gs:") and (path := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")):
+        options["credential_provider"] = _google_credentials(path)
     return obstore.store.from_url(quote(url, safe=":/@"), **options)
+
+
+def _google_credentials(path: str) -> Any:
+    """obstore reads only two of the kinds of file that Google issues, and not federated ones."""
+    import google.auth
+    from obstore.auth.google import GoogleCredentialProvider
+
+    try:
+        # Given scopes here, it would look the project up over the network.
+        credentials, _ = google.auth.load_credentials_from_file(path)
+    except (google.auth.exceptions.GoogleAuthError, AttributeError, OSError, ValueError) as error:
+        raise InvalidArgument(f"cannot use GOOGLE_APPLICATION_CREDENTIALS: {error}") from None
+    scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+    return GoogleCredentialProvider(
+        google.auth.credentials.with_scopes_if_required(credentials, scopes)
+    )
 
 
 def _no_credentials() -> NoReturn:
