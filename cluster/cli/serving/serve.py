@@ -6,6 +6,7 @@ import sys
 import uuid
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
+from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal, TextIO
 
@@ -40,6 +41,10 @@ def serve(
             min=1, max=64, help=f"Processes that take calls, each on its own address. {_FITTED}"
         ),
     ] = None,
+    coordinator_resource: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Run a coordinator on each node that offers this resource."),
+    ] = None,
     device: Annotated[
         Literal["auto", "cpu", "cuda"],
         Option(help="Where shards search and queries are encoded. auto uses Ray's free GPUs."),
@@ -56,6 +61,10 @@ def serve(
     ] = None,
     metrics: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+    ] = None,
+    health: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Answer gRPC health checks here too, without TLS."),
     ] = None,
     audit: Annotated[
         float,
@@ -87,6 +96,14 @@ def serve(
     detach: Annotated[
         bool, Option("--detach", help="Return when it serves, and leave it running on Ray.")
     ] = False,
+    take_over: Annotated[
+        bool,
+        Option(
+            "--take-over",
+            help="For a supervisor that restarts this command: keep what runs under --name, and "
+            "its saved layout, and leave it running on exit.",
+        ),
+    ] = False,
     shard_cpus: Annotated[float, Option(help="CPUs that each replica reserves.")] = 0.0,
     gpu_share: Annotated[
         float, Option(help="Of a GPU, for each replica. By default they divide the free ones.")
@@ -112,7 +129,7 @@ def serve(
         from latefleet.index.reader import Index
         from shard_worker.rpc.secret import Secret
 
-        _check_ray_flags(name, detach, ray_address, shard_cpus)
+        _check_ray_flags(name, detach, take_over, ray_address, shard_cpus)
         if not 0 <= gpu_share <= 1 or (gpu_share and device == "cpu"):
             raise InvalidArgument("--gpu-share must be from 0 to 1, and not with --device cpu")
         check_wait(wait)
@@ -125,16 +142,26 @@ def serve(
         counts = check_listen_address(metrics, allow_remote, "--metrics") if metrics else None
         if web and web[1] and web in (public, counts):
             raise InvalidArgument(f"--http needs a port of its own, not {web[1]}")
+        probes = check_listen_address(health, True, "--health") if health else None
+        if probes and (not probes[1] or probes in (public, counts, web)):
+            raise InvalidArgument(f"--health needs a port of its own, not {probes[1]}")
+        is_movable = ray_address and ip_address(public[0]).is_unspecified
+        if coordinator_resource and (coordinators or not is_movable):
+            raise InvalidArgument(
+                "--coordinator-resource needs --ray-address and --listen 0.0.0.0:PORT, and "
+                "replaces --coordinators"
+            )
         names = tuple(each.partition(":")[0].lower() for each in [*(http_name or ()), http or ""])
         server = ServerOptions(
             public, counts, access, max_concurrent, max_queued, log_requests, web, names, audit
         )
+        server = replace(server, health=probes)
         if ray_address is None and device == "cuda":
             choose_device(device)  # refuses before Ray starts
         opened = Index.open(index)
         location = str(Path(index).resolve()) if opened.store.is_local else opened.store.location
-        saved = None if shards and replicas else load_layout(location, name)
-        layout = (saved or Layout()).changed(shards, replicas)
+        saved = None if shards and replicas and not take_over else load_layout(location, name)
+        layout = saved if saved and take_over else (saved or Layout()).changed(shards, replicas)
         if model is not None and Path(model).exists():
             model = str(Path(model).resolve())  # workers may have another working folder
 
@@ -151,7 +178,7 @@ def serve(
             from coordinator.processes.siblings import Process
 
             node = ray.get_runtime_context().get_node_id()
-            if coordinators is None:
+            if coordinators is None and coordinator_resource is None:
                 processes = choose_processes(survey_nodes()[node], bool(opened.encoder), device)
                 server = replace(server, process=Process(uuid.uuid4().hex, total=processes))
             coordinator = CoordinatorPlan(
@@ -165,8 +192,8 @@ def serve(
             )
             spec = ServiceSpec(
                 name=name,
-                prefix=detached.prefix_of(name) if detach else f"{uuid.uuid4().hex}/",
-                detached=detach,
+                prefix=detached.prefix_of(name) if detach or take_over else f"{uuid.uuid4().hex}/",
+                detached=detach or take_over,
                 index=location,
                 layout=layout,
                 device=device,
@@ -179,6 +206,8 @@ def serve(
                 # On one machine, all replicas and layouts share one copy of the mapped files.
                 reserves_vectors=bool(ray_address) and not from_disk,
                 wait_seconds=_AUTOSCALER_SECONDS * bool(ray_address) if wait is None else wait,
+                coordinator_resource=coordinator_resource,
+                requires_gpus=bool(ray_address),
             )
             if detach:
                 service = detached.start(spec)
@@ -190,26 +219,36 @@ def serve(
 def _run_in_foreground(spec: "ServiceSpec", stdout: TextIO, json: bool) -> None:
     """Controls the service from this process until interrupted, and prints where it is."""
     from cluster.serving.controller import Controller
+    from cluster.serving.detached import take_over
 
+    spec, publish = take_over(spec) if spec.detached else (spec, None)
     controller, printed = Controller(spec), None
     try:
         while True:
+            if publish:
+                publish(controller.service)
             controller.step()
             service = controller.service
-            is_complete = service and len(service.addresses) == spec.coordinators
+            is_complete = service and len(service.addresses) >= spec.coordinators
             if service and is_complete and service.addresses != printed:
                 printed = service.addresses
                 with redirect_stdout(stdout):
                     print_service(service, json)
     except KeyboardInterrupt:
-        controller.drain()
+        if not spec.detached:
+            controller.drain()
         raise
 
 
-def _check_ray_flags(name: str, detach: bool, ray_address: str | None, shard_cpus: float) -> None:
+def _check_ray_flags(
+    name: str, detach: bool, take_over: bool, ray_address: str | None, shard_cpus: float
+) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,62}", name, re.ASCII):
         raise InvalidArgument(f"--name must be up to 63 letters, digits and ._-, not {name!r}")
-    if detach and ray_address is None:
-        raise InvalidArgument("--detach needs --ray-address, since a private Ray ends with `serve`")
+    if detach and take_over:
+        raise InvalidArgument("--take-over keeps this command running, so leave out --detach")
+    if (detach or take_over) and ray_address is None:
+        flag = "--detach" if detach else "--take-over"
+        raise InvalidArgument(f"{flag} needs --ray-address, since a private Ray ends with `serve`")
     if not (0 <= shard_cpus <= 1 or (1 < shard_cpus <= 4096 and shard_cpus.is_integer())):
         raise InvalidArgument(f"--shard-cpus must be from 0 to 1 or whole, not {shard_cpus:g}")

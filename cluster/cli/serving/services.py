@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from cluster.serving.controller import Service
 
 DEFAULT_NAME = "default"
-Name = Annotated[str, Argument(help="As given to `serve --detach`.")]
+Name = Annotated[str, Argument(help="As given to `serve --name`.")]
 RayAddress = Annotated[str, Option(help="The Ray cluster that it runs on.")]
 
 
@@ -29,7 +29,12 @@ def find(
 
 
 def stop(
-    name: Name = DEFAULT_NAME, ray_address: RayAddress = "auto", json: options.Json = False
+    name: Name = DEFAULT_NAME,
+    ray_address: RayAddress = "auto",
+    this_node: Annotated[
+        bool, Option("--this-node", help="End only the coordinators here, as before a shutdown.")
+    ] = False,
+    json: options.Json = False,
 ) -> None:
     """End a detached service, once it has answered the requests that it holds."""
     from cluster.runtime.startup import connect
@@ -37,7 +42,7 @@ def stop(
     with connect(ray_address):
         from cluster.serving import detached
 
-        detached.stop(name)
+        (detached.drain_here if this_node else detached.stop)(name)
     print_json({"stopped": name}) if json else print(printable(f"stopped {name}"))
 
 
