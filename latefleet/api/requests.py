@@ -114,6 +114,18 @@ def as_list(items: Iterable, name: str) -> list:
     return list(items)
 
 
+def as_array(given: Any) -> np.ndarray:
+    """Like np.asarray, but takes bfloat16, and torch tensors on any device or with gradients."""
+    if type(given) is np.ndarray:
+        is_bfloat16 = given.dtype.kind == "V" and given.dtype.name == "bfloat16"
+        return given.astype(np.float32) if is_bfloat16 else given
+    if hasattr(given, "detach"):  # torch need not be installed
+        return (given.float() if given.is_floating_point() else given).numpy(force=True)
+    if isinstance(given, list | tuple) and given and hasattr(given[0], "detach"):
+        return np.asarray([as_array(row) for row in given])
+    return as_array(np.asarray(given))
+
+
 def check_unicode(text: str, name: str) -> None:
     try:
         text.encode()
@@ -125,7 +137,7 @@ def check_unicode(text: str, name: str) -> None:
 
 def _check_vectors(query: ArrayLike, squares: Squares) -> np.ndarray:
     try:
-        given = np.asarray(query)
+        given = as_array(query)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgument(f"the query cannot be read as a NumPy array: {error}") from None
     is_float32 = given.dtype == np.float32

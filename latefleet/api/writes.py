@@ -10,7 +10,7 @@ import numpy as np
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.filters import Filter
 from latefleet.api.metadata import plain
-from latefleet.api.requests import as_filter, as_list, check_ids, check_unicode
+from latefleet.api.requests import as_array, as_filter, as_list, check_ids, check_unicode
 from latefleet.api.results import Document
 from latefleet.api.settings import SearchSettings
 
@@ -143,7 +143,7 @@ def _as_json(value: Any, depth: int = 0, key: str = "metadata") -> Any:
 
 def _matrix(vectors: Any) -> np.ndarray:
     try:
-        matrix = np.asarray(vectors).astype(np.float32, casting="same_kind", copy=False)
+        matrix = as_array(vectors).astype(np.float32, casting="same_kind", copy=False)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgument(f"its vectors are not an array of real numbers: {error}") from None
     if matrix.ndim != 2 or not matrix.shape[1]:

@@ -67,7 +67,8 @@ def test_a_lost_shard_is_named_until_it_is_replaced(topics):
         (2, "search_batch", {}),
         (5, "search_batch", {}),
         (5, "rescore", {}),
-        (5, "get", {"ndocs": 50}),
+        (5, "rescore", {"ndocs": 50}),
+        (5, "get", {"ndocs": 50, "fields": ["metadata"]}),
     ],
 )
 def test_a_partial_search_lists_what_is_missing_and_still_gives_k_hits(
