@@ -1,6 +1,8 @@
-"""Parses and formats HOST:PORT. An IPv6 host is written in brackets."""
+"""Parses and formats HOST:PORT, and lists of them. An IPv6 host is written in brackets."""
 
 import re
+from collections.abc import Iterable
+from ipaddress import ip_address
 
 from latefleet.api.errors import InvalidArgument
 
@@ -9,7 +11,24 @@ _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<name>[\w.-]+)):(?P<port>\d
 
 
 def is_address(text: str) -> bool:
-    return _ADDRESS.fullmatch(text) is not None
+    """Whether it is one address, or several with commas between them."""
+    return all(_ADDRESS.fullmatch(each.strip()) for each in text.split(","))
+
+
+def is_ip_address(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def split_addresses(target: str | Iterable[str]) -> list[tuple[str, int]]:
+    """The distinct addresses of a list, or of a text with commas between them."""
+    listed = target.split(",") if isinstance(target, str) else list(target)
+    if not listed:
+        raise InvalidArgument("the list of addresses is empty; give at least one HOST:PORT")
+    return list(dict.fromkeys(split_address(str(each).strip()) for each in listed))
 
 
 def split_address(address: str) -> tuple[str, int]:

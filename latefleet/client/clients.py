@@ -1,16 +1,18 @@
 """The blocking and asyncio clients. Both take their methods from `Calls`."""
 
-from collections.abc import Callable, Coroutine
-from functools import cached_property, wraps
+from collections.abc import Callable, Coroutine, Iterable
+from functools import cached_property, partial, wraps
 from inspect import signature
+from types import ModuleType
 from typing import Any, Concatenate, ParamSpec, Self, Unpack, get_args
 
 import grpc
 
-from latefleet.api.addresses import DEFAULT_ADDRESS, join_address, split_address
+from latefleet.api.addresses import DEFAULT_ADDRESS, join_address, split_addresses
 from latefleet.client.calls import Calls, Result, Steps
 from latefleet.client.credentials import ClientOptions, Credentials
-from latefleet.wire.transport import check_timeout, from_rpc_error, open_channel
+from latefleet.client.failover import ChannelOptions, Coordinators, check_channel_options
+from latefleet.wire.transport import check_timeout, from_rpc_error
 
 Arguments = ParamSpec("Arguments")
 
@@ -43,18 +45,47 @@ def _described_as(call: Callable, method: Any) -> Any:
     return method
 
 
-class Client:
+class _Connected:
+    def __init__(
+        self,
+        api: ModuleType,
+        target: str | Iterable[str],
+        channel_options: ChannelOptions,
+        options: ClientOptions,
+    ) -> None:
+        addresses, given = split_addresses(target), check_channel_options(channel_options)
+        self.target = ",".join(join_address(*each) for each in addresses)
+        self._credentials = Credentials(*(host for host, _ in addresses), **options)
+        self._connect = partial(Coordinators, api, addresses, self._credentials.tls, given)
+
+    @cached_property
+    def _coordinators(self) -> Coordinators:
+        # An asyncio channel binds to the running loop, and a client may be made before one runs.
+        return self._connect()
+
+    @cached_property
+    def _calls(self) -> Calls:
+        return Calls(self._coordinators)
+
+
+class Client(_Connected):
     """Thread-safe. It connects on first use, and again by itself after a failure.
 
-    A `timeout` is in seconds. With none, a call waits for as long as the server is alive.
+    `target` is HOST:PORT, or a list of them. Calls are spread over all of those coordinators, and
+    a read that one fails to answer goes to another. `channel_options` are gRPC's own.
+    A `timeout` is in seconds, and covers all attempts. With none, a call waits for as long as
+    the server is alive.
     """
 
-    def __init__(self, target: str = DEFAULT_ADDRESS, **options: Unpack[ClientOptions]) -> None:
-        host, port = split_address(target)
-        self.target = join_address(host, port)
-        self._credentials = Credentials(host, **options)
-        self._channel = open_channel(grpc, self.target, self._credentials.tls)
-        self._calls = Calls(self._channel)
+    def __init__(
+        self,
+        target: str | Iterable[str] = DEFAULT_ADDRESS,
+        *,
+        channel_options: ChannelOptions = (),
+        **options: Unpack[ClientOptions],
+    ) -> None:
+        super().__init__(grpc, target, channel_options, options)
+        self._calls = Calls(self._coordinators)  # now, since threads could race to make it
 
     search = _blocking(Calls.search)
     search_batch = _blocking(Calls.search_batch)
@@ -70,7 +101,8 @@ class Client:
     scale = _blocking(Calls.scale)
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._coordinators.channels:
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -80,6 +112,7 @@ class Client:
 
     def _send(self, steps: Steps[Result]) -> Result:
         resume: Callable[[Any], Any]
+        steps = self._coordinators.route(steps)
         try:
             method, request, timeout = next(steps)
             while True:
@@ -96,13 +129,17 @@ class Client:
             steps.close()
 
 
-class AsyncClient:
+class AsyncClient(_Connected):
     """`Client`, with coroutines. It belongs to the event loop that first uses it."""
 
-    def __init__(self, target: str = DEFAULT_ADDRESS, **options: Unpack[ClientOptions]) -> None:
-        host, port = split_address(target)
-        self.target = join_address(host, port)
-        self._credentials = Credentials(host, **options)
+    def __init__(
+        self,
+        target: str | Iterable[str] = DEFAULT_ADDRESS,
+        *,
+        channel_options: ChannelOptions = (),
+        **options: Unpack[ClientOptions],
+    ) -> None:
+        super().__init__(grpc.aio, target, channel_options, options)
 
     search = _awaitable(Calls.search)
     search_batch = _awaitable(Calls.search_batch)
@@ -118,7 +155,8 @@ class AsyncClient:
     scale = _awaitable(Calls.scale)
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._coordinators.channels:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -126,17 +164,9 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    @cached_property
-    def _channel(self) -> grpc.aio.Channel:
-        # A channel binds to the running event loop, and a client may be made before one runs.
-        return open_channel(grpc.aio, self.target, self._credentials.tls)
-
-    @cached_property
-    def _calls(self) -> Calls:
-        return Calls(self._channel)
-
     async def _send(self, steps: Steps[Result]) -> Result:
         resume: Callable[[Any], Any]
+        steps = self._coordinators.route(steps)
         try:
             method, request, timeout = next(steps)
             while True:

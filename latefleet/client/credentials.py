@@ -3,11 +3,11 @@
 import os
 import re
 import sys
-from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
+from latefleet.api.addresses import is_ip_address
 from latefleet.api.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class ClientOptions(TypedDict, total=False):
 
 
 class Credentials:
-    def __init__(self, host: str, **options: Unpack[ClientOptions]) -> None:
+    def __init__(self, *hosts: str, **options: Unpack[ClientOptions]) -> None:
         if unknown := options.keys() - ClientOptions.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         token, ca, certificate, key = (
@@ -43,7 +43,8 @@ class Credentials:
             raise InvalidArgument("mutual TLS needs both a certificate and its key")
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
         # A token leaves this machine unencrypted only when that is asked for.
-        ca = ca or (SYSTEM if certificate or (token and not is_loopback(host)) else OFF)
+        is_local = all(map(is_loopback, hosts))
+        ca = ca or (SYSTEM if certificate or (token and not is_local) else OFF)
         self.tls = None if ca == OFF else _tls("" if ca == SYSTEM else ca, key, certificate)
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -58,9 +59,7 @@ class Credentials:
 
 
 def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ip_address(host).is_loopback
-    return host == "localhost"
+    return ip_address(host).is_loopback if is_ip_address(host) else host == "localhost"
 
 
 def read_secret(path: str | Path) -> bytes:

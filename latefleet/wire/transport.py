@@ -69,10 +69,10 @@ _INLINE = _InlineExecutor()
 
 
 def open_channel(
-    api: ModuleType, target: str, tls: grpc.ChannelCredentials | None, *more: tuple[str, str]
+    api: ModuleType, target: str, tls: grpc.ChannelCredentials | None, *more: tuple[str, Any]
 ) -> Any:
-    """`api` is grpc or grpc.aio."""
-    options = (*CHANNEL_OPTIONS, *more)
+    """`api` is grpc or grpc.aio. An option in `more` replaces the usual one."""
+    options = tuple(dict((*CHANNEL_OPTIONS, *more)).items())
     return (
         api.secure_channel(target, tls, options) if tls else api.insecure_channel(target, options)
     )
@@ -98,7 +98,7 @@ def bind_server(
         ("grpc.server.max_pending_requests", backlog),
         ("grpc.server.max_pending_requests_hard_limit", backlog),
         ("grpc.max_receive_message_length", max_request_bytes),
-        ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+        ("grpc.http2.min_ping_interval_without_data_ms", 500),  # readers ping every second
     )
     api = grpc.aio if isinstance(interceptor, grpc.aio.ServerInterceptor) else grpc
     server = api.server(threads, interceptors=(interceptor,), options=options)
