@@ -1,11 +1,14 @@
 """Decides which column holds the id, the text or the grade, from the columns' names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from latefleet.api.errors import InvalidArgument
+
+Fields = Iterator[tuple[int, dict[str, Any]]]  # rows: a line, and column name to value
 
 
 @dataclass(frozen=True)
@@ -72,5 +75,6 @@ def excerpt(value: object, characters: int = 60) -> str:
     return shown if len(shown) <= characters else f"{shown[:characters]}..."
 
 
+@lru_cache(maxsize=1024)
 def _fold(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()

@@ -102,6 +102,11 @@ def as_file(location: str | File) -> File:
     return Remote(f"{scheme}://{bucket}", key)
 
 
+def format_of(path: File) -> str:
+    """The suffix that names a file's format, in lower case, looking through gzip."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def stamp_of(file: File) -> Stamp:
     if isinstance(file, Path):
         status = file.stat()

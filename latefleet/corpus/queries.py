@@ -7,9 +7,9 @@ from itertools import chain
 from latefleet.api.errors import InvalidArgument
 from latefleet.corpus.columns import Column, Schema, excerpt
 from latefleet.corpus.delimited import name_fields, read_tsv, split_at_tabs
-from latefleet.corpus.files import File, as_file
+from latefleet.corpus.files import File, as_file, format_of
 from latefleet.corpus.lines import Scan, read_lines
-from latefleet.corpus.records import TABLE_READERS, Record, format_of, read_records, to_records
+from latefleet.corpus.records import TABLE_READERS, Record, read_records, to_records
 
 _QUERIES = Schema(
     columns=(

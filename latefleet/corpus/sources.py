@@ -13,8 +13,8 @@ from pathlib import Path, PurePosixPath
 from typing import NoReturn, TypeVar
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.corpus.files import File, Remote, as_file
-from latefleet.corpus.records import TABLE_READERS, format_of
+from latefleet.corpus.files import File, Remote, as_file, format_of
+from latefleet.corpus.records import TABLE_READERS
 from latefleet.corpus.vectors import ARRAYS
 from latefleet.index.history import generations
 from latefleet.index.manifest import MANIFESTS, WORK
@@ -152,6 +152,11 @@ def _choose(folder: AnyFile, files: list[AnyFile]) -> list[AnyFile]:
         raise InvalidArgument(
             f"{encoded[0]} is a vectors folder, which cannot be read as text; "
             "name each vectors folder by its own path, or choose the text files with a glob"
+        )
+    if encoded:
+        log.warning(
+            "Left out the vectors folder %r; to use it, move the table into it and name it",
+            str(encoded[0]),
         )
     if tables:
         texts = [file for file in texts if _stem(file) not in _NOTES and file.parent not in encoded]

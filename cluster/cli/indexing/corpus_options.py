@@ -8,8 +8,8 @@ from typer import Argument, Option
 Corpus = Annotated[
     list[str],
     Argument(
-        help="JSON Lines, TSV, CSV or Parquet files, folders of them or of text files, globs, or "
-        "vectors folders (vectors.npy, lengths.npy and optionally ids.txt). Paths or URLs.",
+        help="JSON, TSV, CSV or Parquet files, folders of them or of text files, globs, or vectors "
+        "folders (vectors.npy, lengths.npy, and ids.txt or a table). Paths or URLs.",
         metavar="CORPUS...",
     ),
 ]
@@ -29,6 +29,21 @@ TextColumn = Annotated[
 ]
 TitleColumn = Annotated[
     str | None, Option(help="The column that leads the text. '' for none.", metavar="NAME")
+]
+VectorsColumn = Annotated[
+    str | None,
+    Option(help="The column of token vectors, if not `vectors`. '' for none.", metavar="NAME"),
+]
+ColumnType = Annotated[
+    list[str] | None,
+    Option(
+        help="Read a column's text as number, boolean, json, list, or list:SEPARATOR. Repeatable.",
+        metavar="NAME=TYPE",
+    ),
+]
+NormalizeVectors = Annotated[
+    bool,
+    Option("--normalize-vectors", help="Scale given vectors to length 1, and drop rows of zeros."),
 ]
 SkipBadRows = Annotated[
     bool, Option("--skip-bad-rows", help="List bad rows and leave them out, rather than stop.")

@@ -3,15 +3,15 @@
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
-from latefleet.api.writes import MAX_WRITE_BYTES, check_document, size_of
-from latefleet.codec.codebook import check_unit_vectors
-from latefleet.corpus.documents import Columns, read_source
+from latefleet.api.writes import MAX_WRITE_BYTES, size_of
+from latefleet.corpus.documents import Columns, read_folder, read_source
 from latefleet.corpus.files import File, as_file
 from latefleet.corpus.lines import BadRow, Scan, describe_line, refuse
 from latefleet.corpus.sources import CorpusFile, find_sources
@@ -24,13 +24,15 @@ log = logging.getLogger(__name__)
 
 class NewCorpus:
     def __init__(self, paths: Sequence[str], columns: Columns) -> None:
-        self._columns = columns
+        self._columns, self._dim = columns, 0
         tables = [path for path in paths if not is_vectors_folder(as_file(path))]
         self._sources = find_sources(tables)
         self._texts = [source for source in self._sources if source.is_text]
-        self._folders = [VectorsFolder.open(path) for path in paths if path not in tables]
+        self._folders = [
+            VectorsFolder.open(path, columns.normalize) for path in paths if path not in tables
+        ]
         for folder in self._folders:
-            if not (folder.path / "ids.txt").is_file():
+            if not (folder.has_ids or folder.tables):
                 raise InvalidArgument(
                     f"{folder.path} has no ids.txt, so its documents would replace those "
                     'numbered from "0"; write one id a line'
@@ -39,12 +41,11 @@ class NewCorpus:
     def check(self, on_bad_row: Callable[[BadRow], None] | None) -> int:
         """Returns the number of documents."""
         seen: set[str] = set()
-        dim = None
         for where, document in self._read(on_bad_row or refuse):
             try:
-                if (vectors := check_document(document).vectors) is not None:
-                    check_unit_vectors(vectors)
-                    if vectors.shape[1] != (dim := dim or vectors.shape[1]):
+                if (vectors := document.vectors) is not None and len(vectors):
+                    self._dim = dim = self._dim or vectors.shape[1]
+                    if vectors.shape[1] != dim:
                         raise InvalidArgument(
                             f"its vectors have dimension {vectors.shape[1]}, and earlier ones {dim}"
                         )
@@ -101,6 +102,9 @@ class NewCorpus:
         batch: list[Document] = []
         size = 0
         for _, document in self._read(lambda row: None):
+            if document.vectors is not None and not len(document.vectors):
+                vectors = np.zeros((0, self._dim), np.float32) if self._dim else None
+                document = replace(document, vectors=vectors)
             if batch and (len(batch) == most or size + size_of(document) > MAX_WRITE_BYTES):
                 yield batch
                 batch, size = [], 0
@@ -113,9 +117,13 @@ class NewCorpus:
             for row in read_source(source, self._columns, Scan(on_bad_row), with_vectors=True):
                 yield describe_line(row.path, row.line), row.document
         for folder in self._folders:
-            for at, id_ in enumerate(folder.ids()):
-                vectors = np.asarray(folder.vectors[folder.offsets[at] : folder.offsets[at + 1]])
-                yield f"{folder.path}, document {at}", Document(id_, vectors=vectors)
+            columns = (
+                self._columns
+                if folder.tables or not self._sources
+                else Columns(normalize=self._columns.normalize)
+            )
+            for at, row in enumerate(read_folder(folder, columns, with_vectors=True)):
+                yield f"{folder.path}, document {at}", row.document
 
 
 def _is_local_file(file: File) -> bool:

@@ -51,7 +51,7 @@ def test_the_flags_that_the_error_names_settle_it(tmp_path):
     assert read(path, content, Columns("name", "blurb")) == [lamp]
     assert read(path, content, Columns("@1", "@2")) == [Document("name", "blurb"), lamp]
     assert read(path, "x,T,a,red\n", Columns("@3", "@1", "@2")) == [
-        Document("a", "T x", {"@4": "red"})
+        Document("a", "T\nx", {"@4": "red"})
     ]
     with pytest.raises(InvalidArgument, match="--text-column is '@3'"):
         read(path, content, Columns("@1", "@3"))
@@ -93,7 +93,7 @@ def saved(path, rows):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-def test_an_upsert_uses_vectors_and_a_build_refuses_them(tmp_path, name):
+def test_vectors_are_refused_where_they_would_not_be_used(tmp_path, name):
     rows = [
         {"id": "a", "text": "x", "vectors": None},
         {"id": "b", "text": "y", "vectors": [[0.6, 0.8]]},
@@ -104,7 +104,7 @@ def test_an_upsert_uses_vectors_and_a_build_refuses_them(tmp_path, name):
     [[a, b]] = corpus.batches(10)
     assert (a, a.vectors, b) == (Document("a", "x"), None, Document("b", "y"))
     np.testing.assert_array_equal(b.vectors, np.float32([[0.6, 0.8]]))
-    with pytest.raises(InvalidArgument, match=r" 2: the row has vectors.* vectors folder"):
+    with pytest.raises(InvalidArgument, match=r" 2: the row has vectors, which"):
         list(read_documents([path], Columns(), lambda row: None))
 
 

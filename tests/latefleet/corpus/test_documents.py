@@ -63,7 +63,7 @@ def test_every_spelling_of_a_corpus_gives_the_same_documents(tmp_path, name):
 
 def test_the_title_leads_the_text_and_other_columns_become_metadata(tmp_path):
     row = {"_id": 7, "title": "T", "text": "x", "doc_id": "d", "metadata": {"year": 2020}}
-    expected = Document("7", "T x", {"doc_id": "d", "year": 2020})
+    expected = Document("7", "T\nx", {"doc_id": "d", "year": 2020})
     assert read(tmp_path, "a.jsonl", json.dumps(row)) == [expected]
 
 
@@ -135,7 +135,7 @@ def test_a_line_past_the_limit_is_refused(tmp_path):
 
 FAULTS = {
     "cut.jsonl": (PLAIN_JSON + '{"id": "4", "te', "line 4: not JSON"),
-    "array.json": ('[{"id": 1, "text": "x"}]', "line 1: not a JSON object"),
+    "array.jsonl": ('[{"id": 1, "text": "x"}]', "line 1: not a JSON object"),
     "no-text.jsonl": ('{"id": 1, "blurb": "x"}', "line 1: no text column among .*blurb"),
     "no-id.jsonl": (PLAIN_JSON + '{"text": "x"}', "line 4: no id column"),
     "null-id.jsonl": ('{"id": null, "text": "x"}', "line 1: the id is empty"),

@@ -23,8 +23,8 @@ def read(path, content, columns=None, on_bad_row=refuse):
 @pytest.mark.parametrize(
     ("columns", "expected"),
     [
-        (Columns("SKU"), Document("7", "T x", {"id": "1", "2024 notes": "n"})),
-        (Columns(text="2024 notes"), Document("1", "T n", {"sku": "7", "text": "x"})),
+        (Columns("SKU"), Document("7", "T\nx", {"id": "1", "2024 notes": "n"})),
+        (Columns(text="2024 notes"), Document("1", "T\nn", {"sku": "7", "text": "x"})),
         (Columns(text="title"), Document("1", "T", {"sku": "7", "text": "x", "2024 notes": "n"})),
         (Columns(title=""), Document("1", "x", {"sku": "7", "title": "T", "2024 notes": "n"})),
     ],

@@ -31,7 +31,7 @@ def test_ids_stay_as_typed(folder):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("vectors.npy", VECTORS.astype(np.float64), "float16 or float32"),
+        ("vectors.npy", VECTORS.astype(np.int8), "float16 or float32"),
         ("vectors.npy", VECTORS[None], r"shape \(1, 5, 8\)"),
         ("vectors.npy", np.array([[1], [1, 2]], object), "not a complete array of numbers"),
         ("vectors.npy", "", "not a complete array of numbers"),
