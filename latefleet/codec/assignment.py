@@ -18,10 +18,10 @@ from latefleet.simd.vectors import (
     LANES,
     address_of,
     convert,
-    lanes_at_least,
     load,
     maximum,
     minimum,
+    prefetch,
     splat,
     store,
 )
@@ -29,6 +29,7 @@ from latefleet.simd.vectors import (
 GROUPS_SEARCHED = 6
 MAX_GROUP_SIZE = 2**16  # a key is score * 2**16 + position, so that one maximum finds both
 _NO_KEY = -(2**31)
+_ROWS_AHEAD = 64  # a large codebook's centroids come from memory, not from a cache
 
 
 class Assigner:
@@ -43,31 +44,53 @@ class Assigner:
         """float32 [n, dim] to int64 [n]. A vector's centroid does not depend on the others."""
         block = empty_blocks(1, vectors.shape[1])[0]
         keys = aligned((GROUPS_SEARCHED, LANES), np.int32)
-        scores = aligned((TILE, LANES), np.int16)
+        most_rows = max(len(self.group_offsets), np.diff(self.group_offsets).max())
+        scores = aligned((most_rows + TILE, LANES), np.int16)
         rows = (self.centroid_rows, self.centre_rows)
         return _assign(vectors, *rows, self.group_offsets, block, keys, scores)
 
 
 @inner
-def _keep_best(
+def _score_rows(
     rows: np.ndarray, count: int, block: np.ndarray, dim: int, keys: np.ndarray, scores: np.ndarray
 ) -> None:
-    """Fills keys [depth, 32] with each lane's best of the first `count` rows, best first."""
+    """Fills `scores` for the first `count` rows, and keys [depth, 32] with each lane's best tiles.
+
+    A lane's `depth` best rows lie in those tiles. Ranking whole tiles takes no branch.
+    """
     keys[:] = _NO_KEY
-    stride = rows.shape[1]
-    worst = address_of(keys) + (len(keys) - 1) * LANES * 4
+    stride, line = rows.shape[1], LANES * 2
     for first in range(0, count, TILE):
-        tile = address_of(rows) + first * stride
-        score_tile(tile, stride, address_of(block), dim, address_of(scores))
-        for row in range(min(TILE, count - first)):
-            score = convert(load(address_of(scores) + row * LANES * 2, np.int16), np.int32)
-            key = score * splat(MAX_GROUP_SIZE, np.int32) + splat(first + row, np.int32)
-            if len(keys) > 1 and not lanes_at_least(key, load(worst, np.int32)):
-                continue
-            for slot in range(address_of(keys), worst + 1, LANES * 4):
-                held = load(slot, np.int32)
-                store(slot, maximum(held, key))
-                key = minimum(held, key)
+        ahead = address_of(rows) + (first + _ROWS_AHEAD) * stride
+        for address in range(ahead, ahead + TILE * stride, 64):
+            prefetch(address)
+        out = address_of(scores) + first * line
+        score_tile(address_of(rows) + first * stride, stride, address_of(block), dim, out)
+        for row in range(count - first, TILE):
+            store(out + row * line, splat(-(2**15), np.int16))
+        best = load(out, np.int16)
+        for row in range(1, TILE):
+            best = maximum(best, load(out + row * line, np.int16))
+        key = convert(best, np.int32) * splat(MAX_GROUP_SIZE, np.int32) + splat(first, np.int32)
+        for slot in range(address_of(keys), address_of(keys) + len(keys) * LANES * 4, LANES * 4):
+            held = load(slot, np.int32)
+            store(slot, maximum(held, key))
+            key = minimum(held, key)
+
+
+@inner
+def _best_rows(keys: np.ndarray, scores: np.ndarray, lane: int, best: np.ndarray) -> None:
+    """Fills `best` with the keys of a lane's best rows, best first, from its best tiles."""
+    best[:] = _NO_KEY
+    for slot in range(len(best)):
+        if keys[slot, lane] == _NO_KEY:
+            break
+        first = keys[slot, lane] % MAX_GROUP_SIZE
+        for row in range(first, first + TILE):
+            key = scores[row, lane] * MAX_GROUP_SIZE + row
+            if len(best) == 1 or key >= keys[len(best) - 1, lane]:
+                for place in range(len(best)):
+                    best[place], key = max(best[place], key), min(best[place], key)
 
 
 @kernel
@@ -93,12 +116,12 @@ def _assign(
         for at in range(first, first + lanes):
             sums[at] = quantise(vectors[at], lane_scale(vectors[at]), quantised[at])
             put_lane(block, at - first, words[at], sums[at])
-        _keep_best(centre_rows, groups, block, dim, keys[:depth], scores)
+        _score_rows(centre_rows, groups, block, dim, keys[:depth], scores)
         for lane in range(lanes):
+            _best_rows(keys, scores, lane, nearest[first + lane])
             for slot in range(depth):
-                group = keys[slot, lane] % MAX_GROUP_SIZE
-                nearest[first + lane, slot] = group
-                starts[group + 2] += 1
+                nearest[first + lane, slot] %= MAX_GROUP_SIZE
+                starts[nearest[first + lane, slot] + 2] += 1
 
     # A counting sort by group, so that a group's centroids are scored against 32 vectors at a time.
     for group in range(groups):
@@ -111,15 +134,20 @@ def _assign(
 
     codes = np.zeros(count, np.int64)
     best = np.full(count, _NO_KEY, np.int32)
+    found = np.empty(1, np.int32)
     for group in range(groups):
         low, high = group_offsets[group], group_offsets[group + 1]
         for first in range(starts[group], starts[group + 1], LANES):
-            batch = visitors[first : min(first + LANES, starts[group + 1])]
-            for lane, at in enumerate(batch):
-                put_lane(block, lane, words[at], sums[at])
-            _keep_best(centroid_rows[low:], high - low, block, dim, keys[:1], scores)
-            for lane, at in enumerate(batch):
-                if keys[0, lane] > best[at]:
-                    best[at] = keys[0, lane]
-                    codes[at] = low + keys[0, lane] % MAX_GROUP_SIZE
+            lanes = min(LANES, starts[group + 1] - first)
+            for lane in range(lanes):
+                ahead = visitors[min(first + lanes + lane, len(visitors) - 1)]
+                for byte in range(0, dim, 64):
+                    prefetch(address_of(words) + ahead * words.strides[0] + byte)
+                put_lane(block, lane, words[visitors[first + lane]], sums[visitors[first + lane]])
+            _score_rows(centroid_rows[low:], high - low, block, dim, keys[:1], scores)
+            for lane in range(lanes):
+                _best_rows(keys, scores, lane, found)
+                at = visitors[first + lane]
+                if found[0] > best[at]:
+                    best[at], codes[at] = found[0], low + found[0] % MAX_GROUP_SIZE
     return codes
