@@ -21,7 +21,9 @@ GPU_SEARCH_MS = ((11e6, 1.9), (500e6, 1.9), (1.86e9, 2.08))  # on an H100, one q
 
 # A coordinator's CPU time for a query under load, as (shards, milliseconds).
 COORDINATOR_MS = ((1, 0.53), (8, 0.87), (32, 7.0))
-ENCODING_CORE_MS = 10.8  # for one query, on one thread
+TEXT_QUERY_CORE_MS = 15  # nearly all of it encoding; two cores answered 136 a second
 
 GPU_RUNTIME_BYTES = 13 * 10**8  # a shard's CUDA context and least working memory
+GPU_BYTES_PER_VECTOR = 10  # besides its residual
+GPU_BYTES_PER_DOCUMENT, GPU_BYTES_PER_CENTROID = 412, 656  # besides the centroid itself
 GPU_HOST_BYTES = 2**31  # what torch's CUDA libraries add to a process

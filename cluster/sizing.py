@@ -3,25 +3,33 @@
 import re
 from dataclasses import dataclass
 from math import ceil
+from types import SimpleNamespace
+from typing import Any
 
 from cluster import measured
 from latefleet.api.errors import InvalidArgument
 
 _ID_BYTES = 8
 _UNITS = ("", "k", "m", "g", "t")
-_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *([kmgt]?)(i?)b?", re.IGNORECASE | re.ASCII)
+_SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?)b?|b)", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True, slots=True)
-class Projection:
+class IndexSize:
+    documents: int
     vectors: int
     centroids: int
     bytes: int  # on disk
     text_bytes: int  # the part of `bytes` that is text
-    shards: int
-    shard_memory_bytes: int  # each replica's, with its vectors held in memory
-    build_core_hours: float
-    build_hours: float
+    codebook_bytes: int  # which every shard holds
+    searched_bytes: int  # the mapped files that the shards divide
+    residual_bytes: int  # of one vector
+
+    def replica_bytes(self, shards: int = 1, from_disk: bool = False) -> int:
+        """The memory that a replica of one of that many shards needs on a CPU."""
+        private = private_bytes(ceil(self.documents / shards), ceil(self.vectors / shards))
+        mapped = 0 if from_disk else ceil(self.searched_bytes / shards)
+        return private + self.codebook_bytes + mapped
 
 
 def private_bytes(documents: int, vectors: int) -> int:
@@ -38,15 +46,7 @@ def build_core_seconds(vectors: int, encodes: bool) -> float:
     return vectors / rate
 
 
-def project(
-    documents: int,
-    tokens: float,
-    nbits: int,
-    dim: int,
-    text_bytes: int,
-    shard_memory: int,
-    build_cores: int,
-) -> Projection:
+def index_size(documents: int, tokens: float, nbits: int, dim: int, text_bytes: int) -> IndexSize:
     """`tokens` and `text_bytes` are averages for one document."""
     from latefleet.codec.sampling import centroid_count, group_count
     from latefleet.index.building import keeps_raw
@@ -57,36 +57,25 @@ def project(
     centroids = centroid_count(vectors)
     segments = ceil(max(vectors / MAX_SEGMENT_VECTORS, documents / MAX_SEGMENT_DOCUMENTS))
     codebook = dim * (centroids + group_count(centroids) + 4 * dim)
-    stored = vectors * ((2 if centroids <= 2**16 else 4) + 2 + ceil(dim * nbits / 8))
+    residual = ceil(dim * nbits / 8)
+    stored = vectors * ((2 if centroids <= 2**16 else 4) + 2 + residual)
     lists = 2 * vectors * _distinct_cells(tokens) + 4 * centroids * segments
     mapped = ceil(stored + lists + documents * (16 + _ID_BYTES))
     text = documents * (text_bytes + 8) if text_bytes else 0
+    total = codebook + mapped + text + (2 * dim * vectors if keeps_raw(vectors) else 0)
+    return IndexSize(documents, vectors, centroids, total, text, codebook, mapped, residual)
 
-    fixed = measured.RUNTIME_BYTES + codebook
-    if shard_memory <= fixed:
-        raise InvalidArgument(
-            f"a shard needs {fixed / 1e9:.2f} GB before it holds a vector; raise --shard-memory"
-        )
-    divided = mapped + private_bytes(documents, vectors) - measured.RUNTIME_BYTES
-    shards = ceil(divided / (shard_memory - fixed))
-    core_hours = build_core_seconds(vectors, encodes=True) / 3600
-    return Projection(
-        vectors,
-        centroids,
-        codebook + mapped + text + (2 * dim * vectors if keeps_raw(vectors) else 0),
-        text,
-        shards,
-        fixed + ceil(divided / shards),
-        round(core_hours, 3),
-        round(core_hours / build_cores, 3),
-    )
+
+def project(documents: int, tokens: float, nbits: int, dim: int, text: int, *_: int) -> Any:
+    size = index_size(documents, tokens, nbits, dim, text)
+    return SimpleNamespace(bytes=size.bytes, shard_memory_bytes=size.replica_bytes())
 
 
 def parse_size(text: str) -> int:
-    """Converts a size such as 500MB, 16GiB or 16Gi to bytes."""
-    if not (match := _SIZE.fullmatch(text.strip())) or (match[3] and not match[2]):
+    """Converts a size such as 500MB, 16GiB or 16Gi to bytes. It must have a unit."""
+    if not (match := _SIZE.fullmatch(text.strip())):
         raise InvalidArgument(f"{text!r} is not a size; write one such as 16GB or 16GiB")
-    power = _UNITS.index(match[2].lower())
+    power = _UNITS.index((match[2] or "").lower())
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
 
 

@@ -24,7 +24,6 @@ IN_PROCESS = ["eval", "rerank", "search", "train", "tune", "why"]
 # Definitions that these commands name, but whose advice they cannot come to show.
 PASSED_OVER = {
     "cluster.build.driver.build_index": ["train"],  # which says that `build` is speaking
-    "cluster.sizing.project": ["build"],  # with the default memory
     "cluster.cli.target.open_cluster": ["delete", "scale", "status"],  # with no model
     "coordinator.search.encoding.QueryEncoding": ["train"],  # speaks of building again
     "latefleet.index.updates.ingest.with_vectors": ["delete", "train"],  # likewise
