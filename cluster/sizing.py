@@ -50,8 +50,7 @@ def index_size(documents: int, tokens: float, nbits: int, dim: int, text_bytes: 
     """`tokens` and `text_bytes` are averages for one document."""
     from latefleet.codec.sampling import centroid_count, group_count
     from latefleet.index.building import keeps_raw
-    from latefleet.index.postings import MAX_SEGMENT_DOCUMENTS
-    from latefleet.index.segment import MAX_SEGMENT_VECTORS
+    from latefleet.index.segment import MAX_SEGMENT_DOCUMENTS, MAX_SEGMENT_VECTORS
 
     vectors = ceil(documents * tokens)
     centroids = centroid_count(vectors)

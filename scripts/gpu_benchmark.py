@@ -104,7 +104,7 @@ def measure_queries(
 
     def recall(rankings: list[list[int]]) -> float:
         pairs = zip(truth, rankings, strict=False)
-        return float(np.mean([np.isin(best.ordinals, ranking) for best, ranking in pairs]))
+        return float(np.mean([np.isin(best.rows, ranking) for best, ranking in pairs]))
 
     stages = {
         stage: {
@@ -120,15 +120,14 @@ def measure_queries(
         "ms": ours_ms,
         "torch_ms": plain_ms,
         "speedup": plain_ms / ours_ms,
-        "recall@10": recall([each.ordinals.tolist() for each in found]),
+        "recall@10": recall([each.rows.tolist() for each in found]),
         "torch_recall@10": recall([hits for hits, _ in plain]),
         "best_found": float(
-            np.mean([b.ordinals[0] in f.ordinals for b, f in zip(truth, found, strict=False)])
+            np.mean([b.rows[0] in f.rows for b, f in zip(truth, found, strict=False)])
         ),
         "stages": stages,
         "error": max(
-            shard.error(query, each.ordinals.tolist(), each.scores.tolist())
-            for query, each in checked
+            shard.error(query, each.rows.tolist(), each.scores.tolist()) for query, each in checked
         ),
     }
 
@@ -189,8 +188,7 @@ def measure_batches(shard: Synthetic, device: Device, count: int) -> dict[str, A
         "batch": len(queries),
         "queries_a_second": len(queries) / ms * 1e3,
         "error": max(
-            shard.error(query, each.ordinals.tolist(), each.scores.tolist())
-            for query, each in checked
+            shard.error(query, each.rows.tolist(), each.scores.tolist()) for query, each in checked
         ),
     }
 
@@ -203,13 +201,12 @@ def check_host_tier(shard: Synthetic, device: Device) -> dict[str, Any]:
     backend, [query] = CudaBackend(tables, device, WORKSPACE), shard.queries(1, LANES + 8)
     everything = backend.search([query], shard.plan(exhaustive=True))
     allowed = np.ones(len(tables.lengths), bool)
-    allowed[everything.ordinals[1::2]] = False
+    allowed[everything.rows[1::2]] = False
     for _ in range(2):  # the second captures a graph
         found = backend.search([query], shard.plan(), allowed)
     return {
-        "is_ranked": bool(found.ordinals[0] == everything.ordinals[0])
-        and bool(allowed[found.ordinals].all()),
-        "error": shard.error(query, found.ordinals.tolist(), found.scores.tolist()),
+        "is_ranked": bool(found.rows[0] == everything.rows[0]) and bool(allowed[found.rows].all()),
+        "error": shard.error(query, found.rows.tolist(), found.scores.tolist()),
     }
 
 

@@ -14,6 +14,7 @@ from shard_worker.plan import Plan
 # The stages' columns in a trace.
 PROBE, GATHER = COLUMN["centroid_probe"], COLUMN["gather_token_hits"]
 PRUNE, SELECT, RESCORE = COLUMN["centroid_prune"], COLUMN["select_ndocs"], COLUMN["rescore"]
+_NOT_SUMMED = [COLUMN["query_tokens"], COLUMN["budget_reached"]]
 
 
 class DeviceLost(Unavailable):
@@ -21,25 +22,25 @@ class DeviceLost(Unavailable):
 
 
 class TopDocs(NamedTuple):
-    """For each query of a batch, its best k documents or its whole shortlist, best first.
+    """For each query of a batch, its best k rows or its whole shortlist, best first.
 
-    The columns are those of `ShardResults`, with ordinals in place of ids.
+    The columns are those of `ShardResults`, with rows in place of ids.
     """
 
     offsets: np.ndarray
-    ordinals: np.ndarray
+    rows: np.ndarray
     scores: np.ndarray
     margins: np.ndarray
     traces: np.ndarray  # all but bytes_read, which the shard adds
 
     @classmethod
-    def of(cls, ordinals: np.ndarray, scores: np.ndarray, trace: np.ndarray) -> "TopDocs":
+    def of(cls, rows: np.ndarray, scores: np.ndarray, trace: np.ndarray) -> "TopDocs":
         """One query's exact scores."""
-        return cls(np.array([0, len(ordinals)]), ordinals, scores, np.full(1, -1.0), trace[None])
+        return cls(np.array([0, len(rows)]), rows, scores, np.full(1, -1.0), trace[None])
 
     @classmethod
-    def unscored(cls, ordinals: Sequence[int]) -> "TopDocs":
-        return cls.of(np.array(ordinals, np.int64), np.zeros(len(ordinals)), empty_traces())
+    def unscored(cls, rows: Sequence[int] | np.ndarray) -> "TopDocs":
+        return cls.of(np.array(rows, np.int64), np.zeros(len(rows)), empty_traces())
 
     @classmethod
     def joined(cls, batches: Sequence["TopDocs"]) -> "TopDocs":
@@ -51,12 +52,24 @@ class TopDocs(NamedTuple):
 
     def split(self) -> list["TopDocs"]:
         """A batch of one for each query. They are views of this one."""
-        _, ordinals, scores, margins, traces = self
-        rows = zip(pairwise(self.offsets.tolist()), margins[:, None], traces[:, None], strict=True)
+        _, rows, scores, margins, traces = self
+        parts = zip(pairwise(self.offsets.tolist()), margins[:, None], traces[:, None], strict=True)
         return [
-            TopDocs(np.array([0, stop - start]), ordinals[start:stop], scores[start:stop], *own)
-            for (start, stop), *own in rows
+            TopDocs(np.array([0, stop - start]), rows[start:stop], scores[start:stop], *own)
+            for (start, stop), *own in parts
         ]
+
+    def at(self, places: slice | list[int]) -> "TopDocs":
+        """Some of one query's exact hits."""
+        return TopDocs.of(self.rows[places], self.scores[places], self.traces[0])
+
+    def merged(self, other: "TopDocs", document_map: DocumentMap) -> "TopDocs":
+        """One query's exact hits from two searches, and the work of both."""
+        rows, scores = np.append(self.rows, other.rows), np.append(self.scores, other.scores)
+        keys = list(zip((-scores).tolist(), document_map.ids(rows), rows.tolist(), strict=True))
+        trace = self.traces[0] + other.traces[0]
+        trace[_NOT_SUMMED] = np.maximum(self.traces, other.traces)[0, _NOT_SUMMED]
+        return TopDocs.of(rows, scores, trace).at(sorted(range(len(keys)), key=keys.__getitem__))
 
 
 class Search(Protocol):
@@ -108,13 +121,13 @@ class Backend(Protocol):
     ) -> TopDocs:
         """Runs `cascade` on float32 [tokens, dim] queries. Safe to call from many threads.
 
-        `allowed` is bool [documents], by row. Only those documents can become candidates.
+        `allowed` is a bitset of rows. Only those can become candidates.
         """
 
     def rescore(
-        self, queries: Sequence[np.ndarray], ordinals: Sequence[list[int]], plan: Plan
+        self, queries: Sequence[np.ndarray], rows: Sequence[np.ndarray], plan: Plan
     ) -> TopDocs:
-        """Scores each query's own documents, which must be distinct. `plan` must be exhaustive."""
+        """Scores each query's own rows, which must be distinct. `plan` must be exhaustive."""
 
     def extended(self, whole: DocumentMap, added: DocumentMap) -> "Backend":
         """A back end for `whole`: this one's documents, followed by the new ones in `added`."""

@@ -8,6 +8,7 @@ import numpy as np
 from latefleet.api.explanations import PROBE, PRUNE, SELECT
 from latefleet.api.traces import COLUMN
 from shard_worker.cascade import Backend
+from shard_worker.documents import bitsets
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan
 
@@ -18,19 +19,19 @@ def last_stage(
     query: np.ndarray,
     plan: Plan,
     allowed: np.ndarray | None,
-    ordinal: int,
+    row: int,
 ) -> str:
-    """The last of the probe, the prune and the select that the document enters.
+    """The last of the probe, the prune and the select that the row enters.
 
-    The document must be in the true top k, because a GPU back end returns only k documents.
+    The row must be in the true top k, because a GPU back end returns only k documents.
     """
     if plan.exhaustive:
         return SELECT
     all_survivors = plan._replace(
         min_ndocs=plan.max_pruned, max_ndocs=plan.max_pruned, max_vectors=document_map.vectors
     )
-    if ordinal in backend.search((query,), all_survivors, allowed).ordinals:
+    if row in backend.search((query,), all_survivors, allowed).rows:
         return SELECT
-    alone = np.arange(len(document_map.ids)) == document_map.rows[ordinal]
+    alone = bitsets.of(np.array([row]), document_map.rows)
     [trace] = backend.search((query,), plan, alone).traces
     return PRUNE if trace[COLUMN["candidate_docs"]] else PROBE

@@ -17,9 +17,10 @@ def probe(scores: np.ndarray, ncells: int) -> np.ndarray:
 
 
 def gather(cells: np.ndarray, codes: np.ndarray, offsets: np.ndarray) -> tuple[int, np.ndarray]:
-    """How many vectors the cells hold, and the rows of the documents that own them."""
+    """How many entries the cells' lists hold, and the rows among them."""
     hits = np.flatnonzero(np.isin(codes, cells))
-    return len(hits), np.unique(np.searchsorted(offsets, hits, side="right") - 1)
+    rows = np.searchsorted(offsets, hits, side="right") - 1
+    return len(set(zip(codes[hits], rows, strict=True))), np.unique(rows)
 
 
 def prune(

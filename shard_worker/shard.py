@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Iterable, Sequence
 from copy import copy
-from itertools import compress, pairwise
+from functools import partial
+from itertools import pairwise
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -11,21 +12,24 @@ import numpy as np
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.filters import Filter
-from latefleet.api.settings import MAX_K, SearchSettings
+from latefleet.api.settings import SearchSettings
 from latefleet.api.shard_results import Detail, ShardResults
 from latefleet.api.specs import ALL_FIELDS, EVERYTHING, FieldSelection, Scope
 from latefleet.api.traces import COLUMN, LATENCY
 from latefleet.devices import choose_device
+from latefleet.index.derived.postings import RowRange, invert
+from latefleet.index.metadata import matching
 from latefleet.index.partition import DocumentRange
-from latefleet.index.postings import invert
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
 from shard_worker.cascade import Backend, TopDocs
 from shard_worker.diagnosis import last_stage
-from shard_worker.documents import recent_writes
+from shard_worker.documents import bitsets, recent_writes
 from shard_worker.documents.document_map import DocumentMap
-from shard_worker.documents.document_set import DocumentSet, filtered, listed
+from shard_worker.documents.document_set import DocumentSet, filtered
 from shard_worker.documents.field_reader import read_fields
+from shard_worker.documents.scan import next_numbers
+from shard_worker.passages import best_passages, row_settings, search_documents
 from shard_worker.plan import Plan, Size, make_plan, plan_for_filter, widened
 
 if TYPE_CHECKING:
@@ -46,26 +50,22 @@ class Shard:
         gpu_share: float = 1.0,
     ) -> None:
         """Loads the segments only. `with_writes` applies the write-ahead log."""
-        self._base = DocumentMap.open(index, ranges)
-        self._base_backend, self.device = _open_backend(self._base, index, device, gpu_share)
-        self._bytes_per_vector = self._base.bytes_per_vector
-        self._set_documents(self._base, self._base_backend)
+        base = DocumentMap.open(index, ranges)
+        self._base_backend, self.device = _open_backend(base, index, device, gpu_share)
+        self._loaded, self._bytes_per_vector = len(base.slices), base.bytes_per_vector
+        self._set_documents(base, self._base_backend)
 
     def with_writes(self, changes: Sequence[Rows], shard_number: int, shards: int) -> "Shard":
         """A later view, with these writes applied. It shares all unchanged data with this one."""
         if not changes:
             return self
-        base, shard = self._base, copy(self)
-        rows = changes[0] if len(changes) == 1 else latest(changes, base.codebook)
-        document_map, backend = self.document_map.without(rows.ids), self._backend
+        shard, document_map, backend = copy(self), self.document_map, self._backend
+        rows = changes[0] if len(changes) == 1 else latest(changes, document_map.codebook)
+        document_map = document_map.without(document_map.find(rows.ids))
         if (own := recent_writes.owned(rows, shard_number, shards)).count:
-            loaded, added = np.split(document_map.live, [len(base.ids)])
-            slices, added = recent_writes.extend(
-                document_map.slices[len(base.slices) :], added, own, base.codebook
-            )
-            written = DocumentMap.of(base.codebook, slices)
-            document_map = base.joined(written, np.concatenate([loaded, added]))
-            backend = self._base_backend.extended(document_map, written)
+            added = recent_writes.extend(document_map, self._loaded, own)
+            document_map = document_map.with_tail(self._loaded, added)
+            backend = self._base_backend.extended(document_map, added)
         if document_map is self.document_map:
             return self
         shard._set_documents(document_map, backend)
@@ -90,7 +90,7 @@ class Shard:
                     self._filter_cache.clear()
                 cached = self._filter_cache[key] = filtered(self.document_map, scope.filter)
             scoped = cached
-        return scoped if scope.ids is None else listed(self.document_map, scoped, scope.ids)
+        return scoped if scope.ids is None else scoped.listed(scope.ids)
 
     def search_batch(
         self,
@@ -107,33 +107,22 @@ class Shard:
         """
         started = perf_counter()
         scoped = self._live if scope is EVERYTHING else self.document_set(scope)
-        allowed, matching = scoped.allowed, scoped.documents
-        filter_ms = (perf_counter() - started) * 1e3
-        shortlist = detail == Detail.ESTIMATES and self.device == "cpu"
-        plan = make_plan(settings, self._size, shortlist)
-        if allowed is not None and scope is not EVERYTHING:
-            plan = plan_for_filter(plan, settings, self._size, matching)
-        wanted = min(plan.k, matching)
-        found = self._backend.search(queries, plan, allowed)
-        if any(stop - start < wanted for start, stop in pairwise(found.offsets.tolist())):
-            answers = found.split()
-            for at, query in enumerate(queries):
-                if len(answers[at].ordinals) < wanted:
-                    answers[at], plan = self._widen(query, settings, allowed, wanted, answers[at])
-            found = TopDocs.joined(answers)
-        if scope is not EVERYTHING:
+        filter_ms, is_scoped = (perf_counter() - started) * 1e3, scope is not EVERYTHING
+        if self.document_map.has_passages:
+            search = partial(self._search_rows, is_scoped=is_scoped)
+            found = search_documents(search, self._score_rows, queries, settings, scoped)
+        else:
+            shortlist = detail == Detail.ESTIMATES and self.device == "cpu"
+            found = self._search_rows(queries, settings, scoped, is_scoped, shortlist)
+        if is_scoped:
             found.traces[:, [_FILTER, LATENCY]] += filter_ms
         # In a batch, a query's latency is the sum of its stages. A single query's is the total.
         if len(queries) == 1:
             found.traces[0, LATENCY] = (perf_counter() - started) * 1e3
         results = self._results(found, scoped, selection if detail == Detail.DOCUMENTS else None)
-        if (
-            traced_id is not None
-            and (ordinal := self.document_map.ordinal_of(traced_id)) is not None
-        ):
-            plan = plan._replace(shortlist=self.device == "cpu")
-            stage = last_stage(self._backend, self.document_map, queries[0], plan, allowed, ordinal)
-            results.last_stage = stage
+        if traced_id is not None:
+            [query] = queries
+            results.last_stage = self._last_stage(query, settings, scoped, is_scoped, traced_id)
         return results
 
     def rescore(
@@ -144,50 +133,115 @@ class Shard:
     ) -> ShardResults:
         """For each query, the scores of those of its ids that are here and pass the filter."""
         document_map, scoped = self.document_map, self.document_set(Scope(filter_))
-        queries, chosen = [], []
+        queries, rows = [], []
         for query, ids in finalists:
-            ordinals = sorted(set(document_map.ordinals_of(ids)))
-            if scoped.allowed is not None:
-                ordinals = list(compress(ordinals, scoped.allowed[document_map.rows[ordinals]]))
             queries.append(query)
-            chosen.append(ordinals)
-        found = self._backend.rescore(queries, chosen, self._rescoring)
+            numbers = document_map.find(list(dict.fromkeys(ids)), scoped.numbers)
+            rows.append(document_map.rows_of(numbers))
+        found = self._score_rows(queries, rows)
+        if document_map.has_passages:
+            found = best_passages(document_map, found)
         return self._results(found, scoped, selection)
 
-    def get(self, ids: Sequence[str], selection: FieldSelection = ALL_FIELDS) -> ShardResults:
-        """The stored fields of the ids that this shard holds."""
-        found = TopDocs.unscored(self.document_map.ordinals_of(ids))
-        return self._results(found, self._live, selection)
+    def get(
+        self,
+        ids: Sequence[str],
+        selection: FieldSelection = ALL_FIELDS,
+        filter_: Filter | None = None,
+    ) -> ShardResults:
+        """The stored fields of the ids that are here and pass the filter."""
+        scoped = self.document_set(Scope(filter_))
+        return self._unscored(self.document_map.find(ids, scoped.numbers), scoped, selection)
+
+    def count(self, scope: Scope) -> int:
+        return self.document_set(scope).documents
+
+    def scan(self, scope: Scope, after: str, limit: int, selection: FieldSelection) -> ShardResults:
+        """The first `limit` documents in scope whose ids come after `after`, in that order."""
+        scoped = self.document_set(scope)
+        return self._unscored(next_numbers(scoped, after, limit), scoped, selection)
 
     def warm(self) -> None:
-        """Compiles the kernels, or loads them from their cache."""
+        """Compiles the kernels, or loads them from their cache, so that no request has to."""
         codebook = self.document_map.codebook
         query = np.ones((1, codebook.dim), np.float32)
         self.search(query, SearchSettings(k=1))
-        self.rescore([(query, [])])
-        invert(np.zeros(0, codebook.code_dtype), np.zeros(1), 1)  # for the first write
+        self.rescore([(query, [""])])
+        bitsets.members(bitsets.of(np.zeros(0, np.int64), 0))
+        matching.warm()
+        invert([RowRange(np.zeros(0, codebook.code_dtype), np.zeros(1, np.int64), 0)], 1)
 
     def _set_documents(self, document_map: DocumentMap, backend: Backend) -> None:
         self.document_map, self._backend, codebook = document_map, backend, document_map.codebook
-        self._live = DocumentSet.of(document_map.live)
+        self._live = DocumentSet(document_map, document_map.live.numbers)
         self._filter_cache: dict[str, DocumentSet] = {}  # by a filter's JSON
         self.documents = self._live.documents
         groups = len(codebook.group_centres)
-        self._size = Size(len(document_map.ids), document_map.vectors, codebook.ncentroids, groups)
-        self._rescoring = make_plan(SearchSettings(MAX_K, exhaustive=True), self._size)
+        self._size = Size(document_map.rows, document_map.vectors, codebook.ncentroids, groups)
+        everything = make_plan(SearchSettings(exhaustive=True), self._size)
+        self._rescoring = everything._replace(k=max(1, document_map.rows))
+
+    def _plan(
+        self, settings: SearchSettings, scoped: DocumentSet, is_scoped: bool, shortlist: bool
+    ) -> Plan:
+        plan = make_plan(settings, self._size, shortlist)
+        if is_scoped and scoped.allowed is not None:
+            return plan_for_filter(plan, settings, self._size, scoped.rows)
+        return plan
+
+    def _search_rows(
+        self,
+        queries: Sequence[np.ndarray],
+        settings: SearchSettings,
+        scoped: DocumentSet,
+        is_scoped: bool,
+        shortlist: bool = False,
+    ) -> TopDocs:
+        plan = self._plan(settings, scoped, is_scoped, shortlist)
+        found = self._backend.search(queries, plan, scoped.allowed)
+        wanted = min(plan.k, scoped.rows)
+        if all(stop - start >= wanted for start, stop in pairwise(found.offsets.tolist())):
+            return found
+        pairs = zip(queries, found.split(), strict=True)
+        return TopDocs.joined([self._widen(q, settings, scoped, wanted, own) for q, own in pairs])
+
+    def _score_rows(self, queries: Sequence[np.ndarray], rows: Sequence[np.ndarray]) -> TopDocs:
+        return self._backend.rescore(queries, rows, self._rescoring)
+
+    def _last_stage(
+        self,
+        query: np.ndarray,
+        settings: SearchSettings,
+        scoped: DocumentSet,
+        is_scoped: bool,
+        id_: str,
+    ) -> str:
+        """That of the document's best passage, or nothing if the document is not here."""
+        document_map = self.document_map
+        if not len(rows := document_map.rows_of(document_map.find([id_], scoped.numbers))):
+            return ""
+        best = int(self._score_rows([query], [rows]).rows[0])
+        plan = self._plan(row_settings(settings, scoped), scoped, is_scoped, self.device == "cpu")
+        return last_stage(self._backend, document_map, query, plan, scoped.allowed, best)
+
+    def _unscored(
+        self, numbers: np.ndarray, scoped: DocumentSet, selection: FieldSelection
+    ) -> ShardResults:
+        rows, _ = self.document_map.row_ranges(numbers)
+        return self._results(TopDocs.unscored(rows), scoped, selection)
 
     def _results(
         self, found: TopDocs, scoped: DocumentSet, selection: FieldSelection | None
     ) -> ShardResults:
-        ids, (offsets, ordinals, scores, margins, traces) = self.document_map.ids, found
+        offsets, rows, scores, margins, traces = found
         traces[:, _BYTES] = traces[:, _VECTORS] * self._bytes_per_vector
         return ShardResults(
             offsets,
-            [ids[n] for n in ordinals.tolist()],
+            self.document_map.ids(rows),
             scores,
             margins,
             traces,
-            selection and read_fields(self.document_map, ordinals, selection, len(traces)),
+            selection and read_fields(self.document_map, rows, selection, len(traces)),
             scoped.field_types,
             scoped.known_fields,
         )
@@ -196,17 +250,17 @@ class Shard:
         self,
         query: np.ndarray,
         settings: SearchSettings,
-        allowed: np.ndarray | None,
+        scoped: DocumentSet,
         wanted: int,
         found: TopDocs,
-    ) -> tuple[TopDocs, Plan]:
+    ) -> TopDocs:
         """Retries with wider settings. The trace has the last try's counts and the total time."""
-        while len(found.ordinals) < wanted:
+        while len(found.rows) < wanted:
             settings = widened(settings, self._size)
             spent, plan = found.traces[0, LATENCY:], make_plan(settings, self._size)
-            found = self._backend.search((query,), plan, allowed)
+            found = self._backend.search((query,), plan, scoped.allowed)
             found.traces[0, LATENCY:] += spent
-        return found, plan
+        return found
 
 
 def _open_backend(
@@ -219,10 +273,9 @@ def _open_backend(
         return CpuBackend(document_map), "cpu"
     from shard_worker.cuda.loading import load
     from shard_worker.cuda.memory import Extent
-    from shard_worker.cuda.overlay import Overlay
 
     backend, tier = load(document_map, Extent(index.documents, index.vectors), gpu)
-    return Overlay(backend, document_map), f"cuda ({tier.value})"
+    return backend, f"cuda ({tier.value})"
 
 
 def _open_gpu(device: str, share: float) -> "Device | None":

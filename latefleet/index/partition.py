@@ -1,9 +1,8 @@
 """Divides an index among any number of shards."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from latefleet.api.errors import InvalidArgument
 
@@ -27,14 +26,17 @@ def split(index: "Index", shards: int) -> list[list[DocumentRange]]:
     ranges: list[list[DocumentRange]] = [[] for _ in range(shards)]
     vectors_before, stored = 0, sum(segment.vectors for segment in index.manifest.segments)
     for segment in index.manifest.segments:
-        offsets = index.offsets(segment.name)
-        # Cut the vectors into equal parts; a document goes to the part with its middle vector.
-        doubled_middles = 2 * vectors_before + offsets[:-1] + offsets[1:]
-        owners = np.minimum(doubled_middles * shards // max(1, 2 * stored), shards - 1)
-        for shard, start, count in zip(
-            *np.unique(owners, return_index=True, return_counts=True), strict=True
-        ):
-            ranges[shard].append(DocumentRange(segment.name, int(start), int(start + count)))
+        offsets, start = index.offsets(segment.name), 0
+
+        def owner(position: int) -> int:
+            """Cuts the vectors into equal parts; a document goes to the one with its middle."""
+            doubled_middle = 2 * vectors_before + int(offsets[position : position + 2].sum())  # noqa: B023
+            return min(doubled_middle * shards // max(1, 2 * stored), shards - 1)
+
+        while start < segment.documents:
+            stop = bisect_right(range(segment.documents), owner(start), start, key=owner)
+            ranges[owner(start)].append(DocumentRange(segment.name, start, stop))
+            start = stop
         vectors_before += segment.vectors
     return ranges
 

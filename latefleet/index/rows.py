@@ -4,24 +4,18 @@ Besides a segment's columns there are `raw` (uncompressed float16 vectors, where
 `given` (1 if the caller supplied the vectors), `deleted`, and `generations` (of each row's write).
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from latefleet.api.results import Document
-from latefleet.index.segment import STRING_COLUMNS, VECTOR_COLUMNS, Strings, content_at
+from latefleet.index.segment import NO_PASSAGES, RAGGED, STRING_COLUMNS, Strings, content_at
 
 if TYPE_CHECKING:
     from latefleet.codec.codebook import Codebook
 
-# Each array of offsets, and the columns whose rows it divides among documents.
-RAGGED = {
-    "offsets": VECTOR_COLUMNS,
-    "raw_offsets": ("raw",),
-    **{offsets: (column,) for column, offsets in STRING_COLUMNS.items()},
-}
 FLAT = {"given": np.uint8, "deleted": np.uint8, "generations": np.int64}  # one value a document
 
 Run = dict[str, np.ndarray]  # views of consecutive documents; offsets need not start at 0
@@ -31,17 +25,17 @@ class Rows:
     """The rows of a segment or a write-ahead log file. A deleted row has only an id."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray], codebook: "Codebook") -> None:
-        """Columns that are left out are empty."""
+        """Columns that are left out are empty. A segment's derived arrays are ignored."""
         self.count, self._codebook = len(arrays["id_offsets"]) - 1, codebook
-        nothing = np.zeros(self.count + 1, np.int64)
-        self.arrays: dict[str, Any] = {
-            **dict.fromkeys(RAGGED, nothing),
+        empty: dict[str, Any] = {
+            **dict.fromkeys(RAGGED, np.zeros(self.count + 1, np.int64)),
             **dict.fromkeys(STRING_COLUMNS, np.zeros(0, np.uint8)),
             **{name: np.zeros(self.count, dtype) for name, dtype in FLAT.items()},
             **codebook.allocate(0)._asdict(),
+            "passages": NO_PASSAGES,
             "raw": np.zeros((0, codebook.dim), np.float16),
-            **arrays,
         }
+        self.arrays = {name: arrays.get(name, default) for name, default in empty.items()}
 
     @classmethod
     def join(cls, runs: Sequence[Run], codebook: "Codebook") -> "Rows":
@@ -61,18 +55,33 @@ class Rows:
     def ids(self) -> list[str]:
         return Strings(self, "ids").between(0, self.count)
 
-    def run(self, start: int, stop: int) -> Run:
+    def run(self, start: int = 0, stop: int | None = None) -> Run:
+        stop = self.count if stop is None else stop
         run = {name: self[name][start:stop] for name in FLAT}
         for offsets, columns in RAGGED.items():
             bounds = run[offsets] = self[offsets][start : stop + 1]
             run |= {column: self[column][bounds[0] : bounds[-1]] for column in columns}
         return run
 
-    def runs(self, chosen: np.ndarray) -> Iterator[Run]:
-        return (self.run(start, stop) for start, stop in spans(chosen))
-
     def take(self, chosen: np.ndarray) -> "Rows":
-        return self if chosen.all() else Rows.join(list(self.runs(chosen)), self._codebook)
+        """The documents that a bool array marks."""
+        return self if chosen.all() else self.at(np.flatnonzero(chosen))
+
+    def at(self, positions: np.ndarray) -> "Rows":
+        """These documents, in this order. Consecutive ones are copied together."""
+        positions = np.asarray(positions, np.int64)
+        starts = positions[np.diff(positions, prepend=-2) != 1]
+        stops = positions[np.diff(positions, append=-2) != 1] + 1
+        arrays = {name: self[name][positions] for name in FLAT}
+        for name, columns in RAGGED.items():
+            offsets = self[name]
+            lengths = offsets[positions + 1] - offsets[positions]
+            arrays[name] = np.cumulative_sum(lengths, include_initial=True)
+            if arrays[name][-1]:
+                runs = list(map(slice, offsets[starts].tolist(), offsets[stops].tolist()))
+                for column in columns:
+                    arrays[column] = np.concatenate([self[column][run] for run in runs])
+        return Rows(arrays, self._codebook)
 
     def without_raw(self) -> "Rows":
         kept = {name: array for name, array in self.arrays.items() if not name.startswith("raw")}
@@ -104,6 +113,6 @@ def latest(batches: Iterable[Rows], codebook: "Codebook") -> Rows:
     seen: set[str] = set()
     runs: list[Run] = []
     for rows in reversed(list(batches)):
-        runs[:0] = rows.runs(np.array([id_ not in seen for id_ in rows.ids], bool))
+        runs.insert(0, rows.take(np.array([id_ not in seen for id_ in rows.ids], bool)).run())
         seen.update(rows.ids)
     return Rows.join(runs, codebook)

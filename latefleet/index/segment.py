@@ -1,17 +1,32 @@
-"""An immutable run of documents: their compressed vectors, cell lists, ids, text and metadata."""
+"""An immutable run of documents: their compressed vectors, passages, ids, text and metadata."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from latefleet.api.results import Document
+from latefleet.index.derived.passage_rows import passage_rows
 
-MAX_SEGMENT_VECTORS = 2**25  # only a segment of one longer document exceeds it
+if TYPE_CHECKING:
+    from latefleet.index.derived.id_order import IdOrder, PackedIds
+    from latefleet.index.metadata.matching import MetadataIndex
+
+MAX_SEGMENT_DOCUMENTS = 2**24
+MAX_SEGMENT_VECTORS = 2**27  # only a segment of one longer document exceeds it
+NO_PASSAGES = np.zeros((0, 3), np.int32)
 STRING_COLUMNS = {"ids": "id_offsets", "text": "text_offsets", "metadata": "metadata_offsets"}
 VECTOR_COLUMNS = ("codes", "weights", "residuals")  # the fields of the codec's `Compressed`
+# Each array of offsets, and the columns whose rows it divides among documents.
+RAGGED = {
+    "offsets": VECTOR_COLUMNS,
+    "passage_offsets": ("passages",),
+    "raw_offsets": ("raw",),
+    **{offsets: (column,) for column, offsets in STRING_COLUMNS.items()},
+}
 
 _parse = json.JSONDecoder().raw_decode  # faster than `loads`, which also skips white space
 
@@ -35,6 +50,10 @@ class Strings:
         offsets = self._offsets
         return str(self._bytes[offsets[position] : offsets[position + 1]], "utf-8")
 
+    def at(self, positions: Iterable[int]) -> list[str]:
+        content, offsets = self._bytes, self._offsets
+        return [str(content[offsets[at] : offsets[at + 1]], "utf-8") for at in positions]
+
     def stored(self, position: int) -> memoryview:
         offsets = self._offsets
         return self._bytes[offsets[position] : offsets[position + 1]]
@@ -45,25 +64,69 @@ class Strings:
 
 
 class Segment:
-    """Read-only arrays over mapped files. A document is known by its position in the segment."""
+    """Read-only arrays over mapped files. A document is known by its position in the segment.
+
+    Each passage is a *row*, and so is each document that has only one.
+    """
 
     def __init__(self, name: str, arrays: Mapping[str, np.ndarray]) -> None:
         self.name, self.arrays = name, arrays
-        self.columns: dict[str, Any] = {}  # the filter index of each metadata field
-        self.offsets = arrays["offsets"]  # i64 [documents + 1], rows of the next three
+        self.offsets = arrays["offsets"]  # i64 [documents + 1], into the next three
         self.codes = arrays["codes"]  # u16 or u32 [vectors]
         self.weights = arrays["weights"]  # u8 [vectors, 2]
         self.residuals = arrays["residuals"]  # u8 [vectors, bytes]
-        self.cell_offsets = arrays["cell_offsets"]  # u32 [centroids + 1], into cell_documents
-        self.cell_documents = arrays["cell_documents"]  # u16 positions, ascending in each cell
         self.documents = len(self.offsets) - 1
         self.vectors = len(self.codes)
-        self._ids = Strings(arrays, "ids")
+        rows = arrays if "longest_row" in arrays else passage_rows(arrays)
+        self.row_offsets = rows.get("row_offsets", self.offsets)  # i64 [rows + 1], into codes
+        self.first_rows = rows.get("first_rows")  # i64 [documents + 1]; None if each has one row
+        self.longest_row = int(rows["longest_row"][0])
+        self.id_strings = Strings(arrays, "ids")
+        self._given = arrays["given"].data if "given" in arrays else None
         self._text = Strings(arrays, "text") if "text" in arrays else None
         self._metadata = Strings(arrays, "metadata") if "metadata" in arrays else None
 
+    @cached_property
+    def id_order(self) -> "IdOrder":
+        from latefleet.index.derived.id_order import IdOrder  # brings in numba
+
+        return IdOrder(self.arrays)
+
+    @cached_property
+    def metadata_index(self) -> "MetadataIndex":
+        from latefleet.index.metadata.matching import MetadataIndex
+
+        return MetadataIndex(self.arrays)
+
+    def find(self, ids: "Sequence[str] | PackedIds") -> np.ndarray:
+        """int64: each id's position, or -1. It finds deleted documents too."""
+        return self.id_order.find(ids)
+
+    def first_row(self, position: int) -> int:
+        return position if self.first_rows is None else int(self.first_rows[position])
+
+    def is_given(self, position: int) -> bool:
+        """Whether a document's vectors came from the caller, rather than from its text."""
+        return self._text is None if self._given is None else bool(self._given[position])
+
+    def ragged(self, column: str, offsets: str, position: int) -> np.ndarray | None:
+        """A document's part of an optional column."""
+        if (bounds := self.arrays.get(offsets)) is None:
+            return None
+        return self.arrays[column][bounds[position] : bounds[position + 1]]
+
+    def span(self, position: int, row: int) -> tuple[int, int] | None:
+        """The code points of the text that a row covers, if its document lists passages."""
+        if self.first_rows is None:
+            return None
+        listed = self.ragged("passages", "passage_offsets", position)
+        if listed is None or not len(listed):
+            return None
+        _, start, end = listed[row - self.first_rows[position]].tolist()
+        return start, end
+
     def ids(self, start: int, stop: int) -> list[str]:
-        return self._ids.between(start, stop)
+        return self.id_strings.between(start, stop)
 
     def content(
         self, position: int, text: bool = True, metadata: bool = True
@@ -82,10 +145,6 @@ class Segment:
             self._metadata.stored(position) if metadata and self._metadata else b"",
         )
 
-    def metadata(self) -> list[str]:
-        """Each document's JSON, or nothing if none has any."""
-        return self._metadata.between(0, self.documents) if self._metadata else []
-
 
 def content_at(
     text: Strings | None, metadata: Strings | None, position: int
@@ -102,9 +161,23 @@ def stored_fields(document: Document) -> tuple[bytes, bytes, bytes]:
     return document.id.encode(), document.text.encode(), metadata.encode()
 
 
-def pack_documents(documents: Sequence[Document], lengths: Iterable[int]) -> dict[str, np.ndarray]:
+def pack_documents(
+    documents: Sequence[Document],
+    lengths: Iterable[int],
+    passages: Sequence[np.ndarray] | None = None,
+) -> dict[str, np.ndarray]:
     """The arrays that describe `documents`, which have `lengths` vectors each."""
-    return {"offsets": _offsets(lengths)} | pack_fields(map(stored_fields, documents))
+    arrays = {"offsets": _offsets(lengths)} | pack_fields(map(stored_fields, documents))
+    return arrays | pack_passages([NO_PASSAGES] * len(documents) if passages is None else passages)
+
+
+def pack_passages(passages: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """Takes int32 [n, 3] for each document: a passage's vectors, and its start and end in the text.
+
+    A document of one passage has none listed.
+    """
+    listed = np.concatenate([NO_PASSAGES, *filter(len, passages)], dtype=np.int32)
+    return {"passages": listed, "passage_offsets": _offsets(map(len, passages))}
 
 
 def pack_fields(fields: Iterable[tuple[bytes, bytes, bytes]]) -> dict[str, np.ndarray]:

@@ -18,7 +18,7 @@ from latefleet.encoder.spec import EncoderSpec
 from latefleet.index import building
 from latefleet.index.building import commit_build, keeps_raw
 from latefleet.index.leases import staging_folder
-from latefleet.index.segment import pack_documents
+from latefleet.index.segment import MAX_SEGMENT_DOCUMENTS, pack_documents
 from latefleet.index.segment_writer import DocumentBatch, SegmentCutter, SegmentWriter
 from latefleet.storage.locations import open_store
 
@@ -31,7 +31,7 @@ def write_index(
     nbits: int = 2,
     seed: int = 0,
     encoder: str | Path | EncoderSpec | dict[str, Any] | None = None,
-    segment_documents: int = 2**16,
+    segment_documents: int = MAX_SEGMENT_DOCUMENTS,
     overwrite: bool = False,
     since: int | None = None,
     discard_writes: bool = False,

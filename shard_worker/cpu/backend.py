@@ -3,74 +3,71 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
-from itertools import chain
 from math import ceil
 from operator import ge
+from resource import RUSAGE_THREAD, getrusage
 
 import numpy as np
 
 from latefleet.simd.vectors import LANES
 from shard_worker import cancellation
 from shard_worker.cascade import TopDocs
+from shard_worker.cpu.paging import expect_random_reads
 from shard_worker.cpu.scratch import Capacity, Scratch, make_scratch
 from shard_worker.cpu.search import search_batch
-from shard_worker.cpu.tables import (
-    LENGTH,
-    InvertedLists,
-    make_cells,
-    make_documents,
-    make_lists,
-    make_table,
-)
+from shard_worker.cpu.tables import make_cells, make_documents, make_lists, make_slices
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan
 from shard_worker.threads import in_parts
 
-_ALL, _NONE_GIVEN = np.zeros(0, bool), np.zeros(0, np.int32)
+_ALL, _NONE_GIVEN = np.zeros(0, np.uint64), np.zeros(0, np.int64)
 _WORTH_A_THREAD = 250  # documents to rescore, which take about a millisecond
 _POOLED_BLOCKS = 4  # a longer query gets working memory of its own, which is not kept
+_COLD_CALLS = 4  # after one that read from disk, so many ask for their pages in advance
 
 
 class CpuBackend:
     def __init__(self, document_map: DocumentMap) -> None:
         self.cells = make_cells(document_map.codebook)
-        self.lists, bounds = make_lists(document_map)
+        self.lists, kept = make_lists(document_map)
         self.documents = make_documents(document_map)
-        self._capacity = Capacity.of(
-            self.lists, int(self.documents.table[:, LENGTH].max(initial=0))
-        )
-        self._keep_alive: object = (document_map, bounds)  # the tables hold raw pointers to these
-        self._idle: list[Scratch] = []  # shared with the back ends that extend it
+        self._loaded, self._capacity = len(document_map.slices), _capacity(document_map)
+        self._keep_alive: object = (document_map, kept)  # the tables hold raw pointers to these
+        # The next two are shared with the back ends that extend this one.
+        self._idle: list[Scratch] = []
+        self._cold_calls = [0]
+        for segment, _, _ in document_map.slices:
+            if segment.name:  # recent writes have no name, and no files
+                self._cold_calls[0] = _COLD_CALLS
+                for array in segment.arrays.values():
+                    expect_random_reads(array)
 
     def extended(self, whole: DocumentMap, added: DocumentMap) -> "CpuBackend":
-        backend, table = copy(self), make_table(added)
-        more, bounds = make_lists(added)
-        slices, sizes = np.concatenate([self.lists.slices, more.slices]), self.lists.cell_sizes
-        backend.lists = InvertedLists(slices, sizes + more.cell_sizes, whole.ordinals)
-        backend.documents = self.documents._replace(added=table, ranks=whole.ranks)
-        longest = int(table[:, LENGTH].max(initial=self._capacity.longest))
-        backend._capacity = Capacity.of(backend.lists, longest)
-        backend._keep_alive = (self._keep_alive, added, bounds)
+        backend, (lists, kept) = copy(self), make_lists(whole, self._loaded)
+        backend.lists = np.concatenate([self.lists, lists])
+        slices = np.concatenate([self.documents.slices, make_slices(whole, self._loaded)])
+        backend.documents = self.documents._replace(slices=slices, rows=whole.rows)
+        backend._capacity, backend._keep_alive = _capacity(whole), (self._keep_alive, added, kept)
         return backend
 
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
     ) -> TopDocs:
         # The whole cascade costs about as much as rescoring twice what the prune must examine.
-        cost = len(self.lists.ordinals) if plan.exhaustive else 2 * plan.min_pruned
+        cost = self.documents.rows if plan.exhaustive else 2 * plan.min_pruned
         return self._run(queries, plan, _ALL if allowed is None else allowed, None, cost)
 
     def rescore(
-        self, queries: Sequence[np.ndarray], ordinals: Sequence[list[int]], plan: Plan
+        self, queries: Sequence[np.ndarray], rows: Sequence[np.ndarray], plan: Plan
     ) -> TopDocs:
-        return self._run(queries, plan, _ALL, ordinals, sum(map(len, ordinals)) // len(queries))
+        return self._run(queries, plan, _ALL, rows, sum(map(len, rows)) // len(queries))
 
     def _run(
         self,
         queries: Sequence[np.ndarray],
         plan: Plan,
         allowed: np.ndarray,
-        ordinals: Sequence[list[int]] | None,
+        rows: Sequence[np.ndarray] | None,
         cost: int,
     ) -> TopDocs:
         """`cost` is one query's work, counted in documents rescored."""
@@ -79,13 +76,16 @@ class CpuBackend:
         def run(part: slice) -> TopDocs:
             # By address, so that one compiled kernel reads any array, wherever it lies.
             own = [np.ascontiguousarray(query, np.float32) for query in queries[part]]
-            rows, given = [[query.ctypes.data, len(query)] for query in own], _NONE_GIVEN
-            if ordinals is not None:
-                rows = [[*row, len(each)] for row, each in zip(rows, ordinals[part], strict=True)]
-                given = np.fromiter(chain.from_iterable(ordinals[part]), np.int32)
+            table, given = [[query.ctypes.data, len(query)] for query in own], _NONE_GIVEN
+            if rows is not None:
+                table = [[*at, len(each)] for at, each in zip(table, rows[part], strict=True)]
+                given = np.concatenate(rows[part], dtype=np.int64)
             work = self.borrow(-(-max(map(len, own)) // LANES))
-            tables = self.cells, self.lists, self.documents
-            found = search_batch(*tables, work, plan, np.array(rows), given, allowed, cancelled)
+            cold, read = self._cold_calls, getrusage(RUSAGE_THREAD).ru_inblock
+            documents = self.documents._replace(is_cold=True) if cold[0] > 0 else self.documents
+            tables = self.cells, self.lists, documents
+            found = search_batch(*tables, work, plan, np.array(table), given, allowed, cancelled)
+            cold[0] = _COLD_CALLS if getrusage(RUSAGE_THREAD).ru_inblock > read else cold[0] - 1
             self._give_back(work)
             return TopDocs(*found)
 
@@ -105,3 +105,8 @@ class CpuBackend:
     def _give_back(self, work: Scratch) -> None:
         if len(work.query.blocks) <= _POOLED_BLOCKS:
             self._idle.append(work)
+
+
+def _capacity(document_map: DocumentMap) -> Capacity:
+    longest = max((each.segment.longest_row for each in document_map.slices), default=0)
+    return Capacity(document_map.rows, longest)

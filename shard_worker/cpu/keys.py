@@ -1,4 +1,4 @@
-"""A key packs a score and an ordinal into one integer. Larger is better; ties go by ordinal."""
+"""A key packs a score and a row into one integer. Larger is better; ties go by row."""
 
 import numpy as np
 
@@ -8,8 +8,8 @@ _LOW = 2**32 - 1
 
 
 @inner
-def make_key(score: int, ordinal: int) -> int:
-    return (np.int64(score) << 32) | (_LOW - ordinal)  # type: ignore[return-value]
+def make_key(score: int, row: int) -> int:
+    return (np.int64(score) << 32) | (_LOW - row)  # type: ignore[return-value]
 
 
 @inner
@@ -18,7 +18,7 @@ def score_of(key: int) -> int:
 
 
 @inner
-def ordinal_of(key: int) -> int:
+def row_of(key: int) -> int:
     return _LOW - (key & _LOW)
 
 

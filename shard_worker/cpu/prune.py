@@ -24,23 +24,25 @@ from latefleet.simd.vectors import (
 )
 from shard_worker.cpu.centroid_scores import centroid_score, pick_tokens
 from shard_worker.cpu.decode import prefetch_token, score_tokens
-from shard_worker.cpu.keys import heap_push, heapify, make_key, ordinal_of, pop, score_of
+from shard_worker.cpu.keys import heap_push, heapify, make_key, pop, row_of, score_of
+from shard_worker.cpu.paging import will_need, will_need_codes, will_need_residuals
 from shard_worker.cpu.probe import TABLE_SHIFT
 from shard_worker.cpu.rescore import best_total
-from shard_worker.cpu.scratch import CHUNK, Probe, Pruning, Query, Scoring
-from shard_worker.cpu.tables import CODES, LENGTH, Documents, pointers_address, pointers_of
+from shard_worker.cpu.scratch import CHUNK, Candidates, Probe, Pruning, Query, Scoring
+from shard_worker.cpu.tables import CODES, LENGTH, Documents, offsets_address, pointers_of
 from shard_worker.plan import Plan
 
 _AHEAD = 4  # how many candidates ahead a document's pointers are prefetched
+_COLD_AHEAD = 64  # the same, when they come from disk
 
 
 @kernel
 def prune(
     documents: Documents,
-    ordinals: np.ndarray,
     query: Query,
     probed: Probe,
-    rough: np.ndarray,
+    candidates: Candidates,
+    found: int,
     scoring: Scoring,
     work: Pruning,
     keys: np.ndarray,
@@ -57,9 +59,15 @@ def prune(
     blocks, code_bytes = -(-count // LANES), documents.code_bytes
     threshold = int(min(255, max(0, np.ceil(plan.threshold * scale * ROW_SCALE / 2**TABLE_SHIFT))))
     queue = work.queue
-    queued = _queue_best(rough, ordinals, plan.max_pruned, queue)
-    for at in range(min(_AHEAD, queued)):
-        pop(queue, queued - at)
+    queued = _queue_best(candidates, found, plan.max_pruned, queue)
+    ahead = _COLD_AHEAD if documents.is_cold else _AHEAD
+    for at in range(min(ahead, queued)):
+        _sort_next(documents, queue, queued - at)
+    for at in range(min(ahead // 2, queued) if documents.is_cold else 0):
+        document = pointers_of(documents, row_of(~queue[queued - 1 - at]))
+        will_need_codes(documents, document)
+        if at < plan.min_pruned:
+            will_need_residuals(documents, document)
 
     work.gaps[:] = 0
     survivors = leaders = walked = waiting = 0
@@ -75,8 +83,8 @@ def prune(
                 and _could_win(score_of(key), work.gaps[0], work.heap, caution)
             )
         if is_examined:
-            upcoming = _look_ahead(documents, queue, queued - at)
-            document = pointers_of(documents, ordinal_of(key))
+            upcoming = _look_ahead(documents, queue, queued - at, ahead)
+            document = pointers_of(documents, row_of(key))
             walked += document[LENGTH]
             score = centroid_score(
                 document, upcoming, code_bytes, probed, work, count, threshold, cancelled
@@ -85,12 +93,14 @@ def prune(
                 picked = pick_tokens(
                     document, code_bytes, probed, work, count, work.tokens[at & 1], cancelled
                 )
+                if documents.is_cold:
+                    will_need_residuals(documents, document)
                 for token in work.tokens[at & 1, :picked]:
                     prefetch_token(documents, document, token)
         if waiting:
-            ordinal = ordinal_of(waiting_key)
+            row = row_of(waiting_key)
             scoring.best[:blocks] = -(2**15)
-            survivor = pointers_of(documents, ordinal)
+            survivor = pointers_of(documents, row)
             for first in range(0, waiting, CHUNK):
                 if cancelled[0]:
                     break
@@ -99,7 +109,7 @@ def prune(
             estimate = best_total(scoring, blocks)
             _note_gap(work.gaps[0], estimate - (score_of(waiting_key) << TABLE_SHIFT))
             _note_gap(work.gaps[1], estimate - (waiting_score << TABLE_SHIFT))
-            keys[survivors] = make_key(estimate, ordinal)
+            keys[survivors] = make_key(estimate, row)
             leaders = heap_push(work.heap, leaders, plan.k, keys[survivors])
             survivors += 1
         if not is_examined:
@@ -109,16 +119,16 @@ def prune(
 
 
 @inner
-def _queue_best(rough: np.ndarray, ordinals: np.ndarray, wanted: int, queue: np.ndarray) -> int:
+def _queue_best(candidates: Candidates, count: int, wanted: int, queue: np.ndarray) -> int:
     """A heap of at least the best `wanted` candidates, their keys inverted so the best is first."""
-    scores = address_of(rough)
-    runs = range(0, len(ordinals), LANES)
+    scores = address_of(candidates.rough)
+    runs = range(0, count, LANES)
     # The n-th best of some maxima is a lower bound on the n-th best of all.
     stride = max(1, len(runs) * LANES // (4 * wanted + 1)) * LANES
     found = 0
-    for first in range(0, len(ordinals), stride):
+    for first in range(0, count, stride):
         peak = splat(0, np.int32)
-        for run in range(first, min(first + stride, len(ordinals)), LANES):
+        for run in range(first, min(first + stride, count), LANES):
             peak = maximum(peak, load(scores + 4 * run, np.int32))
         store(address_of(queue) + found * LANES * 4, peak)
         found += 1
@@ -135,8 +145,8 @@ def _queue_best(rough: np.ndarray, ordinals: np.ndarray, wanted: int, queue: np.
     for run in runs:
         lanes = lanes_at_least(load(scores + 4 * run, np.int32), splat(max(least, 1), np.int32))
         while lanes:
-            row = run + lowest_bit(lanes)
-            queue[queued] = ~make_key(rough[row], ordinals[row])
+            at = run + lowest_bit(lanes)
+            queue[queued] = ~make_key(candidates.rough[at], candidates.rows[at])
             queued += 1
             lanes &= lanes - 1
     heapify(queue, queued)
@@ -144,12 +154,23 @@ def _queue_best(rough: np.ndarray, ordinals: np.ndarray, wanted: int, queue: np.
 
 
 @inner
-def _look_ahead(documents: Documents, queue: np.ndarray, remaining: int) -> int:
-    """Sorts one more candidate into place. Returns the address of the next one's codes."""
-    if remaining > _AHEAD:
-        ordinal = ordinal_of(~pop(queue, remaining - _AHEAD))
-        prefetch(pointers_address(documents, ordinal))
-    return pointers_of(documents, ordinal_of(~queue[max(0, remaining - 2)]))[CODES]
+def _sort_next(documents: Documents, queue: np.ndarray, unsorted: int) -> None:
+    """Sorts one more candidate into place, and asks for its offsets."""
+    offsets = offsets_address(documents, row_of(~pop(queue, unsorted)))
+    prefetch(offsets)
+    if documents.is_cold:
+        will_need(offsets, 16)
+
+
+@inner
+def _look_ahead(documents: Documents, queue: np.ndarray, remaining: int, ahead: int) -> int:
+    """Prepares for later candidates. Returns the address of the next one's codes."""
+    if remaining > ahead:
+        _sort_next(documents, queue, remaining - ahead)
+    if documents.is_cold and remaining > ahead // 2:
+        row = row_of(~queue[remaining - 1 - ahead // 2])
+        will_need_codes(documents, pointers_of(documents, row))
+    return pointers_of(documents, row_of(~queue[max(0, remaining - 2)]))[CODES]
 
 
 @inner

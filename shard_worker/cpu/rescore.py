@@ -18,14 +18,17 @@ from latefleet.simd.vectors import (
     total,
 )
 from shard_worker.cpu.decode import decode_vector, prefetch_token, score_tokens
-from shard_worker.cpu.keys import heap_push, make_key, ordinal_of, score_of, sort_best_first
+from shard_worker.cpu.keys import heap_push, make_key, row_of, score_of, sort_best_first
+from shard_worker.cpu.paging import will_need_codes, will_need_residuals
 from shard_worker.cpu.scratch import CHUNK, Query, Scoring
 from shard_worker.cpu.tables import LENGTH, Documents, Pointers, pointers_of
+from shard_worker.cpu.ties import order_ties
 
 # In units of documents.noise.
 _TOKEN_WINDOW = 8  # 5.7 standard deviations of the difference of two scores
 _LANE_SLACK = 5  # enough even if every query vector's error has the same sign
-_AHEAD = 16
+_AHEAD = 16  # tokens
+_COLD_AHEAD = 32  # rows, when they come from disk
 
 
 @kernel
@@ -44,13 +47,18 @@ def rescore(
 ) -> None:
     """Puts the best k of keys[:selected] first, and writes their `scores`."""
     blocks = -(-count // LANES)
-    size, slack = 0, count * _LANE_SLACK * documents.noise
+    size, contenders, asked, slack = 0, 0, 0, count * _LANE_SLACK * documents.noise
     for at in range(selected):
         if cancelled[0]:
             break
-        ordinal = ordinal_of(keys[at])
-        document = pointers_of(documents, ordinal)
-        upcoming = pointers_of(documents, ordinal_of(keys[min(at + 1, selected - 1)]))
+        while documents.is_cold and asked < min(at + _COLD_AHEAD, selected):
+            document = pointers_of(documents, row_of(keys[asked]))
+            will_need_codes(documents, document)
+            will_need_residuals(documents, document)
+            asked += 1
+        row = row_of(keys[at])
+        document = pointers_of(documents, row)
+        upcoming = pointers_of(documents, row_of(keys[min(at + 1, selected - 1)]))
         for token in range(min(_AHEAD, upcoming[LENGTH])):
             prefetch_token(documents, upcoming, token)
 
@@ -62,41 +70,16 @@ def rescore(
         ceiling = (best_total(work, blocks) + slack) / (scale * ROW_SCALE)
         if size < k or ceiling >= _as_score(score_of(heap[0])):
             score = _exact_score(documents, document, query, count, work, cancelled)
-            size = heap_push(heap, size, k, make_key(_as_integer(score), _rank(documents, ordinal)))
+            key = make_key(_as_integer(score), row)
+            size = heap_push(heap, size, k, key)
+            if score_of(key) >= score_of(heap[0]):  # a tie with the k-th may win by its id
+                keys[contenders] = key
+                contenders += 1
 
-    sort_best_first(heap, size)
+    sort_best_first(keys, contenders)
+    order_ties(documents, keys, contenders, k)
     for at in range(size):
-        keys[at] = make_key(0, _ordinal_at_rank(documents, ordinal_of(heap[at])))
-        scores[at] = _as_score(score_of(heap[at]))
-
-
-@inner
-def _rank(documents: Documents, ordinal: int) -> int:
-    """A document's rank in the order of all ids, including those written since the load."""
-    if ordinal >= len(documents.table):
-        return documents.ranks[ordinal - len(documents.table)]
-    return ordinal + _count_up_to(documents.ranks, ordinal, 1)
-
-
-@inner
-def _ordinal_at_rank(documents: Documents, rank: int) -> int:
-    added = _count_up_to(documents.ranks, rank, 0)
-    if added and documents.ranks[added - 1] == rank:
-        return len(documents.table) + added - 1
-    return rank - added
-
-
-@inner
-def _count_up_to(ranks: np.ndarray, most: int, slope: int) -> int:
-    """Counts, by bisection, the indices with `ranks[at] - slope * at <= most`."""
-    low, high = 0, len(ranks)
-    while low < high:
-        middle = (low + high) // 2
-        if ranks[middle] - slope * middle <= most:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+        scores[at] = _as_score(score_of(keys[at]))
 
 
 @inner

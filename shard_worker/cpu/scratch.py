@@ -10,10 +10,11 @@ import numpy as np
 
 from latefleet.simd.dots import TILE, aligned, empty_blocks
 from latefleet.simd.vectors import LANES
-from shard_worker.cpu.tables import START, STOP, Cells, InvertedLists
+from shard_worker.cpu.tables import Cells
 
 CHUNK = 2048  # tokens of a document whose scores are held at once
 RUN = 8  # tokens that share a peak
+WINDOW = 2**14  # rows that the gather holds at once; they fit a core's own cache
 KEPT_PEAKS = 2**16  # for one document, over all blocks; if it has more, they are recomputed
 
 
@@ -43,9 +44,18 @@ class Ranking(NamedTuple):
     quotas: np.ndarray  # int32 [32]
 
 
-class Hits(NamedTuple):
-    best: np.ndarray  # uint8 [documents of the largest slice, 32]; all zero between uses
-    rough: np.ndarray  # int32 [documents, padded to 32], by row; zero where nothing hit
+class Window(NamedTuple):
+    """The gather's working memory."""
+
+    cursors: np.ndarray  # int64 [blocks, ncentroids, 2]: an opened list's next entry, and its end
+    best: np.ndarray  # uint8 [WINDOW, 32]; all zero between uses
+    sums: np.ndarray  # int32 [WINDOW], over the blocks before the last; all zero between uses
+    touched: np.ndarray  # uint16 [WINDOW]: the slot of each entry read
+
+
+class Candidates(NamedTuple):
+    rows: np.ndarray  # int32
+    rough: np.ndarray  # int32, followed by 32 zeros
 
 
 class Pruning(NamedTuple):
@@ -69,20 +79,14 @@ class Scoring(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """The sizes that a shard's working memory must hold."""
+    """The sizes that a shard's working memory must hold. Only the pages used become resident."""
 
-    documents: int
-    largest_slice: int
-    longest: int  # document, in vectors
-
-    @classmethod
-    def of(cls, lists: InvertedLists, longest: int) -> "Capacity":
-        largest_slice = int((lists.slices[:, STOP] - lists.slices[:, START]).max(initial=0))
-        return cls(len(lists.ordinals), largest_slice, longest)
+    rows: int
+    longest: int  # row, in vectors
 
     def with_slack(self) -> "Capacity":
         """Adds headroom, so that the memory need not be reallocated after each write."""
-        return Capacity(*(size + 256 for size in self))
+        return Capacity(*(size + size // 16 + 256 for size in self))
 
 
 class Scratch(NamedTuple):
@@ -90,7 +94,8 @@ class Scratch(NamedTuple):
     query: Query
     probed: Probe
     ranking: Ranking
-    hits: Hits
+    window: Window
+    candidates: Candidates
     scoring: Scoring
     pruning: Pruning
     keys: np.ndarray  # int64: the documents still in the running
@@ -99,7 +104,7 @@ class Scratch(NamedTuple):
 
 
 def make_scratch(cells: Cells, capacity: Capacity, blocks: int) -> Scratch:
-    documents, largest_slice, longest = capacity
+    documents, longest = capacity
     dim, width = cells.rotation.shape
     sizes = np.diff(cells.group_offsets)
     groups, ncentroids = len(sizes), int(sizes.sum())
@@ -122,7 +127,13 @@ def make_scratch(cells: Cells, capacity: Capacity, blocks: int) -> Scratch:
         np.zeros(rows, np.int32),
         aligned((LANES,), np.int32),
     )
-    hits = Hits(aligned((largest_slice, LANES), np.uint8), aligned((documents + LANES,), np.int32))
+    window = Window(
+        np.zeros((blocks, ncentroids, 2), np.int64),
+        aligned((WINDOW, LANES), np.uint8),
+        np.zeros(WINDOW, np.int32),
+        np.zeros(WINDOW, np.uint16),
+    )
+    candidates = Candidates(*(aligned((documents + LANES,), np.int32) for _ in range(2)))
     scoring = Scoring(
         aligned((2 * TILE, stride), np.uint8),
         aligned((blocks, CHUNK, LANES), np.int16),
@@ -143,4 +154,5 @@ def make_scratch(cells: Cells, capacity: Capacity, blocks: int) -> Scratch:
         np.zeros((2, 3)),
     )
     keys, deviation, clock = np.zeros(documents + 1, np.int64), np.zeros(1), np.zeros(2, np.int64)
-    return Scratch(capacity, query, probe, ranking, hits, scoring, pruning, keys, deviation, clock)
+    stages = query, probe, ranking, window, candidates, scoring, pruning
+    return Scratch(capacity, *stages, keys, deviation, clock)

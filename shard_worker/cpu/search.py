@@ -17,13 +17,13 @@ from latefleet.simd.target import Function, inner, kernel
 from latefleet.simd.vectors import address_of
 from shard_worker.cascade import RESCORE, cascade
 from shard_worker.cpu.gather import gather
-from shard_worker.cpu.keys import ordinal_of, score_of
+from shard_worker.cpu.keys import row_of, score_of
 from shard_worker.cpu.probe import load_query, probe
 from shard_worker.cpu.prune import prune
 from shard_worker.cpu.rescore import rescore
 from shard_worker.cpu.scratch import Scratch
-from shard_worker.cpu.select import select, select_all
-from shard_worker.cpu.tables import Cells, Documents, InvertedLists
+from shard_worker.cpu.select import select, select_all, select_given
+from shard_worker.cpu.tables import Cells, Documents
 from shard_worker.plan import Plan, after_probe
 
 TOKENS, CELLS, TOKEN_HITS = COLUMN["query_tokens"], COLUMN["cells_probed"], COLUMN["token_hits"]
@@ -65,17 +65,16 @@ class CpuSearch(NamedTuple):
     """One query's search. A stage leaves its output in `work`, and its counts in `trace`."""
 
     cells: Cells
-    lists: InvertedLists
+    lists: np.ndarray
     documents: Documents
     work: Scratch
     plan: Plan
-    ordinals: np.ndarray  # what an exhaustive search scores
-    allowed: np.ndarray  # a mask by row, or empty for all
+    allowed: np.ndarray  # a bitset of rows, or empty for all
     cancelled: np.ndarray
     tokens: int
     scale: float  # of the query, which is in work.query
     trace: np.ndarray
-    scores: np.ndarray  # receives those of the hits, whose ordinals go to work.keys
+    scores: np.ndarray  # receives those of the hits, whose rows go to work.keys
 
     def probe(self) -> None:
         work, plan = self.work, self.plan
@@ -91,8 +90,16 @@ class CpuSearch(NamedTuple):
         )
 
     def gather(self) -> None:
+        work = self.work
         self.trace[TOKEN_HITS], self.trace[CANDIDATES] = gather(
-            self.lists, self.work.probed, self.work.hits, self.tokens, self.allowed, self.cancelled
+            self.lists,
+            work.probed,
+            work.window,
+            work.candidates,
+            self.tokens,
+            self.allowed,
+            self.documents.is_cold,
+            self.cancelled,
         )
 
     def prune(self) -> None:
@@ -100,10 +107,10 @@ class CpuSearch(NamedTuple):
         caution, _ = after_probe(self.plan, self.trace[CELLS], self.tokens)
         self.trace[SURVIVORS], work.deviation[0] = prune(
             self.documents,
-            self.lists.ordinals,
             work.query,
             work.probed,
-            work.hits.rough,
+            work.candidates,
+            int(self.trace[CANDIDATES]),
             work.scoring,
             work.pruning,
             work.keys,
@@ -118,12 +125,20 @@ class CpuSearch(NamedTuple):
         work, trace = self.work, self.trace
         _, most = after_probe(self.plan, trace[CELLS], self.tokens)
         trace[SELECTED], trace[VECTORS], trace[BUDGET_REACHED] = select(
-            self.documents, work.keys, int(trace[SURVIVORS]), work.deviation[0], self.plan, most
+            self.documents,
+            work.candidates,
+            int(trace[CANDIDATES]),
+            work.keys,
+            work.pruning.queue,
+            int(trace[SURVIVORS]),
+            work.deviation[0],
+            self.plan,
+            most,
         )
 
     def select_all(self) -> None:
         self.trace[SELECTED], self.trace[VECTORS] = select_all(
-            self.documents, self.ordinals, self.work.keys, self.allowed
+            self.documents, self.work.keys, self.allowed
         )
 
     def rescore(self) -> None:
@@ -151,7 +166,7 @@ class CpuSearch(NamedTuple):
 @_tracking_imports
 def search_batch(
     cells: Cells,
-    lists: InvertedLists,
+    lists: np.ndarray,
     documents: Documents,
     work: Scratch,
     plan: Plan,
@@ -163,21 +178,19 @@ def search_batch(
     """The columns of `TopDocs`, which mean nothing if the search was cancelled.
 
     A row of `queries` has an address and a number of vectors. For a rescore it also has the
-    number of that query's ordinals, which are the next in `given`.
+    number of that query's rows, which are the next in `given`.
     """
     is_rescore = queries.shape[1] > 2
     most = after_probe(plan, 0.0, 1)[1] if plan.shortlist else plan.k
-    room = len(given) if is_rescore else len(queries) * min(most, len(lists.ordinals))
+    room = len(given) if is_rescore else len(queries) * min(most, documents.rows)
     offsets = np.zeros(len(queries) + 1, np.int64)
-    ordinals, scores = np.empty(room, np.int64), np.empty(room)
+    rows, scores = np.empty(room, np.int64), np.empty(room)
     margins, traces = np.full(len(queries), -1.0), np.zeros((len(queries), _COLUMNS))
     for at in range(len(queries)):
         if cancelled[0]:
             break
         _lap(work.clock)
-        trace, first, tokens, own = traces[at], offsets[at], queries[at, 1], lists.ordinals
-        if is_rescore:
-            own, given = given[: queries[at, 2]], given[queries[at, 2] :]
+        trace, first, tokens = traces[at], offsets[at], queries[at, 1]
         trace[TOKENS], scale = tokens, load_query(queries[at, 0], tokens, cells, work.query)
         search = CpuSearch(
             cells,
@@ -185,7 +198,6 @@ def search_batch(
             documents,
             work,
             plan,
-            own,
             allowed,
             cancelled,
             tokens,
@@ -194,7 +206,8 @@ def search_batch(
             scores[first:],
         )
         if is_rescore:
-            search.select_all()
+            own, given = given[: queries[at, 2]], given[queries[at, 2] :]
+            trace[SELECTED], trace[VECTORS] = select_given(documents, work.keys, own)
             search.rescore()
             search.end_stage(RESCORE)
         else:
@@ -210,9 +223,9 @@ def search_batch(
         else:
             hits = min(hits, plan.k)
         for hit in range(hits):
-            ordinals[first + hit] = ordinal_of(work.keys[hit])
+            rows[first + hit] = row_of(work.keys[hit])
         offsets[at + 1] = first + hits
-    return offsets, ordinals[: offsets[-1]], scores[: offsets[-1]], margins, traces
+    return offsets, rows[: offsets[-1]], scores[: offsets[-1]], margins, traces
 
 
 @inner

@@ -2,15 +2,26 @@
 
 import numpy as np
 
-from latefleet.simd.target import kernel
-from shard_worker.cpu.keys import make_key, ordinal_of, score_of, sort_best_first
+from latefleet.simd.target import inner, kernel
+from latefleet.simd.vectors import address_of, lowest_bit, read
+from shard_worker.cpu.keys import make_key, row_of, score_of, sort_best_first
+from shard_worker.cpu.scratch import Candidates
 from shard_worker.cpu.tables import LENGTH, Documents, pointers_of
+from shard_worker.cpu.ties import prefer_first_copies
 from shard_worker.plan import Plan
 
 
 @kernel
 def select(
-    documents: Documents, keys: np.ndarray, survivors: int, deviation: float, plan: Plan, most: int
+    documents: Documents,
+    candidates: Candidates,
+    found: int,
+    keys: np.ndarray,
+    spare: np.ndarray,
+    survivors: int,
+    deviation: float,
+    plan: Plan,
+    most: int,
 ) -> tuple[int, int, bool]:
     """Moves the chosen keys to the front. Returns their count, vectors, and budget_reached."""
     sort_best_first(keys, survivors)
@@ -19,10 +30,15 @@ def select(
         least = score_of(keys[plan.k - 1]) - plan.margin * deviation
         while wanted < min(survivors, most) and score_of(keys[wanted]) >= least:
             wanted += 1
+        kth, first = score_of(keys[plan.k - 1]), plan.k - 1
+        if score_of(keys[min(wanted, survivors - 1)]) == kth:  # the cut falls within a tie
+            while first and score_of(keys[first - 1]) == kth:
+                first -= 1
+            prefer_first_copies(documents, candidates, found, keys[first:wanted], spare)
 
     selected = vectors = 0
     for at in range(wanted):
-        length = pointers_of(documents, ordinal_of(keys[at]))[LENGTH]
+        length = pointers_of(documents, row_of(keys[at]))[LENGTH]
         if at < plan.k or vectors + length <= plan.max_vectors:
             keys[selected] = keys[at]
             selected += 1
@@ -31,14 +47,30 @@ def select(
 
 
 @kernel
-def select_all(
-    documents: Documents, ordinals: np.ndarray, keys: np.ndarray, allowed: np.ndarray
-) -> tuple[int, int]:
+def select_all(documents: Documents, keys: np.ndarray, allowed: np.ndarray) -> tuple[int, int]:
     """In storage order, so that the files are read from front to back."""
-    selected = vectors = 0
-    for row, ordinal in enumerate(ordinals):
-        if not len(allowed) or allowed[row]:
-            keys[selected] = make_key(0, ordinal)
+    selected = 0
+    for first in range(0, documents.rows, 32):
+        left = (1 << min(32, documents.rows - first)) - 1
+        if len(allowed):
+            left &= np.int64(read(address_of(allowed) + first // 8, np.uint32))
+        while left:
+            keys[selected] = make_key(0, first + lowest_bit(left))
             selected += 1
-            vectors += pointers_of(documents, ordinal)[LENGTH]
-    return selected, vectors
+            left &= left - 1
+    return selected, _vectors(documents, keys[:selected])
+
+
+@kernel
+def select_given(documents: Documents, keys: np.ndarray, rows: np.ndarray) -> tuple[int, int]:
+    for at, row in enumerate(rows):
+        keys[at] = make_key(0, row)
+    return len(rows), _vectors(documents, keys[: len(rows)])
+
+
+@inner
+def _vectors(documents: Documents, keys: np.ndarray) -> int:
+    vectors = 0
+    for key in keys:
+        vectors += pointers_of(documents, row_of(key))[LENGTH]
+    return vectors

@@ -5,15 +5,20 @@ from typing import NamedTuple
 import numpy as np
 
 from latefleet.codec.codebook import Codebook
-from latefleet.simd.dots import LANE_SCALE, ROW_SCALE, aligned, as_rows
-from latefleet.simd.target import inner, kernel
-from latefleet.simd.vectors import LANES, address_of, read
-from shard_worker.documents.document_map import DocumentMap, with_rows
+from latefleet.index.derived.postings import CellLists, RowRange, invert
+from latefleet.simd.dots import LANE_SCALE, ROW_SCALE, as_rows
+from latefleet.simd.target import inner
+from latefleet.simd.vectors import LANES, read
+from shard_worker.documents.document_map import DocumentMap
 
-CODES, WEIGHTS, RESIDUALS, LENGTH = range(4)  # the columns of Documents.table
-Pointers = tuple[int, int, int, int]  # one document's entry in that table
-_POINTERS_BYTES = 32
-BEGINS, ENDS, ENTRIES, START, STOP = range(5)  # the columns of InvertedLists.slices
+Pointers = tuple[int, int, int, int]  # where one row's vectors are
+CODES, WEIGHTS, RESIDUALS, LENGTH = range(4)
+# The columns of Documents.slices. The first three are as above, for the whole segment. SHIFT turns
+# a shard's row into the segment's. The rest are the segment's arrays, and its number of documents.
+FIRST_ROW, SHIFT, ROW_OFFSETS, IDS, ID_OFFSETS, FIRST_ROWS, DOCUMENTS = range(3, 10)
+# The columns of the table of cell lists: their two arrays, the range of their entries that lies in
+# this shard, and what turns an entry into the shard's row.
+BOUNDS, ENTRIES, ENTRY_BYTES, START, STOP, TO_SHARD = range(6)
 COARSE_LEVEL = 96  # the largest residual level in int8 scoring; about as precise as the weights
 FINE_LEVEL = 2**15 - 1  # the same in float32 scoring
 FEW_DIMENSIONS = 16  # with fewer, a component can be a whole vector, and is clipped to a byte
@@ -28,18 +33,12 @@ class Cells(NamedTuple):
     group_offsets: np.ndarray
 
 
-class InvertedLists(NamedTuple):
-    slices: np.ndarray  # int64 [slices, 5]: pointers to list bounds and entries; start, stop
-    cell_sizes: np.ndarray  # int64 [ncentroids]: this shard's vectors in each cell
-    ordinals: np.ndarray  # int32 [documents]: the ordinal of each row
-
-
 class Documents(NamedTuple):
-    """Where each document's vectors are, and how to decode them."""
+    """Where each row's vectors are, and how to decode them."""
 
-    table: np.ndarray  # int64 [documents, 4], by ordinal: three pointers and a length
-    added: np.ndarray  # the same, for the documents written since the load
-    ranks: np.ndarray  # of the added documents, as in DocumentMap
+    slices: np.ndarray  # int64 [slices, 10]
+    rows: int
+    is_cold: bool  # whether the mapped files are likely to be read from disk
     centroid_rows: np.ndarray
     remainder_rows: np.ndarray  # laid out as centroid_rows; empty if the codebook has none
     levels: np.ndarray  # int8 [3, 32]: look-up tables of coarse levels, and of fine ones' bytes
@@ -64,54 +63,82 @@ def make_cells(codebook: Codebook) -> Cells:
     return Cells(codebook.rotate.matrix, rows.centre_rows, rows.centroid_rows, rows.group_offsets)
 
 
-def make_lists(document_map: DocumentMap) -> tuple[InvertedLists, list[np.ndarray]]:
-    """Also returns the arrays that the addresses point into, which the caller must keep."""
-    cell_sizes = np.zeros(document_map.codebook.ncentroids, np.int64)
-    slices = np.zeros((len(document_map.slices), 5), np.int64)
-    kept = []
-    for entry, slice_ in zip(slices, document_map.slices, strict=True):
-        segment, start, stop = slice_
-        begins, ends = segment.cell_offsets[:-1], segment.cell_offsets[1:]
-        if start > 0:
-            begins = _first_entries(segment.cell_offsets, segment.cell_documents, start)
-        if stop < len(segment.offsets) - 1:
-            ends = _first_entries(segment.cell_offsets, segment.cell_documents, stop)
-        arrays = [begins, ends, segment.cell_documents]
-        entry[:] = *(array.ctypes.data for array in arrays), start, stop
-        kept += arrays
-        _count_codes(slice_.stored.codes, cell_sizes)
-    return InvertedLists(slices, cell_sizes, document_map.ordinals), kept
+def make_lists(document_map: DocumentMap, first: int = 0) -> tuple[np.ndarray, list[CellLists]]:
+    """The table for the slices from `first` on, and the lists, which the caller must keep alive.
+
+    Segments too small to store lists share one set, so that their number costs a search nothing.
+    """
+    lists, ranges, unlisted = [], [], []
+    first_rows = document_map.first_rows[first:-1]
+    for slice_, row in zip(document_map.slices[first:], first_rows, strict=True):
+        arrays, rows = slice_.segment.arrays, slice_.rows
+        if "cell_offsets" in arrays:
+            lists.append(CellLists(arrays["cell_offsets"], arrays["cell_documents"]))
+            ranges.append((rows.start, rows.stop, row - rows.start))
+        else:
+            unlisted.append(RowRange(slice_.segment.codes, slice_.offsets, row))
+    if unlisted:
+        shift, end = unlisted[0].first, unlisted[-1].first + len(unlisted[-1].offsets) - 1
+        unlisted = [each._replace(first=each.first - shift) for each in unlisted]
+        lists.append(invert(unlisted, document_map.codebook.ncentroids))
+        ranges.append((0, end - shift, shift))
+    table = [
+        (bounds.ctypes.data, entries.ctypes.data, entries.itemsize, *own)
+        for (bounds, entries), own in zip(lists, ranges, strict=True)
+    ]
+    return np.array(table, np.int64).reshape(-1, 6), lists
 
 
 @inner
-def pointers_address(documents: Documents, ordinal: int) -> int:
-    loaded = len(documents.table)
-    if ordinal < loaded:
-        return address_of(documents.table) + ordinal * _POINTERS_BYTES
-    return address_of(documents.added) + (ordinal - loaded) * _POINTERS_BYTES
+def slice_of(slices: np.ndarray, row: int) -> int:
+    at, left = 0, len(slices)
+    while left > 1:
+        half = left >> 1
+        at += half * (slices[np.uint64(at + half), FIRST_ROW] <= row)
+        left -= half
+    return at
 
 
 @inner
-def pointers_of(documents: Documents, ordinal: int) -> Pointers:
-    at = pointers_address(documents, ordinal)
-    codes, weights = read(at, np.int64), read(at + 8, np.int64)
-    return codes, weights, read(at + 16, np.int64), read(at + 24, np.int64)
+def offsets_address(documents: Documents, row: int) -> int:
+    """Of the row's two offsets into its segment's vectors."""
+    at = np.uint64(slice_of(documents.slices, row))
+    return documents.slices[at, ROW_OFFSETS] + 8 * (row + documents.slices[at, SHIFT])
 
 
-def make_table(document_map: DocumentMap) -> np.ndarray:
-    table = aligned((len(document_map.ids), 4), np.int64)
-    for slice_, rows in with_rows(document_map.slices):
-        ordinals = document_map.ordinals[rows]
-        tokens = slice_.offsets[:-1] - slice_.offsets[0]
-        for column, array in enumerate(slice_.stored):
-            vector_bytes = array.itemsize * int(np.prod(array.shape[1:]))
-            table[ordinals, column] = array.ctypes.data + tokens * vector_bytes
-        table[ordinals, LENGTH] = np.diff(slice_.offsets)
-    return table
+@inner
+def pointers_of(documents: Documents, row: int) -> Pointers:
+    slices, at = documents.slices, np.uint64(slice_of(documents.slices, row))
+    offsets = slices[at, ROW_OFFSETS] + 8 * (row + slices[at, SHIFT])
+    start = read(offsets, np.int64)
+    return (
+        slices[at, CODES] + start * documents.code_bytes,
+        slices[at, WEIGHTS] + start * 2,
+        slices[at, RESIDUALS] + start * documents.residual_bytes,
+        read(offsets + 8, np.int64) - start,
+    )
+
+
+def make_slices(document_map: DocumentMap, first: int = 0) -> np.ndarray:
+    """The table for the slices from `first` on."""
+    table = []
+    first_rows = document_map.first_rows[first:-1]
+    for slice_, row in zip(document_map.slices[first:], first_rows, strict=True):
+        segment, ids = slice_.segment, slice_.segment.arrays
+        vectors = segment.codes, segment.weights, segment.residuals
+        others = segment.row_offsets, ids["ids"], ids["id_offsets"], segment.first_rows
+        table += [*map(_address, vectors), row, slice_.rows.start - row]
+        table += [*map(_address, others), segment.documents]
+    return np.array(table, np.int64).reshape(-1, 10)
+
+
+def _address(array: np.ndarray | None) -> int:
+    assert array is None or array.flags.c_contiguous
+    return 0 if array is None else array.ctypes.data
 
 
 def make_documents(document_map: DocumentMap) -> Documents:
-    codebook, table = document_map.codebook, make_table(document_map)
+    codebook = document_map.codebook
     largest = float(np.abs(codebook.levels).max())
     relative = np.resize(codebook.levels / largest, LANES)
     fine = np.rint(relative * FINE_LEVEL).astype(np.int16)
@@ -120,9 +147,9 @@ def make_documents(document_map: DocumentMap) -> Documents:
     fine_factors = [[1 / ROW_SCALE], [largest / FINE_LEVEL]]
     remainders = codebook.centroid_remainders
     return Documents(
-        table,
-        table[:0],
-        document_map.ranks,
+        make_slices(document_map),
+        document_map.rows,
+        False,
         codebook.assigner.centroid_rows,
         np.zeros((0, 0), np.uint8) if remainders is None else as_rows(remainders),
         levels.astype(np.int8),
@@ -146,19 +173,3 @@ def _noise(codebook: Codebook) -> int:
     # Many dimensions make a residual's components only a step or two long, and one bit makes them
     # equal. They then round alike, so that their errors add up instead of cancelling.
     return int(rounding * max(1, codebook.dim / 128) * (1.5 if codebook.nbits == 1 else 1))
-
-
-@kernel
-def _first_entries(cell_offsets: np.ndarray, entries: np.ndarray, document: int) -> np.ndarray:
-    """In each cell's list, where the documents from `document` on begin."""
-    firsts = cell_offsets[:-1].copy()
-    for cell in range(len(firsts)):
-        while firsts[cell] < cell_offsets[cell + 1] and entries[firsts[cell]] < document:
-            firsts[cell] += 1
-    return firsts
-
-
-@kernel
-def _count_codes(codes: np.ndarray, counts: np.ndarray) -> None:
-    for code in codes:
-        counts[code] += 1

@@ -48,6 +48,7 @@ class CudaBackend:
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
     ) -> TopDocs:
+        """`allowed` is a bool mask by ordinal, and the hits' rows are ordinals too."""
         if len(self.tables.lengths):
             request = _Request(queries, plan, allowed, Future())
             self._waiting.append(request)

@@ -20,7 +20,7 @@ def rough_scores(lists: InvertedLists, opened: OpenedCells, documents: int) -> t
     # A query's lists are walked as one, since a few cells are far longer than the rest.
     ends = (stops - lists.offsets[cells]).cumsum(1)
     best = lists.documents.new_zeros((batch, LANES, documents))
-    expected = LANES * ncells * len(lists.documents) // len(lists.cell_sizes)
+    expected = LANES * ncells * len(lists.documents) // (len(lists.offsets) - 1)
     _mark_documents[min(expected // _ENTRIES + 1, _MAX_PROGRAMS), batch](
         ends.contiguous(),
         (stops - ends).contiguous(),

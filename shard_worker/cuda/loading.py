@@ -7,16 +7,18 @@ import numpy as np
 import psutil
 import torch
 
+from latefleet.index.derived.id_order import sort_ids
 from shard_worker.cuda.backend import CudaBackend
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.memory import Extent, Tier, plan_memory
+from shard_worker.cuda.overlay import Overlay
 from shard_worker.cuda.tables import LOAD_VECTORS, StoredVectors, make_tables
 from shard_worker.documents.document_map import DocumentMap
 
 
-def load(document_map: DocumentMap, index: Extent, device: Device) -> tuple[CudaBackend, Tier]:
+def load(document_map: DocumentMap, index: Extent, device: Device) -> tuple[Overlay, Tier]:
     """`index` is the size of the whole index, for suggesting a shard count that would fit."""
-    shard = Extent(len(document_map.ids), document_map.vectors)
+    shard = Extent(document_map.rows, document_map.vectors)
     # A node's shards take turns here, so that each sees what the others have taken.
     with open(__file__, "rb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -26,8 +28,22 @@ def load(document_map: DocumentMap, index: Extent, device: Device) -> tuple[Cuda
     _copy_vectors(document_map, stored)
     lengths = [np.diff(slice_.offsets) for slice_ in document_map.slices]
     offsets = np.concatenate([np.zeros(1, np.int64), *lengths]).cumsum()
-    tables = make_tables(document_map.codebook, offsets, document_map.ordinals, stored)
-    return CudaBackend(tables, device, memory.workspace), memory.tier
+    rows = _rows_by_id(document_map)
+    ordinals = np.empty_like(rows)
+    ordinals[rows] = np.arange(len(rows))
+    tables = make_tables(document_map.codebook, offsets, ordinals, stored)
+    return Overlay(CudaBackend(tables, device, memory.workspace), rows), memory.tier
+
+
+def _rows_by_id(document_map: DocumentMap) -> np.ndarray:
+    """The row of each ordinal. A GPU holds no ids, so it breaks ties by ordinal."""
+    contents, lengths = [np.zeros(0, np.uint8)], [np.zeros(1, np.int64)]
+    for segment, start, stop in document_map.slices:
+        bounds = segment.arrays["id_offsets"][start : stop + 1]
+        contents.append(segment.arrays["ids"][bounds[0] : bounds[-1]])
+        lengths.append(np.diff(bounds))
+    numbers = sort_ids(np.concatenate(contents), np.concatenate(lengths).cumsum())
+    return document_map.rows_of(numbers.astype(np.int64)).astype(np.int32)
 
 
 def _allocate(document_map: DocumentMap, tier: Tier, device: Device) -> StoredVectors:

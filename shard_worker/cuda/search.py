@@ -82,7 +82,7 @@ class CudaSearch:
         for opened in self._opened[1:]:
             self._rough += rough_scores(lists, opened, documents)
         self._candidates = self._allowed.expand_as(self._rough).masked_fill(self._rough == 0, -1)
-        self._counters["token_hits"] = (self._is_open * lists.cell_sizes).sum(1)
+        self._counters["token_hits"] = (self._is_open * lists.offsets.diff()).sum(1)
         self._counters["candidate_docs"] = (self._candidates >= 0).sum(1)
 
     def prune(self) -> None:

@@ -24,7 +24,6 @@ class InvertedLists(NamedTuple):
 
     offsets: torch.Tensor  # int64 [ncentroids + 2]
     documents: torch.Tensor  # int32: ordinals
-    cell_sizes: torch.Tensor  # int64 [ncentroids + 1], in vectors
 
 
 class Tables(NamedTuple):
@@ -83,31 +82,29 @@ def _invert(
     codes: torch.Tensor, offsets: np.ndarray, ordinals: torch.Tensor, ncentroids: int
 ) -> InvertedLists:
     """Counts, then fills, a run of documents at a time, so that little memory is needed."""
-    cell_sizes = ordinals.new_zeros(ncentroids + 1)
     list_offsets = ordinals.new_zeros(ncentroids + 2)
-    for cells, _, repeats in _entries(codes, offsets, ordinals):
-        cell_sizes.index_add_(0, cells, repeats)
+    for cells, _ in _entries(codes, offsets, ordinals):
         list_offsets[1:] += cells.bincount(minlength=ncentroids + 1)
     list_offsets = list_offsets.cumsum(0)
 
     documents = codes.new_empty(int(list_offsets[-1]))
     cursors = list_offsets[:-1].clone()
-    for cells, owners, _ in _entries(codes, offsets, ordinals):
+    for cells, owners in _entries(codes, offsets, ordinals):
         counts = cells.bincount(minlength=ncentroids + 1)
         cursors += counts
         shifts = cursors - counts.cumsum(0)
         documents[shifts[cells] + torch.arange(len(cells), device=cells.device)] = owners.int()
-    return InvertedLists(list_offsets, documents, cell_sizes)
+    return InvertedLists(list_offsets, documents)
 
 
 def _entries(
     codes: torch.Tensor, offsets: np.ndarray, ordinals: torch.Tensor
-) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Each run's distinct pairs of cell and document, by cell, with the vectors of each pair."""
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each run's distinct pairs of cell and document, by cell."""
     cuts = np.searchsorted(offsets, np.arange(0, offsets[-1], LOAD_VECTORS))
     for start, stop in pairwise(np.unique([*cuts, len(ordinals)]).tolist()):
         lengths = torch.tensor(np.diff(offsets[start : stop + 1]), device=codes.device)
         owners = ordinals[start:stop].repeat_interleave(lengths)
         cells = codes[offsets[start] : offsets[stop]].long()
-        pairs, repeats = (cells << 32 | owners).unique(return_counts=True)
-        yield pairs >> 32, pairs & (2**32 - 1), repeats
+        pairs = (cells << 32 | owners).unique()
+        yield pairs >> 32, pairs & (2**32 - 1)

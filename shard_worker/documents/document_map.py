@@ -1,22 +1,24 @@
-"""Maps between the ids, ordinals, rows and addresses of the documents that one shard holds."""
+"""Maps between the ids, numbers and rows of the documents that one shard holds."""
 
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import accumulate
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from latefleet.codec.codebook import Codebook, Compressed
-from latefleet.simd.target import inner, kernel
+from latefleet.index.derived.id_order import PackedIds
+from shard_worker.documents import bitsets
 
 if TYPE_CHECKING:  # the kernels import without the storage layer
     from latefleet.index.partition import DocumentRange
     from latefleet.index.reader import Index
     from latefleet.index.segment import Segment
 
-_DECOMPRESSED_AT_ONCE = 8192  # vectors; decompressing needs several times their size in memory
+Address = tuple["Segment", int, int]  # a document's position in the segment, and a row there
 
 
 class SegmentSlice(NamedTuple):
@@ -27,8 +29,14 @@ class SegmentSlice(NamedTuple):
     stop: int
 
     @property
+    def rows(self) -> range:
+        """In the segment."""
+        return range(self.segment.first_row(self.start), self.segment.first_row(self.stop))
+
+    @property
     def offsets(self) -> np.ndarray:
-        return self.segment.offsets[self.start : self.stop + 1]
+        """Each row's range of the segment's vectors."""
+        return self.segment.row_offsets[self.rows.start : self.rows.stop + 1]
 
     @property
     def stored(self) -> Compressed:
@@ -37,170 +45,178 @@ class SegmentSlice(NamedTuple):
         return Compressed(segment.codes[own], segment.weights[own], segment.residuals[own])
 
 
-def with_rows(slices: list[SegmentSlice]) -> Iterator[tuple[SegmentSlice, slice]]:
-    """Each slice, and the shard's rows that it holds."""
-    end = 0
-    for slice_ in slices:
-        yield slice_, slice(end, end := end + slice_.stop - slice_.start)
+class Selection(NamedTuple):
+    """Some of a shard's documents, as bitsets. They are one array if each document has one row."""
 
-
-class _Chained(Sequence[str]):
-    def __init__(self, first: Sequence[str], second: Sequence[str]) -> None:
-        self._first, self._second, self._cut = first, second, len(first)
-
-    def __len__(self) -> int:
-        return self._cut + len(self._second)
-
-    def __getitem__(self, at: Any) -> Any:
-        return self._first[at] if at < self._cut else self._second[at - self._cut]
+    numbers: np.ndarray
+    rows: np.ndarray
 
 
 @dataclass(frozen=True)
 class DocumentMap:
-    """A document has a *row*, in storage order, and an *ordinal*, in the order of the ids.
+    """Each document has a *number*, and each of its passages a *row*, both in storage order.
 
-    Kernels break ties by ordinal, so ties go by id at every stage. A deleted or replaced document
-    keeps its row and ordinal, but is not live. Documents written since the shard loaded get
-    ordinals after all the others, so the rescore breaks their ties by `ranks`.
+    A deleted or replaced document keeps them, but is not live. Only that is held for each document.
     """
 
     codebook: Codebook
     slices: list[SegmentSlice]
-    ids: Sequence[str]  # by ordinal
-    ordinals: np.ndarray  # int32 [documents], by row
-    addresses: np.ndarray  # int32 [documents, 2], by ordinal: slice, and index in the segment
-    rows: np.ndarray  # int32 [documents], by ordinal
-    live: np.ndarray  # bool [documents], by row
-    sorted_runs: tuple[Sequence[str], ...]  # `ids` in sorted runs: loaded, then written since
-    ranks: np.ndarray  # int64: the rank of each id of the second run among all ids
+    first_numbers: list[int]  # of each slice, and then the end
+    first_rows: list[int]  # the same for rows
+    live: Selection
 
     @classmethod
     def open(cls, index: "Index", ranges: Sequence["DocumentRange"]) -> "DocumentMap":
         """Maps the segments and their deletions, without the write-ahead log."""
-        slices = [SegmentSlice(index.segment(r.segment), r.start, r.stop) for r in ranges]
-        document_map = cls.of(index.codebook, slices)
+        slices = [SegmentSlice(index.segment(*astuple(r)), r.start, r.stop) for r in ranges]
+        document_map, deleted = cls.of(index.codebook, slices), [np.zeros(0, np.int64)]
         records = {segment.name: segment for segment in index.manifest.segments}
-        for (segment, start, stop), rows in with_rows(slices):
-            deleted = index.deleted(records[segment.name]).astype(np.int64)
-            document_map.live[rows][deleted[(start <= deleted) & (deleted < stop)] - start] = False
-        return document_map
+        for (segment, start, stop), first in zip(slices, document_map.first_numbers, strict=False):
+            positions = index.deleted(records[segment.name])
+            low, high = np.searchsorted(positions, [start, stop])
+            deleted.append(positions[low:high] + np.int64(first - start))
+        return document_map.without(np.concatenate(deleted))
 
     @classmethod
     def of(cls, codebook: Codebook, slices: list[SegmentSlice]) -> "DocumentMap":
-        ids = [id_ for slice_ in slices for id_ in slice_.segment.ids(slice_.start, slice_.stop)]
-        rows = _id_order(slices)
-        ordinals = np.empty_like(rows)
-        ordinals[rows] = np.arange(len(ids), dtype=np.int32)
-        addresses = np.empty((len(ids), 2), np.int32)
-        for at, ((_, start, stop), own) in enumerate(with_rows(slices)):
-            addresses[ordinals[own], 0], addresses[ordinals[own], 1] = at, np.arange(start, stop)
-        ordered, live = [ids[at] for at in rows.data], np.ones(len(ids), bool)
-        ranks = np.zeros(0, np.int64)
-        return cls(codebook, slices, ordered, ordinals, addresses, rows, live, (ordered,), ranks)
+        numbers = list(accumulate((stop - start for _, start, stop in slices), initial=0))
+        rows = list(accumulate((len(each.rows) for each in slices), initial=0))
+        live = bitsets.full(numbers[-1])
+        live_rows = live if rows[-1] == numbers[-1] else bitsets.full(rows[-1])
+        return cls(codebook, slices, numbers, rows, Selection(live, live_rows))
 
-    def joined(self, added: "DocumentMap", live: np.ndarray) -> "DocumentMap":
-        """This map followed by `added`, in both rows and ordinals."""
-        first = np.int32(len(self.ids))
-        shift = np.array([len(self.slices), 0], np.int32)
-        insertions = np.array([bisect_left(self.ids, id_) for id_ in added.ids], np.int64)
-        return DocumentMap(
-            self.codebook,
-            self.slices + added.slices,
-            _Chained(self.ids, added.ids),
-            np.concatenate([self.ordinals, added.ordinals + first]),
-            np.concatenate([self.addresses, added.addresses + shift]),
-            np.concatenate([self.rows, added.rows + first]),
-            live,
-            (self.ids, added.ids),
-            insertions + np.arange(len(insertions)),
-        )
+    def with_tail(self, kept: int, added: "DocumentMap") -> "DocumentMap":
+        """The first `kept` slices of this map, followed by `added`."""
+        first, first_row = self.first_numbers[kept], self.first_rows[kept]
+        numbers = self.first_numbers[:kept] + [first + each for each in added.first_numbers]
+        rows = self.first_rows[:kept] + [first_row + each for each in added.first_rows]
+        mask = bitsets.as_mask(added.live.numbers, 0, added.documents)
+        live = live_rows = bitsets.extended(self.live.numbers, first, mask)
+        if rows[-1] != numbers[-1]:
+            mask = bitsets.as_mask(added.live.rows, 0, added.rows)
+            live_rows = bitsets.extended(self.live.rows, first_row, mask)
+        slices = self.slices[:kept] + added.slices
+        return DocumentMap(self.codebook, slices, numbers, rows, Selection(live, live_rows))
 
-    def without(self, ids: Iterable[str]) -> "DocumentMap":
-        if not (ordinals := self.ordinals_of(ids)):
-            return self
-        live = self.live.copy()
-        live[self.rows[ordinals]] = False
-        return replace(self, live=live)
+    def without(self, numbers: np.ndarray) -> "DocumentMap":
+        return replace(self, live=self.except_for(self.live, numbers)) if len(numbers) else self
+
+    @property
+    def documents(self) -> int:
+        """Like `rows` and `vectors`, it counts the deleted ones too."""
+        return self.first_numbers[-1]
+
+    @property
+    def rows(self) -> int:
+        return self.first_rows[-1]
+
+    @property
+    def has_passages(self) -> bool:
+        return self.rows != self.documents
 
     @cached_property
     def vectors(self) -> int:
-        """The number of stored vectors, including those of deleted documents."""
         return sum(len(slice_.stored.codes) for slice_ in self.slices)
 
     @cached_property
     def live_vectors(self) -> int:
-        vectors = self.vectors
-        for slice_, rows in with_rows(self.slices):
-            dead = np.flatnonzero(~self.live[rows])
-            vectors -= int((slice_.offsets[dead + 1] - slice_.offsets[dead]).sum())
-        return vectors
+        dead = bitsets.members(bitsets.full(self.documents) & ~self.live.numbers)
+        return self.vectors - sum(
+            int((segment.offsets[positions + 1] - segment.offsets[positions]).sum())
+            for _, segment, _, positions in self._by_slice(dead)
+        )
 
     @property
     def bytes_per_vector(self) -> int:
         return self.codebook.code_dtype.itemsize + 2 + self.codebook.residual_bytes
 
-    def ordinal_of(self, id_: str) -> int | None:
-        first = 0
-        for ids in self.sorted_runs:
-            at = bisect_left(ids, id_)
-            while at < len(ids) and ids[at] == id_:
-                if self.live[self.rows[first + at]]:
-                    return first + at
-                at += 1
-            first += len(ids)
-        return None
+    def find(self, ids: Sequence[str], among: np.ndarray | None = None) -> np.ndarray:
+        """The numbers of those of the ids that are live, or in the bitset `among`, in order."""
+        among = self.live.numbers if among is None else among
+        packed, numbers = PackedIds(ids), np.full(len(ids), -1)
+        for (segment, start, stop), first in zip(self.slices, self.first_numbers, strict=False):
+            positions = segment.find(packed)
+            [here] = ((start <= positions) & (positions < stop)).nonzero()
+            if len(here):
+                own = positions[here] + (first - start)
+                is_among = bitsets.has(among, own)
+                numbers[here[is_among]] = own[is_among]
+        return numbers[numbers >= 0]
 
-    def ordinals_of(self, ids: Iterable[str]) -> list[int]:
-        """Skips the ids that are not live in this shard."""
-        return [ordinal for ordinal in map(self.ordinal_of, ids) if ordinal is not None]
+    def row_ranges(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each document's rows start and stop."""
+        if not self.has_passages:
+            return numbers, numbers + 1
+        starts, stops = np.empty((2, len(numbers)), np.int64)
+        for at, segment, places, positions in self._by_slice(numbers):
+            shift, firsts = self.first_rows[at] - self.slices[at].rows.start, segment.first_rows
+            starts[places] = shift + (positions if firsts is None else firsts[positions])
+            stops[places] = shift + (positions + 1 if firsts is None else firsts[positions + 1])
+        return starts, stops
 
-    def vectors_of(self, ordinal: int) -> np.ndarray:
-        slice_, segment_row = self.addresses[ordinal].tolist()
-        stored = SegmentSlice(self.slices[slice_].segment, segment_row, segment_row + 1).stored
-        vectors = np.empty((len(stored.codes), self.codebook.dim), np.float32)
-        for start in range(0, len(vectors), _DECOMPRESSED_AT_ONCE):
-            run = slice(start, start + _DECOMPRESSED_AT_ONCE)
-            vectors[run] = self.codebook.decompress(Compressed(*(each[run] for each in stored)))
-        return vectors
+    def rows_of(self, numbers: np.ndarray) -> np.ndarray:
+        """All the rows of each document in turn."""
+        if not self.has_passages:
+            return numbers
+        starts, stops = self.row_ranges(numbers)
+        counts = stops - starts
+        return np.repeat(stops - counts.cumsum(), counts) + np.arange(counts.sum())
+
+    def numbers_of(self, rows: np.ndarray) -> np.ndarray:
+        """The document that each row belongs to."""
+        numbers, owners = np.empty_like(rows), np.searchsorted(self.first_rows, rows, "right") - 1
+        for at in set(owners.tolist()):
+            (segment, start, _), places = self.slices[at], owners == at
+            own = rows[places] + (segment.first_row(start) - self.first_rows[at])
+            if segment.first_rows is not None:
+                own = segment.first_rows.searchsorted(own, "right") - 1
+            numbers[places] = own + (self.first_numbers[at] - start)
+        return numbers
+
+    def selection(self, numbers: np.ndarray) -> Selection:
+        """Takes a bitset of numbers."""
+        if not self.has_passages:
+            return Selection(numbers, numbers)
+        rows = bitsets.empty(self.rows)
+        bitsets.add_ranges(rows, *self.row_ranges(bitsets.members(numbers)))
+        return Selection(numbers, rows)
+
+    def except_for(self, within: Selection, numbers: np.ndarray) -> Selection:
+        gone = self.selection(bitsets.of(numbers, self.documents))
+        left = within.numbers & ~gone.numbers
+        return Selection(left, within.rows & ~gone.rows if self.has_passages else left)
+
+    def addresses(self, rows: np.ndarray) -> list[Address]:
+        firsts, places, addresses = self.first_rows, self._places, []
+        for row in rows.tolist():
+            segment, shift, documents = places[bisect_right(firsts, row) - 1]
+            own = row + shift
+            position = own if documents is None else bisect_right(documents, own) - 1
+            addresses.append((segment, position, own))
+        return addresses
+
+    def ids(self, rows: np.ndarray) -> list[str]:
+        if len(self.slices) == 1 and (place := self._places[0])[2] is None:  # for speed
+            return place[0].id_strings.at((rows + place[1]).tolist())
+        return [segment.id_strings[position] for segment, position, _ in self.addresses(rows)]
+
+    @cached_property
+    def _places(self) -> list[tuple["Segment", int, memoryview | None]]:
+        """For each slice: what turns a shard's row into the segment's, and its first rows."""
+        return [
+            (segment, segment.first_row(start) - first, _data(segment.first_rows))
+            for (segment, start, _), first in zip(self.slices, self.first_rows, strict=False)
+        ]
+
+    def _by_slice(
+        self, numbers: np.ndarray
+    ) -> Iterator[tuple[int, "Segment", np.ndarray, np.ndarray]]:
+        """Each slice with some of the numbers, a mask of those, and their positions there."""
+        owners = np.searchsorted(self.first_numbers, numbers, "right") - 1
+        for at in np.bincount(owners).nonzero()[0].tolist():
+            (segment, start, _), places = self.slices[at], owners == at
+            yield at, segment, places, numbers[places] + (start - self.first_numbers[at])
 
 
-def _id_order(slices: list[SegmentSlice]) -> np.ndarray:
-    contents, lengths = [np.zeros(0, np.uint8)], [np.zeros(1, np.int64)]
-    for segment, start, stop in slices:
-        bounds = segment.arrays["id_offsets"][start : stop + 1]
-        contents.append(segment.arrays["ids"][bounds[0] : bounds[-1]])
-        lengths.append(np.diff(bounds))
-    return string_order(np.concatenate(contents), np.concatenate(lengths).cumsum())
-
-
-@kernel
-def string_order(content: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """A stable argsort of UTF-8 strings. It frees the GIL, so loading does not stall searches."""
-    count = len(offsets) - 1
-    order, merged = np.arange(count).astype(np.int32), np.empty(count, np.int32)
-    width = 1
-    while width < count:
-        for start in range(0, count, 2 * width):
-            middle, stop = min(start + width, count), min(start + 2 * width, count)
-            left, right = start, middle
-            for at in range(start, stop):
-                if left == middle or (
-                    right < stop and _precedes(content, offsets, order[right], order[left])
-                ):
-                    merged[at] = order[right]
-                    right += 1
-                else:
-                    merged[at] = order[left]
-                    left += 1
-        order, merged, width = merged, order, 2 * width
-    return order
-
-
-@inner
-def _precedes(content: np.ndarray, offsets: np.ndarray, first: int, second: int) -> bool:
-    one, other = offsets[first], offsets[second]
-    length, other_length = offsets[first + 1] - one, offsets[second + 1] - other
-    for at in range(min(length, other_length)):
-        if content[one + at] != content[other + at]:
-            return content[one + at] < content[other + at]
-    return length < other_length
+def _data(array: np.ndarray | None) -> memoryview | None:
+    return None if array is None else array.data

@@ -1,67 +1,77 @@
 """The documents of a shard that one search may find."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import cached_property
+from itertools import chain, islice
 
 import numpy as np
 
 from latefleet.api.filters import Filter
-from latefleet.api.metadata import paths_in
-from shard_worker.documents.document_map import DocumentMap, with_rows
-from shard_worker.documents.filter_index import field_indexes, matches
-
-_SAMPLED_DOCUMENTS = 64
-_MAX_KNOWN_FIELDS = 100
-_MAX_FIELD_CHARACTERS = 256
+from latefleet.index.metadata.matching import MAX_KNOWN_FIELDS, MetadataIndex
+from shard_worker.documents import bitsets
+from shard_worker.documents.document_map import DocumentMap, Selection
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class DocumentSet:
-    allowed: np.ndarray | None  # bool [documents], by row; None for all
-    documents: int
+    document_map: DocumentMap
+    numbers: np.ndarray  # a bitset
     # For each of the filter's fields, the types that live documents have there; none if absent.
     field_types: Mapping[str, frozenset[str]] = field(default_factory=dict)
     known_fields: tuple[str, ...] = ()  # examples for a warning, if a filter's field is absent
 
-    @classmethod
-    def of(cls, allowed: np.ndarray) -> "DocumentSet":
-        count = int(np.count_nonzero(allowed))
-        return cls(None if count == len(allowed) else allowed, count)
+    @cached_property
+    def documents(self) -> int:
+        return bitsets.count(self.numbers)
+
+    @cached_property
+    def selection(self) -> Selection:
+        live = self.document_map.live
+        return live if self.numbers is live.numbers else self.document_map.selection(self.numbers)
+
+    @cached_property
+    def rows(self) -> int:
+        has_passages = self.document_map.has_passages
+        return bitsets.count(self.selection.rows) if has_passages else self.documents
+
+    @cached_property
+    def allowed(self) -> np.ndarray | None:
+        """A bitset of rows, or None for all."""
+        return None if self.documents == self.document_map.documents else self.selection.rows
+
+    def listed(self, ids: tuple[str, ...]) -> "DocumentSet":
+        numbers = self.document_map.find(ids, self.numbers)
+        return replace(self, numbers=bitsets.of(numbers, self.document_map.documents))
 
 
 def filtered(document_map: DocumentMap, filter_: Filter) -> DocumentSet:
-    allowed = document_map.live.copy()
-    types = dict.fromkeys(filter_.fields, frozenset[str]())
-    for (segment, start, stop), rows in with_rows(document_map.slices):
-        columns, own = field_indexes(segment, filter_.fields), allowed[rows]
-        for name in types:
-            types[name] |= columns[name].types(start, own)
-        own &= matches(filter_.condition, columns)[start:stop]
-    known = () if all(types.values()) else _known_fields(document_map)
-    return replace(DocumentSet.of(allowed), field_types=types, known_fields=known)
+    """Types and known fields come only from documents within the filter's scope, if it has one."""
+    visible = document_map.live.numbers
+    if filter_.scope is not None:
+        visible = _matching(document_map, filter_.scope)
+    types = {
+        name: frozenset().union(
+            *(index.types(name, *span, visible, at) for index, span, at in _indexes(document_map))
+        )
+        for name in filter_.fields
+    }
+    known: tuple[str, ...] = ()
+    if not all(types.values()):
+        each = (ix.known_fields(*span, visible, at) for ix, span, at in _indexes(document_map))
+        known = tuple(islice(dict.fromkeys(chain.from_iterable(each)), MAX_KNOWN_FIELDS))
+    return DocumentSet(document_map, _matching(document_map, filter_), types, known)
 
 
-def listed(document_map: DocumentMap, within: DocumentSet, ids: tuple[str, ...]) -> DocumentSet:
-    allowed = np.zeros(len(document_map.ids), bool)
-    allowed[document_map.rows[document_map.ordinals_of(ids)]] = True
-    if within.allowed is not None:
-        allowed &= within.allowed
-    both = DocumentSet.of(allowed)
-    return replace(within, allowed=both.allowed, documents=both.documents)
+def _matching(document_map: DocumentMap, filter_: Filter) -> np.ndarray:
+    numbers = bitsets.empty(document_map.documents)
+    for index, (start, stop), first in _indexes(document_map):
+        index.mark(filter_, start, stop, numbers, first)
+    numbers &= document_map.live.numbers
+    return numbers
 
 
-def _known_fields(document_map: DocumentMap) -> tuple[str, ...]:
-    """The metadata fields of an evenly spaced sample of the live documents."""
-    live, known = document_map.live, dict[str, None]()
-    step = len(live) // _SAMPLED_DOCUMENTS + 1
-    sample = {at + int(live[at : at + step].argmax()) for at in range(0, len(live), step)}
-    for row in sorted(sample | {len(live) - 1}) if sample else ():
-        if live[row]:
-            slice_, segment_row = document_map.addresses[document_map.ordinals[row]].tolist()
-            _, metadata = document_map.slices[slice_].segment.content(segment_row, text=False)
-            known |= dict.fromkeys(paths_in(metadata))
-        if len(known) >= _MAX_KNOWN_FIELDS:
-            break
-    short = (name for name in known if len(name) <= _MAX_FIELD_CHARACTERS)
-    return tuple(islice(short, _MAX_KNOWN_FIELDS))
+def _indexes(document_map: DocumentMap) -> Iterator[tuple[MetadataIndex, tuple[int, int], int]]:
+    """Each slice's metadata index, its start and stop there, and its first number."""
+    pairs = zip(document_map.slices, document_map.first_numbers, strict=False)
+    return ((each.segment.metadata_index, each[1:], first) for each, first in pairs)

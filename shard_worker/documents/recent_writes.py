@@ -4,11 +4,11 @@ from zlib import crc32
 
 import numpy as np
 
-from latefleet.codec.codebook import Codebook
-from latefleet.index.postings import MAX_SEGMENT_DOCUMENTS, invert
+from latefleet.index.derived.postings import RowRange, invert
 from latefleet.index.rows import Rows
 from latefleet.index.segment import Segment
-from shard_worker.documents.document_map import SegmentSlice
+from shard_worker.documents import bitsets
+from shard_worker.documents.document_map import DocumentMap, SegmentSlice
 
 _MERGE_RATIO = 4
 
@@ -19,22 +19,22 @@ def owned(rows: Rows, shard_number: int, shards: int) -> Rows:
     return rows.without_raw().take((owners == shard_number) & (rows["deleted"] == 0))
 
 
-def extend(
-    slices: list[SegmentSlice], live: np.ndarray, rows: Rows, codebook: Codebook
-) -> tuple[list[SegmentSlice], np.ndarray]:
-    """Adds `rows` as a segment, merging in the last ones of similar size so that few remain."""
-    kept, size, end = list(slices), len(rows["codes"]) + rows.count, len(live)
-    runs = [rows.run(0, rows.count)]
+def extend(whole: DocumentMap, loaded: int, rows: Rows) -> DocumentMap:
+    """The slices after the first `loaded`, with `rows` as one more segment.
+
+    That takes in the last segments of similar size, so that few remain.
+    """
+    codebook, kept = whole.codebook, whole.slices[loaded:]
+    live = bitsets.as_mask(whole.live.numbers, whole.first_numbers[loaded], whole.documents)
+    size, runs = len(rows["codes"]) + rows.count, [rows.run()]
     while kept and (last := kept[-1].segment).vectors <= _MERGE_RATIO * size:
-        arrays = {name: last.arrays[name] for name in rows.arrays}
-        runs[:0] = Rows(arrays, codebook).runs(live[end - last.documents : end])
-        size, end = size + last.vectors, end - last.documents
+        live, own = np.split(live, [len(live) - last.documents])
+        runs.insert(0, Rows(last.arrays, codebook).take(own).run())
+        size += last.vectors
         kept.pop()
-    joined = Rows.join(runs, codebook)
-    pieces = np.arange(joined.count) // MAX_SEGMENT_DOCUMENTS
-    for at in range(pieces[-1] + 1):
-        piece = joined.take(pieces == at)
-        bounds, entries = invert(piece["codes"], piece["offsets"], codebook.ncentroids)
-        segment = Segment("", {**piece.arrays, "cell_offsets": bounds, "cell_documents": entries})
-        kept.append(SegmentSlice(segment, 0, piece.count))
-    return kept, np.concatenate([live[:end], np.ones(joined.count, bool)])
+    arrays = Rows.join(runs, codebook).arrays
+    segment = Segment("", arrays)
+    lists = invert([RowRange(segment.codes, segment.row_offsets, 0)], codebook.ncentroids)
+    arrays["cell_offsets"], arrays["cell_documents"] = lists
+    slices = [*kept, SegmentSlice(segment, 0, segment.documents)]
+    return DocumentMap.of(codebook, slices).without(np.flatnonzero(~live))

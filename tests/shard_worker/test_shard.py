@@ -10,11 +10,15 @@ from latefleet.api.filters import check_filter
 from latefleet.api.results import Document
 from latefleet.api.settings import SearchSettings
 from latefleet.api.shard_results import Detail
-from latefleet.api.specs import EVERYTHING, Scope
+from latefleet.api.specs import EVERYTHING, NO_FIELDS, Scope
 from latefleet.api.traces import COLUMN, LATENCY
+from latefleet.index import segment, segment_writer
+from latefleet.index.derived import id_order, postings
+from latefleet.index.metadata.indexing import ARRAYS
 from latefleet.index.partition import split
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
+from shard_worker.cpu import tables
 from shard_worker.shard import Shard
 from tests.support.shards import tokens, trace
 
@@ -91,7 +95,13 @@ def test_opening_everything_equals_exhaustive(shard):
     wide = shard.search(query(1), SearchSettings(50, ncells=10**6, ndocs=DOCUMENTS))
     exhaustive = shard.search(query(1), SearchSettings(50, exhaustive=True))
     assert (wide.ids, list(wide.scores)) == (exhaustive.ids, list(exhaustive.scores))
-    assert trace(wide).token_hits == trace(exhaustive).vectors_rescored == shard.vectors
+    assert trace(exhaustive).vectors_rescored == shard.vectors
+    distinct = [
+        len(set(each.segment.codes[start:stop]))
+        for each in shard.document_map.slices
+        for start, stop in pairwise(each.offsets)
+    ]
+    assert trace(wide).token_hits == sum(distinct)
 
 
 def test_given_settings_are_used_as_given(shard):
@@ -171,3 +181,30 @@ def test_a_rescore_scores_each_querys_own_documents(shard):
     found = shard.rescore(finalists)
     assert by_query(found) == [each.ids for each in expected]
     assert found.scores.tolist() == [score for each in expected for score in each.scores]
+
+
+@given(
+    after=st.sampled_from(["", "d", "d17", "d170x", "e"]),
+    limit=st.sampled_from([1, 7, 250, 1000]),
+    below=st.sampled_from([0, 9, DOCUMENTS]),
+)
+def test_a_scan_gives_the_next_ids_in_scope_and_a_count_counts_them_all(shard, after, limit, below):
+    scope, ids = Scope(check_filter({"n": {"lt": below}})), sorted(f"d{n}" for n in range(below))
+    assert shard.scan(scope, after, limit, NO_FIELDS).ids == [n for n in ids if n > after][:limit]
+    assert shard.count(scope) == below
+
+
+def test_a_large_segment_stores_what_a_shard_would_otherwise_compute(tmp_path, monkeypatch):
+    vectors = [tokens(9, DIM, seed) for seed in range(200)]
+    small = open_shard(tmp_path / "small", vectors)
+    monkeypatch.setattr(segment_writer, "_FEW_DOCUMENTS", 0)
+    monkeypatch.setattr(postings, "_MIN_VECTORS_PER_CELL", 0)
+    open_shard(tmp_path / "large", vectors)
+    for module, name in [(id_order, "sort_ids"), (tables, "invert"), (segment, "passage_rows")]:
+        monkeypatch.delattr(module, name)
+    index = Index.open(tmp_path / "large")
+    large, scope = Shard(index, split(index, 1)[0]), Scope(check_filter({"n": {"gt": 20}}))
+    assert set(ARRAYS) <= large.document_map.slices[0].segment.arrays.keys()
+    assert large.get(["d7", "x"]).ids == ["d7"]
+    found, expected = (each.search(query(0), SearchSettings(), scope) for each in (large, small))
+    assert (found.ids, found.scores.tolist()) == (expected.ids, expected.scores.tolist())

@@ -9,7 +9,7 @@ from latefleet.api.results import Document
 from latefleet.api.traces import trace_of
 from latefleet.codec.clustering import train_codebook
 from latefleet.codec.codebook import Codebook, Compressed
-from latefleet.index.postings import invert
+from latefleet.index.derived.postings import RowRange, invert
 from latefleet.index.segment import Segment, pack_documents
 from shard_worker import reference
 from shard_worker.documents.document_map import DocumentMap, SegmentSlice
@@ -63,8 +63,10 @@ class Corpus:
         arrays = pack_documents([Document(id_) for id_ in self.ids[first:last]], np.diff(offsets))
         for name, array in self.stored._asdict().items():
             arrays[name] = array[offsets[0] : offsets[-1]].copy()
-        lists = invert(arrays["codes"], arrays["offsets"], self.codebook.ncentroids)
-        arrays["cell_offsets"], arrays["cell_documents"] = lists
+        if first % 2 == 0:  # the others are like small segments, which store no lists
+            whole = RowRange(arrays["codes"], arrays["offsets"], 0)
+            lists = invert([whole], self.codebook.ncentroids)
+            arrays["cell_offsets"], arrays["cell_documents"] = lists
         return Segment("segment", arrays)
 
 

@@ -11,6 +11,8 @@ import pytest
 EXPECTED = {
     # The collections have licences of their own, so they are not in the repository.
     "the test collections and reference vectors are not beside this checkout",
+    # They are another project's files.
+    "KUBERAY_CRDS does not name the folder of KubeRay's CRDs",
     # Debian has no package of it.
     "hadolint is not on PATH",
     # The kernels are tested on each instruction set that the processor has.

@@ -8,6 +8,7 @@ import pytest
 
 from coordinator import Searcher
 from latefleet import DeadlineExceeded, InvalidArgument, LayoutRefused, Unavailable
+from latefleet.api.specs import EVERYTHING, NO_FIELDS
 from shard_worker import cancellation
 from tests.support.fleet import Fleet
 from tests.support.topics import DIM, ranking
@@ -77,7 +78,7 @@ def test_a_partial_search_lists_what_is_missing_and_still_gives_k_hits(
     with Fleet(topics.index, shards) as fleet:
         lost, query = fleet.members[0][0], topics.query(0)
         everything = ranking(fleet.client.search(query, 600, exhaustive=True))
-        held = set(lost.shard.document_map.ids)
+        held = set(lost.shard.scan(EVERYTHING, "", 10_000, NO_FIELDS).ids)
         assert everything[0][0] in held
         assert fleet.client.search(query, allow_partial=True).missing_shards == []
         setattr(lost.shard, step, lambda *_: lost.server.stop(None).wait(1))

@@ -7,7 +7,7 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.codec.clustering import train_codebook
 from latefleet.codec.codebook import Codebook, check_unit_vectors
 from latefleet.codec.sampling import centroid_count
-from latefleet.index.postings import invert
+from latefleet.index.derived.postings import RowRange, invert
 from tests.support.shards import codebook_for, tokens
 
 
@@ -72,7 +72,7 @@ def test_a_bad_vector_is_refused_by_row(value, cause, dtype):
 @given(st.lists(st.lists(st.integers(0, 9), max_size=8), max_size=12))
 def test_a_cells_list_holds_each_of_its_documents_once_in_order(documents):
     codes = np.array([code for document in documents for code in document], np.uint16)
-    offsets, entries = invert(codes, np.cumsum([0, *map(len, documents)]), 10)
+    offsets, entries = invert([RowRange(codes, np.cumsum([0, *map(len, documents)]), 0)], 10)
     for cell in range(10):
         expected = [at for at, document in enumerate(documents) if cell in document]
         assert entries[offsets[cell] : offsets[cell + 1]].tolist() == expected

@@ -16,6 +16,7 @@ from latefleet.api.results import Document
 from latefleet.codec.sampling import spread_sample
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
+from latefleet.index.derived import postings
 from latefleet.index.history import commit
 from latefleet.index.reader import Index
 from latefleet.index.segment_writer import SegmentCutter
@@ -64,12 +65,13 @@ def test_zarr_reads_every_array_even_empty_or_all_zero_ones(tmp_path):
     assert any(array.size and not array.any() for array in seen)
 
 
-def test_cell_lists_name_the_documents_with_a_vector_in_each_cell(tmp_path):
+def test_cell_lists_name_the_documents_with_a_vector_in_each_cell(tmp_path, monkeypatch):
+    monkeypatch.setattr(postings, "_MIN_VECTORS_PER_CELL", 0)
     write_index(tmp_path, numbered(30), unit_vectors([7] * 30), segment_documents=20)
     index = Index.open(tmp_path)
     for record in index.manifest.segments:
         segment = index.segment(record.name)
-        lists = np.split(segment.cell_documents, segment.cell_offsets[1:-1])
+        lists = np.split(segment.arrays["cell_documents"], segment.arrays["cell_offsets"][1:-1])
         assert len(lists) == index.codebook.ncentroids
         for cell, members in enumerate(lists):
             assert list(members) == sorted(set(np.flatnonzero(segment.codes == cell) // 7))
@@ -152,7 +154,7 @@ def test_every_file_and_folder_is_synced_before_the_commit(tmp_path, monkeypatch
         (numbered(1), unit_vectors([3]), {"since": 1}, "--since"),
         (numbered(1), unit_vectors([3]), {"nbits": 3}, "nbits"),
         (numbered(1), unit_vectors([3]), {"seed": -1}, "seed"),
-        (numbered(1), unit_vectors([3]), {"segment_documents": 65_537}, "65,536"),
+        (numbered(1), unit_vectors([3]), {"segment_documents": 2**24 + 1}, "16,777,216"),
     ],
 )
 def test_bad_input_is_refused_and_leaves_no_file(tmp_path, documents, vectors, options, message):
@@ -176,7 +178,8 @@ def test_a_model_given_by_name_answers_text_queries_and_must_fit_the_vectors(tmp
 def test_segments_are_as_large_as_their_limits_allow(lengths):
     cutter, segments = SegmentCutter(max_documents=4, max_vectors=25), {}
     for length in lengths:
-        segments.setdefault(cutter.place(length), []).append(length)
+        [(number, _, _)] = cutter.cut([length])
+        segments.setdefault(number, []).append(length)
     assert list(segments) == list(range(len(segments)))
     for number, members in segments.items():
         assert len(members) == 1 or (len(members) <= 4 and sum(members) <= 25)

@@ -19,7 +19,7 @@ def test_working_memory_does_not_grow_with_query_times_document():
 
     def allocated(longest):
         tracemalloc.start()
-        scratch.make_scratch(backend.cells, scratch.Capacity(1, 1, longest), 256)
+        scratch.make_scratch(backend.cells, scratch.Capacity(1, longest), 256)
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return peak
@@ -35,7 +35,7 @@ def test_peaks_that_are_made_twice_give_the_same_estimates(monkeypatch):
     assert sorted(kept.scores) == pytest.approx(sorted(exact.scores), rel=0.05)
     monkeypatch.setattr(scratch, "KEPT_PEAKS", 0)
     again = CpuBackend(document_map).search([query], plan)
-    np.testing.assert_equal((again.ordinals, again.scores), (kept.ordinals, kept.scores))
+    np.testing.assert_equal((again.rows, again.scores), (kept.rows, kept.scores))
 
 
 @pytest.fixture

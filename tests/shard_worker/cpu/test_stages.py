@@ -1,5 +1,6 @@
 """Each CPU stage against the NumPy reference."""
 
+from collections import deque
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from latefleet.codec.clustering import train_codebook
 from latefleet.simd.dots import ROW_SCALE
 from shard_worker import cancellation, reference
 from shard_worker.cpu.backend import CpuBackend
-from shard_worker.cpu.keys import ordinal_of
+from shard_worker.cpu.keys import row_of
 from shard_worker.cpu.probe import TABLE_SHIFT, load_query
 from shard_worker.cpu.scratch import CHUNK
 from shard_worker.cpu.search import CANDIDATES, SURVIVORS, TOKEN_HITS, CpuSearch
@@ -21,12 +22,13 @@ from shard_worker.plan import Size, make_plan
 from tests.support.shards import codebook_for, corpus, tokens, unit
 
 INTEGER_ERROR = 0.015
+IN_USE = deque(maxlen=1)  # a search has only addresses, so its back end must be kept
 
 
 def plan_for(document_map, **settings):
     codebook = document_map.codebook
     size = Size(
-        len(document_map.ids),
+        document_map.rows,
         document_map.vectors,
         codebook.ncentroids,
         len(codebook.group_centres),
@@ -36,11 +38,11 @@ def plan_for(document_map, **settings):
 
 def started(backend, query, plan):
     """A search whose stages can be called one by one."""
-    work, lists = backend.borrow(-(-len(query) // 32)), backend.lists
+    work = backend.borrow(-(-len(query) // 32))
     scale = load_query(query.ctypes.data, len(query), backend.cells, work.query)
-    tables, scope = (backend.cells, lists, backend.documents), (lists.ordinals, np.zeros(0, bool))
+    tables = backend.cells, backend.lists, backend.documents
     state = cancellation.flag(), len(query), scale, empty_traces(), np.zeros(plan.k)
-    return CpuSearch(*tables, work, plan, *scope, *state)
+    return CpuSearch(*tables, work, plan, np.zeros(0, np.uint64), *state)
 
 
 def probed(document_map, query, **settings):
@@ -48,7 +50,8 @@ def probed(document_map, query, **settings):
     plan = plan_for(document_map, **settings)._replace(
         ngroups=len(document_map.codebook.group_centres)
     )
-    search = started(CpuBackend(document_map), query, plan)
+    IN_USE.append(backend := CpuBackend(document_map))
+    search = started(backend, query, plan)
     work = search.work
     search.probe()
     blocks = work.probed.cells[: -(-len(query) // 32)]
@@ -57,12 +60,12 @@ def probed(document_map, query, **settings):
 
 def assert_exact(data, document_map, query, k, **settings):
     found = CpuBackend(document_map).search([query], plan_for(document_map, k=k, **settings))
-    expected = {id_: score for id_, score in data.scores(query).items() if id_ in document_map.ids}
+    expected = data.scores(query)
     best = sorted(expected.values(), reverse=True)[:k]
     tolerance = 2e-5 * len(query)
     assert found.scores == pytest.approx(best, abs=tolerance)
     assert found.scores == pytest.approx(
-        [expected[document_map.ids[n]] for n in found.ordinals], abs=tolerance
+        [expected[id_] for id_ in document_map.ids(found.rows)], abs=tolerance
     )
 
 
@@ -101,7 +104,7 @@ def test_a_query_of_any_length_scales_its_scores(factor):
     query = tokens(20, 128, 5) * np.linspace(0, 1, 20, dtype=np.float32)[:, None]
     queries = [query, query * np.float32(factor)]
     plain, scaled = CpuBackend(document_map).search(queries, plan_for(document_map)).split()
-    assert scaled.ordinals.tolist() == plain.ordinals.tolist()
+    assert scaled.rows.tolist() == plain.rows.tolist()
     assert np.array(scaled.scores) / factor == pytest.approx(plain.scores, rel=1e-5)
 
 
@@ -149,7 +152,7 @@ def test_gather_finds_the_union_within_the_shards_ranges(start, count, ncells, q
     offsets = data.offsets[start : stop + 1]
     codes = data.stored.codes[offsets[0] : offsets[-1]]
     hits, rows = reference.gather(cells, codes, offsets - offsets[0])
-    assert np.flatnonzero(work.hits.rough).tolist() == rows.tolist()
+    assert sorted(work.candidates.rows[: len(rows)]) == rows.tolist()
     assert (search.trace[TOKEN_HITS], search.trace[CANDIDATES]) == (hits, len(rows))
 
 
@@ -162,7 +165,7 @@ def test_the_prune_keeps_the_documents_with_a_centroid_above_the_threshold(thres
     search.gather()
     search.prune()
     keys = work.keys[: int(search.trace[SURVIVORS])]
-    kept = {document_map.ids[ordinal_of.py_func(key)] for key in keys}
+    kept = {data.ids[row_of.py_func(key)] for key in keys}
     scores = reference.centroid_scores(data.codebook, query)
 
     def above(limit):
@@ -179,3 +182,30 @@ def test_the_table_holds_the_centroid_scores():
     table = work.probed.table[0, work.probed.table_rows[0]] + 0.5
     expected = np.maximum(0, reference.centroid_scores(document_map.codebook, query))
     assert np.abs(table * 2**TABLE_SHIFT / (search.scale * ROW_SCALE) - expected).max() < 0.02
+
+
+@pytest.mark.parametrize("query_length", [4, 40])
+@pytest.mark.parametrize(("start", "stop"), [(0, 90_000), (20_001, 70_003)])
+def test_gather_gives_the_same_rough_scores_wherever_the_rows_lie(query_length, start, stop):
+    """A crowd that fills a window, and rows far apart, with more than 16 bits to number them."""
+    lengths = np.zeros(90_000, int)
+    lengths[::450], lengths[30_000:36_000], lengths[65_530:65_540] = 9, 3, 5
+    query, held = tokens(query_length, 20, 3), np.flatnonzero(lengths[start:stop])
+    spread = corpus(lengths, 20)
+    first = np.count_nonzero(lengths[:start])
+    packed = corpus(lengths[lengths > 0], 20).document_map([7], first, first + len(held))
+
+    def rough_scores(document_map, ncells, rows):
+        search, work, _ = probed(document_map, query, ncells=ncells)
+        search.gather()
+        found = slice(int(search.trace[CANDIDATES]))
+        return sorted(
+            zip(rows[work.candidates.rows[found]], work.candidates.rough[found], strict=True)
+        )
+
+    for ncells in (2, 500):
+        expected = rough_scores(packed, ncells, held)
+        assert (
+            rough_scores(spread.document_map([], start, stop), ncells, np.arange(stop)) == expected
+        )
+        assert len(expected) > 20

@@ -26,7 +26,7 @@ def assert_best(found, scores, among, k):
     """The best k of the ordinals `among`, ties by ordinal."""
     among = np.sort(among)
     best = among[np.argsort(-scores[among].round(5), kind="stable")][:k]
-    assert_array_equal(found.ordinals, best)
+    assert_array_equal(found.rows, best)
     assert_allclose(found.scores, scores[best], atol=1e-4)
 
 
@@ -76,7 +76,7 @@ def test_ties_go_by_ordinal_at_every_cut():
     # The interpreter multiplies with BLAS, which rounds a row by its place in the tile.
     with patch("numpy.matmul", lambda a, b, dtype: (a.astype(float) @ b).astype(dtype)):
         found = shard.backend().search(shard.queries(4), plan, np.arange(40) != 1)
-    assert_equal(found.ordinals, [0, 2, 3])
+    assert_equal(found.rows, [0, 2, 3])
     assert trace(found).pruned_docs_kept < trace(found).candidate_docs == 39
 
 
@@ -109,7 +109,7 @@ def test_documents_with_no_centroid_above_the_threshold_are_pruned():
 def test_a_shard_with_no_vectors_has_no_candidates(lengths):
     shard = random_shard(lengths)
     found = shard.backend().search(shard.queries(3), shard.plan())
-    assert_equal((found.ordinals, trace(found).query_tokens, trace(found).token_hits), ([], 3, 0))
+    assert_equal((found.rows, trace(found).query_tokens, trace(found).token_hits), ([], 3, 0))
 
 
 @interpreted

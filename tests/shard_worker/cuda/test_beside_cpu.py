@@ -55,8 +55,8 @@ def test_exhaustive_scores_agree():
     queries = [sentence(0), tokens(40, DIM, 99)]
     on_cpu, on_cuda, _ = search_both(queries, k=DOCUMENTS, exhaustive=True)
     for cpu, cuda in zip(on_cpu, on_cuda, strict=True):
-        assert_equal(sorted(cuda.ordinals), list(range(DOCUMENTS)))
-        by_ordinal = [np.array(found.scores)[np.argsort(found.ordinals)] for found in (cpu, cuda)]
+        assert_equal(sorted(cuda.rows), list(range(DOCUMENTS)))
+        by_ordinal = [np.array(found.scores)[np.argsort(found.rows)] for found in (cpu, cuda)]
         assert_allclose(*by_ordinal, atol=0.001, rtol=0)
 
 
@@ -67,7 +67,7 @@ def test_default_recall_is_at_least_the_cpus_though_the_prune_cuts(make, is_deep
     on_cpu, on_cuda, plan = search_both(queries)
     truth = backends()[0].search(queries, plan._replace(exhaustive=True)).split()
     cpu, cuda = (
-        np.mean([np.isin(a.ordinals, b.ordinals) for a, b in zip(truth, found, strict=True)])
+        np.mean([np.isin(a.rows, b.rows) for a, b in zip(truth, found, strict=True)])
         for found in (on_cpu, on_cuda)
     )
     assert cuda >= cpu - 0.01 and cpu > 0.9, (cpu, cuda)

@@ -18,8 +18,9 @@ from latefleet.api.results import Document
 from latefleet.api.writes import check_document
 from latefleet.corpus.documents import read_documents
 from latefleet.index.segment import Segment, pack_documents
+from shard_worker.documents import bitsets
 from shard_worker.documents.document_map import DocumentMap, SegmentSlice
-from shard_worker.documents.document_set import filtered, listed
+from shard_worker.documents.document_set import filtered
 
 
 def held(metadata):
@@ -34,8 +35,7 @@ def held(metadata):
 
 
 def passing(metadata, condition):
-    allowed = filtered(held(metadata), check_filter(condition)).allowed
-    return [n for n in range(len(metadata)) if allowed is None or allowed[n]]
+    return bitsets.members(filtered(held(metadata), check_filter(condition)).numbers).tolist()
 
 
 def passes(value, test):
@@ -175,9 +175,7 @@ def test_an_upserted_value_is_found_as_it_was_given(value, test):
 
 
 def warnings(document_map, condition):
-    document_set = listed(
-        document_map, filtered(document_map, filter_ := check_filter(condition)), ()
-    )
+    document_set = filtered(document_map, filter_ := check_filter(condition)).listed(())
     return filter_warnings(filter_, document_set.field_types, document_set.known_fields)
 
 
@@ -185,11 +183,13 @@ def test_a_field_that_no_live_document_has_is_a_warning_that_lists_others():
     document_map = held([{"archived": True}, {"Author": {"name": "Ann"}, "year": 2020}])
     condition = {"archived": {"ne": True}}
     assert warnings(document_map, condition) == []
-    [warning] = warnings(document_map.without(["0000"]), condition)
+    [warning] = warnings(document_map.without(document_map.find(["0000"])), condition)
     assert '"archived", but no document' in warning
     assert warning.endswith('Fields include "Author.name", "year"')
     assert 'include "year", ' in warnings(document_map, {"Yaer": 1})[0]
-    assert warnings(document_map.without(["0000", "0001"]), condition)[0].endswith("has that field")
+    assert warnings(document_map.without(document_map.find(["0000", "0001"])), condition)[
+        0
+    ].endswith("has that field")
 
 
 def test_a_type_that_no_live_document_has_is_a_warning():
@@ -197,7 +197,9 @@ def test_a_type_that_no_live_document_has_is_a_warning():
     assert warnings(document_map, {"n": "two", "on": False, "at": {"exists": True}}) == []
     [warning] = warnings(document_map, {"at": {"gte": "2024-01-01"}})
     assert "type timestamp, but its stored values are of type null or text" in warning
-    [warning] = warnings(document_map.without(["0001"]), {"not": {"n": {"in": ["1", 2]}}})
+    [warning] = warnings(
+        document_map.without(document_map.find(["0001"])), {"not": {"n": {"in": ["1", 2]}}}
+    )
     assert "type text, but its stored values are of type number" in warning
 
 
@@ -206,7 +208,7 @@ def test_numbers_that_depend_on_the_locale_are_a_warning(price):
     document_map = held([{"price": "12"}, {"price": "007"}, {"price": "n/a"}, {"price": price}])
     [warning] = warnings(document_map, {"price": {"gt": 1}})
     assert "save them as 1234" in warning
-    assert warnings(document_map.without(["0003"]), {"price": {"gt": 1}}) == []
+    assert warnings(document_map.without(document_map.find(["0003"])), {"price": {"gt": 1}}) == []
 
 
 @pytest.mark.parametrize(
@@ -223,7 +225,7 @@ def test_a_range_that_meets_values_of_another_kind_is_a_warning(fine, doubtful, 
     document_map = held([{"f": value} for value in (doubtful, *fine)])
     [warning] = warnings(document_map, {"f": test})
     assert message in warning
-    assert warnings(document_map.without(["0000"]), {"f": test}) == []
+    assert warnings(document_map.without(document_map.find(["0000"])), {"f": test}) == []
 
 
 def test_a_bound_with_its_year_last_is_refused():

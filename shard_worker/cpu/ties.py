@@ -1,0 +1,121 @@
+"""Orders equal scores by id. Ids are read only for a tie that matters, which is rare."""
+
+import numpy as np
+from numba import types
+
+from latefleet.simd.target import inner, kernel
+from latefleet.simd.vectors import read
+from shard_worker.cpu.keys import make_key, row_of, score_of
+from shard_worker.cpu.scratch import Candidates
+from shard_worker.cpu.tables import (
+    CODES,
+    DOCUMENTS,
+    FIRST_ROWS,
+    ID_OFFSETS,
+    IDS,
+    LENGTH,
+    RESIDUALS,
+    SHIFT,
+    Documents,
+    pointers_of,
+    slice_of,
+)
+
+_memcmp = types.ExternalFunction("memcmp", types.intc(types.intp, types.intp, types.intp))
+
+
+@inner
+def order_ties(documents: Documents, keys: np.ndarray, count: int, wanted: int) -> None:
+    """Takes keys[:count], best first. Puts the first `wanted` in their final order."""
+    start = 0
+    while start < min(count, wanted):
+        stop = start + 1
+        while stop < count and score_of(keys[stop]) == score_of(keys[start]):
+            stop += 1
+        if stop > start + 1:
+            _first_by_id(documents.slices, keys[start:stop], min(stop, wanted) - start)
+        start = stop
+
+
+@kernel
+def prefer_first_copies(
+    documents: Documents, candidates: Candidates, found: int, tied: np.ndarray, spare: np.ndarray
+) -> None:
+    """Replaces `tied` with the first by id among them and all candidates that copy one of them.
+
+    Copies score alike at every stage, so otherwise their place in storage would decide.
+    """
+    row, rough, count = row_of(tied[len(tied) // 2]), 0, 0
+    original = pointers_of(documents, row)
+    for at in range(found):
+        rough += candidates.rough[at] * (candidates.rows[at] == row)
+    for key in tied:
+        spare[count] = key
+        count += not _is_copy(documents, row_of(key), original)
+    for at in range(found):
+        if candidates.rough[at] == rough and _is_copy(documents, candidates.rows[at], original):
+            spare[count] = make_key(score_of(tied[0]), candidates.rows[at])
+            count += 1
+    _first_by_id(documents.slices, spare[:count], len(tied))
+    for at in range(len(tied)):
+        tied[at] = spare[at]
+
+
+@inner
+def _is_copy(documents: Documents, row: int, original: tuple[int, int, int, int]) -> bool:
+    other, length = pointers_of(documents, row), original[LENGTH]
+    return (
+        other[LENGTH] == length
+        and _memcmp(other[CODES], original[CODES], length * documents.code_bytes) == 0
+        and _memcmp(other[RESIDUALS], original[RESIDUALS], length * documents.residual_bytes) == 0
+    )
+
+
+@kernel
+def _first_by_id(slices: np.ndarray, keys: np.ndarray, wanted: int) -> None:
+    """Sorts the first `wanted` by id to the front, through a heap with the last of them on top."""
+    for at in range(wanted // 2 - 1, -1, -1):
+        _sink(slices, keys, wanted, at, keys[at])
+    for key in keys[wanted:]:
+        if _precedes(slices, key, keys[0]):
+            _sink(slices, keys, wanted, 0, key)
+    for size in range(wanted - 1, 0, -1):
+        key, keys[size] = keys[size], keys[0]
+        _sink(slices, keys, size, 0, key)
+
+
+@kernel
+def _sink(slices: np.ndarray, heap: np.ndarray, size: int, at: int, key: int) -> None:
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
+        child += child + 1 < size and _precedes(slices, heap[child], heap[child + 1])
+        if _precedes(slices, heap[child], key):
+            break
+        heap[at] = heap[child]
+        at = child
+    heap[at] = key
+
+
+@kernel
+def _precedes(slices: np.ndarray, key: int, other: int) -> bool:
+    """Of one document's passages, the earlier comes first."""
+    address, length = _id_of(slices, row_of(key))
+    other_address, other_length = _id_of(slices, row_of(other))
+    sign = _memcmp(address, other_address, min(length, other_length))
+    sign = sign if sign else length - other_length
+    return sign < 0 if sign else key > other
+
+
+@inner
+def _id_of(slices: np.ndarray, row: int) -> tuple[int, int]:
+    """The address and length of the id of the row's document."""
+    own = slices[slice_of(slices, row)]
+    position = segment_row = row + own[SHIFT]
+    if own[FIRST_ROWS]:
+        position, end = 0, own[DOCUMENTS]
+        while end - position > 1:
+            middle = (position + end) // 2
+            is_later = read(own[FIRST_ROWS] + 8 * middle, np.int64) > segment_row
+            position, end = (position, middle) if is_later else (middle, end)
+    start = read(own[ID_OFFSETS] + 8 * position, np.int64)
+    return own[IDS] + start, read(own[ID_OFFSETS] + 8 * position + 8, np.int64) - start
