@@ -2,6 +2,7 @@
 
 import re
 from calendar import monthrange
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
@@ -17,11 +18,15 @@ _TIMESTAMP = re.compile(
 )
 _MONTH = re.compile(r"(\d{4})(?:[-/](\d\d?))?", re.ASCII)
 _YEAR_LAST = re.compile(r"\d\d?([-/.])\d\d?\1\d{4}\b")
-_SPELLING = re.compile(r"[-+.,:/\d\sCETUZcetuz]*|\s*(?i:true|false)\s*")
+_SPELLING = re.compile(r"\s*+(?:[-+.\d][-+.,:/\d\sCETUZcetuz]*+|(?i:true|false)\s*+)?")
 _EPOCH, _SECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(seconds=1)
 _DAY_NANOSECONDS = 86_400 * 10**9
 
 may_spell = _SPELLING.fullmatch  # a quick test, passed by blank text and all that is read here
+# How programs write timestamps. `read_instants` reads these several times faster.
+is_usual_timestamp = re.compile(
+    r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d:\d\d(?:\.\d{1,6})?(?:Z|[-+]\d\d:\d\d)?)?", re.ASCII
+).fullmatch
 
 
 class Period(NamedTuple):
@@ -69,6 +74,13 @@ def read_period(text: str) -> Period | None:
         return None
     first = (moment - _EPOCH) // _SECOND * 10**9 + int(f"{fraction:0<9.9}")
     return Period(first, first if hour else first + _DAY_NANOSECONDS - 1)
+
+
+def read_instants(texts: Iterable[str]) -> list[int]:
+    """The starts of usual timestamps' periods. A day that does not exist is a ValueError."""
+    naive, unit = _EPOCH.replace(tzinfo=None), timedelta(microseconds=1)
+    moments = map(datetime.fromisoformat, texts)
+    return [(each - (_EPOCH if each.tzinfo else naive)) // unit * 1000 for each in moments]
 
 
 def read_month(text: str) -> Period | None:

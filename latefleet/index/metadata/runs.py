@@ -7,16 +7,20 @@ nested in one. A value is listed under the innermost node around it, and an obje
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, compress, count, pairwise, repeat
+from operator import not_
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from latefleet.api.literals import (
     has_separators,
+    is_usual_timestamp,
     may_spell,
     read_boolean,
     read_code,
+    read_instants,
     read_month,
     read_number,
     read_period,
@@ -32,7 +36,7 @@ from latefleet.index.metadata.terms import (
     utf8,
 )
 
-_PARSED_AT_ONCE = 1024  # documents; the call holds the GIL, so it must be short
+_PARSED_AT_ONCE = 256  # documents: few, to free the GIL soon and spare the garbage collector
 
 
 class Run(NamedTuple):
@@ -49,7 +53,7 @@ def index_run(metadata: np.ndarray, offsets: np.ndarray, first: int, first_objec
     for start in range(0, len(offsets) - 1, _PARSED_AT_ONCE):
         bounds = pairwise(offsets[start : start + _PARSED_AT_ONCE + 1].tolist())
         parsed = json.loads(b"[%b]" % b",".join([stored[a:b] or b"{}" for a, b in bounds]))
-        found.add_objects(b"", 0, parsed, range(first + start, first + start + len(parsed)))
+        found.add_documents(parsed, first + start)
     return found.sorted()
 
 
@@ -63,7 +67,16 @@ class _Entries:
         self._fields: dict[int, dict[bytes, tuple[list[Any], list[int]]]] = {}
         self._columns: dict[bytes, tuple[list[bytes], list[int]]] = defaultdict(_pair)
 
-    def add_objects(
+    def add_documents(self, parsed: list[dict[str, Any]], first: int) -> None:
+        self._add_members(b"", 0, parsed, range(first, first + len(parsed)))
+        while self._fields:  # outer fields first, so that each has all its values in its turn
+            for field, (values, nodes) in self._fields.pop(depth := min(self._fields)).items():
+                if depth > 1:
+                    self._add_repeats(field, nodes)
+                self._add_values(field, depth, values, nodes)
+        self._documents.clear()
+
+    def _add_members(
         self, prefix: bytes, depth: int, objects: list[dict[str, Any]], nodes: Iterable[int]
     ) -> None:
         members: dict[str, tuple[list[Any], list[int]]] = defaultdict(_pair)
@@ -79,16 +92,12 @@ class _Entries:
             field[1].extend(holders)
 
     def sorted(self) -> Run:
-        while self._fields:  # outer fields first, so that each has all its values in its turn
-            for field, (values, nodes) in self._fields.pop(depth := min(self._fields)).items():
-                if depth > 1:
-                    self._add_repeats(field, nodes)
-                self._add_values(field, depth, values, nodes)
         terms, lengths, numbers, postings = [], [0], [], []
         for column in sorted(self._columns):
             keys, nodes = self._columns.pop(column)
-            distinct = sorted(dict.fromkeys(keys))
-            numbers += map(dict(zip(distinct, count(len(lengths) - 1))).__getitem__, keys)
+            distinct = sorted(ranks := dict.fromkeys(keys, 0))
+            ranks.update(zip(distinct, count(len(lengths) - 1)))
+            numbers += map(ranks.__getitem__, keys)
             postings += nodes
             terms.append(column + column.join(distinct))
             lengths += map(len(column).__add__, map(len, distinct))
@@ -146,7 +155,7 @@ class _Entries:
             self._depths += [depth] * len(nodes)
             self._documents.update(zip(own, map(self._documents.get, nodes, nodes), strict=True))
             self._add(field, Kind.OBJECT, own)
-            self.add_objects(field + b".", depth, values, own)
+            self._add_members(field + b".", depth, values, own)
         elif kind in (int, float):
             # Older indexes may hold NaN, which exists but has no place in an order.
             if undefined := [node for node, n in zip(nodes, values, strict=True) if n != n]:
@@ -158,12 +167,17 @@ class _Entries:
             self._add(field, Kind.NULL, nodes)
 
     def _add_texts(self, field: bytes, texts: list[str], nodes: list[int]) -> None:
-        keys = text_keys(texts)
+        if not any(map(may_spell, dict.fromkeys(texts))):
+            return self._add(field, Kind.WORDS, nodes, text_keys(texts))
+        with suppress(ValueError):
+            is_usual = list(map(bool, map(is_usual_timestamp, texts)))
+            usual, holders = list(compress(texts, is_usual)), list(compress(nodes, is_usual))
+            self._add(field, Kind.TIMESTAMP, holders, map(instant_key, read_instants(usual)))
+            self._add(field, Kind.OTHER_TEXT, holders, text_keys(usual))
+            texts, nodes = (list(compress(each, map(not_, is_usual))) for each in (texts, nodes))
         readings = {text: _readings(text) for text in filter(may_spell, dict.fromkeys(texts))}
-        if not readings:
-            return self._add(field, Kind.WORDS, nodes, keys)
         columns: dict[Kind, tuple[list[bytes], list[int]]] = defaultdict(_pair)
-        for text, key, node in zip(texts, keys, nodes, strict=True):
+        for text, key, node in zip(texts, text_keys(texts), nodes, strict=True):
             for kind, spelled in readings.get(text, _WORDS):
                 own, holders = columns[kind]
                 own.append(key if spelled is None else spelled)
