@@ -15,7 +15,7 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.encoder import hub
 from latefleet.encoder.checkpoint import pin
 from latefleet.encoder.files import ModelFiles, Projection
-from latefleet.encoder.pylate import write_modules
+from latefleet.encoder.modules.pylate import write_modules
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.torch_model import load_pretrained, load_tokenizer
 

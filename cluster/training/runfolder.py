@@ -11,7 +11,7 @@ from typing import Any
 from cluster.build.resume.lock import lock_index
 from cluster.build.resume.record import changed_setting
 from latefleet.api.errors import InvalidArgument
-from latefleet.encoder.pylate import MODULES
+from latefleet.encoder.modules.listing import MODULES
 from latefleet.storage.durable import replacing, sync
 from latefleet.storage.locations import open_store
 

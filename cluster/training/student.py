@@ -14,7 +14,8 @@ from cluster.training.process_group import ProcessGroup
 from latefleet.encoder import hub
 from latefleet.encoder.checkpoint import locate
 from latefleet.encoder.files import Projection
-from latefleet.encoder.pylate import write_modules
+from latefleet.encoder.modules.multi_vector import MultiVectorCheckpoint
+from latefleet.encoder.modules.pylate import write_modules
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer, Window
 from latefleet.encoder.torch_model import load_pretrained, pad
@@ -70,15 +71,20 @@ class Student(nn.Module):
         return torch.cat(scores, dim=1)[:, np.argsort(order)]
 
     def save(self, folder: Path) -> None:
-        """Saves in PyLate's format, which can hold the encoding settings of any base model."""
+        """Saves in PyLate's format, unless the base is in one whose settings that cannot hold."""
         self.backbone.save_pretrained(folder)
         for name in (hub.TOKENIZER, hub.SPECIAL_TOKENS):
             shutil.copyfile(self._checkpoint.file(name), folder / name)
+        projection = Projection(*(part.numpy(force=True) for part in (self.weight, self.bias)))
+        if isinstance(self._checkpoint, MultiVectorCheckpoint):
+            self._checkpoint.write_modules(folder, projection)
+            return
         conventions = asdict(self._spec) | {
+            "query_marker": self.tokenizer.query_marker,
+            "document_marker": self.tokenizer.document_marker,
             "document_length": self.tokenizer.window_tokens,
             "skip_tokens": self._spec.skip_tokens or self.tokenizer.skipped_tokens(),
         }
-        projection = Projection(*(part.numpy(force=True) for part in (self.weight, self.bias)))
         write_modules(folder, projection, conventions)
 
     def _encode(self, windows: Sequence[Window], width: int) -> tuple[Tensor, Tensor]:

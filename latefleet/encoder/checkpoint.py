@@ -1,16 +1,21 @@
 """Pins a checkpoint (records its revision and hash in an EncoderSpec), and finds it again."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.encoder import hub
 from latefleet.encoder.colbert_ai import PROJECTION, ColbertAiCheckpoint
 from latefleet.encoder.files import Checkpoint, ModelFiles
-from latefleet.encoder.pylate import PylateCheckpoint, is_pylate
+from latefleet.encoder.modules.multi_vector import MultiVectorCheckpoint, is_multi_vector
+from latefleet.encoder.modules.pylate import PylateCheckpoint, is_pylate
 from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
 
 TRUST_VARIABLE = "LATEFLEET_TRUST_REMOTE_CODE"
-_FORMATS = {kind.FORMAT: kind for kind in (ColbertAiCheckpoint, PylateCheckpoint)}
+_FORMATS = {
+    kind.FORMAT: kind for kind in (ColbertAiCheckpoint, PylateCheckpoint, MultiVectorCheckpoint)
+}
 
 
 def resolve(name_or_folder: str | Path = DEFAULT_MODEL) -> EncoderSpec:
@@ -18,7 +23,7 @@ def resolve(name_or_folder: str | Path = DEFAULT_MODEL) -> EncoderSpec:
     files = ModelFiles.find(str(name_or_folder))
     if (spec := pin(files)) is None:
         raise InvalidArgument(
-            f"model {files.name!r} has no projection weights ({PROJECTION}, or PyLate's Dense "
+            f"model {files.name!r} has no projection weights ({PROJECTION}, or a Dense "
             f"module), so it is not a trained ColBERT checkpoint; use one such as {DEFAULT_MODEL}, "
             "or make one from it with `latefleet train`"
         )
@@ -27,11 +32,18 @@ def resolve(name_or_folder: str | Path = DEFAULT_MODEL) -> EncoderSpec:
 
 def pin(files: ModelFiles) -> EncoderSpec | None:
     """None if the model has no ColBERT projection."""
-    checkpoint: Checkpoint = ColbertAiCheckpoint(files.name, files.revision, files.folder)
-    if PROJECTION not in checkpoint.weights:
-        if not is_pylate(files):
-            return None
-        checkpoint = PylateCheckpoint(files.name, files.revision, files.folder)
+    files.check_language()
+    kind: type[Checkpoint]
+    if PROJECTION in files.weights:
+        kind = ColbertAiCheckpoint
+    elif is_multi_vector(files):
+        kind = MultiVectorCheckpoint
+    elif is_pylate(files):
+        kind = PylateCheckpoint
+    else:
+        return None
+    order = _preferring(files.weights_path.name)
+    checkpoint = kind(files.name, files.revision, files.folder, weight_files=order)
     if checkpoint.has_code():
         check_trusted(checkpoint)
     return EncoderSpec(
@@ -42,6 +54,8 @@ def pin(files: ModelFiles) -> EncoderSpec | None:
         max_tokens=checkpoint.max_tokens(),
         format=checkpoint.FORMAT,
         remote_code=checkpoint.has_code(),
+        language=files.language,
+        code_revision=checkpoint.pin_code() if checkpoint.has_code() else None,
         **checkpoint.conventions(),
     )
 
@@ -54,15 +68,20 @@ def locate(spec: EncoderSpec, model: str | Path | None = None) -> Checkpoint:
         raise InvalidArgument(
             f"the index's model has the format {spec.format!r}; upgrade latefleet"
         )
-    checkpoint = _FORMATS[spec.format].find(str(model))
-    if checkpoint.fingerprint() != spec.fingerprint:
-        revision = f" at revision {spec.revision}" if spec.revision else " as it was then"
-        raise InvalidArgument(
-            f"model {str(model)!r} is not the one this index was built with ({spec.name}"
-            f"{revision}): its weights, configuration or tokenizer differ; "
-            "give that model, or build the index again"
-        )
-    return checkpoint
+    found = _FORMATS[spec.format].find(str(model))
+    found = replace(found, language=spec.language, code_revision=spec.code_revision)
+    # A hub model may have its weights in both forms, of which the index pinned one.
+    forms = sorted(hub.WEIGHTS, key=lambda name: not (found.folder / name).is_file())
+    for form in forms if found.revision else forms[:1]:
+        checkpoint = replace(found, weight_files=_preferring(form))
+        if checkpoint.fingerprint() == spec.fingerprint:
+            return checkpoint
+    revision = f" at revision {spec.revision}" if spec.revision else " as it was then"
+    raise InvalidArgument(
+        f"model {str(model)!r} is not the one this index was built with ({spec.name}"
+        f"{revision}): its weights, configuration or tokenizer differ; "
+        "give that model, or build the index again"
+    )
 
 
 def check_trusted(files: ModelFiles) -> None:
@@ -72,3 +91,7 @@ def check_trusted(files: ModelFiles) -> None:
             f"model {files.name!r} needs Python code of its own (auto_map in config.json); if you "
             f"trust it, set {TRUST_VARIABLE}=1 wherever the model is loaded"
         )
+
+
+def _preferring(form: str) -> tuple[str, ...]:
+    return tuple(sorted(hub.WEIGHTS, key=lambda name: name != form))

@@ -1,8 +1,9 @@
 """Finds a model's files, and reads them with errors that name what is wrong."""
 
 import json
+import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -10,12 +11,17 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import xxhash
 
-from latefleet.api.errors import InvalidArgument
+from latefleet.api.errors import InvalidArgument, Unavailable
 from latefleet.encoder import hub
 from latefleet.encoder.weights import damaged, read_weights
 
 # These families number their positions from past the padding id.
-_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet")
+_OFFSET_POSITIONS = (
+    *("camembert", "data2vec-text", "ibert", "longformer", "luke", "mpnet", "roberta"),
+    *("roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"),
+)
+
+log = logging.getLogger(__name__)
 
 
 class Projection(NamedTuple):
@@ -30,10 +36,17 @@ class ModelFiles:
     name: str
     revision: str | None
     folder: Path
+    language: str | None = None
+    code_revision: str | None = None
+    weight_files: tuple[str, ...] = hub.WEIGHTS  # in order of preference
 
     @classmethod
     def find(cls, model: str) -> Self:
+        """`model` is a folder, a hub name or `name@revision`, and may end in `#language`."""
         folder = Path(model).expanduser()
+        if "#" in folder.name and not folder.exists():
+            model, _, language = model.rpartition("#")
+            return replace(cls.find(model), language=language)
         if model and folder.is_dir():
             return cls(str(folder.resolve()), None, folder.resolve())
         if folder.is_absolute() or model.startswith(".") or folder.exists():
@@ -47,19 +60,30 @@ class ModelFiles:
     @property
     def reference(self) -> str:
         """The name that `find` resolves to these same files."""
-        return f"{self.name}@{self.revision}" if self.revision else self.name
+        pinned = f"{self.name}@{self.revision}" if self.revision else self.name
+        return f"{pinned}#{self.language}" if self.language else pinned
 
     def has(self, name: str) -> bool:
-        """Downloads the file if it is a hub model's and not cached."""
-        if (self.folder / name).is_file():
-            return True
-        return self.revision is not None and hub.fetch(self.name, self.revision, name)
+        """Whether it has an optional file. With no connection to the hub, the cache decides."""
+        try:
+            return self._fetch(name)
+        except hub.Offline:
+            log.warning(
+                "the hub cannot be reached, so model %r is taken to have no %s", self.name, name
+            )
+            return False
 
     def file(self, *names: str) -> Path:
-        """The first of these files that exists."""
+        """The first of these files that exists, or with no connection the first that is cached."""
+        failure: Unavailable | None = None
         for name in names:
-            if self.has(name):
-                return self.folder / name
+            try:
+                if self._fetch(name):
+                    return self.folder / name
+            except hub.Offline as error:
+                failure = error
+        if failure:
+            raise failure
         raise InvalidArgument(
             f"model {self.name!r} has no {' or '.join(names)}; "
             "save the whole model there, with its tokenizer"
@@ -81,7 +105,11 @@ class ModelFiles:
 
     @cached_property
     def weights(self) -> Mapping[str, np.ndarray]:
-        return read_weights(self.file(*hub.WEIGHTS))
+        return read_weights(self.weights_path)
+
+    @cached_property
+    def weights_path(self) -> Path:
+        return self.file(*self.weight_files)
 
     def tensor(
         self, name: str, shape: tuple[int, ...], weights: Mapping[str, np.ndarray] | None = None
@@ -118,6 +146,34 @@ class ModelFiles:
         """Whether loading it as AutoModel, or as the class `kind`, runs the model's own code."""
         return not {"AutoModel", kind}.isdisjoint(self.config.get("auto_map") or ())
 
+    def pin_code(self) -> str | None:
+        """The present commit of its code, if another repository holds that."""
+        classes = self.config["auto_map"]
+        places = [
+            str(classes.get(kind, "")).rpartition("--") for kind in ("AutoModel", "AutoConfig")
+        ]
+        modules = {where or self.name: name.partition(".")[0] for where, _, name in places if name}
+        if len(modules) > 1:  # transformers takes one revision for all of the code
+            raise InvalidArgument(
+                f"model {self.name!r} takes its code from several repositories (auto_map in "
+                "config.json), which cannot be pinned; copy the code into a folder with the model"
+            )
+        [(repository, module)] = modules.items()
+        return None if repository == self.name else hub.commit(repository, f"{module}.py")
+
+    def check_language(self) -> None:
+        """An X-MOD model has adapters for each language, and cannot run until one is chosen."""
+        known = self.config.get("languages", []) if self.config.get("model_type") == "xmod" else []
+        if self.language and not known:
+            raise InvalidArgument(
+                f"model {self.name!r} has no languages to choose from; remove #{self.language}"
+            )
+        if known and (self.language or self.config.get("default_language")) not in known:
+            raise InvalidArgument(
+                f"model {self.name!r} needs one of its languages after its name, as in "
+                f"{self.name}#{known[0]}; it has {', '.join(known)}"
+            )
+
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128()
         for path in self._pinned_files():
@@ -127,7 +183,13 @@ class ModelFiles:
         return digest.hexdigest()
 
     def _pinned_files(self) -> Iterable[Path]:
-        return self.file(hub.CONFIG), self.file(hub.TOKENIZER), self.file(*hub.WEIGHTS)
+        return self.file(hub.CONFIG), self.file(hub.TOKENIZER), self.weights_path
+
+    def _fetch(self, name: str) -> bool:
+        """Whether the file exists. It is downloaded if it is a hub model's and not cached."""
+        if (self.folder / name).is_file():
+            return True
+        return self.revision is not None and hub.fetch(self.name, self.revision, name)
 
 
 class Checkpoint(ModelFiles):

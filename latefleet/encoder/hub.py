@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from latefleet.api.errors import InvalidArgument, Unavailable
@@ -15,8 +14,12 @@ CONVENTIONS = "artifact.metadata"
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 
 
+class Offline(Unavailable):
+    """The hub gave no answer at all, or may not be asked."""
+
+
 def snapshot(name: str, revision: str | None) -> Path:
-    """The cache folder of a hub model, with the files that every format has.
+    """The cache folder of a hub model, with its configuration and tokenizer.
 
     The folder's name is the commit hash.
     """
@@ -31,6 +34,16 @@ def fetch(name: str, commit: str, file: str) -> bool:
 
         known = try_to_load_from_cache(name, file, revision=commit)
         return _fetch(name, commit, file) if known is None else isinstance(known, str)
+
+
+def commit(name: str, file: str) -> str:
+    """The commit at which a repository's file is cached, after downloading it if it is not."""
+    with _explaining_errors(name):
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        cached = try_to_load_from_cache(name, file)
+        path = cached if isinstance(cached, str) else hf_hub_download(name, file)
+        return Path(path).parents[file.count("/")].name
 
 
 @contextmanager
@@ -52,7 +65,9 @@ def _explaining_errors(name: str) -> Iterator[None]:
             "name and revision, and set HF_TOKEN if it is private"
         ) from error
     except OSError as error:
-        raise Unavailable(
+        answered = isinstance(error.__cause__ or error, errors.HfHubHTTPError)
+        is_offline = isinstance(error, errors.LocalEntryNotFoundError) and not answered
+        raise (Offline if is_offline else Unavailable)(
             f"model {name!r} is not wholly cached and could not be downloaded "
             f"({error.__cause__ or error}); check its name, its revision and the connection, "
             "or give a folder that holds the model"
@@ -66,15 +81,12 @@ def _cached(name: str, revision: str | None) -> Path | None:
     """
     from huggingface_hub import try_to_load_from_cache
 
-    look_up = partial(try_to_load_from_cache, name, revision=revision)
-    for weights in WEIGHTS:
-        if (path := look_up(weights)) is None:
-            return None
-        if isinstance(path, str):
-            folder = Path(path).parent
-            whole = all((folder / file).is_file() for file in (CONFIG, TOKENIZER, SPECIAL_TOKENS))
-            return folder if whole else None
-    return None
+    if not isinstance(path := try_to_load_from_cache(name, CONFIG, revision=revision), str):
+        return None
+    folder = Path(path).parent
+    return (
+        folder if all((folder / file).is_file() for file in (TOKENIZER, SPECIAL_TOKENS)) else None
+    )
 
 
 def _download(name: str, revision: str | None) -> Path:
@@ -83,8 +95,6 @@ def _download(name: str, revision: str | None) -> Path:
     folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
     for file in (TOKENIZER, SPECIAL_TOKENS):
         _fetch(name, folder.name, file)
-    # The weights come last, because their presence marks a complete download.
-    any(_fetch(name, folder.name, file) for file in WEIGHTS)
     return folder
 
 
@@ -99,6 +109,17 @@ def _fetch(name: str, commit: str, file: str) -> bool:
         # A mirror answers for an absent file with a bare 404, which arrives as the cause.
         cause = error.__cause__
         if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404:
+            _note_absent(name, commit, file)
             return False
         raise
     return True
+
+
+def _note_absent(name: str, commit: str, file: str) -> None:
+    """As the library does when the hub itself says so, which spares asking again."""
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    with suppress(OSError):  # the cache may be read-only
+        (note := repository / ".no_exist" / commit / file).parent.mkdir(parents=True, exist_ok=True)
+        note.touch()

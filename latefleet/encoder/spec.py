@@ -32,6 +32,12 @@ class EncoderSpec:
     skip_tokens: tuple[str, ...] = ()  # yield no vector in a document
     strip_text: bool = False
     lowercase: bool = False
+    query_prompt: str = ""  # text of any length that comes before a query's
+    document_prompt: str = ""
+    expansion_token: str = ""  # pads queries, if the mask token does not
+    query_skip_tokens: tuple[str, ...] = ()
+    language: str | None = None  # whose adapters run, in a model that has some for each language
+    code_revision: str | None = None  # the commit of the model's code, if another repository has it
 
     def to_json(self) -> dict[str, Any]:
         """Omits keyword-only fields at their defaults, so older versions can read the spec."""
@@ -50,4 +56,5 @@ class EncoderSpec:
                 f"the index's encoder uses conventions that this version does not know "
                 f"({', '.join(unknown)}); upgrade latefleet"
             )
-        return cls(**{**stored, "skip_tokens": tuple(stored.get("skip_tokens", ()))})
+        tuples = {name: tuple(value) for name, value in stored.items() if isinstance(value, list)}
+        return cls(**{**stored, **tuples})

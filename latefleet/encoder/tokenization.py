@@ -27,7 +27,7 @@ from latefleet.encoder.passages import (
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.vocabulary import Span, Vocabulary
 
-FRAME_TOKENS = 3  # [CLS], the marker if the model has one, and [SEP]
+_FRAME_TOKENS = 3  # [CLS], the marker if the model has one, and [SEP]
 _TOKEN_CHARACTERS = 4  # in an average English token
 
 
@@ -67,38 +67,39 @@ class Tokenizer:
         self._vocabulary = vocabulary = Vocabulary(spec, checkpoint)
         self._embeddings = checkpoint.config.get("vocab_size", vocabulary.size)
         cls, sep = vocabulary.special("cls"), vocabulary.special("sep")
-        if spec.format == "pylate" and vocabulary.frame() != [cls, sep]:
+        if spec.format != "colbert-ai" and vocabulary.frame() != [cls, sep]:
             raise checkpoint.unsupported("post_processor", vocabulary.frame(), hub.TOKENIZER)
-        self._query_head = self._ids_of(cls, spec.query_marker)
-        self._document_head = self._ids_of(cls, spec.document_marker)
+        self.query_marker = self._marker(spec.query_marker)
+        self.document_marker = self._marker(spec.document_marker)
+        self._query_head = self._ids_of(cls, self.query_marker) + vocabulary.query_prompt.ids
+        self._document_head = (
+            self._ids_of(cls, self.document_marker) + vocabulary.document_prompt.ids
+        )
         self._tail = self._ids_of(sep)
-        self._padding = self._ids_of(vocabulary.special("mask")) if spec.expand_queries else []
+        expansion = spec.expansion_token or vocabulary.special("mask")
+        self._padding = self._ids_of(expansion) if spec.expand_queries else []
         self.window_tokens = min(spec.document_length or spec.max_tokens, spec.max_tokens)
-        _check_length("the model's document length", self.window_tokens, spec.max_tokens)
+        self._check_length("the model's document length", self.window_tokens, spec.max_tokens)
         if spec.expand_queries:
-            _check_length("the model's query length", spec.query_length, spec.max_tokens)
+            self._check_length("the model's query length", spec.query_length, spec.max_tokens)
 
-        self._yields_vector = np.ones(vocabulary.size, bool)
+        self._kept_in_query = self._all_but(spec.query_skip_tokens)
+        self._yields_vector = self._all_but(spec.skip_tokens)
         if spec.drop_punctuation:
             for symbol in string.punctuation:
-                self._yields_vector[vocabulary.ids(symbol)[:1]] = False
-        for token in spec.skip_tokens:
-            # PyLate reads a word that the vocabulary lacks as the unknown token, and skips that.
-            known = token if vocabulary.find(token) is not None else vocabulary.special("unk")
-            if (found := vocabulary.find(known)) is not None:
-                self._yields_vector[found] = False
+                self._yields_vector[vocabulary.document(symbol).ids[:1]] = False
 
     def query(self, text: str, query_maxlen: int | None = None) -> Window:
         """Keeps every token, or with `query_maxlen` cuts to that many and pads to as many."""
         limit = self._spec.max_tokens
-        _check_length("query_maxlen", query_maxlen, limit)
+        self._check_length("query_maxlen", query_maxlen, limit)
         if isinstance(text, str) and len(text) > MAX_QUERY_CHARACTERS:
             raise InvalidArgument(
                 f"the query has {len(text):,} characters and the limit is "
                 f"{MAX_QUERY_CHARACTERS:,}; shorten it"
             )
-        body = self._vocabulary.ids(text, "the query")
-        if not body or text.isspace():
+        body = self._vocabulary.query(text)
+        if not body or not text.strip():
             raise InvalidArgument("the query is empty; give some text to search for")
         if query_maxlen is not None:
             body = body[: query_maxlen - len(self._query_head) - 1]
@@ -110,7 +111,7 @@ class Tokenizer:
             )
         padded = ids + self._padding * ((query_maxlen or self._spec.query_length) - len(ids))
         attended = len(padded if self._spec.attend_to_masks else ids)
-        return Window(np.array(padded, np.int32), attended, np.ones(len(padded), bool))
+        return Window(np.array(padded, np.int32), attended, self._kept_in_query[padded])
 
     def split(
         self,
@@ -124,7 +125,7 @@ class Tokenizer:
 
         `passages` gives rows of a stored table to follow, or with no rows keeps the text whole.
         """
-        tokens = self._vocabulary.split(text, "a document")
+        tokens = self._vocabulary.document(text)
         ids = np.array(tokens.ids, np.int32)
         parts, spans = self._divide(text, tokens, truncate, keep_unreadable, passages)
         windows = [self._window(ids[part], keep_unreadable) for part in parts]
@@ -147,9 +148,9 @@ class Tokenizer:
 
     def is_readable(self, text: str, query_maxlen: int | None = None) -> bool:
         """Whether the text, cut to `query_maxlen`, has a known token that is not punctuation."""
-        _check_length("query_maxlen", query_maxlen, self._spec.max_tokens)
+        self._check_length("query_maxlen", query_maxlen, self._spec.max_tokens)
         kept = query_maxlen and query_maxlen - len(self._query_head) - 1
-        return any(map(self._vocabulary.is_word, self._vocabulary.ids(text)[:kept]))
+        return any(map(self._vocabulary.is_word, self._vocabulary.query(text)[:kept]))
 
     def count_vectors(self, texts: Sequence[str], truncate: int | None = None) -> list[int]:
         """How many vectors encoding gives each document."""
@@ -163,7 +164,7 @@ class Tokenizer:
 
         One unknown token can stand for a whole sentence of Thai, so it counts by its characters.
         """
-        tokens = self._vocabulary.split(text, "a document")
+        tokens = self._vocabulary.document(text)
         ids = tokens.ids[: truncate and truncate - len(self._document_head) - 1]
         if self._vocabulary.unknown not in ids:
             return 0, len(ids)
@@ -176,7 +177,8 @@ class Tokenizer:
 
     def query_tokens(self, text: str, truncate: int | None = None) -> list[str]:
         """The token behind each vector of a query. `truncate` is its `query_maxlen`."""
-        return [self._vocabulary.token(token) for token in self.query(text, truncate).ids]
+        window = self.query(text, truncate)
+        return [self._vocabulary.token(token) for token in window.ids[window.kept]]
 
     def document_spans(
         self,
@@ -187,7 +189,7 @@ class Tokenizer:
         passages: np.ndarray = NO_PASSAGES,
     ) -> list[Span | None]:
         """The characters `text[start:end]` behind each vector. None for the special tokens."""
-        tokens = self._vocabulary.split(text, "a document")
+        tokens = self._vocabulary.document(text)
         ids, every = np.array(tokens.ids, np.int32), list(self._vocabulary.spans(text, tokens))
         head = [None] * len(self._document_head)
         spans: list[Span | None] = []
@@ -213,7 +215,7 @@ class Tokenizer:
         Special tokens with no word between them match most queries. So a document or a passage
         that is unreadable has no window, unless `keep_unreadable`.
         """
-        _check_length("truncate", truncate, 2**31 - 1)
+        self._check_length("truncate", truncate, 2**31 - 1)
         ids, frame = tokens.ids, len(self._document_head) + 1
 
         def is_kept(first: int, stop: int) -> bool:
@@ -246,6 +248,20 @@ class Tokenizer:
             kept[len(self._document_head) : -1] &= body != self._vocabulary.unknown
         return Window(ids, len(ids), kept)
 
+    def _marker(self, token: str) -> str:
+        """colbert-ai trains with the unknown token if the vocabulary lacks a marker."""
+        lacks = token and self._spec.format == "colbert-ai" and self._vocabulary.find(token) is None
+        return self._vocabulary.special("unk") if lacks else token
+
+    def _all_but(self, skipped: Sequence[str]) -> np.ndarray:
+        """bool [vocabulary]: which tokens yield a vector."""
+        # PyLate reads a word that the vocabulary lacks as the unknown token, and skips that.
+        lacking = self._vocabulary.unknown if self._spec.format == "pylate" else None
+        ids = (lacking if found is None else found for found in map(self._vocabulary.find, skipped))
+        kept = np.ones(self._vocabulary.size, bool)
+        kept[[each for each in ids if each is not None]] = False
+        return kept
+
     def _ids_of(self, *tokens: str) -> list[int]:
         ids = []
         for token in filter(None, tokens):
@@ -265,10 +281,10 @@ class Tokenizer:
             return "a prefix must be one token, saved with the tokenizer and the weights"
         return f"name its markers as query_token_id and doc_token_id in {hub.CONVENTIONS}"
 
-
-def _check_length(name: str, value: int | None, limit: int) -> None:
-    if value is not None and not (isinstance(value, Integral) and FRAME_TOKENS < value <= limit):
-        raise InvalidArgument(
-            f"{name} must be a whole number from {FRAME_TOKENS + 1} to {limit:,} "
-            f"(it counts the special tokens), not {value!r}"
-        )
+    def _check_length(self, name: str, value: int | None, limit: int) -> None:
+        least = max(_FRAME_TOKENS, len(self._query_head) + 1, len(self._document_head) + 1) + 1
+        if value is not None and not (isinstance(value, Integral) and least <= value <= limit):
+            raise InvalidArgument(
+                f"{name} must be a whole number from {least} to {limit:,} "
+                f"(it counts the special tokens), not {value!r}"
+            )

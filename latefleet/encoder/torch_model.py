@@ -95,6 +95,7 @@ def load_pretrained(files: ModelFiles, remote_code: bool, kind: str = "AutoModel
         model, report = getattr(transformers, kind).from_pretrained(
             files.name if from_hub else files.folder,
             revision=files.revision,
+            code_revision=files.code_revision,
             dtype=torch.float32,
             trust_remote_code=remote_code,
             output_loading_info=True,
@@ -108,6 +109,8 @@ def load_pretrained(files: ModelFiles, remote_code: bool, kind: str = "AutoModel
     )
     if missing:
         raise files.lacks(missing[0])
+    if files.language:
+        model.set_default_language(files.language)
     return model.eval()
 
 

@@ -3,7 +3,9 @@
 import string
 import unicodedata
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import tokenizers
 
@@ -16,6 +18,11 @@ from latefleet.encoder.weights import damaged
 Span = tuple[int, int]
 
 
+class Prompt(NamedTuple):
+    ids: list[int]
+    space: str  # its last whitespace, which some tokenizers join to the text's first word
+
+
 class Vocabulary:
     def __init__(self, spec: EncoderSpec, files: ModelFiles) -> None:
         self._spec = spec
@@ -26,42 +33,36 @@ class Vocabulary:
             raise damaged(path, error) from error
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
+        self.query_prompt = self._read_prompt(spec.query_prompt)
+        self.document_prompt = self._read_prompt(spec.document_prompt)
         # "[SEP]" or a marker in a user's text must be split as ordinary text.
         added = self._tokenizer.get_added_tokens_decoder()
         self._added = {number: token.content for number, token in added.items()}
-        markers = {spec.query_marker, spec.document_marker}.intersection(self._added.values())
+        prompted = map(self.token, self.query_prompt.ids + self.document_prompt.ids)
+        markers = {spec.query_marker, spec.document_marker, *prompted} & {*self._added.values()}
         self._tokenizer.add_special_tokens(sorted(markers))
         self._tokenizer.encode_special_tokens = True
         self._named = files.read_json(hub.SPECIAL_TOKENS)
         self.size = self._tokenizer.get_vocab_size()
         self.unknown = self.find(self.special("unk"))
 
-    def ids(self, text: str, subject: str = "the text") -> list[int]:
-        return self.split(text, subject).ids
+    def query(self, text: str) -> list[int]:
+        return self._split(text, self.query_prompt, "the query").ids
 
-    def split(self, text: str, subject: str = "the text") -> tokenizers.Encoding:
-        if not isinstance(text, str):
-            raise InvalidArgument(f"{subject} must be a string, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidArgument(
-                f"{subject} is not valid Unicode: character {error.start + 1} is the lone "
-                f"surrogate U+{ord(text[error.start]):04X}; remove it, or decode the text as UTF-8"
-            ) from None
-        text = text.strip() if self._spec.strip_text else text
-        text = text.lower() if self._spec.lowercase else text
-        return self._tokenizer.encode(text, add_special_tokens=False)
+    def document(self, text: str) -> tokenizers.Encoding:
+        return self._split(text, self.document_prompt, "a document")
 
     def spans(self, text: str, tokens: tokenizers.Encoding) -> Iterator[Span]:
-        """The characters of `text` behind each of the tokens that it was split into."""
+        """The characters of a document behind each of its tokens."""
         first = len(text) - len(text.lstrip()) if self._spec.strip_text else 0
         origins: range | list[int] = range(first, len(text))
         if self._spec.lowercase:  # which can make two characters of one
             origins = [origin for origin in origins for _ in text[origin].lower()]
+        shift = len(self.document_prompt.space)
+        offsets = ((max(0, start - shift), end - shift) for start, end in tokens.offsets)
         spans = [
-            (origins[min(start, end - 1)], origins[end - 1] + 1) if end else (first, first)
-            for start, end in tokens.offsets
+            (origins[min(start, end - 1)], origins[end - 1] + 1) if end > 0 else (first, first)
+            for start, end in offsets
         ]
         for (start, end), (following, _) in pairwise([*spans, (len(text), len(text))]):
             # Some tokenizers strip a word's last accent, and others take in the space before it.
@@ -90,6 +91,32 @@ class Vocabulary:
     def frame(self) -> list[str]:
         """The tokens that the tokenizer itself puts around a text."""
         return self._tokenizer.encode("").tokens
+
+    def _split(self, text: str, prompt: Prompt, subject: str) -> tokenizers.Encoding:
+        if not isinstance(text, str):
+            raise InvalidArgument(f"{subject} must be a string, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidArgument(
+                f"{subject} is not valid Unicode: character {error.start + 1} is the lone "
+                f"surrogate U+{ord(text[error.start]):04X}; remove it, or decode the text as UTF-8"
+            ) from None
+        text = text.strip() if self._spec.strip_text else text
+        text = text.lower() if self._spec.lowercase else text
+        return self._tokenizer.encode(prompt.space + text, add_special_tokens=False)
+
+    def _read_prompt(self, prompt: str) -> Prompt:
+        """Splits a prompt apart from the text, so that it can start each window of a document."""
+        encode = partial(self._tokenizer.encode, add_special_tokens=False)
+        for words in (prompt.rstrip(), prompt):
+            ids, space = encode(words).ids, prompt[len(words) :]
+            if encode(f"{prompt}a").ids == ids + encode(f"{space}a").ids:
+                return Prompt(ids, space)
+        raise InvalidArgument(
+            f"the prompt {prompt!r} of model {self._spec.name!r} runs into a text's first word; "
+            "its vectors would be wrong, so use another model"
+        )
 
 
 def _is_word_character(character: str) -> bool:

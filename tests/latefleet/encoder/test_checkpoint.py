@@ -201,3 +201,57 @@ def test_a_torch_file_that_is_not_weights_is_refused(tmp_path, content):
 def test_a_malformed_model_name_is_refused():
     with pytest.raises(InvalidArgument, match="neither a folder nor a hub model"):
         resolve("models/mine/final")
+
+
+def test_a_marker_that_the_vocabulary_lacks_is_the_unknown_token_as_in_colbert_ai(tmp_path):
+    path = write_tiny_model(tmp_path) / "tokenizer.json"
+    path.write_text(path.read_text().replace("[unused", "[spare"))
+    tokenizer = Encoder(resolve(tmp_path)).tokenizer
+    assert tokenizer.query_tokens("river", 4) == ["[CLS]", "[UNK]", "river", "[SEP]"]
+    [window] = tokenizer.split("river 🌊").windows
+    assert window.kept.tolist() == [True, True, True, False, True]
+
+
+@pytest.fixture(scope="module")
+def xmod(tmp_path_factory):
+    import torch
+    import transformers
+
+    folder = write_tiny_model(tmp_path_factory.mktemp("xmod"))
+    projection = load_file(folder / "model.safetensors")["linear.weight"]
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.XmodConfig(
+        vocab_size=200,
+        num_hidden_layers=1,
+        max_position_embeddings=66,
+        languages=["en_XX", "de_DE"],
+        initializer_range=0.3,
+        **sizes,
+    )
+    torch.manual_seed(0)
+    transformers.XmodModel(config).save_pretrained(folder)
+    weights = load_file(folder / "model.safetensors") | {"linear.weight": projection}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def test_xmod_encodes_text_that_fills_its_positions(xmod):
+    encoder = Encoder(resolve(f"{xmod}#en_XX"))
+    texts = ["river " * words for words in range(60, 66)]
+    assert [len(vectors) for vectors in encoder.encode_documents(texts)] == [63, 64, 68, 69, 70, 71]
+
+
+def test_xmod_runs_the_language_that_the_spec_pins(xmod):
+    english, german = (resolve(f"{xmod}#{language}") for language in ("en_XX", "de_DE"))
+    encoders = Encoder(english), Encoder(german), Encoder(german, model=xmod)
+    first, second, moved = (encoder.encode_queries(["river"])[0] for encoder in encoders)
+    assert abs(first - second).max() > 0.05
+    np.testing.assert_array_equal(second, moved)
+
+
+def test_a_language_must_be_one_that_the_model_has(xmod, tiny_spec):
+    for model in (xmod, f"{xmod}#fr_XX"):
+        with pytest.raises(InvalidArgument, match="it has en_XX, de_DE"):
+            resolve(model)
+    with pytest.raises(InvalidArgument, match="no languages to choose from"):
+        resolve(f"{tiny_spec.name}#en_XX")

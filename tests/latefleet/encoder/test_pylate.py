@@ -1,4 +1,4 @@
-"""Each convention of PyLate's format. scripts/compare_with_pylate.py runs PyLate itself."""
+"""Each convention of PyLate's format. scripts/compare_with_library.py runs PyLate itself."""
 
 import json
 

@@ -1,8 +1,8 @@
-"""Compares latefleet's vectors with PyLate's, on checkpoints that PyLate itself saves.
+"""Compares latefleet's vectors with another library's, on checkpoints that the library saves.
 
-    python scripts/compare_with_pylate.py PYLATE_PYTHON [CHECKPOINT...]
+    python scripts/compare_with_library.py pylate|sentence-transformers PYTHON [CHECKPOINT...]
 
-PYLATE_PYTHON is the interpreter of an environment that has PyLate, whose pins conflict with ours.
+PYTHON is the interpreter of an environment that has the library, whose pins may conflict with ours.
 It makes a small model with random weights for each convention. Each CHECKPOINT, such as one that
 `latefleet train` wrote, is compared too. The exit status is 1 if any cosine is below 0.999.
 """
@@ -15,6 +15,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+
+Encoded = tuple[list, int | None, int]  # vectors, and where queries and documents were cut
 
 LEAST_COSINE = 0.999
 QUERIES = [
@@ -29,7 +31,7 @@ DOCUMENTS = [
     "the river and the bridge, " * 80,
 ]
 # Arguments of pylate.models.ColBERT. `dense` is (outputs, bias, residual) for each module.
-CONVENTIONS = {
+PYLATE = {
     "defaults": {},
     "48 dimensions": {"embedding_size": 48},
     "96 dimensions, bias": {"embedding_size": 96, "bias": True},
@@ -44,6 +46,28 @@ CONVENTIONS = {
     "no skip list": {"skiplist_words": []},
     "own lengths": {"query_length": 48, "document_length": 40},
     "lower case": {"lowercase": True},
+}
+# Arguments of MultiVectorEncoder and its modules. `tokens` are added to the vocabulary.
+SENTENCE_TRANSFORMERS = {
+    "defaults": {},
+    "markers": {"prompts": {"query": "[Q] ", "document": "[D] "}, "tokens": ["[Q] ", "[D] "]},
+    "markers, then a space": {
+        "prompts": {"query": "[unused0] ", "document": "[unused1] "},
+        "tokens": ["[unused0]", "[unused1]"],
+    },
+    "prompts of words": {"prompts": {"query": "the query: ", "document": "[D] the river:\n"}},
+    "a query prompt alone": {"prompts": {"query": "query: "}},
+    "fixed expansion": {"query_expansion": {"strategy": "fixed", "length": 32}},
+    "own expansion": {
+        "query_expansion": {"strategy": "min", "length": 24, "attend": True, "token": "[PAD]"}
+    },
+    "skip list": {"skip": (["the", ",", "not-in-the-vocabulary"], ["document"])},
+    "skip list for queries": {"skip": (["?", "w", ","], ["query", "document"])},
+    "own lengths": {"query_length": 48, "document_length": 40},
+    "lower case": {"do_lower_case": True},
+    "no Dense module": {"dense": []},
+    "residual Dense modules": {"dense": [(64, True, True), (96, False, True)]},
+    "cut dimensions": {"truncate_dim": 48},
 }
 
 
@@ -101,24 +125,78 @@ def save_with_pylate(backbone: Path, folder: Path, dense=(), lowercase=False, **
     model.save(str(folder), create_model_card=False)
 
 
-def encode_with_pylate(work: Path, given: list[str]) -> None:
-    import torch
+def encode_with_pylate(checkpoint: str) -> Encoded:
     from pylate import models
 
+    model = models.ColBERT(checkpoint, device="cpu")
+    vectors = model.encode(QUERIES, is_query=True) + model.encode(DOCUMENTS, is_query=False)
+    return vectors, model.query_length, model.document_length
+
+
+def save_with_sentence_transformers(
+    backbone: Path,
+    folder: Path,
+    dense=((128, False, False),),
+    skip=([], None),
+    tokens=(),
+    prompts=None,
+    truncate_dim=None,
+    **settings,
+) -> None:
+    from sentence_transformers import MultiVectorEncoder
+    from sentence_transformers.base.modules import Dense, Normalize, Transformer
+    from sentence_transformers.multi_vector_encoder.modules import MultiVectorMask
+
+    first = Transformer(str(backbone), **settings)
+    first.tokenizer.add_tokens(list(tokens), special_tokens=True)
+    first.model.resize_token_embeddings(len(first.tokenizer), mean_resizing=False)
+    modules, inputs = [first], first.get_embedding_dimension()
+    on_tokens = {"module_input_name": "token_embeddings"}
+    for outputs, bias, residual in dense:
+        modules.append(Dense(inputs, outputs, bias, None, use_residual=residual, **on_tokens))
+        inputs = outputs
+    modules += [MultiVectorMask(skip[0], skiplist_tasks=skip[1]), Normalize(**on_tokens)]
+    model = MultiVectorEncoder(modules=modules, prompts=prompts, truncate_dim=truncate_dim)
+    model.save(str(folder), create_model_card=False)
+
+
+def encode_with_sentence_transformers(checkpoint: str) -> Encoded:
+    from sentence_transformers import MultiVectorEncoder
+
+    model = MultiVectorEncoder(checkpoint, device="cpu")
+    vectors = [*model.encode_query(QUERIES), *model.encode_document(DOCUMENTS)]
+    expansion = model[0].query_expansion or {}
+    cut = expansion["length"] if expansion.get("strategy") == "fixed" else model[0].query_length
+    return vectors, cut, model[0].document_length or model.max_seq_length
+
+
+LIBRARIES = {
+    "pylate": (PYLATE, save_with_pylate, encode_with_pylate),
+    "sentence-transformers": (
+        SENTENCE_TRANSFORMERS,
+        save_with_sentence_transformers,
+        encode_with_sentence_transformers,
+    ),
+}
+
+
+def encode_with(library: str, work: Path, given: list[str]) -> None:
+    import torch
+
     torch.manual_seed(0)
+    conventions, save, encode = LIBRARIES[library]
     checkpoints = {name: name for name in given}
     for architecture in ("bert", "modernbert"):
         write_backbone(work / architecture, architecture)
-        for name, settings in CONVENTIONS.items():
+        for name, settings in conventions.items():
             folder = work / f"{architecture}, {name}"
-            save_with_pylate(work / architecture, folder, **settings)
+            save(work / architecture, folder, **settings)
             checkpoints[folder.name] = str(folder)
     cases = []
     for number, (name, checkpoint) in enumerate(checkpoints.items()):
-        model = models.ColBERT(checkpoint, device="cpu")
-        vectors = model.encode(QUERIES, is_query=True) + model.encode(DOCUMENTS, is_query=False)
+        vectors, *lengths = encode(checkpoint)
         np.savez(work / f"{number}.npz", *vectors)
-        cases.append([name, checkpoint, model.query_length, model.document_length])
+        cases.append([name, checkpoint, *lengths])
     (work / "cases.json").write_text(json.dumps(cases))
 
 
@@ -128,18 +206,18 @@ def least_cosine(ours: list[np.ndarray], theirs: list[np.ndarray]) -> float:
     return float((np.concatenate(ours) * np.concatenate(theirs)).sum(axis=1).min())
 
 
-def compare(pylate_python: str, given: list[str]) -> bool:
+def compare(library: str, python: str, given: list[str]) -> bool:
     from latefleet.encoder.checkpoint import resolve
     from latefleet.encoder.encoder import Encoder
 
     matched = True
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
-        subprocess.run([pylate_python, __file__, "--in-pylate", work, *given], check=True)
+        subprocess.run([python, __file__, "--encode", library, work, *given], check=True)
         cases = json.loads((work / "cases.json").read_text())
         for number, (name, checkpoint, query_length, document_length) in enumerate(cases):
             encoder = Encoder(resolve(checkpoint))
-            # PyLate cuts a long text, which latefleet does only if asked.
+            # The libraries cut a long text, which latefleet does only if asked.
             ours = encoder.encode_queries(QUERIES[:1])
             ours += encoder.encode_queries(QUERIES[1:], query_length)
             ours += encoder.encode_documents(DOCUMENTS[:1], keep_unreadable=True)
@@ -151,9 +229,9 @@ def compare(pylate_python: str, given: list[str]) -> bool:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or sys.argv[1] in ("-h", "--help"):
+    if sys.argv[1:2] == ["--encode"]:
+        encode_with(sys.argv[2], Path(sys.argv[3]), sys.argv[4:])
+    elif len(sys.argv) < 3 or sys.argv[1] not in LIBRARIES:
         sys.exit(__doc__)
-    if sys.argv[1] == "--in-pylate":
-        encode_with_pylate(Path(sys.argv[2]), sys.argv[3:])
     else:
-        sys.exit(0 if compare(sys.argv[1], sys.argv[2:]) else 1)
+        sys.exit(0 if compare(sys.argv[1], sys.argv[2], sys.argv[3:]) else 1)

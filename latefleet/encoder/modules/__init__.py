@@ -1,0 +1,1 @@
+"""Checkpoints that list their modules in modules.json, as sentence-transformers does."""
