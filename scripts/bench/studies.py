@@ -1,9 +1,6 @@
 """Measurements of latefleet alone: its defaults, shard counts, memory and a cold cache."""
 
-import ctypes
-import gc
 import json
-import mmap
 import os
 import tempfile
 import time
@@ -22,7 +19,7 @@ from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
 
 from .timing import latency, load_queries, load_truth, recall, time_calls
-from .usage import memory_of
+from .usage import evict, private_bytes
 
 _SHARD_COUNTS = (1, 8)
 _DEPTHS: list[dict[str, Any]] = [
@@ -32,7 +29,6 @@ _DEPTHS: list[dict[str, Any]] = [
     *({"effort": effort} for effort in (0.02, 0.05, 0.1, 0.2, 0.5, 2)),
 ]
 _COLD_QUERIES = 30
-_libc = ctypes.CDLL(None)
 
 
 def stored_truth(index: str, queries: str, depth: int, path: str) -> None:
@@ -105,11 +101,11 @@ def memory(index: str, case: dict) -> list[dict[str, Any]]:
         write_index(Path(folder, "index"), documents, list(queries), nbits=nbits)
         small = Searcher.open(Path(folder, "index"), shards=1)
         small.search(queries[0])
-        runtime = _private_bytes()
+        runtime = private_bytes()
         searcher = Searcher.open(index, shards=1)
         for query in queries:
             searcher.search(query, k=case["k"])
-        added = _private_bytes() - runtime
+        added = private_bytes() - runtime
     return [{"runtime_bytes": runtime, "index_bytes": added, "bytes_per_vector": added / vectors}]
 
 
@@ -120,7 +116,7 @@ def cold(index: str, case: dict) -> list[dict[str, Any]]:
     process = psutil.Process()
     elapsed, read = [], []
     for query in queries[:_COLD_QUERIES]:
-        _evict(Path(index).resolve())
+        evict(Path(index))
         before, start = process.io_counters().read_bytes, time.perf_counter()
         searcher.search(query, k=case["k"])
         elapsed.append(time.perf_counter() - start)
@@ -130,20 +126,3 @@ def cold(index: str, case: dict) -> list[dict[str, Any]]:
 
 def _ids(results: list[SearchResult]) -> list[list[str]]:
     return [[hit.id for hit in result.hits] for result in results]
-
-
-def _private_bytes() -> int:
-    gc.collect()
-    _libc.malloc_trim(0)  # freed memory would otherwise hide what is allocated next
-    return memory_of(os.getpid())["private"]
-
-
-def _evict(index: Path) -> None:
-    # The kernel keeps any page that is mapped, so this process lets go of them first.
-    for mapping in psutil.Process().memory_maps(grouped=False):
-        if Path(mapping.path).is_relative_to(index):
-            start, stop = (int(address, 16) for address in mapping.addr.split("-"))
-            _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(stop - start), mmap.MADV_DONTNEED)
-    for path in filter(Path.is_file, index.rglob("*")):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -51,10 +51,9 @@ def stitch(source: Path, lengths: np.ndarray, random: np.random.Generator) -> St
     return Stitched(np.asarray(real.vectors), pool, recipe)
 
 
-def long_lengths(random: np.random.Generator, vectors: int) -> np.ndarray:
-    """The lengths of long documents that have about `vectors` in all."""
-    lengths = random.lognormal(0, _LENGTH_SIGMA, max(1, round(vectors / MEAN_LENGTH)))
-    return np.rint(lengths * vectors / lengths.sum()).clip(*_LENGTH_RANGE).astype(np.int64)
+def long_lengths(random: np.random.Generator, documents: int) -> np.ndarray:
+    lengths = random.lognormal(0, _LENGTH_SIGMA, documents)
+    return np.rint(lengths * MEAN_LENGTH / lengths.mean()).clip(*_LENGTH_RANGE).astype(np.int64)
 
 
 def generate(source: VectorsFolder, folder: Path, vectors: int, seed: int = 0) -> None:
@@ -62,7 +61,7 @@ def generate(source: VectorsFolder, folder: Path, vectors: int, seed: int = 0) -
     import torch  # NumPy converts to float16 ten times slower
 
     random = np.random.default_rng([seed, vectors])
-    lengths = long_lengths(random, vectors)
+    lengths = long_lengths(random, max(1, round(vectors / MEAN_LENGTH)))
     folder.mkdir(parents=True)
     np.save(folder / "lengths.npy", lengths)
     header = {"descr": "<f2", "fortran_order": False, "shape": (int(lengths.sum()), source.dim)}
