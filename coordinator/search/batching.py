@@ -17,6 +17,7 @@ from latefleet.api.traces import LATENCY
 _MOST_QUERIES = 64
 # A batch is full once a shard would work on it for so long. Slow queries thus wait for no others.
 _BATCH_MS = 20.0
+_MOST_RISE = 1.5  # by which one batch can multiply the estimate of a query's time
 # A batch is slow once it has run for several times as long as usual, within these bounds.
 _SLOW_FACTOR, _SLOW_SECONDS = 3, (0.025, 0.25)
 _MOST_LANES = 256
@@ -40,7 +41,8 @@ class _Lane:
 
     running: set[_Batch] = field(default_factory=set)
     waiting: _Batch | None = None
-    usual_ms: float = 0.0  # that one query takes on its slowest shard
+    shard_ms: list[float] = field(default_factory=list)  # that one query takes, by shard
+    usual_ms: float = 0.0  # the most of those
     usual_seconds: float = 0.0  # that a batch takes
     usual_size: float = 1.0
 
@@ -48,6 +50,19 @@ class _Lane:
     def slow_seconds(self) -> float:
         least, most = _SLOW_SECONDS
         return min(max(least, _SLOW_FACTOR * self.usual_seconds), most)
+
+    def note(self, answers: list[Answer], seconds: float) -> None:
+        """A shard's time includes any wait for a core, so its estimate may only rise slowly.
+
+        Otherwise a shortage of cores would shrink the batches, and so deepen the shortage.
+        """
+        ms = answers[-1].traces[0, :, LATENCY].tolist()
+        if len(ms) == len(self.shard_ms):
+            pairs = zip(ms, self.shard_ms, strict=True)
+            ms = [min(new, _MOST_RISE * old) if old else new for new, old in pairs]
+        self.shard_ms, self.usual_ms = ms, max(ms)
+        self.usual_seconds += 0.1 * (seconds - self.usual_seconds)
+        self.usual_size += 0.25 * (len(answers) - self.usual_size)
 
 
 class Batcher:
@@ -137,11 +152,7 @@ class Batcher:
             watch.lap("queue")
             started = perf_counter()
             answers = find(batch.vectors, call, watch)
-            # The quickest of a few, since the others' times may include a wait for a core.
-            ms = min(max(each.traces[0, :, LATENCY].tolist()) for each in answers[:3])
-            lane.usual_ms += 0.1 * (ms - lane.usual_ms)
-            lane.usual_seconds += 0.1 * (perf_counter() - started - lane.usual_seconds)
-            lane.usual_size += 0.25 * (len(answers) - lane.usual_size)
+            lane.note(answers, perf_counter() - started)
             return answers
         finally:
             with self._lock:

@@ -75,10 +75,10 @@ class Call:
 
     def cancel_after(self, calls: "Sequence[Call]") -> None:
         """Has this call cancelled once all of those are."""
-        left = set(calls)
+        left = set(map(id, calls))  # the calls themselves would make a cycle of references
 
         def note(call: Call) -> None:
-            left.discard(call)
+            left.discard(id(call))
             if not left:
                 self.cancel()
 

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from coordinator.routing import remote
 from coordinator.routing.connection import Stream
 from coordinator.search import batching
 from latefleet import DeadlineExceeded, InvalidArgument
+from latefleet.api.traces import LATENCY, empty_traces
 from shard_worker import cancellation
 from tests.support.changing import built, document
 from tests.support.fleet import Fleet
@@ -158,3 +160,19 @@ def test_a_batch_too_large_to_keep_is_rescored_with_its_own_queries(topics, monk
     with Fleet(topics.index, 5) as fleet:
         alone = [fleet.client.search(query).hits for query in queries]
         assert [each.hits for each in fleet.client.search_batch(queries)] == alone
+
+
+def test_waits_for_a_core_leave_batches_large_but_slow_queries_shrink_them():
+    def note(*shard_ms):
+        traces = empty_traces(1, len(shard_ms))
+        traces[0, :, LATENCY] = shard_ms
+        lane.note([SimpleNamespace(traces=traces)], 0.01)
+
+    lane = batching._Lane()
+    note(*[0.2] * 32)
+    for held_up in range(32):
+        note(*[40 if shard == held_up else 0.2 for shard in range(32)])
+        assert lane.usual_ms < 0.5
+    for _ in range(15):
+        note(40, *[0.2] * 31)
+    assert lane.usual_ms == 40
