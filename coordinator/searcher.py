@@ -1,6 +1,7 @@
 """Searches and changes an index in this process, with no cluster."""
 
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,12 +10,16 @@ from typing import Any, Self, Unpack
 import numpy as np
 
 from coordinator.diagnostics.why import why
+from coordinator.scans.generations import view_at
+from coordinator.scans.pages import read_page
 from coordinator.search.call import Call
 from coordinator.search.encoding import QueryEncoding
+from coordinator.search.fetch import documents_of
 from coordinator.search.root import RootSearcher
 from coordinator.search.shards import LocalShards
 from coordinator.search.view import IndexView
 from latefleet.api.explanations import Verdict
+from latefleet.api.filters import Filter
 from latefleet.api.requests import (
     Query,
     check_ids,
@@ -24,10 +29,12 @@ from latefleet.api.requests import (
     check_texts,
 )
 from latefleet.api.results import Compaction, Document, SearchResult, WriteResult
+from latefleet.api.scans import Page, Scan, ScanOptions, ScanSpec, scan_spec
 from latefleet.api.specs import check_candidates, check_reached, rerank_spec, search_spec
 from latefleet.api.status import Status
-from latefleet.api.writes import NewDocument
+from latefleet.api.writes import NewDocument, check_deletion
 from latefleet.devices import choose_device
+from latefleet.index.leases import Lease
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import LocalEditor
 from latefleet.v1.keywords import RerankOptions, SearchOptions
@@ -107,14 +114,49 @@ class Searcher:
         """Each id's document, or None where the index has none."""
         return self.root.get(ids, vectors)
 
+    def count(self, filter: Mapping[str, Any] | None = None, *, min_generation: int = 0) -> int:
+        """How many documents pass the filter."""
+        spec = search_spec(1, filter=filter, min_generation=min_generation)
+        return self._root_at(spec.min_generation).count(spec.scope.filter)
+
+    def scan(self, filter: Mapping[str, Any] | None = None, **options: Unpack[ScanOptions]) -> Scan:
+        """The documents that pass the filter, in the order of ids, all from one generation."""
+        spec = scan_spec(filter, **options)
+        root = self._root_at(spec.least_generation)
+        if spec.cursor:
+            root = self._root_of(view_at(root.view, spec.cursor))
+        lease = Lease(root.view.index.store, root.view.base_index.generation)
+        lease.renew()
+
+        def read(place: ScanSpec) -> Page:
+            hits, cursor, done = read_page(root, place, Call())
+            if done:
+                lease.close()
+            return Page(documents_of(hits, place.selection), cursor, done)
+
+        weakref.finalize(read, lease.close)
+        return Scan(spec, read)
+
     def upsert(self, documents: Iterable[NewDocument]) -> WriteResult:
         """Adds or replaces all of the documents, or none."""
         result = self._editor.upsert(documents)
         self._refresh(quick=True)
         return result
 
-    def delete(self, ids: Iterable[str]) -> WriteResult:
-        result = self._editor.delete(ids)
+    def update(self, patches: Iterable[Mapping[str, Any]]) -> WriteResult:
+        """Merges each patch into the metadata of its id. A value of None removes its key."""
+        result = self._editor.update(patches)
+        self._refresh(quick=True)
+        return result
+
+    def delete(
+        self, ids: Iterable[str] | None = None, *, filter: Mapping[str, Any] | None = None
+    ) -> WriteResult:
+        """Deletes those ids, or all documents that pass a filter. An unknown id is no error."""
+        if isinstance(doomed := check_deletion(ids, filter), Filter):
+            result = self._editor.delete_matching(doomed)
+        else:
+            result = self._editor.delete(doomed)
         self._refresh(quick=True)
         return result
 
@@ -167,6 +209,9 @@ class Searcher:
     def _switch_to(self, view: IndexView) -> None:
         shards = [cache.activate(view.key, view.index) for cache in self._shards]
         self.root = RootSearcher(view, LocalShards(shards))
+
+    def _root_of(self, view: IndexView) -> RootSearcher:
+        return RootSearcher(view, LocalShards([c.get(view.key, view.index) for c in self._shards]))
 
     def _preload(self, index: Index) -> None:
         for cache in self._shards:

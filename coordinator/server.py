@@ -20,6 +20,7 @@ from coordinator.rpc.port import Port
 from coordinator.rpc.request_scope import RequestScopes
 from coordinator.rpc.responses import fill_response
 from coordinator.rpc.retrieval import RetrievalService
+from coordinator.scans.generations import OpenScans
 from coordinator.search.call import Call
 from coordinator.search.view import IndexView
 from coordinator.telemetry.logs import Log
@@ -78,6 +79,7 @@ class CoordinatorServer:
         self._publishing = threading.Lock()
         self._router = Router(view, secret, self._publish_health)
         self._follower = Follower(self._router, log)
+        self._scans = OpenScans()
         self._changes = IndexWriter(self._router, self._follower, log)
         self._siblings = None
         if options.process.total > 1:
@@ -138,6 +140,7 @@ class CoordinatorServer:
         if self._siblings:
             self._siblings.close()
         self._changes.close()
+        self._scans.close()
         self._follower.close()
         self._router.close()
         self._observer.close()
@@ -162,10 +165,11 @@ class CoordinatorServer:
 
     def _listen(self, port: int, http_port: int) -> None:
         options, gate, requests = self._options, self._gate, RequestScopes(self._observer)
+        reads = RetrievalService(self._router, self._follower, self._scans, requests, self._auditor)
         servicers = {
-            _RETRIEVAL: RetrievalService(self._router, self._follower, requests, self._auditor),
-            _INDEXING: IndexingService(self._changes, requests),
-            _ADMIN: AdminService(self._status, self._pending_scale, self._changes),
+            _RETRIEVAL: reads,
+            _INDEXING: IndexingService(self._changes, requests, reads.count),
+            _ADMIN: AdminService(self._status, self._pending_scale, self._changes, reads.count),
         }
         backlog = max(options.max_concurrent + options.max_queued, _LEAST_BACKLOG)
         address, shared = (options.listen[0], port), bool(self._siblings)

@@ -5,6 +5,8 @@ import sys
 
 import typer
 
+from cluster.cli.documents.export import export
+from cluster.cli.documents.scan import count, scan
 from cluster.cli.indexing.build import build
 from cluster.cli.indexing.create import create
 from cluster.cli.indexing.import_plaid import import_plaid
@@ -12,7 +14,7 @@ from cluster.cli.indexing.jobs import jobs
 from cluster.cli.indexing.switch import switch
 from cluster.cli.indexing.train import train
 from cluster.cli.indexing.verify import verify
-from cluster.cli.indexing.writes import compact, delete, upsert
+from cluster.cli.indexing.writes import compact, delete, update, upsert
 from cluster.cli.messages import naming_flags
 from cluster.cli.searching.eval import evaluate
 from cluster.cli.searching.rerank import rerank
@@ -34,9 +36,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _MAKING = (build, create, import_plaid, train, plan)
-_CHANGING = (upsert, delete, compact, switch, verify)
+_CHANGING = (upsert, update, delete, compact, switch, verify)
 _SERVING = (serve, search, rerank, status, scale, find, stop)
-for command in (*_MAKING, *_CHANGING, *_SERVING, tune, why):
+for command in (*_MAKING, *_CHANGING, count, scan, export, *_SERVING, tune, why):
     app.command()(naming_flags(command))
 app.command("eval")(naming_flags(evaluate))
 app.add_typer(jobs, name="jobs")

@@ -22,6 +22,9 @@ Model = Annotated[
     Option(help="Where the index's model is now, if it has moved. Another model is refused."),
 ]
 QueryMaxlen = Annotated[int | None, Option(help=OPTIONS["query_maxlen"][1].help)]
+FilterJson = Annotated[
+    str | None, Option("--filter", metavar="JSON", help=OPTIONS["filter"][1].help)
+]
 IdsFile = Annotated[Path | None, Option(help="Likewise, with one id on each line.")]
 Wait = Annotated[
     float | None,
@@ -37,7 +40,16 @@ TlsCa = Annotated[
 TlsCert = Annotated[Path | None, Option(help="This client's certificate, for mutual TLS.")]
 TlsKey = Annotated[Path | None, Option(help="Its key.")]
 
-_FIRST_IN_HELP = ("explain", "exhaustive", "allow_partial", "filter", "ids", "fields", "normalize")
+_FIRST_IN_HELP = (
+    "filter",
+    "ids",
+    "fields",
+    "offset",
+    "group_by",
+    "min_score",
+    "normalize",
+    "explain",
+)
 # The options that are typed as text on the command line, which `_search_keywords` parses.
 _TYPED_AS: dict[str, Any] = {"filter": str | None, "ids": list[str] | None, "fields": str | None}
 
@@ -48,6 +60,14 @@ def listed_ids(ids: list[str] | None, file: Path | None) -> list[str] | None:
     from latefleet.corpus.lines import read_lines
 
     return [*(ids or ()), *filter(None, (line.strip() for _, line in read_lines(file)))]
+
+
+def given_filter(text: str | None) -> Any:
+    return None if text is None else parse_filter(text)
+
+
+def given_fields(text: str | None) -> list[str] | None:
+    return None if text is None else [*filter(None, map(str.strip, text.split(",")))]
 
 
 def calls_a_cluster(command: Command) -> Command:
@@ -92,10 +112,9 @@ def _with_flags(command: Command, name: str, flags: list[Parameter], collect: Ca
 
 
 def _search_keywords(ids_file: Path | None = None, **given: Any) -> dict[str, Any]:
-    if given.get("filter") is not None:
-        given["filter"] = parse_filter(given["filter"])
-    if given.get("fields") is not None:
-        given["fields"] = [*filter(None, map(str.strip, given["fields"].split(",")))]
+    for name, parse in (("filter", given_filter), ("fields", given_fields)):
+        if name in given:
+            given[name] = parse(given[name])
     if ids_file is not None:
         given["ids"] = listed_ids(given["ids"], ids_file)
     return given

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from latefleet.api.addresses import is_address
 from latefleet.api.errors import InvalidArgument
+from latefleet.api.filters import Filter
+from latefleet.api.results import WriteResult
 from latefleet.api.status import Status
 from latefleet.client.credentials import ClientOptions
 
@@ -48,6 +50,14 @@ def held_ids(editor: "Client | LocalEditor", ids: list[str]) -> list[str]:
     if isinstance(editor, Client):
         return [document.id for document in editor.get(ids) if document] if ids else []
     return list(locate(editor.index, ids))
+
+
+def delete_matching(editor: "Client | LocalEditor", filter_: Filter) -> WriteResult:
+    from latefleet.client.clients import Client
+
+    if isinstance(editor, Client):
+        return editor.delete(filter=filter_)  # type: ignore[arg-type]
+    return editor.delete_matching(filter_)
 
 
 def open_cluster(target: str, credentials: ClientOptions, model: str | None = None) -> "Client":

@@ -14,8 +14,9 @@ from coordinator.search.call import Call
 from coordinator.search.root import RootSearcher
 from coordinator.telemetry.logs import Log
 from latefleet.api.errors import LatefleetError
+from latefleet.api.filters import Filter, within
 from latefleet.api.requests import CheckedQuery
-from latefleet.api.specs import SearchSpec
+from latefleet.api.specs import Scope, SearchSpec
 
 _WAITING = 16
 _LOWEST_PRIORITY = 19
@@ -32,8 +33,9 @@ class Auditor:
         self._closed, self._call = threading.Event(), Call()
         threading.Thread(target=self._work, name="audit", daemon=True).start()
 
-    def offer(self, queries: list[CheckedQuery], spec: SearchSpec) -> None:
+    def offer(self, queries: list[CheckedQuery], spec: SearchSpec, scope: Filter | None) -> None:
         """Samples the queries of a search that was answered. It never waits."""
+        spec = spec._replace(scope=Scope(within(spec.scope.filter, scope), spec.scope.ids))
         for query in queries:
             if random() < self._share and not spec.settings.exhaustive:
                 try:
@@ -67,7 +69,7 @@ def measure(root: RootSearcher, query: CheckedQuery, spec: SearchSpec, call: Cal
 
     def ids(exhaustive: bool) -> list[str]:
         settings = replace(spec.settings, exhaustive=exhaustive, allow_partial=False)
-        plain = spec._replace(settings=settings, fields=(), explain=False)
+        plain = SearchSpec(settings, spec.scope, fields=(), use_defaults=spec.use_defaults)
         call.lower_priority(_LOWEST_PRIORITY if exhaustive else 0)
         return list(root.search([*vectors], plain, call)[0].ids)
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from coordinator.search.call import Call
 from latefleet.api.explanations import Match
+from latefleet.api.results import Passage
 from latefleet.codec.pooling import pooled_count
 
 if TYPE_CHECKING:
@@ -22,6 +25,15 @@ _SIMILARITIES = 2**22  # the most that are in memory at once
 _MATCH_BYTES = 256  # about what one takes in memory
 
 
+class Encoded(NamedTuple):
+    """A document, or one passage of it."""
+
+    text: str  # the whole document's
+    vectors: np.ndarray
+    passages: np.ndarray  # the rows of the document's table for those vectors; none if it is uncut
+    is_given: bool = False  # a caller gave the vectors, perhaps with some other text
+
+
 @dataclass(frozen=True, slots=True)
 class Origin:
     """How an index makes a text into vectors."""
@@ -29,24 +41,23 @@ class Origin:
     encoder: "Encoder"
     truncate: int | None
     pool: int
-    is_given: bool = False  # a caller gave the vectors, perhaps with some other text
 
-    def spans(
-        self, text: str, stored: np.ndarray, query: np.ndarray, best: np.ndarray
-    ) -> list[Span]:
-        """The characters behind `best`, which holds a row of `stored` for each query vector."""
+    def spans(self, document: Encoded, query: np.ndarray, best: np.ndarray) -> list[Span]:
+        """The characters behind `best`, which holds a row of the vectors for each query vector."""
+        (text, stored, passages, is_given), tokenizer = document, self.encoder.tokenizer
+        spans_of = partial(tokenizer.document_spans, text, self.truncate, passages=passages)
         # Imported and older indexes also hold vectors for the tokens that the model cannot read.
-        encoder, keeps = self.encoder, False
-        spans = encoder.tokenizer.document_spans(text, self.truncate)
+        spans, keeps = spans_of(), False
         if self._off_by(spans, stored):
-            every = encoder.tokenizer.document_spans(text, self.truncate, keep_unreadable=True)
+            every = spans_of(keep_unreadable=True)
             if keeps := self._off_by(every, stored) < self._off_by(spans, stored):
                 spans = every
-        if len(spans) != len(stored) or self.is_given:
+        if len(spans) != len(stored) or is_given:
             if not spans or self._off_by(spans, stored) > (_POOLING_SLACK if self.pool > 1 else 0):
                 return [None] * len(best)
-            [tokens] = encoder.encode_documents([text], self.truncate, keep_unreadable=keeps)
-            if self.is_given and not _are_alike(tokens, stored):
+            cut = tokenizer.split(text, self.truncate, keep_unreadable=keeps, passages=passages)
+            tokens = np.concatenate(self.encoder.encode_windows(cut.windows))
+            if is_given and not _are_alike(tokens, stored):
                 return [None] * len(best)
             best = _best_members(tokens, stored, query, best)
         return [spans[token] for token in best]
@@ -74,26 +85,44 @@ def best_matches(
     return np.concatenate(scores), np.concatenate(rows)
 
 
+def best_passage(
+    query: np.ndarray, document: Encoded, known: Passage | None, call: Call
+) -> tuple[int, Encoded]:
+    """The passage that gives a document its score, and the index of its first vector.
+
+    A hit's `known` passage decides, so that both agree where two passages score the same.
+    """
+    table = document.passages
+    if not len(table):
+        return 0, document
+    bounds = list(accumulate(table[:, 0].tolist(), initial=0))
+    if known:
+        at = table[:, 1].tolist().index(known.start)
+    else:
+        parts = (document.vectors[start:stop] for start, stop in pairwise(bounds))
+        at = int(np.argmax([best_matches(query, part, call)[0].sum() for part in parts]))
+    vectors = document.vectors[bounds[at] : bounds[at + 1]]
+    return bounds[at], document._replace(vectors=vectors, passages=table[at : at + 1])
+
+
 def find_matches(
     query: np.ndarray,
     query_tokens: Sequence[str],
-    text: str,
-    stored: np.ndarray,
+    passage: Encoded,
+    first: int,
     origin: Origin | None,
     factor: float,
     call: Call,
 ) -> list[Match]:
-    """Their scores add up to MaxSim times `factor`. A document with no vectors has none."""
-    if not len(stored):
-        return []
-    scores, best = best_matches(query, stored, call)
-    spans = origin.spans(text, stored, query, best) if origin else [None] * len(best)
+    """Their scores add up to MaxSim times `factor`. `first` is the index of the first vector."""
+    scores, best = best_matches(query, passage.vectors, call)
+    spans = origin.spans(passage, query, best) if origin else [None] * len(best)
     matches = []
     for token, score, row, span in zip(
         query_tokens, scores.tolist(), best.tolist(), spans, strict=True
     ):
-        place = (text[span[0] : span[1]], *span) if span else ()
-        matches.append(Match(token, score * factor, row, *place))
+        place = (passage.text[span[0] : span[1]], *span) if span else ()
+        matches.append(Match(token, score * factor, first + row, *place))
     return matches
 
 

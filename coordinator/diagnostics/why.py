@@ -33,6 +33,10 @@ def why(
         raise InvalidArgument(
             "why returns no hits and needs every shard; leave out fields, explain and allow_partial"
         )
+    if spec.offset or spec.group_by or spec.min_score is not None:
+        raise InvalidArgument(
+            "why follows a document through one search; leave out offset, group_by and min_score"
+        )
     [vectors] = root.view.encoding.encode([query], spec.query_maxlen)
     warnings = ignored_option_warnings(spec, isinstance(query, str))
     spec, given = spec._replace(fields=()), Candidates([id_], None)

@@ -1,6 +1,6 @@
 """Shards in other processes, reached over gRPC."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from coordinator.routing.replica_set import ReplicaSet
 from coordinator.search.budgets import ShardSize
 from coordinator.search.call import Call
 from coordinator.search.shards import Finalists, ShardSearch
+from coordinator.search.view import IndexView
 from latefleet import wire
 from latefleet.api.filters import Filter
 from latefleet.api.shard_results import Detail, ShardResults
@@ -25,6 +26,10 @@ class RemoteShards:
     ) -> None:
         self.sizes, self._sets, self._retries = sizes, sets, retries
         self._view = shard_pb2.ViewKey(**key._asdict())
+
+    def showing(self, view: IndexView) -> "RemoteShards":
+        """The same replicas, asked for another view."""
+        return RemoteShards(self._sets, view.key, view.sizes(len(self._sets)), self._retries)
 
     def session(self, call: Call, allow_partial: bool = False) -> "RemoteSession":
         fan_out = FanOut(self._sets, call, allow_partial, self._retries)
@@ -52,9 +57,9 @@ class RemoteSession:
             queries, settings = search
             # Shards of like size are sent the same bytes, which are made once.
             if last is None or queries is not last[0] or settings != last[1]:
-                request, last = self._request(fields), search
+                request, last = self._request(scope.filter, fields), search
                 request.search.request.CopyFrom(
-                    wire.encode_search(None, SearchSpec(settings, scope))
+                    wire.encode_search(None, SearchSpec(settings, Scope(ids=scope.ids)))
                 )
                 request.search.detail = detail
                 if traced_id is not None:
@@ -70,20 +75,37 @@ class RemoteSession:
     ) -> dict[int, ShardResults]:
         requests = {}
         for shard, own in finalists.items():
-            request = self._request(fields)
+            request = self._request(filter_, fields)
             request.rescore.ids.extend([id_ for _, ids in own for id_ in ids])
             request.rescore.counts.extend([len(ids) for _, ids in own])
-            request.rescore.filter_json = filter_.json if filter_ else ""
             requests[shard] = self._with_queries(request, [query for query, _ in own])
         return self._send(requests)
 
-    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResults]:
+    def get(
+        self, ids: Mapping[int, list[str]], filter_: Filter | None, fields: FieldSelection
+    ) -> dict[int, ShardResults]:
         requests = {}
         for shard, own in ids.items():
-            request = self._request(fields)
+            request = self._request(filter_, fields)
             request.get.CopyFrom(retrieval_pb2.Strings(values=own))
             requests[shard] = ShardCall(request.SerializeToString)
         return self._send(requests)
+
+    def scan(
+        self, limits: Mapping[int, int], after: str, filter_: Filter | None, fields: FieldSelection
+    ) -> dict[int, ShardResults]:
+        requests = {}
+        for shard, limit in limits.items():
+            request = self._request(filter_, fields)
+            request.scan.after, request.scan.limit = after, limit
+            requests[shard] = ShardCall(request.SerializeToString)
+        return self._send(requests)
+
+    def count(self, shards: Iterable[int], filter_: Filter | None) -> dict[int, int]:
+        request = self._request(filter_, ALL_FIELDS)
+        request.count = True
+        replies = self._fan_out.run({n: ShardCall(request.SerializeToString) for n in shards})
+        return {shard: reply.count for shard, reply in replies.items()}
 
     def _with_queries(
         self, request: shard_pb2.ShardRequest, queries: list[np.ndarray]
@@ -102,8 +124,10 @@ class RemoteSession:
         content = whole()
         return ShardCall(lambda: content, keeps=request.keep_queries)
 
-    def _request(self, fields: FieldSelection) -> shard_pb2.ShardRequest:
+    def _request(self, filter_: Filter | None, fields: FieldSelection) -> shard_pb2.ShardRequest:
         request = shard_pb2.ShardRequest(view=self._view, niceness=self._call.niceness)
+        if filter_ is not None:
+            request.filter_json = filter_.json
         if fields != ALL_FIELDS:
             wire.fill_selection(request.selection, fields)
         return request

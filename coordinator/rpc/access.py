@@ -1,66 +1,90 @@
-"""Who may call what on the public port."""
+"""Who may call what on the public port. Tokens and certificates follow their files."""
 
-import hashlib
 import os
-import re
 import ssl
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
-import grpc
-
+from coordinator.rpc.followed_files import Followed
+from coordinator.rpc.tokens import ROLES, Grant, digest, parse_tokens, read_tokens, split_entries
 from latefleet.api.errors import InvalidArgument, PermissionDenied, Unauthenticated
-from latefleet.client.credentials import TOKEN, read_secret
+from latefleet.api.filters import Filter
+from latefleet.client.credentials import read_secret
 
 TOKENS_VARIABLE = "LATEFLEET_TOKENS"
-ROLES = ("read", "write", "admin")  # each includes those before it
-SHORTEST_TOKEN = 16
-_ENTRY = re.compile(rf"({'|'.join(ROLES)})\s*[\s:=]\s*({TOKEN.pattern})", re.IGNORECASE | re.ASCII)
 _OPEN = "/grpc.health.v1.Health/"  # probes and load balancers carry no token
-_READ = ("/latefleet.v1.Retrieval/", "/latefleet.v1.Admin/Status", "/grpc.reflection.")
-_WRITE = "/latefleet.v1.Indexing/"
+_REFLECTION = "/grpc.reflection."
+# The role that each method needs. Every one of these keeps to a token's scope. A method that is
+# not listed needs `admin`, which cannot have a scope, so a new one starts closed to scoped tokens.
+_NEEDED = {
+    f"/latefleet.v1.{service}/{method}": role
+    for service, role, methods in (
+        ("Retrieval", "read", "Search SearchBatch Rerank Get Count Scan Encode Why"),
+        ("Admin", "read", "Status"),
+        ("Indexing", "write", "Upsert Update Delete"),
+    )
+    for method in methods.split()
+}
 
 
-@dataclass(frozen=True, slots=True, repr=False)
+class Pems(NamedTuple):
+    certificate: bytes
+    key: bytes
+    client_ca: bytes | None
+
+
 class Access:
-    roles: Mapping[bytes, str] = field(default_factory=dict)  # by a token's digest
-    certificate: bytes | None = None  # these three are PEM
-    key: bytes | None = None
-    client_ca: bytes | None = None
+    def __init__(
+        self,
+        tokens: Mapping[bytes, Grant] | Followed[Mapping[bytes, Grant]] | None = None,
+        tls: Followed[Pems] | None = None,
+    ) -> None:
+        """With no tokens, every call is allowed."""
+        self._tokens = (
+            tokens if tokens is None or isinstance(tokens, Followed) else Followed(tokens)
+        )
+        self._tls = tls
 
     @classmethod
     def read(
         cls, tokens: Path | None, certificate: Path | None, key: Path | None, client_ca: Path | None
     ) -> Self:
         """With no file of tokens, those in the environment count."""
-        roles = {}
+        grants, tls = None, None
         if tokens is not None:
-            roles = parse_tokens(read_secret(tokens).decode("utf-8-sig", "replace"), str(tokens))
+            grants = Followed(read_tokens(tokens), partial(read_tokens, strict=False), tokens)
         elif TOKENS_VARIABLE in os.environ:
-            roles = parse_tokens(os.environ[TOKENS_VARIABLE].replace(",", "\n"), TOKENS_VARIABLE)
-        if not (certificate or key or client_ca):
-            return cls(roles)
-        if not (certificate and key):
-            raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
-        pems = [read_secret(path) if path else None for path in (certificate, key, client_ca)]
-        _check_tls(certificate, key, client_ca)
-        return cls(roles, *pems)
+            entries = split_entries(os.environ[TOKENS_VARIABLE])
+            grants = Followed(parse_tokens(entries, TOKENS_VARIABLE))
+        if certificate or key or client_ca:
+            if not (certificate and key):
+                raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
+            files = [certificate, key, *filter(None, [client_ca])]
+            tls = Followed(_read_tls(*files), _read_tls, *files)
+        return cls(grants, tls)
+
+    @property
+    def roles(self) -> Mapping[bytes, Grant]:
+        return self._tokens.value if self._tokens else {}
+
+    @property
+    def pems(self) -> Pems | None:
+        return self._tls and self._tls.value
+
+    @property
+    def certificate(self) -> bytes | None:
+        return self.pems and self.pems.certificate
 
     @property
     def is_safe_remotely(self) -> bool:
-        return bool(self.certificate and (self.roles or self.client_ca))
+        return bool(self.pems and (self._tokens or self.pems.client_ca))
 
-    def credentials(self) -> grpc.ServerCredentials | None:
-        if self.certificate is None:
+    def check(self, method: str, metadata: Mapping[str, str]) -> Filter | None:
+        """Raises unless the call is allowed. Returns the scope that it must keep to."""
+        if self._tokens is None or method.startswith(_OPEN):
             return None
-        pairs = [(self.key, self.certificate)]
-        return grpc.ssl_server_credentials(pairs, self.client_ca, self.client_ca is not None)
-
-    def check(self, method: str, metadata: Mapping[str, str]) -> None:
-        if not self.roles or method.startswith(_OPEN):
-            return
         scheme, _, token = metadata.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             raise Unauthenticated(
@@ -68,41 +92,20 @@ class Access:
                 "`authorization: Bearer TOKEN`"
             )
         # Looking up a digest tells a timing attacker nothing about the token.
-        if (role := self.roles.get(_digest(token.strip()))) is None:
+        if (grant := self._tokens.value.get(digest(token.strip()))) is None:
             raise Unauthenticated("this server does not know the token; check which one is sent")
-        higher = "write" if method.startswith(_WRITE) else "admin"
-        needed = "read" if method.startswith(_READ) else higher
-        if ROLES.index(role) < ROLES.index(needed):
-            raise PermissionDenied(f"this call needs the role {needed}, and the token has {role}")
-
-
-def parse_tokens(text: str, source: str) -> dict[bytes, str]:
-    """No message quotes an entry, since any part of a malformed one could be a token."""
-    roles: dict[bytes, str] = {}
-    for number, line in enumerate(map(str.strip, text.splitlines()), 1):
-        if not line or line.startswith("#"):
-            continue
-        where = f"{source}, entry {number}"
-        if not (entry := _ENTRY.fullmatch(line)):
-            raise InvalidArgument(
-                f"{where}: write ROLE:TOKEN, with a role of {', '.join(ROLES)} and a token of "
-                "letters, digits and -._~+/="
+        needed = "read" if method.startswith(_REFLECTION) else _NEEDED.get(method, "admin")
+        if ROLES.index(grant.role) < ROLES.index(needed):
+            raise PermissionDenied(
+                f"this call needs the role {needed}, and the token has {grant.role}"
             )
-        role, token = entry[1].lower(), entry[2]
-        if len(token) < SHORTEST_TOKEN:
-            raise InvalidArgument(
-                f"{where}: a token needs {SHORTEST_TOKEN} characters or more; "
-                "`openssl rand -hex 24` makes one"
-            )
-        if roles.setdefault(_digest(token), role) != role:
-            raise InvalidArgument(f"{where}: its token already has another role; keep one")
-    if not roles:
-        raise InvalidArgument(f"{source} holds no token; add one as ROLE:TOKEN, or leave it out")
-    return roles
+        return grant.scope
 
 
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode(errors="replace")).digest()
+def _read_tls(certificate: Path, key: Path, client_ca: Path | None = None) -> Pems:
+    pems = Pems(read_secret(certificate), read_secret(key), client_ca and read_secret(client_ca))
+    _check_tls(certificate, key, client_ca)
+    return pems
 
 
 def _check_tls(certificate: Path, key: Path, client_ca: Path | None) -> None:

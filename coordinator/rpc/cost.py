@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import inf
 
 from coordinator.search.call import Call
+from latefleet.api.filters import Filter
 from latefleet.api.requests import CheckedQuery
 from latefleet.api.specs import Candidates, SearchSpec
 
@@ -25,7 +26,7 @@ def of_search(query: CheckedQuery, spec: SearchSpec) -> float:
     if settings.exhaustive:
         return inf
     depth = max(
-        max(1, settings.k / _HITS) * (settings.effort or 1),
+        max(1, spec.depth / _HITS) * (settings.effort or 1),
         (settings.ndocs or 0) / _DOCUMENTS,
         (settings.ncells or 0) / _CELLS,
     )
@@ -40,6 +41,10 @@ def of_rerank(query: CheckedQuery, given: Candidates, spec: SearchSpec) -> float
 
 def of_get(ids: int, vectors: bool) -> float:
     return ids if vectors else ids / _DOCUMENTS
+
+
+def of_filter(filter_: Filter | None) -> float:
+    return len(filter_.json) / _LOOKUPS if filter_ else 0
 
 
 def of_encoding(texts: Sequence[str]) -> float:

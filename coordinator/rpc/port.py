@@ -96,15 +96,17 @@ class Port:
 
 def _credentials(access: Access) -> grpc.ServerCredentials | None:
     """Each new connection gets the certificates that `access` has then."""
-    if access.certificate is None:
+    if (first := access.pems) is None:
         return None
     served = None
 
     def newer() -> grpc.ServerCertificateConfiguration | None:
         nonlocal served
-        if (pems := (access.key, access.certificate, access.client_ca)) == served:
+        if (pems := access.pems or first) == served:
             return None
         served = pems
-        return grpc.ssl_server_certificate_configuration([pems[:2]], pems[2])
+        return grpc.ssl_server_certificate_configuration(
+            [(pems.key, pems.certificate)], pems.client_ca
+        )
 
-    return grpc.dynamic_ssl_server_credentials(newer(), newer, access.client_ca is not None)
+    return grpc.dynamic_ssl_server_credentials(newer(), newer, first.client_ca is not None)

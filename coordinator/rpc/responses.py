@@ -1,10 +1,14 @@
-"""Writes an answer into a SearchResponse, with no Python object for a hit or a trace."""
+"""Writes an answer or a scan's page into its response, with few Python objects."""
 
 from dataclasses import asdict
 
 import numpy as np
 
+from coordinator.scans.pages import StoredPage
 from coordinator.search.answer import Answer
+from coordinator.search.fetch import vectors_of
+from latefleet import wire
+from latefleet.api.specs import FieldSelection
 from latefleet.api.traces import ALWAYS_SHOWN, COLUMNS, LATENCY
 from latefleet.simd.target import brief_kernel, inner
 from latefleet.v1 import retrieval_pb2
@@ -48,6 +52,21 @@ def fill_response(response: retrieval_pb2.SearchResponse, answer: Answer, reques
         response.missing_shards.extend(answer.missing_shards)
         response.unknown_ids.extend(answer.unknown_ids)
         response.warnings.extend(answer.warnings)
+
+
+def page_response(page: StoredPage, fields: FieldSelection) -> retrieval_pb2.ScanResponse:
+    (hits, cursor, done), stored = page, page.hits.contents
+    assert stored is not None
+    response = retrieval_pb2.ScanResponse(
+        cursor=str(cursor), done=done, generation=cursor.generation
+    )
+    add = response.documents.add
+    columns = hits.ids, stored.texts, stored.metadata, vectors_of(stored, fields)
+    for id_, text, metadata, vectors in zip(*columns, strict=True):
+        document = add(id=id_, found=True, text=text, metadata_json=metadata)
+        if vectors is not None:
+            wire.fill_vectors(document.vectors, vectors)
+    return response
 
 
 @brief_kernel

@@ -1,16 +1,21 @@
 """The public gRPC service that reads. It decodes a request and passes it to a RootSearcher."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
+from typing import cast
 
 import grpc
 
 from coordinator.diagnostics.audit import Auditor
 from coordinator.diagnostics.why import why
+from coordinator.routing.remote import RemoteShards
 from coordinator.routing.router import Router
 from coordinator.rpc import cost
 from coordinator.rpc.request_scope import Request, RequestScopes
-from coordinator.rpc.responses import fill_response
+from coordinator.rpc.responses import fill_response, page_response
+from coordinator.scans.generations import OpenScans
+from coordinator.scans.pages import read_page
 from coordinator.search.answer import Answer
 from coordinator.search.call import Call
 from coordinator.search.encoding import sum_of_squares
@@ -27,6 +32,7 @@ from latefleet.api.requests import (
     check_query,
     check_query_maxlen,
 )
+from latefleet.api.scans import Cursor
 from latefleet.api.settings import MAX_K
 from latefleet.api.specs import SearchSpec, check_explained
 from latefleet.v1 import (
@@ -40,10 +46,11 @@ class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
         self,
         router: Router,
         follower: Follower,
+        scans: OpenScans,
         requests: RequestScopes,
         auditor: Auditor | None,
     ) -> None:
-        self._requests = requests
+        self._requests, self._scans = requests, scans
         self._router, self._follower, self._auditor = router, follower, auditor
 
     def Search(
@@ -104,6 +111,30 @@ class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
                 documents = root.get(ids, request.vectors, call)
         return retrieval_pb2.GetResponse(documents=wire.encode_documents(request.ids, documents))
 
+    def Count(
+        self, request: retrieval_pb2.CountRequest, context: grpc.ServicerContext
+    ) -> retrieval_pb2.CountResponse:
+        with self._requests.scope("Count", context) as scope:
+            call = scope.call
+            wire.refuse_unknown(request)
+            filter_ = wire.decode_filter(request)
+            cost.classify(call, cost.of_filter(filter_))
+            with self._root(request.min_generation, call) as root:
+                count = root.count(filter_, call)
+        return retrieval_pb2.CountResponse(count=count, generation=root.view.generation)
+
+    def Scan(
+        self, request: retrieval_pb2.ScanRequest, context: grpc.ServicerContext
+    ) -> retrieval_pb2.ScanResponse:
+        with self._requests.scope("Scan", context) as scope:
+            call, spec = scope.call, wire.decode_scan(request)
+            work = cost.of_get(spec.page_size, spec.selection.vectors) + cost.of_filter(spec.filter)
+            cost.classify(call, work)
+            with self._root(spec.least_generation, call, spec.cursor) as root:
+                page = read_page(root, spec, call)
+            self._scans.keep(root.view, page.cursor, 0 if page.done else spec.keep_seconds)
+        return page_response(page, spec.selection)
+
     def Encode(
         self, request: retrieval_pb2.EncodeRequest, context: grpc.ServicerContext
     ) -> retrieval_pb2.EncodeResponse:
@@ -131,6 +162,11 @@ class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
                 verdict = why(root, query, request.id, spec, call)
         return wire.encode_verdict(verdict)
 
+    def count(self, call: Call) -> int:
+        """The documents that the caller may see."""
+        with self._root(0, call) as root:
+            return root.count(None, call)
+
     def _search(
         self,
         root: RootSearcher,
@@ -141,12 +177,17 @@ class RetrievalService(retrieval_pb2_grpc.RetrievalServicer):
     ) -> list[Answer]:
         results = root.search(queries, spec, call, budget)
         if self._auditor:
-            self._auditor.offer(queries, spec)
+            self._auditor.offer(queries, spec, call.scope)
         return results
 
-    def _root(self, least: int, call: Call) -> AbstractContextManager[RootSearcher]:
+    @contextmanager
+    def _root(self, least: int, call: Call, cursor: Cursor | None = None) -> Iterator[RootSearcher]:
+        """Every read reaches the shards through here, and so only within its token's scope."""
         self._follower.reach(least, call)
-        return self._router.root(call)
+        with self._router.root(call) as root:
+            if cursor and (view := self._scans.view_at(root.view, cursor)) is not root.view:
+                root = RootSearcher(view, cast(RemoteShards, root.shards).showing(view))
+            yield root.within(call.scope)
 
 
 def _response(scope: Request) -> retrieval_pb2.SearchResponse:
@@ -169,7 +210,7 @@ def _check_batch(queries: int) -> None:
 def _checked_specs(batch: retrieval_pb2.SearchBatchRequest) -> list[SearchSpec]:
     _check_batch(len(batch.requests))
     specs = [wire.decode_spec(request) for request in batch.requests]
-    if (hits := sum(spec.settings.k for spec in specs)) > MAX_K:
+    if (hits := sum(spec.depth for spec in specs)) > MAX_K:
         raise InvalidArgument(f"the batch asks for {hits:,} hits; split it into {MAX_K:,} or fewer")
     check_explained(sum(spec.settings.k for spec in specs if spec.explain))
     return specs

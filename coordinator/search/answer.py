@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 
@@ -29,6 +30,16 @@ class Answer:
     unknown_ids: Sequence[str] = ()
     matches: list[list[Match]] = field(default_factory=list)  # for each hit, with `explain`
     shows_trace: bool = True
+
+    def apply_scale(self, factor: float, min_score: float | None) -> None:
+        """Multiplies the scores, and then drops the hits that score too little."""
+        if factor != 1:
+            self.scores = [score * factor for score in self.scores]
+        if min_score is not None:
+            kept = [score >= min_score for score in self.scores]
+            self.shards = self.shards[np.array(kept, bool)]
+            for name in ("ids", "scores", "texts", "metadata", "passages"):
+                setattr(self, name, list(compress(getattr(self, name), kept)))
 
     def result(self) -> SearchResult:
         columns = zip(self.ids, self.scores, self.texts, self.metadata, self.passages, strict=True)

@@ -83,19 +83,6 @@ class QueryEncoding:
             return True
         return self._encoder().tokenizer.is_readable(query, query_maxlen)
 
-    def encode_documents(
-        self, texts: list[str], truncate: int | None, call: Call
-    ) -> Iterator[tuple[int, np.ndarray]]:
-        """Yields a text's position and one window's vectors, in order. Unreadable text has none."""
-        tokenizer = self._encoder().tokenizer
-        windows = (
-            (at, window)
-            for at, text in enumerate(texts)
-            for window in tokenizer.stored_windows(text, truncate)
-            if window.kept.any()
-        )
-        return self.encode_windows(windows, call)
-
     def encode(
         self, queries: list[CheckedQuery], query_maxlen: int | None, call: Call | None = None
     ) -> list[np.ndarray]:

@@ -1,5 +1,6 @@
 """Reads the winners' documents from shards, and keeps an answer within its limit of bytes."""
 
+import json
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +13,6 @@ from coordinator.search.call import Call
 from coordinator.search.merge import Hits
 from coordinator.search.shards import Session
 from latefleet.api.errors import DamagedIndex
-from latefleet.api.metadata import load_metadata
 from latefleet.api.results import Document
 from latefleet.api.settings import MAX_ANSWER_BYTES
 from latefleet.api.shard_results import Contents
@@ -103,7 +103,9 @@ class Fetch:
             }
             replies = self._session.rescore(finalists, None, fields)
         else:
-            replies = self._session.get({n: list(own[0]) for n, own in places.items()}, fields)
+            replies = self._session.get(
+                {n: list(own[0]) for n, own in places.items()}, None, fields
+            )
         for shard, results in replies.items():
             to, rows = [], []
             bounds = pairwise(results.offsets.tolist())
@@ -114,7 +116,9 @@ class Fetch:
                     to += wanted[results.ids[row]]
                     rows += [row] * (len(to) - len(rows))
             assert results.contents is not None
-            sent = results.contents if rescores else replace(results.contents, spans=None)
+            sent = results.contents
+            if self._queries and not rescores:  # the hits' own spans are the best passages'
+                sent = replace(sent, spans=None)
             stored = hits.contents = _overwritten(stored, to, sent, rows)
 
 
@@ -135,18 +139,18 @@ def _overwritten(stored: Contents, to: list[int], sent: Contents, rows: list[int
     return replace(stored, **columns)
 
 
-def documents_of(hits: Hits) -> list[Document | None]:
-    """Of hits that were read. None where a partial search has lost the shard."""
+def documents_of(hits: Hits, fields: FieldSelection) -> list[Document]:
+    """Of hits that were read."""
     assert hits.contents is not None
     stored = hits.contents
-    return [
-        Document(
-            id_,
-            stored.texts[at].decode(),
-            load_metadata(stored.metadata[at].decode()),
-            stored.vectors[at] if stored.vectors else None,
-        )
-        if stored.loaded[at]
-        else None
-        for at, id_ in enumerate(hits.ids)
-    ]
+    # One list parses faster than its items would.
+    metadata = json.loads(b"[%b]" % b",".join([each or b"{}" for each in stored.metadata]))
+    texts, vectors = map(bytes.decode, stored.texts), vectors_of(stored, fields)
+    return list(map(Document, hits.ids, texts, metadata, vectors))
+
+
+def vectors_of(stored: Contents, fields: FieldSelection) -> Sequence[np.ndarray | None]:
+    if fields.only_given and stored.spans is not None:
+        is_given = (stored.spans[:, 0] < 0).tolist()
+        return [own if given else None for own, given in zip(stored.vectors, is_given, strict=True)]
+    return stored.vectors or [None] * len(stored.sizes)

@@ -8,7 +8,7 @@ from coordinator.diagnostics.matches import matches_size
 from coordinator.search.budgets import Budgets, could_do_better
 from coordinator.search.call import Call
 from coordinator.search.fetch import AnswerBudget, Fetch
-from coordinator.search.merge import Hits, Ranking, Reply, finalists, rank
+from coordinator.search.merge import Hits, Ranking, Reply, finalists, merged_warnings, rank
 from coordinator.search.shards import Finalists, Session, ShardSearch
 from coordinator.search.traces import Stopwatch
 from latefleet.api.errors import Unavailable
@@ -36,7 +36,7 @@ class Phases:
         watch: Stopwatch,
         traced_id: str | None = None,
     ) -> None:
-        self._session, self._vectors, self._spec = session, vectors, spec
+        self._session, self.vectors, self._spec = session, vectors, spec
         self._budgets, self._watch, self._traced_id = budgets, watch, traced_id
         self.fields = ALL_FIELDS if spec.fields is None else FieldSelection(spec.fields)
         self.replies: list[Reply] = []  # of all rounds
@@ -44,7 +44,7 @@ class Phases:
 
     def broadcast(self) -> Hits:
         """Sends every query to every shard, with that shard's budget."""
-        vectors, missing = self._vectors, self._session.missing
+        vectors, missing = self.vectors, self._session.missing
         budgets = self._budgets.by_shard.items()
         results = self._search({n: (vectors, own) for n, own in budgets if n not in missing})
         if missing and not results:
@@ -69,15 +69,15 @@ class Phases:
 
     def fetch(self, winners: Hits, call: Call, budget: AnswerBudget | None) -> tuple[Hits, int]:
         """The winners with their documents, for as many queries as fit the `budget`."""
-        explains, count = self._spec.explain, len(self._vectors)
+        explains, count = self._spec.explain, len(self.vectors)
         if self.fields == NO_FIELDS and not explains:
             return winners, count
-        fetch = Fetch(self._session, self.fields, call, self._vectors)
+        fetch = Fetch(self._session, self.fields, call, self.vectors)
         missing = len(self._session.missing)
         sizes = np.bincount(winners.queries, fetch.measure(winners), count).astype(int).tolist()
         if explains:
             for n, hits in enumerate(np.diff(winners.offsets(count)).tolist()):
-                sizes[n] += matches_size(hits, len(self._vectors[n]))
+                sizes[n] += matches_size(hits, len(self.vectors[n]))
         if budget is None:
             check_answer(max(sizes))
         elif (count := budget.count_fitting(sizes)) < len(sizes):
@@ -88,6 +88,17 @@ class Phases:
         if budget is not None:
             budget.spend(size)
         return winners, count
+
+    def warnings(self) -> list[str]:
+        """A partial search has none, since the missing shards may hold what the others lack."""
+        filter_ = self._spec.scope.filter
+        return (
+            merged_warnings(filter_, self.replies) if filter_ and not self._session.missing else []
+        )
+
+    def another(self, spec: SearchSpec, budgets: Budgets) -> "Phases":
+        """A new search for the same queries."""
+        return Phases(self._session, self.traces.shape[2], self.vectors, spec, budgets, self._watch)
 
     def _search(self, searches: Mapping[int, ShardSearch]) -> dict[int, ShardResults]:
         detail, scope = self._budgets.detail, self._spec.scope
@@ -109,7 +120,7 @@ class Phases:
     def _search_deeper(self, asked: dict[int, list[int]]) -> Hits:
         """Searches again with the whole budget, which may still miss a hit of the first round."""
         total = self._budgets.total
-        searches = {shard: ([self._vectors[n] for n in ns], total) for shard, ns in asked.items()}
+        searches = {shard: ([self.vectors[n] for n in ns], total) for shard, ns in asked.items()}
         self._watch.lap("merge")
         arrays = {shard: np.array(queries) for shard, queries in asked.items()}
         return self._add_round(_DEEPER, arrays, self._search(searches))
@@ -128,7 +139,7 @@ class Phases:
         for at, shard, n in zip(*columns, strict=True):
             ids.setdefault(shard, {}).setdefault(n, []).append(hits.ids[at])
         requests: dict[int, Finalists] = {
-            shard: [(self._vectors[n], each) for n, each in own.items()]
+            shard: [(self.vectors[n], each) for n, each in own.items()]
             for shard, own in ids.items()
         }
         asked = {shard: np.array(list(own)) for shard, own in ids.items()}

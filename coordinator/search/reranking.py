@@ -1,10 +1,13 @@
 """Scores a rerank's candidates: stored documents on their shards, and texts here."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from operator import itemgetter
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from coordinator.diagnostics.matches import best_matches, matches_size
+from coordinator.diagnostics.matches import Encoded, best_matches, matches_size
 from coordinator.search.answer import Answer, answers_of
 from coordinator.search.call import Call
 from coordinator.search.fetch import Fetch
@@ -12,9 +15,12 @@ from coordinator.search.merge import Hits, Reply, merged_warnings, rank
 from coordinator.search.shards import Shards, nonempty
 from coordinator.search.traces import Stopwatch
 from coordinator.search.view import IndexView
-from latefleet.api.results import Document
+from latefleet.api.results import Passage
 from latefleet.api.specs import NO_FIELDS, FieldSelection, SearchSpec, check_answer
 from latefleet.api.traces import COLUMN, empty_traces
+
+if TYPE_CHECKING:
+    from latefleet.encoder.tokenization import Window
 
 
 def rank_stored(
@@ -54,38 +60,53 @@ def rank_texts(
     spec: SearchSpec,
     call: Call,
     watch: Stopwatch,
-) -> tuple[Answer, Iterator[Document | None]]:
+) -> tuple[Answer, Callable[[str], Encoded]]:
     """A text's id is its position. Its vectors are scored as encoded, with no compression.
 
-    Also returns the winners with their vectors, which are joined only if `explain` reads them.
+    Also returns a function that gives an id's vectors, which are kept only for `explain`.
     """
-    truncate = view.index.manifest.build.get("truncate")
-    count, scores = 0, [0.0] * len(texts)
+    truncate, tables = view.index.manifest.build.get("truncate"), list[np.ndarray]()
+
+    def windows() -> "Iterator[tuple[int, Window]]":
+        for at, text in enumerate(texts):
+            split = view.encoding.tokenizer.split(text, truncate)
+            tables.append(split.passages)
+            yield from ((at, window) for window in split.windows if window.kept.any())
+
+    count, scores, best = 0, [0.0] * len(texts), [0] * len(texts)
     kept: list[list[np.ndarray]] = [[] for _ in texts]
-    maxima, last = np.zeros(0), None
-    for at, vectors in view.encoding.encode_documents(texts, truncate, call):
-        best, _ = best_matches(query, vectors, call)
-        maxima, last = np.maximum(maxima, best) if at == last else best, at
-        scores[at] = float(maxima.sum())
-        count += len(vectors)
-        if spec.explain:
-            check_answer(count * vectors[0].nbytes)
-            kept[at].append(vectors)
+    for at, encoded in groupby(view.encoding.encode_windows(windows(), call), itemgetter(0)):
+        by_passage, maxima = [], np.full(len(query), -np.inf, np.float32)
+        for _, vectors in encoded:
+            own, _ = best_matches(query, vectors, call)
+            by_passage.append(float(own.sum()))
+            maxima, count = np.maximum(maxima, own), count + len(vectors)
+            if spec.explain:
+                check_answer(count * vectors[0].nbytes)
+                kept[at].append(vectors)
+        if not len(tables[at]):  # all of the windows are one passage
+            by_passage = [float(maxima.sum())]
+        scores[at], best[at] = max(by_passage), int(np.argmax(by_passage))
     watch.lap("encode_documents")
     order = sorted(range(len(texts)), key=lambda at: -scores[at])[: spec.settings.k]
     watch.row[[COLUMN["rescored_docs"], COLUMN["vectors_rescored"]]] = len(texts), count
-    has_text = spec.fields is None or "text" in spec.fields
+    fields = FieldSelection(spec.fields)
+
+    def passage(at: int) -> Passage:
+        start, end = tables[at][best[at], 1:].tolist() if len(tables[at]) else (0, len(texts[at]))
+        return Passage(texts[at][start:end], start, end)
+
+    def with_vectors(id_: str) -> Encoded:
+        return Encoded(texts[at := int(id_)], np.concatenate([query[:0], *kept[at]]), tables[at])
+
     answer = Answer(
         [str(at) for at in order],
         [scores[at] for at in order],
-        [texts[at].encode() if has_text else b"" for at in order],
+        [texts[at].encode() if fields.has("text") else b"" for at in order],
         [b""] * len(order),
         np.zeros(len(order), np.int64),
         empty_traces(0, 0),
-        [None] * len(order),
+        [passage(at) if fields.has_passage else None for at in order],
         view.generation,
     )
-    joined = (np.concatenate([query[:0], *kept[at]]) for at in order)
-    return answer, (
-        Document(str(at), texts[at], {}, own) for at, own in zip(order, joined, strict=True)
-    )
+    return answer, with_vectors

@@ -1,6 +1,7 @@
 """Searches one view of an index over all of its shards: encode, broadcast, merge, fetch."""
 
 from collections.abc import Iterable
+from copy import copy
 from functools import lru_cache, partial
 from itertools import compress, takewhile
 
@@ -13,13 +14,16 @@ from coordinator.search.budgets import Budgets, plan_budgets
 from coordinator.search.call import Call
 from coordinator.search.encoding import UNREADABLE, bring_into_range
 from coordinator.search.fetch import AnswerBudget, Fetch, documents_of
-from coordinator.search.merge import Hits, Reply, merged_warnings
+from coordinator.search.merge import Hits, Reply
+from coordinator.search.paging import Found, RecentTiers, page_of
 from coordinator.search.phases import Phases, ShardLost
 from coordinator.search.reranking import rank_stored, rank_texts
+from coordinator.search.scoped import ScopedShards
 from coordinator.search.shards import Shards, nonempty
 from coordinator.search.traces import Stopwatch, aggregate
 from coordinator.search.view import IndexView
 from latefleet.api.errors import InvalidArgument
+from latefleet.api.filters import Filter
 from latefleet.api.requests import CheckedQuery, check_ids
 from latefleet.api.results import Document
 from latefleet.api.specs import (
@@ -33,6 +37,7 @@ from latefleet.api.specs import (
 from latefleet.api.traces import empty_traces
 
 _MOST_SHARED_VECTORS = 64  # a longer query would hold up the others of a batch
+_MOST_SCOPES = 1024
 _ALWAYS_TAKEN = 512  # a query may have this many vectors in any index
 _MOST_PROBED = 2**31  # past those, the limit on its vectors times the index's centroids
 
@@ -43,6 +48,21 @@ class RootSearcher:
     def __init__(self, view: IndexView, shards: Shards, batcher: Batcher | None = None) -> None:
         self.view, self.shards, self._batcher = view, shards, batcher
         self._budgets = lru_cache(maxsize=256)(partial(plan_budgets, view.defaults, shards.sizes))
+        self._scoped: dict[str, RootSearcher] = {}  # by the scope's JSON
+        self._tiers, self._shows_traces = RecentTiers(), True
+
+    def within(self, scope: Filter | None) -> "RootSearcher":
+        """A root to which only the documents that pass `scope` exist."""
+        if scope is None:
+            return self
+        if (root := self._scoped.get(scope.json)) is None:
+            root = copy(self)
+            root.shards, root._scoped = ScopedShards(self.shards, scope), {}
+            root._shows_traces = False  # their counts include other documents' vectors
+            if len(self._scoped) >= _MOST_SCOPES:
+                self._scoped.clear()
+            self._scoped[scope.json] = root  # kept, since only searches of one root share a batch
+        return root
 
     def search(
         self,
@@ -71,16 +91,20 @@ class RootSearcher:
         if self._batcher and not budget and (kind := _shareable_kind(vectors, spec, call)):
             find = partial(self._find, spec, None)
             answers = [self._batcher.find(self, kind, vectors[0], call, watch, find)]
+        elif spec.offset or spec.group_by:
+            pages = (self._find(spec, budget, [query], call, watch) for query in vectors)
+            answers = [answer for [answer] in takewhile(bool, pages)]
         else:
             answers = self._find(spec, budget, vectors, call, watch)
         for n, answer in enumerate(answers):
+            answer.apply_scale(factors[n], spec.min_score)
             if spec.explain:
                 session = self.shards.session(call, spec.settings.allow_partial)
                 stored = fetch_vectors(session, answer, call)
                 explain(self.view, queries[n], spec, vectors[n], factors[n], answer, stored, call)
                 answer.missing_shards = sorted({*answer.missing_shards, *session.missing})
                 watch.lap("explain")
-            _finish(answer, queries[n], spec, len(vectors[n]), factors[n], watch)
+            self._finish(answer, queries[n], spec, len(vectors[n]), watch)
         return answers
 
     def _find(
@@ -98,19 +122,34 @@ class RootSearcher:
                 session, len(self.shards.sizes), vectors, spec, self.budgets(spec), watch
             )
             try:
-                hits = phases.broadcast()
-                winners = phases.merge(hits)
+                if spec.offset or spec.group_by:
+                    winners, warnings = self._page(phases, spec, call)
+                else:
+                    winners = phases.merge(phases.broadcast())
+                    warnings = phases.warnings()
                 winners, count = phases.fetch(winners, call, budget)
                 break
             except ShardLost:
                 watch.lap("fan_out")
-        # A partial search has no warnings, since the missing shards may hold what the others lack.
-        missing, filter_ = sorted(session.missing), spec.scope.filter
-        warnings = merged_warnings(filter_, phases.replies) if filter_ and not missing else []
-        rounds, generation = phases.traces[:count], self.view.generation
-        answers = answers_of(winners, phases.fields, rounds, generation, missing, warnings)
+        rounds, missing = phases.traces[:count], sorted(session.missing)
+        answers = answers_of(
+            winners, phases.fields, rounds, self.view.generation, missing, warnings
+        )
         watch.lap("fetch")
         return answers
+
+    def _page(self, phases: Phases, spec: SearchSpec, call: Call) -> Found:
+        """`phases` has one query, and gets the traces of the searches that its page takes."""
+
+        def search(own: SearchSpec) -> Found:
+            tier = phases.another(own, self.budgets(own))
+            hits, _ = tier.fetch(tier.merge(tier.broadcast()), call, None)
+            phases.traces = np.hstack([phases.traces, tier.traces])
+            return hits, tier.warnings()
+
+        if spec.offset and spec.use_cache and not spec.settings.allow_partial:
+            return page_of(self._tiers.cached(search, self.shards, phases.vectors[0]), spec)
+        return page_of(search, spec)
 
     def budgets(self, spec: SearchSpec) -> Budgets:
         return self._budgets(spec.settings, spec.use_defaults, spec.fields != ())
@@ -130,15 +169,19 @@ class RootSearcher:
         watch = Stopwatch(call.arrived)
         [vectors], [factor] = self._encode([query], spec, call, watch)
         if given.texts is None:
-            session, ids = self.shards.session(call), given.ids or []
+            ids = given.ids or []
             answer = rank_stored(self.view, self.shards, vectors, ids, spec, call, watch)
-            stored = fetch_vectors(session, answer, call)
         else:
-            answer, stored = rank_texts(self.view, vectors, given.texts, spec, call, watch)
+            answer, encoded = rank_texts(self.view, vectors, given.texts, spec, call, watch)
+        answer.apply_scale(factor, spec.min_score)
         if spec.explain:
+            if given.texts is None:
+                stored = fetch_vectors(self.shards.session(call), answer, call)
+            else:
+                stored = map(encoded, answer.ids)
             explain(self.view, query, spec, vectors, factor, answer, stored, call)
             watch.lap("explain")
-        return _finish(answer, query, spec, len(vectors), factor, watch)
+        return self._finish(answer, query, spec, len(vectors), watch)
 
     def get(
         self, ids: Iterable[str], vectors: bool = False, call: Call | None = None
@@ -146,19 +189,32 @@ class RootSearcher:
         wanted, call = check_ids(ids, vectors), call or Call()
         session, fields = self.shards.session(call), FieldSelection(vectors=vectors)
         distinct = list(dict.fromkeys(wanted))
-        results = session.get(dict.fromkeys(nonempty(self.shards), distinct), fields)
+        results = session.get(dict.fromkeys(nonempty(self.shards), distinct), None, fields)
         held = Hits.of(Reply(shard, np.arange(1), own) for shard, own in results.items())
         where = {id_: at for at, id_ in enumerate(held.ids)}
         found = held.take(np.array([where[id_] for id_ in wanted if id_ in where], np.int64))
         Fetch(session, fields, call).read_checked(found)
-        documents = iter(documents_of(found))
+        documents = iter(documents_of(found, fields))
         return [next(documents) if id_ in where else None for id_ in wanted]
+
+    def count(self, filter_: Filter | None, call: Call | None = None) -> int:
+        session = self.shards.session(call or Call())
+        return sum(session.count(nonempty(self.shards), filter_).values())
 
     def _nothing(self, spec: SearchSpec, call: Call) -> Answer:
         rounds = empty_traces(1, 0, len(self.shards.sizes))
         [answer] = answers_of(Hits.of([]), NO_FIELDS, rounds, self.view.generation)
-        answer.warnings, answer.shows_trace = [UNREADABLE], spec.trace
+        answer.warnings, answer.shows_trace = [UNREADABLE], spec.trace and self._shows_traces
         answer.traces = aggregate(answer.traces, 0, Stopwatch(call.arrived))
+        return answer
+
+    def _finish(
+        self, answer: Answer, query: CheckedQuery, spec: SearchSpec, tokens: int, watch: Stopwatch
+    ) -> Answer:
+        if idle := ignored_option_warnings(spec, isinstance(query, str)):
+            answer.warnings = [*answer.warnings, *idle]
+        answer.traces = aggregate(answer.traces, tokens, watch)
+        answer.shows_trace = spec.trace and self._shows_traces
         return answer
 
     def _encode(
@@ -191,22 +247,6 @@ def _shareable_kind(vectors: list[np.ndarray], spec: SearchSpec, call: Call) -> 
     settings, (filter_, ids) = spec.settings, spec.scope
     if len(vectors) > 1 or len(vectors[0]) > _MOST_SHARED_VECTORS or call.niceness:
         return None
-    if spec.explain or settings.allow_partial or ids is not None:
+    if spec.explain or spec.offset or spec.group_by or settings.allow_partial or ids is not None:
         return None
     return settings, spec.use_defaults, spec.fields, filter_ and filter_.json
-
-
-def _finish(
-    answer: Answer,
-    query: CheckedQuery,
-    spec: SearchSpec,
-    tokens: int,
-    factor: float,
-    watch: Stopwatch,
-) -> Answer:
-    if factor != 1:
-        answer.scores = [score * factor for score in answer.scores]
-    if idle := ignored_option_warnings(spec, isinstance(query, str)):
-        answer.warnings = [*answer.warnings, *idle]
-    answer.traces, answer.shows_trace = aggregate(answer.traces, tokens, watch), spec.trace
-    return answer

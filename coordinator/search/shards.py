@@ -1,6 +1,6 @@
 """The interface through which a search asks shards, and its form for shards in this process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -52,8 +52,17 @@ class Session(Protocol):
         self, finalists: Mapping[int, Finalists], filter_: Filter | None, fields: FieldSelection
     ) -> dict[int, ShardResults]: ...
 
-    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResults]:
+    def get(
+        self, ids: Mapping[int, list[str]], filter_: Filter | None, fields: FieldSelection
+    ) -> dict[int, ShardResults]:
         """The documents of those ids that each shard holds."""
+
+    def scan(
+        self, limits: Mapping[int, int], after: str, filter_: Filter | None, fields: FieldSelection
+    ) -> dict[int, ShardResults]:
+        """Up to so many of each shard's first documents with greater ids, in the order of ids."""
+
+    def count(self, shards: Iterable[int], filter_: Filter | None) -> dict[int, int]: ...
 
 
 def nonempty(shards: Shards) -> list[int]:
@@ -91,5 +100,16 @@ class LocalShards:
     ) -> dict[int, ShardResults]:
         return {n: self._shards[n].rescore(own, fields, filter_) for n, own in finalists.items()}
 
-    def get(self, ids: Mapping[int, list[str]], fields: FieldSelection) -> dict[int, ShardResults]:
-        return {n: self._shards[n].get(own, fields) for n, own in ids.items()}
+    def get(
+        self, ids: Mapping[int, list[str]], filter_: Filter | None, fields: FieldSelection
+    ) -> dict[int, ShardResults]:
+        return {n: self._shards[n].get(own, fields, filter_) for n, own in ids.items()}
+
+    def scan(
+        self, limits: Mapping[int, int], after: str, filter_: Filter | None, fields: FieldSelection
+    ) -> dict[int, ShardResults]:
+        scope = Scope(filter_)
+        return {n: self._shards[n].scan(scope, after, limit, fields) for n, limit in limits.items()}
+
+    def count(self, shards: Iterable[int], filter_: Filter | None) -> dict[int, int]:
+        return {n: self._shards[n].count(Scope(filter_)) for n in shards}

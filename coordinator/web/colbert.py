@@ -28,7 +28,8 @@ def answer(search: Route, given: Any, context: HttpContext) -> dict[str, Any]:
     total = sum(weights)
     for rank, (hit, weight) in enumerate(zip(hits, weights, strict=True), 1):
         hit.update(pid=_pid(hit["id"]), rank=rank, prob=weight / total)
-        hit["long_text"] = hit["text"]  # DSPy reads it, and fills it in itself only after a GET
+        # DSPy puts `long_text` in its prompts, and copies `text` over it after a GET.
+        hit["text"] = hit["long_text"] = (hit["passage"] or hit)["text"]
     notes = {name: result[name] for name in ("warnings", "missing_shards")}
     return {"query": given.get("query"), "topk": hits, **notes}
 

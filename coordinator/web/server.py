@@ -6,13 +6,14 @@ import ssl
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from functools import lru_cache
 from tempfile import TemporaryFile
 from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from coordinator.rpc.access import Access
+from coordinator.rpc.access import Access, Pems
 from latefleet.api.addresses import join_address
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.settings import MAX_QUERY_CHARACTERS
@@ -91,16 +92,31 @@ _LOG.addFilter(_is_safe_to_log)
 
 
 def _tls(access: Access) -> ssl.SSLContext | None:
-    if access.certificate is None or access.key is None:
+    """Each new connection gets the newest certificates."""
+    if access.pems is None:
         return None
+    context_of = lru_cache(maxsize=1)(_context)
+
+    def use_newest(connection: ssl.SSLObject, name: str | None, first: ssl.SSLContext) -> None:
+        connection.context = context_of(access.pems)
+
+    context = _context(access.pems)
+    context.sni_callback = use_newest  # type: ignore[assignment]
+    # A resumed session would skip the check against the newest authorities.
+    context.options |= ssl.OP_NO_TICKET
+    context.num_tickets = 0
+    return context
+
+
+def _context(pems: Pems) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     # ssl reads keys only from files. These have no names, so nothing is left behind.
     with TemporaryFile() as certificate, TemporaryFile() as key:
-        for file, content in ((certificate, access.certificate), (key, access.key)):
+        for file, content in ((certificate, pems.certificate), (key, pems.key)):
             file.write(content)
             file.seek(0)
         context.load_cert_chain(f"/dev/fd/{certificate.fileno()}", f"/dev/fd/{key.fileno()}")
-    if access.client_ca is not None:
-        context.load_verify_locations(cadata=access.client_ca.decode("ascii", "ignore"))
+    if pems.client_ca is not None:
+        context.load_verify_locations(cadata=pems.client_ca.decode("ascii", "ignore"))
         context.verify_mode = ssl.CERT_REQUIRED
     return context

@@ -68,8 +68,8 @@ class SearchResult:
 @dataclass(slots=True)
 class WriteResult:
     generation: int  # a generation that holds the write
-    existed: int  # how many of the ids the index had: the documents replaced or deleted
-    documents: int  # in the index afterwards
+    existed: int  # how many of the ids the index had: the documents replaced, updated or deleted
+    documents: int  # in the index, or the token's scope, afterwards
     warnings: list[str] = field(default_factory=list)  # likely mistakes in the request
 
 

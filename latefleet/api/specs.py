@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+from math import inf
+from numbers import Integral
 from typing import Annotated, Any, NamedTuple
 
 from latefleet.api.errors import InvalidArgument
@@ -21,17 +23,19 @@ from latefleet.api.settings import (
     SearchSettings,
     check_count,
     check_flag,
+    check_number,
     declared_options,
 )
 
 MAX_EXPLAINED = MAX_IDS_WITH_VECTORS  # hits in one call
 MAX_RERANK_TEXTS, MAX_RERANK_CHARACTERS = 10_000, 2**24
 MAX_FIELDS = 1_000
+MAX_GROUPS = 1_000  # offset and k together, in a search with group_by
 _FIELDS = ("id", "score", "text", "passage", "metadata")
 _DEPTHS = ("ncells", "centroid_threshold", "ndocs", "max_vectors", "effort")
 
 
-def _check_fields(name: str, fields: Iterable[str]) -> tuple[str, ...]:
+def check_fields(name: str, fields: Iterable[str]) -> tuple[str, ...]:
     checked = check_strings(fields, name, MAX_FIELDS)
     for field in checked:
         if field not in _FIELDS and not field.startswith("metadata."):
@@ -39,6 +43,19 @@ def _check_fields(name: str, fields: Iterable[str]) -> tuple[str, ...]:
                 f"a field is text, passage, metadata or metadata.KEY, not {field!r:.60}"
             )
     return tuple(field for field in checked if field not in ("id", "score"))
+
+
+def _check_offset(name: str, offset: int) -> int:
+    if not isinstance(offset, Integral) or offset < 0:
+        raise InvalidArgument(f"{name} must be a whole number, 0 or more, not {offset!r:.60}")
+    return int(offset)
+
+
+def _check_group_by(name: str, field: str) -> str:
+    if not isinstance(field, str) or not field or field.removeprefix("$") in ("and", "or", "not"):
+        raise InvalidArgument(f"{name} must name a metadata field, such as url, not {field!r:.60}")
+    as_filter({field: {"exists": True}})
+    return field
 
 
 class Scope(NamedTuple):
@@ -86,7 +103,7 @@ class SearchSpec(NamedTuple):
         tuple[str, ...] | None,
         SearchOption(
             "Of text, passage, metadata and metadata.PATH, by commas. By default all.",
-            _check_fields,
+            check_fields,
             rerank=True,
             commands=("search", "rerank"),
             accepts="Iterable[str] | None",
@@ -121,11 +138,42 @@ class SearchSpec(NamedTuple):
     ] = False
     use_cache: Annotated[
         bool,
-        SearchOption("Reuse a repeated text's vectors.", check_flag, rerank=True, commands=()),
+        SearchOption(
+            "Reuse a repeated text's vectors, and earlier pages.",
+            check_flag,
+            rerank=True,
+            commands=(),
+        ),
     ] = True
     trace: Annotated[
         bool, SearchOption("Report what each stage did.", check_flag, rerank=True, commands=())
     ] = True
+    offset: Annotated[
+        int,
+        SearchOption("Leave out this many of the first hits.", _check_offset, commands=("search",)),
+    ] = 0
+    min_score: Annotated[
+        float | None,
+        SearchOption(
+            "Leave out the hits that score less.",
+            lambda name, score: float(check_number(name, score, -inf, inf)),
+            rerank=True,
+            commands=("search", "rerank"),
+        ),
+    ] = None
+    group_by: Annotated[
+        str | None,
+        SearchOption(
+            "Give only the best hit for each value of this metadata field.",
+            _check_group_by,
+            commands=("search",),
+        ),
+    ] = None
+
+    @property
+    def depth(self) -> int:
+        """The rank of the last hit."""
+        return self.offset + self.settings.k
 
 
 # The type and declaration of every search option but k, and each one's default.
@@ -173,7 +221,13 @@ def search_spec(k: int, **options: Any) -> SearchSpec:
             others[name] = OPTIONS[name][1].check(name, value)
     if "filter" in others or "ids" in others:
         others["scope"] = Scope(others.pop("filter", None), others.pop("ids", None))
-    return SearchSpec(SearchSettings(k, **settings), **others)
+    spec = SearchSpec(SearchSettings(k, **settings), **others)
+    if spec.depth > (most := MAX_GROUPS if spec.group_by else MAX_K):
+        which = "a search with group_by" if spec.group_by else "paging"
+        raise InvalidArgument(
+            f"offset and k add up to {spec.depth:,}, and {which} reaches {most:,}"
+        )
+    return spec
 
 
 def rerank_spec(k: int | None, **options: Any) -> SearchSpec:

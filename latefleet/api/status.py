@@ -44,3 +44,10 @@ class Status:
     shards: tuple[ShardStatus, ...] = ()
     search_defaults: dict[str, Any] = field(default_factory=dict, hash=False)
     advice: str = ""  # maintenance that the index needs and that only the user can start
+
+    def of_scope(self, documents: int) -> "Status":
+        """What a scoped token may know: its own documents' number, and how to search them."""
+        about = self.dim, self.nbits, self.model
+        return Status(
+            self.generation, documents, 0, 0, *about, search_defaults=self.search_defaults
+        )

@@ -16,6 +16,7 @@ import numpy as np
 from latefleet import wire
 from latefleet.api.errors import InvalidArgument, Overloaded
 from latefleet.api.explanations import Verdict
+from latefleet.api.filters import Filter
 from latefleet.api.requests import (
     MAX_BATCH_QUERIES,
     Query,
@@ -26,9 +27,17 @@ from latefleet.api.requests import (
     check_texts,
 )
 from latefleet.api.results import Compaction, Document, SearchResult, WriteResult
+from latefleet.api.scans import Page, ScanSpec
 from latefleet.api.specs import check_candidates, rerank_spec, search_spec
 from latefleet.api.status import Status
-from latefleet.api.writes import MAX_ABANDONED_WRITES, NewDocument, check_defaults, check_documents
+from latefleet.api.writes import (
+    MAX_ABANDONED_WRITES,
+    NewDocument,
+    check_defaults,
+    check_deletion,
+    check_documents,
+    check_patches,
+)
 from latefleet.v1 import (
     admin_pb2,
     admin_pb2_grpc,
@@ -141,6 +150,26 @@ class Calls:
         reply = yield from self._read(self._retrieval.Get, request, timeout, [request])
         return wire.decode_documents(reply.documents)
 
+    def count(
+        self,
+        filter: Mapping[str, Any] | None = None,
+        *,
+        min_generation: int = 0,
+        timeout: Seconds = None,
+    ) -> Steps[int]:
+        """How many documents pass the filter."""
+        spec = search_spec(1, filter=filter, min_generation=min_generation)
+        request = retrieval_pb2.CountRequest(min_generation=spec.min_generation)
+        request.filter_json = spec.scope.filter.json if spec.scope.filter else ""
+        return (yield from self._read(self._retrieval.Count, request, timeout, [request])).count
+
+    def scan_page(self, spec: ScanSpec, timeout: Seconds) -> Steps[Page]:
+        request = wire.encode_scan(spec)
+        parts = [] if spec.cursor else [request]
+        return wire.decode_page(
+            (yield from self._read(self._retrieval.Scan, request, timeout, parts))
+        )
+
     def upsert(
         self, documents: Iterable[NewDocument], *, timeout: Seconds = None
     ) -> Steps[WriteResult]:
@@ -149,10 +178,27 @@ class Calls:
         commits = bool(request.documents)
         return (yield from self._write(self._indexing.Upsert, request, timeout, commits))
 
-    def delete(self, ids: Iterable[str], *, timeout: Seconds = None) -> Steps[WriteResult]:
-        """Deletes documents. An unknown id is not an error."""
-        request = indexing_pb2.DeleteRequest(ids=check_ids(ids))
-        return (yield from self._write(self._indexing.Delete, request, timeout, bool(request.ids)))
+    def update(
+        self, patches: Iterable[Mapping[str, Any]], *, timeout: Seconds = None
+    ) -> Steps[WriteResult]:
+        """Merges each patch into the metadata of its id. A value of None removes its key."""
+        request = wire.encode_update(check_patches(patches))
+        commits = bool(request.patches)
+        return (yield from self._write(self._indexing.Update, request, timeout, commits))
+
+    def delete(
+        self,
+        ids: Iterable[str] | None = None,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        timeout: Seconds = None,
+    ) -> Steps[WriteResult]:
+        """Deletes those ids, or all documents that pass a filter. An unknown id is no error."""
+        if isinstance(doomed := check_deletion(ids, filter), Filter):
+            request = indexing_pb2.DeleteRequest(filter_json=doomed.json)
+        else:
+            request = indexing_pb2.DeleteRequest(ids=doomed)
+        return (yield from self._write(self._indexing.Delete, request, timeout, bool(doomed)))
 
     def compact(self, *, drop_previous: bool = False, timeout: Seconds = None) -> Steps[Compaction]:
         """Merges small segments, drops deleted documents, and removes unneeded files."""

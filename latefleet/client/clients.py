@@ -1,6 +1,6 @@
 """The blocking and asyncio clients. Both take their methods from `Calls`."""
 
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import cached_property, partial, wraps
 from inspect import signature
 from types import ModuleType
@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, Unpack, get_args
 import grpc
 
 from latefleet.api.addresses import DEFAULT_ADDRESS, join_address, split_addresses
+from latefleet.api.scans import AsyncScan, Scan, ScanOptions, scan_spec
 from latefleet.client.calls import Calls, Result, Steps
 from latefleet.client.credentials import ClientOptions, Credentials
 from latefleet.client.failover import ChannelOptions, Coordinators, check_channel_options
@@ -93,12 +94,25 @@ class Client(_Connected):
     why = _blocking(Calls.why)
     encode = _blocking(Calls.encode)
     get = _blocking(Calls.get)
+    count = _blocking(Calls.count)
     upsert = _blocking(Calls.upsert)
+    update = _blocking(Calls.update)
     delete = _blocking(Calls.delete)
     compact = _blocking(Calls.compact)
     set_defaults = _blocking(Calls.set_defaults)
     status = _blocking(Calls.status)
     scale = _blocking(Calls.scale)
+
+    def scan(
+        self,
+        filter: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> Scan:
+        """The documents that pass the filter, from one generation. `timeout` is for each page."""
+        spec = scan_spec(filter, **options)
+        return Scan(spec, lambda place: self._send(self._calls.scan_page(place, timeout)))
 
     def close(self) -> None:
         for channel in self._coordinators.channels:
@@ -147,12 +161,25 @@ class AsyncClient(_Connected):
     why = _awaitable(Calls.why)
     encode = _awaitable(Calls.encode)
     get = _awaitable(Calls.get)
+    count = _awaitable(Calls.count)
     upsert = _awaitable(Calls.upsert)
+    update = _awaitable(Calls.update)
     delete = _awaitable(Calls.delete)
     compact = _awaitable(Calls.compact)
     set_defaults = _awaitable(Calls.set_defaults)
     status = _awaitable(Calls.status)
     scale = _awaitable(Calls.scale)
+
+    def scan(
+        self,
+        filter: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScanOptions],
+    ) -> AsyncScan:
+        """As `Client.scan`, for `async for`."""
+        spec = scan_spec(filter, **options)
+        return AsyncScan(spec, lambda place: self._send(self._calls.scan_page(place, timeout)))
 
     async def close(self) -> None:
         for channel in self._coordinators.channels:

@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from latefleet.v1 import retrieval_pb2 as latefleet_dot_v1_dot_retrieval__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1blatefleet/v1/indexing.proto\x12\x0clatefleet.v1\x1a\x1clatefleet/v1/retrieval.proto\"i\n\rUpsertRequest\x12,\n\tdocuments\x18\x01 \x03(\x0b\x32\x19.latefleet.v1.NewDocument\x12\x10\n\x08write_id\x18\x02 \x01(\t\x12\x18\n\x10\x61\x62\x61ndoned_writes\x18\x03 \x03(\t\"y\n\x0bNewDocument\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\x04text\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rmetadata_json\x18\x03 \x01(\t\x12+\n\x07vectors\x18\x04 \x01(\x0b\x32\x1a.latefleet.v1.TokenVectorsB\x07\n\x05_text\"H\n\rDeleteRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x10\n\x08write_id\x18\x02 \x01(\t\x12\x18\n\x10\x61\x62\x61ndoned_writes\x18\x03 \x03(\t\"Y\n\rWriteResponse\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0f\n\x07\x65xisted\x18\x02 \x01(\x04\x12\x11\n\tdocuments\x18\x03 \x01(\x04\x12\x10\n\x08warnings\x18\x04 \x03(\t2\x92\x01\n\x08Indexing\x12\x42\n\x06Upsert\x12\x1b.latefleet.v1.UpsertRequest\x1a\x1b.latefleet.v1.WriteResponse\x12\x42\n\x06\x44\x65lete\x12\x1b.latefleet.v1.DeleteRequest\x1a\x1b.latefleet.v1.WriteResponseB9\n\x0clatefleet.v1B\rIndexingProtoP\x01Z\x18latefleet/v1;latefleetv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1blatefleet/v1/indexing.proto\x12\x0clatefleet.v1\x1a\x1clatefleet/v1/retrieval.proto\"i\n\rUpsertRequest\x12,\n\tdocuments\x18\x01 \x03(\x0b\x32\x19.latefleet.v1.NewDocument\x12\x10\n\x08write_id\x18\x02 \x01(\t\x12\x18\n\x10\x61\x62\x61ndoned_writes\x18\x03 \x03(\t\"y\n\x0bNewDocument\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\x04text\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rmetadata_json\x18\x03 \x01(\t\x12+\n\x07vectors\x18\x04 \x01(\x0b\x32\x1a.latefleet.v1.TokenVectorsB\x07\n\x05_text\"a\n\rUpdateRequest\x12$\n\x07patches\x18\x01 \x03(\x0b\x32\x13.latefleet.v1.Patch\x12\x10\n\x08write_id\x18\x02 \x01(\t\x12\x18\n\x10\x61\x62\x61ndoned_writes\x18\x03 \x03(\t\"*\n\x05Patch\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rmetadata_json\x18\x02 \x01(\t\"r\n\rDeleteRequest\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x10\n\x08write_id\x18\x02 \x01(\t\x12\x18\n\x10\x61\x62\x61ndoned_writes\x18\x03 \x03(\t\x12\x18\n\x0b\x66ilter_json\x18\x04 \x01(\tH\x00\x88\x01\x01\x42\x0e\n\x0c_filter_json\"Y\n\rWriteResponse\x12\x12\n\ngeneration\x18\x01 \x01(\x04\x12\x0f\n\x07\x65xisted\x18\x02 \x01(\x04\x12\x11\n\tdocuments\x18\x03 \x01(\x04\x12\x10\n\x08warnings\x18\x04 \x03(\t2\xd6\x01\n\x08Indexing\x12\x42\n\x06Upsert\x12\x1b.latefleet.v1.UpsertRequest\x1a\x1b.latefleet.v1.WriteResponse\x12\x42\n\x06Update\x12\x1b.latefleet.v1.UpdateRequest\x1a\x1b.latefleet.v1.WriteResponse\x12\x42\n\x06\x44\x65lete\x12\x1b.latefleet.v1.DeleteRequest\x1a\x1b.latefleet.v1.WriteResponseB9\n\x0clatefleet.v1B\rIndexingProtoP\x01Z\x18latefleet/v1;latefleetv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,10 +28,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPSERTREQUEST']._serialized_end=180
   _globals['_NEWDOCUMENT']._serialized_start=182
   _globals['_NEWDOCUMENT']._serialized_end=303
-  _globals['_DELETEREQUEST']._serialized_start=305
-  _globals['_DELETEREQUEST']._serialized_end=377
-  _globals['_WRITERESPONSE']._serialized_start=379
-  _globals['_WRITERESPONSE']._serialized_end=468
-  _globals['_INDEXING']._serialized_start=471
-  _globals['_INDEXING']._serialized_end=617
+  _globals['_UPDATEREQUEST']._serialized_start=305
+  _globals['_UPDATEREQUEST']._serialized_end=402
+  _globals['_PATCH']._serialized_start=404
+  _globals['_PATCH']._serialized_end=446
+  _globals['_DELETEREQUEST']._serialized_start=448
+  _globals['_DELETEREQUEST']._serialized_end=562
+  _globals['_WRITERESPONSE']._serialized_start=564
+  _globals['_WRITERESPONSE']._serialized_end=653
+  _globals['_INDEXING']._serialized_start=656
+  _globals['_INDEXING']._serialized_end=870
 # @@protoc_insertion_point(module_scope)

@@ -85,14 +85,70 @@ class NewDocument(_message.Message):
 Global___NewDocument: _TypeAlias = NewDocument  # noqa: Y015
 
 @_typing.final
+class UpdateRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATCHES_FIELD_NUMBER: _builtins.int
+    WRITE_ID_FIELD_NUMBER: _builtins.int
+    ABANDONED_WRITES_FIELD_NUMBER: _builtins.int
+    write_id: _builtins.str
+    """As in UpsertRequest."""
+    @_builtins.property
+    def patches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Patch]: ...
+    @_builtins.property
+    def abandoned_writes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        patches: _abc.Iterable[Global___Patch] | None = ...,
+        write_id: _builtins.str = ...,
+        abandoned_writes: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_writes", b"abandoned_writes", "patches", b"patches", "write_id", b"write_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateRequest: _TypeAlias = UpdateRequest  # noqa: Y015
+
+@_typing.final
+class Patch(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    METADATA_JSON_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    metadata_json: _builtins.str
+    """A JSON merge patch (RFC 7396): objects are merged, and a null removes its key."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        metadata_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "metadata_json", b"metadata_json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Patch: _TypeAlias = Patch  # noqa: Y015
+
+@_typing.final
 class DeleteRequest(_message.Message):
+    """Give either `ids` or a filter."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     IDS_FIELD_NUMBER: _builtins.int
     WRITE_ID_FIELD_NUMBER: _builtins.int
     ABANDONED_WRITES_FIELD_NUMBER: _builtins.int
+    FILTER_JSON_FIELD_NUMBER: _builtins.int
     write_id: _builtins.str
     """As in UpsertRequest."""
+    filter_json: _builtins.str
+    """As in SearchRequest, but it must have a condition."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -103,12 +159,15 @@ class DeleteRequest(_message.Message):
         ids: _abc.Iterable[_builtins.str] | None = ...,
         write_id: _builtins.str = ...,
         abandoned_writes: _abc.Iterable[_builtins.str] | None = ...,
+        filter_json: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_filter_json", b"_filter_json", "filter_json", b"filter_json"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned_writes", b"abandoned_writes", "ids", b"ids", "write_id", b"write_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_filter_json", b"_filter_json", "abandoned_writes", b"abandoned_writes", "filter_json", b"filter_json", "ids", b"ids", "write_id", b"write_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__filter_json: _TypeAlias = _typing.Literal["filter_json"]  # noqa: Y015
+    _WhichOneofArgType__filter_json: _TypeAlias = _typing.Literal["_filter_json", b"_filter_json"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__filter_json) -> _WhichOneofReturnType__filter_json | None: ...
 
 Global___DeleteRequest: _TypeAlias = DeleteRequest  # noqa: Y015
 
@@ -123,9 +182,9 @@ class WriteResponse(_message.Message):
     generation: _builtins.int
     """Pass it as min_generation to see the write through another coordinator."""
     existed: _builtins.int
-    """How many of the ids the index had: the documents replaced, or deleted."""
+    """How many of the ids the index had: the documents replaced, updated or deleted."""
     documents: _builtins.int
-    """How many documents the index has afterwards."""
+    """How many documents the index, or the token's scope, has afterwards."""
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Likely mistakes in the request, such as text that the model cannot read."""

@@ -23,6 +23,11 @@ class IndexingStub:
                 request_serializer=latefleet_dot_v1_dot_indexing__pb2.UpsertRequest.SerializeToString,
                 response_deserializer=latefleet_dot_v1_dot_indexing__pb2.WriteResponse.FromString,
                 _registered_method=True)
+        self.Update = channel.unary_unary(
+                '/latefleet.v1.Indexing/Update',
+                request_serializer=latefleet_dot_v1_dot_indexing__pb2.UpdateRequest.SerializeToString,
+                response_deserializer=latefleet_dot_v1_dot_indexing__pb2.WriteResponse.FromString,
+                _registered_method=True)
         self.Delete = channel.unary_unary(
                 '/latefleet.v1.Indexing/Delete',
                 request_serializer=latefleet_dot_v1_dot_indexing__pb2.DeleteRequest.SerializeToString,
@@ -42,8 +47,15 @@ class IndexingServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Update(self, request, context):
+        """Changes documents' metadata, and nothing else. An unknown id is not an error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Delete(self, request, context):
-        """Deletes documents. An unknown id is not an error.
+        """Deletes documents, by id or by filter. An unknown id is not an error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -55,6 +67,11 @@ def add_IndexingServicer_to_server(servicer, server):
             'Upsert': grpc.unary_unary_rpc_method_handler(
                     servicer.Upsert,
                     request_deserializer=latefleet_dot_v1_dot_indexing__pb2.UpsertRequest.FromString,
+                    response_serializer=latefleet_dot_v1_dot_indexing__pb2.WriteResponse.SerializeToString,
+            ),
+            'Update': grpc.unary_unary_rpc_method_handler(
+                    servicer.Update,
+                    request_deserializer=latefleet_dot_v1_dot_indexing__pb2.UpdateRequest.FromString,
                     response_serializer=latefleet_dot_v1_dot_indexing__pb2.WriteResponse.SerializeToString,
             ),
             'Delete': grpc.unary_unary_rpc_method_handler(
@@ -91,6 +108,33 @@ class Indexing:
             target,
             '/latefleet.v1.Indexing/Upsert',
             latefleet_dot_v1_dot_indexing__pb2.UpsertRequest.SerializeToString,
+            latefleet_dot_v1_dot_indexing__pb2.WriteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Update(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/latefleet.v1.Indexing/Update',
+            latefleet_dot_v1_dot_indexing__pb2.UpdateRequest.SerializeToString,
             latefleet_dot_v1_dot_indexing__pb2.WriteResponse.FromString,
             options,
             channel_credentials,

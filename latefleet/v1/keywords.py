@@ -13,6 +13,7 @@ class RerankOptions(TypedDict, total=False):
     explain: bool
     use_cache: bool
     trace: bool
+    min_score: float | None
 
 
 class SearchOptions(RerankOptions, total=False):
@@ -25,3 +26,5 @@ class SearchOptions(RerankOptions, total=False):
     allow_partial: bool
     ids: Iterable[str] | None
     use_defaults: bool
+    offset: int
+    group_by: str | None

@@ -95,6 +95,9 @@ class SearchRequest(_message.Message):
     EXPLAIN_FIELD_NUMBER: _builtins.int
     USE_CACHE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    MIN_SCORE_FIELD_NUMBER: _builtins.int
+    GROUP_BY_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     """Text, which the index's model encodes."""
     k: _builtins.int
@@ -126,9 +129,15 @@ class SearchRequest(_message.Message):
     explain: _builtins.bool
     """Gives each hit its matches."""
     use_cache: _builtins.bool
-    """False encodes the text anew, and keeps it out of the query cache."""
+    """False encodes the text anew, and keeps it out of the caches of queries and of pages."""
     trace: _builtins.bool
     """False leaves the trace out of the response."""
+    offset: _builtins.int
+    """Leaves out this many of the first hits. Pages with the same k never overlap in one generation."""
+    min_score: _builtins.float
+    """Leaves out the hits that score less, after `normalize`."""
+    group_by: _builtins.str
+    """A metadata field. No two hits have the same value in it."""
     @_builtins.property
     def vectors(self) -> Global___TokenVectors: ...
     @_builtins.property
@@ -164,10 +173,13 @@ class SearchRequest(_message.Message):
         explain: _builtins.bool = ...,
         use_cache: _builtins.bool | None = ...,
         trace: _builtins.bool | None = ...,
+        offset: _builtins.int = ...,
+        min_score: _builtins.float | None = ...,
+        group_by: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_trace", b"_trace", "_use_cache", b"_use_cache", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "fields", b"fields", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "ncells", b"ncells", "ndocs", b"ndocs", "query", b"query", "query_maxlen", b"query_maxlen", "trace", b"trace", "use_cache", b"use_cache", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_group_by", b"_group_by", "_k", b"_k", "_max_vectors", b"_max_vectors", "_min_score", b"_min_score", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_trace", b"_trace", "_use_cache", b"_use_cache", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "fields", b"fields", "group_by", b"group_by", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "min_score", b"min_score", "ncells", b"ncells", "ndocs", b"ndocs", "query", b"query", "query_maxlen", b"query_maxlen", "trace", b"trace", "use_cache", b"use_cache", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_k", b"_k", "_max_vectors", b"_max_vectors", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_trace", b"_trace", "_use_cache", b"_use_cache", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "explain", b"explain", "fields", b"fields", "filter_json", b"filter_json", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "min_generation", b"min_generation", "ncells", b"ncells", "ndocs", b"ndocs", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "trace", b"trace", "use_cache", b"use_cache", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial", "_centroid_threshold", b"_centroid_threshold", "_effort", b"_effort", "_exhaustive", b"_exhaustive", "_group_by", b"_group_by", "_k", b"_k", "_max_vectors", b"_max_vectors", "_min_score", b"_min_score", "_ncells", b"_ncells", "_ndocs", b"_ndocs", "_query_maxlen", b"_query_maxlen", "_trace", b"_trace", "_use_cache", b"_use_cache", "_use_defaults", b"_use_defaults", "allow_partial", b"allow_partial", "centroid_threshold", b"centroid_threshold", "effort", b"effort", "exhaustive", b"exhaustive", "explain", b"explain", "fields", b"fields", "filter_json", b"filter_json", "group_by", b"group_by", "ids", b"ids", "input", b"input", "k", b"k", "max_vectors", b"max_vectors", "min_generation", b"min_generation", "min_score", b"min_score", "ncells", b"ncells", "ndocs", b"ndocs", "normalize", b"normalize", "offset", b"offset", "query", b"query", "query_maxlen", b"query_maxlen", "trace", b"trace", "use_cache", b"use_cache", "use_defaults", b"use_defaults", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__allow_partial: _TypeAlias = _typing.Literal["allow_partial"]  # noqa: Y015
     _WhichOneofArgType__allow_partial: _TypeAlias = _typing.Literal["_allow_partial", b"_allow_partial"]  # noqa: Y015
@@ -177,10 +189,14 @@ class SearchRequest(_message.Message):
     _WhichOneofArgType__effort: _TypeAlias = _typing.Literal["_effort", b"_effort"]  # noqa: Y015
     _WhichOneofReturnType__exhaustive: _TypeAlias = _typing.Literal["exhaustive"]  # noqa: Y015
     _WhichOneofArgType__exhaustive: _TypeAlias = _typing.Literal["_exhaustive", b"_exhaustive"]  # noqa: Y015
+    _WhichOneofReturnType__group_by: _TypeAlias = _typing.Literal["group_by"]  # noqa: Y015
+    _WhichOneofArgType__group_by: _TypeAlias = _typing.Literal["_group_by", b"_group_by"]  # noqa: Y015
     _WhichOneofReturnType__k: _TypeAlias = _typing.Literal["k"]  # noqa: Y015
     _WhichOneofArgType__k: _TypeAlias = _typing.Literal["_k", b"_k"]  # noqa: Y015
     _WhichOneofReturnType__max_vectors: _TypeAlias = _typing.Literal["max_vectors"]  # noqa: Y015
     _WhichOneofArgType__max_vectors: _TypeAlias = _typing.Literal["_max_vectors", b"_max_vectors"]  # noqa: Y015
+    _WhichOneofReturnType__min_score: _TypeAlias = _typing.Literal["min_score"]  # noqa: Y015
+    _WhichOneofArgType__min_score: _TypeAlias = _typing.Literal["_min_score", b"_min_score"]  # noqa: Y015
     _WhichOneofReturnType__ncells: _TypeAlias = _typing.Literal["ncells"]  # noqa: Y015
     _WhichOneofArgType__ncells: _TypeAlias = _typing.Literal["_ncells", b"_ncells"]  # noqa: Y015
     _WhichOneofReturnType__ndocs: _TypeAlias = _typing.Literal["ndocs"]  # noqa: Y015
@@ -204,9 +220,13 @@ class SearchRequest(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exhaustive) -> _WhichOneofReturnType__exhaustive | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__group_by) -> _WhichOneofReturnType__group_by | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__k) -> _WhichOneofReturnType__k | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_vectors) -> _WhichOneofReturnType__max_vectors | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_score) -> _WhichOneofReturnType__min_score | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ncells) -> _WhichOneofReturnType__ncells | None: ...
     @_typing.overload
@@ -243,6 +263,7 @@ class RerankRequest(_message.Message):
     FILTER_JSON_FIELD_NUMBER: _builtins.int
     USE_CACHE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    MIN_SCORE_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     k: _builtins.int
     """All if left out."""
@@ -254,6 +275,7 @@ class RerankRequest(_message.Message):
     """Only the ids that pass it are scored. It cannot be given with texts."""
     use_cache: _builtins.bool
     trace: _builtins.bool
+    min_score: _builtins.float
     @_builtins.property
     def vectors(self) -> Global___TokenVectors: ...
     @_builtins.property
@@ -280,13 +302,16 @@ class RerankRequest(_message.Message):
         filter_json: _builtins.str = ...,
         use_cache: _builtins.bool | None = ...,
         trace: _builtins.bool | None = ...,
+        min_score: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "_trace", b"_trace", "_use_cache", b"_use_cache", "fields", b"fields", "input", b"input", "k", b"k", "query", b"query", "query_maxlen", b"query_maxlen", "trace", b"trace", "use_cache", b"use_cache", "vectors", b"vectors"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_min_score", b"_min_score", "_query_maxlen", b"_query_maxlen", "_trace", b"_trace", "_use_cache", b"_use_cache", "fields", b"fields", "input", b"input", "k", b"k", "min_score", b"min_score", "query", b"query", "query_maxlen", b"query_maxlen", "trace", b"trace", "use_cache", b"use_cache", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_query_maxlen", b"_query_maxlen", "_trace", b"_trace", "_use_cache", b"_use_cache", "explain", b"explain", "fields", b"fields", "filter_json", b"filter_json", "ids", b"ids", "input", b"input", "k", b"k", "min_generation", b"min_generation", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "texts", b"texts", "trace", b"trace", "use_cache", b"use_cache", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_k", b"_k", "_min_score", b"_min_score", "_query_maxlen", b"_query_maxlen", "_trace", b"_trace", "_use_cache", b"_use_cache", "explain", b"explain", "fields", b"fields", "filter_json", b"filter_json", "ids", b"ids", "input", b"input", "k", b"k", "min_generation", b"min_generation", "min_score", b"min_score", "normalize", b"normalize", "query", b"query", "query_maxlen", b"query_maxlen", "texts", b"texts", "trace", b"trace", "use_cache", b"use_cache", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__k: _TypeAlias = _typing.Literal["k"]  # noqa: Y015
     _WhichOneofArgType__k: _TypeAlias = _typing.Literal["_k", b"_k"]  # noqa: Y015
+    _WhichOneofReturnType__min_score: _TypeAlias = _typing.Literal["min_score"]  # noqa: Y015
+    _WhichOneofArgType__min_score: _TypeAlias = _typing.Literal["_min_score", b"_min_score"]  # noqa: Y015
     _WhichOneofReturnType__query_maxlen: _TypeAlias = _typing.Literal["query_maxlen"]  # noqa: Y015
     _WhichOneofArgType__query_maxlen: _TypeAlias = _typing.Literal["_query_maxlen", b"_query_maxlen"]  # noqa: Y015
     _WhichOneofReturnType__trace: _TypeAlias = _typing.Literal["trace"]  # noqa: Y015
@@ -297,6 +322,8 @@ class RerankRequest(_message.Message):
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__k) -> _WhichOneofReturnType__k | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_score) -> _WhichOneofReturnType__min_score | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__query_maxlen) -> _WhichOneofReturnType__query_maxlen | None: ...
     @_typing.overload
@@ -694,6 +721,145 @@ class Document(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Document: _TypeAlias = Document  # noqa: Y015
+
+@_typing.final
+class CountRequest(_message.Message):
+    """The fields are as in SearchRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILTER_JSON_FIELD_NUMBER: _builtins.int
+    MIN_GENERATION_FIELD_NUMBER: _builtins.int
+    filter_json: _builtins.str
+    min_generation: _builtins.int
+    def __init__(
+        self,
+        *,
+        filter_json: _builtins.str = ...,
+        min_generation: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter_json", b"filter_json", "min_generation", b"min_generation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CountRequest: _TypeAlias = CountRequest  # noqa: Y015
+
+@_typing.final
+class CountResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    generation: _builtins.int
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        generation: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "generation", b"generation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CountResponse: _TypeAlias = CountResponse  # noqa: Y015
+
+@_typing.final
+class ScanRequest(_message.Message):
+    """For the next page, send the same request with the last response's cursor."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILTER_JSON_FIELD_NUMBER: _builtins.int
+    FIELDS_FIELD_NUMBER: _builtins.int
+    VECTORS_FIELD_NUMBER: _builtins.int
+    GIVEN_VECTORS_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    KEEP_SECONDS_FIELD_NUMBER: _builtins.int
+    MIN_GENERATION_FIELD_NUMBER: _builtins.int
+    filter_json: _builtins.str
+    """As in SearchRequest."""
+    vectors: _builtins.bool
+    """Also returns each document's stored vectors."""
+    given_vectors: _builtins.bool
+    """Also returns the vectors of those documents whose vectors were not made from their text."""
+    cursor: _builtins.str
+    """Where to go on. If left out, a new scan begins, in the newest generation."""
+    after: _builtins.str
+    """A new scan leaves out the ids up to this one."""
+    limit: _builtins.int
+    """The most documents in the page, up to 10,000; 1,000 if left out. A page also ends at 3 MiB."""
+    keep_seconds: _builtins.float
+    """How long the generation is kept for the next page, up to 3,600; 600 if left out."""
+    min_generation: _builtins.int
+    @_builtins.property
+    def fields(self) -> Global___Strings:
+        """"text", "metadata" or "metadata.PATH". All if left out."""
+
+    def __init__(
+        self,
+        *,
+        filter_json: _builtins.str = ...,
+        fields: Global___Strings | None = ...,
+        vectors: _builtins.bool = ...,
+        given_vectors: _builtins.bool = ...,
+        cursor: _builtins.str = ...,
+        after: _builtins.str = ...,
+        limit: _builtins.int | None = ...,
+        keep_seconds: _builtins.float | None = ...,
+        min_generation: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_keep_seconds", b"_keep_seconds", "_limit", b"_limit", "fields", b"fields", "keep_seconds", b"keep_seconds", "limit", b"limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_keep_seconds", b"_keep_seconds", "_limit", b"_limit", "after", b"after", "cursor", b"cursor", "fields", b"fields", "filter_json", b"filter_json", "given_vectors", b"given_vectors", "keep_seconds", b"keep_seconds", "limit", b"limit", "min_generation", b"min_generation", "vectors", b"vectors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__keep_seconds: _TypeAlias = _typing.Literal["keep_seconds"]  # noqa: Y015
+    _WhichOneofArgType__keep_seconds: _TypeAlias = _typing.Literal["_keep_seconds", b"_keep_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__limit: _TypeAlias = _typing.Literal["limit"]  # noqa: Y015
+    _WhichOneofArgType__limit: _TypeAlias = _typing.Literal["_limit", b"_limit"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_seconds) -> _WhichOneofReturnType__keep_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__limit) -> _WhichOneofReturnType__limit | None: ...
+
+Global___ScanRequest: _TypeAlias = ScanRequest  # noqa: Y015
+
+@_typing.final
+class ScanResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DOCUMENTS_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    cursor: _builtins.str
+    """The place after the page's last document."""
+    done: _builtins.bool
+    """True for the last page."""
+    generation: _builtins.int
+    @_builtins.property
+    def documents(self) -> _containers.RepeatedCompositeFieldContainer[Global___Document]: ...
+    def __init__(
+        self,
+        *,
+        documents: _abc.Iterable[Global___Document] | None = ...,
+        cursor: _builtins.str = ...,
+        done: _builtins.bool = ...,
+        generation: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "documents", b"documents", "done", b"done", "generation", b"generation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ScanResponse: _TypeAlias = ScanResponse  # noqa: Y015
 
 @_typing.final
 class EncodeRequest(_message.Message):

@@ -37,6 +37,16 @@ class RetrievalStub:
                 request_serializer=latefleet_dot_v1_dot_retrieval__pb2.GetRequest.SerializeToString,
                 response_deserializer=latefleet_dot_v1_dot_retrieval__pb2.GetResponse.FromString,
                 _registered_method=True)
+        self.Count = channel.unary_unary(
+                '/latefleet.v1.Retrieval/Count',
+                request_serializer=latefleet_dot_v1_dot_retrieval__pb2.CountRequest.SerializeToString,
+                response_deserializer=latefleet_dot_v1_dot_retrieval__pb2.CountResponse.FromString,
+                _registered_method=True)
+        self.Scan = channel.unary_unary(
+                '/latefleet.v1.Retrieval/Scan',
+                request_serializer=latefleet_dot_v1_dot_retrieval__pb2.ScanRequest.SerializeToString,
+                response_deserializer=latefleet_dot_v1_dot_retrieval__pb2.ScanResponse.FromString,
+                _registered_method=True)
         self.Encode = channel.unary_unary(
                 '/latefleet.v1.Retrieval/Encode',
                 request_serializer=latefleet_dot_v1_dot_retrieval__pb2.EncodeRequest.SerializeToString,
@@ -82,6 +92,21 @@ class RetrievalServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Count(self, request, context):
+        """How many documents pass a filter.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scan(self, request, context):
+        """One page of the documents that pass a filter, in the order of their ids. All the pages of a
+        scan come from one generation.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Encode(self, request, context):
         """The vectors that queries are searched with, for callers that repeat a query.
         """
@@ -118,6 +143,16 @@ def add_RetrievalServicer_to_server(servicer, server):
                     servicer.Get,
                     request_deserializer=latefleet_dot_v1_dot_retrieval__pb2.GetRequest.FromString,
                     response_serializer=latefleet_dot_v1_dot_retrieval__pb2.GetResponse.SerializeToString,
+            ),
+            'Count': grpc.unary_unary_rpc_method_handler(
+                    servicer.Count,
+                    request_deserializer=latefleet_dot_v1_dot_retrieval__pb2.CountRequest.FromString,
+                    response_serializer=latefleet_dot_v1_dot_retrieval__pb2.CountResponse.SerializeToString,
+            ),
+            'Scan': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scan,
+                    request_deserializer=latefleet_dot_v1_dot_retrieval__pb2.ScanRequest.FromString,
+                    response_serializer=latefleet_dot_v1_dot_retrieval__pb2.ScanResponse.SerializeToString,
             ),
             'Encode': grpc.unary_unary_rpc_method_handler(
                     servicer.Encode,
@@ -239,6 +274,60 @@ class Retrieval:
             '/latefleet.v1.Retrieval/Get',
             latefleet_dot_v1_dot_retrieval__pb2.GetRequest.SerializeToString,
             latefleet_dot_v1_dot_retrieval__pb2.GetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Count(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/latefleet.v1.Retrieval/Count',
+            latefleet_dot_v1_dot_retrieval__pb2.CountRequest.SerializeToString,
+            latefleet_dot_v1_dot_retrieval__pb2.CountResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/latefleet.v1.Retrieval/Scan',
+            latefleet_dot_v1_dot_retrieval__pb2.ScanRequest.SerializeToString,
+            latefleet_dot_v1_dot_retrieval__pb2.ScanResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -17,7 +17,7 @@ from latefleet.v1 import admin_pb2 as latefleet_dot_v1_dot_admin__pb2
 from latefleet.v1 import retrieval_pb2 as latefleet_dot_v1_dot_retrieval__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18latefleet/v1/shard.proto\x12\x0clatefleet.v1\x1a\x18latefleet/v1/admin.proto\x1a\x1clatefleet/v1/retrieval.proto\"=\n\x07ViewKey\x12\x0c\n\x04\x62\x61se\x18\x01 \x01(\x06\x12\x12\n\ngeneration\x18\x02 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\x06\"8\n\x10HeartbeatRequest\x12$\n\x05views\x18\x01 \x03(\x0b\x32\x15.latefleet.v1.ViewKey\"\\\n\x11HeartbeatResponse\x12)\n\x06status\x18\x01 \x01(\x0b\x32\x19.latefleet.v1.ShardStatus\x12\r\n\x05\x62\x61ses\x18\x02 \x03(\x06\x12\r\n\x05\x66\x61ult\x18\x03 \x01(\t\"\xd8\x02\n\x0cShardRequest\x12+\n\x06search\x18\x01 \x01(\x0b\x32\x19.latefleet.v1.ShardSearchH\x00\x12$\n\x03get\x18\x02 \x01(\x0b\x32\x15.latefleet.v1.StringsH\x00\x12-\n\x07rescore\x18\x03 \x01(\x0b\x32\x1a.latefleet.v1.ShardRescoreH\x00\x12#\n\x04view\x18\x04 \x01(\x0b\x32\x15.latefleet.v1.ViewKey\x12/\n\tselection\x18\x05 \x01(\x0b\x32\x1c.latefleet.v1.FieldSelection\x12\x10\n\x08niceness\x18\x06 \x01(\r\x12\'\n\x07queries\x18\x07 \x01(\x0b\x32\x16.latefleet.v1.Matrices\x12\x14\n\x0ckeep_queries\x18\x08 \x01(\x08\x12\x14\n\x0ckept_queries\x18\t \x03(\rB\t\n\x07request\"5\n\x08Matrices\x12\x0b\n\x03\x64im\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x03(\r\"o\n\x0e\x46ieldSelection\x12%\n\x06\x66ields\x18\x01 \x01(\x0b\x32\x15.latefleet.v1.Strings\x12\x0f\n\x07vectors\x18\x02 \x01(\x08\x12\x11\n\tunbounded\x18\x03 \x01(\x08\x12\x12\n\nonly_given\x18\x04 \x01(\x08\"q\n\x0bShardSearch\x12,\n\x07request\x18\x01 \x01(\x0b\x32\x1b.latefleet.v1.SearchRequest\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\r\x12\x16\n\ttraced_id\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x0c\n\n_traced_id\"@\n\x0cShardRescore\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\r\x12\x13\n\x0b\x66ilter_json\x18\x03 \x01(\t\"\xcd\x03\n\nShardReply\x12\x0f\n\x07offsets\x18\x01 \x01(\x0c\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x0e\n\x06scores\x18\x03 \x01(\x0c\x12\x0f\n\x07margins\x18\x04 \x01(\x0c\x12\x0e\n\x06traces\x18\x05 \x01(\x0c\x12\x12\n\x05sizes\x18\x06 \x01(\x0cH\x00\x88\x01\x01\x12\x0e\n\x06loaded\x18\x07 \x01(\x0c\x12\r\n\x05texts\x18\x08 \x03(\x0c\x12\x10\n\x08metadata\x18\t \x03(\x0c\x12\'\n\x07vectors\x18\n \x01(\x0b\x32\x16.latefleet.v1.Matrices\x12=\n\x0b\x66ield_types\x18\x0b \x03(\x0b\x32(.latefleet.v1.ShardReply.FieldTypesEntry\x12\x14\n\x0cknown_fields\x18\x0c \x03(\t\x12\x12\n\nlast_stage\x18\r \x01(\t\x12\x12\n\x05spans\x18\x0e \x01(\x0cH\x01\x88\x01\x01\x12\x15\n\rpassage_texts\x18\x0f \x03(\x0c\x12\x10\n\x08passages\x18\x10 \x03(\x0c\x1aH\n\x0f\x46ieldTypesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.latefleet.v1.Strings:\x02\x38\x01\x42\x08\n\x06_sizesB\x08\n\x06_spans2\x9b\x01\n\x05Shard\x12\x44\n\x08\x45xchange\x12\x1a.latefleet.v1.ShardRequest\x1a\x18.latefleet.v1.ShardReply(\x01\x30\x01\x12L\n\tHeartbeat\x12\x1e.latefleet.v1.HeartbeatRequest\x1a\x1f.latefleet.v1.HeartbeatResponseB6\n\x0clatefleet.v1B\nShardProtoP\x01Z\x18latefleet/v1;latefleetv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18latefleet/v1/shard.proto\x12\x0clatefleet.v1\x1a\x18latefleet/v1/admin.proto\x1a\x1clatefleet/v1/retrieval.proto\"=\n\x07ViewKey\x12\x0c\n\x04\x62\x61se\x18\x01 \x01(\x06\x12\x12\n\ngeneration\x18\x02 \x01(\x04\x12\x10\n\x08\x63hecksum\x18\x03 \x01(\x06\"8\n\x10HeartbeatRequest\x12$\n\x05views\x18\x01 \x03(\x0b\x32\x15.latefleet.v1.ViewKey\"\\\n\x11HeartbeatResponse\x12)\n\x06status\x18\x01 \x01(\x0b\x32\x19.latefleet.v1.ShardStatus\x12\r\n\x05\x62\x61ses\x18\x02 \x03(\x06\x12\r\n\x05\x66\x61ult\x18\x03 \x01(\t\"\xa7\x03\n\x0cShardRequest\x12+\n\x06search\x18\x01 \x01(\x0b\x32\x19.latefleet.v1.ShardSearchH\x00\x12$\n\x03get\x18\x02 \x01(\x0b\x32\x15.latefleet.v1.StringsH\x00\x12-\n\x07rescore\x18\x03 \x01(\x0b\x32\x1a.latefleet.v1.ShardRescoreH\x00\x12\'\n\x04scan\x18\n \x01(\x0b\x32\x17.latefleet.v1.ShardScanH\x00\x12\x0f\n\x05\x63ount\x18\x0b \x01(\x08H\x00\x12#\n\x04view\x18\x04 \x01(\x0b\x32\x15.latefleet.v1.ViewKey\x12/\n\tselection\x18\x05 \x01(\x0b\x32\x1c.latefleet.v1.FieldSelection\x12\x10\n\x08niceness\x18\x06 \x01(\r\x12\'\n\x07queries\x18\x07 \x01(\x0b\x32\x16.latefleet.v1.Matrices\x12\x14\n\x0ckeep_queries\x18\x08 \x01(\x08\x12\x14\n\x0ckept_queries\x18\t \x03(\r\x12\x13\n\x0b\x66ilter_json\x18\x0c \x01(\tB\t\n\x07request\"5\n\x08Matrices\x12\x0b\n\x03\x64im\x18\x01 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06tokens\x18\x03 \x03(\r\"o\n\x0e\x46ieldSelection\x12%\n\x06\x66ields\x18\x01 \x01(\x0b\x32\x15.latefleet.v1.Strings\x12\x0f\n\x07vectors\x18\x02 \x01(\x08\x12\x11\n\tunbounded\x18\x03 \x01(\x08\x12\x12\n\nonly_given\x18\x04 \x01(\x08\"q\n\x0bShardSearch\x12,\n\x07request\x18\x01 \x01(\x0b\x32\x1b.latefleet.v1.SearchRequest\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\r\x12\x16\n\ttraced_id\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x0c\n\n_traced_id\"+\n\x0cShardRescore\x12\x0b\n\x03ids\x18\x01 \x03(\t\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\r\")\n\tShardScan\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\r\"\xdc\x03\n\nShardReply\x12\x0f\n\x07offsets\x18\x01 \x01(\x0c\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x0e\n\x06scores\x18\x03 \x01(\x0c\x12\x0f\n\x07margins\x18\x04 \x01(\x0c\x12\x0e\n\x06traces\x18\x05 \x01(\x0c\x12\x12\n\x05sizes\x18\x06 \x01(\x0cH\x00\x88\x01\x01\x12\x0e\n\x06loaded\x18\x07 \x01(\x0c\x12\r\n\x05texts\x18\x08 \x03(\x0c\x12\x10\n\x08metadata\x18\t \x03(\x0c\x12\'\n\x07vectors\x18\n \x01(\x0b\x32\x16.latefleet.v1.Matrices\x12=\n\x0b\x66ield_types\x18\x0b \x03(\x0b\x32(.latefleet.v1.ShardReply.FieldTypesEntry\x12\x14\n\x0cknown_fields\x18\x0c \x03(\t\x12\x12\n\nlast_stage\x18\r \x01(\t\x12\x12\n\x05spans\x18\x0e \x01(\x0cH\x01\x88\x01\x01\x12\x15\n\rpassage_texts\x18\x0f \x03(\x0c\x12\x10\n\x08passages\x18\x10 \x03(\x0c\x12\r\n\x05\x63ount\x18\x11 \x01(\x04\x1aH\n\x0f\x46ieldTypesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.latefleet.v1.Strings:\x02\x38\x01\x42\x08\n\x06_sizesB\x08\n\x06_spans2\x9b\x01\n\x05Shard\x12\x44\n\x08\x45xchange\x12\x1a.latefleet.v1.ShardRequest\x1a\x18.latefleet.v1.ShardReply(\x01\x30\x01\x12L\n\tHeartbeat\x12\x1e.latefleet.v1.HeartbeatRequest\x1a\x1f.latefleet.v1.HeartbeatResponseB6\n\x0clatefleet.v1B\nShardProtoP\x01Z\x18latefleet/v1;latefleetv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,19 +34,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HEARTBEATRESPONSE']._serialized_start=219
   _globals['_HEARTBEATRESPONSE']._serialized_end=311
   _globals['_SHARDREQUEST']._serialized_start=314
-  _globals['_SHARDREQUEST']._serialized_end=658
-  _globals['_MATRICES']._serialized_start=660
-  _globals['_MATRICES']._serialized_end=713
-  _globals['_FIELDSELECTION']._serialized_start=715
-  _globals['_FIELDSELECTION']._serialized_end=826
-  _globals['_SHARDSEARCH']._serialized_start=828
-  _globals['_SHARDSEARCH']._serialized_end=941
-  _globals['_SHARDRESCORE']._serialized_start=943
-  _globals['_SHARDRESCORE']._serialized_end=1007
-  _globals['_SHARDREPLY']._serialized_start=1010
-  _globals['_SHARDREPLY']._serialized_end=1471
-  _globals['_SHARDREPLY_FIELDTYPESENTRY']._serialized_start=1379
-  _globals['_SHARDREPLY_FIELDTYPESENTRY']._serialized_end=1451
-  _globals['_SHARD']._serialized_start=1474
-  _globals['_SHARD']._serialized_end=1629
+  _globals['_SHARDREQUEST']._serialized_end=737
+  _globals['_MATRICES']._serialized_start=739
+  _globals['_MATRICES']._serialized_end=792
+  _globals['_FIELDSELECTION']._serialized_start=794
+  _globals['_FIELDSELECTION']._serialized_end=905
+  _globals['_SHARDSEARCH']._serialized_start=907
+  _globals['_SHARDSEARCH']._serialized_end=1020
+  _globals['_SHARDRESCORE']._serialized_start=1022
+  _globals['_SHARDRESCORE']._serialized_end=1065
+  _globals['_SHARDSCAN']._serialized_start=1067
+  _globals['_SHARDSCAN']._serialized_end=1108
+  _globals['_SHARDREPLY']._serialized_start=1111
+  _globals['_SHARDREPLY']._serialized_end=1587
+  _globals['_SHARDREPLY_FIELDTYPESENTRY']._serialized_start=1495
+  _globals['_SHARDREPLY_FIELDTYPESENTRY']._serialized_end=1567
+  _globals['_SHARD']._serialized_start=1590
+  _globals['_SHARD']._serialized_end=1745
 # @@protoc_insertion_point(module_scope)

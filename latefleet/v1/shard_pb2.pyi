@@ -108,22 +108,30 @@ class ShardRequest(_message.Message):
     SEARCH_FIELD_NUMBER: _builtins.int
     GET_FIELD_NUMBER: _builtins.int
     RESCORE_FIELD_NUMBER: _builtins.int
+    SCAN_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
     VIEW_FIELD_NUMBER: _builtins.int
     SELECTION_FIELD_NUMBER: _builtins.int
     NICENESS_FIELD_NUMBER: _builtins.int
     QUERIES_FIELD_NUMBER: _builtins.int
     KEEP_QUERIES_FIELD_NUMBER: _builtins.int
     KEPT_QUERIES_FIELD_NUMBER: _builtins.int
+    FILTER_JSON_FIELD_NUMBER: _builtins.int
+    count: _builtins.bool
     niceness: _builtins.int
     """By how much to lower the priority of this work."""
     keep_queries: _builtins.bool
     """Has the shard keep those queries for the next requests on this stream."""
+    filter_json: _builtins.str
+    """Documents that do not pass it are left out."""
     @_builtins.property
     def search(self) -> Global___ShardSearch: ...
     @_builtins.property
     def get(self) -> _retrieval_pb2.Strings: ...
     @_builtins.property
     def rescore(self) -> Global___ShardRescore: ...
+    @_builtins.property
+    def scan(self) -> Global___ShardScan: ...
     @_builtins.property
     def view(self) -> Global___ViewKey: ...
     @_builtins.property
@@ -144,18 +152,21 @@ class ShardRequest(_message.Message):
         search: Global___ShardSearch | None = ...,
         get: _retrieval_pb2.Strings | None = ...,
         rescore: Global___ShardRescore | None = ...,
+        scan: Global___ShardScan | None = ...,
+        count: _builtins.bool = ...,
         view: Global___ViewKey | None = ...,
         selection: Global___FieldSelection | None = ...,
         niceness: _builtins.int = ...,
         queries: Global___Matrices | None = ...,
         keep_queries: _builtins.bool = ...,
         kept_queries: _abc.Iterable[_builtins.int] | None = ...,
+        filter_json: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "queries", b"queries", "request", b"request", "rescore", b"rescore", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "get", b"get", "queries", b"queries", "request", b"request", "rescore", b"rescore", "scan", b"scan", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["get", b"get", "keep_queries", b"keep_queries", "kept_queries", b"kept_queries", "niceness", b"niceness", "queries", b"queries", "request", b"request", "rescore", b"rescore", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "filter_json", b"filter_json", "get", b"get", "keep_queries", b"keep_queries", "kept_queries", b"kept_queries", "niceness", b"niceness", "queries", b"queries", "request", b"request", "rescore", b"rescore", "scan", b"scan", "search", b"search", "selection", b"selection", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["search", "get", "rescore"]  # noqa: Y015
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["search", "get", "rescore", "scan", "count"]  # noqa: Y015
     _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
 
@@ -236,7 +247,7 @@ class ShardSearch(_message.Message):
     """For Why: the id of a document to follow through the stages."""
     @_builtins.property
     def request(self) -> _retrieval_pb2.SearchRequest:
-        """The settings, filter and ids of all the queries."""
+        """The settings and ids of all the queries."""
 
     def __init__(
         self,
@@ -261,9 +272,6 @@ class ShardRescore(_message.Message):
 
     IDS_FIELD_NUMBER: _builtins.int
     COUNTS_FIELD_NUMBER: _builtins.int
-    FILTER_JSON_FIELD_NUMBER: _builtins.int
-    filter_json: _builtins.str
-    """Ids that do not pass this filter are left out."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ids to score, query after query."""
@@ -277,15 +285,36 @@ class ShardRescore(_message.Message):
         *,
         ids: _abc.Iterable[_builtins.str] | None = ...,
         counts: _abc.Iterable[_builtins.int] | None = ...,
-        filter_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "filter_json", b"filter_json", "ids", b"ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "ids", b"ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShardRescore: _TypeAlias = ShardRescore  # noqa: Y015
+
+@_typing.final
+class ShardScan(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AFTER_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    after: _builtins.str
+    limit: _builtins.int
+    def __init__(
+        self,
+        *,
+        after: _builtins.str = ...,
+        limit: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "limit", b"limit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardScan: _TypeAlias = ShardScan  # noqa: Y015
 
 @_typing.final
 class ShardReply(_message.Message):
@@ -332,6 +361,7 @@ class ShardReply(_message.Message):
     SPANS_FIELD_NUMBER: _builtins.int
     PASSAGE_TEXTS_FIELD_NUMBER: _builtins.int
     PASSAGES_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
     offsets: _builtins.bytes
     scores: _builtins.bytes
     margins: _builtins.bytes
@@ -342,6 +372,8 @@ class ShardReply(_message.Message):
     last_stage: _builtins.str
     """If the traced document is here, the last stage that it entered before the rescore."""
     spans: _builtins.bytes
+    count: _builtins.int
+    """The whole reply to a count."""
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -381,10 +413,11 @@ class ShardReply(_message.Message):
         spans: _builtins.bytes | None = ...,
         passage_texts: _abc.Iterable[_builtins.bytes] | None = ...,
         passages: _abc.Iterable[_builtins.bytes] | None = ...,
+        count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_sizes", b"_sizes", "_spans", b"_spans", "sizes", b"sizes", "spans", b"spans", "vectors", b"vectors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sizes", b"_sizes", "_spans", b"_spans", "field_types", b"field_types", "ids", b"ids", "known_fields", b"known_fields", "last_stage", b"last_stage", "loaded", b"loaded", "margins", b"margins", "metadata", b"metadata", "offsets", b"offsets", "passage_texts", b"passage_texts", "passages", b"passages", "scores", b"scores", "sizes", b"sizes", "spans", b"spans", "texts", b"texts", "traces", b"traces", "vectors", b"vectors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sizes", b"_sizes", "_spans", b"_spans", "count", b"count", "field_types", b"field_types", "ids", b"ids", "known_fields", b"known_fields", "last_stage", b"last_stage", "loaded", b"loaded", "margins", b"margins", "metadata", b"metadata", "offsets", b"offsets", "passage_texts", b"passage_texts", "passages", b"passages", "scores", b"scores", "sizes", b"sizes", "spans", b"spans", "texts", b"texts", "traces", b"traces", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__sizes: _TypeAlias = _typing.Literal["sizes"]  # noqa: Y015
     _WhichOneofArgType__sizes: _TypeAlias = _typing.Literal["_sizes", b"_sizes"]  # noqa: Y015

@@ -63,18 +63,32 @@ def encode_upsert(documents: Iterable[Document]) -> indexing_pb2.UpsertRequest:
     return request
 
 
-def decode_upsert(request: indexing_pb2.UpsertRequest) -> list[dict[str, Any]]:
+def encode_update(patches: Iterable[Document]) -> indexing_pb2.UpdateRequest:
+    request = indexing_pb2.UpdateRequest()
+    for patch in patches:
+        request.patches.add(id=patch.id, metadata_json=dump_metadata(patch.metadata))
+    return request
+
+
+def decode_written(
+    messages: Iterable[indexing_pb2.NewDocument | indexing_pb2.Patch],
+) -> list[dict[str, Any]]:
     documents = []
-    for position, each in enumerate(request.documents):
+    for position, each in enumerate(messages):
         where = f"document {position} of the batch"
         try:
-            metadata, vectors = load_metadata(each.metadata_json), _vectors_of(each)
+            document: dict[str, Any] = {
+                "id": each.id,
+                "metadata": load_metadata(each.metadata_json),
+            }
+            if isinstance(each, indexing_pb2.NewDocument):
+                document["text"] = each.text if each.HasField("text") else None
+                document["vectors"] = _vectors_of(each)
         except InvalidArgument as error:
             raise InvalidArgument(f"{where}: {error}") from None
         except (ValueError, RecursionError) as error:
             raise InvalidArgument(f"{where}: metadata_json is not valid JSON: {error}") from None
-        text = each.text if each.HasField("text") else None
-        documents.append({"id": each.id, "text": text, "metadata": metadata, "vectors": vectors})
+        documents.append(document)
     return documents
 
 

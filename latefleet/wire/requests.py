@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.api.filters import parse_filter
+from latefleet.api.filters import Filter, parse_filter
 from latefleet.api.requests import MAX_BATCH_QUERIES, CheckedQuery
 from latefleet.api.settings import MAX_K, SETTING_DEFAULTS
 from latefleet.api.specs import (
@@ -71,18 +71,27 @@ def encode_batch(
     """Encodes as many of the first queries as one request may hold."""
     largest = max(q.nbytes if isinstance(q, np.ndarray) else 4 * len(q) for q in queries)
     largest += encode_search(None, spec).ByteSize()
-    by_hits = (MAX_EXPLAINED if spec.explain else MAX_K) // spec.settings.k
+    by_hits = min(MAX_K // spec.depth, MAX_EXPLAINED // spec.settings.k if spec.explain else MAX_K)
     size = max(1, min(MAX_BATCH_QUERIES, by_hits, MAX_REQUEST_BYTES // 2 // largest))
     requests = [encode_search(query, spec) for query in queries[:size]]
     return retrieval_pb2.SearchBatchRequest(requests=requests, allow_fewer=True)
 
 
-def decode_spec(request: QueryRequest) -> SearchSpec:
-    if unknown := UnknownFieldSet(request):  # protobuf would drop a newer client's option
+def refuse_unknown(request: Any) -> None:
+    """protobuf would drop a newer client's option."""
+    if unknown := UnknownFieldSet(request):
         raise InvalidArgument(
             f"this server does not know field {unknown[0].field_number} of "
             f"{request.DESCRIPTOR.name}; leave that option out, or upgrade the server"
         )
+
+
+def decode_filter(request: Any) -> Filter | None:
+    return parse_filter(request.filter_json) if request.filter_json else None
+
+
+def decode_spec(request: QueryRequest) -> SearchSpec:
+    refuse_unknown(request)
     is_search = isinstance(request, retrieval_pb2.SearchRequest)
     given: dict[str, Any] = {"k": 10 if is_search else MAX_K}
     for field, value in request.ListFields():

@@ -13,9 +13,9 @@ import numpy as np
 
 from latefleet import wire
 from latefleet.api.errors import LatefleetError
-from latefleet.api.filters import parse_filter
+from latefleet.api.filters import parse_scoped
 from latefleet.api.shard_results import Detail
-from latefleet.api.specs import ALL_FIELDS
+from latefleet.api.specs import ALL_FIELDS, Scope
 from latefleet.api.status import ViewKey
 from latefleet.v1 import admin_pb2, shard_pb2, shard_pb2_grpc
 from latefleet.wire.transport import abort, bind_server
@@ -97,11 +97,13 @@ def _reply(
 ) -> shard_pb2.ShardReply:
     has_selection = request.HasField("selection")
     selection = wire.decode_selection(request.selection) if has_selection else ALL_FIELDS
+    filter_ = parse_scoped(request.filter_json) if request.filter_json else None
     if request.HasField("search"):
         search = request.search
         spec = wire.decode_spec(search.request)
         traced_id = search.traced_id if search.HasField("traced_id") else None
-        how = spec.settings, spec.scope, Detail(search.detail), selection, traced_id
+        scope = Scope(filter_, spec.scope.ids) if filter_ else spec.scope
+        how = spec.settings, scope, Detail(search.detail), selection, traced_id
         results = shard.search_batch(queries, *how)
     elif request.HasField("rescore"):
         rescore = request.rescore
@@ -109,10 +111,13 @@ def _reply(
         finalists = [
             (q, list(islice(ids, n))) for q, n in zip(queries, rescore.counts, strict=True)
         ]
-        filter_ = parse_filter(rescore.filter_json) if rescore.filter_json else None
         results = shard.rescore(finalists, selection, filter_)
+    elif request.HasField("scan"):
+        results = shard.scan(Scope(filter_), request.scan.after, request.scan.limit, selection)
+    elif request.HasField("count"):
+        return shard_pb2.ShardReply(count=shard.count(Scope(filter_)))
     else:
-        results = shard.get(request.get.values, selection)
+        results = shard.get(request.get.values, selection, filter_)
     return wire.encode_shard_results(results)
 
 

@@ -7,6 +7,7 @@ from importlib import import_module
 from inspect import signature
 
 import grpc
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -33,6 +34,9 @@ OPTIONS = {
     "use_defaults": False,
     "use_cache": False,
     "trace": False,
+    "offset": 2,
+    "min_score": 1000.0,
+    "group_by": "n",
     "allow_partial": True,
     "exhaustive": True,
     "ncells": 3,
@@ -51,11 +55,13 @@ OF_RERANK = {
     "min_generation",
     "use_cache",
     "trace",
+    "min_score",
 }
 TAKEN = {
     "search": OPTIONS.keys() - {"colour"},
     "search_batch": OPTIONS.keys() - {"colour"},
-    "why": OPTIONS.keys() - {"colour", "fields", "explain", "allow_partial"},
+    "why": OPTIONS.keys()
+    - {"colour", "fields", "explain", "allow_partial", "offset", "min_score", "group_by"},
     "rerank": OF_RERANK,
     "rerank_texts": OF_RERANK - {"filter"},
 }
@@ -204,6 +210,7 @@ def test_a_command_passes_on_each_of_its_flags(searcher, monkeypatch, call, more
     for name in flags & OPTIONS.keys():
         value = OPTIONS[name]
         typed = [] if value is True else [*value] if name == "fields" else [json.dumps(value)]
+        typed = [value] if isinstance(value, str) else typed
         assert (
             run(call, "index", QUERY, *more, f"--{name.replace('_', '-')}", *typed).exit_code == 0
         )
@@ -238,7 +245,8 @@ def test_a_query_that_the_model_cannot_read_finds_nothing(fleet, searcher, query
 def test_a_text_that_the_model_cannot_read_scores_0_in_a_rerank(searcher, explain):
     long = "of the and " * 120 + "river"
     hits = searcher.rerank(QUERY, texts=["", THAI, long, " "], explain=explain).hits
-    [vectors] = searcher.root.view.encoding.loaded.encode_documents([long])
-    exact = (vectors @ searcher.encode([QUERY])[0].T).max(axis=0).sum()
+    [(vectors, passages)] = searcher.root.view.encoding.loaded.encode_passages([long])
+    parts = np.split(vectors @ searcher.encode([QUERY])[0].T, passages[:-1, 0].cumsum())
+    exact = max(part.max(axis=0).sum() for part in parts)
     assert [hit.id for hit in hits] == ["2", "0", "1", "3"]
     assert [hit.score for hit in hits] == pytest.approx([exact, 0, 0, 0], abs=1e-4)

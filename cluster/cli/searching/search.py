@@ -42,7 +42,7 @@ def search(
     if json:
         print_json(asdict(result))
         return
-    print_hits(result.hits, keywords["fields"])
+    print_hits(result.hits, keywords["fields"], keywords["offset"])
     if keywords["explain"]:
         for hit in result.hits:
             _print_matches(hit)
@@ -57,12 +57,12 @@ def print_notes(result: SearchResult) -> None:
         print_note(f"not searched: shard {', '.join(map(str, result.missing_shards))}")
 
 
-def print_hits(hits: list[Hit], fields: list[str] | None) -> None:
-    """Metadata has a column only if `fields` names some."""
+def print_hits(hits: list[Hit], fields: list[str] | None, offset: int = 0) -> None:
+    """The text is the best passage. Metadata has a column only if `fields` names some."""
     rows: list[list[Any]] = [["rank", "score", "id", "text", "metadata"]]
-    for rank, hit in enumerate(hits, 1):
+    for rank, hit in enumerate(hits, offset + 1):
         metadata = dumps(hit.metadata, ensure_ascii=False)
-        rows.append([rank, hit.score, hit.id, _excerpt(hit.text), metadata])
+        rows.append([rank, hit.score, hit.id, _excerpt((hit.passage or hit).text), metadata])
     has_metadata = any(field.startswith("metadata") for field in fields or ())
     print_table(row if has_metadata else row[:-1] for row in rows)
 

@@ -20,19 +20,26 @@ ROOT = Path(__file__).parents[3]
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 
 KEYWORD = re.compile(r"\b(?:set|pass|give|use) [a-z]+_[a-z_]+|\b[a-z_]+=(?:True|False|None)")
-IN_PROCESS = ["eval", "rerank", "search", "train", "tune", "why"]
+READERS = ["count", "export", "scan"]  # which encode and write nothing
+IN_PROCESS = ["eval", "rerank", "search", "train", "tune", "why", *READERS]
 # Definitions that these commands name, but whose advice they cannot come to show.
 PASSED_OVER = {
     "cluster.build.driver.build_index": ["train"],  # which says that `build` is speaking
-    "cluster.cli.target.open_cluster": ["delete", "scale", "status"],  # with no model
-    "coordinator.search.encoding.QueryEncoding": ["train"],  # speaks of building again
-    "latefleet.index.updates.ingest.with_vectors": ["delete", "train"],  # likewise
+    # These give it no model.
+    "cluster.cli.target.open_cluster": ["delete", "scale", "status", "update", *READERS],
+    "coordinator.search.encoding.QueryEncoding": ["train", *READERS],  # speaks of building again
+    "latefleet.index.updates.ingest.with_vectors": [
+        "delete",
+        "train",
+        "update",
+        *READERS,
+    ],  # likewise
     "latefleet.index.building.create_index": ["create"],  # after its own check for an index
     "shard_worker.cuda.memory.plan_memory": IN_PROCESS,  # which search on the CPU
     # A new codebook keeps the model, so it can carry every write over.
     "latefleet.index.updates.swap._replayed": [
         *IN_PROCESS,
-        *("compact", "delete", "serve", "upsert"),
+        *("compact", "delete", "serve", "update", "upsert"),
     ],
 }
 

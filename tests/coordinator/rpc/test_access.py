@@ -10,7 +10,8 @@ from grpc_reflection.v1alpha import reflection_pb2
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coordinator.rpc.access import ROLES, Access, parse_tokens
+from coordinator.rpc.access import Access
+from coordinator.rpc.tokens import ROLES, parse_tokens
 from latefleet import AsyncClient, Client, InvalidArgument, Unauthenticated, Unavailable
 from latefleet.api.addresses import split_address
 from latefleet.client.credentials import Credentials
@@ -72,7 +73,7 @@ def test_every_public_method_needs_a_known_token_with_its_role(guarded, method):
         guarded.secret.metadata,
     ):
         assert refusal(guarded.channel, method, metadata) == "UNAUTHENTICATED"
-    too_small = {"Upsert": 1, "Delete": 1, "Scale": 2, "Compact": 2, "SetDefaults": 2}
+    too_small = {"Upsert": 1, "Update": 1, "Delete": 1, "Scale": 2, "Compact": 2, "SetDefaults": 2}
     denied = too_small.get(method.rpartition("/")[2], 0)
     refusals = [refusal(guarded.channel, method, bearer(TOKENS[role])) for role in ROLES]
     assert refusals == ["PERMISSION_DENIED"] * denied + [None] * (3 - denied)

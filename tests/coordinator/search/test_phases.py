@@ -49,7 +49,7 @@ class ScoredShards:
 
         return {n: self._results(n, [scored(n, *each) for each in asks[n]]) for n in asks}
 
-    def get(self, ids, fields):
+    def get(self, ids, filter_, fields):
         return {n: self._results(n, [[(name, 0.0) for name in ids[n]]]) for n in ids}
 
     def _results(self, shard, rankings, detail=Detail.DOCUMENTS):

@@ -7,7 +7,8 @@ from functools import partial
 
 import pytest
 
-from coordinator.rpc.access import ROLES, Access, parse_tokens
+from coordinator.rpc.access import Access
+from coordinator.rpc.tokens import ROLES, parse_tokens
 from latefleet import InvalidArgument, Overloaded
 from latefleet.api.addresses import split_address
 from shard_worker.rpc.secret import self_signed
@@ -33,11 +34,13 @@ def test_each_route_needs_the_role_of_its_method(topics):
                 http(path, body, authorization=f"Bearer {t}").status for t in TOKENS.values()
             ]
             needs.setdefault(ROLES[statuses.count(403)], set()).add(path.rpartition("/")[2])
-        assert needs["write"] >= {"upsert", "delete"} and needs["admin"] >= {"scale"}
+        assert needs["write"] >= {"upsert", "update", "delete"} and needs["admin"] >= {"scale"}
         assert needs["read"] == {
             "search",
             "search_batch",
             "rerank",
+            "count",
+            "scan",
             "get",
             "encode",
             "why",

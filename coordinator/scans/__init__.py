@@ -1,0 +1,1 @@
+"""Reads all documents of one generation, a page at a time."""
