@@ -25,12 +25,7 @@ Admit = Callable[[str, dict[str, str]], Executor]  # takes a gRPC path and heade
 Answer = Callable[[Any, HttpContext], dict[str, Any]]
 
 _UPLOAD_SECONDS = 60
-_CONSOLE = {
-    "/": ("index.html", "text/html"),
-    "/console.css": ("console.css", "text/css"),
-    "/console.js": ("console.js", "text/javascript"),
-    "/views.js": ("views.js", "text/javascript"),
-}
+_FILE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 
 
 def make_application(
@@ -82,8 +77,10 @@ def make_application(
         add(verb, colbert.PATH, partial(call, search, partial(colbert.answer, search)))
     application.router.add_get("/healthz", health)  # and HEAD
     add("GET", "/openapi.json", openapi)
-    for path, (name, kind) in _CONSOLE.items():
-        add("GET", path, partial(_file, (files(__package__) / "console" / name).read_bytes(), kind))
+    for file in (files(__package__) / "console").iterdir():
+        if kind := _FILE_TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" + file.name.removesuffix("index.html")
+            add("GET", path, partial(_file, file.read_bytes(), kind))
     return application
 
 
