@@ -19,7 +19,9 @@ from latefleet.api.writes import STORED_SETTINGS
 # least promising candidates.
 K_MARGIN = 2.5
 NDOCS_MARGIN = 1.5
-_MOST_ASKED = 2  # multiples of k that all shards may be asked for, and still send their documents
+# The multiples of k that all shards may be asked for, and still send their documents. A second
+# round costs a shard more than rescoring a few documents that will not win.
+_MOST_ASKED = 4
 _GROWTH = {"ndocs": (1.0, 2**30), "ncells": (0.5, 2**24)}  # the power of k, and the upper limit
 
 
@@ -44,7 +46,7 @@ def plan_budgets(
     total = with_defaults(settings, defaults) if use_defaults else settings
     by_shard = divide(total, sizes)
     if sum(own.k for own in by_shard.values()) <= _MOST_ASKED * total.k:
-        # Most of the shards' hits will win, so their documents may as well come along.
+        # Many of the shards' hits will win, so their documents may as well come along.
         return Budgets(total, by_shard, Detail.DOCUMENTS if fetches else Detail.SCORES)
     is_fixed = total.exhaustive or total.ndocs is not None
     return Budgets(total, by_shard, Detail.SCORES if is_fixed else Detail.ESTIMATES)

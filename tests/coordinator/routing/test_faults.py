@@ -72,6 +72,7 @@ def test_a_lost_shard_is_named_until_it_is_replaced(topics):
         (5, "get", {"ndocs": 50, "fields": ["metadata"]}),
     ],
 )
+@pytest.mark.usefixtures("two_rounds")
 def test_a_partial_search_lists_what_is_missing_and_still_gives_k_hits(
     topics, shards, step, options
 ):

@@ -42,6 +42,7 @@ def fill_the_lane(threads, fleet, query, **options):
 
 @pytest.mark.parametrize("shards", [1, 2, 5])
 @pytest.mark.parametrize("options", [{}, {"k": 3, "fields": []}, {"filter": {"n": {"ne": 1}}}])
+@pytest.mark.usefixtures("two_rounds")
 def test_a_shared_batch_gives_each_search_what_it_gets_alone(topics, patient, shards, options):
     queries = [topics.query(n)[: 1 + n] * (1 + n) for n in range(8)]
     asked = [(query, {**options, "normalize": n % 2 == 0}) for n, query in enumerate(queries)]
@@ -142,6 +143,7 @@ def test_a_search_after_a_write_joins_no_batch_of_an_older_generation(tmp_path, 
         assert (before.result().generation, after.result().generation) == (1, 2)
 
 
+@pytest.mark.usefixtures("two_rounds")
 def test_later_rounds_send_the_queries_again_where_a_stream_no_longer_has_them(topics, monkeypatch):
     queries, resumed, resume = [topics.query(n) for n in range(6)], [], Stream.resume
     with Fleet(topics.index, 5) as fleet:
@@ -153,6 +155,7 @@ def test_later_rounds_send_the_queries_again_where_a_stream_no_longer_has_them(t
 
 
 @pytest.mark.parametrize("asked", [(0, 19), (0, 5, 10, 15, 19), (19, 0, 19)])
+@pytest.mark.usefixtures("two_rounds")
 def test_a_batch_too_large_to_keep_is_rescored_with_its_own_queries(topics, monkeypatch, asked):
     queries = [topics.query(n) for n in asked]
     # The deeper round sends each shard only some of the queries, and those would fit.

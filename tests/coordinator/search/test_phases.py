@@ -18,6 +18,7 @@ from coordinator.searcher import Searcher
 from latefleet.api.shard_results import Contents, Detail, ShardResults
 from latefleet.api.traces import COLUMN, empty_traces, whole_trace
 
+pytestmark = pytest.mark.usefixtures("two_rounds")
 UP, DOWN = np.ones((1, 1), np.float32), -np.ones((1, 1), np.float32)
 
 
