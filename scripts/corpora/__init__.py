@@ -1,0 +1,1 @@
+"""Real texts from Debian's archive, and queries for them."""
