@@ -15,14 +15,16 @@ import asyncio
 import json
 import logging
 import multiprocessing
+import os
 import subprocess
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean, median
+from tempfile import TemporaryDirectory
 from time import perf_counter, process_time
 from typing import Any
 
@@ -41,6 +43,7 @@ from latefleet.v1 import retrieval_pb2, retrieval_pb2_grpc, shard_pb2, shard_pb2
 
 TURNS, CLIENTS, BATCH, STREAMS = 3, 64, 64, 8
 WARM_UP_QUERIES = 20
+bytecode_folder = cache(TemporaryDirectory)
 
 
 def latency(
@@ -109,6 +112,11 @@ async def under_load(
 ) -> dict[str, float]:
     """Each client waits for its answer and asks again, by `SearchBatch` if `batch` is a size."""
     supply = cycle(queries)
+    neighbours = server.coordinator.parent().children()
+    groups = [server.coordinator], [each for each in neighbours if "ray::Shard" in each.name()]
+
+    def cpu_ms() -> np.ndarray:
+        return np.array([sum(sum(each.cpu_times()[:2]) for each in own) for own in groups]) * 1e3
 
     async def ask_until(end: float) -> int:
         answered = 0
@@ -124,10 +132,11 @@ async def under_load(
 
     async with AsyncClient(server.address) as client:
         await run(0.2)
-        start, before = perf_counter(), sum(server.coordinator.cpu_times()[:2])
+        start, before = perf_counter(), cpu_ms()
         answered = await run(seconds)
-        cpu_ms = (sum(server.coordinator.cpu_times()[:2]) - before) * 1e3
-        return {"cpu_ms": cpu_ms / answered, "per_second": answered / (perf_counter() - start)}
+        own, shards = (cpu_ms() - before) / answered
+        rate = answered / (perf_counter() - start)
+        return {"cpu_ms": own, "shards_cpu_ms": shards, "per_second": rate}
 
 
 async def bare_exchange(bare: Server, query: Query, seconds: float) -> dict[str, float]:
@@ -199,31 +208,38 @@ def shard_time(index: str, queries: Sequence[Query], layouts: Sequence[int]) -> 
     return {n: {"ms": ms[n], "over_one_shard": ms[n] / ms[1], "recall": recall[n]} for n in layouts}
 
 
+async def command_time(
+    server: Server, texts: Iterator[Query], source: Path | None = None
+) -> dict[str, float]:
+    """`latefleet search`, from `source` if it is given, with bytecode as after an install."""
+    folder = bytecode_folder().name
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+    environment |= {"PYTHONPATH": str(source.resolve())} if source else {}
+    command, start = [*COMMAND, "search", "--", server.address, str(next(texts))], perf_counter()
+    subprocess.check_output(command, cwd=source, env=environment)
+    return {"seconds": perf_counter() - start}
+
+
 async def against_baseline(
-    index: str, source: Path, queries: Sequence[Query], seconds: float
+    index: str, source: Path, queries: Sequence[Query], texts: Sequence[Query], seconds: float
 ) -> dict[str, Any]:
     with serving(index, 2) as ours, serving(index, 2, source) as theirs:
-        load = await in_turns(
-            {
-                "ours": lambda: under_load(ours, queries, seconds, CLIENTS),
-                "baseline": lambda: under_load(theirs, queries, seconds, CLIENTS),
-            }
-        )
+        measures, unseen = {}, cycle(texts)  # by the query cache
+        for name, server, code in (("ours", ours, None), ("baseline", theirs, source)):
+            measures[name] = partial(under_load, server, queries, seconds, CLIENTS)
+            if texts:
+                measures[f"{name}_texts"] = partial(under_load, server, texts, seconds, CLIENTS)
+                measures[f"{name}_command"] = partial(command_time, server, unseen, code)
+        load = await in_turns(measures)
     return load | {"ratio": load["ours"]["per_second"] / load["baseline"]["per_second"]}
 
 
 async def text_cost(server: Server, texts: Sequence[Query], seconds: float) -> dict[str, Any]:
-    def command_seconds(text: Query) -> float:
-        start = perf_counter()  # the searches before it kept each text out of the query cache
-        subprocess.check_output([*COMMAND, "search", "--", server.address, str(text)])
-        return perf_counter() - start
-
     with Client(server.address) as client:
         figures = latency(partial(client.search, use_cache=False), texts, 2 * seconds)
-    return figures | {
-        "by_clients": {n: await under_load(server, texts, seconds, n) for n in (1, 8, CLIENTS)},
-        "command_line_search_s": median(map(command_seconds, texts[:5])),
-    }
+    by_clients = {n: await under_load(server, texts, seconds, n) for n in (1, 8, CLIENTS)}
+    command = await in_turns({"command": partial(command_time, server, cycle(texts))})
+    return figures | {"by_clients": by_clients} | command
 
 
 async def benchmark(options: argparse.Namespace) -> dict[str, Any]:
@@ -247,7 +263,8 @@ async def benchmark(options: argparse.Namespace) -> dict[str, Any]:
             figures["cpu_ms_per_added_shard"] = each = added / (shards - 1)
             figures["added_shard_over_bare_exchange"] = each / figures["bare_exchange"]["cpu_ms"]
     if options.baseline:
-        report["on_2_shards"] = await against_baseline(index, options.baseline, queries, seconds)
+        source = options.baseline
+        report["on_2_shards"] = await against_baseline(index, source, queries, texts, seconds)
     return report
 
 
