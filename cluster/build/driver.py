@@ -2,7 +2,7 @@
 
 import errno
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -16,7 +16,7 @@ from cluster.build.resume.lock import CheckLock, lock_index
 from cluster.build.resume.record import BuildRecord, changed_input, changed_setting, source_digest
 from cluster.build.resume.scratch import remove_abandoned
 from cluster.build.resume.workfolder import WorkFolder
-from cluster.build.scan.corpus import Corpus
+from cluster.build.scan.corpus import Corpus, Source
 from cluster.build.scan.reading import ReadOptions
 from cluster.build.scan.summary import CorpusSummary, scan_corpus
 from cluster.build.stages import plan_units, run_stages
@@ -60,7 +60,7 @@ class BuildReport:
 
 
 def build_index(
-    paths: Sequence[str | Path],
+    source: Source,
     location: str | Path,
     *,
     model: str | None = None,
@@ -88,7 +88,7 @@ def build_index(
     with _explaining_os_errors(store):
         began = check_target(store, overwrite=True)
         check_rebuild(store, began, overwrite, since, discard_writes)
-        corpus = Corpus(paths, columns, skip_bad_rows)
+        corpus = Corpus(source, columns, skip_bad_rows)
         pinned = pin_model(store, model, settings, corpus)
         settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
         choices = allow_unknown_tokens, overwrite, since, discard_writes
@@ -169,9 +169,10 @@ class _Build:
         generation = self._check_replaceable()
         record, summary, units = self._resume(unfinished) or self._start(unfinished, generation)
         self.record, workers = record, self.get_workers(len(units))
-        plan = self._plan(record, units, workers.device)
+        plan = self._plan(record, summary, units, workers.device)
         codebook, segments, self.quality = run_stages(plan, units, workers, self.progress)
-        self.corpus.check_vectors_unchanged()
+        if self.corpus.given:
+            self.corpus.given.check_unchanged()
         # If an index appeared while a first build was unfinished, it is replaced as it is now.
         since = min(record.since or generation, generation)
         with self.progress.stage("Committing"):
@@ -273,11 +274,12 @@ class _Build:
         record.work.save(_UNITS, {"batches": units.batches, "table": units.table})
         return record.amended(inputs=summary.inputs, unknown_tokens=unknown), summary, units
 
-    def _plan(self, record: BuildRecord, units: Units, device: str) -> BuildPlan:
+    def _plan(
+        self, record: BuildRecord, summary: CorpusSummary, units: Units, device: str
+    ) -> BuildPlan:
         settings = replace(self.settings, source=source_digest(self.named_settings, record.inputs))
-        folders = tuple(folder.path for folder in self.corpus.folders)
-        dim, vectors, versions = self.model.dim, int(units.vectors.sum()), self.corpus.versions
-        return BuildPlan(record.work, settings, dim, vectors, folders, versions, device)
+        content = self.model.dim, int(units.vectors.sum()), self.corpus.given, summary.has_text
+        return BuildPlan(record.work, settings, *content, device)
 
     def _with_since(self, record: BuildRecord) -> BuildRecord:
         return (

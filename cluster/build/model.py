@@ -40,7 +40,7 @@ def newest_manifest(store: Store) -> Manifest | None:
 
 def _check_model_kept(store: Store, name: str | None, corpus: Corpus) -> None:
     """Refuses a rebuild without --model that would replace another model with the default."""
-    if name is None and not corpus.folders and (newest := newest_manifest(store)):
+    if name is None and not corpus.given and (newest := newest_manifest(store)):
         used = (newest.encoder or {}).get("name", DEFAULT_MODEL)
         if used != DEFAULT_MODEL:
             raise InvalidArgument(
@@ -56,13 +56,13 @@ def pin_model(
     _check_model_kept(store, name, corpus)
     if not 1 <= settings.pool <= MAX_POOL:
         raise InvalidArgument(f"--pool must be from 1 to {MAX_POOL}, not {settings.pool}")
-    if corpus.folders and settings.truncate is not None:
+    if corpus.given and settings.truncate is not None:
         raise InvalidArgument(
-            f"--truncate cuts text before it is encoded, but {corpus.folders[0].path} holds "
+            f"--truncate cuts text before it is encoded, but {corpus.name} holds "
             "vectors; leave it out"
         )
-    if corpus.folders and name is None:
-        return PinnedModel(corpus.folders[0].dim)
+    if corpus.given and name is None:
+        return PinnedModel(corpus.dim)
 
     from latefleet.encoder import checkpoint, hub
     from latefleet.encoder.tokenization import Tokenizer
@@ -70,10 +70,10 @@ def pin_model(
     spec = checkpoint.resolve(DEFAULT_MODEL if name is None else name)
     files = checkpoint.locate(spec)
     Tokenizer(spec, files).document("", settings.truncate)  # refuses a bad --truncate
-    if corpus.folders:
-        if corpus.folders[0].dim != spec.dim:
+    if corpus.given:
+        if corpus.dim != spec.dim:
             raise InvalidArgument(
-                f"{corpus.folders[0].path} has vectors of dimension {corpus.folders[0].dim}, but "
+                f"{corpus.name} has vectors of dimension {corpus.dim}, but "
                 f"model {spec.name!r} makes {spec.dim}; name the model that encoded them"
             )
         return PinnedModel(spec.dim, spec)

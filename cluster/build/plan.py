@@ -7,24 +7,23 @@ build from vectors never loads the encoder.
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 
 from cluster.build.resume.record import GROUPS
 from cluster.build.resume.workfolder import WorkFolder
-from cluster.build.scan.corpus import check_vectors
-from cluster.build.scan.reading import batch_file, lengths_file
+from cluster.build.scan.corpus import GivenVectors
+from cluster.build.scan.reading import batch_file, lengths_file, pooled_lengths
 from cluster.build.units import Unit
 from latefleet.api.errors import InvalidArgument
 from latefleet.codec.pooling import pool_vectors
-from latefleet.corpus.files import File, open_array
 from latefleet.encoder.cache import EncoderCache
 from latefleet.index.building import IndexSettings
-from latefleet.index.segment import Strings
+from latefleet.index.segment import RAGGED, Strings
 from latefleet.storage.groups import ZarrGroup
 
-BLOCK_BYTES = 2**21
+BLOCK_BYTES = 2**23
 SAVE_EVERY_TOKENS = 2**14  # a longer unit is saved in parts this size: 7 seconds on a core
 
 
@@ -34,8 +33,8 @@ class BuildPlan:
     settings: IndexSettings
     dim: int
     vectors: int
-    folders: tuple[File, ...]  # the vectors folders; empty for a corpus of text
-    versions: tuple[str, ...]  # of each folder's vectors.npy when the build was planned
+    given: GivenVectors | None  # None for a corpus of text
+    has_text: bool
     device: str  # cpu for the CPU kernels; any other is a device of torch
 
     def record_group(self, name: str, group: ZarrGroup) -> None:
@@ -51,7 +50,25 @@ def recorded_group(work: WorkFolder, name: str) -> ZarrGroup:
     return ZarrGroup.from_json(work.load_json(group_file(name)))
 
 
-def unit_lengths(plan: BuildPlan, unit: Unit) -> np.ndarray:
+def unit_documents(plan: BuildPlan, unit: Unit) -> dict[str, np.ndarray]:
+    """A unit's columns apart from its vectors. Offsets need not start at 0."""
+    counted = _loaded(plan.work, lengths_file(unit.batch))
+    batch = counted | _loaded(plan.work, batch_file(unit.batch))
+    start, stop = unit.first_document, unit.first_document + unit.documents
+    columns = {}
+    for offsets in RAGGED.keys() & batch.keys():
+        bounds = columns[offsets] = batch[offsets][start : stop + 1]
+        columns |= {name: batch[name][bounds[0] : bounds[-1]] for name in RAGGED[offsets]}
+    vectors = pooled_lengths(counted, plan.settings.pool)[start:stop]
+    ends = np.cumulative_sum(vectors, dtype=np.int64, include_initial=True)
+    return columns | {
+        "offsets": ends,
+        "raw_offsets": ends,
+        "given": np.ones_like(vectors, np.uint8),
+    }
+
+
+def _unit_lengths(plan: BuildPlan, unit: Unit) -> np.ndarray:
     """How many vectors each of the unit's documents has before pooling."""
     lengths = _loaded(plan.work, lengths_file(unit.batch))["lengths"]
     return lengths[unit.first_document :][: unit.documents]
@@ -64,35 +81,23 @@ def keep_encoded(plan: BuildPlan, unit: Unit) -> None:
 
 def blocks(plan: BuildPlan, unit: Unit, checked: bool = False) -> Iterator[tuple[int, np.ndarray]]:
     """Yields a unit's pooled vectors in blocks, each with its offset in the unit."""
-    if not plan.folders:
+    if plan.given is None:
         is_saved = plan.work.has(unit.encoded_file)
         block = plan.work.load(unit.encoded_file)["vectors"] if is_saved else _encode(plan, unit)
         yield 0, _checked(block, 0, "the model") if checked else block
         return
-    planned = plan.folders[unit.folder], plan.versions[unit.folder]
-    check_vectors(*planned)
-    try:
-        yield from _folder_blocks(plan, unit, checked)
-    except ValueError:  # perhaps the file is being rewritten, which has a clearer error
-        check_vectors(*planned)
-        raise
-    check_vectors(*planned)  # before the caller saves anything
-
-
-def _folder_blocks(plan: BuildPlan, unit: Unit, checked: bool) -> Iterator[tuple[int, np.ndarray]]:
     step, pool = max(1, BLOCK_BYTES // (2 * plan.dim)), plan.settings.pool
     if pool == 1:
         cuts = np.array([*range(0, unit.rows, step), unit.rows])
     else:  # pooling needs whole documents, so blocks end between them
-        ends = np.cumulative_sum(unit_lengths(plan, unit), include_initial=True)
+        ends = np.cumulative_sum(_unit_lengths(plan, unit), include_initial=True)
         cuts = np.unique([*ends[np.searchsorted(ends, range(0, unit.rows, step))], unit.rows])
-    file, place = plan.folders[unit.folder] / "vectors.npy", 0
-    for start, stop in zip(cuts[:-1].tolist(), cuts[1:].tolist(), strict=True):
-        # Each block maps the file again, so that its pages leave this process afterwards.
-        rows = slice(unit.first_row + start, unit.first_row + stop)
-        block = np.ascontiguousarray(open_array(file)[rows])
+    ranges = [slice(*bounds) for bounds in pairwise((unit.first_row + cuts).tolist())]
+    place = 0
+    for number, block in enumerate(plan.given.read(unit.part, ranges)):
+        start, stop = cuts[number : number + 2]
         if checked:
-            _checked(block, rows.start, file)
+            _checked(block, unit.first_row + start, plan.given.label(unit.part))
         if pool > 1:
             documents = np.split(block, ends[(start < ends) & (ends < stop)] - start)
             block = np.concatenate([pool_vectors(each, pool) for each in documents])
@@ -111,17 +116,19 @@ def _checked(block: np.ndarray, first_row: int, source: object) -> np.ndarray:
 
 
 def _encode(plan: BuildPlan, unit: Unit) -> np.ndarray:
+    from latefleet.encoder.passages import EncodedDocument
+
     assert plan.settings.encoder is not None
     if not unit.rows:
         return np.empty((0, plan.dim), np.float16)
     encoder = _encoder(plan.settings.encoder, plan.device)
     stop = unit.first_document + unit.documents
     texts = Strings(_loaded(plan.work, batch_file(unit.batch)), "text")
-    windows = [
-        window
+    split = [
+        encoder.tokenizer.split(text, plan.settings.truncate)
         for text in texts.between(unit.first_document, stop)
-        for window in encoder.tokenizer.stored_windows(text, plan.settings.truncate)
     ]
+    windows = [window for document in split for window in document.windows]
     parts = iter(np.cumsum([len(window.ids) for window in windows]) // SAVE_EVERY_TOKENS)
     *runs, last = (list(run) for _, run in groupby(windows, lambda _: next(parts)))
     encoded = []
@@ -131,9 +138,12 @@ def _encode(plan: BuildPlan, unit: Unit) -> np.ndarray:
         encoded.append(plan.work.load(file)["vectors"])
     rows = np.concatenate([*encoded, *encoder.encode_windows(last)])
     assert len(rows) == unit.rows, "miscounted vectors"
-    documents = np.split(rows, np.cumsum(unit_lengths(plan, unit))[:-1])
+    documents = np.split(rows, np.cumsum(_unit_lengths(plan, unit))[:-1])
     # Sampled units are saved as float16. The rest are rounded too, so all get the same codes.
-    pooled = [pool_vectors(document, plan.settings.pool) for document in documents]
+    pooled = [
+        EncodedDocument(vectors, each.passages).pooled(plan.settings.pool).vectors
+        for vectors, each in zip(documents, split, strict=True)
+    ]
     return np.concatenate(pooled, dtype=np.float16)
 
 

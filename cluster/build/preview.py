@@ -1,7 +1,5 @@
 """A dry run: reads the corpus, writes nothing, and reports faults and the projected cost."""
 
-import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
@@ -12,15 +10,17 @@ import numpy as np
 from cluster.build.driver import check_rebuild
 from cluster.build.model import check_encodable, pin_model, unknown_share
 from cluster.build.sample import ENCODED_SAMPLE_VECTORS
-from cluster.build.scan.corpus import Corpus
+from cluster.build.scan.corpus import Corpus, Source
+from cluster.build.scan.duplicates import describe_duplicate
 from cluster.build.scan.reading import ReadOptions, TokenEstimate
-from cluster.build.scan.summary import describe_duplicate, scan_corpus
+from cluster.build.scan.summary import scan_corpus
 from cluster.build.workers import StartWorkers, lazy_workers, on_ray
 from cluster.runtime.progress import Progress
 from cluster.runtime.startup import address_of_job
 from cluster.sizing import build_core_seconds, project
 from latefleet.codec.pooling import pooled_count
 from latefleet.codec.sampling import sample_size
+from latefleet.cores import usable_cores
 from latefleet.corpus.documents import Columns
 from latefleet.index.building import IndexSettings, check_target
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
@@ -48,7 +48,7 @@ class Preview:
 
 
 def preview_build(
-    paths: Sequence[str | Path],
+    source: Source,
     location: str | Path,
     *,
     model: str | None = None,
@@ -67,9 +67,9 @@ def preview_build(
     settings = IndexSettings(nbits, truncate=truncate, pool=pool)
     store = open_store(location)
     check_rebuild(store, check_target(store, overwrite=True), overwrite, since, discard_writes)
-    corpus = Corpus(paths, columns, skip_bad_rows=True)
+    corpus = Corpus(source, columns, skip_bad_rows=True)
     pinned = pin_model(store, model, settings, corpus)
-    stride = max(1, ceil(corpus.bytes / COUNTED_BYTES)) if pinned.encodes else 1
+    stride = max(1, ceil(corpus.size / COUNTED_BYTES)) if pinned.encodes else 1
     spec = pinned.spec if pinned.encodes else None
     estimate = TokenEstimate(spec, truncate, pool, stride) if spec else None
     options = ReadOptions(skip_bad_rows=True, estimate=estimate)
@@ -81,9 +81,10 @@ def preview_build(
         progress.note(describe_duplicate(*duplicate))
     counts = np.sum([each.counts for each in summary.results], 0)
     tokens, rows, vectors, *unknown = map(round, counts)
-    for lengths in (np.diff(folder.offsets).tolist() for folder in corpus.folders):
-        rows += sum(lengths)
-        vectors += sum(pooled_count(length, pool) for length in lengths)
+    for piece in corpus.pieces:
+        if (lengths := piece.parts[0].lengths()) is not None:
+            rows += int(lengths.sum())
+            vectors += int(pooled_count(lengths, pool).sum())
     check_encodable(vectors)
 
     documents, raw = summary.documents, 2 * pinned.dim
@@ -107,5 +108,5 @@ def preview_build(
         worker_memory_bytes=pinned.worker_bytes,
         serving_memory_bytes=stored.shard_memory_bytes,
         core_seconds=ceil(core_seconds),
-        seconds=ceil(_START_SECONDS + core_seconds / (os.cpu_count() or 1)) if is_local else None,
+        seconds=ceil(_START_SECONDS + core_seconds / usable_cores()) if is_local else None,
     )

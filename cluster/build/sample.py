@@ -15,9 +15,10 @@ from cluster.runtime.progress import Progress
 from cluster.runtime.tasks import Queue, Task, Workers, call
 from latefleet.codec.sampling import group_rounds, pick_count, sample_size, spread_sample
 
-# Text is encoded in whole units, and neighbouring documents are alike. So that the sample is
-# varied, it is drawn from at least this many encoded vectors, even if it needs fewer.
+# Text and streams come in whole units, and neighbouring documents are alike. So that the sample is
+# varied, it is drawn from at least this many vectors and this many units, even if it needs fewer.
 ENCODED_SAMPLE_VECTORS = 2**22
+SAMPLED_UNITS = 256
 # The sample is cut into about CHUNKS_WANTED chunks, with sizes in the range CHUNK_VECTORS. Every
 # clustering task reads every chunk, so MAX_CHUNKS caps their number and overrides that range.
 CHUNK_VECTORS, CHUNKS_WANTED, MAX_CHUNKS = (2**14, 2**17), 8, 256
@@ -46,7 +47,7 @@ def train_codebook(plan: BuildPlan, units: Units, workers: Workers, progress: Pr
         return [_FileTask(step, (plan, n, *more), chunk_file(n, kind)) for n in range(len(chunks))]
 
     if codebook.CENTRES not in finished:
-        if not plan.folders:
+        if plan.given is None:
             sampled = (unit for chunk in chunks for unit in chunk.units)
             tasks = [_FileTask(keep_encoded, (plan, u), u.encoded_file, u.vectors) for u in sampled]
             stage("Encoding the sample", "vectors", tasks)
@@ -71,7 +72,9 @@ def choose_units(vectors: np.ndarray, wanted: int, seed: int) -> np.ndarray:
 
 def _chunks(plan: BuildPlan, units: Units) -> list[SampleChunk]:
     size = sample_size(plan.vectors)
-    wanted = plan.vectors if plan.folders else max(size, ENCODED_SAMPLE_VECTORS)
+    wanted = max(size, ENCODED_SAMPLE_VECTORS, SAMPLED_UNITS * plan.vectors // len(units))
+    if plan.given and plan.given.is_stored:
+        wanted = plan.vectors
     chosen = choose_units(units.vectors, wanted, plan.settings.seed)
     *starts, population = np.cumulative_sum(units.vectors[chosen], include_initial=True).tolist()
     count = min(-(-size // int(np.clip(size // CHUNKS_WANTED, *CHUNK_VECTORS))), MAX_CHUNKS)

@@ -11,17 +11,18 @@ from cluster.build.quality import Quality
 from cluster.build.resume.record import GROUPS
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.sample import train_codebook
-from cluster.build.scan.reading import count_batch, lengths_file
+from cluster.build.scan.reading import count_batch, lengths_file, pooled_lengths
 from cluster.build.scan.summary import CorpusSummary
 from cluster.build.steps import segment_name
-from cluster.build.units import Unit, Units, cut_units, unit_rows, vectors_in
+from cluster.build.units import Batch, Unit, Units, cut_units, unit_rows, vectors_in
 from cluster.runtime.progress import Progress
-from cluster.runtime.tasks import GetWorkers, Queue, Task, Workers, call
+from cluster.runtime.tasks import GetWorkers, Queue, Task, Workers, call, in_order
 from latefleet.index.building import IndexSettings
 from latefleet.index.manifest import SegmentRecord
 from latefleet.storage.groups import ZarrGroup
 
-_TEXT_BYTES_PER_VECTOR = 4  # a low estimate, used only to size the worker pool
+_TEXT_BYTES_PER_VECTOR = 4  # a low estimate, used only to size the units and the worker pool
+_WHOLE_PART = 2**62
 
 
 def plan_units(
@@ -34,25 +35,27 @@ def plan_units(
     progress: Progress,
 ) -> tuple[Units, float | None]:
     """Cuts the corpus into units. For text, also returns the share of unknown tokens."""
-    is_text, unknown = not summary.corpus.folders, np.zeros(2, np.int64)
-    folders = {
-        batch: 0 if is_text else piece
-        for piece, result in enumerate(summary.results)
-        for batch in result.batches
-    }
+    given, unknown = summary.corpus.given, np.zeros(2, np.int64)
+    is_text = given is None
+    rows = summary.bytes // _TEXT_BYTES_PER_VECTOR if is_text else summary.rows
+    max_rows = unit_rows(rows, is_text) if not given or given.is_stored else _WHOLE_PART
+    names = [(name, part) for part, each in enumerate(summary.results) for name in each.batches]
     if is_text:
-        rows = summary.bytes // _TEXT_BYTES_PER_VECTOR
-        workers, lengths = get_workers(1 + rows // unit_rows(rows, is_text)), {}
-        tasks = (Task(count_batch, (work, each, model.spec, settings.truncate)) for each in folders)
-        with progress.stage("Counting tokens", "documents", summary.documents) as advance:
-            for task, counted in workers.run(Queue(tasks)):
-                lengths[task.arguments[1]] = counted["lengths"]
-                unknown += counted["unknown"]
-                advance(len(counted["lengths"]))
+        rules = model.spec, settings.truncate, settings.pool
+        tasks = (Task(count_batch, (work, name, *rules)) for name, _ in names)
+        counts = in_order(get_workers(1 + rows // max_rows), tasks)
     else:
-        lengths = {batch: work.load(lengths_file(batch))["lengths"] for batch in folders}
-    batches = [(batch, folder, lengths[batch]) for batch, folder in folders.items()]
-    units = cut_units(batches, settings.pool, is_text)
+        counts = (work.load(lengths_file(name)) for name, _ in names)
+
+    def batches() -> Iterator[Batch]:
+        for (name, part), counted in zip(names, counts, strict=True):
+            unknown[:] += counted.get("unknown", 0)
+            advance(len(lengths := counted["lengths"]))
+            yield Batch(name, part, lengths, pooled_lengths(counted, settings.pool))
+
+    label = "Counting tokens" if is_text else "Counting vectors"
+    with progress.stage(label, "documents", summary.documents) as advance:
+        units = cut_units(batches(), max_rows)
     share = unknown_share(*unknown.tolist()) if is_text else None
     check_unknown(share, allow_unknown_tokens)
     check_encodable(int(units.vectors.sum()))
@@ -101,7 +104,7 @@ def _write_segments(plan: BuildPlan, units: Units, workers: Workers, progress: P
     counts = [(len(left), vectors_in(left)) for _, left in unfinished()]
     units_left, done = sum(n for n, _ in counts), plan.vectors - sum(n for _, n in counts)
     queue = Queue(tasks())
-    label = "Compressing" if plan.folders else "Encoding and compressing"
+    label = "Compressing" if plan.given else "Encoding and compressing"
     with progress.stage(label, "vectors", plan.vectors, done) as advance:
         for task, _ in workers.run(queue):
             if task.step is not steps.compress_unit:

@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cluster.build import quality
-from cluster.build.plan import BuildPlan, blocks, group_file, recorded_group, unit_lengths
+from cluster.build.plan import BuildPlan, blocks, group_file, recorded_group, unit_documents
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.scan.reading import batch_file
 from cluster.build.units import Unit
-from latefleet.codec.pooling import pooled_count
 from latefleet.index.building import keeps_raw
 from latefleet.index.manifest import SEGMENTS
-from latefleet.index.segment import STRING_COLUMNS, VECTOR_COLUMNS
 from latefleet.index.segment_writer import stage_segment
 from latefleet.storage.groups import publish_group
 
@@ -33,7 +31,9 @@ def compress_unit(plan: BuildPlan, unit: Unit) -> None:
         for name, column in columns.items():
             columns[name] = np.empty((unit.vectors, *column.shape[1:]), column.dtype)
         passages = []
-        for start, block in blocks(plan, unit):
+        # Sampling has checked every vector of a folder, but only some parts of a stream.
+        is_unchecked = plan.given is not None and not plan.given.is_stored
+        for start, block in blocks(plan, unit, checked=is_unchecked):
             made = compress(block)._asdict() | {"raw": block}
             for name, column in columns.items():
                 column[start : start + len(block)] = made[name]
@@ -41,7 +41,7 @@ def compress_unit(plan: BuildPlan, unit: Unit) -> None:
         if passages:
             plan.work.save(f"passages/{unit.number:09}.npz", {"passages": passages})
         plan.work.save(unit.compressed_file, columns)
-    if not plan.folders:
+    if plan.given is None:
         plan.work.drop([unit.encoded_file])
         plan.work.store.delete_tree(plan.work.key(unit.partial_folder))
 
@@ -51,9 +51,11 @@ def assemble_segment(plan: BuildPlan, units: Sequence[Unit]) -> None:
     if not plan.work.has(group_file(name)):
         ncentroids = _codebook(plan.work).ncentroids
         with plan.work.staging() as staging:
-            load = lru_cache(4)(lambda file, array: plan.work.load_one(file, array, staging))
-            parts = [_SavedUnit(plan, unit, load) for unit in units]
-            staged = stage_segment(staging, name, parts, ncentroids, keeps_raw(plan.vectors))
+            parts = (unit_documents(plan, u) | plan.work.load(u.compressed_file) for u in units)
+            is_text = plan.given is None
+            # Without text, a segment's vectors count as given anyway.
+            kept = keeps_raw(plan.vectors), plan.has_text and not is_text, is_text
+            staged = stage_segment(staging, name, parts, ncentroids, *kept)
             plan.record_group(name, publish_group(staging, staged.group, plan.work.store, SEGMENTS))
     # The first and last batches may reach into other segments.
     batches = {unit.batch for unit in units} - {units[0].batch, units[-1].batch}
@@ -70,25 +72,6 @@ def measure_quality(plan: BuildPlan) -> None:
 
 def segment_name(number: int) -> str:
     return f"segment-{number}"
-
-
-class _SavedUnit:
-    """A compressed unit's arrays, each loaded only when the segment writer asks for it."""
-
-    def __init__(self, plan: BuildPlan, unit: Unit, load: Callable[[str, str], np.ndarray]) -> None:
-        self._plan, self._unit, self._load = plan, unit, load
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        unit, batch = self._unit, batch_file(self._unit.batch)
-        if name in (*VECTOR_COLUMNS, "raw"):
-            return self._load(unit.compressed_file, name)
-        if name in ("offsets", "raw_offsets"):
-            rows = unit_lengths(self._plan, unit).tolist()
-            return np.cumsum([0, *(pooled_count(each, self._plan.settings.pool) for each in rows)])
-        offsets = self._load(batch, STRING_COLUMNS.get(name, name))[unit.first_document :]
-        if name in STRING_COLUMNS:
-            return self._load(batch, name)[offsets[0] : offsets[unit.documents]]
-        return offsets[: unit.documents + 1] - offsets[0]
 
 
 @lru_cache(maxsize=1)

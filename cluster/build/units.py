@@ -1,13 +1,13 @@
 """Cuts a corpus into units: consecutive documents that one task encodes or compresses."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
-from latefleet.codec.pooling import pooled_count
 from latefleet.index.segment_writer import SegmentCutter
 
 # A corpus gets about UNITS_WANTED units, so that workers finish together, but a unit's rows stay
@@ -24,9 +24,9 @@ class Unit:
     number: int
     batch: str
     segment: int
-    folder: int  # which vectors folder holds its rows; 0 for text
+    part: int  # the vectors folder, or the part of a stream, that holds its rows
     first_document: int  # in its batch
-    first_row: int  # in its folder
+    first_row: int  # in its part
     first_vector: int  # in the corpus
     documents: int
     rows: int
@@ -78,24 +78,31 @@ def unit_rows(total_rows: int, is_text: bool) -> int:
     return max(least, min(total_rows // UNITS_WANTED, most))
 
 
-def cut_units(batches: Sequence[tuple[str, int, np.ndarray]], pool: int, is_text: bool) -> Units:
-    """Takes each batch's name, folder number and document lengths.
+class Batch(NamedTuple):
+    name: str
+    part: int
+    rows: np.ndarray  # of each document
+    vectors: np.ndarray  # likewise
 
-    The cuts depend only on the corpus, so any number of workers builds the same index.
-    """
-    max_rows = unit_rows(sum(int(lengths.sum()) for _, _, lengths in batches), is_text)
-    table, cutter = array("q"), SegmentCutter()
-    row = vector = last_folder = 0
-    for batch, (_, folder, lengths) in enumerate(batches):
-        row, last_folder = row if folder == last_folder else 0, folder
-        for document, rows in enumerate(lengths.tolist()):
-            vectors = pooled_count(rows, pool)
-            segment = cutter.place(vectors)
-            if not document or segment != table[-8] or table[-2] + rows > max_rows:
-                table.extend((batch, segment, folder, document, row, vector, 0, 0, 0))
-            table[-3] += 1
-            table[-2] += rows
-            table[-1] += vectors
-            row, vector = row + rows, vector + vectors
-    names = np.array([name for name, _, _ in batches])
-    return Units(names, np.frombuffer(table, np.int64).reshape(-1, 9))
+
+def cut_units(batches: Iterable[Batch], max_rows: int) -> Units:
+    """The cuts depend only on the corpus, so any number of workers builds the same index."""
+    names, table, cutter = [], array("q"), SegmentCutter()
+    row = vector = last_part = 0  # where the batch starts
+    for number, batch in enumerate(batches):
+        names.append(batch.name)
+        row, last_part = row if batch.part == last_part else 0, batch.part
+        rows, vectors = (
+            np.cumulative_sum(each, dtype=np.int64, include_initial=True)
+            for each in (batch.rows, batch.vectors)
+        )
+        for segment, start, end in cutter.cut(batch.vectors):
+            while start < end:
+                fitting = int(rows.searchsorted(rows[start] + max_rows, "right")) - 1
+                stop = min(max(fitting, start + 1), end)
+                firsts = start, row + rows[start], vector + vectors[start]
+                counts = stop - start, rows[stop] - rows[start], vectors[stop] - vectors[start]
+                table.extend((number, segment, batch.part, *firsts, *counts))
+                start = stop
+        row, vector = row + rows[-1], vector + vectors[-1]
+    return Units(np.array(names), np.frombuffer(table, np.int64).reshape(-1, 9))

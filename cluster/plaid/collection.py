@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cluster.build.scan.reading import id_hash
-from cluster.build.scan.summary import describe_duplicate, repeated_hashes, repeated_ids
+from cluster.build.scan.duplicates import describe_duplicate, id_hash, repeated_hashes, repeated_ids
 from cluster.plaid.reader import PlaidIndex
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document

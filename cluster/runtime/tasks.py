@@ -43,3 +43,19 @@ def call(workers: Workers, step: Callable[..., Any], *arguments: Any) -> Any:
     """Runs one task on a worker, and returns its result."""
     [(_, result)] = workers.run(Queue([Task(step, arguments)]))
     return result
+
+
+def in_order(workers: Workers, tasks: Iterable[Task]) -> Iterator[Any]:
+    """Yields the tasks' results in the order of the tasks, holding those that come early."""
+    waiting: deque[Task] = deque()
+    early: dict[int, Any] = {}
+
+    def noted() -> Iterator[Task]:
+        for task in tasks:
+            waiting.append(task)
+            yield task
+
+    for task, result in workers.run(Queue(noted())):
+        early[id(task)] = result
+        while waiting and id(waiting[0]) in early:
+            yield early.pop(id(waiting.popleft()))

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
@@ -46,16 +46,11 @@ class WorkFolder:
         self.store.write(self.key(file), content.getvalue())
 
     def load(self, file: str) -> dict[str, np.ndarray]:
-        with self._archive(file, io.BytesIO(self.store.read(self.key(file)))) as arrays:
-            return dict(arrays)
-
-    def load_one(self, file: str, name: str, staging: Path) -> np.ndarray:
-        """One array of a file, which is downloaded to `staging` once if it is not on a disk."""
-        path = self.store.folder / self.key(file)
-        if not self.store.is_local and not (path := staging / file.replace("/", "-")).exists():
-            path.write_bytes(self.store.read(self.key(file)))
-        with path.open("rb") as content, self._archive(file, content) as arrays:
-            return arrays[name]
+        try:
+            with np.load(io.BytesIO(self.store.read(self.key(file)))) as arrays:
+                return dict(arrays)
+        except (zipfile.BadZipFile, ValueError, EOFError) as error:
+            raise self._damaged(file, error) from None
 
     def save_rows(self, file: str, rows: np.ndarray) -> None:
         np.save(content := io.BytesIO(), rows)
@@ -80,13 +75,6 @@ class WorkFolder:
         parent = self.store.folder / self.key("") if self.store.is_local else None
         with TemporaryDirectory(dir=parent) if parent else scratch_folder() as folder:
             yield Path(folder)
-
-    @contextmanager
-    def _archive(self, file: str, content: IO[bytes]) -> Iterator[Any]:
-        try:
-            yield np.load(content)
-        except (zipfile.BadZipFile, ValueError, EOFError) as error:
-            raise self._damaged(file, error) from None
 
     def _damaged(self, file: str, error: Exception) -> DamagedIndex:
         root = self.store.location

@@ -1,13 +1,23 @@
 """A build's input, text or vectors, divided into pieces that tasks can read in parallel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol, TypeAlias
 
+import numpy as np
+
+from cluster.build.sources.files import FileRange, FolderPart, FolderVectors
+from cluster.build.sources.stream import (
+    Stream,
+    StreamPart,
+    StreamVectors,
+    VectorStream,
+    check_stream,
+)
 from latefleet.api.errors import InvalidArgument
-from latefleet.api.results import Document
-from latefleet.corpus.documents import Columns, Row, read_source
-from latefleet.corpus.files import File, Stamp, as_file, known_stamp, stamp_of
-from latefleet.corpus.lines import Scan
+from latefleet.corpus.documents import Columns, Row
+from latefleet.corpus.files import File, as_file, known_stamp
+from latefleet.corpus.lines import BadRow, Scan
 from latefleet.corpus.records import is_divisible
 from latefleet.corpus.sources import CorpusFile, find_sources
 from latefleet.corpus.vectors import VectorsFolder, is_vectors_folder
@@ -16,28 +26,67 @@ from latefleet.storage.checksums import new_hash
 PIECE_BYTES = 2**25
 _FILE_BYTES = 2**14  # the cost of opening a file, as bytes of a piece
 
+Source: TypeAlias = Sequence[str | File] | Stream
 
-@dataclass(frozen=True, slots=True)
-class FileRange:
-    """A whole file, a range of its bytes, or a vectors folder."""
 
-    source: CorpusFile
-    stamp: Stamp
-    start: int = 0
-    stop: int | None = None
+class Part(Protocol):
+    """A range of a text file, a vectors folder, or a part of a stream."""
 
     @property
-    def size(self) -> int:
-        return (self.stamp.size if self.stop is None else self.stop) - self.start
+    def start(self) -> int:
+        """Not 0 if it continues the input of the part before."""
+
+    @property
+    def stop(self) -> int | None: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def label(self) -> str:
+        """Names the input that it belongs to."""
+
+    @property
+    def identity(self) -> object:
+        """Changes when its content does."""
+
+    def is_visible(self) -> bool:
+        """Whether this node sees what the driver does."""
+
+    def rows(self, scan: Scan) -> Iterator[Row]: ...
+
+    def lengths(self) -> np.ndarray | None:
+        """Each document's number of vectors, if those are given."""
+
+    def check_read(self, documents: int, lengths: np.ndarray | None) -> None:
+        """Raises if what was just read cannot be trusted."""
+
+    def place(self, above: int, line: int) -> str:
+        """Describes a row's line. `above` counts the lines of the input's earlier parts."""
+
+    def bad_row(self, above: int, line: int, cause: str) -> BadRow: ...
+
+
+class GivenVectors(Protocol):
+    """A corpus's vectors. Its parts are numbered as the corpus's pieces are."""
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether reading a range of a part costs only that range."""
+
+    def label(self, part: int) -> str: ...
+
+    def read(self, part: int, ranges: Iterable[slice]) -> Iterator[np.ndarray]: ...
+
+    def check_unchanged(self) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """What one task reads: several small files, or one range of a large file."""
+    """What one task reads: several small files, or one part of any other kind."""
 
-    parts: tuple[FileRange, ...]
-    columns: Columns
-    folder: VectorsFolder | None = None
+    parts: tuple[Part, ...]
+    is_one_batch: bool = False
 
     @property
     def size(self) -> int:
@@ -45,52 +94,59 @@ class Piece:
 
     @property
     def name(self) -> str:
-        """A hash that changes when any of the piece's files is modified."""
-        parts = [(str(p.source.path), p.source.name, p.stamp, p.start, p.stop) for p in self.parts]
-        return new_hash(ascii(parts).encode()).hexdigest()
-
-    def rows(self, part: FileRange, scan: Scan) -> Iterator[Row]:
-        if self.folder is None:
-            return read_source(part.source, self.columns, scan)
-        ids = enumerate(self.folder.ids(), 1)
-        return (Row(Document(identifier), part.source.path, line) for line, identifier in ids)
+        """A hash that changes when the piece's content does."""
+        return new_hash(ascii([part.identity for part in self.parts]).encode()).hexdigest()
 
 
 class Corpus:
     def __init__(
-        self,
-        paths: Sequence[str | File],
-        columns: Columns | None = None,
-        skip_bad_rows: bool = False,
+        self, source: Source, columns: Columns | None = None, skip_bad_rows: bool = False
     ) -> None:
-        self.name = ", ".join(map(str, paths))
         self.columns, self.skip_bad_rows = columns or Columns(), skip_bad_rows
-        files = list(map(as_file, paths))
-        try:
-            self.folders = [VectorsFolder.open(f.absolute()) for f in files if is_vectors_folder(f)]
-            if self.folders:
-                self._check_folders(files)
-                self.pieces = list(map(self._folder_piece, self.folders))
-            else:
-                self.pieces = list(self._text_pieces(find_sources(files)))
-            self.versions = tuple(vectors_version(folder.path) for folder in self.folders)
-        except OSError as error:
-            raise InvalidArgument(f"cannot read {error.filename}: {error.strerror}") from None
-        self.bytes = sum(piece.size for piece in self.pieces)
+        self.folders: list[VectorsFolder] = []
+        self.given: GivenVectors | None = None
+        self.dim = 0  # of the given vectors
+        self.inputs: list[tuple[str, str]] = []  # what no piece's digest covers, with its version
+        self.stream = source if isinstance(source, Stream) else None
+        if isinstance(source, Stream):
+            self._open_stream(source)
+        else:
+            try:
+                self._open_files(source)
+            except OSError as error:
+                raise InvalidArgument(f"cannot read {error.filename}: {error.strerror}") from None
+        if self.columns != Columns() and (self.stream or self.folders):
+            kind = "a stream" if self.stream else "a vectors folder"
+            raise InvalidArgument(f"{self.name} is {kind}, which has no columns to name")
+        self.size = sum(piece.size for piece in self.pieces)  # in bytes, or a stream's parts
 
     def rows(self) -> Iterator[Row]:
         for piece in self.pieces:
             for part in piece.parts:
-                yield from piece.rows(part, Scan(start=part.start, stop=part.stop))
+                yield from part.rows(Scan(start=part.start, stop=part.stop))
 
-    def vector_inputs(self) -> Iterator[tuple[str, str]]:
-        for folder, version in zip(self.folders, self.versions, strict=True):
-            yield str(folder.path / "vectors.npy"), version
-            yield str(folder.path / "lengths.npy"), new_hash(folder.offsets.data).hexdigest()
+    def _open_stream(self, stream: Stream) -> None:
+        check_stream(stream)
+        self.name = stream.name
+        if isinstance(stream, VectorStream):
+            self.given, self.dim = StreamVectors(stream), stream.dim
+            self.inputs = [(stream.name, f"{stream.name}:{stream.dim}")]
+        parts = (StreamPart(stream, number) for number in range(stream.parts))
+        # A unit lies within a batch, so one batch lets one unit take all of a part's vectors.
+        self.pieces = [Piece((part,), is_one_batch=self.given is not None) for part in parts]
 
-    def check_vectors_unchanged(self) -> None:
-        for folder, version in zip(self.folders, self.versions, strict=True):
-            check_vectors(folder.path, version)
+    def _open_files(self, paths: Sequence[str | File]) -> None:
+        self.name = ", ".join(map(str, paths))
+        files = list(map(as_file, paths))
+        self.folders = [VectorsFolder.open(f.absolute()) for f in files if is_vectors_folder(f)]
+        if not self.folders:
+            self.pieces = list(self._text_pieces(find_sources(files)))
+            return
+        self._check_folders(files)
+        self.pieces = [Piece((FolderPart.of(folder),)) for folder in self.folders]
+        self.given = vectors = FolderVectors.of(self.folders)
+        self.dim = self.folders[0].dim
+        self.inputs = list(zip(map(str, vectors.files), vectors.versions, strict=True))
 
     def _check_folders(self, files: list[File]) -> None:
         if others := [file for file in files if not is_vectors_folder(file)]:
@@ -99,10 +155,6 @@ class Corpus:
                 f"{self.folders[0].path} is a vectors folder, which cannot be mixed with text in "
                 "one build; give only vectors folders or only text"
             )
-        if self.columns != Columns():
-            raise InvalidArgument(
-                f"{self.folders[0].path} is a vectors folder, which has no columns to name"
-            )
         for first, other in zip(self.folders, self.folders[1:], strict=False):
             if first.dim != other.dim:
                 raise InvalidArgument(
@@ -110,43 +162,24 @@ class Corpus:
                     f"{other.dim}; an index has one dimension"
                 )
 
-    def _folder_piece(self, folder: VectorsFolder) -> Piece:
-        files = [folder.path / "lengths.npy", folder.path / "ids.txt"]
-        stamps = [stamp_of(file) for file in files if file.is_file()]
-        stamp = Stamp(sum(each.size for each in stamps), str(stamps))
-        return Piece((FileRange(CorpusFile(folder.path, ""), stamp),), self.columns, folder)
-
     def _text_pieces(self, sources: list[CorpusFile]) -> Iterator[Piece]:
         parts: list[FileRange] = []
         size = 0
-        for part in (part for source in sources for part in _parts(source)):
+        for part in (part for source in sources for part in _ranges(source, self.columns)):
             if parts and size + part.size > PIECE_BYTES:
-                yield Piece(tuple(parts), self.columns)
+                yield Piece(tuple(parts))
                 parts, size = [], 0
             parts.append(part)
             size += part.size + _FILE_BYTES
-        yield Piece(tuple(parts), self.columns)
+        yield Piece(tuple(parts))
 
 
-def vectors_version(folder: File) -> str:
-    """The size and version of vectors.npy, since hashing so large a file would be slow."""
-    stamp = stamp_of(folder / "vectors.npy")
-    return f"{stamp.size}:{stamp.version}"
-
-
-def check_vectors(folder: File, version: str) -> None:
-    if vectors_version(folder) != version:
-        raise changed(folder / "vectors.npy")
-
-
-def _parts(source: CorpusFile) -> list[FileRange]:
+def _ranges(source: CorpusFile, columns: Columns) -> list[FileRange]:
     source = CorpusFile(source.path.absolute(), source.name)  # workers have another working folder
     stamp = known_stamp(source.path)
     if stamp.size <= PIECE_BYTES or not is_divisible(source.path):
-        return [FileRange(source, stamp)]
-    starts = range(0, stamp.size, PIECE_BYTES)
-    return [FileRange(source, stamp, at, min(at + PIECE_BYTES, stamp.size)) for at in starts]
-
-
-def changed(path: object) -> InvalidArgument:
-    return InvalidArgument(f"{path} changed during the build; build again once it is complete")
+        return [FileRange(source, columns, stamp)]
+    return [
+        FileRange(source, columns, stamp, at, min(at + PIECE_BYTES, stamp.size))
+        for at in range(0, stamp.size, PIECE_BYTES)
+    ]

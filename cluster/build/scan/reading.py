@@ -2,23 +2,21 @@
 
 import json
 from array import array
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
-import xxhash
 
 from cluster.build.resume.workfolder import WorkFolder
-from cluster.build.scan.corpus import Piece, changed
+from cluster.build.scan.corpus import Part, Piece
+from cluster.build.scan.duplicates import id_hash
 from latefleet.codec.pooling import pooled_count
 from latefleet.corpus.documents import Row
-from latefleet.corpus.files import known_stamp, stamp_of
 from latefleet.corpus.lines import BadRow, Scan, refuse
 from latefleet.encoder.spec import EncoderSpec
-from latefleet.index.segment import Strings, pack_fields, stored_fields
+from latefleet.index.segment import Strings, pack_fields, pack_passages, stored_fields
 from latefleet.storage.checksums import new_hash
 
 if TYPE_CHECKING:
@@ -26,7 +24,6 @@ if TYPE_CHECKING:
 
 BATCH_BYTES = 2**20
 _DOCUMENT_BYTES = 32  # a document's overhead in a batch: its offsets and length
-id_hash = xxhash.xxh3_64_intdigest
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,17 +52,17 @@ class ReadResult:
     faults: list[tuple[int, int, str]] = field(default_factory=list)  # part, line, cause
     is_stopped: bool = False  # whether the last fault ended the reading
     batches: list[str] = field(default_factory=list)
+    documents: int = 0
+    rows: int = 0  # the vectors that were given
+    has_text: bool = False
     bytes: int = 0  # of ids, text and metadata
     counts: list[float] = field(default_factory=list)  # estimated; as `_count` gives them
-    id_hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    id_hashes: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))  # ascending
 
 
 def read_if_visible(piece: Piece, options: ReadOptions) -> ReadResult | None:
     """None if this node does not see the files that the driver does."""
-    with suppress(FileNotFoundError, PermissionError, NotADirectoryError):
-        if all(known_stamp(part.source.path)[:2] == part.stamp[:2] for part in piece.parts):
-            return read_piece(piece, options)
-    return None
+    return read_piece(piece, options) if all(part.is_visible() for part in piece.parts) else None
 
 
 def read_piece(piece: Piece, options: ReadOptions) -> ReadResult:
@@ -76,27 +73,30 @@ def read_piece(piece: Piece, options: ReadOptions) -> ReadResult:
     result, id_hashes, counts = ReadResult(), array("Q"), []
     batch: list[tuple[bytes, bytes, bytes]] = []
     room = BATCH_BYTES
+    lengths = piece.parts[0].lengths()  # given vectors come one part to a piece
 
     def end_batch() -> None:
         if work and options.save_batches and batch:
             result.batches.append(f"{name}-{len(result.batches)}")
             work.save(batch_file(result.batches[-1]), pack_fields(batch))
-            if piece.folder:
-                offsets = piece.folder.offsets[len(id_hashes) - len(batch) : len(id_hashes) + 1]
-                work.save(lengths_file(result.batches[-1]), {"lengths": np.diff(offsets)})
+            if lengths is not None:
+                own = lengths[len(id_hashes) - len(batch) : len(id_hashes)]
+                work.save(lengths_file(result.batches[-1]), {"lengths": own})
         batch.clear()
 
-    for row, stored in _rows(piece, options.skip_bad_rows, result):
+    for row, stored in _rows(piece.parts, lengths, options.skip_bad_rows, result):
         if options.estimate and len(id_hashes) % options.estimate.stride == 0:
             counts.append(_count(options.estimate, row.document.text))
         id_hashes.append(id_hash(stored[0]))
         batch.append(stored)
+        result.has_text |= bool(stored[1])
         result.bytes += (size := sum(map(len, stored)))
-        if (room := room - size - _DOCUMENT_BYTES) <= 0:
+        if (room := room - size - _DOCUMENT_BYTES) <= 0 and not piece.is_one_batch:
             end_batch()
             room = BATCH_BYTES
     end_batch()
-    result.id_hashes = np.array(id_hashes, np.uint64)
+    result.id_hashes, result.documents = np.sort(np.array(id_hashes, np.uint64)), len(id_hashes)
+    result.rows = 0 if lengths is None else int(lengths.sum())
     result.counts = (np.mean(counts, 0) * len(id_hashes)).tolist() if counts else [0] * 5
     if work and options.save_batches and not result.is_stopped:
         saved_fields = {each.name: getattr(result, each.name) for each in fields(result)[:-1]}
@@ -106,17 +106,27 @@ def read_piece(piece: Piece, options: ReadOptions) -> ReadResult:
 
 
 def count_batch(
-    work: WorkFolder, batch: str, spec: EncoderSpec, truncate: int | None
+    work: WorkFolder, batch: str, spec: EncoderSpec, truncate: int | None, pool: int
 ) -> dict[str, np.ndarray]:
-    """Returns the documents' vector counts as `lengths`, and [unknown, all] tokens as `unknown`."""
+    """Saves and returns each document's vector counts and passages, and [unknown, all] tokens."""
     if work.has(lengths_file(batch)):
         return work.load(lengths_file(batch))
     arrays = work.load(batch_file(batch))
     texts = Strings(arrays, "text").between(0, len(arrays["text_offsets"]) - 1)
-    lengths = np.array(tokenizer(spec).count_vectors(texts, truncate), np.int32)
-    unknown = np.sum([tokenizer(spec).count_unknown(text, truncate) for text in texts], 0)
-    work.save(lengths_file(batch), counted := {"lengths": lengths, "unknown": unknown})
+    documents = [tokenizer(spec).split(text, truncate) for text in texts]
+    counted = {
+        "lengths": np.array([document.count() for document in documents], np.int32),
+        "vectors": np.array([document.count(pool) for document in documents], np.int32),
+        "unknown": np.sum([tokenizer(spec).count_unknown(text, truncate) for text in texts], 0),
+        **pack_passages([document.pooled_passages(pool) for document in documents]),
+    }
+    work.save(lengths_file(batch), counted)
     return counted
+
+
+def pooled_lengths(counted: dict[str, np.ndarray], pool: int) -> np.ndarray:
+    """Each document's number of vectors after pooling, from a batch's lengths file."""
+    return counted.get("vectors", pooled_count(counted["lengths"], pool))
 
 
 def batch_file(batch: str) -> str:
@@ -135,17 +145,19 @@ def tokenizer(spec: EncoderSpec) -> "Tokenizer":
 
 
 def _rows(
-    piece: Piece, skip_bad_rows: bool, result: ReadResult
+    parts: Iterable[Part], lengths: np.ndarray | None, skip_bad_rows: bool, result: ReadResult
 ) -> Iterator[tuple[Row, tuple[bytes, bytes, bytes]]]:
     """Bad rows are noted and not raised, since only the driver knows their lines in the file."""
 
     def note(row: BadRow) -> None:
         result.faults.append((len(result.parts), row.line, row.cause))
 
-    for part in piece.parts:
-        scan, digest = Scan(note if skip_bad_rows else refuse, part.start, part.stop), new_hash()
+    for part in parts:
+        scan = Scan(note if skip_bad_rows else refuse, part.start, part.stop)
+        digest, documents = new_hash(b"" if lengths is None else lengths.data), 0
         try:
-            for row in piece.rows(part, scan):
+            for row in part.rows(scan):
+                documents += 1
                 stored = stored_fields(row.document)
                 digest.update(b"%b\xff%b\xff%b\xff" % stored)  # 0xff is never part of UTF-8
                 yield row, stored
@@ -153,15 +165,13 @@ def _rows(
             note(row)
             result.is_stopped = True
             return
-        if piece.folder is None and stamp_of(part.source.path)[:2] != part.stamp[:2]:
-            raise changed(part.source.path)
+        part.check_read(documents, lengths)
         result.parts.append((digest.hexdigest(), scan.lines))
 
 
 def _count(estimate: TokenEstimate, text: str) -> tuple[int, ...]:
     """Counts tokens to encode, vectors, pooled vectors, unknown tokens, and tokens checked."""
-    windows = tokenizer(estimate.spec).stored_windows(text, estimate.truncate)
-    tokens = sum(len(window.ids) for window in windows)
-    vectors = sum(int(window.kept.sum()) for window in windows)
+    document = tokenizer(estimate.spec).split(text, estimate.truncate)
+    tokens = sum(len(window.ids) for window in document.windows)
     unknown = tokenizer(estimate.spec).count_unknown(text, estimate.truncate)
-    return tokens, vectors, pooled_count(vectors, estimate.pool), *unknown
+    return tokens, document.count(), document.count(estimate.pool), *unknown

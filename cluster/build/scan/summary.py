@@ -1,156 +1,151 @@
 """Runs the corpus scan, and combines the pieces' results: counts, bad rows and duplicate ids."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 
 from cluster.build.scan import corpus as pieces
-from cluster.build.scan.corpus import Corpus, FileRange, Piece
-from cluster.build.scan.reading import ReadOptions, ReadResult, id_hash, read_if_visible, read_piece
+from cluster.build.scan.corpus import Corpus
+from cluster.build.scan.duplicates import IdHashes, describe_duplicate, id_hash, repeated_ids
+from cluster.build.scan.reading import ReadOptions, ReadResult, read_if_visible, read_piece
 from cluster.runtime.progress import Progress
-from cluster.runtime.tasks import GetWorkers, Queue, Task
+from cluster.runtime.tasks import GetWorkers, Task, in_order
 from latefleet.api.errors import InvalidArgument
-from latefleet.corpus.lines import BadRow, Scan, describe_line
+from latefleet.corpus.lines import BadRow, Scan
 from latefleet.storage.checksums import new_hash
 
 _ALL_WORKERS = 2**30
 
 
 class CorpusSummary:
-    def __init__(self, corpus: Corpus) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        results: Iterable[ReadResult],
+        on_piece: Callable[[int, ReadResult, list[BadRow]], None],
+    ) -> None:
+        """Takes each piece's result in turn. Raises at a bad row that may not be skipped."""
         self.corpus = corpus
-        self.results: list[ReadResult] = []  # one for each piece
-        self.inputs = list(corpus.vector_inputs())  # each one's path, and a digest of its content
+        self.results: list[ReadResult] = []  # one for each piece, without its hashes
+        self.inputs = list(corpus.inputs)  # each one's name, and a digest of its content
         self.bad_rows: list[BadRow] = []
-        self._lines_above: dict[FileRange, int] = {}  # a file's lines before each range
+        self._lines_above: list[list[int]] = []  # by piece and part: its file's earlier lines
         self._lines = 0  # lines read so far in the current file
+        with TemporaryFile() as file:
+            hashes = IdHashes(file)
+            for piece, result in zip(corpus.pieces, results, strict=True):
+                on_piece(piece.size, result, self._add(result))
+                hashes.add(result.id_hashes)
+            self._suspects = hashes.suspects()
 
-    def add(self, result: ReadResult) -> list[BadRow]:
-        """Adds the next piece's result. Returns its bad rows, or raises one that is fatal."""
-        parts = self.corpus.pieces[len(self.results)].parts
+    def _add(self, result: ReadResult) -> list[BadRow]:
+        parts, above = self.corpus.pieces[len(self.results)].parts, []
         for part, (digest, lines) in zip(parts, [*result.parts, ("", 0)], strict=False):
             if part.start:
-                self._lines_above[part] = self._lines
                 digest = new_hash((self.inputs.pop()[1] + digest).encode()).hexdigest()
-            self._lines = self._lines_above.get(part, 0) + lines
-            self.inputs.append((str(part.source.path), digest))
-        rows = [
-            BadRow(parts[at].source.path, self._lines_above.get(parts[at], 0) + line, cause)
-            for at, line, cause in result.faults
-        ]
+            above.append(self._lines if part.start else 0)
+            self._lines = above[-1] + lines
+            self.inputs.append((part.label, digest))
+        rows = [parts[at].bad_row(above[at], line, cause) for at, line, cause in result.faults]
         if rows and not self.corpus.skip_bad_rows:  # a saved result may have skipped them
             raise rows[0]
         if result.is_stopped:
             raise rows[-1]
-        self.results.append(result)
+        self.results.append(replace(result, id_hashes=np.empty(0, np.uint64)))
+        self._lines_above.append(above)
         self.bad_rows += rows
         return rows
 
     @property
     def documents(self) -> int:
-        return sum(len(result.id_hashes) for result in self.results)
+        return sum(result.documents for result in self.results)
+
+    @property
+    def rows(self) -> int:
+        """How many vectors were given."""
+        return sum(result.rows for result in self.results)
 
     @property
     def bytes(self) -> int:
         return sum(result.bytes for result in self.results)
+
+    @property
+    def has_text(self) -> bool:
+        return any(result.has_text for result in self.results)
 
     def bad_rows_as_json(self) -> list[dict[str, Any]]:
         return [{"file": str(r.path), "line": r.line, "cause": r.cause} for r in self.bad_rows]
 
     def check(self) -> None:
         self.check_not_empty()
-        for duplicate in self.duplicates():
-            raise InvalidArgument(describe_duplicate(*duplicate))
+        # One hash at a time, so that a corpus that was given twice is not read again whole.
+        for value in (value for hashes in self._suspects.values() for value in hashes):
+            holders = {piece: [value] for piece, own in self._suspects.items() if value in own}
+            for duplicate in self._duplicates(holders):
+                raise InvalidArgument(describe_duplicate(*duplicate))
 
     def check_not_empty(self) -> None:
         if not self.documents:
             raise InvalidArgument(
                 f"there are no documents in {self.corpus.name}; give at least one"
             )
-        if self.corpus.folders and not any(len(each.vectors) for each in self.corpus.folders):
+        if self.corpus.given and not self.rows:
             raise InvalidArgument(f"there are no vectors in {self.corpus.name}; give at least one")
 
     def duplicates(self) -> Iterator[tuple[str, str, str]]:
-        """Each repeated id, where it first appeared, and where it appears again.
+        """Each repeated id, where it first appeared, and where it appears again."""
+        return self._duplicates(self._suspects)
 
-        Pieces with equal id hashes are read again, to compare the ids and find their lines.
-        """
-        repeated = repeated_hashes(np.concatenate([each.id_hashes for each in self.results]))
+    def _duplicates(self, suspects: Mapping[int, Iterable[int]]) -> Iterator[tuple[str, str, str]]:
+        """Pieces with equal id hashes are read again, to compare the ids and find their lines."""
         return repeated_ids(
             place
-            for piece, result in zip(self.corpus.pieces, self.results, strict=True)
-            if (suspects := set(np.intersect1d(result.id_hashes, repeated).tolist()))
-            for place in self._places(piece, suspects)
+            for piece, hashes in suspects.items()
+            for place in self._places(piece, set(map(int, hashes)))
         )
 
-    def _places(self, piece: Piece, hashes: set[int]) -> Iterator[tuple[str, str]]:
-        for part in piece.parts:
-            path, above = part.source.path, self._lines_above.get(part, 0)
-            is_numbered = piece.folder and not (path / "ids.txt").is_file()
-            file = path / "ids.txt" if piece.folder else path
-            numbered = f"{path} (numbered from 0, as it has no ids.txt)"
-            for row in piece.rows(part, Scan(lambda row: None, part.start, part.stop)):
+    def _places(self, piece: int, hashes: set[int]) -> Iterator[tuple[str, str]]:
+        for part, above in zip(
+            self.corpus.pieces[piece].parts, self._lines_above[piece], strict=True
+        ):
+            for row in part.rows(Scan(lambda row: None, part.start, part.stop)):
                 if id_hash(row.document.id.encode(errors="replace")) in hashes:
-                    where = numbered if is_numbered else describe_line(file, above + row.line)
-                    yield row.document.id, where
+                    yield row.document.id, part.place(above, row.line)
 
 
 def scan_corpus(
     corpus: Corpus, options: ReadOptions, get_workers: GetWorkers, progress: Progress, label: str
 ) -> CorpusSummary:
     """Prints each bad row after `label`, and raises at the first that may not be skipped."""
-    summary = CorpusSummary(corpus)
-    with progress.stage("Reading the corpus", "bytes", corpus.bytes) as advance:
-        results = _results(corpus, options, get_workers)
-        for piece, result in zip(corpus.pieces, results, strict=True):
-            for row in summary.add(result):
-                progress.note(f"{label}: {row}")
-            advance(piece.size)
-    return summary
+
+    def report(size: int, result: ReadResult, bad_rows: list[BadRow]) -> None:
+        for row in bad_rows:
+            progress.note(f"{label}: {row}")
+        advance(size)
+
+    noun = "parts" if corpus.stream else "bytes"
+    with progress.stage("Reading the corpus", noun, corpus.size) as advance:
+        return CorpusSummary(corpus, _results(corpus, options, get_workers), report)
 
 
 def scan_in_process(corpus: Corpus, on_documents: Callable[[int], None]) -> CorpusSummary:
     """Reads the corpus without workers. Refuses bad rows, duplicate ids and an empty corpus."""
-    summary = CorpusSummary(corpus)
-    for piece in corpus.pieces:
-        summary.add(result := read_piece(piece, ReadOptions(corpus.skip_bad_rows)))
-        on_documents(len(result.id_hashes))
+    results = (read_piece(piece, ReadOptions(corpus.skip_bad_rows)) for piece in corpus.pieces)
+    summary = CorpusSummary(corpus, results, lambda _, result, __: on_documents(result.documents))
     summary.check()
     return summary
 
 
 def _results(corpus: Corpus, options: ReadOptions, get_workers: GetWorkers) -> Iterator[ReadResult]:
-    """Yields results in order. The driver reads a small corpus itself, before Ray starts."""
-    is_small = len(corpus.pieces) == 1 and corpus.bytes <= pieces.PIECE_BYTES
+    """Yields results in order. The driver reads a small corpus itself, before workers start."""
+    is_small = len(corpus.pieces) == 1 and corpus.size <= pieces.PIECE_BYTES
     if corpus.folders or is_small:
         yield from (read_piece(piece, options) for piece in corpus.pieces)
         return
-    tasks = [Task(read_if_visible, (piece, options)) for piece in corpus.pieces]
-    numbers = {id(task): number for number, task in enumerate(tasks)}
-    early: dict[int, ReadResult | None] = {}
-    next_piece = 0
-    for task, result in get_workers(_ALL_WORKERS).run(Queue(tasks)):
-        early[numbers[id(task)]] = result
-        while next_piece in early:
-            yield early.pop(next_piece) or read_piece(corpus.pieces[next_piece], options)
-            next_piece += 1
-
-
-def repeated_hashes(hashes: np.ndarray) -> np.ndarray:
-    """Sorts `hashes` in place, since there is one for every document of a corpus."""
-    hashes.sort()
-    return np.unique(hashes[1:][hashes[1:] == hashes[:-1]])
-
-
-def repeated_ids(places: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str, str]]:
-    """Takes ids with their places. Yields each repeat with its first place and its own."""
-    first: dict[str, str] = {}
-    for identifier, where in places:
-        if identifier in first:
-            yield identifier, first[identifier], where
-        first.setdefault(identifier, where)
-
-
-def describe_duplicate(identifier: str, first: str, again: str, noun: str = "document") -> str:
-    return f"duplicate id {identifier!r} at {first} and {again}; give every {noun} its own id"
+    tasks = (Task(read_if_visible, (piece, options)) for piece in corpus.pieces)
+    results = in_order(get_workers(_ALL_WORKERS), tasks)
+    for piece, result in zip(corpus.pieces, results, strict=True):
+        yield result or read_piece(piece, options)

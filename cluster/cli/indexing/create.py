@@ -38,7 +38,7 @@ def create(
     encoder = None
     if dim is None:
         spec = checkpoint.resolve(model or DEFAULT_MODEL)
-        Tokenizer(spec, checkpoint.locate(spec)).count_vectors([""], truncate)  # checks truncate
+        Tokenizer(spec, checkpoint.locate(spec)).split("", truncate)  # checks truncate
         dim, encoder = spec.dim, spec.to_json()
     elif model is not None or truncate is not None:
         raise InvalidArgument("--dim is for an index with no model; drop --model and --truncate")

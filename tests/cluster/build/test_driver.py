@@ -99,7 +99,8 @@ def test_several_vectors_folders_build_as_one(folder, tmp_path, root):
 
 def test_text_is_stored_whole_and_each_document_is_encoded_once(texts, model, root, monkeypatch):
     rows = [json.loads(line) for line in texts.read_text().splitlines()]
-    expected = Encoder(resolve(model), threads=1).encode_documents([row["text"] for row in rows])
+    whole = Encoder(resolve(model), threads=1).encode_passages([row["text"] for row in rows])
+    expected = [each.vectors for each in whole]
     encoded, encode = [], Encoder.encode_windows
     monkeypatch.setattr(
         Encoder,
@@ -145,11 +146,20 @@ def test_pooled_vectors_are_stored_as_if_they_had_been_given(folder, tmp_path, r
     assert stored(root, False) == stored(tmp_path / "plain", False)
 
 
-def test_text_is_pooled_within_each_document(texts, model, root):
+def test_long_text_is_stored_as_passages_and_pooled_within_each(texts, model, root):
     bodies = [json.loads(line)["text"] for line in texts.read_text().splitlines()]
-    encoded = Encoder(resolve(model), threads=1).encode_documents(bodies)
+    encoded = Encoder(resolve(model), threads=1).encode_passages(bodies)
+    pooled = [each.pooled(2) for each in encoded]
     build([texts], root, model=model, pool=2, nbits=4)
-    assert_close(read_back(Index.open(root))[1], [pool_vectors(each, 2) for each in encoded])
+    index = Index.open(root)
+    assert_close(read_back(index)[1], [each.vectors for each in pooled])
+    tables = [
+        table.tolist()
+        for rows in map(index.rows, index.manifest.segments)
+        for table in np.split(rows["passages"], rows["passage_offsets"][1:-1])
+    ]
+    assert tables == [each.passages.tolist() for each in pooled]
+    assert len(tables[2]) > 1
 
 
 def test_a_model_named_with_vectors_is_pinned(folder, model, root):

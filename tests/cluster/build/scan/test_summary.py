@@ -10,6 +10,7 @@ import pytest
 from cluster.build import preview
 from cluster.build.preview import preview_build
 from cluster.build.scan import corpus, reading
+from cluster.build.sources import files
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
 from latefleet.corpus.documents import Columns
@@ -44,7 +45,7 @@ def test_the_driver_reads_what_workers_cannot_see(texts, model, root, small_piec
     def unseen(path):
         raise FileNotFoundError
 
-    monkeypatch.setattr(reading, "known_stamp", unseen)
+    monkeypatch.setattr(files, "known_stamp", unseen)
     assert build([texts], root, model=model).documents == 23
 
 

@@ -1,0 +1,1 @@
+"""What a build can read: files, vectors folders, a stream of parts, or another index."""

@@ -1,0 +1,1 @@
+"""Builds and measures indexes of millions of documents and a billion vectors."""
