@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 from dataclasses import dataclass
 
 import ray
@@ -30,6 +31,7 @@ class ShardActor:
         """Loads, warms and serves the shard. Returns its address and status."""
         # Imported here, so that a process that only holds a handle does not load the kernels.
         from latefleet.index.reader import Index
+        from latefleet.index.updates.cleanup import keep_cache_trimmed
         from shard_worker.cache import ShardCache, report
         from shard_worker.rpc.service import serve_shard
         from shard_worker.shard import Shard
@@ -44,6 +46,7 @@ class ShardActor:
             import torch
 
             torch.cuda.set_per_process_memory_fraction(float(config.gpu_share))
+        keep_cache_trimmed(index.store, threading.Event())
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # or full collections would walk every imported module in mid-search
         self._server, address = serve_shard(cache, ray.util.get_node_ip_address(), config.secret)

@@ -18,13 +18,13 @@ from latefleet.api.errors import LatefleetError, Unavailable
 from latefleet.api.status import READY, ShardStatus, ViewKey
 from latefleet.index.history import descends
 from latefleet.index.leases import Lease
-from latefleet.index.manifest import Header, read_manifest
+from latefleet.index.manifest import Header
 from latefleet.index.partition import split
 from latefleet.index.reader import Index
 from latefleet.index.updates.cleanup import trim_cache
 from shard_worker.shard import Shard
 
-_KEPT_GENERATIONS = 4
+_KEPT_GENERATIONS = 4  # the latest made; and as many again of the older ones that are in use
 _UNUSED_SECONDS = 5.0
 _RETRY_SECONDS = 5.0
 _PREPARE_WAIT_SECONDS = 0.05
@@ -34,8 +34,24 @@ class _Base:
     def __init__(self, root: Shard, folded: int) -> None:
         self.root, self.folded = root, folded
         self.shards: dict[int, tuple[Shard, Header]] = {}  # by manifest checksum, oldest first
+        self.newest = 0  # the highest generation that has been asked for
+        self.revisited: dict[int, float] = {}  # when each older view was last asked for
         self.advancing = threading.Lock()
         self.used = monotonic()
+
+    def add(self, checksum: int, view: tuple[Shard, Header]) -> None:
+        """A scan asks for one view again and again, however many writes come meanwhile."""
+        shards, revisited = self.shards | {checksum: view}, dict(self.revisited)
+        recent = list(shards)[-_KEPT_GENERATIONS:]
+        older = [each for each in shards.keys() & revisited.keys() if each not in recent]
+        in_use = sorted(older, key=revisited.__getitem__)[-_KEPT_GENERATIONS:]
+        kept = {
+            *recent,
+            *(each for each in in_use if revisited[each] > self.used - _UNUSED_SECONDS),
+        }
+        self.shards = {each: view for each, view in shards.items() if each in kept}
+        self.revisited = {each: when for each, when in revisited.items() if each in kept}
+        self.newest = max(self.newest, view[1].generation)
 
 
 class ShardCache:
@@ -68,6 +84,8 @@ class ShardCache:
         try:
             base = self._bases.get(key.base) or self._load(key, index)
             base.used = monotonic()
+            if key.generation < base.newest:
+                base.revisited[key.checksum] = base.used
             return (base.shards.get(key.checksum) or self._advance(base, key, index))[0]
         except OSError as error:
             raise Unavailable(f"shard {self.number} cannot read the index: {error}") from None
@@ -109,7 +127,7 @@ class ShardCache:
                 self._bases.pop(digest, None)
                 self._preparing.pop(digest, None)
                 if len(self._bases) == 1:
-                    self._threads.submit(trim_cache, self._index.store, self._index.manifest)
+                    self._threads.submit(trim_cache, self._index.store)
 
     def _load(self, key: ViewKey, index: Index | None) -> _Base:
         with self._loading:
@@ -142,12 +160,12 @@ class ShardCache:
                     start, since = shard, ancestor.generation
                     break
             view = start.with_writes(index.changes_after(since), self.number, self._shards), header
-            base.shards = dict([*base.shards.items(), (key.checksum, view)][-_KEPT_GENERATIONS:])
+            base.add(key.checksum, view)
             return view
 
     def _open(self, key: ViewKey) -> Index:
         store = self._index.store
-        index = Index(store, read_manifest(store, key.generation), self._index)
+        index = Index(store, self._index.manifest_at(key.generation), self._index)
         if index.view_key(index).checksum != key.checksum:
             raise Unavailable(f"{store.location} was replaced just now; try again")
         return index

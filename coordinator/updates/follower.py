@@ -12,7 +12,7 @@ from latefleet.api.errors import DeadlineExceeded, LatefleetError, Unavailable
 from latefleet.api.specs import check_reached
 from latefleet.index.leases import Lease
 from latefleet.index.reader import Index
-from latefleet.index.updates.cleanup import trim_cache
+from latefleet.index.updates.cleanup import keep_cache_trimmed
 
 _POLL_SECONDS = {True: 0.25, False: 1.0}  # by whether the index is in a folder
 _FAST_POLL_SECONDS = 0.01
@@ -31,6 +31,7 @@ class Follower:
         self._next: IndexView | None = None
         self._loading_since = 0.0  # when replicas were first asked to load `_next`
         self._faults: dict[str, str] = {}  # error messages, by log event
+        keep_cache_trimmed(self.newest.store, self._closed)
         threading.Thread(target=self._run, name="follower", daemon=True).start()
 
     def reach(self, generation: int, call: Call) -> None:
@@ -125,7 +126,6 @@ class Follower:
             with self._view_changed:
                 self._serve(self._next.advanced(self._router.view.index).advanced(self.newest))
                 self._next = self._router.upcoming = None
-            trim_cache(newest.store, newest.manifest)
             if current.index.epoch != newest.epoch:
                 self._log.write("info", "switched", generation=self._router.view.generation)
 

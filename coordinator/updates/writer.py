@@ -9,6 +9,7 @@ from coordinator.search.call import Call
 from coordinator.telemetry.logs import Log
 from coordinator.updates.compactor import Compactor
 from coordinator.updates.follower import Follower
+from latefleet.api.filters import Filter
 from latefleet.api.results import Compaction, WriteResult
 from latefleet.api.writes import NewDocument
 from latefleet.index.reader import Index
@@ -33,13 +34,19 @@ class IndexWriter:
 
     def upsert(self, documents: Iterable[NewDocument], caller: Caller, call: Call) -> WriteResult:
         return self._editor.upsert(
-            documents, caller, lambda number, index: self._publish(number, call, index)
+            documents, caller, lambda number, index: self._publish(number, call, index), call.scope
         )
 
+    def update(
+        self, patches: Iterable[Mapping[str, Any]], caller: Caller, call: Call
+    ) -> WriteResult:
+        return self._published(self._editor.update(patches, caller, call.scope), call)
+
     def delete(self, ids: Iterable[str], caller: Caller, call: Call) -> WriteResult:
-        result = self._editor.delete(ids, caller)
-        self._publish(result.generation, call, self._editor.index)
-        return result
+        return self._published(self._editor.delete(ids, caller, call.scope), call)
+
+    def delete_matching(self, filter_: Filter | None, caller: Caller, call: Call) -> WriteResult:
+        return self._published(self._editor.delete_matching(filter_, caller, call.scope), call)
 
     def set_defaults(self, defaults: Mapping[str, Any], caller: Caller, call: Call) -> None:
         self._publish(self._editor.set_defaults(defaults, caller), call)
@@ -55,6 +62,10 @@ class IndexWriter:
 
     def close(self) -> None:
         self._compactor.close()
+
+    def _published(self, result: WriteResult, call: Call) -> WriteResult:
+        self._publish(result.generation, call, self._editor.index)
+        return result
 
     def _publish(self, generation: int, call: Call, known: Index | None = None) -> None:
         self._follower.publish(generation, call, known)

@@ -131,6 +131,7 @@ def child_of(store: Store, parent: Header, manifest: Manifest) -> Manifest:
         origin=origin,
         parent=parent.checksum,
         committed=round(time.time(), 3),
+        snapshot_of="",
     )
 
 

@@ -12,17 +12,19 @@ from latefleet.storage.checksums import DamagedFile, FileRecord, new_hash
 from latefleet.storage.groups import ZarrGroup, check_key
 from latefleet.storage.store import Store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which only adds to version 1, so the same code reads both
 # A feature is anything that a reader would give wrong answers by ignoring.
 KNOWN_FEATURES = frozenset({"changes", "deletions", "centroid_remainders"})
 
 MANIFESTS, CODEBOOKS, SEGMENTS = "manifests", "codebooks", "segments"
 DELETIONS, CHANGES, LEASES = "deletions", "changes", "leases"
+FOLDERS = (MANIFESTS, CODEBOOKS, SEGMENTS, DELETIONS, CHANGES, LEASES)
 WORK = ".latefleet-build"  # an unfinished build; hidden, so that corpus readers pass over it
 _HEADER = re.compile(
     rb'{"checksum":"(\w{32})",\n(?:.*?"origin":"(\w*)","parent":"(\w*)","committed":([0-9.]+))?'
 )
 _HEADER_BYTES = 512
+_CATALOG_KEYS = ("codebook", "segments")
 
 
 class Header(NamedTuple):
@@ -55,10 +57,14 @@ class SegmentRecord:
     def name(self) -> str:
         return self.group.name
 
+    @property
+    def path(self) -> str:
+        return self.group.path
+
 
 @dataclass(frozen=True, slots=True)
 class ChangesFile:
-    """A file in changes/: write-ahead log rows, a journal of ids, or a copy of an old manifest."""
+    """A file in changes/: of the write-ahead log or the journal, a catalog, or an old manifest."""
 
     path: str
     file: FileRecord
@@ -81,6 +87,7 @@ class Manifest:
     search_defaults: dict[str, Any] = field(default_factory=dict)
     codebook: ZarrGroup
     segments: tuple[SegmentRecord, ...]
+    catalog: ChangesFile | None = None  # if there is one, it stores those two, and not the manifest
     documents: int  # `documents` and `vectors` exclude deleted documents
     vectors: int
     trained_on: int  # the number of vectors in the index when its codebook was trained
@@ -88,9 +95,12 @@ class Manifest:
     base: int  # the generation that last changed the segments
     folded: int  # the segments hold the writes up to this generation, and `changes` the rest
     changes: tuple[ChangesFile, ...] = ()  # the write-ahead log, oldest first
+    unchanged: tuple[ChangesFile, ...] = ()  # likewise, the ids of upserts that changed nothing
     journal: tuple[ChangesFile, ...] = ()  # when each id was last written, up to `folded`
+    forgotten: int = 0  # the journal may lack the writes up to this generation
     previous: ChangesFile | None = None  # the manifest that the last rebuild or switch replaced
     abandoned: dict[str, float] = field(default_factory=dict)  # write ids to refuse, and since when
+    snapshot_of: str = ""  # the checksum of the manifest that this one is a copy of
 
     @cached_property
     def header(self) -> Header:
@@ -113,8 +123,18 @@ class Manifest:
         return [self.codebook, *filter(None, parts)]
 
     @property
+    def records(self) -> list[SegmentRecord | ChangesFile]:
+        """The files that hold documents, oldest first."""
+        return [*self.segments, *self.changes]
+
+    @property
+    def logs(self) -> list[ChangesFile]:
+        """The files that tell of the writes since `folded`."""
+        return [*self.changes, *self.unchanged]
+
+    @property
     def wal_files(self) -> list[ChangesFile]:
-        return [*self.changes, *self.journal, *filter(None, [self.previous])]
+        return [*self.logs, *self.journal, *filter(None, [self.catalog, self.previous])]
 
     @property
     def paths(self) -> list[str]:
@@ -144,13 +164,21 @@ class Manifest:
         features |= {"deletions" for segment in self.segments if segment.deletions}
         head = {"format": "latefleet-index", "format_version": FORMAT_VERSION}
         stored = {**head, "features": sorted(features), **_members(self)}
-        body = json.dumps(stored, separators=(",", ":"), allow_nan=False, default=_members)
-        return seal(f"{body.removeprefix('{')}\n".encode())
+        for key in _CATALOG_KEYS if self.catalog else ():
+            del stored[key]
+        return seal(_to_json(stored).removeprefix(b"{") + b"\n")
+
+    def catalog_content(self) -> bytes:
+        return _to_json({key: getattr(self, key) for key in _CATALOG_KEYS})
 
 
 def model_identity(record: Mapping[str, Any] | None) -> dict[str, Any]:
     """A manifest's record of its model, without the keys that say where the checkpoint is."""
     return {key: value for key, value in (record or {}).items() if key not in ("name", "revision")}
+
+
+def _to_json(stored: dict[str, Any]) -> bytes:
+    return json.dumps(stored, separators=(",", ":"), allow_nan=False, default=_members).encode()
 
 
 def _members(record: Any) -> dict[str, Any]:
@@ -172,21 +200,18 @@ def unreadable(location: str, error: OSError) -> LatefleetError:
     return kind(f"cannot read {location}: {error.strerror}")
 
 
-def read_manifest(store: Store, generation: int, key: str | None = None) -> Manifest:
+def read_manifest(
+    store: Store, generation: int, key: str | None = None, known: Manifest | None = None
+) -> Manifest:
+    """If `known` has the same catalog, that is not read again."""
     key = key or manifest_key(generation)
-    path = f"{store.location}/{key}"
-    try:
-        content = store.read(key)
-    except (FileNotFoundError, NotADirectoryError):
-        raise DamagedFile(path, "is missing") from None
-    except OSError as error:
-        raise unreadable(path, error) from None
+    path, content = f"{store.location}/{key}", _read(store, key)
     if content != seal(content.partition(b"\n")[2]):
         raise DamagedFile(path, "does not match its checksum")
     try:
         stored = json.loads(content)
         _refuse_unknown(path, stored)
-        manifest = _from_json(stored)
+        manifest = _from_json(store, stored, known)
     except InvalidArgument:
         raise
     except (KeyError, TypeError, ValueError, AttributeError) as error:
@@ -197,11 +222,20 @@ def read_manifest(store: Store, generation: int, key: str | None = None) -> Mani
     return manifest
 
 
+def _read(store: Store, key: str) -> bytes:
+    try:
+        return store.read(key)
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedFile(f"{store.location}/{key}", "is missing") from None
+    except OSError as error:
+        raise unreadable(f"{store.location}/{key}", error) from None
+
+
 def _refuse_unknown(path: str, stored: dict[str, Any]) -> None:
-    if stored["format_version"] != FORMAT_VERSION:
+    if stored["format_version"] not in range(1, FORMAT_VERSION + 1):
         raise InvalidArgument(
             f"{path} has format version {stored['format_version']!r}, but this release reads "
-            f"version {FORMAT_VERSION}; upgrade latefleet"
+            f"up to version {FORMAT_VERSION}; upgrade latefleet"
         )
     if unknown := sorted(set(stored["features"]) - KNOWN_FEATURES):
         raise InvalidArgument(
@@ -210,23 +244,36 @@ def _refuse_unknown(path: str, stored: dict[str, Any]) -> None:
         )
 
 
-def _from_json(stored: dict[str, Any]) -> Manifest:
+def _from_json(store: Store, stored: dict[str, Any], known: Manifest | None) -> Manifest:
     def wal(each: dict[str, Any]) -> ChangesFile:
         path, file = check_key(each["path"]), FileRecord(**each["file"])
         return ChangesFile(path, file, each["generation"], each["rows"], each["vectors"])
 
-    def segment(each: dict[str, Any]) -> SegmentRecord:
-        deletions = each["deletions"] and ZarrGroup.from_json(each["deletions"])
-        group = ZarrGroup.from_json(each["group"])
-        return SegmentRecord(each["documents"], each["vectors"], group, deletions)
-
-    segments = tuple(map(segment, stored["segments"]))
+    values = {each.name: stored[each.name] for each in fields(Manifest) if each.name in stored}
+    for name in ("changes", "unchanged", "journal"):
+        values[name] = tuple(map(wal, stored.get(name, ())))
+    for name in ("catalog", "previous"):
+        values[name] = stored.get(name) and wal(stored[name])
+    if (catalog := values["catalog"]) and known and known.catalog == catalog:
+        values |= {key: getattr(known, key) for key in _CATALOG_KEYS}
+    else:
+        listed = _read_catalog(store, catalog) if catalog else stored
+        values["codebook"] = ZarrGroup.from_json(listed["codebook"])
+        values["segments"] = tuple(map(_segment, listed["segments"]))
     # What holds of an index that was built and never written to, whose manifest may omit them.
-    values: dict[str, Any] = {"documents": sum(each.documents for each in segments)}
-    values |= dict.fromkeys(("vectors", "trained_on"), sum(each.vectors for each in segments))
-    values |= dict.fromkeys(("epoch", "base", "folded"), stored["generation"])
-    values |= {each.name: stored[each.name] for each in fields(Manifest) if each.name in stored}
-    values |= {name: tuple(map(wal, stored.get(name, ()))) for name in ("changes", "journal")}
-    values |= {"codebook": ZarrGroup.from_json(stored["codebook"]), "segments": segments}
-    values["previous"] = stored.get("previous") and wal(stored["previous"])
-    return Manifest(**values)
+    built: dict[str, Any] = {"documents": sum(each.documents for each in values["segments"])}
+    built |= dict.fromkeys(("vectors", "trained_on"), sum(s.vectors for s in values["segments"]))
+    built |= dict.fromkeys(("epoch", "base", "folded"), stored["generation"])
+    return Manifest(**built | values)
+
+
+def _read_catalog(store: Store, record: ChangesFile) -> dict[str, Any]:
+    if FileRecord.of(content := _read(store, record.path)) != record.file:
+        raise DamagedFile(f"{store.location}/{record.path}", "does not match its checksum")
+    return json.loads(content)
+
+
+def _segment(stored: dict[str, Any]) -> SegmentRecord:
+    deletions = stored["deletions"] and ZarrGroup.from_json(stored["deletions"])
+    group = ZarrGroup.from_json(stored["group"])
+    return SegmentRecord(stored["documents"], stored["vectors"], group, deletions)

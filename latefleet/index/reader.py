@@ -2,7 +2,7 @@
 
 import resource
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from copy import copy
 from math import inf
 from pathlib import Path
@@ -123,15 +123,18 @@ class Index:
             self._listed = when
             return self
         known = known if known and known.manifest.header == header else None
-        manifest = known.manifest if known else read_manifest(store, generation)
+        manifest = known.manifest if known else self.manifest_at(generation)
         if not descends(store, manifest.header, own):
             return Index(store, manifest)
         index = copy(known) if known else Index(store, manifest, self)
         index.history, index._listed = self.history, when
         return index
 
+    def manifest_at(self, generation: int) -> Manifest:
+        return read_manifest(self.store, generation, known=self.manifest)
+
     def ancestor(self, generation: int) -> "Index":
-        manifest = read_manifest(self.store, generation)
+        manifest = self.manifest_at(generation)
         if not descends(self.store, self.manifest.header, manifest.header):
             raise Unavailable(f"{self.store.location} was replaced just now; try again")
         return Index(self.store, manifest, self)
@@ -176,17 +179,40 @@ class Index:
             return np.zeros(0, np.uint16)
         return self.once(group.path, "", lambda: MappedGroup(self.store, group)["positions"])
 
-    def rows(self, record: SegmentRecord | ChangesFile) -> Rows:
+    def arrays(self, record: SegmentRecord | ChangesFile) -> Mapping[str, np.ndarray]:
         if isinstance(record, ChangesFile):
-            return self.once(record.path, "", lambda: read_wal(self.store, record, self.codebook))
+            return self.rows(record).arrays
+        return self.columns(record.name)
 
+    def rows(self, record: SegmentRecord | ChangesFile) -> Rows:
         def load() -> Rows:
-            arrays = self.segment(record.name).arrays
-            # With no text at all, a segment was built from vectors.
-            given = np.full(record.documents, "text" not in arrays, np.uint8)
-            return Rows({"given": given, **arrays}, self.codebook)
+            if isinstance(record, ChangesFile):
+                return Rows(read_wal(self.store, record), self.codebook)
+            return self._rows_between(record, np.array([0]), np.array([record.documents]), RAGGED)
 
-        return self.once(record.group.path, "rows", load)
+        return self.once(record.path, "rows", load)
+
+    def some_rows(
+        self, record: SegmentRecord | ChangesFile, positions: np.ndarray, ragged: Collection[str]
+    ) -> Rows:
+        """Rows of which only those at `positions` may be read, in the columns of these offsets."""
+        if isinstance(record, ChangesFile):
+            return self.rows(record)
+        return self._rows_between(record, positions, positions + 1, {"id_offsets", *ragged})
+
+    def _rows_between(
+        self, record: SegmentRecord, starts: np.ndarray, stops: np.ndarray, ragged: Collection[str]
+    ) -> Rows:
+        columns = self.columns(record.name)
+        arrays = {name: columns[name] for name in (*ragged, "given") if name in columns}
+        spans = {
+            column: zip(arrays[offsets][starts], arrays[offsets][stops], strict=True)
+            for offsets in arrays.keys() & RAGGED.keys()
+            for column in RAGGED[offsets]
+        }
+        # With no text at all, a segment was built from vectors.
+        given = np.broadcast_to(np.uint8("text" not in columns), record.documents)
+        return Rows({"given": given} | arrays | columns.parts(spans), self.codebook)
 
     def changes_after(self, generation: int) -> list[Rows]:
         """What was written since a generation of this epoch, oldest first."""

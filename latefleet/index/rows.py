@@ -98,11 +98,6 @@ class Rows:
         return self["raw"][start:stop] if stop - start == length else None
 
 
-def spans(chosen: np.ndarray) -> list[list[int]]:
-    """The start and stop of each run of True in a bool array."""
-    return np.flatnonzero(np.diff(chosen, prepend=False, append=False)).reshape(-1, 2).tolist()
-
-
 def join_offsets(blocks: Iterable[np.ndarray]) -> np.ndarray:
     lengths = np.concatenate([block[1:] - block[:-1] for block in blocks])
     return np.cumulative_sum(lengths, dtype=np.int64, include_initial=True)

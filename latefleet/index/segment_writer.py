@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from latefleet.codec.codebook import Codebook
 
 _BATCH_DOCUMENTS, _BATCH_VECTORS = 2**14, 2**19  # copied at once from another segment
-_FEW_DOCUMENTS = 2**13  # a reader sorts and indexes this many in a few milliseconds
+FEW_DOCUMENTS = 2**13  # a reader sorts and indexes this many in a few milliseconds
 
 
 class SegmentCutter:
@@ -188,7 +188,7 @@ def _derived(
     if is_worth_storing(len(arrays["codes"]), ncentroids):
         whole = RowRange(arrays["codes"], rows.get("row_offsets", arrays["offsets"]), 0)
         yield from zip(("cell_offsets", "cell_documents"), invert([whole], ncentroids), strict=True)
-    is_large = len(arrays["offsets"]) - 1 > _FEW_DOCUMENTS
+    is_large = len(arrays["offsets"]) - 1 > FEW_DOCUMENTS
     if is_large or "passages" in arrays:
         yield from rows.items()
     if is_large:

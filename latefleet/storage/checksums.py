@@ -124,6 +124,19 @@ def checked_file(store: Store, key: str, record: FileRecord, afresh: bool = Fals
 
 
 @contextmanager
+def borrowed_file(
+    store: Store, key: str, record: FileRecord, afresh: bool = False
+) -> Iterator[Path]:
+    """Like `checked_file`, but adds nothing to the cache, which may be smaller than the index."""
+    was_cached = store.is_local or (store.folder / key).exists()
+    try:
+        yield checked_file(store, key, record, afresh)
+    finally:
+        if not was_cached:
+            (store.folder / key).unlink(missing_ok=True)
+
+
+@contextmanager
 def downloading(store: Store, key: str) -> Iterator[None]:
     """Reports a fault by the object's URL, rather than by the path of this node's copy."""
     url = f"{store.location}/{key}"

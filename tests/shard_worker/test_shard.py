@@ -197,7 +197,7 @@ def test_a_scan_gives_the_next_ids_in_scope_and_a_count_counts_them_all(shard, a
 def test_a_large_segment_stores_what_a_shard_would_otherwise_compute(tmp_path, monkeypatch):
     vectors = [tokens(9, DIM, seed) for seed in range(200)]
     small = open_shard(tmp_path / "small", vectors)
-    monkeypatch.setattr(segment_writer, "_FEW_DOCUMENTS", 0)
+    monkeypatch.setattr(segment_writer, "FEW_DOCUMENTS", 0)
     monkeypatch.setattr(postings, "_MIN_VECTORS_PER_CELL", 0)
     open_shard(tmp_path / "large", vectors)
     for module, name in [(id_order, "sort_ids"), (tables, "invert"), (segment, "passage_rows")]:

@@ -9,9 +9,9 @@ import pytest
 from latefleet.api.results import Document
 from latefleet.index import leases
 from latefleet.index.building import IndexSettings, create_index
+from latefleet.index.lookup import live_masks
 from latefleet.index.reader import Index
-from latefleet.index.updates import policy, writes
-from latefleet.index.updates.compaction import live_documents
+from latefleet.index.updates import planning, policy
 from latefleet.index.updates.editor import Editor, LocalEditor
 from latefleet.index.writer import write_index
 from tests.support.shards import tokens
@@ -38,10 +38,11 @@ def created(location, **settings):
 def contents(location):
     """Each id's text, read from storage without a shard."""
     index = Index.open(location)
-    masks, written = live_documents(index)
-    found = [written.document(at) for at in range(written.count)]
-    for record, mask in zip(index.manifest.segments, masks, strict=True):
-        found += [index.rows(record).document(at) for at in np.flatnonzero(mask)]
+    found = [
+        index.rows(record).document(at)
+        for record, live in live_masks(index)
+        for at in np.flatnonzero(live)
+    ]
     assert len({each.id for each in found}) == len(found) == index.documents
     return {each.id: each.text for each in found}
 
@@ -58,12 +59,12 @@ def hasten(monkeypatch, pending=100):
 def held_upsert():
     """The next upsert stops after encoding, and has ended, either way, when the block has."""
     release, ended = threading.Event(), threading.Event()
-    upserted, upsert, entered = writes.prepare_upsert, Editor.upsert, []
+    upserted, upsert, entered = planning.Upsert.__call__, Editor.upsert, []
 
     def held(*arguments):
-        rows_for = upserted(*arguments)
+        change = upserted(*arguments)
         release.wait(60)
-        return rows_for
+        return change
 
     def noted(*arguments):
         entered.append(True)
@@ -73,7 +74,7 @@ def held_upsert():
             ended.set()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writes, "prepare_upsert", held)
+        patch.setattr(planning.Upsert, "__call__", held)
         patch.setattr(Editor, "upsert", noted)
         yield
         release.set()

@@ -19,6 +19,8 @@ def check_writes(store: Store, until: int, since: int | None, discard: bool) -> 
     if since is not None:
         if not 1 <= since <= until:
             raise InvalidArgument(f"--since must be a generation from 1 to {until}, not {since}")
+        with suppress(DamagedIndex):  # the commit reports the damage, if it matters
+            check_journal(read_manifest(store, find_generation(store)), since, discard)
         return since
     if discard:
         return until
@@ -41,16 +43,25 @@ def has_writes(store: Store, manifest: Manifest, until: int) -> bool:
     if manifest.build.get("came_with_writes"):
         return True
     since = manifest.build.get("since", 0)
-    records = [each for each in (*manifest.journal, *manifest.changes) if each.generation > since]
+    if since < min(manifest.forgotten, until):
+        return True
+    records = [each for each in (*manifest.logs, *manifest.journal) if each.generation > since]
     if not records:
         return False
-    # Imported here, because they bring in numba, which build drivers do without.
-    from latefleet.index.reader import Index
-    from latefleet.index.wal import read_wal
+    from latefleet.index.updates.journal import entries  # brings in numba; drivers do without
 
-    codebook = Index(store, manifest).codebook
-    written_in = (read_wal(store, each, codebook)["generations"] for each in reversed(records))
+    written_in = (entries(store, each)[:, 1] for each in records)
     return any(((since < written) & (written <= until)).any() for written in written_in)
+
+
+def check_journal(manifest: Manifest, since: int, discard: bool) -> None:
+    """Refuses to replay the writes after `since` if the journal has forgotten some of them."""
+    if since < manifest.forgotten and not discard:
+        raise InvalidArgument(
+            f"so much has been written since generation {since} that the index can tell only what "
+            f"came after generation {manifest.forgotten}, and nothing was replaced. Take a newer "
+            "corpus, or pass --discard-writes to go on without some of the writes between them"
+        )
 
 
 def with_since(content: Manifest, since: int, came_with_writes: bool = False) -> Manifest:

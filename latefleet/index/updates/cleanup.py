@@ -2,11 +2,14 @@
 
 import re
 import shutil
+import threading
 import time
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 
+from latefleet.api.errors import LatefleetError
 from latefleet.index import leases
 from latefleet.index.history import find_generation, generations, is_building, read_header
 from latefleet.index.leases import live_leases, staging_folders
@@ -16,6 +19,7 @@ from latefleet.index.manifest import (
     DELETIONS,
     MANIFESTS,
     SEGMENTS,
+    WORK,
     Manifest,
     manifest_key,
     read_manifest,
@@ -25,9 +29,9 @@ from latefleet.storage.store import Store
 
 _KINDS = (CODEBOOKS, SEGMENTS, DELETIONS, CHANGES)
 # A file that a user put in those folders matches neither pattern, so it is never removed.
-_WAL_KEY = re.compile(CHANGES + r"/(?:([0-9]+)-)?[0-9a-f]{32}\.(safetensors|json)")
+_WAL_KEY = re.compile(CHANGES + r"/(?:([0-9]+)-)?[0-9a-f]{32}\.(safetensors|json|journal)")
 _GROUP = re.compile(rf"({CODEBOOKS}|{SEGMENTS}|{DELETIONS})/[0-9a-f-]{{32,36}}/")
-_UNCACHED_SECONDS = 3600
+_UNCACHED_SECONDS = 30.0
 
 
 def clean_up(store: Store) -> int:
@@ -69,12 +73,37 @@ def clean_up(store: Store) -> int:
     return sum(manifests.values()) + garbage.total()
 
 
-def trim_cache(store: Store, manifest: Manifest) -> None:
-    """Drops this node's copies of objects that the index has stopped using."""
-    cache, used, old = Folder(store.folder), set(manifest.paths), time.time() - _UNCACHED_SECONDS
-    for kind in () if store.is_local else _KINDS:
+def unused_paths(store: Store, manifest: Manifest) -> set[str]:
+    """The groups, files of changes/ and staging folders that `manifest` does not name."""
+    keys = (key for kind in _KINDS for key in store.list(kind))
+    stored = {_group_of(key) for key in keys if _WAL_KEY.match(key) or _GROUP.match(key)}
+    return stored - set(manifest.paths) | {folder.name for folder in staging_folders(store)}
+
+
+def trim_cache(store: Store, age: float | None = None) -> None:
+    """Drops this node's copies of objects that the index has stopped using.
+
+    A copy that is younger than `age` stays, since another process may be about to open it.
+    """
+    if store.is_local:
+        return
+    cache, old = Folder(store.folder), time.time() - (_UNCACHED_SECONDS if age is None else age)
+    used = set(read_manifest(store, find_generation(store)).paths)
+    for kind in _KINDS if is_building(store) else (*_KINDS, WORK):
         held = cache.list(kind).items()
-        cache.delete(k for k, info in held if _group_of(k) not in used and info.modified < old)
+        cache.delete(k for k, info in held if _group_of(k) not in used and info.modified <= old)
+
+
+def keep_cache_trimmed(store: Store, ended: threading.Event) -> None:
+    """Starts a thread, so that what is erased from a bucket leaves this node too."""
+
+    def run() -> None:
+        while not ended.wait(_UNCACHED_SECONDS):
+            with suppress(OSError, LatefleetError):
+                trim_cache(store)
+
+    if not store.is_local:
+        threading.Thread(target=run, name="cache", daemon=True).start()
 
 
 def _to_keep(store: Store, newest: Manifest, leased: list[int]) -> list[int]:

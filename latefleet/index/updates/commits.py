@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from latefleet.api.errors import DeadlineExceeded, InvalidArgument, LatefleetError, Unavailable
 from latefleet.api.writes import MAX_ABANDONED_WRITES
 from latefleet.index.history import child_of, commit
-from latefleet.index.manifest import Manifest
+from latefleet.index.manifest import ChangesFile, Manifest
 from latefleet.index.reader import Index
+from latefleet.index.wal import write_file
 
 _RETRY_SECONDS = 120.0
 _MAX_BACKOFF = 0.01
@@ -57,7 +58,9 @@ def commit_next(
                 "nothing was changed; try again"
             )
         head = index.manifest
-        manifest = replace(change(index), abandoned=caller.abandoned_after(head))
+        manifest = change(index)
+        catalog = _catalog_for(manifest, index)
+        manifest = replace(manifest, catalog=catalog, abandoned=caller.abandoned_after(head))
         # This check comes after `head` was read. If the caller still waits, it has not sent its
         # next write, so `head` cannot hold that. If it gives up from here on, its next write either
         # wins this generation number, and the retry checks again, or commits after this one.
@@ -68,6 +71,14 @@ def commit_next(
         deadline = deadline or time.monotonic() + _RETRY_SECONDS
         time.sleep(random.uniform(0, _MAX_BACKOFF))
     raise Unavailable(f"other writers kept {index.store.location} busy; nothing was changed")
+
+
+def _catalog_for(manifest: Manifest, parent: Index) -> ChangesFile | None:
+    """A new base is listed in its first manifest. Later ones share a file, and so stay small."""
+    head = parent.manifest
+    if (manifest.codebook, manifest.segments) != (head.codebook, head.segments):
+        return None
+    return head.catalog or write_file(parent.store, head.catalog_content(), head.generation, "json")
 
 
 @contextmanager

@@ -7,23 +7,36 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import inf
-from typing import Any
+from time import monotonic, sleep
+from typing import Any, TypeVar
 
 from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError
+from latefleet.api.filters import Filter, within
 from latefleet.api.requests import check_ids
-from latefleet.api.results import Compaction, Document, WriteResult
-from latefleet.api.writes import NewDocument, check_defaults, check_documents
+from latefleet.api.results import Compaction, WriteResult
+from latefleet.api.writes import (
+    NewDocument,
+    check_defaults,
+    check_deletion,
+    check_documents,
+    check_patches,
+)
 from latefleet.encoder.cache import EncoderCache, LoadEncoder
+from latefleet.index.leases import Lease
 from latefleet.index.manifest import Manifest
 from latefleet.index.reader import Index
-from latefleet.index.updates import commits, policy, writes
+from latefleet.index.updates import commits, planning, policy, writes
 from latefleet.index.updates.cleanup import clean_up, trim_cache
 from latefleet.index.updates.commits import IN_PROCESS, Caller, Superseded, explaining_os_errors
 from latefleet.index.updates.compaction import compact
 
 _MAINTAIN_EVERY = 256  # generations; cleans up after writes too small to trigger a compaction
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+_POLL_SECONDS = 0.2
+
+Outcome = TypeVar("Outcome")
 
 # Makes searches see a committed generation. It is also given the newest index that the editor has.
 Publish = Callable[[int, Index], None] | None
@@ -51,19 +64,42 @@ class Editor:
         self._writing, self._maintaining = threading.Lock(), threading.Lock()
 
     def upsert(
-        self, documents: Iterable[NewDocument], caller: Caller = IN_PROCESS, publish: Publish = None
+        self,
+        documents: Iterable[NewDocument],
+        caller: Caller = IN_PROCESS,
+        publish: Publish = None,
+        scope: Filter | None = None,
     ) -> WriteResult:
         """The path of a write: check, encode, commit, publish."""
         checked = check_documents(documents)
-        rows_for, warnings = self._encode(checked, caller) if checked else (None, [])
-        result = self._commit_rows(rows_for, caller)
+        plan = planning.Upsert(checked, self._load, scope) if checked else None
+        result = self._write(plan, caller, scope)
         if publish:
             publish(result.generation, self.index)
-        return replace(result, warnings=warnings)
+        return result
 
-    def delete(self, ids: Iterable[str], caller: Caller = IN_PROCESS) -> WriteResult:
-        checked = check_ids(ids)
-        return self._commit_rows(writes.prepare_delete(checked) if checked else None, caller)
+    def update(
+        self,
+        patches: Iterable[Mapping[str, Any]],
+        caller: Caller = IN_PROCESS,
+        scope: Filter | None = None,
+    ) -> WriteResult:
+        plan = partial(planning.update, checked := check_patches(patches), scope)
+        return self._write(plan if checked else None, caller, scope)
+
+    def delete(
+        self, ids: Iterable[str], caller: Caller = IN_PROCESS, scope: Filter | None = None
+    ) -> WriteResult:
+        plan = partial(planning.delete, checked := check_ids(ids), scope)
+        return self._write(plan if checked else None, caller, scope)
+
+    def delete_matching(
+        self, filter_: Filter | None, caller: Caller = IN_PROCESS, scope: Filter | None = None
+    ) -> WriteResult:
+        check_deletion(None, filter_ or {})
+        scoped = within(filter_, scope)
+        assert scoped is not None
+        return self._write(partial(planning.delete_matching, scoped), caller, scope)
 
     def set_defaults(self, defaults: Mapping[str, Any], caller: Caller = IN_PROCESS) -> int:
         checked = check_defaults(defaults)
@@ -87,7 +123,7 @@ class Editor:
                         break
             finally:
                 freed += clean_up(store)
-            trim_cache(store, index.manifest)
+            trim_cache(store)
         manifest = index.manifest
         renewed = manifest.codebook != first.manifest.codebook
         segments, advice = len(manifest.segments), policy.advice(manifest)
@@ -109,38 +145,50 @@ class Editor:
         return retrain(index, self._load)
 
     def _amend(self, change: Callable[[Index], Manifest], caller: Caller) -> int:
-        index, _ = self._commit(lambda head: (commits.commit_next(head, change, caller), 0))
+        index, _ = self._commit(lambda head: (commits.commit_next(head, change, caller), None))
         return index.generation
 
-    def _encode(self, checked: list[Document], caller: Caller) -> tuple[writes.MakeRows, list[str]]:
+    def _write(self, plan: writes.Plan | None, caller: Caller, scope: Filter | None) -> WriteResult:
+        """`plan`, which is slow, runs beside other writes, and again if one gets in its way."""
         with explaining_os_errors(self.index.store.location):
-            index = self.index = self.index.newest(quick=True)
+            index = self.index = self.index.newest(quick=plan is not None)
+            if plan is None:
+                return WriteResult(index.generation, 0, 0 if scope else index.documents)
             caller.check(index.manifest)
-            return writes.prepare_upsert(index, checked, self._load)
-
-    def _commit_rows(self, rows_for: writes.MakeRows | None, caller: Caller) -> WriteResult:
-        before = self.index.vectors
-        index, existed = self._commit(
-            lambda head: writes.write(head, rows_for, caller) if rows_for else (head, 0)
-        )
-        documents = index.documents
-        if policy.needs_retraining_now(index.manifest, index.vectors - before):
+            with Lease(index.store, index.generation):
+                planned = plan(index)
+                self._wait_for_compaction(planned, caller)
+                index, change = self._commit(lambda head: writes.write(head, planned, plan, caller))
+        documents = 0 if scope else index.documents  # which would tell of the others
+        if policy.needs_retraining_now(index.manifest, change.growth[1]):
             index = self._retrain_now(index)
         if self._is_due(index.manifest):
             self._on_due()
-        return WriteResult(index.generation, existed, documents)
+        return WriteResult(index.generation, len(change.found), documents, list(change.warnings))
 
-    def _commit(self, attempt: Callable[[Index], tuple[Index, int]]) -> tuple[Index, int]:
+    def _wait_for_compaction(self, change: planning.Change, caller: Caller) -> None:
+        """Slows a writer that is ahead of it, since a long log makes every write and load dear."""
+        index, began, size = (
+            change.index,
+            monotonic(),
+            (change.rows.count, len(change.rows["codes"])),
+        )
+        while (left := began + policy.write_delay(index.manifest, *size) - monotonic()) > 0:
+            caller.check(index.manifest)
+            sleep(min(left, _POLL_SECONDS))
+            index = index.newest(quick=True)
+
+    def _commit(self, attempt: Callable[[Index], tuple[Index, Outcome]]) -> tuple[Index, Outcome]:
         """On a full disk, tries once more if clean-up makes room."""
         with self._writing, explaining_os_errors(self.index.store.location):
             try:
-                index, existed = attempt(self.index.newest(quick=True))
+                index, outcome = attempt(self.index.newest(quick=True))
             except OSError as error:
                 if error.errno not in _NO_SPACE or not clean_up(self.index.store):
                     raise
-                index, existed = attempt(self.index.newest())
+                index, outcome = attempt(self.index.newest())
             self.index = index
-        return index, existed
+        return index, outcome
 
     def _retrain_now(self, written: Index) -> Index:
         """Retrains before a write returns. A failure is logged, and the write stands."""

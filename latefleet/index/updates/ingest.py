@@ -8,8 +8,8 @@ import numpy as np
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.results import Document
 from latefleet.codec.codebook import Codebook, check_unit_vectors
-from latefleet.codec.pooling import pool_vectors
 from latefleet.encoder.cache import LoadEncoder
+from latefleet.encoder.passages import NO_PASSAGES, EncodedDocument
 from latefleet.index.manifest import Manifest
 from latefleet.index.rows import Rows
 from latefleet.index.segment import pack_documents, pack_strings
@@ -17,7 +17,7 @@ from latefleet.index.segment import pack_documents, pack_strings
 
 class PendingDocument(NamedTuple):
     document: Document
-    vectors: np.ndarray | None  # pooled and ready to compress, or None if the text must be encoded
+    encoded: EncodedDocument | None  # pooled and ready to compress; None if it is still to encode
     given: bool  # whether a caller supplied the vectors, so the text cannot recreate them
     generation: int = 0
 
@@ -34,19 +34,22 @@ def from_request(document: Document, manifest: Manifest) -> PendingDocument:
         check_unit_vectors(vectors)
     except InvalidArgument as error:
         raise InvalidArgument(f"document {document.id!r}: {error}") from None
-    return PendingDocument(document, _pooled(vectors, manifest), True)
+    return PendingDocument(document, _pooled(EncodedDocument(vectors, NO_PASSAGES), manifest), True)
 
 
 def from_storage(rows: Rows, position: int) -> PendingDocument:
     given, generation = bool(rows["given"][position]), int(rows["generations"][position])
-    return PendingDocument(rows.document(position), rows.raw(position), given, generation)
+    start, stop = rows["passage_offsets"][position : position + 2]
+    raw, passages = rows.raw(position), rows["passages"][start:stop]
+    encoded = None if raw is None else EncodedDocument(raw, passages)
+    return PendingDocument(rows.document(position), encoded, given, generation)
 
 
 def with_vectors(
     batch: Sequence[PendingDocument], manifest: Manifest, load: LoadEncoder
 ) -> list[PendingDocument]:
     """Encodes the text of the documents that have no vectors yet."""
-    texts = [pending.document for pending in batch if pending.vectors is None]
+    texts = [pending.document for pending in batch if pending.encoded is None]
     if not texts:
         return list(batch)
     if manifest.encoder is None:
@@ -55,18 +58,20 @@ def with_vectors(
             "text with; give vectors, or build the index again with --model"
         )
     encoder, truncate = load(manifest.encoder), manifest.build.get("truncate")
-    made = iter(encoder.encode_documents([document.text for document in texts], truncate))
+    made = iter(encoder.encode_passages([document.text for document in texts], truncate))
     return [
-        each._replace(vectors=_pooled(next(made), manifest)) if each.vectors is None else each
+        each._replace(encoded=_pooled(next(made), manifest)) if each.encoded is None else each
         for each in batch
     ]
 
 
 def make_rows(batch: Sequence[PendingDocument], codebook: Codebook, all_raw: bool) -> Rows:
     """Compresses a batch. Caller-supplied vectors are always kept raw too, for a rebuild."""
-    vectors = [pending.vectors for pending in batch if pending.vectors is not None]
+    if not batch:
+        return Rows.join([], codebook)
+    vectors, passages = zip(*filter(None, (pending.encoded for pending in batch)), strict=True)
     joined = np.concatenate(vectors)
-    arrays = pack_documents([pending.document for pending in batch], map(len, vectors))
+    arrays = pack_documents([pending.document for pending in batch], map(len, vectors), passages)
     arrays |= codebook.compress(joined)._asdict()
     arrays["given"] = np.array([pending.given for pending in batch], np.uint8)
     arrays["generations"] = np.array([pending.generation for pending in batch], np.int64)
@@ -76,12 +81,14 @@ def make_rows(batch: Sequence[PendingDocument], codebook: Codebook, all_raw: boo
     return Rows(arrays, codebook)
 
 
-def deleted_rows(generations: dict[str, int], codebook: Codebook) -> Rows:
+def id_rows(generations: dict[str, int], codebook: Codebook) -> Rows:
+    """Rows that have only an id and a generation. In the write-ahead log they are deletes."""
     ids, offsets = pack_strings([id_.encode() for id_ in generations])
     arrays = {"ids": ids, "id_offsets": offsets, "deleted": np.ones(len(generations), np.uint8)}
     return Rows({**arrays, "generations": np.fromiter(generations.values(), np.int64)}, codebook)
 
 
-def _pooled(vectors: np.ndarray, manifest: Manifest) -> np.ndarray:
+def _pooled(encoded: EncodedDocument, manifest: Manifest) -> EncodedDocument:
     # As in a build, rounding to float16 makes the codes the same with or without raw copies.
-    return pool_vectors(vectors.astype(np.float16), manifest.build.get("pool", 1))
+    rounded = encoded._replace(vectors=encoded.vectors.astype(np.float16))
+    return rounded.pooled(manifest.build.get("pool", 1))

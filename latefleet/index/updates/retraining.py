@@ -11,12 +11,11 @@ from latefleet.codec.clustering import train_codebook
 from latefleet.codec.sampling import sample_size
 from latefleet.encoder.cache import LoadEncoder
 from latefleet.index.leases import staging_folder
+from latefleet.index.lookup import live_masks
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows
-from latefleet.index.segment import MAX_SEGMENT_VECTORS
 from latefleet.index.segment_writer import DocumentBatch, SegmentCutter, SegmentWriter
 from latefleet.index.updates import ingest
-from latefleet.index.updates.compaction import live_documents
 from latefleet.index.updates.policy import STABLE_CODEBOOK_VECTORS
 from latefleet.index.updates.swap import Replay, swap_content
 
@@ -25,9 +24,7 @@ _BATCH = 256
 
 def retrain(index: Index, load: LoadEncoder) -> Index:
     manifest, store = index.manifest, index.store
-    masks, written = live_documents(index)
-    sources = [(index.rows(s), mask) for s, mask in zip(manifest.segments, masks, strict=True)]
-    sources.append((written, np.ones(written.count, bool)))
+    sources = [(index.rows(record), live) for record, live in live_masks(index)]
     for rows, mask in sources:
         _check_source(rows, mask)
     seed, raw = manifest.build.get("seed", 0), manifest.vectors < STABLE_CODEBOOK_VECTORS
@@ -45,17 +42,17 @@ def retrain(index: Index, load: LoadEncoder) -> Index:
     with staging_folder(store, index.generation) as staging:
         share = sample_size(manifest.vectors) / manifest.vectors
         with (staging / "sample").open("w+b") as file:
-            for pending in (pending for batch in batches(share) for pending in batch):
-                file.write(np.asarray(pending.vectors).tobytes())
+            for batch in batches(share):
+                file.writelines(each.encoded.vectors.tobytes() for each in batch if each.encoded)
             file.write(np.eye(0 if file.tell() else 1, index.dim, dtype=np.float16).tobytes())
             file.flush()
             sample = np.memmap(file, np.float16, "r").reshape(-1, index.dim)
             codebook = train_codebook(sample, manifest.vectors, index.nbits, seed, 1)
         made = (ingest.make_rows(batch, codebook, raw) for batch in batches(1))
         writer = SegmentWriter(store, staging, codebook)
-        cutter = SegmentCutter(max_vectors=MAX_SEGMENT_VECTORS // 2)
         whole = (DocumentBatch.of(rows, 0, rows.count) for rows in made)
-        segments, group = tuple(writer.write_segments(whole, raw, cutter)), writer.write_codebook()
+        segments = tuple(writer.write_segments(whole, raw, SegmentCutter()))
+        group = writer.write_codebook()
         content = replace(manifest, codebook=group, segments=segments, trained_on=manifest.vectors)
         replay = Replay(index.generation, load=load)
         return swap_content(index, content, replay, keep_previous=False, epoch=manifest.epoch)

@@ -1,77 +1,23 @@
-"""Upserts and deletes. Each adds a write-ahead log file, whose rows replace older ones by id."""
+"""Commits a write. It adds a file to the write-ahead log, whose rows replace older ones by id."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from latefleet.api.errors import InvalidArgument, Unavailable
-from latefleet.api.results import Document
-from latefleet.encoder.cache import LoadEncoder
-from latefleet.index.leases import Lease
-from latefleet.index.lookup import hashes_of, locate
+from latefleet.index.derived.id_order import IdOrder
 from latefleet.index.manifest import ChangesFile, Manifest, manifest_key
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
 from latefleet.index.updates import ingest
 from latefleet.index.updates.commits import Caller, commit_next
-from latefleet.index.updates.policy import has_all_raw
+from latefleet.index.updates.planning import Change
 from latefleet.index.wal import write_wal
 
 _MAX_JOINED_BYTES = 2**21
 
-MakeRows = Callable[[Index], Rows]  # takes the newest generation, whose codebook may have changed
-
-
-def prepare_upsert(
-    index: Index, documents: Sequence[Document], load: LoadEncoder
-) -> tuple[MakeRows, list[str]]:
-    """Encodes checked documents that have distinct ids. Also returns warnings for the caller."""
-    first = index.manifest
-    _check_keeps_given(index, [each for each in documents if each.vectors is None])
-
-    def encode_for(manifest: Manifest) -> list[ingest.PendingDocument]:
-        batch = [ingest.from_request(each, manifest) for each in documents]
-        return ingest.with_vectors(batch, manifest, load)
-
-    def rows_for(head: Index) -> Rows:
-        manifest = head.manifest
-        if manifest.model == first.model and manifest.build == first.build:
-            return ingest.make_rows(batch, head.codebook, has_all_raw(manifest))
-        if manifest.model != first.model and any(pending.given for pending in batch):
-            raise Unavailable("the index changed its model during the write, which was not made")
-        return ingest.make_rows(encode_for(manifest), head.codebook, has_all_raw(manifest))
-
-    batch = encode_for(first)
-    empty = [
-        e.document.id for e in batch if not e.given and e.vectors is not None and not len(e.vectors)
-    ]
-    if not empty:
-        return rows_for, []
-    return rows_for, [
-        f"{len(empty):,} of {len(batch):,} documents, such as {empty[0]!r}, got no vectors and "
-        "will match no query: their text is empty, or the index's model cannot read it"
-    ]
-
-
-def _check_keeps_given(index: Index, texts: Sequence[Document]) -> None:
-    """A document that was fetched, edited and sent back must not lose vectors that were given."""
-    places = locate(index, [each.id for each in texts]) if texts else {}
-    for document in texts:
-        if (place := places.get(document.id)) and place.vectors:
-            rows, at = index.rows(place.record), place.position
-            if rows["given"][at] and rows.document(at).text == document.text:
-                raise InvalidArgument(
-                    f"document {document.id!r} was stored with vectors of its own, which this "
-                    "upsert would lose. Send them too, from `get` with vectors; or, to have its "
-                    "text encoded, delete it first"
-                )
-
-
-def prepare_delete(ids: Sequence[str]) -> MakeRows:
-    """An unknown id is recorded too, since a rebuild that is under way may hold it."""
-    return lambda head: ingest.deleted_rows(dict.fromkeys(ids, 0), head.codebook)
+Plan = Callable[[Index], Change]
 
 
 def warm(index: Index) -> None:
@@ -83,49 +29,69 @@ def warm(index: Index) -> None:
         group_offsets=np.arange(2),
     )
     tiny.compress(np.eye(1, index.dim, dtype=np.float16))
-    hashes_of([""])
+    IdOrder(ingest.id_rows({"a": 0}, tiny).arrays).find(["a"])
 
 
-def apply_rows(index: Index, rows: Rows, changes: tuple[ChangesFile, ...]) -> tuple[Manifest, int]:
-    """The manifest whose log is `changes`, ending in `rows`, and how many of their ids existed."""
-    before, manifest = locate(index, rows.ids), index.manifest
-    documents = manifest.documents - len(before) + int(np.sum(rows["deleted"] == 0))
-    replaced = sum(place.vectors for place in before.values())
-    vectors = manifest.vectors + len(rows["codes"]) - replaced
-    return replace(manifest, changes=changes, documents=documents, vectors=vectors), len(before)
+def write(index: Index, change: Change, plan: Plan, caller: Caller) -> tuple[Index, Change]:
+    """Commits `change`, or what `plan` makes in its place if other writes have outdated it.
+
+    The caller holds a lease, which keeps clean-up from the new files.
+    """
+    log = _Log()
+
+    def attempt(head: Index) -> Manifest:
+        nonlocal change
+        if not change.holds_for(head):
+            change = plan(head)
+        manifest = grown(
+            head.manifest, change, log.extended(head, head.manifest.changes, change.rows)
+        )
+        if not change.unchanged:
+            return manifest
+        # A rebuild's corpus may differ from the index, so it must learn of these writes too.
+        ids = ingest.id_rows(dict.fromkeys(change.unchanged, 0), head.codebook)
+        return replace(manifest, unchanged=log.extended(head, manifest.unchanged, ids))
+
+    try:
+        return commit_next(index, attempt, caller), change
+    except Exception:
+        _roll_back(index, log.written)
+        raise
 
 
-def write(index: Index, rows_for: MakeRows, caller: Caller) -> tuple[Index, int]:
-    """Commits the rows. Returns the new generation, and how many of their ids already existed."""
-    store, found = index.store, 0
-    made: dict[int, Rows] = {}  # by epoch
-    stored: dict[int, ChangesFile] = {}  # by epoch, the file of the last attempt
+def grown(manifest: Manifest, change: Change, log: tuple[ChangesFile, ...]) -> Manifest:
+    """The manifest after a change, whose rows end `log`."""
+    documents, vectors = change.growth
+    documents, vectors = manifest.documents + documents, manifest.vectors + vectors
+    return replace(manifest, changes=log, documents=documents, vectors=vectors)
 
-    def change(head: Index) -> Manifest:
-        nonlocal found
-        epoch, generation = head.manifest.epoch, head.generation + 1
-        rows = made[epoch] = made.get(epoch) or rows_for(head)
-        # Files of similar size are merged, so that n writes leave about log n files.
-        kept, joined = list(head.manifest.changes), [rows]
+
+class _Log:
+    """Stores the files of one write's attempts."""
+
+    def __init__(self) -> None:
+        self.written: list[ChangesFile] = []
+        self._alone: dict[Rows, ChangesFile] = {}
+
+    def extended(
+        self, head: Index, files: tuple[ChangesFile, ...], rows: Rows
+    ) -> tuple[ChangesFile, ...]:
+        """Files of similar size are merged, so that n writes leave about log n files."""
+        if not rows.count:
+            return files
+        kept, joined, generation = list(files), [rows], head.generation + 1
         size = sum(array.nbytes for array in rows.arrays.values()) + 1024
         while kept and kept[-1].file.size <= min(2 * size, _MAX_JOINED_BYTES - size):
             size += kept[-1].file.size
-            joined.insert(0, head.rows(kept.pop()))
-        # A retry reuses a large file. If it wrote it again, faster writers would always win.
-        if epoch not in stored or stored[epoch].file.size <= 2 * _MAX_JOINED_BYTES:
-            content = latest(joined, head.codebook) if len(joined) > 1 else rows
-            stored[epoch] = write_wal(store, content, generation)
-        stored[epoch] = replace(stored[epoch], generation=generation)
-        manifest, found = apply_rows(head, rows, (*kept, stored[epoch]))
-        return manifest
-
-    with Lease(store, index.generation):
-        try:
-            written = commit_next(index, change, caller)
-        except Exception:
-            _roll_back(index, stored.values())
-            raise
-    return written, found
+            earlier = head.rows(kept.pop())
+            joined.insert(0, earlier.take(earlier["generations"] > head.manifest.folded))
+        if len(joined) > 1:
+            record = write_wal(head.store, latest(joined, head.codebook), generation)
+        else:  # If a retry wrote a large file again, faster writers would always win.
+            record = self._alone.get(rows) or write_wal(head.store, rows, generation)
+            record = self._alone[rows] = replace(record, generation=generation)
+        self.written.append(record)
+        return (*kept, record)
 
 
 def _roll_back(index: Index, records: Iterable[ChangesFile]) -> None:
@@ -133,7 +99,9 @@ def _roll_back(index: Index, records: Iterable[ChangesFile]) -> None:
 
     In a bucket, a commit that seemed to fail can still arrive, so they are left to clean-up.
     """
-    store = index.store
+    store, last_tried = index.store, {record.path: record.generation for record in records}
     with suppress(OSError):
         if store.is_local and store.exists(manifest_key(index.generation)):
-            store.delete(r.path for r in records if not store.exists(manifest_key(r.generation)))
+            store.delete(
+                p for p, tried in last_tried.items() if not store.exists(manifest_key(tried))
+            )

@@ -95,7 +95,7 @@ def test_verify_lists_every_damaged_file(root):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda stored: stored.update(format_version=2), "format version 2"),
+        (lambda stored: stored.update(format_version=3), "format version 3"),
         (lambda stored: stored.update(features=["holograms"]), "'holograms'"),
     ],
 )

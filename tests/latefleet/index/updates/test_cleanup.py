@@ -119,7 +119,7 @@ def test_what_a_killed_writer_left_goes_when_its_lease_ends(tmp_path, monkeypatc
     program = (
         "import os, sys; from latefleet.index.reader import Index; "
         "from latefleet.index.updates import compaction; "
-        "compaction.journal_with_changes = lambda index: os._exit(9); "
+        "compaction.journal.with_writes = lambda *given: os._exit(9); "
         "compaction.compact(Index.open(sys.argv[1]), True)"
     )
     assert subprocess.call([sys.executable, "-c", program, tmp_path]) == 9

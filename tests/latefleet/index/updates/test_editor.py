@@ -48,7 +48,9 @@ def test_writers_and_a_compactor_lose_none_of_each_others_commits(location):
 
 
 def test_a_write_stores_its_own_rows_and_few_files_gather(tmp_path):
-    own, before = editor(built(tmp_path, 400)), files_of(tmp_path)
+    own = editor(built(tmp_path, 400))
+    own.set_defaults({})  # the first commit on a base also stores its catalog
+    before = files_of(tmp_path)
     own.upsert([document("d1", 77)])
     added = {name: content for name, content in files_of(tmp_path).items() if name not in before}
     assert sorted(name.partition("/")[0] for name in added) == ["changes", "manifests"]
@@ -189,16 +191,16 @@ def test_clean_up_spares_a_commit_whose_lease_ends_as_it_looks(tmp_path, monkeyp
 
 def test_a_number_that_clean_up_freed_is_not_won_again(tmp_path, monkeypatch):
     hasten(monkeypatch)
-    stale, applied = editor(built(tmp_path)), writes.apply_rows
+    stale, applied = editor(built(tmp_path)), writes.grown
 
     def after_standing_still(*arguments):
         manifest = applied(*arguments)
-        monkeypatch.setattr(writes, "apply_rows", applied)
+        monkeypatch.setattr(writes, "grown", applied)
         editor(tmp_path).delete(["d0"])
         editor(tmp_path).compact()
         return manifest
 
-    monkeypatch.setattr(writes, "apply_rows", after_standing_still)
+    monkeypatch.setattr(writes, "grown", after_standing_still)
     with pytest.raises(Unavailable, match="stood still"):
         stale.upsert([document("a")])
     assert generations(tmp_path) == [3]

@@ -127,3 +127,27 @@ def test_an_index_that_was_never_written_to_switches_without_since(tmp_path):
     editor(other).delete(["d0"])
     switch_to(Index.open(created(tmp_path / "index")), Index.open(other), None, False)
     assert versions(tmp_path / "index") == {"d1": 1, "d2": 2}
+
+
+@pytest.mark.parametrize("compacts", [False, True])
+def test_a_switch_replays_an_update_onto_the_new_contents_own_vectors(tmp_path, compacts):
+    other, own = Index.open(built(tmp_path / "other", 9, nbits=1)), editor(built(tmp_path / "a", 3))
+    own.update([{"id": "d1", "metadata": {"tag": "new"}}])
+    own.compact() if compacts else None
+    switch_to(own.index, other, 1, False)
+    [found] = Searcher.open(tmp_path / "a").get(["d1"])
+    assert found.metadata == {"n": 1, "tag": "new"} and len(contents(tmp_path / "a")) == 9
+
+
+@pytest.mark.parametrize("compacts", [False, True])
+def test_a_switch_replays_an_upsert_that_changed_nothing_in_the_old_content(tmp_path, compacts):
+    spec, wanted = resolve(str(write_tiny_model(tmp_path / "model", dim=DIM))), {"a": "a", "b": "b"}
+    for name, texts in (("old", wanted), ("new", {"a": "a", "b": "a river"})):
+        create_index(tmp_path / name, IndexSettings(encoder=spec.to_json()), DIM)
+        editor(tmp_path / name).upsert([{"id": id_, "text": text} for id_, text in texts.items()])
+    own = editor(tmp_path / "old")
+    since = own.index.generation
+    own.upsert([{"id": id_, "text": text} for id_, text in wanted.items()])
+    own.compact() if compacts else None
+    switched = switch_to(own.index, Index.open(tmp_path / "new"), since, False)
+    assert contents(tmp_path / "old") == wanted and switched.manifest.changes[0].rows == 1
