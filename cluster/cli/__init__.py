@@ -9,8 +9,10 @@ from cluster.cli.documents.export import export
 from cluster.cli.documents.scan import count, scan
 from cluster.cli.indexing.build import build
 from cluster.cli.indexing.create import create
+from cluster.cli.indexing.erase import erase
 from cluster.cli.indexing.import_plaid import import_plaid
 from cluster.cli.indexing.jobs import jobs
+from cluster.cli.indexing.snapshot import snapshot
 from cluster.cli.indexing.switch import switch
 from cluster.cli.indexing.train import train
 from cluster.cli.indexing.verify import verify
@@ -36,7 +38,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _MAKING = (build, create, import_plaid, train, plan)
-_CHANGING = (upsert, update, delete, compact, switch, verify)
+_CHANGING = (upsert, update, delete, compact, erase, snapshot, switch, verify)
 _SERVING = (serve, search, rerank, status, scale, find, stop)
 for command in (*_MAKING, *_CHANGING, count, scan, export, *_SERVING, tune, why):
     app.command()(naming_flags(command))

@@ -72,5 +72,8 @@ def target_status(target: str, credentials: ClientOptions) -> Status:
     if is_cluster(target):
         return open_cluster(target, credentials).status()
     from latefleet.index.reader import Index
+    from latefleet.index.verification import check_quickly
 
-    return Index.open(target).status()
+    index = Index.open(target)
+    check_quickly(index.store, index.manifest)
+    return index.status()

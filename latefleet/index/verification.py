@@ -1,14 +1,19 @@
-"""Hashes every stored byte of an index."""
+"""Looks for damage in an index: quickly, or in every stored byte."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 from latefleet.index.history import find_generation, generations
 from latefleet.index.leases import Lease
-from latefleet.index.manifest import manifest_key, read_manifest
-from latefleet.storage.checksums import DamagedFile, FileRecord, checked_file
+from latefleet.index.manifest import Manifest, manifest_key, read_manifest
+from latefleet.storage.checksums import DamagedFile, FileRecord, borrowed_file
 from latefleet.storage.locations import open_store
+from latefleet.storage.mapping import in_parallel
+from latefleet.storage.store import Store
+
+_QUICK_BYTES = {True: 2**30, False: 2**26}  # about a second's worth, by whether it is a folder
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +22,23 @@ class Verification:
     files: int
     bytes: int
     damaged: dict[str, str]  # path within the index, and what is wrong with it
+
+
+def check_quickly(store: Store, manifest: Manifest) -> None:
+    """Checks that every file has its size, and hashes the smallest ones. Raises DamagedFile."""
+    files, stored = sorted(manifest.files().items(), key=lambda each: each[1].size), store.list()
+    for key, record in files:
+        if key not in stored or stored[key].size != record.size:
+            fault = f"lacks its recorded size of {record.size:,}" if key in stored else "is missing"
+            raise DamagedFile(f"{store.location}/{key}", fault)
+
+    def check(key: str, record: FileRecord) -> None:
+        with borrowed_file(store, key, record, afresh=not store.is_local):
+            pass
+
+    totals = accumulate(record.size for _, record in files)
+    count = sum(total <= _QUICK_BYTES[store.is_local] for total in totals)
+    in_parallel(lambda each: check(*each), files[:count])
 
 
 def verify_index(
@@ -50,13 +72,11 @@ def verify_index(
         for number in checked:
             note(manifest_key(number), number)
         for key, record in files.items():
-            was_cached = store.is_local or (store.folder / key).exists()
             try:
-                checked_file(store, key, record, afresh=True)
+                with borrowed_file(store, key, record, afresh=True):
+                    pass
             except DamagedFile as error:
                 damaged[key] = error.fault
-            if not was_cached:  # an index may be far larger than this node's disk
-                (store.folder / key).unlink(missing_ok=True)
             on_hashed(record.size)
     total = sum(record.size for record in files.values())
     return Verification(checked, len(files) + len(checked), total + manifest_bytes, damaged)
