@@ -274,8 +274,7 @@ def _on_field(field: str, given: dict[str, Any], depth: int) -> Iterator[Conditi
         elif name in ("in", "nin") and not isinstance(value, list):
             raise InvalidArgument(f"{where}: {name} takes a list, not {_show(value)}")
         elif name not in (*_LOWER, *_UPPER):
-            listed = value if name in ("in", "nin") else [value]
-            values = _by_type([_value(each, where) for each in listed])
+            values = _by_type(_values(value if name in ("in", "nin") else [value], where))
             matches = AnyOf(field, values, name == "contains")
             yield Not(matches) if name in ("ne", "nin") else matches
     lows = [_value(operators[name], where) for name in _LOWER if name in operators]
@@ -338,6 +337,11 @@ def _interpretations(bound: Value | None) -> dict[str, Value | None]:
     month = read_month(bound)
     found = {"text": bound, "number": number, CODE: number, "timestamp": month, "month": month}
     return {name: value for name, value in found.items() if value is not None}
+
+
+def _values(given: list[Any], where: str) -> list[Value]:
+    """Text that starts with no digit is no date. Passing it by keeps a long `in` quick."""
+    return [v if type(v) is str and not "0" <= v < ":" else _value(v, where) for v in given]
 
 
 def _value(value: Any, where: str) -> Value:

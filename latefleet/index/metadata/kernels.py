@@ -3,7 +3,7 @@
 import numpy as np
 
 from latefleet.simd.target import inner, kernel
-from latefleet.simd.vectors import address_of, prefetch, read
+from latefleet.simd.vectors import address_of, lowest_bit, prefetch, read
 
 _ONE = np.uint64(1)
 
@@ -12,7 +12,11 @@ _ONE = np.uint64(1)
 def _compare(left: int, left_size: int, right: int, right_size: int) -> int:
     """Compares the bytes at two addresses. The result has the sign of left minus right."""
     shared, at = min(left_size, right_size), 0
-    while at + 8 <= shared and read(left + at, np.int64) == read(right + at, np.int64):
+    while at + 8 <= shared:
+        differing = read(left + at, np.int64) ^ read(right + at, np.int64)
+        if differing:
+            at += lowest_bit(differing) >> 3
+            break
         at += 8
     while at < shared:
         gap = np.int64(read(left + at, np.uint8)) - np.int64(read(right + at, np.uint8))
@@ -98,6 +102,7 @@ def search(
             prefetch(address_of(offsets) + 8 * (found[key, 0] + half))
         for key in range(count):
             prefetch(base + offsets[found[key, 0] + half])
+            prefetch(base + offsets[found[key, 0] + half + 1] - skipped - 1)
         for key in range(count):
             term, at = found[key, 0] + half, key_offsets[key]
             length = offsets[term + 1] - offsets[term] - skipped
