@@ -2,6 +2,7 @@
 
 import json
 import operator
+from functools import reduce
 from itertools import pairwise
 from unittest.mock import patch
 
@@ -145,6 +146,22 @@ def test_types_are_those_of_the_live_documents(corpus, probed, path, live, start
         with patch("latefleet.index.metadata.matching._PROBED_POSTINGS", probed):
             found = index.types(path, start, COUNT, bits, offset)
         assert found & set(names.values()) == {names.get(kind(item)) for item in items} - {None}
+
+
+@pytest.mark.parametrize(
+    ("metadata", "most"),
+    [
+        ({"body": "word " * 10**5}, 0.01),
+        ({"k" * 10**5: {str(n): n for n in range(1000)}}, 1),
+        (reduce(lambda inner, _: {"level": [inner], "n": 1}, range(16), {}), 15),
+        ({f"key{n}": n for n in range(5000)}, 3),
+        ({"zeros": [0] * 10**5}, 0.01),
+    ],
+)
+def test_no_shape_of_metadata_makes_the_index_blow_up(metadata, most):
+    columns = columns_of([metadata])
+    stored = sum(array.nbytes for array in index_metadata(columns).values())
+    assert stored < most * columns["metadata"].nbytes
 
 
 @given(st.lists(st.integers(-(2**1100), 2**1100) | st.integers() | st.floats(allow_nan=False)))

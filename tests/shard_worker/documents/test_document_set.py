@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.api.filters import check_filter, filter_warnings
+from latefleet.api.filters import check_filter, filter_warnings, none_of, within
 from latefleet.api.metadata import select_paths, values_at
 from latefleet.api.results import Document
 from latefleet.api.writes import check_document
@@ -240,6 +240,38 @@ def test_contains_on_a_field_without_lists_is_a_warning():
     [warning] = warnings(document_map, {"not": {"note": {"contains": "secret"}}})
     assert "holds no lists" in warning
     assert warnings(document_map, {"tags": {"contains": "a"}, "by.name": {"contains": "a"}}) == []
+
+
+def test_elem_match_asks_one_item_to_meet_every_condition():
+    red, large = {"colour": "red", "size": 1}, {"colour": "blue", "size": "9"}
+    metadata = [{"v": [red, large]}, {"v": [red, large | {"colour": "red"}]}, {"v": []}, {"v": red}]
+    assert passing(metadata, {"v.colour": "red", "v.size": {"gt": 5}}) == [0, 1]
+    assert passing(metadata, {"v": {"elem_match": {"colour": "red", "size": {"gt": 5}}}}) == [1]
+    assert passing(metadata, {"v": {"elem_match": {"size": {"ne": 9}}}}) == [0, 1, 3]
+    [warning] = warnings(held(metadata), {"v": {"elem_match": {"color": "red"}}})
+    assert '"v.color", but no document' in warning
+    assert "no objects" in warnings(held(metadata), {"v.size": {"elem_match": {"a": 1}}})[0]
+
+
+@pytest.mark.parametrize("operand", [{"gt": 1, "lt": 5}, {}, [{"a": 1}], 1])
+def test_elem_match_takes_a_filter_on_fields(operand):
+    with pytest.raises(InvalidArgument, match="a filter on an item's fields"):
+        check_filter({"v": {"elem_match": operand}})
+
+
+def test_none_of_compares_values_as_they_are_stored():
+    values = [5, 5.0, "5", True, "true", 1, "2025-03-01", "2025-03-01T00:00:00Z", None]
+    scope = within(None, none_of("f", [5, True, "2025-03-01"]))
+    found = filtered(held([{"f": value} for value in values]), scope)
+    assert bitsets.members(found.numbers).tolist() == [2, 4, 5, 7, 8]
+
+
+def test_warnings_show_nothing_outside_a_scope():
+    document_map = held([{"tenant": "a", "n": 1}, {"tenant": "b", "n": "x", "secret": 1}])
+    filter_ = within(check_filter({"secret": 1, "n": "x"}), check_filter({"tenant": "a"}))
+    found = filtered(document_map, filter_)
+    assert found.field_types == {"secret": set(), "n": {"number"}}
+    assert found.known_fields == ("tenant", "n")
 
 
 def test_warnings_and_known_fields_are_bounded():
