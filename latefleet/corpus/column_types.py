@@ -53,7 +53,9 @@ class ColumnType:
                     raise ValueError(f"{excerpt(name)} holds {excerpt(text)}, {error}") from None
 
 
-def _number(text: str) -> float:
+def _number(text: str) -> float | None:
+    if text.lower() == "nan":  # a missing value, as in JSON and Parquet
+        return None
     number = read_number(text) if (code := read_code(text)) is None else code
     if number is None or not isfinite(number):
         raise ValueError("which is not a number such as 1234.5; correct it, or leave it empty")

@@ -90,6 +90,7 @@ def cell(tmp_path, text, kind):
         ("9007199254740993", "number", 2**53 + 1),
         ("-1.5E-05", "number", -1.5e-5),
         ("", "number", None),
+        ("NaN", "number", None),
         ("Yes", "boolean", True),
         ("0", "boolean", False),
         ("a, b c,,007", "list", ["a", "b c", "007"]),
