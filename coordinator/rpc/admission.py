@@ -167,7 +167,7 @@ class Gate:
     turns them away without running any Python.
     """
 
-    _FLOOD_REFUSALS, _FLOOD_SECONDS = 100, 0.5  # so many in this time begin a flood
+    _FLOOD_REFUSALS, _FLOOD_SECONDS = 25, 0.5  # so many in this time begin a flood
     _CALM_SECONDS = 60.0  # with a short queue, which end it
     _LONGEST_PAUSE = 0.02  # it delays health checks too
 

@@ -44,7 +44,7 @@ class Door:
 
 def test_only_a_flood_slows_the_accepting_of_searches(monkeypatch):
     door = Door(monkeypatch)
-    door.refuse(150)
+    door.refuse(40)
     assert (door.gate.is_flooded, door.pause(0.9)) == (False, 0)
     door.refuse(2000)
     assert door.gate.is_flooded
