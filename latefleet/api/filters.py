@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 from math import isfinite
@@ -309,7 +309,7 @@ def _item(field: str, given: Any, depth: int, where: str) -> Item:
     return Item(field, _condition(given, depth + 1, f"{field}."))
 
 
-def _by_type(values: list[Value]) -> dict[str, tuple[Value, ...]]:
+def _by_type(values: Sequence[Value]) -> dict[str, tuple[Value, ...]]:
     found: dict[str, tuple[Value, ...]] = {}
     for kind in dict.fromkeys(map(type, values)):
         alike = dict.fromkeys([value for value in values if type(value) is kind])

@@ -98,7 +98,7 @@ def read_source(
                 "the row has vectors, which this command does not read; remove or rename the column"
             )
         try:
-            yield _table_row(record, columns.normalize)
+            yield table_row(record, columns.normalize)
         except BadRow as row:
             scan.reject(row)
     if record is None and scan.stop is None:
@@ -147,7 +147,7 @@ def _folder_table(folder: VectorsFolder, columns: Columns) -> Iterator[Row]:
     for id_, record in zip(folder.ids(), records, strict=False):
         if _vectors(record) is not None:
             raise record.error("the row has vectors, and so has its folder; keep only one of them")
-        row, count = _table_row(record, False), count + 1
+        row, count = table_row(record, False), count + 1
         if has_ids and row.document.id != id_:
             raise record.error(
                 f"the id is {excerpt(row.document.id)}, but line {count} of ids.txt has "
@@ -182,8 +182,8 @@ def _text_document(source: CorpusFile) -> Document:
     return Document(source.name, "\n".join(lines).strip(), metadata)
 
 
-def _table_row(record: Record, normalize: bool) -> Row:
-    id_, text = record.values["id"], record.values.get("text")
+def table_row(record: Record, normalize: bool) -> Row:
+    id_, text = record.values["id"], record.values.get("text", "")
     # A row with only the fields of a document, as `export` writes it, is taken as it is.
     types = [*map(type, (id_, text, *record.others.values()))]
     if types != [str, str, dict] or "metadata" not in record.others or "title" in record.values:

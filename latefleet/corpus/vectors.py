@@ -1,7 +1,7 @@
 """A corpus that is already encoded: vectors.npy, lengths.npy, and perhaps ids.txt and tables."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -138,6 +138,7 @@ def _map(path: File) -> np.ndarray:
 
 def _tables(folder: File) -> tuple[File, ...]:
     """The tables in the folder itself, without queries, judgments and files of settings."""
+    files: Sequence[File]
     try:
         files = folder.walk() if isinstance(folder, Remote) else list(folder.iterdir())
     except OSError as error:

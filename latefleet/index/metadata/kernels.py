@@ -1,5 +1,7 @@
 """The loops that merge runs, look up terms and set bits. Bit n is bit n % 64 of word n // 64."""
 
+from typing import Any
+
 import numpy as np
 
 from latefleet.simd.target import inner, kernel
@@ -19,7 +21,7 @@ def _compare(left: int, left_size: int, right: int, right_size: int) -> int:
             break
         at += 8
     while at < shared:
-        gap = np.int64(read(left + at, np.uint8)) - np.int64(read(right + at, np.uint8))
+        gap: Any = np.int64(read(left + at, np.uint8)) - np.int64(read(right + at, np.uint8))
         if gap:
             return gap
         at += 1
@@ -114,7 +116,7 @@ def search(
 
 
 @inner
-def _ancestor(node: int, objects: np.ndarray, documents: int, depth: int) -> int:
+def _ancestor(node: Any, objects: np.ndarray, documents: int, depth: int) -> int:
     """The node at or around `node` whose path has `depth` parts, or -1."""
     while node >= documents:
         if objects[node - documents, 1] <= depth:
@@ -134,7 +136,7 @@ def _scatter(
 ) -> None:
     direct = 0 if depth else documents
     for at in range(len(nodes)):
-        node = np.int64(nodes[at])
+        node: Any = np.int64(nodes[at])
         if node >= direct:
             node = _ancestor(node, objects, documents, depth)
         if node >= 0:

@@ -156,7 +156,7 @@ class MetadataIndex:
             edges = [column_key(key, kind) for kind in range(len(Kind) + 1)]
             everything = _Column(0, len(self._run.term_offsets) - 1, 0)
             firsts = self._search(everything, edges)[:, 0].tolist()
-            spans = {kind: _Column(*firsts[kind : kind + 2], len(edges[0])) for kind in Kind}
+            spans = {kind: _Column(firsts[kind], firsts[kind + 1], len(edges[0])) for kind in Kind}
             columns = {kind: span for kind, span in spans.items() if span.first < span.end}
             if len(self._fields) >= _MAX_CACHED_FIELDS:
                 self._fields.clear()

@@ -92,7 +92,7 @@ class _Entries:
             field[1].extend(holders)
 
     def sorted(self) -> Run:
-        terms, lengths, numbers, postings = [], [0], [], []
+        terms, lengths, numbers, postings = [], [0], list[int](), list[int]()
         for column in sorted(self._columns):
             keys, nodes = self._columns.pop(column)
             distinct = sorted(ranks := dict.fromkeys(keys, 0))
@@ -174,7 +174,8 @@ class _Entries:
             usual, holders = list(compress(texts, is_usual)), list(compress(nodes, is_usual))
             self._add(field, Kind.TIMESTAMP, holders, map(instant_key, read_instants(usual)))
             self._add(field, Kind.OTHER_TEXT, holders, text_keys(usual))
-            texts, nodes = (list(compress(each, map(not_, is_usual))) for each in (texts, nodes))
+            is_other = list(map(not_, is_usual))
+            texts, nodes = list(compress(texts, is_other)), list(compress(nodes, is_other))
         readings = {text: _readings(text) for text in filter(may_spell, dict.fromkeys(texts))}
         columns: dict[Kind, tuple[list[bytes], list[int]]] = defaultdict(_pair)
         for text, key, node in zip(texts, text_keys(texts), nodes, strict=True):
