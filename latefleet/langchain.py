@@ -4,9 +4,8 @@ import asyncio
 import logging
 from typing import Any
 
-from latefleet.api.errors import InvalidArgument
-from latefleet.api.requests import check_ids
 from latefleet.client.clients import Client
+from latefleet.client.retrievers import narrowed, retrieve
 
 try:
     from langchain_core.callbacks import (
@@ -17,7 +16,7 @@ try:
     from langchain_core.retrievers import BaseRetriever
     from pydantic import ConfigDict, Field
 except ModuleNotFoundError as error:
-    error.msg += "; this needs the extra `langchain`: pip install '.[langchain]' in a clone"
+    error.msg += "; this needs the extra `langchain`: pip install langchain-core"
     raise
 
 _LOG = logging.getLogger(__name__)
@@ -26,9 +25,12 @@ _LOG = logging.getLogger(__name__)
 class LatefleetRetriever(BaseRetriever):
     """Searches through a `Client`, or a `Searcher` in this process.
 
+    A document's content is its best passage, or its whole text if `passages` is false. Its metadata
+    gains its score, under `score_key`, and the `start_index` of a passage that is only a part.
+    Stored keys of those names are kept.
+
     `search_kwargs` apply to every search, and the keywords of `invoke` to one search. A `filter`
-    or `ids` given to `invoke` can only narrow those in `search_kwargs`. A document's metadata
-    gains its score, under `score_key`, unless it has that key already.
+    or `ids` given to `invoke` can only narrow those in `search_kwargs`.
     """
 
     model_config = ConfigDict(extra="forbid")  # a misplaced filter must not be dropped
@@ -37,6 +39,7 @@ class LatefleetRetriever(BaseRetriever):
     k: int = 4
     search_kwargs: dict[str, Any] = Field(default_factory=dict)
     score_key: str = "score"
+    passages: bool = True
 
     def _get_relevant_documents(
         self, query: str, *, run_manager: CallbackManagerForRetrieverRun, **kwargs: Any
@@ -51,21 +54,10 @@ class LatefleetRetriever(BaseRetriever):
 
     def _search(self, query: str, given: dict[str, Any]) -> list[Document]:
         given.pop("verbose", None)  # LangChain's own
-        options = {"k": self.k, **self.search_kwargs, **given}
-        both = self.search_kwargs.get("filter"), given.get("filter")
-        if filters := [each for each in both if each not in (None, {})]:
-            options["filter"] = {"and": filters} if len(filters) > 1 else filters[0]
-        if (allowed := self.search_kwargs.get("ids")) is not None:
-            asked = allowed if given.get("ids") is None else given["ids"]
-            options["ids"] = set(check_ids(allowed)).intersection(check_ids(asked))
-        if options.get("explain"):
-            raise InvalidArgument("a retriever's documents have no matches; use client.search")
-        result = self.client.search(query, **options)
-        for warning in result.warnings:
-            _LOG.warning("%s", warning)
-        if result.missing_shards:
-            _LOG.warning("these shards were not searched: %s", result.missing_shards)
-        return [
-            Document(hit.text, id=hit.id, metadata={self.score_key: hit.score, **hit.metadata})
-            for hit in result.hits
-        ]
+        options = narrowed({"k": self.k, **self.search_kwargs}, given)
+        documents = []
+        for hit, passage in retrieve(self.client, query, options, self.passages, _LOG):
+            place = {} if passage.text == hit.text else {"start_index": passage.start}
+            metadata = {self.score_key: hit.score, **place, **hit.metadata}
+            documents.append(Document(passage.text, id=hit.id, metadata=metadata))
+        return documents

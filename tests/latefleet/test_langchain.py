@@ -17,12 +17,24 @@ def searcher(tmp_path_factory):
 
 def test_hits_become_documents_and_keep_their_own_metadata(searcher):
     query = "search index of the"
-    documents = LatefleetRetriever(client=searcher, k=100).invoke(query)
+    documents = LatefleetRetriever(client=searcher, k=100, passages=False).invoke(query)
     hits = searcher.search(query, k=100).hits
     assert [(each.id, each.page_content) for each in documents] == [(h.id, h.text) for h in hits]
     metadata, scores = {each.id: each.metadata for each in documents}, {h.id: h.score for h in hits}
     assert metadata["7"] == {"score": "its own", "largest": 2**63 - 1}
     assert metadata["p3"] == {"score": scores["p3"], "n": 3}
+
+
+def test_a_long_document_gives_its_best_passage_and_where_that_starts(searcher):
+    searcher.upsert([{"id": "page", "text": searcher.get(["long"])[0].text}])
+    options = {"ids": ["page", "p3"]}
+    retriever = LatefleetRetriever(client=searcher, search_kwargs=options)
+    found = {each.id: each for each in retriever.invoke("upload")}
+    long, short = searcher.get(options["ids"])
+    start, passage = found["page"].metadata["start_index"], found["page"].page_content
+    best = searcher.search("upload", ids=["page"]).hits[0].passage
+    assert (passage, start) == (best.text, best.start) and len(passage) < len(long.text) / 2
+    assert found["p3"].page_content == short.text
 
 
 def test_the_keywords_of_a_call_win_whether_it_is_awaited_or_not(searcher):

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import signal
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from latefleet import (
     Unavailable,
 )
 from tests.support.isolation import run_isolated
+from tests.support.serving import Serve, latefleet
 from tests.support.stand_ins import StandIn, search_through, stand_ins
+from tests.support.topics import write_topics
 from tests.support.waiting import eventually
 
 
@@ -122,6 +125,29 @@ def test_a_malformed_list_is_refused(target):
 
 def test_a_commands_target_may_be_a_list():
     assert is_cluster("search-0:50051,[::1]:50052") and not is_cluster("search-0:50051,my-index")
+
+
+@pytest.mark.ci
+@pytest.mark.ray
+def test_no_search_of_eight_clients_fails_on_a_real_cluster(tmp_path):
+    def listener(address):
+        port = int(address.rpartition(":")[2])
+        return next(
+            process
+            for process in server.processes()
+            if any(c.status == "LISTEN" and c.laddr.port == port for c in process.net_connections())
+        )
+
+    topics = write_topics(tmp_path / "index")
+    with Serve(topics.index, "--coordinators", "2") as server:
+        addresses = json.loads(server.process.stdout.readline())["addresses"]
+        frozen, killed = map(listener, addresses)
+        assert search_through(frozen.suspend, addresses, topics.query(0)) == []
+        frozen.resume()
+        with Client(addresses[0]) as client:
+            eventually(client.status)
+        assert search_through(killed.kill, addresses, topics.query(0)) == []
+        assert " ready " in latefleet("status", ",".join(addresses)).stdout
 
 
 def test_with_dns_names():
