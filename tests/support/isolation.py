@@ -1,4 +1,4 @@
-"""Runs a file of tests in a network of its own, which has only loopback."""
+"""Runs pytest in a network of its own, which has only loopback."""
 
 import shutil
 import socket
@@ -13,10 +13,10 @@ _ISOLATED = [
 ]
 
 
-def run_isolated(path, *arguments):
+def run_isolated(*arguments):
     if not shutil.which("unshare") or subprocess.run([*_ISOLATED, "true"]).returncode:
         pytest.skip("needs network namespaces, and ip")
-    command = [*_ISOLATED, sys.executable, "-m", "pytest", path, *arguments]
+    command = [*_ISOLATED, sys.executable, "-m", "pytest", *arguments]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert finished.returncode == 0, finished.stdout + finished.stderr
 

@@ -1,7 +1,8 @@
-// Turns the server's answers into elements. Strings only ever become text nodes.
+// Turns the server's answers into elements.
 
-const CONTEXT = 160; // characters shown on each side of a match in a long text
-const SPECIAL = /^(\[.+\]|<.+>)$/; // a query's [CLS], [MASK] and the like
+import { button, count, make } from "./elements.js";
+import { titleAndPassage } from "./passages.js";
+
 const COUNTERS = {
   cells: "cells_probed",
   "token hits": "token_hits",
@@ -12,15 +13,6 @@ const COUNTERS = {
   bytes: "bytes_read",
 };
 
-function make(tag, properties, ...children) {
-  const { style, ...others } = properties;
-  const element = Object.assign(document.createElement(tag), others);
-  for (const [name, value] of Object.entries(style ?? {})) element.style.setProperty(name, value);
-  element.append(...children);
-  return element;
-}
-
-const count = (number) => number.toLocaleString("en");
 const ms = (number) => `${number.toFixed(2)} ms`;
 const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
 
@@ -31,19 +23,26 @@ function table(heads, rows) {
 }
 
 export const error = (message) => make("p", { className: "error", role: "alert" }, message);
-export const warning = (message) => make("p", { className: "warning", role: "status" }, `Warning: ${message}`);
+const warning = (message) => make("p", { className: "warning", role: "status" }, `Warning: ${message}`);
 
-export function hits(found) {
-  return found.length ? found.map(hit) : [make("p", { className: "faint" }, "No document matches.")];
+export function waiting(doubt) {
+  const message = doubt === "no answer" ? "There is no answer yet. Still waiting\u2026" : "Searching\u2026";
+  return make("p", { className: "waiting faint" }, message);
 }
 
-function hit({ id, score, text, metadata, matches }, at) {
-  const characters = Array.from(text); // spans count code points, and JavaScript does not
-  const parts = make("details", {}, make("summary", {}, "score by query token"));
+export function result({ hits, warnings, missing_shards }) {
+  const missing = missing_shards.map((shard) => `shard ${shard} was not searched, so hits may be missing`);
+  const found = hits.length ? hits.map(hit) : [make("p", { className: "faint" }, "No document matches.")];
+  return [...[...warnings, ...missing].map(warning), ...found];
+}
+
+function hit(found, at) {
+  const { id, score, metadata, matches } = found;
+  const parts = make("details", { hidden: !matches.length }, make("summary", {}, "score by query token"));
   const fillParts = () => parts.append(partsTable(matches));
   parts.addEventListener("toggle", fillParts, { once: true });
   const about = Object.keys(metadata).length ? JSON.stringify(metadata) : "";
-  return make(
+  const article = make(
     "article",
     {},
     make(
@@ -53,9 +52,11 @@ function hit({ id, score, text, metadata, matches }, at) {
       make("bdi", { className: "id" }, id),
       make("span", { className: "score" }, score.toFixed(2)),
     ),
-    make("p", { className: "text", dir: "auto" }, ...highlight(characters, matches)),
+    ...titleAndPassage(found),
     make("footer", {}, parts, make("code", {}, about)),
   );
+  article.dataset.id = id;
+  return article;
 }
 
 function partsTable(matches) {
@@ -63,36 +64,10 @@ function partsTable(matches) {
   return table(["query token", "document token", "score"], rows);
 }
 
-function highlight(characters, matches) {
-  const placed = matches.filter((match) => match.start !== null);
-  const spans = Map.groupBy(placed.toSorted((a, b) => a.start - b.start), (match) => match.start);
-  const pieces = [];
-  let at = 0;
-  for (const [start, group] of spans) {
-    const end = Math.max(...group.map((match) => match.end));
-    if (end <= at) continue;
-    const words = group.filter((match) => !SPECIAL.test(match.query_token));
-    const strength = Math.max(0, ...words.map((match) => match.score));
-    const title = group.map((each) => `${each.query_token} ${each.score.toFixed(2)}`).join("\n");
-    const marked = characters.slice(Math.max(at, start), end).join("");
-    pieces.push(...shortened(characters.slice(at, start)));
-    pieces.push(make("mark", { title, style: { "--strength": strength } }, marked));
-    at = end;
-  }
-  return [...pieces, ...shortened(characters.slice(at))];
-}
-
-function shortened(characters) {
-  if (characters.length < 3 * CONTEXT) return [characters.join("")];
-  const hidden = characters.slice(CONTEXT, -CONTEXT);
-  const more = make("button", { className: "more" }, `${count(hidden.length)} more characters`);
-  more.addEventListener("click", () => more.replaceWith(hidden.join("")));
-  return [characters.slice(0, CONTEXT).join(""), more, characters.slice(-CONTEXT).join("")];
-}
-
-export function verdict({ lost_at, reason }) {
+export function verdict({ lost_at, reason, fix }, applyFix) {
   const stage = make("strong", {}, lost_at ? `Lost at ${lost_at}. ` : "Found. ");
-  return [make("p", {}, stage, reason)];
+  const apply = Object.keys(fix).length ? [button("Run that search", applyFix)] : [];
+  return [make("p", {}, stage, reason), ...apply];
 }
 
 export function trace(total) {
@@ -127,15 +102,17 @@ function lane(label, time, whole, offset, stages) {
 }
 
 export function summary({ documents, vectors, generation, model }) {
-  const sizes = `${count(documents)} documents, ${count(vectors)} vectors`;
-  return `${sizes}, generation ${generation}${model && `, ${model}`}`;
+  const sizes = [`${count(documents)} documents, `, vectors ? `${count(vectors)} vectors, ` : ""];
+  return make("p", {}, ...sizes, `generation ${generation}`, model && `, ${model}`);
 }
 
-export function shards(status) {
+// A `doubt` replaces each state, when the status is an old one.
+export function shards(status, doubt) {
+  if (!status?.shards.length) return []; // a scoped token sees none
   const rows = status.shards.map((row) => [
     `${row.shard}`,
     `${row.replica}`,
-    make("span", { className: `state ${row.state}` }, row.state),
+    make("span", { className: `state ${doubt ? "" : row.state}` }, doubt || row.state),
     row.device,
     count(row.documents),
     `${count(Math.round(row.memory_bytes / 1e6))} MB`,

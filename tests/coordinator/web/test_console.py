@@ -1,27 +1,16 @@
+"""Chromium calls its makers whatever it is told, so it gets a network with only loopback."""
+
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-# Chromium calls its makers whatever it is told, so it gets a network with only loopback.
-ISOLATED = [
-    "unshare",
-    "--map-root-user",
-    "--net",
-    "sh",
-    "-c",
-    'ip link set lo up && exec "$@"',
-    "-",
-]
+from tests.support.isolation import run_isolated
 
 
-def test_the_console_in_a_browser():
+@pytest.mark.parametrize("marked", ["not ci", pytest.param("ci", marks=pytest.mark.ci)])
+def test_the_console_in_a_browser(marked):
     if not shutil.which("chromedriver"):
         pytest.skip("needs chromium and chromedriver")
-    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
-        pytest.skip("needs network namespaces, and ip")
-    command = [*ISOLATED, sys.executable, "-m", "pytest", Path(__file__).with_name("in_browser.py")]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert finished.returncode == 0, finished.stdout + finished.stderr
+    files = sorted(Path(__file__).with_name("in_browser").glob("*.py"))
+    run_isolated("-m", marked, *(each for each in files if each.name != "conftest.py"))

@@ -1,31 +1,15 @@
-"""Run by test_console.py, in a network of its own."""
+"""Hits, traces, shards and verdicts are shown, and users' text stays text."""
 
-import pytest
-
-from coordinator.rpc.access import Access, parse_tokens
-from tests.support.browser import open_console
+from coordinator.rpc.access import Access
+from coordinator.rpc.tokens import parse_tokens
 from tests.support.fleet import Fleet
 from tests.support.texts import MARKUP, SPECIAL
 
 TOKEN = "0123456789abcdef"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with open_console() as console:
-        yield console
-
-
-@pytest.fixture
-def console(browser, served):
-    browser.driver.get(served.url)
-    return browser
-
-
 def search(console, query, only):
-    console.type("[name=k]", "100")
-    console.type("[name=filter]", only)
-    console.type("#query", f"{query}\n")
+    console.search(query, k=100, filter=only)
 
 
 def test_markup_in_documents_queries_and_errors_stays_text(console):
@@ -72,8 +56,8 @@ def test_a_token_is_asked_for_and_a_lost_shard_shows(browser, served):
     access = Access(parse_tokens(f"read:{TOKEN}", ""))
     with Fleet(served.location, http=("127.0.0.1", 0), access=access) as fleet:
         fleet.members[1][0].server.stop(None).wait()
-        browser.driver.get(fleet.url)
-        browser.wait_for("#shards .error", "needs a token")
+        browser.open(fleet.url)
+        browser.wait_for("#access .error", "needs a token")
         browser.type("#token", f"{TOKEN}\n")
         browser.wait_for("#shards .state", "unavailable")
         assert not browser.find("#token").is_displayed()
