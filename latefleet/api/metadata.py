@@ -22,6 +22,13 @@ def values_at(value: Any, path: str) -> Iterator[Any]:
                 yield from values_at(inner, path[len(key) + 1 :])
 
 
+def scalars_at(metadata: Any, path: str) -> Iterator[str | float]:
+    """The texts, numbers and booleans that a filter compares: at a path, or in a list there."""
+    for value in values_at(metadata, path):
+        items = value if isinstance(value, list) else [value]
+        yield from (item for item in items if isinstance(item, str | int | float))
+
+
 def select_paths(value: Any, paths: Collection[str]) -> Any:
     """Keeps only what `values_at` finds at these paths, nested as it was."""
     if isinstance(value, list):
