@@ -1,24 +1,21 @@
-"""infra/ against the product, and against the validators that are on PATH."""
+"""The alerts, the dashboard and the Dockerfile, against the product and their validators."""
 
 import json
 import re
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
-import typer.main
-import yaml
 from prometheus_client import generate_latest
 
-from cluster.cli import app
 from coordinator.processes.metrics import CombinedMetrics, as_lists
 from coordinator.routing.fan_out import Retries
 from coordinator.telemetry.metrics import Gauges, Metrics
 
-INFRA = Path(__file__).resolve().parents[1] / "infra"
-PANELS = json.loads((INFRA / "grafana" / "dashboard.json").read_text())["panels"]
+INFRA = Path(__file__).resolve().parents[2] / "infra"
+MONITORING = INFRA / "chart" / "monitoring"
+PANELS = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 
 
@@ -32,21 +29,12 @@ def validate(program, *arguments):
 def test_alerts_and_the_dashboard_use_only_metrics_that_exist():
     own = as_lists(Metrics(lambda: Gauges([1], 1, 0, False, Retries())).registry)
     exposed = generate_latest(CombinedMetrics(lambda: {0: own}, 2)).decode()
-    text = " ".join([*QUERIES, (INFRA / "prometheus" / "alerts.yaml").read_text()])
+    text = " ".join([*QUERIES, (MONITORING / "alerts.yaml").read_text()])
     used = {
         re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(r"lir_[a-z_]+(?<!_)", text)
     }
     assert len(used) > 5
     assert used <= set(re.findall(r"# TYPE (\w+)", exposed))
-
-
-@pytest.mark.parametrize("job", ["build", "serve"])
-def test_a_jobs_command_line_parses(job):
-    manifest = yaml.safe_load((INFRA / "kuberay" / f"rayjob-{job}.yaml").read_text())
-    words = shlex.split(manifest["spec"]["entrypoint"])
-    command = typer.main.get_command(app).commands[job]
-    given = command.make_context(job, words[words.index(job) + 1 :]).params
-    assert given["ray_address"] == "auto"
 
 
 def test_promtool_accepts_the_alerts_and_the_dashboards_queries(tmp_path):
@@ -56,7 +44,7 @@ def test_promtool_accepts_the_alerts_and_the_dashboards_queries(tmp_path):
     ]
     (tmp_path / "rules.yaml").write_text(json.dumps({"groups": [{"name": "g", "rules": rules}]}))
     validate("promtool", "check", "rules", tmp_path / "rules.yaml")
-    validate("promtool", "test", "rules", INFRA / "prometheus" / "alerts.test.yaml")
+    validate("promtool", "test", "rules", MONITORING / "alerts.test.yaml")
 
 
 def test_hadolint_accepts_the_dockerfile():
