@@ -72,7 +72,7 @@ def api(tmp_path_factory):
         f"--etcd-servers={store} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 "
         f"--secure-port={port} --endpoint-reconciler-type=none --token-auth-file=tokens "
         "--tls-cert-file=tls.crt --tls-private-key-file=tls.key --authorization-mode=RBAC "
-        "--service-account-key-file=tls.key --service-account-signing-key-file=tls.key "
+        "--service-account-key-file=tls.crt --service-account-signing-key-file=tls.key "
         "--service-account-issuer=test --service-cluster-ip-range=10.0.0.0/24"
     )
     cluster = {"server": f"https://localhost:{port}", "certificate-authority": str(certificate)}
