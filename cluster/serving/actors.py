@@ -43,6 +43,7 @@ class ServiceSpec:
     reserves_vectors: bool  # whether a replica reserves memory for its mapped files too
     wait_seconds: float  # for the autoscaler to add a node, when none has room
     coordinator_resource: str | None = None  # each node that offers it runs one coordinator
+    is_supervised: bool = False  # nobody waits for it to start, so it outlasts a lost process
     requires_gpus: bool = False  # whether an actor that cannot use its share of a GPU fails
 
     @property

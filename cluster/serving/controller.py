@@ -117,18 +117,22 @@ class Controller:
 
     def _check(self) -> None:
         for number, error in self._coordinators.check().items():
-            if self._serving is None:
+            if self._ends_the_start(error):
                 raise _startup_error("the coordinator", error)
             self._log.write("error", "coordinator_failed", coordinator=number, error=str(error))
         for slot, error in self._replicas.check(self._coordinators.reports).items():
             named = _startup_error(f"shard {slot.shard}", error)
-            if self._serving is None:
+            if self._ends_the_start(error):
                 raise named
             self._log.write("error", "replica_failed", **slot._asdict(), error=str(error))
-            if (change := self._change) and slot in change.layout.slots():
+            if self._serving and (change := self._change) and slot in change.layout.slots():
                 is_new = slot not in self._serving.slots()
                 if is_new or self._replicas.failed_to_load(slot):
                     self._end(change, str(named))
+
+    def _ends_the_start(self, error: LatefleetError) -> bool:
+        is_retried = self._spec.is_supervised and isinstance(error, Unavailable)
+        return self._serving is None and not is_retried
 
     def _take_requests(self) -> None:
         requests = {each.scale.id: each.scale for each in self._coordinators.reports if each.scale}

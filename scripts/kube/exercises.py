@@ -60,18 +60,16 @@ class Drills:
         [head] = plane.pods(plane.selector)
         [job] = [each for each in old if each["metadata"]["name"] == "latefleet-serve"]
         head.execute(shlex.split(job["spec"]["entrypoint"]))
-        with self._under_load() as figures, ExitStack() as first_run:
-            before = first_run.enter_context(searching(previous, self._truth))
-            figures |= self.install()
-            with ExitStack() as second_run:
-                with self._writer.paused:
+        self._await_writes()
+        with self._under_load() as figures, ExitStack() as restarted:
+            with self._writer.paused:
+                with searching(previous, self._truth) as before:
+                    figures |= self.install()
                     plane.selector = self._selector
-                    after = second_run.enter_context(searching(previous, self._truth))
-                    first_run.close()  # callers with the old client have been restarted
-                    head.execute(["latefleet", "stop"])
-                    plane.delete_cluster("latefleet")
-                written = len(self._writer.acknowledged)
-                _wait(lambda: len(self._writer.acknowledged) > written + 3)
+                    after = restarted.enter_context(searching(previous, self._truth))
+                head.execute(["latefleet", "stop"])
+                plane.delete_cluster("latefleet")
+            self._await_writes()
         for name in ("searches", "failed", "wrong", "errors"):
             figures[name] += before[name] + after[name]
         return figures
@@ -128,6 +126,10 @@ class Drills:
         with searching(REPOSITORY, self._truth) as figures:
             yield figures
         figures |= {"writes": len(self._writer.acknowledged) - written, "lost": self._writer.lost()}
+
+    def _await_writes(self) -> None:
+        written = len(self._writer.acknowledged)
+        _wait(lambda: len(self._writer.acknowledged) > written + 3)
 
     def _pod(self, component: str) -> Pod:
         return self._plane.pods({"app.kubernetes.io/component": component})[0]

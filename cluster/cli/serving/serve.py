@@ -207,6 +207,7 @@ def serve(
                 reserves_vectors=bool(ray_address) and not from_disk,
                 wait_seconds=_AUTOSCALER_SECONDS * bool(ray_address) if wait is None else wait,
                 coordinator_resource=coordinator_resource,
+                is_supervised=take_over,
                 requires_gpus=bool(ray_address),
             )
             if detach:

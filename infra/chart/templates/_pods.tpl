@@ -62,6 +62,27 @@ envFrom: {{ toJson $.Values.envFrom }}
 {{- end }}
 {{- end }}
 
+{{/* The controller reads the tokens and the certificate, and coordinators follow their changes. */}}
+{{- define "latefleet.secretVolumes" -}}
+- name: tokens
+  secret: {secretName: {{ .Values.tokensSecret | default (print .Release.Name "-tokens") }}}
+{{- if .Values.tls.enabled }}
+- name: tls
+  secret: {secretName: {{ .Values.tls.secret | default (print .Release.Name "-tls") }}}
+{{- end }}
+{{- range .Values.volumes }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "latefleet.secretMounts" -}}
+- {name: tokens, mountPath: /secrets/tokens, readOnly: true}
+{{- if .Values.tls.enabled }}
+- {name: tls, mountPath: /secrets/tls, readOnly: true}
+{{- end }}
+{{- include "latefleet.mounts" . }}
+{{- end }}
+
 {{- define "latefleet.rayIsUp" -}}
 httpGet: {path: /api/healthz, port: 52365}
 timeoutSeconds: 5
@@ -96,17 +117,23 @@ spec:
         matchLabels:
           {{- include "latefleet.selector" $ | nindent 10 }}
           app.kubernetes.io/component: {{ $component }}
+  {{- if eq $component "coordinator" }}
+  volumes:
+    {{- include "latefleet.secretVolumes" $ | nindent 4 }}
+  {{- else }}
   volumes: {{ toJson $.Values.volumes }}
+  {{- end }}
   containers:
     - name: ray
       {{- include "latefleet.container" (list $ $group) | nindent 6 }}
-      volumeMounts: {{ toJson $.Values.volumeMounts }}
       env:
         {{- /* A node waits this long for a new head. Moving the head's volume can take minutes. */}}
         - {name: RAY_gcs_rpc_server_reconnect_timeout_s, value: "3600"}
         {{- include "latefleet.env" $ | nindent 8 }}
       {{- include "latefleet.rayProbes" $ | nindent 6 }}
       {{- if eq $component "coordinator" }}
+      volumeMounts:
+        {{- include "latefleet.secretMounts" $ | nindent 8 }}
       ports:
         - {name: grpc, containerPort: 50051}
         - {name: http, containerPort: 8080}
@@ -122,6 +149,7 @@ spec:
             {{- /* The pause lets the Service stop sending new connections first. */}}
             command: [sh, -c, "sleep 5; latefleet stop {{ $.Release.Name }} --this-node"]
       {{- else }}
+      volumeMounts: {{ toJson $.Values.volumeMounts }}
       readinessProbe:
         {{- include "latefleet.rayIsUp" $ | nindent 8 }}
       {{- end }}

@@ -86,11 +86,7 @@ spec:
               {{- include "latefleet.env" . | nindent 14 }}
             volumeMounts:
               - {name: ray-session, mountPath: /tmp/ray}
-              - {name: tokens, mountPath: /secrets/tokens, readOnly: true}
-              {{- if .Values.tls.enabled }}
-              - {name: tls, mountPath: /secrets/tls, readOnly: true}
-              {{- end }}
-              {{- include "latefleet.mounts" . | indent 14 }}
+              {{- include "latefleet.secretMounts" . | nindent 14 }}
         containers:
           - name: ray
             {{- include "latefleet.container" (list $ .Values.head) | nindent 12 }}
@@ -111,19 +107,11 @@ spec:
               {{- include "latefleet.rayIsUp" . | nindent 14 }}
         volumes:
           - {name: ray-session, emptyDir: {}}
-          - name: tokens
-            secret: {secretName: {{ .Values.tokensSecret | default (print $name "-tokens") }}}
-          {{- if .Values.tls.enabled }}
-          - name: tls
-            secret: {secretName: {{ .Values.tls.secret | default (print $name "-tls") }}}
-          {{- end }}
           {{- if .Values.head.storage.enabled }}
           - name: ray-state
             persistentVolumeClaim: {claimName: {{ $name }}-ray-state}
           {{- end }}
-          {{- range .Values.volumes }}
-          - {{ toJson . }}
-          {{- end }}
+          {{- include "latefleet.secretVolumes" . | nindent 10 }}
   workerGroupSpecs:
     - groupName: coordinator
       replicas: {{ .Values.coordinators.count }}

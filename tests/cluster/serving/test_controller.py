@@ -14,7 +14,7 @@ from coordinator.actor import CoordinatorPlan
 from coordinator.control import ALREADY_CHANGING, ScaleRequest
 from coordinator.processes.siblings import Process
 from coordinator.server import ServerOptions
-from latefleet.api.errors import DamagedIndex, LayoutRefused
+from latefleet.api.errors import DamagedIndex, LayoutRefused, Unavailable
 from latefleet.index.reader import Index
 from tests.support.fake_ray import FakeCoordinator, FakeRay, FakeShard
 from tests.support.topics import write_topics
@@ -99,6 +99,13 @@ def test_a_first_layout_that_cannot_load_raises_the_replicas_error(cluster):
     cluster.load_errors["b"] = DamagedIndex("a file is cut short")
     with pytest.raises(DamagedIndex, match="cut short"):
         cluster.serve(2, 1)
+
+
+def test_a_supervised_start_keeps_what_has_loaded_when_a_process_is_lost(cluster):
+    cluster.load_errors["b"] = Unavailable("its process ended")
+    [loaded] = cluster.serve(2, 1, is_supervised=True)
+    cluster.run(6)
+    assert loaded.alive and cluster.layout == Layout(2, 1)
 
 
 def test_old_replicas_serve_until_every_coordinator_has_switched(cluster):
