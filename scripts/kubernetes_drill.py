@@ -15,7 +15,7 @@ from pathlib import Path
 
 from drill.lab import isolate
 
-DRILLS = ("head", "coordinator", "worker", "controller", "eviction", "head_and_volume")
+DRILLS = ("head", "coordinator", "worker", "eviction", "controller", "head_and_volume")
 
 
 def judge(figures: dict, timed: bool) -> list[str]:

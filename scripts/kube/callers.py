@@ -53,7 +53,8 @@ class Writer:
     def lost(self) -> int:
         with self.paused, Client(ADDRESS) as client:
             time.sleep(2)  # another coordinator may have taken the last write
-            return client.get(self.acknowledged).count(None)
+            ids = self.acknowledged
+            return sum(client.get(ids[n : n + 500]).count(None) for n in range(0, len(ids), 500))
 
     def _write(self, dim: int) -> None:
         client, vectors = Client(ADDRESS), np.eye(1, dim, dtype=np.float32)

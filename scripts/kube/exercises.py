@@ -25,7 +25,7 @@ VALUES = {
     "coordinators": {"cpu": 1},
     "workers": {"cpu": 2, "cpusPerReplica": 0.25},
 }
-_PATIENCE_SECONDS = 600
+_PATIENCE_SECONDS = 240
 Figures = dict[str, Any]
 
 
@@ -144,7 +144,7 @@ class Drills:
 
         def is_whole() -> bool:
             workers = self._plane.ready({"app.kubernetes.io/component": "worker"})
-            wanted = {(shard, pod.address) for shard in range(SHARDS) for pod in workers}
+            wanted = {(shard, pod.name) for shard in range(SHARDS) for pod in workers}
             placed = {replica[:2] for replica in self._replicas()}
             has_pods = len(self._plane.ready(self._selector)) == 2 and len(workers) == REPLICAS
             return has_pods and placed == wanted

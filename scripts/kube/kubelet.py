@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
+from signal import SIGTERM
 
 import grpc
 import psutil
@@ -67,9 +68,9 @@ class Pod:
         self.is_terminating = True
         if hook := self._main.get("lifecycle", {}).get("preStop"):
             self._run(self._main, hook["exec"]["command"]).wait()
-        self.signal(self._main["name"], 15)
+        self.signal(self._main["name"], SIGTERM)
         with suppress(subprocess.TimeoutExpired):
-            self.processes[self._main["name"]].wait(30)
+            self.processes[self._main["name"]].wait(self._spec["terminationGracePeriodSeconds"])
         self.kill()
 
     def kill(self) -> None:
