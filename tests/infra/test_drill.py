@@ -20,7 +20,10 @@ def test_no_search_or_write_is_lost_with_the_head_a_coordinator_or_a_worker(mani
         pytest.skip("needs network namespaces, and ip")
     topics, queries = write_topics(tmp_path / "index"), tmp_path / "queries.npz"
     np.savez(queries, ids=[str(n) for n in range(TOPICS)], q=topics.words[:, :8].astype("f4"))
-    script, names = manifests.REPOSITORY / "scripts/kubernetes_drill.py", ["head", "coordinator", "worker"]
+    script, names = (
+        manifests.REPOSITORY / "scripts/kubernetes_drill.py",
+        ["head", "coordinator", "worker"],
+    )
     brief = ["--untimed", "--head-away-seconds=3", "--logs", tmp_path, "--drills", *names]
     command = [sys.executable, script, topics.index, "--queries", queries, *brief]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=900)

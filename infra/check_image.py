@@ -1,7 +1,7 @@
 """Runs the Dockerfile's steps in a clean Debian root without Docker, and then the demo there.
 
     debootstrap --variant=minbase bookworm ROOT
-    python scripts/check_image.py ROOT
+    python infra/check_image.py ROOT
 
 Needs root, and `unshare`. The demo runs as the image's user, with the image's environment.
 """
