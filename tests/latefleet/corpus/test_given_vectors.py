@@ -12,6 +12,7 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.corpus import vectors
 from latefleet.corpus.documents import Columns, given_dim
 from latefleet.corpus.sources import find_sources
+from latefleet.storage.locations import open_store
 
 MATRICES = [np.eye(2, 4), np.zeros((0, 4)), -np.eye(3, 4, 1)]
 PADDED = np.stack([np.pad(3 * each, [(0, 3 - len(each)), (0, 0)]) for each in MATRICES])
@@ -126,3 +127,11 @@ def test_a_folder_may_hold_float64_bfloat16_or_a_padded_batch(folder):
         read(folder, normalize=True)
     (folder / "lengths.npy").unlink()
     check(read(folder, normalize=True))
+
+
+def test_a_folder_in_a_bucket_has_its_table_too(folder, s3):
+    for file in folder.iterdir():
+        open_store(s3).write(f"v/{file.name}", file.read_bytes())
+    open_store(s3).write("v/below/other.csv", TABLE.encode())
+    check(documents := read(f"{s3}/v/"))
+    assert documents[0].text == "x"
