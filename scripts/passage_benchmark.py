@@ -88,17 +88,19 @@ def maxsim(
     encoded = encode(encoder, [encoder.tokenizer.query(query.text) for query in queries], cache)
     rows, firsts = np.concatenate(encoded), np.cumsum([0, *map(len, encoded[:-1])])
     tokenizer = Tokenizer(encoder.spec, sizes=sizes or SIZES)
-    scores, spans = [], []
+    scores, spans, vectors = [], [], 0
     for page in pages:
         windows, table = (
             tokenizer.split(page.text) if sizes else (tokenizer.stored_windows(page.text), [])
         )
+        vectors += sum(window.kept.sum() for window in windows)
         maxima = np.array([(rows @ each.T).max(axis=1) for each in encode(encoder, windows, cache)])
         if not len(table):
             maxima, table = maxima.max(axis=0, keepdims=True), np.array([[0, 0, len(page.text)]])
         own = np.add.reduceat(maxima, firsts, axis=1)  # [passages, queries]
         scores.append(own.max(axis=0))
         spans.append(table[own.argmax(axis=0), 1:])
+    print(f"{vectors:,} vectors with {sizes or 'one bag'}", flush=True)
     return Scores(np.stack(scores, axis=1), np.stack(spans, axis=1) if sizes else None)
 
 
@@ -129,7 +131,7 @@ def measure(
     wrong = ((ranks <= 3) & ~right).sum(axis=0) / (~right).sum(axis=0)
     quarters = np.array_split(np.argsort(lengths), 4)
     cells = [", ".join(f"{wrong[each].mean():.1%}" for each in quarters)]
-    cells.append(f"{spearmanr(lengths, wrong).statistic:.2f}")
+    cells += [f"{spearmanr(lengths, wrong).statistic:.2f}", f"{wrong.max():.0%}"]
     if scores.spans is not None:
         # Any passage would do for a short page, or for a link to most of a page.
         held = [
@@ -177,7 +179,8 @@ def main() -> None:
     for title, half in {"To tune": slice(0, None, 2), "To report": slice(1, None, 2)}.items():
         print(
             f"\n| {title} | MRR@10 | Minus one bag's (95%) | Minus bm25s's (95%) | Wrong in the "
-            "top 3, by quarter of length | Its rank correlation | Passage holds the answer |"
+            "top 3, by quarter of length | Its rank correlation | Worst page | "
+            "Passage holds the answer |"
         )
         measured = {name: measure(each, pages, queries, half) for name, each in systems.items()}
         for name, (ranks, cells) in measured.items():

@@ -205,7 +205,7 @@ class Checkpoint(ModelFiles):
         raise NotImplementedError
 
     def _read_conventions(
-        self, file: str, stored: dict, known: dict[str, tuple[str, type]]
+        self, file: str, stored: dict, known: Mapping[str, tuple[str, type]]
     ) -> dict[str, Any]:
         """`known` maps each stored key to its EncoderSpec field and its type."""
         picked = {}

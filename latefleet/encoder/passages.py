@@ -30,10 +30,10 @@ class PassageSizes:
 
     whole: int  # a text up to this size is not cut
     passage: int
-    overlap: int
+    overlap: int  # a passage repeats from half to all of this many tokens of the one before
 
 
-SIZES = PassageSizes(whole=512, passage=256, overlap=0)
+SIZES = PassageSizes(whole=512, passage=256, overlap=64)
 
 
 class EncodedDocument(NamedTuple):

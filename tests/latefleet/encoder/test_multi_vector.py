@@ -85,9 +85,9 @@ def test_a_prompt_starts_every_passage_and_counts_towards_its_length(tmp_path):
         BACKBONE: {"document_length": 20},
     }
     tokenizer = Tokenizer(resolve(write(tmp_path, changes)))
-    windows = tokenizer.split("river " * 50).windows
+    windows, passages = tokenizer.split("river " * 50)
     assert len({tuple(window.ids[:4]) for window in windows}) == 1
-    assert sum(len(window.ids) - 5 for window in windows) == 50
+    assert len({*tokenizer.document_spans("river " * 50, passages=passages)} - {None}) == 50
     assert max(len(window.ids) for window in windows) == 20
     with pytest.raises(InvalidArgument, match="truncate must be a whole number from 6"):
         tokenizer.split("river", truncate=5)

@@ -1,11 +1,12 @@
 import textwrap
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from latefleet.encoder.passages import PassageSizes
+from latefleet.encoder.passages import SIZES, PassageSizes
 from latefleet.encoder.tokenization import Tokenizer
 
 SENTENCE = "The river bridge is on the water, with a toll for the upload of a part. "
@@ -15,7 +16,7 @@ PAGE = "Search index\n" + "\n\n".join([PARAGRAPH] * 12)
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny_spec):
-    return Tokenizer(tiny_spec)
+    return Tokenizer(tiny_spec, sizes=replace(SIZES, overlap=0))
 
 
 def passage_texts(tokenizer, text):
@@ -44,6 +45,14 @@ def test_a_long_paragraph_is_cut_between_sentences_however_it_is_wrapped(tokeniz
     passages = passage_texts(tokenizer, text)
     assert len(passages) > 5
     assert all(each.startswith("The river") and each.endswith("part.") for each in passages)
+
+
+def test_by_default_a_passage_repeats_the_last_sentences_of_the_one_before(tiny_encoder):
+    text = "The river is on the water. " * 100
+    _, starts, ends = tiny_encoder.tokenizer.split(text).passages.T
+    for start, end in zip(starts[1:], ends, strict=False):
+        assert text[start:end].startswith("The river")
+        assert text[start:end].endswith("water.")
 
 
 def test_a_heading_stays_with_the_text_under_it(tokenizer):
