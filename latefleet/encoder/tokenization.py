@@ -152,13 +152,6 @@ class Tokenizer:
         kept = query_maxlen and query_maxlen - len(self._query_head) - 1
         return any(map(self._vocabulary.is_word, self._vocabulary.query(text)[:kept]))
 
-    def count_vectors(self, texts: Sequence[str], truncate: int | None = None) -> list[int]:
-        """How many vectors encoding gives each document."""
-        return [
-            sum(int(window.kept.sum()) for window in self.stored_windows(text, truncate))
-            for text in texts
-        ]
-
     def count_unknown(self, text: str, truncate: int | None = None) -> tuple[int, int]:
         """How many of a document's tokens the model does not know, and how many it has in all.
 

@@ -84,7 +84,7 @@ def test_the_checkpoints_own_conventions_are_pinned(tmp_path):
     (write_tiny_model(tmp_path) / "artifact.metadata").write_text(json.dumps(stored))
     tokenizer = Encoder(resolve(tmp_path)).tokenizer
     assert tokenizer.query("river").attended == 16
-    assert tokenizer.count_vectors(["a?!"]) == [6]
+    assert tokenizer.split("a?!").count() == 6
 
 
 def test_another_similarity_is_refused(tmp_path):

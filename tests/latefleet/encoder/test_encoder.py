@@ -57,8 +57,9 @@ def test_an_answer_past_the_first_window_is_found(colbert):
 
 @given(texts=st.lists(st.text(max_size=300), max_size=4), truncate=st.none() | st.integers(4, 200))
 def test_any_document_gives_the_counted_number_of_unit_vectors(tiny_encoder, texts, truncate):
-    encoded = tiny_encoder.encode_documents(texts, truncate)
-    assert list(map(len, encoded)) == tiny_encoder.tokenizer.count_vectors(texts, truncate)
+    encoded = [vectors for vectors, _ in tiny_encoder.encode_passages(texts, truncate)]
+    counts = [tiny_encoder.tokenizer.split(text, truncate).count() for text in texts]
+    assert list(map(len, encoded)) == counts
     for vectors in encoded:
         assert vectors.dtype == np.float32 and vectors.flags.c_contiguous
         np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)

@@ -79,7 +79,7 @@ def test_windows_are_few_and_balanced_and_hold_every_token_in_order(tokenizer, w
 
 
 def test_truncate_counts_the_special_tokens(tokenizer):
-    assert tokenizer.count_vectors(["river " * 500, "river"], truncate=20) == [20, 4]
+    assert [tokenizer.split(text, 20).count() for text in ("river " * 500, "river")] == [20, 4]
     with pytest.raises(InvalidArgument, match="truncate"):
         tokenizer.document("river", truncate=0)
 
