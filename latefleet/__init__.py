@@ -1,9 +1,11 @@
 """A distributed late-interaction retrieval cluster.
 
-The clients load on first use, so that the codec and the kernels import without gRPC.
+The clients, `build` and `Searcher` load on first use. So the kernels import without gRPC, and the
+clients without the packages above this one, which the distribution latefleet-client lacks.
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from latefleet.api.errors import (
@@ -59,11 +61,27 @@ __all__ = [
     "WriteResult",
 ]
 
+_CLIENT_MODULES = dict.fromkeys(("AsyncClient", "Client"), "latefleet.client.clients")
+_ENGINE_MODULES = {
+    "Searcher": "coordinator.searcher",
+    "Stream": "cluster.build.sources.stream",
+    "VectorStream": "cluster.build.sources.stream",
+    "build": "cluster.build.notebook",
+}
+_HAS_ENGINE = find_spec("latefleet.index") is not None
+if _HAS_ENGINE:
+    __all__ += list(_ENGINE_MODULES)
+
 
 def __getattr__(name: str) -> Any:
-    if name not in ("AsyncClient", "Client"):
+    if name in _ENGINE_MODULES and not _HAS_ENGINE:
+        raise ImportError(
+            f"latefleet.{name} needs the whole of latefleet, and latefleet-client has only the "
+            "clients; run `pip install .` in a clone, or call a server with latefleet.Client"
+        )
+    if (module := (_CLIENT_MODULES | _ENGINE_MODULES).get(name)) is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("latefleet.client.clients"), name)
+    return getattr(import_module(module), name)
 
 
 def __dir__() -> list[str]:

@@ -41,8 +41,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--parts", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help="default: all")
     add("--engines", nargs="+", choices=ENGINES, metavar="ENGINE",
         help=f"of {', '.join(ENGINES)} (default: all; on synthetic corpora, {OURS})")  # fmt: skip
-    add("--queries", nargs="+", choices=("train", "test", SHORT), default=["test", SHORT],
-        help="short is one to three words of a title (default: test short)")  # fmt: skip
+    add("--queries", nargs="+", metavar="SET", default=["test", SHORT],
+        help="a file in qrels/, or short: words of a title (default: test short)")  # fmt: skip
     add("-k", nargs="+", type=int, choices=(10, 100, 1000), default=[10, 100, 1000])
     add("--nbits", type=int, choices=(1, 2, 4), default=2, help="latefleet's; peers always use 2")
     add("--seconds", type=float, default=1.5, help="of timing for each setting (default: 1.5)")

@@ -11,11 +11,12 @@ import json
 import os
 import re
 import subprocess
+import sys
 import tempfile
 from itertools import islice
 from pathlib import Path
 
-from bench.server import COMMAND
+from bench.server import COMMAND, LATEFLEET_ARGUMENTS
 from bench.usage import watch
 
 from latefleet.corpus.documents import read_documents
@@ -45,7 +46,11 @@ def workers(source: Path, documents: int, count: int, scratch: Path) -> dict:
     corpus = scratch / "corpus.jsonl"
     rows = (row.document for row in islice(read_documents([source]), documents))
     corpus.write_text("".join(json.dumps({"id": d.id, "text": d.text}) + "\n" for d in rows))
-    command = [*COMMAND, "build", corpus, "--index", scratch / "index", "--device", "cpu"]
+    on_ray = (
+        f"import cluster.build.workers as w; w.MOST_UNITS_WITHOUT_RAY = 0; {LATEFLEET_ARGUMENTS[1]}"
+    )
+    command = [sys.executable, "-c", on_ray, "build", corpus, "--index", scratch / "index"]
+    command += ["--device", "cpu"]
     variables = os.environ | {"RAY_OVERRIDE_RESOURCES": json.dumps({"CPU": count})}
     log = subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stderr
     [(vectors, seconds)] = re.findall(r"^Encoding the sample: (\S+) vectors, (\S+) s$", log, re.M)

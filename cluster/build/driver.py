@@ -3,30 +3,32 @@
 import errno
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from cluster.build.model import PinnedModel, newest_manifest, pin_model
+from cluster.build.model import newest_manifest
 from cluster.build.plan import BuildPlan
 from cluster.build.quality import Quality
+from cluster.build.request import Replacement, Request, resolve_request
 from cluster.build.resume.lock import CheckLock, lock_index
 from cluster.build.resume.record import BuildRecord, changed_input, changed_setting, source_digest
 from cluster.build.resume.scratch import remove_abandoned
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.scan.corpus import Corpus, Source
-from cluster.build.scan.reading import ReadOptions
 from cluster.build.scan.summary import CorpusSummary, scan_corpus
+from cluster.build.sources.stored import StoredDocuments
 from cluster.build.stages import plan_units, run_stages
 from cluster.build.units import Units
-from cluster.build.workers import StartWorkers, lazy_workers, on_ray
+from cluster.build.workers import StartWorkers, choose_workers, lazy_workers
 from cluster.runtime.progress import Progress
-from cluster.runtime.tasks import GetWorkers
+from cluster.runtime.tasks import GetWorkers, Workers
 from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.corpus.documents import Columns
-from latefleet.index.building import IndexSettings, check_replacement, check_target, commit_build
+from latefleet.index.building import check_target, commit_build
+from latefleet.index.leases import Lease
 from latefleet.index.manifest import WORK, Manifest
 from latefleet.index.updates.carry_over import has_writes
 from latefleet.index.verification import verify_index
@@ -64,9 +66,9 @@ def build_index(
     location: str | Path,
     *,
     model: str | None = None,
-    nbits: int = 2,
+    nbits: int | None = None,
     truncate: int | None = None,
-    pool: int = 1,
+    pool: int | None = None,
     seed: int = 0,
     columns: Columns | None = None,
     skip_bad_rows: bool = False,
@@ -79,29 +81,34 @@ def build_index(
     progress: Progress | None = None,
     start_workers: StartWorkers | None = None,
 ) -> BuildReport:
-    """Build an index, or resume building it. Unless `start_workers` is given, workers are Ray's."""
+    """Build an index, or resume building it, from files, an index or a stream."""
     started = time.monotonic()
     progress = progress or Progress()
-    start_workers = start_workers or on_ray(ray_address, device, progress)
-    store = open_store(location)
-    settings = IndexSettings(nbits, seed, truncate, pool=pool)
+    start_workers = start_workers or choose_workers(ray_address, device, progress)
+    store, replacement = open_store(location), Replacement(overwrite, since, discard_writes)
     with _explaining_os_errors(store):
-        began = check_target(store, overwrite=True)
-        check_rebuild(store, began, overwrite, since, discard_writes)
-        corpus = Corpus(source, columns, skip_bad_rows)
-        pinned = pin_model(store, model, settings, corpus)
-        settings = replace(settings, encoder=pinned.spec.to_json() if pinned.spec else None)
-        choices = allow_unknown_tokens, overwrite, since, discard_writes
-        request = store, began, corpus, pinned, settings, *choices
+        request = resolve_request(
+            source,
+            store,
+            replacement,
+            model=model,
+            nbits=nbits,
+            pool=pool,
+            truncate=truncate,
+            seed=seed,
+            columns=columns,
+            skip_bad_rows=skip_bad_rows,
+        )
         with lock_index(store, progress.note) as check_lock:
             try:
-                with lazy_workers(start_workers, pinned, check_lock) as get_workers:
-                    build = _Build(*request, progress, get_workers, check_lock)
+                with lazy_workers(start_workers, request.model, check_lock) as get_workers:
+                    choices = request, replacement, allow_unknown_tokens
+                    build = _Build(store, *choices, progress, get_workers, check_lock)
                     manifest, summary = build.run()
             except InvalidArgument:
                 check_lock()
                 if build.record and not build.record.has_costly_work():
-                    build.record.abandon()
+                    build.record.abandon(request.is_in_place)
                 raise
             finally:
                 remove_abandoned()  # scratch folders of the workers that were just stopped
@@ -111,33 +118,14 @@ def build_index(
     return build.report(manifest, summary, time.monotonic() - started)
 
 
-def check_rebuild(
-    store: Store, newest: int, overwrite: bool, since: int | None, discard_writes: bool
-) -> None:
-    """Refuses a rebuild that would lose writes without the user's consent.
-
-    An unfinished rebuild keeps the writes made since it began, and remembers its --since.
-    """
-    if since is None and (earlier := BuildRecord.find(store)) and earlier.since:
-        if earlier.since_was_given:
-            return
-        newest = min(earlier.since, newest)
-    check_replacement(store, newest if overwrite else 0, since, discard_writes)
-
-
 @dataclass
 class _Build:
     """One run of the build command, while it holds the index's lock."""
 
     store: Store
-    began: int  # the newest generation when the command started, or 0
-    corpus: Corpus
-    model: PinnedModel
-    settings: IndexSettings
+    request: Request
+    replacement: Replacement
     allow_unknown_tokens: bool
-    overwrite: bool
-    since: int | None
-    discard_writes: bool
     progress: Progress
     get_workers: GetWorkers
     check_lock: CheckLock
@@ -147,16 +135,19 @@ class _Build:
 
     @property
     def named_settings(self) -> dict[str, Any]:
-        settings, columns = self.settings, self.corpus.columns
+        settings, columns = self.request.settings, self.request.corpus.columns
         return {
             "--nbits": settings.nbits,
             "--truncate": settings.truncate,
             "--pool": settings.pool,
             "--seed": settings.seed,
-            "--model": self.model.identity,
+            "--model": self.request.model.identity,
             "--id-column": columns.id,
             "--text-column": columns.text,
             "--title-column": columns.title,
+            "--vectors-column": columns.vectors,
+            "--column-type": list(columns.types),
+            "--normalize-vectors": columns.normalize,
             "latefleet": version("latefleet"),
         }
 
@@ -164,21 +155,25 @@ class _Build:
         """Resume or start the build, run its stages on the workers, and commit."""
         newest = newest_manifest(self.store)
         unfinished, was_committed = self._find_unfinished(newest)
-        if newest and (summary := self._scan_if_up_to_date(newest, unfinished, was_committed)):
-            return newest, summary
-        generation = self._check_replaceable()
-        record, summary, units = self._resume(unfinished) or self._start(unfinished, generation)
+        with self._holding_source():
+            if newest and (summary := self._scan_if_up_to_date(newest, unfinished, was_committed)):
+                return newest, summary
+            generation = self._check_replaceable()
+            record, summary, units = self._resume(unfinished) or self._start(unfinished, generation)
+        if stored := self.request.stored:
+            self.progress.note(f"Building from generation {stored.generation} of {stored.location}")
         self.record, workers = record, self.get_workers(len(units))
-        plan = self._plan(record, summary, units, workers.device)
+        plan = self._plan(record, summary, units, workers)
         codebook, segments, self.quality = run_stages(plan, units, workers, self.progress)
-        if self.corpus.given:
-            self.corpus.given.check_unchanged()
+        if plan.given:
+            plan.given.check_unchanged()
         # If an index appeared while a first build was unfinished, it is replaced as it is now.
         since = min(record.since or generation, generation)
         with self.progress.stage("Committing"):
             self.check_lock()
             content = plan.settings, plan.dim, codebook, segments
-            return commit_build(self.store, since, *content, self.discard_writes), summary
+            writes = self.replacement.discard_writes, bool(stored and stored.has_writes)
+            return commit_build(self.store, since, *content, *writes), summary
 
     def report(self, manifest: Manifest, summary: CorpusSummary, seconds: float) -> BuildReport:
         size, quality = manifest.size(), self.quality
@@ -203,6 +198,11 @@ class _Build:
             seconds=round(seconds, 3),
         )
 
+    def _holding_source(self) -> AbstractContextManager[object]:
+        """Keeps clean-up away from the generation that is read."""
+        stored = self.request.stored
+        return Lease(open_store(stored.location), stored.generation) if stored else nullcontext()
+
     def _find_unfinished(self, newest: Manifest | None) -> tuple[BuildRecord | None, bool]:
         """The unfinished build, and whether the last one was killed just after its commit."""
         record = BuildRecord.find(self.store)
@@ -220,7 +220,7 @@ class _Build:
         if not _source(newest).startswith(source_digest(self.named_settings)):
             return None
         # With --overwrite, the same input also repairs a damaged index and drops later writes.
-        repairs = self.overwrite and not was_committed
+        repairs = self.replacement.overwrite and not was_committed
         if repairs and (unfinished or _was_written(self.store, newest)):
             return None
         summary = self._scan()
@@ -234,9 +234,10 @@ class _Build:
 
     def _check_replaceable(self) -> int:
         """Returns the newest generation, or 0. The record may have changed before the lock."""
-        generation = check_target(self.store, self.overwrite)
-        began = self.began or generation
-        check_rebuild(self.store, began, self.overwrite, self.since, self.discard_writes)
+        is_in_place = self.request.is_in_place
+        generation = check_target(self.store, self.replacement.overwrite or is_in_place)
+        if not is_in_place:
+            self.replacement.check(self.store, self.request.began or generation)
         return generation
 
     def _resume(self, record: BuildRecord | None) -> _Prepared | None:
@@ -244,13 +245,25 @@ class _Build:
         if record is None or record.inputs is None:
             return None
         if not (difference := changed_setting(record.settings, self.named_settings)):
-            summary = self._scan(record.work)
+            request = self.request
+            if (
+                record.stored
+                and request.stored
+                and record.stored["location"] == request.stored.location
+            ):
+                # The index may have taken writes since, but all that was read of it is saved.
+                corpus = Corpus(
+                    StoredDocuments(**record.stored), None, request.corpus.skip_bad_rows
+                )
+                request = replace(request, corpus=corpus)
+            summary = self._scan(record.work, request=request)
             if (changed := changed_input(record.inputs, summary.inputs)) is None:
+                self.request = request
                 self.progress.note("Resuming the unfinished build")
                 self.resumed = True
                 return self._with_since(record), summary, Units(**record.work.load(_UNITS))
             difference = f"{changed} differs from what it read"
-        if not self.overwrite:
+        if not self.replacement.overwrite:
             raise InvalidArgument(
                 f"cannot resume the unfinished build in {self.store.location}: {difference}; "
                 "run it as before, or pass --overwrite to start again"
@@ -261,7 +274,7 @@ class _Build:
         """Scans the corpus and cuts it into units. An interrupted scan is continued."""
         named = self.named_settings
         if record is None:
-            record = BuildRecord.begin(self.store, generation, self.began, named)
+            record = BuildRecord.begin(self.store, generation, self.request.began, named)
         elif record.inputs is None and not changed_setting(record.settings, named):
             self.resumed = True
         else:
@@ -269,26 +282,45 @@ class _Build:
         self.record = record = self._with_since(record)
         summary = self._scan(record.work, save_batches=True)
         summary.check()
-        rules = self.model, self.settings, self.allow_unknown_tokens
+        rules = self.request.model, self.request.settings, self.allow_unknown_tokens
         units, unknown = plan_units(record.work, summary, *rules, self.get_workers, self.progress)
         record.work.save(_UNITS, {"batches": units.batches, "table": units.table})
-        return record.amended(inputs=summary.inputs, unknown_tokens=unknown), summary, units
+        stored = asdict(self.request.stored) if self.request.stored else None
+        planned = record.amended(inputs=summary.inputs, unknown_tokens=unknown, stored=stored)
+        return planned, summary, units
 
     def _plan(
-        self, record: BuildRecord, summary: CorpusSummary, units: Units, device: str
+        self, record: BuildRecord, summary: CorpusSummary, units: Units, workers: Workers
     ) -> BuildPlan:
-        settings = replace(self.settings, source=source_digest(self.named_settings, record.inputs))
-        content = self.model.dim, int(units.vectors.sum()), self.corpus.given, summary.has_text
-        return BuildPlan(record.work, settings, *content, device)
-
-    def _with_since(self, record: BuildRecord) -> BuildRecord:
-        return (
-            record if self.since is None else record.amended(since=self.since, since_was_given=True)
+        request, source = self.request, source_digest(self.named_settings, record.inputs)
+        return BuildPlan(
+            work=record.work,
+            settings=replace(request.settings, source=source),
+            dim=request.model.dim,
+            vectors=int(units.vectors.sum()),
+            given=request.corpus.given,
+            encodes=summary.to_encode > 0,
+            keeps_given=summary.rows > 0 and bool(summary.to_encode or request.stored),
+            has_text=summary.has_text,
+            device=workers.device,
+            encoder_threads=workers.encoder_threads,
         )
 
-    def _scan(self, work: WorkFolder | None = None, save_batches: bool = False) -> CorpusSummary:
-        options = ReadOptions(self.corpus.skip_bad_rows, work, save_batches)
-        return scan_corpus(self.corpus, options, self.get_workers, self.progress, "skipped")
+    def _with_since(self, record: BuildRecord) -> BuildRecord:
+        if self.request.is_in_place and self.request.stored:
+            return record.amended(since=self.request.stored.generation, since_was_given=False)
+        since = self.replacement.since
+        return record if since is None else record.amended(since=since, since_was_given=True)
+
+    def _scan(
+        self,
+        work: WorkFolder | None = None,
+        save_batches: bool = False,
+        request: Request | None = None,
+    ) -> CorpusSummary:
+        request = request or self.request
+        options = replace(request.read_options, work=work, save_batches=save_batches)
+        return scan_corpus(request.corpus, options, self.get_workers, self.progress, "skipped")
 
 
 def _source(manifest: Manifest) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cluster.build.scan.corpus import Corpus
 from latefleet.api.errors import DamagedIndex, InvalidArgument
-from latefleet.encoder.spec import DEFAULT_MODEL, EncoderSpec
+from latefleet.encoder.spec import EncoderSpec
 from latefleet.index.building import IndexSettings
 from latefleet.index.history import generations
 from latefleet.index.manifest import Manifest, read_manifest
@@ -21,7 +21,7 @@ MOST_UNKNOWN = 0.2  # the share of a corpus's tokens that may be unknown to the 
 class PinnedModel:
     dim: int
     spec: EncoderSpec | None = None
-    encodes: bool = False  # the corpus is text
+    encodes: bool = False  # the documents that come without vectors
     worker_bytes: int = WORKER_BYTES
 
     @property
@@ -38,44 +38,36 @@ def newest_manifest(store: Store) -> Manifest | None:
     return None
 
 
-def _check_model_kept(store: Store, name: str | None, corpus: Corpus) -> None:
-    """Refuses a rebuild without --model that would replace another model with the default."""
-    if name is None and not corpus.given and (newest := newest_manifest(store)):
-        used = (newest.encoder or {}).get("name", DEFAULT_MODEL)
-        if used != DEFAULT_MODEL:
-            raise InvalidArgument(
-                f"{store.location} uses the model {used!r}. Name that with --model to keep "
-                f"it, or name another, such as {DEFAULT_MODEL}"
-            )
+def resolve_model(name: str) -> EncoderSpec:
+    from latefleet.encoder.checkpoint import resolve  # a build from vectors does without
+
+    return resolve(name)
 
 
-def pin_model(
-    store: Store, name: str | None, settings: IndexSettings, corpus: Corpus
-) -> PinnedModel:
-    """Resolves the model and checks the settings against it, without loading its weights."""
-    _check_model_kept(store, name, corpus)
+def pin_model(spec: EncoderSpec | None, settings: IndexSettings, corpus: Corpus) -> PinnedModel:
+    """Checks the settings and the corpus against the model, without loading its weights."""
     if not 1 <= settings.pool <= MAX_POOL:
         raise InvalidArgument(f"--pool must be from 1 to {MAX_POOL}, not {settings.pool}")
-    if corpus.given and settings.truncate is not None:
+    encodes = spec is not None and not (corpus.given or corpus.folders)
+    if not encodes and settings.truncate is not None:
         raise InvalidArgument(
-            f"--truncate cuts text before it is encoded, but {corpus.name} holds "
-            "vectors; leave it out"
+            f"--truncate cuts text before it is encoded, but {corpus.name} holds vectors; leave it "
+            "out"
         )
-    if corpus.given and name is None:
+    if spec is None:
         return PinnedModel(corpus.dim)
 
     from latefleet.encoder import checkpoint, hub
     from latefleet.encoder.tokenization import Tokenizer
 
-    spec = checkpoint.resolve(DEFAULT_MODEL if name is None else name)
     files = checkpoint.locate(spec)
-    Tokenizer(spec, files).document("", settings.truncate)  # refuses a bad --truncate
-    if corpus.given:
-        if corpus.dim != spec.dim:
-            raise InvalidArgument(
-                f"{corpus.name} has vectors of dimension {corpus.dim}, but "
-                f"model {spec.name!r} makes {spec.dim}; name the model that encoded them"
-            )
+    Tokenizer(spec, files).split("", settings.truncate)  # refuses a bad --truncate
+    if corpus.dim not in (0, spec.dim):
+        raise InvalidArgument(
+            f"{corpus.name} has vectors of dimension {corpus.dim}, but model {spec.name!r} makes "
+            f"{spec.dim}; name the model that encoded them"
+        )
+    if not encodes:
         return PinnedModel(spec.dim, spec)
     # Loading holds the stored weights and the converted ones at once.
     weights = 2 * files.file(*hub.WEIGHTS).stat().st_size

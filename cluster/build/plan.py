@@ -13,14 +13,20 @@ import numpy as np
 
 from cluster.build.resume.record import GROUPS
 from cluster.build.resume.workfolder import WorkFolder
+from cluster.build.scan.batches import (
+    batch_file,
+    lengths_file,
+    pooled_lengths,
+    texts_to_encode,
+    vectors_file,
+)
 from cluster.build.scan.corpus import GivenVectors
-from cluster.build.scan.reading import batch_file, lengths_file, pooled_lengths
 from cluster.build.units import Unit
 from latefleet.api.errors import InvalidArgument
 from latefleet.codec.pooling import pool_vectors
 from latefleet.encoder.cache import EncoderCache
-from latefleet.index.building import IndexSettings
-from latefleet.index.segment import RAGGED, Strings
+from latefleet.index.building import IndexSettings, keeps_raw
+from latefleet.index.segment import RAGGED
 from latefleet.storage.groups import ZarrGroup
 
 BLOCK_BYTES = 2**23
@@ -33,9 +39,12 @@ class BuildPlan:
     settings: IndexSettings
     dim: int
     vectors: int
-    given: GivenVectors | None  # None for a corpus of text
+    given: GivenVectors | None  # None if the batches hold the text or the vectors
+    encodes: bool
+    keeps_given: bool  # whether the batches' vectors stay uncompressed too, as an upsert's do
     has_text: bool
     device: str  # cpu for the CPU kernels; any other is a device of torch
+    encoder_threads: int
 
     def record_group(self, name: str, group: ZarrGroup) -> None:
         """Notes that a codebook or segment has been written into the index."""
@@ -61,11 +70,19 @@ def unit_documents(plan: BuildPlan, unit: Unit) -> dict[str, np.ndarray]:
         columns |= {name: batch[name][bounds[0] : bounds[-1]] for name in RAGGED[offsets]}
     vectors = pooled_lengths(counted, plan.settings.pool)[start:stop]
     ends = np.cumulative_sum(vectors, dtype=np.int64, include_initial=True)
-    return columns | {
-        "offsets": ends,
-        "raw_offsets": ends,
-        "given": np.ones_like(vectors, np.uint8),
-    }
+    columns |= {"offsets": ends, "raw_offsets": ends, "given": batch["given"][start:stop]}
+    if plan.keeps_given and not keeps_raw(plan.vectors):
+        columns["raw_offsets"], columns["raw"] = _given_rows(plan, unit)
+    return columns
+
+
+def _given_rows(plan: BuildPlan, unit: Unit) -> tuple[np.ndarray, np.ndarray]:
+    """The vectors that came in a unit's rows, after their offsets."""
+    offsets = _loaded(plan.work, batch_file(unit.batch))["given_offsets"]
+    bounds = offsets[unit.first_document :][: unit.documents + 1]
+    if bounds[0] == bounds[-1]:
+        return bounds, np.empty((0, plan.dim), np.float16)
+    return bounds, np.array(plan.work.rows(vectors_file(unit.batch))[bounds[0] : bounds[-1]])
 
 
 def _unit_lengths(plan: BuildPlan, unit: Unit) -> np.ndarray:
@@ -116,18 +133,26 @@ def _checked(block: np.ndarray, first_row: int, source: object) -> np.ndarray:
 
 
 def _encode(plan: BuildPlan, unit: Unit) -> np.ndarray:
+    """The unit's pooled vectors: those that its rows gave, and those of the other rows' text."""
+    bounds, given = _given_rows(plan, unit)
+    if len(given) == unit.vectors:
+        return given
+    own = np.split(given, bounds[1:-1] - bounds[0])
+    # Sampled units are saved as float16. The rest are rounded too, so all get the same codes.
+    pairs = zip(own, _encode_texts(plan, unit), strict=True)
+    joined = np.concatenate([vectors for pair in pairs for vectors in pair], dtype=np.float16)
+    assert len(joined) == unit.vectors, "miscounted vectors"
+    return joined
+
+
+def _encode_texts(plan: BuildPlan, unit: Unit) -> list[np.ndarray]:
     from latefleet.encoder.passages import EncodedDocument
 
     assert plan.settings.encoder is not None
-    if not unit.rows:
-        return np.empty((0, plan.dim), np.float16)
-    encoder = _encoder(plan.settings.encoder, plan.device)
-    stop = unit.first_document + unit.documents
-    texts = Strings(_loaded(plan.work, batch_file(unit.batch)), "text")
-    split = [
-        encoder.tokenizer.split(text, plan.settings.truncate)
-        for text in texts.between(unit.first_document, stop)
-    ]
+    encoder = _encoders(plan.encoder_threads)(plan.settings.encoder, plan.device)
+    batch, start = _loaded(plan.work, batch_file(unit.batch)), unit.first_document
+    texts = texts_to_encode(batch, start, start + unit.documents)
+    split = [encoder.tokenizer.split(text, plan.settings.truncate) for text in texts]
     windows = [window for document in split for window in document.windows]
     parts = iter(np.cumsum([len(window.ids) for window in windows]) // SAVE_EVERY_TOKENS)
     *runs, last = (list(run) for _, run in groupby(windows, lambda _: next(parts)))
@@ -137,14 +162,11 @@ def _encode(plan: BuildPlan, unit: Unit) -> np.ndarray:
             plan.work.save(file, {"vectors": np.concatenate(encoder.encode_windows(run))})
         encoded.append(plan.work.load(file)["vectors"])
     rows = np.concatenate([*encoded, *encoder.encode_windows(last)])
-    assert len(rows) == unit.rows, "miscounted vectors"
-    documents = np.split(rows, np.cumsum(_unit_lengths(plan, unit))[:-1])
-    # Sampled units are saved as float16. The rest are rounded too, so all get the same codes.
-    pooled = [
+    documents = np.split(rows, np.cumsum([document.count() for document in split])[:-1])
+    return [
         EncodedDocument(vectors, each.passages).pooled(plan.settings.pool).vectors
         for vectors, each in zip(documents, split, strict=True)
     ]
-    return np.concatenate(pooled, dtype=np.float16)
 
 
 @lru_cache(maxsize=4)
@@ -153,4 +175,11 @@ def _loaded(work: WorkFolder, file: str) -> dict[str, np.ndarray]:
     return work.load(file)
 
 
-_encoder = EncoderCache(threads=1)
+@lru_cache(maxsize=1)
+def _encoders(threads: int) -> EncoderCache:
+    return EncoderCache(threads=threads)
+
+
+def forget_loaded() -> None:
+    _loaded.cache_clear()
+    _encoders.cache_clear()

@@ -1,19 +1,22 @@
 """Chooses how many workers a build gets, and whether they use GPUs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import ray
 
 from cluster.runtime.nodes import survey_nodes
-from cluster.runtime.placement import PLACEMENT_SECONDS, check_gpus, free_gpus
-from cluster.runtime.worker_pool import PoolSize, result_of
-from latefleet.api.errors import InvalidArgument, Unavailable
+from cluster.runtime.placement import PLACEMENT_SECONDS
+from cluster.runtime.progress import every
+from cluster.runtime.worker_pool import NOTICE_SECONDS, PoolSize, result_of
+from latefleet.api.errors import Unavailable
 from latefleet.devices import choose_device
 
 MAX_THREADS = 16  # more threads than this mostly wait for the GIL
 GPU_SHARE = 0.5  # two workers a GPU, so that it computes while one of them reads or tokenises
 _GPU_THREADS = 8  # each holds working memory on the GPU
 _TORCH_BYTES = 2**31  # about what torch's CUDA libraries add to a worker
+GPU_NODE_SECONDS = 900  # a cloud takes minutes to start one
 Nodes = list[dict[str, float]]  # each node's resources, by Ray's names
 
 
@@ -46,23 +49,32 @@ def gpu_pool_size(nodes: Nodes, units: int, memory: int) -> PoolSize | None:
     return replace(size, training_threads=threads, gpus=gpus)
 
 
-def choose_pool_size(device: str, units: int, memory: int, threaded: bool) -> PoolSize:
-    check_gpus(device, free_gpus())
-    nodes = [node.total | {"GPU": node.free.get("GPU", 0.0)} for node in survey_nodes().values()]
-    size = None if device == "cpu" else gpu_pool_size(nodes, units, memory)
-    if size is not None and _device_of_a_worker(device, size.gpus) == "cuda":
+def choose_pool_size(
+    device: str, units: int, memory: int, threaded: bool, note: Callable[[str], None]
+) -> PoolSize:
+    """cuda waits for a GPU, which an autoscaler sees as demand. auto takes only free ones."""
+
+    def nodes() -> Nodes:
+        return [n.total | {"GPU": n.free.get("GPU", 0.0)} for n in survey_nodes().values()]
+
+    size = None if device == "cpu" else gpu_pool_size(nodes(), units, memory)
+    if size is None and device == "cuda":
+        with every(NOTICE_SECONDS, lambda: note("waiting for Ray to offer a GPU and a CPU")):
+            _device_of_a_worker(device, GPU_SHARE, GPU_NODE_SECONDS, cpus=1)
+        # By the nodes' totals, since the survey may still show that worker's share as taken.
+        least = PoolSize(1, 1, memory + _TORCH_BYTES, 1, GPU_SHARE)
+        return gpu_pool_size([n.total for n in survey_nodes().values()], units, memory) or least
+    if size is not None and _device_of_a_worker(device, size.gpus, PLACEMENT_SECONDS) == "cuda":
         return size
-    if device == "cuda":
-        raise InvalidArgument("--device cuda needs a node on which Ray has both a GPU and a CPU")
-    return cpu_pool_size(nodes, units, memory, threaded)
+    return cpu_pool_size(nodes(), units, memory, threaded)
 
 
-def _device_of_a_worker(device: str, gpus: float) -> str:
+def _device_of_a_worker(device: str, gpus: float, seconds: float, cpus: int = 0) -> str:
     """Asks a worker, because Ray counts GPUs whether or not torch can use them."""
-    answer = ray.remote(num_cpus=0, num_gpus=gpus, max_calls=1)(choose_device).remote(device)
-    if not ray.wait([answer], timeout=PLACEMENT_SECONDS)[0]:
+    answer = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1)(choose_device).remote(device)
+    if not ray.wait([answer], timeout=seconds)[0]:
         raise Unavailable(
-            f"no worker started on a GPU within {PLACEMENT_SECONDS} s; `ray status` shows what "
-            "holds them. Free them, or use --device cpu"
+            f"no worker started on a GPU within {seconds:g} s; `ray status` shows what holds them. "
+            "Free one, let the autoscaler add one, or use --device cpu"
         )
     return result_of(answer)

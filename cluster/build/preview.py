@@ -1,28 +1,26 @@
 """A dry run: reads the corpus, writes nothing, and reports faults and the projected cost."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from cluster.build.driver import check_rebuild
-from cluster.build.model import check_encodable, pin_model, unknown_share
+from cluster.build.model import check_encodable, unknown_share
+from cluster.build.request import Replacement, resolve_request
 from cluster.build.sample import ENCODED_SAMPLE_VECTORS
-from cluster.build.scan.corpus import Corpus, Source
+from cluster.build.scan.corpus import Source
 from cluster.build.scan.duplicates import describe_duplicate
-from cluster.build.scan.reading import ReadOptions, TokenEstimate
+from cluster.build.scan.reading import TokenEstimate
 from cluster.build.scan.summary import scan_corpus
-from cluster.build.workers import StartWorkers, lazy_workers, on_ray
+from cluster.build.workers import StartWorkers, choose_workers, lazy_workers
 from cluster.runtime.progress import Progress
 from cluster.runtime.startup import address_of_job
 from cluster.sizing import build_core_seconds, project
-from latefleet.codec.pooling import pooled_count
 from latefleet.codec.sampling import sample_size
 from latefleet.cores import usable_cores
 from latefleet.corpus.documents import Columns
-from latefleet.index.building import IndexSettings, check_target
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
 from latefleet.storage.locations import open_store
 
@@ -52,9 +50,9 @@ def preview_build(
     location: str | Path,
     *,
     model: str | None = None,
-    nbits: int = 2,
+    nbits: int | None = None,
     truncate: int | None = None,
-    pool: int = 1,
+    pool: int | None = None,
     columns: Columns | None = None,
     overwrite: bool = False,
     since: int | None = None,
@@ -64,16 +62,27 @@ def preview_build(
     start_workers: StartWorkers | None = None,
 ) -> Preview:
     progress = progress or Progress()
-    settings = IndexSettings(nbits, truncate=truncate, pool=pool)
-    store = open_store(location)
-    check_rebuild(store, check_target(store, overwrite=True), overwrite, since, discard_writes)
-    corpus = Corpus(source, columns, skip_bad_rows=True)
-    pinned = pin_model(store, model, settings, corpus)
-    stride = max(1, ceil(corpus.size / COUNTED_BYTES)) if pinned.encodes else 1
+    request = resolve_request(
+        source,
+        open_store(location),
+        Replacement(overwrite, since, discard_writes),
+        model=model,
+        nbits=nbits,
+        pool=pool,
+        truncate=truncate,
+        seed=0,
+        columns=columns,
+        skip_bad_rows=True,
+    )
+    corpus, pinned, settings = request.corpus, request.model, request.settings
+    counted = 1 if corpus.stream else COUNTED_BYTES  # a stream's size is in parts
+    stride = max(1, ceil(corpus.size / counted)) if pinned.encodes else 1
     spec = pinned.spec if pinned.encodes else None
-    estimate = TokenEstimate(spec, truncate, pool, stride) if spec else None
-    options = ReadOptions(skip_bad_rows=True, estimate=estimate)
-    with lazy_workers(start_workers or on_ray(ray_address, "cpu", progress), pinned) as get_workers:
+    estimate = TokenEstimate(spec, truncate, settings.pool, stride) if spec else None
+    options = replace(request.read_options, estimate=estimate)
+    with lazy_workers(
+        start_workers or choose_workers(ray_address, "cpu", progress), pinned
+    ) as get_workers:
         summary = scan_corpus(corpus, options, get_workers, progress, "bad row")
     summary.check_not_empty()
     duplicates = list(summary.duplicates())
@@ -81,19 +90,17 @@ def preview_build(
         progress.note(describe_duplicate(*duplicate))
     counts = np.sum([each.counts for each in summary.results], 0)
     tokens, rows, vectors, *unknown = map(round, counts)
-    for piece in corpus.pieces:
-        if (lengths := piece.parts[0].lengths()) is not None:
-            rows += int(lengths.sum())
-            vectors += int(pooled_count(lengths, pool).sum())
+    vectors += summary.vectors
     check_encodable(vectors)
 
     documents, raw = summary.documents, 2 * pinned.dim
-    text = summary.bytes // documents if pinned.encodes else 0
-    stored = project(documents, vectors / documents, nbits, pinned.dim, text, 2**62, 1)
+    text = summary.bytes // documents if summary.has_text else 0
+    stored = project(documents, vectors / documents, settings.nbits, pinned.dim, text, 2**62, 1)
     sample = raw * sample_size(vectors)
     kept = max(sample, raw * min(vectors, ENCODED_SAMPLE_VECTORS)) if pinned.encodes else 0
+    kept += 0 if corpus.given else raw * summary.vectors  # vectors in rows wait in their batches
     units = stored.bytes * min(1, MAX_SEGMENT_VECTORS / vectors)  # files awaiting assembly
-    core_seconds = build_core_seconds(rows, pinned.encodes)
+    core_seconds = build_core_seconds(rows, True) + build_core_seconds(summary.rows, False)
     is_local = (ray_address or address_of_job()) is None
     return Preview(
         documents=documents,

@@ -47,7 +47,7 @@ def train_codebook(plan: BuildPlan, units: Units, workers: Workers, progress: Pr
         return [_FileTask(step, (plan, n, *more), chunk_file(n, kind)) for n in range(len(chunks))]
 
     if codebook.CENTRES not in finished:
-        if plan.given is None:
+        if plan.encodes:
             sampled = (unit for chunk in chunks for unit in chunk.units)
             tasks = [_FileTask(keep_encoded, (plan, u), u.encoded_file, u.vectors) for u in sampled]
             stage("Encoding the sample", "vectors", tasks)
@@ -73,7 +73,7 @@ def choose_units(vectors: np.ndarray, wanted: int, seed: int) -> np.ndarray:
 def _chunks(plan: BuildPlan, units: Units) -> list[SampleChunk]:
     size = sample_size(plan.vectors)
     wanted = max(size, ENCODED_SAMPLE_VECTORS, SAMPLED_UNITS * plan.vectors // len(units))
-    if plan.given and plan.given.is_stored:
+    if plan.given.is_stored if plan.given else not plan.encodes:
         wanted = plan.vectors
     chosen = choose_units(units.vectors, wanted, plan.settings.seed)
     *starts, population = np.cumulative_sum(units.vectors[chosen], include_initial=True).tolist()

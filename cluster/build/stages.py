@@ -11,7 +11,7 @@ from cluster.build.quality import Quality
 from cluster.build.resume.record import GROUPS
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.sample import train_codebook
-from cluster.build.scan.reading import count_batch, lengths_file, pooled_lengths
+from cluster.build.scan.batches import count_batch, lengths_file, pooled_lengths
 from cluster.build.scan.summary import CorpusSummary
 from cluster.build.steps import segment_name
 from cluster.build.units import Batch, Unit, Units, cut_units, unit_rows, vectors_in
@@ -36,11 +36,11 @@ def plan_units(
 ) -> tuple[Units, float | None]:
     """Cuts the corpus into units. For text, also returns the share of unknown tokens."""
     given, unknown = summary.corpus.given, np.zeros(2, np.int64)
-    is_text = given is None
-    rows = summary.bytes // _TEXT_BYTES_PER_VECTOR if is_text else summary.rows
+    is_text = summary.to_encode > 0
+    rows = summary.rows + is_text * summary.bytes // _TEXT_BYTES_PER_VECTOR
     max_rows = unit_rows(rows, is_text) if not given or given.is_stored else _WHOLE_PART
     names = [(name, part) for part, each in enumerate(summary.results) for name in each.batches]
-    if is_text:
+    if model.encodes:
         rules = model.spec, settings.truncate, settings.pool
         tasks = (Task(count_batch, (work, name, *rules)) for name, _ in names)
         counts = in_order(get_workers(1 + rows // max_rows), tasks)
@@ -104,7 +104,7 @@ def _write_segments(plan: BuildPlan, units: Units, workers: Workers, progress: P
     counts = [(len(left), vectors_in(left)) for _, left in unfinished()]
     units_left, done = sum(n for n, _ in counts), plan.vectors - sum(n for _, n in counts)
     queue = Queue(tasks())
-    label = "Compressing" if plan.given else "Encoding and compressing"
+    label = "Encoding and compressing" if plan.encodes else "Compressing"
     with progress.stage(label, "vectors", plan.vectors, done) as advance:
         for task, _ in workers.run(queue):
             if task.step is not steps.compress_unit:

@@ -8,9 +8,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cluster.build import quality
-from cluster.build.plan import BuildPlan, blocks, group_file, recorded_group, unit_documents
+from cluster.build.plan import (
+    BuildPlan,
+    blocks,
+    forget_loaded,
+    group_file,
+    recorded_group,
+    unit_documents,
+)
 from cluster.build.resume.workfolder import WorkFolder
-from cluster.build.scan.reading import batch_file
+from cluster.build.scan.batches import batch_file, vectors_file
 from cluster.build.units import Unit
 from latefleet.index.building import keeps_raw
 from latefleet.index.manifest import SEGMENTS
@@ -41,7 +48,7 @@ def compress_unit(plan: BuildPlan, unit: Unit) -> None:
         if passages:
             plan.work.save(f"passages/{unit.number:09}.npz", {"passages": passages})
         plan.work.save(unit.compressed_file, columns)
-    if plan.given is None:
+    if plan.encodes:
         plan.work.drop([unit.encoded_file])
         plan.work.store.delete_tree(plan.work.key(unit.partial_folder))
 
@@ -52,14 +59,14 @@ def assemble_segment(plan: BuildPlan, units: Sequence[Unit]) -> None:
         ncentroids = _codebook(plan.work).ncentroids
         with plan.work.staging() as staging:
             parts = (unit_documents(plan, u) | plan.work.load(u.compressed_file) for u in units)
-            is_text = plan.given is None
             # Without text, a segment's vectors count as given anyway.
-            kept = keeps_raw(plan.vectors), plan.has_text and not is_text, is_text
+            kept = keeps_raw(plan.vectors) or plan.keeps_given, plan.has_text, plan.encodes
             staged = stage_segment(staging, name, parts, ncentroids, *kept)
             plan.record_group(name, publish_group(staging, staged.group, plan.work.store, SEGMENTS))
     # The first and last batches may reach into other segments.
     batches = {unit.batch for unit in units} - {units[0].batch, units[-1].batch}
-    plan.work.drop([*(unit.compressed_file for unit in units), *map(batch_file, batches)])
+    plan.work.drop(unit.compressed_file for unit in units)
+    plan.work.drop([*map(batch_file, batches), *map(vectors_file, batches)])
 
 
 def measure_quality(plan: BuildPlan) -> None:
@@ -68,6 +75,13 @@ def measure_quality(plan: BuildPlan) -> None:
     compressed = _compressor(plan.work, plan.device)(given.reshape(-1, plan.dim))
     stored = _codebook(plan.work).decompress(compressed).reshape(given.shape)
     plan.work.save_json(QUALITY, asdict(quality.measure(given.astype(np.float32), stored)))
+
+
+def forget() -> None:
+    """Frees the model and the codebook, in a process that outlives its build."""
+    forget_loaded()
+    _codebook.cache_clear()
+    _compressor.cache_clear()
 
 
 def segment_name(number: int) -> str:

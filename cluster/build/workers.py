@@ -1,15 +1,21 @@
-"""Starts Ray and a build's workers, but only once there is work for them."""
+"""Starts a build's workers, here or on Ray, but only once there is work for them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import Any
 
+from cluster.build import steps
 from cluster.build.model import PinnedModel
 from cluster.build.resume.lock import CheckLock
 from cluster.runtime.progress import Progress
 from cluster.runtime.startup import address_of_job, connect
 from cluster.runtime.tasks import GetWorkers, Queue, Task, Workers
+from cluster.runtime.thread_pool import ThreadWorkers
+from latefleet.cores import usable_cores
 from latefleet.devices import check_device, choose_device
+
+# So few units are about 2 MB of text, or 30 million given vectors: a few minutes of one core.
+MOST_UNITS_WITHOUT_RAY = 64
 
 # Takes the number of units, the bytes a worker process needs, and whether it encodes text.
 StartWorkers = Callable[[int, int, bool], AbstractContextManager[Workers]]
@@ -20,6 +26,7 @@ class _LockCheckingWorkers:
 
     def __init__(self, workers: Workers, check: CheckLock) -> None:
         self.device, self.training_threads = workers.device, workers.training_threads
+        self.encoder_threads = workers.encoder_threads
         self._workers, self._check = workers, check
 
     def run(self, queue: Queue) -> Iterator[tuple[Task, Any]]:
@@ -45,14 +52,24 @@ def lazy_workers(
         yield get_workers
 
 
-def on_ray(address: str | None, device: str, progress: Progress) -> StartWorkers:
+def choose_workers(address: str | None, device: str, progress: Progress) -> StartWorkers:
+    """A cluster's if there is one, and otherwise threads or a private Ray, by the work's size."""
     address = address or address_of_job()
     check_device(device)
     if device == "cuda" and address is None:
         choose_device(device)  # refuses before the corpus is read
 
     @contextmanager
-    def start(units: int, memory: int, encodes: bool) -> Iterator[Workers]:
+    def in_process(encodes: bool) -> Iterator[Workers]:
+        cores, chosen = usable_cores(), "cuda" if device == "cuda" else "cpu"
+        try:  # the encoder divides each pass among the cores itself
+            with closing(ThreadWorkers(chosen, 1 if encodes else cores, cores)) as workers:
+                yield workers
+        finally:
+            steps.forget()
+
+    @contextmanager
+    def on_ray(units: int, memory: int, encodes: bool) -> Iterator[Workers]:
         with ExitStack() as stack:
             with progress.stage("Starting Ray" if address is None else "Joining Ray"):
                 stack.enter_context(connect(address))
@@ -61,9 +78,15 @@ def on_ray(address: str | None, device: str, progress: Progress) -> StartWorkers
 
             # A shared cluster gets one-CPU workers, since those fit wherever a CPU is free.
             threaded = address is None and not encodes
-            size = choose_pool_size(device, units, memory, threaded)
+            size = choose_pool_size(device, units, memory, threaded, progress.note)
             if size.gpus:
                 progress.note(f"Building on GPUs; workers: {size.processes}")
-            yield stack.enter_context(closing(RayWorkers(size, units, progress.note)))
+            yield stack.enter_context(
+                closing(RayWorkers(size, units, progress.note, grows=address is not None))
+            )
+
+    def start(units: int, memory: int, encodes: bool) -> AbstractContextManager[Workers]:
+        is_small = address is None and units <= MOST_UNITS_WITHOUT_RAY
+        return in_process(encodes) if is_small else on_ray(units, memory, encodes)
 
     return start

@@ -30,6 +30,7 @@ class Queue:
 class Workers(Protocol):
     device: str  # as torch names it
     training_threads: int  # for a k-means step that runs alone
+    encoder_threads: int
 
     def run(self, queue: Queue) -> Iterator[tuple[Task, Any]]:
         """Yield each task with its result as it ends. The caller may push meanwhile."""

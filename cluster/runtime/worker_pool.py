@@ -49,11 +49,14 @@ class RayWorkers:
     """A pool of actors that Ray places and restarts. An actor gets tasks once it answers a probe.
 
     A dead actor's task goes to the next idle one, since the dead one's node may never return.
+    While a pool that `grows` is busy, more actors wait for room, so that an autoscaler adds nodes.
     """
 
-    def __init__(self, size: PoolSize, units: int, note: Callable[[str], None]) -> None:
+    def __init__(
+        self, size: PoolSize, units: int, note: Callable[[str], None], grows: bool = False
+    ) -> None:
         self.device = "cuda" if size.gpus else "cpu"
-        self.training_threads = size.training_threads
+        self.training_threads, self.encoder_threads, self._grows = size.training_threads, 1, grows
         self._size, self._most, self._note = size, -(-units // size.threads), note
         # Passed as a dict because Ray's type stubs omit this option.
         heartbeat_thread: dict[str, Any] = {"concurrency_groups": {"heartbeat": 1}}
@@ -122,7 +125,7 @@ class RayWorkers:
             self._idle.append(self._starting.pop(reference))
 
     def _supervise(self, working: set[Any]) -> None:
-        """Probes restarting actors, adds workers on new nodes, and reports a wait for Ray."""
+        """Probes restarting actors, adds workers for new nodes, and reports a wait for Ray."""
         now, size = time.monotonic(), self._size
         self._worked = now if working else self._worked
         if now - self._polled >= _POLL_SECONDS:
@@ -136,7 +139,10 @@ class RayWorkers:
         joined = {id_: node for id_, node in survey_nodes().items() if id_ not in self._nodes}
         self._nodes.update(joined)
         unplaced = (len(self._starting) + len(self._restarting)) // size.threads
-        self._add(sum(size.fitting(node.total) for node in joined.values()) - unplaced)
+        wanted = sum(size.fitting(node.total) for node in joined.values())
+        if self._grows and not self._idle:  # asks to double
+            wanted += len(working)
+        self._add(wanted - unplaced)
         if now - self._worked >= NOTICE_SECONDS:
             gpus = f", {size.gpus:g} GPU" if size.gpus else ""
             free = ray.available_resources()

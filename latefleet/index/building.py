@@ -96,8 +96,12 @@ def commit_build(
     codebook: ZarrGroup,
     segments: Iterable[SegmentRecord],
     discard_writes: bool = False,
+    came_with_writes: bool = False,
 ) -> Manifest:
-    """Commit published groups, with whatever was written to the index after generation `since`."""
+    """Commit published groups, with whatever was written to the index after generation `since`.
+
+    `came_with_writes` says that they hold upserts or deletes which a later corpus may lack.
+    """
     segments = tuple(segments)
     vectors = sum(segment.vectors for segment in segments)
     manifest = Manifest(
@@ -115,10 +119,12 @@ def commit_build(
         base=1,
         folded=0,
     )
+    if since or came_with_writes:
+        manifest = with_since(manifest, since, came_with_writes)
     if since:
         from latefleet.index.updates.swap import Replay, commit_rebuild
 
-        with keeping_defaults(store, with_since(manifest, since)) as content:
+        with keeping_defaults(store, manifest) as content:
             return commit_rebuild(store, content, Replay(since, discard_writes))
     if generations(store) or not commit(store, manifest):
         raise InvalidArgument(

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,6 +24,7 @@ from .corpora import ShortDocuments, build_once
 
 _UPSERTS = 200
 _IN_VALUES = 1_000
+_MOST_SCANNED = 1_000_000
 Figures = dict[str, Any]
 
 
@@ -31,6 +33,7 @@ def run(folder: Path, real: Path, queries: np.ndarray, documents: int) -> Iterat
     yield build_once(ShortDocuments(real, documents), index)
     _warm(index, queries[0], documents)
     yield from _searches(index, queries, documents)
+    yield from _listing(index)
     with TemporaryDirectory(dir=folder) as scratch:  # writes go to a copy, made of links
         copy = shutil.copytree(index, Path(scratch, "index"), copy_function=os.link)
         yield from _writes(copy, queries)
@@ -91,6 +94,15 @@ def _searches(index: Path, queries: np.ndarray, documents: int) -> Iterator[Figu
     yield {"private_bytes_a_document_after_all_filters": (private_bytes() - before) / documents}
 
 
+def _listing(index: Path) -> Iterator[Figures]:
+    with Searcher.open(index) as searcher:
+        tenants = [{"tenant": corpora.tenant(number)} for number in range(50)]
+        counts = [_timed(partial(searcher.count, each))[1] for each in tenants]
+        yield {"count_p50_ms": float(np.median(counts)), "count_of_the_large_tenant_ms": counts[0]}
+        scanned, ms = _timed(lambda: sum(1 for _ in islice(searcher.scan(), _MOST_SCANNED)))
+        yield {"scanned": scanned, "scanned_a_second": 1000 * scanned / ms}
+
+
 def _writes(index: Path, queries: np.ndarray) -> Iterator[Figures]:
     stored = Index.open(index)
     ids = stored.segment(stored.manifest.segments[0].name).ids(0, min(_UPSERTS, stored.documents))
@@ -103,6 +115,9 @@ def _writes(index: Path, queries: np.ndarray) -> Iterator[Figures]:
             searcher.upsert([{"id": id_, "vectors": vectors, "metadata": {"tenant": "new"}}])
 
         yield {"upsert": time_calls(upsert, range(len(ids)))[1]}
+        before = searcher.count()
+        _, ms = _timed(partial(searcher.delete, filter={"tenant": corpora.tenant(0)}))
+        yield {"tenant_deleted": before - searcher.count(), "ms": ms}
 
 
 def _timed(call: Callable[[], Any]) -> tuple[Any, float]:

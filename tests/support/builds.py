@@ -25,7 +25,7 @@ IDS = ["007", "NA", "é/2", *(f"d{n}" for n in range(10))]
 
 class LocalWorkers:
     device = "cpu"
-    training_threads = 1
+    training_threads = encoder_threads = 1
 
     def __init__(self, before_task=lambda number: None, backwards=False):
         self.before_task, self.backwards, self.finished = before_task, backwards, []

@@ -2,7 +2,8 @@
 
     python -m tests.support.job_drill CORPUS MODEL QUERY
 
-On the way the job is detached from and stopped, and a node is lost and two join.
+On the way the job is detached from and stopped, and a node is lost and two join. A second
+build asks for a GPU where there is none, and a third for more nodes than there are.
 Run it as the first process of new namespaces. Prints what it saw as JSON.
 """
 
@@ -44,10 +45,16 @@ def drill(lab, corpus, model, query):
         assert any("waiting for Ray" in line for line in log)
         process.send_signal(signal.SIGINT)
         seen["detached"] = [log.read(), process.wait()]
+    seen["demand_without_nodes"] = lab.demands()
     process, log = run(*submit, "--nbits=4")
     seen["another"] = [log.read(), process.wait()]
     [job] = lab.latefleet("jobs", "list", JOBS_URL)["jobs"]
     seen["states"] = [job["state"], lab.latefleet("jobs", "stop", JOBS_URL, job["job"])["state"]]
+
+    on_gpu = ["build", corpus, "--index", lab.folder / "gpu", "--model", model, "--device", "cuda"]
+    job = lab.latefleet(*on_gpu, "--submit", JOBS_URL, "--detach")["job"]
+    eventually(lambda: "'GPU': 0.5" in lab.demands())
+    seen["states"].append(lab.latefleet("jobs", "stop", JOBS_URL, job)["state"])
 
     lab.add_node()
     job = lab.latefleet(*submit, "--detach")["job"]
@@ -63,6 +70,12 @@ def drill(lab, corpus, model, query):
 
     plain = ["ray", "job", "submit", "--address", JOBS_URL, "--", "latefleet", *build]
     seen["again"] = subprocess.check_output(plain, env=lab.environment, text=True)
+    slow = [*plain[:6], sys.executable, "-m", "tests.support.slow_build", lab.folder / "slow", "3"]
+    with subprocess.Popen(slow, env=lab.environment, stdout=sys.stderr) as growing:
+        eventually(lambda: len(list(lab.folder.glob("slow/nodes/*"))) == 2)
+        eventually(lambda: "'CPU': 1.0" in lab.demands())
+        lab.add_node()
+    seen["grown"] = [growing.returncode, len(list(lab.folder.glob("slow/nodes/*")))]
     serve = ["serve", INDEX, "--shards", 2, "--ray-address", RAY_ADDRESS, "--detach"]
     address = lab.latefleet(*serve, "--listen", "127.0.0.1:0")["address"]
     seen["status"] = lab.latefleet("status", address)

@@ -17,7 +17,7 @@ import pytest
 from cluster.build import codebook, driver, sample
 from cluster.build.resume.record import BuildRecord
 from cluster.build.scan import corpus
-from cluster.build.workers import on_ray
+from cluster.build.workers import choose_workers
 from cluster.runtime.progress import Progress
 from cluster.runtime.tasks import Task
 from latefleet.codec import sampling
@@ -94,7 +94,7 @@ def main(address, folder, texts, model, victim):
 
     @contextmanager
     def start(units, memory, encodes):
-        with on_ray(address, "cpu", Progress())(2, memory, encodes) as workers:
+        with choose_workers(address, "cpu", Progress())(2, memory, encodes) as workers:
             yield Watched(workers, folder, victim == "driver" and os.getpid())
 
     driver.build_index([texts], folder / "index", model=model, start_workers=start)

@@ -27,6 +27,7 @@ class BuildRecord:
     inputs: Inputs | None = None  # set once the corpus has been cut into units
     unknown_tokens: float | None = None  # their share of the text's tokens; set with `inputs`
     since_was_given: bool = False  # whether the user gave `since`, with --since
+    stored: dict[str, Any] | None = None  # the generation that is read, if the corpus is an index
 
     @classmethod
     def begin(cls, store: Store, newest: int, since: int, settings: dict[str, Any]) -> Self:
@@ -72,10 +73,12 @@ class BuildRecord:
         self.work.store.delete([_RECORD])
         self.work.store.delete_tree(WORK)
 
-    def abandon(self) -> None:
+    def abandon(self, is_in_place: bool) -> None:
         """Drops the build after bad input, so that a corrected command is not refused."""
         newest = max(generations(self.work.store), default=0)
-        if 0 < self.since < newest:  # the record must survive, to say which writes to replay
+        if (
+            0 < self.since < newest and not is_in_place
+        ):  # the record must survive, to say which writes to replay
             self.restarted(newest, self.settings)
         else:
             self.end()

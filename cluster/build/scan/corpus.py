@@ -1,7 +1,7 @@
 """A build's input, text or vectors, divided into pieces that tasks can read in parallel."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ from cluster.build.sources.stream import (
     check_stream,
 )
 from latefleet.api.errors import InvalidArgument
-from latefleet.corpus.documents import Columns, Row
+from latefleet.corpus.documents import Columns, Row, given_dim
 from latefleet.corpus.files import File, as_file, known_stamp
 from latefleet.corpus.lines import BadRow, Scan
 from latefleet.corpus.records import is_divisible
@@ -100,12 +100,18 @@ class Piece:
 
 class Corpus:
     def __init__(
-        self, source: Source, columns: Columns | None = None, skip_bad_rows: bool = False
+        self,
+        source: Source,
+        columns: Columns | None = None,
+        skip_bad_rows: bool = False,
+        with_vectors: bool = False,
     ) -> None:
+        """`with_vectors` lets the rows of tables give vectors."""
+        self._with_vectors = with_vectors
         self.columns, self.skip_bad_rows = columns or Columns(), skip_bad_rows
         self.folders: list[VectorsFolder] = []
-        self.given: GivenVectors | None = None
-        self.dim = 0  # of the given vectors
+        self.given: GivenVectors | None = None  # where they are kept apart from the rows
+        self.dim = 0  # of the given vectors, if the corpus starts with any
         self.inputs: list[tuple[str, str]] = []  # what no piece's digest covers, with its version
         self.stream = source if isinstance(source, Stream) else None
         if isinstance(source, Stream):
@@ -115,9 +121,6 @@ class Corpus:
                 self._open_files(source)
             except OSError as error:
                 raise InvalidArgument(f"cannot read {error.filename}: {error.strerror}") from None
-        if self.columns != Columns() and (self.stream or self.folders):
-            kind = "a stream" if self.stream else "a vectors folder"
-            raise InvalidArgument(f"{self.name} is {kind}, which has no columns to name")
         self.size = sum(piece.size for piece in self.pieces)  # in bytes, or a stream's parts
 
     def rows(self) -> Iterator[Row]:
@@ -127,9 +130,11 @@ class Corpus:
 
     def _open_stream(self, stream: Stream) -> None:
         check_stream(stream)
-        self.name = stream.name
+        self.name, self.dim = stream.label, stream.dim
+        if self.columns != Columns():
+            raise InvalidArgument(f"{self.name} has no columns to name, type or normalise")
         if isinstance(stream, VectorStream):
-            self.given, self.dim = StreamVectors(stream), stream.dim
+            self.given = StreamVectors(stream)
             self.inputs = [(stream.name, f"{stream.name}:{stream.dim}")]
         parts = (StreamPart(stream, number) for number in range(stream.parts))
         # A unit lies within a batch, so one batch lets one unit take all of a part's vectors.
@@ -138,22 +143,28 @@ class Corpus:
     def _open_files(self, paths: Sequence[str | File]) -> None:
         self.name = ", ".join(map(str, paths))
         files = list(map(as_file, paths))
-        self.folders = [VectorsFolder.open(f.absolute()) for f in files if is_vectors_folder(f)]
+        self.folders = [
+            VectorsFolder.open(file.absolute(), self.columns.normalize)
+            for file in filter(is_vectors_folder, files)
+        ]
         if not self.folders:
-            self.pieces = list(self._text_pieces(find_sources(files)))
+            self.pieces = list(self._text_pieces(sources := find_sources(files)))
+            self.dim = (self._with_vectors and given_dim(sources, self.columns)) or 0
             return
         self._check_folders(files)
-        self.pieces = [Piece((FolderPart.of(folder),)) for folder in self.folders]
-        self.given = vectors = FolderVectors.of(self.folders)
-        self.dim = self.folders[0].dim
-        self.inputs = list(zip(map(str, vectors.files), vectors.versions, strict=True))
+        self.dim, are_ready = self.folders[0].dim, all(each.is_ready for each in self.folders)
+        parts = (FolderPart.of(folder, self.columns, not are_ready) for folder in self.folders)
+        self.pieces = [Piece((part,)) for part in parts]
+        if are_ready:
+            self.given = vectors = FolderVectors.of(self.folders)
+            self.inputs = list(zip(map(str, vectors.files), vectors.versions, strict=True))
 
     def _check_folders(self, files: list[File]) -> None:
         if others := [file for file in files if not is_vectors_folder(file)]:
             find_sources(others)  # refuses a wrong name
             raise InvalidArgument(
                 f"{self.folders[0].path} is a vectors folder, which cannot be mixed with text in "
-                "one build; give only vectors folders or only text"
+                "one build; to give a vectors folder text and metadata, put the table inside it"
             )
         for first, other in zip(self.folders, self.folders[1:], strict=False):
             if first.dim != other.dim:
@@ -165,7 +176,7 @@ class Corpus:
     def _text_pieces(self, sources: list[CorpusFile]) -> Iterator[Piece]:
         parts: list[FileRange] = []
         size = 0
-        for part in (part for source in sources for part in _ranges(source, self.columns)):
+        for part in (part for source in sources for part in self._ranges(source)):
             if parts and size + part.size > PIECE_BYTES:
                 yield Piece(tuple(parts))
                 parts, size = [], 0
@@ -173,13 +184,10 @@ class Corpus:
             size += part.size + _FILE_BYTES
         yield Piece(tuple(parts))
 
-
-def _ranges(source: CorpusFile, columns: Columns) -> list[FileRange]:
-    source = CorpusFile(source.path.absolute(), source.name)  # workers have another working folder
-    stamp = known_stamp(source.path)
-    if stamp.size <= PIECE_BYTES or not is_divisible(source.path):
-        return [FileRange(source, columns, stamp)]
-    return [
-        FileRange(source, columns, stamp, at, min(at + PIECE_BYTES, stamp.size))
-        for at in range(0, stamp.size, PIECE_BYTES)
-    ]
+    def _ranges(self, source: CorpusFile) -> list[FileRange]:
+        source = CorpusFile(source.path.absolute(), source.name)  # workers run in another folder
+        whole = FileRange(source, self.columns, self._with_vectors, known_stamp(source.path))
+        if whole.size <= PIECE_BYTES or not is_divisible(source.path):
+            return [whole]
+        starts = range(0, whole.size, PIECE_BYTES)
+        return [replace(whole, start=at, stop=min(at + PIECE_BYTES, whole.size)) for at in starts]

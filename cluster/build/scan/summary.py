@@ -69,6 +69,15 @@ class CorpusSummary:
         return sum(result.rows for result in self.results)
 
     @property
+    def vectors(self) -> int:
+        """The same after pooling."""
+        return sum(result.vectors for result in self.results)
+
+    @property
+    def to_encode(self) -> int:
+        return sum(result.to_encode for result in self.results)
+
+    @property
     def bytes(self) -> int:
         return sum(result.bytes for result in self.results)
 
@@ -92,7 +101,7 @@ class CorpusSummary:
             raise InvalidArgument(
                 f"there are no documents in {self.corpus.name}; give at least one"
             )
-        if self.corpus.given and not self.rows:
+        if not (self.to_encode or self.rows):
             raise InvalidArgument(f"there are no vectors in {self.corpus.name}; give at least one")
 
     def duplicates(self) -> Iterator[tuple[str, str, str]]:
@@ -146,6 +155,6 @@ def _results(corpus: Corpus, options: ReadOptions, get_workers: GetWorkers) -> I
         yield from (read_piece(piece, options) for piece in corpus.pieces)
         return
     tasks = (Task(read_if_visible, (piece, options)) for piece in corpus.pieces)
-    results = in_order(get_workers(_ALL_WORKERS), tasks)
+    results = in_order(get_workers(len(corpus.pieces) if corpus.given else _ALL_WORKERS), tasks)
     for piece, result in zip(corpus.pieces, results, strict=True):
         yield result or read_piece(piece, options)

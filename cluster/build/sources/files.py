@@ -8,8 +8,7 @@ from typing import Self
 import numpy as np
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.api.results import Document
-from latefleet.corpus.documents import Columns, Row, read_source
+from latefleet.corpus.documents import Columns, Row, read_folder, read_source
 from latefleet.corpus.files import File, Stamp, known_stamp, open_array, stamp_of
 from latefleet.corpus.lines import BadRow, Scan, describe_line
 from latefleet.corpus.sources import CorpusFile
@@ -22,6 +21,7 @@ class FileRange:
 
     source: CorpusFile
     columns: Columns
+    with_vectors: bool
     stamp: Stamp
     start: int = 0
     stop: int | None = None
@@ -44,7 +44,7 @@ class FileRange:
         return False
 
     def rows(self, scan: Scan) -> Iterator[Row]:
-        return read_source(self.source, self.columns, scan)
+        return read_source(self.source, self.columns, scan, self.with_vectors)
 
     def lengths(self) -> None:
         return None
@@ -62,17 +62,19 @@ class FileRange:
 
 @dataclass(frozen=True, slots=True)
 class FolderPart:
-    """The ids and lengths of a vectors folder."""
+    """The documents of a vectors folder."""
 
     folder: VectorsFolder
+    columns: Columns
+    with_vectors: bool  # in the rows, because they cannot be compressed as they are stored
     stamps: tuple[Stamp, ...]
     start = 0
     stop = None
 
     @classmethod
-    def of(cls, folder: VectorsFolder) -> Self:
-        files = [folder.path / "lengths.npy", folder.path / "ids.txt"]
-        return cls(folder, tuple(stamp_of(file) for file in files if file.is_file()))
+    def of(cls, folder: VectorsFolder, columns: Columns, with_vectors: bool) -> Self:
+        files = [*folder.files, *[folder.path / "vectors.npy"] * with_vectors]
+        return cls(folder, columns, with_vectors, tuple(map(stamp_of, files)))
 
     @property
     def size(self) -> int:
@@ -90,22 +92,21 @@ class FolderPart:
         return True
 
     def rows(self, scan: Scan) -> Iterator[Row]:
-        ids = enumerate(self.folder.ids(), 1)
-        return (Row(Document(identifier), self.folder.path, line) for line, identifier in ids)
+        rows = read_folder(self.folder, self.columns, self.with_vectors)
+        return (Row(row.document, row.path, number) for number, row in enumerate(rows, 1))
 
-    def lengths(self) -> np.ndarray:
-        return np.diff(self.folder.offsets)
+    def lengths(self) -> np.ndarray | None:
+        return None if self.with_vectors else np.diff(self.folder.offsets)
 
     def check_read(self, documents: int, lengths: np.ndarray | None) -> None:
-        """The ids were counted when the folder was opened."""
+        if self.of(self.folder, self.columns, self.with_vectors).stamps != self.stamps:
+            raise _changed(self.folder.path)
 
     def place(self, above: int, line: int) -> str:
-        if (file := self.folder.path / "ids.txt").is_file():
-            return describe_line(file, line)
-        return f"{self.folder.path} (numbered from 0, as it has no ids.txt)"
+        return self.folder.place(line)
 
     def bad_row(self, above: int, line: int, cause: str) -> BadRow:
-        return BadRow(self.folder.path / "ids.txt", line, cause)
+        return BadRow(self.folder.path, line, cause)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +15,8 @@ from latefleet.api.writes import NewDocument, check_document
 from latefleet.corpus.documents import Row
 from latefleet.corpus.lines import BadRow, Scan
 
+PART_BYTES = 2**25  # for streams that cut themselves into parts
+
 
 class Stream(ABC):
     """Documents whose text a build encodes. A part must be the same each time it is asked for.
@@ -23,10 +26,19 @@ class Stream(ABC):
 
     name: str  # stands for the content, so give changed content a new name
     parts: int
+    dim: int = 0  # of any vectors that it gives
 
     @abstractmethod
     def documents(self, part: int) -> Iterable[NewDocument]:
         """A part's documents, as an upsert takes them, without vectors."""
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def is_visible(self) -> bool:
+        """Whether this node can read the parts. If a worker cannot, the driver reads them."""
+        return True
 
     def check(self, given: NewDocument) -> Document:
         document = check_document(given)
@@ -42,8 +54,6 @@ class Stream(ABC):
 class VectorStream(Stream):
     """Documents that are already encoded. A build holds a part's compressed vectors in memory."""
 
-    dim: int
-
     @abstractmethod
     def lengths(self, part: int) -> ArrayLike:
         """How many vectors each of the part's documents has."""
@@ -54,6 +64,15 @@ class VectorStream(Stream):
 
     def check(self, given: NewDocument) -> Document:
         return super().check({"text": "", **given} if isinstance(given, Mapping) else given)
+
+
+class CheckedStream(Stream):
+    """Its documents are checked already, and may hold vectors. A bad one comes as its error."""
+
+    def check(self, given: Any) -> Document:
+        if isinstance(given, InvalidArgument):
+            raise given
+        return given
 
 
 class BadDocument(BadRow):
@@ -72,14 +91,14 @@ class StreamPart:
 
     @property
     def label(self) -> str:
-        return self.stream.name
+        return self.stream.label
 
     @property
     def identity(self) -> object:
         return self.stream.name, self.start
 
     def is_visible(self) -> bool:
-        return True
+        return self.stream.is_visible()
 
     def rows(self, scan: Scan) -> Iterator[Row]:
         path = Path(self.label)

@@ -28,18 +28,28 @@ def build(
             "no model, and so take no text queries, unless one is named."
         ),
     ] = None,
-    nbits: Annotated[int, typer.Option(help="Residual bits a dimension: 1, 2 or 4.")] = 2,
+    nbits: Annotated[
+        int | None,
+        typer.Option(help="Residual bits a dimension: 1, 2 or 4. Default: the index's, or 2."),
+    ] = None,
     truncate: Annotated[
         int | None,
         typer.Option(help="Encode only each document's first N tokens.", metavar="N"),
     ] = None,
     pool: Annotated[
-        int, typer.Option(help="Merge a document's similar vectors, to 1 in N.", metavar="N")
-    ] = 1,
+        int | None,
+        typer.Option(
+            help="Merge a passage's similar vectors, to 1 in N. Default: the index's, or 1.",
+            metavar="N",
+        ),
+    ] = None,
     seed: Annotated[int, typer.Option(help="The same input and seed give the same index.")] = 0,
     id_column: corpus_options.IdColumn = None,
     text_column: corpus_options.TextColumn = None,
     title_column: corpus_options.TitleColumn = None,
+    vectors_column: corpus_options.VectorsColumn = None,
+    column_type: corpus_options.ColumnType = None,
+    normalize_vectors: corpus_options.NormalizeVectors = False,
     skip_bad_rows: corpus_options.SkipBadRows = False,
     allow_unknown_tokens: Annotated[
         bool,
@@ -77,7 +87,7 @@ def build(
     ] = False,
     json: options.Json = False,
 ) -> None:
-    """Build an index. Run again after an interruption, it resumes."""
+    """Build an index from a corpus or an index. Run again after an interruption, it resumes."""
     if submit is not None:
         if ray_address is not None:
             raise InvalidArgument(
@@ -98,7 +108,14 @@ def build(
         "nbits": nbits,
         "truncate": truncate,
         "pool": pool,
-        "columns": Columns(id_column, text_column, title_column),
+        "columns": Columns(
+            id_column,
+            text_column,
+            title_column,
+            vectors_column,
+            tuple(column_type or ()),
+            normalize_vectors,
+        ),
         "overwrite": overwrite,
         "since": since,
         "discard_writes": discard_writes,
@@ -133,7 +150,8 @@ def _job_arguments(given: dict[str, Any]) -> list[str]:
             value = _absolute(value)
         if name not in _NOT_JOB_FLAGS and value is not None and value is not False:
             flag = f"--{name.replace('_', '-')}"
-            arguments.append(flag if value is True else f"{flag}={value}")
+            values = value if isinstance(value, list | tuple) else [value]
+            arguments += [flag if each is True else f"{flag}={each}" for each in values]
     return [*arguments, *map(_absolute, given["corpus"])]
 
 

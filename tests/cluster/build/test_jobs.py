@@ -95,7 +95,9 @@ def run_drill(corpus, model, query):
     assert "detached, and the build goes on" in seen["detached"][0]
     assert "jobs stop" in seen["another"][0]
     assert (seen["detached"][1], seen["another"][1]) == (130, 2)
-    assert seen["states"] == ["running", "stopped"]
+    assert seen["states"] == ["running", "stopped", "stopped"]
+    assert "'CPU': 1.0" in seen["demand_without_nodes"]
+    assert seen["grown"] == [0, 3]
     assert seen["report"]["resumed"]
     assert "is up to date" in seen["again"]
     assert seen["shard_nodes"] == 2

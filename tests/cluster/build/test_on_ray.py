@@ -20,7 +20,8 @@ from tests.support.builds import stored
 from tests.support.stored_indexes import numbered, unit_vectors, write_vectors_folder
 from tests.support.tiny_model import write_tiny_model
 
-COMMAND = [sys.executable, "-c", "from cluster.cli import main; main()"]
+ALWAYS_ON_RAY = "import cluster.build.workers as w; w.MOST_UNITS_WITHOUT_RAY = 0; "
+COMMAND = [sys.executable, "-c", ALWAYS_ON_RAY + "from cluster.cli import main; main()"]
 
 
 def latefleet(*arguments):

@@ -61,7 +61,7 @@ def test_auto_reserves_rays_gpus_and_falls_back_where_torch_cannot_use_them(tmp_
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with connect():
-        assert choose_pool_size("auto", 4, 2**20, False).gpus == 0
+        assert choose_pool_size("auto", 4, 2**20, False, print).gpus == 0
         eventually(lambda: sum(free_gpus().values()) == 1)
         late = ray.remote(num_gpus=2)(type("Late", (), {})).remote()
         monkeypatch.setattr(placement, "PLACEMENT_SECONDS", 0.2)

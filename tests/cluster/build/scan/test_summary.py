@@ -87,7 +87,7 @@ def test_a_file_that_changes_while_it_is_read_is_refused(texts, model, root, mon
 def test_named_columns_are_built_and_are_part_of_the_settings(model, root, tmp_path):
     (table := tmp_path / "a.csv").write_text("sku,name,blurb,text\n007,Toll,a bridge,old\n")
     build([table], root, model=model, columns=Columns("sku", "blurb", "name"))
-    assert read_back(Index.open(root))[0] == [Document("007", "Toll a bridge", {"text": "old"})]
+    assert read_back(Index.open(root))[0] == [Document("007", "Toll\na bridge", {"text": "old"})]
     with pytest.raises(InvalidArgument, match="already holds an index"):
         build([table], root, model=model, columns=Columns("sku"))
 
