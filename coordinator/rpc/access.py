@@ -71,7 +71,7 @@ class Access:
 
     @property
     def pems(self) -> Pems | None:
-        return self._tls and self._tls.value
+        return self._tls.value if self._tls else None
 
     @property
     def certificate(self) -> bytes | None:
@@ -103,7 +103,8 @@ class Access:
 
 
 def _read_tls(certificate: Path, key: Path, client_ca: Path | None = None) -> Pems:
-    pems = Pems(read_secret(certificate), read_secret(key), client_ca and read_secret(client_ca))
+    authorities = read_secret(client_ca) if client_ca else None
+    pems = Pems(read_secret(certificate), read_secret(key), authorities)
     _check_tls(certificate, key, client_ca)
     return pems
 

@@ -107,7 +107,7 @@ class Fetch:
                 {n: list(own[0]) for n, own in places.items()}, None, fields
             )
         for shard, results in replies.items():
-            to, rows = [], []
+            to, rows = list[int](), list[int]()
             bounds = pairwise(results.offsets.tolist())
             for wanted, (start, stop) in zip(places[shard].values(), bounds, strict=True):
                 if absent := wanted.keys() - set(results.ids[start:stop]):
@@ -153,4 +153,4 @@ def vectors_of(stored: Contents, fields: FieldSelection) -> Sequence[np.ndarray 
     if fields.only_given and stored.spans is not None:
         is_given = (stored.spans[:, 0] < 0).tolist()
         return [own if given else None for own, given in zip(stored.vectors, is_given, strict=True)]
-    return stored.vectors or [None] * len(stored.sizes)
+    return stored.vectors if fields.vectors else [None] * len(stored.sizes)

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from functools import cache, partial
 from importlib.resources import files
 from math import inf
@@ -12,6 +12,7 @@ from typing import Any
 from aiohttp import web
 from grpc import StatusCode
 
+from coordinator.rpc.admission import Ticket
 from coordinator.web import browsers, colbert
 from coordinator.web.bodies import MAX_BODY_BYTES, parse_body
 from coordinator.web.context import HttpContext, HttpError
@@ -21,7 +22,7 @@ from coordinator.web.routes import Route, routes_of
 from latefleet.api.errors import InvalidArgument, LatefleetError
 from latefleet.wire.transport import check_timeout, code_of
 
-Admit = Callable[[str, dict[str, str]], Executor]  # takes a gRPC path and headers, or raises
+Admit = Callable[[str, dict[str, str]], Ticket]  # takes a gRPC path and headers, or raises
 Answer = Callable[[Any, HttpContext], dict[str, Any]]
 
 _UPLOAD_SECONDS = 60

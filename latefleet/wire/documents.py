@@ -48,12 +48,13 @@ def encode_documents(
 
 
 def decode_documents(messages: Iterable[retrieval_pb2.Document]) -> list[Document | None]:
-    return [decode_document(each) if each.found else None for each in messages]
-
-
-def decode_document(message: retrieval_pb2.Document) -> Document:
-    metadata = load_metadata(message.metadata_json)
-    return Document(message.id, message.text, metadata, _vectors_of(message))
+    listed = list(messages)
+    # One list parses faster than its items would.
+    metadata = json.loads(f"[{','.join([each.metadata_json or '{}' for each in listed])}]")
+    return [
+        Document(each.id, each.text, own, _vectors_of(each)) if each.found else None
+        for each, own in zip(listed, metadata, strict=True)
+    ]
 
 
 def encode_upsert(documents: Iterable[Document]) -> indexing_pb2.UpsertRequest:

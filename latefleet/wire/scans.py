@@ -2,7 +2,7 @@
 
 from latefleet.api.scans import KEEP_SECONDS, PAGE_DOCUMENTS, Cursor, Page, ScanSpec, scan_spec
 from latefleet.v1 import retrieval_pb2
-from latefleet.wire.documents import decode_document
+from latefleet.wire.documents import decode_documents
 from latefleet.wire.requests import decode_filter, refuse_unknown
 
 
@@ -36,5 +36,5 @@ def decode_scan(request: retrieval_pb2.ScanRequest) -> ScanSpec:
 
 
 def decode_page(response: retrieval_pb2.ScanResponse) -> Page:
-    documents = list(map(decode_document, response.documents))
+    documents = list(filter(None, decode_documents(response.documents)))
     return Page(documents, Cursor.parse(response.cursor), response.done)

@@ -36,7 +36,7 @@ def fleet(index):
 def check_matches(hit):
     """They add up, and lie in the passage or the title, where the query's words are."""
     assert NEEDLE in hit.passage.text == TEXT[hit.passage.start : hit.passage.end]
-    assert 0 < hit.passage.start and hit.passage.end < len(TEXT)
+    assert hit.passage.start > 0 and hit.passage.end < len(TEXT)
     assert sum(match.score for match in hit.matches) == pytest.approx(hit.score, abs=1e-3)
     starts = {match.query_token: match.start for match in hit.matches}
     assert starts["upload"] == TEXT.index("Upload") and starts["toll"] == 0
