@@ -10,6 +10,7 @@ import grpc
 from coordinator.control import PendingScale, ScaleRequest
 from coordinator.rpc.admission import call_of
 from coordinator.rpc.request_scope import RequestScopes
+from coordinator.rpc.scoped_writes import check_values
 from coordinator.search.call import Call
 from coordinator.updates.writer import IndexWriter
 from latefleet import wire
@@ -17,7 +18,7 @@ from latefleet.api.errors import LatefleetError
 from latefleet.api.requests import check_scale
 from latefleet.api.results import WriteResult
 from latefleet.api.status import Status as ClusterStatus
-from latefleet.api.writes import check_deletion, check_write_ids
+from latefleet.api.writes import check_deletion, check_documents, check_patches, check_write_ids
 from latefleet.index.updates.commits import Caller
 from latefleet.v1 import (
     admin_pb2,
@@ -40,6 +41,8 @@ class IndexingService(indexing_pb2_grpc.IndexingServicer):
     ) -> indexing_pb2.WriteResponse:
         with self._requests.scope("Upsert", context) as scope:
             documents = wire.decode_written(request.documents)
+            if scope.call.scope:
+                check_values(scope.call.scope, check_documents(documents))
             return self._write(self._changes.upsert, documents, request, scope.call)
 
     def Update(
@@ -47,6 +50,8 @@ class IndexingService(indexing_pb2_grpc.IndexingServicer):
     ) -> indexing_pb2.WriteResponse:
         with self._requests.scope("Update", context) as scope:
             patches = wire.decode_written(request.patches)
+            if scope.call.scope:
+                check_values(scope.call.scope, check_patches(patches))
             return self._write(self._changes.update, patches, request, scope.call)
 
     def Delete(

@@ -17,7 +17,7 @@ import numpy as np
 
 from coordinator.search.merge import Hits, rank
 from latefleet.api.filters import none_of, within
-from latefleet.api.metadata import values_at
+from latefleet.api.metadata import scalars_at
 from latefleet.api.settings import MAX_K
 from latefleet.api.specs import MAX_GROUPS, SearchSpec
 
@@ -128,12 +128,5 @@ class _Chosen:
     def _values(self, hits: Hits, at: int) -> dict[Hashable, Any]:
         if not (self._field and hits.contents and (stored := hits.contents.metadata[at])):
             return {}
-        found = _scalars(list(values_at(json.loads(stored), self._field)))
+        found = scalars_at(json.loads(stored), self._field)
         return {(isinstance(value, bool), value): value for value in found}
-
-
-def _scalars(value: Any) -> Iterator[str | float]:
-    if isinstance(value, list):
-        yield from (each for item in value for each in _scalars(item))
-    elif isinstance(value, str | int | float):
-        yield value

@@ -45,6 +45,7 @@ def check_matches(hit):
     assert all(m.end <= 11 or hit.passage.start <= m.start < hit.passage.end for m in placed)
 
 
+@pytest.mark.usefixtures("two_rounds")
 @pytest.mark.parametrize("options", [{}, {"exhaustive": True}, {"offset": 1}, {"group_by": "n"}])
 @pytest.mark.parametrize("fits", [True, False])
 def test_a_hit_has_its_best_passage_however_it_is_fetched(index, fleet, options, fits, monkeypatch):

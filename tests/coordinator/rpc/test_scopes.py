@@ -9,8 +9,10 @@ import pytest
 
 from coordinator import Searcher
 from coordinator.rpc.access import Access
+from coordinator.rpc.scoped_writes import check_values
 from coordinator.rpc.tokens import parse_tokens
 from latefleet import Client, Document, PermissionDenied, RetrievalTrace
+from latefleet.api.filters import check_filter
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
 from latefleet.index.writer import write_index
@@ -37,6 +39,7 @@ FILTERS = [
     {"n": {"gte": 50}},
 ]
 METADATA = [{"tenant": "a", "n": 7}, {"tenant": "a"}, {"tenant": "b"}, {"tenant": None}, {"n": 1}]
+METADATA += [{"tenant": ["a", "b"]}, {"tenant": ["a"]}]
 ADMINISTRATION = {"scale", "compact", "set_defaults"}
 
 
@@ -123,11 +126,27 @@ def test_no_sequence_of_calls_reads_or_changes_another_tenants_documents(fleets)
             assert comparable(shared.json) == comparable(alone[0].json), (name, body)
             succeeded |= {name} if shared.status == 200 else set()
         after = list(admin.scan(OTHERS, vectors=True))
+        assert admin.count({"tenant": "b"}) == 20
     assert succeeded == requests(rng).keys()
     assert len(after) == 40 and after == others
     assert all(
         (one.vectors == other.vectors).all() for one, other in zip(after, others, strict=True)
     )
+
+
+@pytest.mark.parametrize(
+    ("scope", "allowed", "refused"),
+    [
+        ({"t": "a"}, {"t": ["a"], "u": "b"}, {"t": ["a", ["b"]]}),
+        ({"o.t": {"in": ["a", 1]}}, {"o": {"t": [1.0, "a"]}}, {"o": {"t": "a"}, "o.t": True}),
+        ({"or": [{"t": "a", "n": 1}, {"t": "c"}]}, {"t": "c", "n": 2}, {"t": ["c", "b"]}),
+        ({"t": "2025-03-01", "u": {"contains": 1}}, {"t": "2025-03-01", "u": [1, 2]}, {"t": "b"}),
+    ],
+)
+def test_a_write_cannot_also_land_in_another_scope(scope, allowed, refused):
+    check_values(check_filter(scope), [Document("d", metadata=allowed)])
+    with pytest.raises(PermissionDenied, match="outside this token's scope"):
+        check_values(check_filter(scope), [Document("d", metadata=refused)])
 
 
 def test_a_scoped_client_sees_its_own_documents_and_its_own_mistakes(fleets):
