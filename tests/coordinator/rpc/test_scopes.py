@@ -162,4 +162,4 @@ def test_a_scoped_client_sees_its_own_documents_and_its_own_mistakes(fleets):
         [warning] = own.search("river", filter={"salary": 1}).warnings
         assert "no document has that field" in warning and "tenant" in warning
         cursor = admin.scan(page_size=1).cursor
-        assert {each.metadata["tenant"] for each in own.scan(cursor=cursor, page_size=3)} == {"a"}
+        assert list(own.scan(cursor=cursor, page_size=3)) == list(admin.scan({"tenant": "a"}))

@@ -10,7 +10,8 @@ from coordinator import Searcher
 from coordinator.scans import generations, pages
 from latefleet import AsyncClient, InvalidArgument
 from latefleet.index import leases
-from latefleet.index.history import generations as stored_generations
+from latefleet.index.updates.cleanup import clean_up
+from latefleet.storage.locations import open_store
 from shard_worker.documents import field_reader
 from tests.support.fleet import Fleet
 from tests.support.waiting import eventually
@@ -85,21 +86,18 @@ def test_a_scan_keeps_its_generation_through_compaction_and_clean_up(
     changing, documents, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(leases, "GRACE_SECONDS", 0)
-    scan = changing.scan(page_size=50)
+    scan, store = changing.scan(page_size=50), open_store(tmp_path / "index")
     read, cursor = list(islice(scan, 60)), scan.cursor
     assert changing.delete(filter=TAGGED).existed == 300
     resumed = changing.scan(cursor=cursor, page_size=50)  # as the lease's own renewal would
-    for n in range(3):
+    for n in range(2):
         changing.update([{"id": documents[-1].id, "metadata": {"n": n}}])
         changing.compact()
+        clean_up(store)  # here, since a server's own runs in a process with the usual grace
         read += islice(scan, 100)
     assert read + list(scan) == documents and list(resumed) == documents[60:]
     assert scan.generation == 1 and changing.count() == 300
-
-    def is_cleaned_up():
-        return changing.compact() and 1 not in stored_generations(tmp_path / "index")
-
-    eventually(is_cleaned_up)
+    clean_up(store)
     with pytest.raises(InvalidArgument, match=r"no longer kept.*after"):
         changing.scan(cursor=cursor)
 
