@@ -1,9 +1,13 @@
 """What searches, lookups and writes return. They are not frozen, as that slows creation."""
 
+import json
 from dataclasses import dataclass, field, fields
+from html import escape
 from typing import Any
 
 from latefleet.api.explanations import Match
+
+_SHOWN_CHARACTERS = 400  # of a cell in a notebook
 
 
 @dataclass(slots=True)
@@ -63,6 +67,24 @@ class SearchResult:
     request_id: str = ""  # as in the server's log
     unknown_ids: list[str] = field(default_factory=list)  # ids given to rerank that were not found
     warnings: list[str] = field(default_factory=list)  # likely mistakes in the request
+
+    def _repr_html_(self) -> str:
+        """How a notebook shows it."""
+        rows = [_row("th", "", "id", "score", "text", "metadata")]
+        for rank, hit in enumerate(self.hits, 1):
+            metadata = json.dumps(hit.metadata, ensure_ascii=False) if hit.metadata else ""
+            text = (hit.passage or hit).text
+            rows.append(_row("td", str(rank), hit.id, f"{hit.score:.2f}", text, metadata))
+        warnings = "".join(f"<p>Warning: {escape(each)}</p>" for each in self.warnings)
+        # These classes keep MathJax from reading dollar signs as formulas.
+        plain = "tex2jax_ignore mathjax_ignore"
+        return f'<div class="{plain}"><table>{"".join(rows)}</table>{warnings}</div>'
+
+
+def _row(tag: str, *texts: str) -> str:
+    cut = (each[:_SHOWN_CHARACTERS] + "\u2026" * (len(each) > _SHOWN_CHARACTERS) for each in texts)
+    cells = (f'<{tag} dir="auto" style="text-align: start">{escape(each)}</{tag}>' for each in cut)
+    return f"<tr>{''.join(cells)}</tr>"
 
 
 @dataclass(slots=True)

@@ -47,9 +47,7 @@ def test_100_snapshots_during_writes_and_compactions_each_equal_one_generation(
             else:
                 own.delete([id_])
                 state = {key: text for key, text in state.items() if key != id_}
-            states.update(
-                dict.fromkeys(range(max(states) + 1, own.index.generation + 1), state)
-            )
+            states.update(dict.fromkeys(range(max(states) + 1, own.index.generation + 1), state))
 
     taken = []
     with ThreadPoolExecutor(1) as thread:
