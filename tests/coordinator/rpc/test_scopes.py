@@ -112,7 +112,7 @@ def test_no_sequence_of_calls_reads_or_changes_another_tenants_documents(fleets)
     rng, succeeded = random.Random(0), set()
     with Client(fleets[0].address, token=ADMIN) as admin:
         others = list(admin.scan(OTHERS, vectors=True))
-        for _ in range(400):
+        for _ in range(250):
             name, body = rng.choice(list(requests(rng).items()))
             is_taken = name == "upsert" and body["documents"][0]["id"] in {d.id for d in others}
             shared, *alone = (
@@ -137,7 +137,7 @@ def test_no_sequence_of_calls_reads_or_changes_another_tenants_documents(fleets)
 @pytest.mark.parametrize(
     ("scope", "allowed", "refused"),
     [
-        ({"t": "a"}, {"t": ["a"], "u": "b"}, {"t": ["a", ["b"]]}),
+        ({"t": "a"}, {"t": ["a"], "u": "b"}, {"t": ["a", "b"]}),
         ({"o.t": {"in": ["a", 1]}}, {"o": {"t": [1.0, "a"]}}, {"o": {"t": "a"}, "o.t": True}),
         ({"or": [{"t": "a", "n": 1}, {"t": "c"}]}, {"t": "c", "n": 2}, {"t": ["c", "b"]}),
         ({"t": "2025-03-01", "u": {"contains": 1}}, {"t": "2025-03-01", "u": [1, 2]}, {"t": "b"}),

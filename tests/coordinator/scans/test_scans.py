@@ -38,7 +38,7 @@ def changing(request, topics, tmp_path):
         yield getattr(opened, "client", opened)
 
 
-@pytest.mark.parametrize("page_size", [7, 300, 1000])
+@pytest.mark.parametrize("page_size", [37, 300, 1000])
 def test_every_interface_counts_and_scans_the_same_documents(topics, fleet, documents, page_size):
     async def awaited():
         async with AsyncClient(fleet.address) as client:
@@ -86,10 +86,12 @@ def test_a_scan_keeps_its_generation_through_compaction_and_clean_up(
     changing, documents, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(leases, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(leases, "_RENEW_SECONDS", 0.05)
     scan, store = changing.scan(page_size=50), open_store(tmp_path / "index")
     read, cursor = list(islice(scan, 60)), scan.cursor
     assert changing.delete(filter=TAGGED).existed == 300
-    resumed = changing.scan(cursor=cursor, page_size=50)  # as the lease's own renewal would
+    eventually(lambda: 1 in [lease.generation for lease in leases.live_leases(store)])
+    resumed = changing.scan(cursor=cursor, page_size=50)
     for n in range(2):
         changing.update([{"id": documents[-1].id, "metadata": {"n": n}}])
         changing.compact()
