@@ -48,7 +48,8 @@ class VectorsFolder:
         if vectors.ndim not in (2, 2 + normalize) or not vectors.shape[-1]:
             raise InvalidArgument(
                 f"{path / 'vectors.npy'} has shape {vectors.shape}; it must be [vectors, dim], one "
-                "document after another, or with --normalize-vectors [documents, tokens, dim]"
+                "document after another. A padded batch, [documents, tokens, dim], needs "
+                "`build --normalize-vectors` or `upsert --normalize-vectors`"
             )
         if vectors.dtype.kind != "f" and vectors.dtype != _BFLOAT16:
             raise InvalidArgument(
