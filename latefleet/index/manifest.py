@@ -91,6 +91,8 @@ class Manifest:
     documents: int  # `documents` and `vectors` exclude deleted documents
     vectors: int
     trained_on: int  # the number of vectors in the index when its codebook was trained
+    fit: float = 0.0  # how near those vectors are to their centroids; the first upsert measures it
+    strays: int = 0  # the vectors written since that are much further from theirs
     epoch: int  # the generation of the last build, swap or retraining
     base: int  # the generation that last changed the segments
     folded: int  # the segments hold the writes up to this generation, and `changes` the rest

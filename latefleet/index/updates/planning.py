@@ -39,6 +39,7 @@ class Change:
     filter: Filter | None = None  # what else it looked for
     unchanged: Sequence[str] = ()  # those of `found` that it leaves as they are
     warnings: Sequence[str] = ()
+    compressed: Rows | None = None  # those of `rows` whose vectors are new
 
     @cached_property
     def growth(self) -> tuple[int, int]:
@@ -66,11 +67,8 @@ class Upsert:
         self, documents: Sequence[Document], load: LoadEncoder, scope: Filter | None
     ) -> None:
         """`documents` are checked, and have distinct ids."""
-        self._documents, self._load, self._scope = (
-            {each.id: each for each in documents},
-            load,
-            scope,
-        )
+        self._load, self._scope = load, scope
+        self._documents = {each.id: each for each in documents}
         self._fields = {each.id: stored_fields(each) for each in documents}
         self._encoded_for: Manifest | None = None
         self._encoded: dict[str, ingest.PendingDocument] = {}
@@ -87,9 +85,9 @@ class Upsert:
         unchanged = [id_ for id_, is_same in same.items() if is_same]
         is_stored = self._are_stored(head, rows, places)
         unchanged += [id_ for id_, stored in zip(rows.ids, is_stored, strict=True) if stored]
-        runs = [rows.take(~is_stored).run(), *with_metadata(head, places, patched)]
-        rows = Rows.join(runs, head.codebook)
-        return Change(head, rows, places, documents, None, unchanged, self._warnings())
+        new = rows.take(~is_stored)
+        rows = Rows.join([new.run(), *with_metadata(head, places, patched)], head.codebook)
+        return Change(head, rows, places, documents, None, unchanged, self._warnings(), new)
 
     def _with_same_text(self, head: Index, places: Mapping[str, StoredDocument]) -> dict[str, bool]:
         """The ids whose stored vectors can stay, and whether their metadata is the same too."""
@@ -127,11 +125,10 @@ class Upsert:
     ) -> np.ndarray:
         """Which rows of given vectors the index has already."""
         given = {id_: at for at, id_ in enumerate(rows.ids) if rows["given"][at] and id_ in places}
+        held = rows_holding(head, {id_: places[id_] for id_ in given}, _CONTENT)
         alike = {
             id_: places[id_]
-            for id_, (old, at) in rows_holding(
-                head, {i: places[i] for i in given}, _CONTENT
-            ).items()
+            for id_, (old, at) in held.items()
             if old["given"][at]
             and (_stored(old, "text", at), _stored(old, "metadata", at)) == self._fields[id_][1:]
         }

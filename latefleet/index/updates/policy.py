@@ -1,6 +1,7 @@
 """Decides when an index needs compaction or retraining, and which segments to rewrite."""
 
 from collections.abc import Collection, Sequence
+from math import inf
 from typing import NamedTuple
 
 from latefleet.index.history import is_building
@@ -14,6 +15,7 @@ STABLE_CODEBOOK_VECTORS = 2**21  # an index whose codebook saw this many keeps n
 AUTO_REENCODE_LIMIT = 2**22  # a cluster re-encodes up to this many vectors without being asked
 # Growth since training that calls for retraining: from raw vectors, from text, and at once.
 _RAW_GROWTH, _TEXT_GROWTH, _URGENT_GROWTH = 1.5, 8, 4
+_STRAY_SHARE, _MIN_STRAYS = 0.03, 2**14  # of the vectors; so many call for retraining too
 _QUICK_VECTORS = 2**16  # an index of this size retrains in about a second
 _FULL_LOG_VECTORS = 2**20
 _PENDING_VECTORS = (2**16, _FULL_LOG_VECTORS)  # bounds on the log size that triggers a compaction
@@ -49,6 +51,10 @@ def is_outgrown(manifest: Manifest) -> bool:
     return manifest.vectors > growth * manifest.trained_on
 
 
+def has_drifted(manifest: Manifest) -> bool:
+    return manifest.strays >= max(_STRAY_SHARE * manifest.vectors, _MIN_STRAYS)
+
+
 def needs_retraining_now(manifest: Manifest, added: int) -> bool:
     """Whether a write of `added` vectors should retrain the codebook before it returns.
 
@@ -68,7 +74,10 @@ def can_encode_again(manifest: Manifest) -> bool:
 def needs_retraining(manifest: Manifest, reencode_limit: float) -> bool:
     """Text is encoded again only for an index of up to `reencode_limit` vectors."""
     if not is_outgrown(manifest):
-        return False
+        if not has_drifted(manifest) or not manifest.vectors:
+            return False
+        # Drift is common, and a routine `compact` must not turn into days of encoding.
+        reencode_limit = min(reencode_limit, AUTO_REENCODE_LIMIT)
     is_affordable = manifest.vectors <= reencode_limit
     return has_all_raw(manifest) or (is_affordable and can_encode_again(manifest))
 
@@ -139,14 +148,18 @@ def next_merge(parts: Sequence[Part], pending: float, due: Collection[str]) -> l
 
 def advice(manifest: Manifest) -> str:
     """A message for the user if the index needs retraining that may not happen automatically."""
-    if not is_outgrown(manifest) or has_all_raw(manifest):
+    if not (is_outgrown(manifest) or has_drifted(manifest)) or has_all_raw(manifest):
         return ""
-    if can_encode_again(manifest):
-        return "the index has outgrown its codebook; `latefleet compact` encodes its text again"
-    return (
-        "the index has outgrown its codebook; build it again from a corpus that holds all of its "
-        "documents"
+    cause = (
+        "outgrown its codebook" if is_outgrown(manifest) else "new topics that its codebook lacks"
     )
+    if needs_retraining(manifest, inf):
+        return f"the index has {cause}; `latefleet compact` encodes its text again"
+    if can_encode_again(manifest):
+        return (
+            f"the index has {cause}; `latefleet build INDEX --index INDEX` encodes its text again"
+        )
+    return f"the index has {cause}; build it again from a corpus that holds all of its documents"
 
 
 def _is_small(part: Part) -> bool:

@@ -54,6 +54,7 @@ def retrain(index: Index, load: LoadEncoder) -> Index:
         segments = tuple(writer.write_segments(whole, raw, SegmentCutter()))
         group = writer.write_codebook()
         content = replace(manifest, codebook=group, segments=segments, trained_on=manifest.vectors)
+        content = replace(content, fit=0.0, strays=0)
         replay = Replay(index.generation, load=load)
         return swap_content(index, content, replay, keep_previous=False, epoch=manifest.epoch)
 
@@ -63,7 +64,7 @@ def _check_source(rows: Rows, live: np.ndarray) -> None:
     is_lost = live & (rows["given"] == 1) & lacks_raw
     if is_lost.any():
         raise InvalidArgument(
-            f"the index has outgrown its codebook, but document {rows.ids[is_lost.argmax()]!r} was "
+            f"the index needs a new codebook, but document {rows.ids[is_lost.argmax()]!r} was "
             "given as vectors, which are kept only compressed; build it again from a corpus that "
             "holds all of its documents"
         )

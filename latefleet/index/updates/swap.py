@@ -177,9 +177,8 @@ def _replayed(old: Index, new: Index, written: dict[str, int], replay: Replay) -
         return new
     rows["generations"][:] = [written[id_] for id_ in rows.ids]
     log = (*new.manifest.changes, write_wal(new.store, rows, old.generation))
-    return Index(
-        new.store, grown(new.manifest, Change(new, rows, places, ids, None, unchanged), log), new
-    )
+    change = Change(new, rows, places, ids, unchanged=unchanged)
+    return Index(new.store, grown(new.manifest, change, log), new)
 
 
 def _has_same_vectors(

@@ -10,7 +10,7 @@ from latefleet.index.derived.id_order import IdOrder
 from latefleet.index.manifest import ChangesFile, Manifest, manifest_key
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
-from latefleet.index.updates import ingest
+from latefleet.index.updates import drift, ingest
 from latefleet.index.updates.commits import Caller, commit_next
 from latefleet.index.updates.planning import Change
 from latefleet.index.wal import write_wal
@@ -46,6 +46,8 @@ def write(index: Index, change: Change, plan: Plan, caller: Caller) -> tuple[Ind
         manifest = grown(
             head.manifest, change, log.extended(head, head.manifest.changes, change.rows)
         )
+        if change.compressed:
+            manifest = drift.measured(manifest, head, change.compressed)
         if not change.unchanged:
             return manifest
         # A rebuild's corpus may differ from the index, so it must learn of these writes too.
