@@ -225,9 +225,9 @@ class Index:
 
 
 def _allow_open_files(arrays: int) -> None:
-    """Raises the open-file limit: each mapped array holds a file, so 1,024 allow 90 segments."""
+    """Raises the open-file limit: a mapped array holds one file, or two if it has blocks."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2 * arrays + _OTHER_FILES
+    wanted = 4 * arrays + _OTHER_FILES  # for two bases at once
     if soft == resource.RLIM_INFINITY or soft >= wanted:
         return
     allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)

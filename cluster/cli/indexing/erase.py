@@ -1,5 +1,6 @@
 """`latefleet erase`."""
 
+from dataclasses import asdict
 from functools import cache
 
 from cluster.cli import options
@@ -8,11 +9,9 @@ from cluster.cli.terminal import print_json, print_note, print_table
 from latefleet.api.errors import InvalidArgument
 
 
-def erase(index: options.Index, model: options.Model = None, json: options.Json = False) -> None:
+def erase(index: options.Index, json: options.Json = False) -> None:
     """Remove every trace of deleted and replaced documents, and what `switch --back` restores."""
-    from latefleet.encoder.cache import EncoderCache
     from latefleet.index.reader import Index
-    from latefleet.index.updates.editor import Editor
     from latefleet.index.updates.erasure import erase
 
     @cache
@@ -21,6 +20,5 @@ def erase(index: options.Index, model: options.Model = None, json: options.Json 
 
     if is_cluster(index):
         raise InvalidArgument(f"name the folder or URL of the index that {index} serves")
-    result = erase(Editor(Index.open(index), EncoderCache(model)), say_why)
-    report = {"generation": result.generation, "freed_bytes": result.freed_bytes}
+    report = asdict(erase(Index.open(index), say_why))
     print_json(report) if json else print_table(report.items())

@@ -90,8 +90,10 @@ def trim_cache(store: Store, age: float | None = None) -> None:
     cache, old = Folder(store.folder), time.time() - (_UNCACHED_SECONDS if age is None else age)
     used = set(read_manifest(store, find_generation(store)).paths)
     for kind in _KINDS if is_building(store) else (*_KINDS, WORK):
-        held = cache.list(kind).items()
-        cache.delete(k for k, info in held if _group_of(k) not in used and info.modified <= old)
+        held = cache.list(kind)
+        recent = {_group_of(key) for key, info in held.items() if info.modified > old}
+        for name in set(map(_group_of, held)) - used - recent:
+            cache.delete([name]) if name in held else cache.delete_tree(name)
 
 
 def keep_cache_trimmed(store: Store, ended: threading.Event) -> None:

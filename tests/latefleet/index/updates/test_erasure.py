@@ -59,7 +59,7 @@ def test_no_byte_of_an_erased_document_is_left_wherever_it_has_been(tmp_path, mo
     monkeypatch.setattr(compaction, "flush", beside_a_writer)
     monkeypatch.setattr(leases, "GRACE_SECONDS", 0)
     assert len(holders(tmp_path)) > 8
-    erase(own)
+    erase(own.index)
     assert holders(tmp_path) == [] and len(contents(tmp_path)) == 22
     assert verify_index(tmp_path).damaged == {}
 
@@ -69,7 +69,7 @@ def test_the_ids_in_a_journal_of_format_1_are_erased(tmp_path, monkeypatch):
     monkeypatch.setattr(leases, "GRACE_SECONDS", 0)
     own = editor(tmp_path / "index")
     assert own.index.manifest.journal
-    erase(own)
+    erase(own.index)
     assert [path.suffix for path in tmp_path.glob("index/changes/*") if path.suffix != ".json"] == [
         ".journal"
     ]
@@ -84,16 +84,16 @@ def test_erasing_waits_for_a_reader_and_says_so_if_it_stays(tmp_path, monkeypatc
         lease.renew()
         with monkeypatch.context() as patch, pytest.raises(Unavailable, match="generation 2"):
             patch.setattr(erasure.time, "monotonic", iter(range(0, 10**9, 50)).__next__)
-            erase(own)
+            erase(own.index)
         assert holders(tmp_path)
-        erase(own, lease.close)
+        erase(own.index, lease.close)
     assert holders(tmp_path) == []
 
 
 def test_erasing_is_refused_beside_an_unfinished_build(tmp_path):
     (built(tmp_path, 3) / WORK).mkdir()
     with pytest.raises(InvalidArgument, match="unfinished build"):
-        erase(editor(tmp_path))
+        erase(Index.open(tmp_path))
 
 
 def test_an_erased_document_leaves_a_bucket_and_every_nodes_cache(s3, tmp_path, monkeypatch):
@@ -107,13 +107,13 @@ def test_an_erased_document_leaves_a_bucket_and_every_nodes_cache(s3, tmp_path, 
     another_node = shutil.copytree(store.folder, tmp_path / "cache")
     editor(s3).delete([secret(0).id, secret(1).id])
     monkeypatch.setattr(leases, "GRACE_SECONDS", 0)
-    erase(editor(s3))
+    erase(Index.open(s3))
     assert holders(s3) == cached(store.folder) == [] and cached(another_node)
     monkeypatch.setattr(type(store), "folder", another_node)
     monkeypatch.setattr(cleanup, "_UNCACHED_SECONDS", 0.05)
     cleanup.keep_cache_trimmed(store, ended := threading.Event())
     try:
-        eventually(lambda: not any(another_node.glob("segments/*/*/c/0")))
+        eventually(lambda: not any(another_node.glob("segments/*")))
         eventually(lambda: not any(another_node.glob("changes/*.safetensors")))
     finally:
         ended.set()
