@@ -1,8 +1,9 @@
-"""Random writes, compactions, rebuilds, switches, restores and rescales, against a dictionary."""
+"""Random writes, compactions, rebuilds, snapshots, restores and rescales, against a dictionary."""
 
 import itertools
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,12 +21,14 @@ from hypothesis.stateful import (
 
 from coordinator import Searcher
 from latefleet import DeadlineExceeded, InvalidArgument
+from latefleet.api.filters import check_filter
 from latefleet.index import leases, writer
 from latefleet.index.reader import Index
 from latefleet.index.updates.editor import LocalEditor
+from latefleet.index.updates.snapshot import snapshot
 from latefleet.index.updates.swap import switch_to
 from latefleet.index.verification import verify_index
-from tests.support.changing import DIM, built, created, document, hasten, held_upsert
+from tests.support.changing import DIM, built, contents, created, document, hasten, held_upsert
 from tests.support.fleet import Fleet
 from tests.support.shards import tokens
 from tests.support.waiting import eventually
@@ -35,6 +38,9 @@ QUERY = tokens(5, DIM, 999)
 ids = st.lists(st.sampled_from(IDS), max_size=12)
 versions = st.tuples(st.integers(0, 8), st.sampled_from([0, 1, 6, 30]))
 batches = st.dictionaries(st.sampled_from(IDS), versions, max_size=12)
+patches = st.fixed_dictionaries(
+    {}, optional={"n": st.integers(0, 8), "tag": st.sampled_from(["a", None])}
+)
 
 
 class InProcess(RuleBasedStateMachine):
@@ -43,7 +49,7 @@ class InProcess(RuleBasedStateMachine):
         self.folder = tempfile.TemporaryDirectory()
         self.index, self.model, self.target = Path(self.folder.name, "index"), {}, None
         self.names = (Path(self.folder.name, str(n)) for n in itertools.count())
-        self.backup = self.corpus = None
+        self.backup, self.corpus, self.snapshots = None, None, next(self.names)
 
     @initialize(count=st.sampled_from([0, 25]), keeps_raw=st.booleans())
     def start(self, count, keeps_raw):
@@ -73,6 +79,35 @@ class InProcess(RuleBasedStateMachine):
         self.model = {id_: each for id_, each in self.model.items() if id_ not in doomed}
         self.written(result)
 
+    @rule(
+        batch=st.dictionaries(st.sampled_from(IDS), patches, max_size=12), elsewhere=st.booleans()
+    )
+    def update(self, batch, elsewhere):
+        result = self.writer(elsewhere).update([{"id": i, "metadata": p} for i, p in batch.items()])
+        known = batch.keys() & self.model.keys()
+        assert result.existed == len(known)
+        for id_ in known:
+            merged = (self.model[id_].metadata | batch[id_]).items()
+            kept = {key: value for key, value in merged if value is not None}
+            self.model[id_] = replace(self.model[id_], metadata=kept)
+        self.written(result)
+
+    @rule(n=st.integers(0, 8), elsewhere=st.booleans())
+    def delete_matching(self, n, elsewhere):
+        condition = {"or": [{"n": n}, {"n": {"gt": n}, "tag": "a"}]}
+        if elsewhere:
+            result = self.writer(elsewhere).delete_matching(check_filter(condition))
+        else:
+            result = self.target.delete(filter=condition)
+        doomed = {
+            id_
+            for id_, each in self.model.items()
+            if each.metadata["n"] == n or (each.metadata["n"] > n and "tag" in each.metadata)
+        }
+        assert result.existed == len(doomed)
+        self.model = {id_: each for id_, each in self.model.items() if id_ not in doomed}
+        self.written(result)
+
     @rule()
     def compact(self):
         result = self.writer(elsewhere=True).compact()
@@ -86,13 +121,21 @@ class InProcess(RuleBasedStateMachine):
         self.backup = shutil.copytree(self.index, next(self.names)), self.corpus
 
     @rule()
+    def take_a_snapshot(self):
+        """Onto the last one, unless a restore has come between."""
+        taken = snapshot(self.index, self.snapshots)
+        assert contents(self.snapshots) == {id_: each.text for id_, each in self.model.items()}
+        self.corpus = dict(self.model), taken.generation
+        self.backup = self.snapshots, self.corpus
+
+    @rule()
     def restore(self):
         self.settle()
         folder, self.corpus = self.backup
         copy = shutil.copytree(folder, next(self.names))
         self.index.rename(next(self.names))
         copy.rename(self.index)
-        self.model = dict(self.corpus[0])
+        self.model, self.snapshots = dict(self.corpus[0]), next(self.names)
         self.follow()
 
     @precondition(lambda self: any(len(each.vectors) for each in self.corpus[0].values()))
@@ -153,6 +196,8 @@ class InProcess(RuleBasedStateMachine):
         assert self.target.rerank(QUERY, IDS).hits == everything
         passing = [hit for hit in everything if hit.metadata["n"] < 5]
         assert self.target.search(QUERY, 4, filter={"n": {"lt": 5}}).hits == passing[:4]
+        assert self.target.count({"n": {"lt": 5}}) == len(passing)
+        assert list(self.target.scan(page_size=7)) == [self.model[i] for i in sorted(self.model)]
 
     def teardown(self):
         if self.target is not None:
