@@ -3,6 +3,7 @@
     python scripts/update_benchmark.py INDEX --vectors FOLDER --queries Q.npz --parts filters writes
 
 INDEX is a fresh build of the vectors FOLDER. Q.npz holds `ids` and `q` [queries, tokens, dim].
+For the part `tenant`, INDEX is one that `scale_benchmark.py documents` built.
 Searches whose latencies are compared are interleaved, query by query.
 """
 
@@ -32,6 +33,7 @@ from latefleet.index.rows import Rows
 from latefleet.index.segment import pack_strings
 from latefleet.index.segment_writer import DocumentBatch, SegmentCutter, SegmentWriter
 from latefleet.index.updates.commits import commit_next
+from latefleet.index.updates.editor import LocalEditor
 from latefleet.index.writer import write_index
 
 SELECTIVITIES = (0.0001, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.3, 0.5, 0.9, 1.0)
@@ -156,6 +158,43 @@ def growth(location: Path, corpus: VectorsFolder, queries: np.ndarray) -> dict:
     return report
 
 
+def tenant(location: Path, corpus: VectorsFolder, queries: np.ndarray) -> dict:
+    """Deletes a tenth of an index that `scale_benchmark.py documents` built."""
+    with Searcher.open(location) as searcher:
+        searcher.delete(filter={"tenant": "tenant-0001"})  # loads the kernels
+        doomed, start = {"tenant": "tenant-0000"}, perf_counter()
+        result = searcher.delete(filter=doomed)
+        assert not searcher.search(queries[0], filter=doomed).hits
+        return {
+            "deleted": result.existed,
+            "left": result.documents,
+            "seconds": perf_counter() - start,
+        }
+
+
+def load(location: Path, corpus: VectorsFolder, queries: np.ndarray) -> dict:
+    """Adds 100,000 short documents as fast as it may, and then sends the last tenth again."""
+    starts = np.random.default_rng(0).integers(len(corpus.vectors) - 12, size=(100, 1000))
+    editor, pending, seconds = LocalEditor(Index.open(location)), [], []
+    for number in (*range(100), *range(90, 100)):
+        batch = [
+            Document(f"load-{number}-{at}", "", {"n": at}, corpus.vectors[start : start + 12])
+            for at, start in enumerate(starts[number].tolist())
+        ]
+        start = perf_counter()
+        editor.upsert(batch)
+        seconds.append(perf_counter() - start)
+        pending.append(sum(each.rows for each in editor.index.manifest.changes))
+    editor.wait()
+    return {
+        "documents_a_second": starts.size / sum(seconds[:100]),
+        "most_pending_rows": max(pending),
+        "batch": latency(seconds[:100]),
+        "unchanged_batch": latency(seconds[100:]),
+        "segments": [each.documents for each in editor.index.manifest.segments],
+    }
+
+
 def documents_at(corpus: VectorsFolder, positions: Iterable[int]) -> list[Document]:
     ids, bounds = list(corpus.ids()), corpus.offsets
     return [
@@ -165,14 +204,14 @@ def documents_at(corpus: VectorsFolder, positions: Iterable[int]) -> list[Docume
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (filters, writes, growth)}
+    parts = {part.__name__: part for part in (filters, writes, growth, load, tenant)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("index", type=Path)
     parser.add_argument("--vectors", required=True)
     parser.add_argument("--queries", type=Path, required=True)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts)[:-1])
     arguments = parser.parse_args()
     corpus, queries = VectorsFolder.open(arguments.vectors), np.load(arguments.queries)["q"]
     report = {}
