@@ -16,7 +16,7 @@ LOWEST_TESTS := \
 	tests/latefleet/encoder/test_pylate.py tests/latefleet/index/test_format.py \
 	tests/latefleet/test_langchain.py
 
-.PHONY: install demo test test-ci test-frameworks test-lowest lint
+.PHONY: install demo test test-ci test-client test-frameworks test-lowest lint
 
 install: .venv/installed
 
@@ -35,11 +35,16 @@ test: install
 test-ci: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m ci --durations 0
 
+# The client's wheel in new environments, on the oldest and newest dependencies; and a Node.js client.
+test-client: install
+	$(BIN)/python -m pytest tests/latefleet/client/installed.py
+
 # Kept out of .venv, since LangChain's tests bring pytest plugins that would load for every test.
 $(FRAMEWORKS)/installed: .venv/installed
 	$(PYTHON) -m venv --clear $(FRAMEWORKS)
 	$(call BORROW,$(FRAMEWORKS))
-	$(FRAMEWORKS)/bin/python -m pip install --quiet --constraint constraints.txt dspy langchain-tests
+	$(FRAMEWORKS)/bin/python -m pip install --quiet --constraint constraints.txt \
+		dspy langchain-tests llama-index-core
 	touch $@
 
 test-frameworks: $(FRAMEWORKS)/installed

@@ -15,7 +15,8 @@ from packaging.specifiers import SpecifierSet
 
 def main() -> None:
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    listed = chain(project["dependencies"], *project["optional-dependencies"].values())
+    extras = project["optional-dependencies"] | {"llama-index": []}  # too large to install twice
+    listed = chain(project["dependencies"], *extras.values())
     untested = [
         f"{each.name} is {version(each.name)}, but its lower bound is {bound.version}"
         for each in map(Requirement, listed)

@@ -65,10 +65,6 @@ class SegmentCutter:
             yield self._segment, start, stop
             start = stop
 
-    def place(self, length: int) -> int:
-        [(segment, _, _)] = self.cut([length])
-        return segment
-
 
 class DocumentBatch(NamedTuple):
     """Consecutive documents, which the writer may divide between segments."""
