@@ -49,7 +49,7 @@ _QUICK = {
     "grpc.http2.lookahead_bytes": 2**24,
 }
 _LARGEST_QUICK_REQUEST = 2**16  # bytes; on a slow link, pings wait behind a request too
-_RANDOM = random.SystemRandom()  # which neither uses nor disturbs the program's seed
+_RANDOM = random.Random()  # which neither uses nor disturbs the program's seed
 
 
 class _Method(NamedTuple):
