@@ -17,24 +17,25 @@ import numpy as np
 
 from coordinator.search.merge import Hits, rank
 from latefleet.api.filters import none_of, within
-from latefleet.api.metadata import scalars_at
+from latefleet.api.metadata import scalars_at, select_paths
 from latefleet.api.settings import MAX_K
-from latefleet.api.specs import MAX_GROUPS, SearchSpec
+from latefleet.api.specs import MAX_GROUPS, FieldSelection, SearchSpec
 
 Found = tuple[Hits, list[str]]  # best first, with the contents of the search's fields; and warnings
 Search = Callable[[SearchSpec], Found]
 
 _CACHE_BYTES, _HIT_BYTES = 2**25, 256
-_HITS_PER_GROUP = 3  # that the first search expects to pass
+_HITS_PER_GROUP = 2  # that the first search expects to pass
+_MOST_CARRIED = 256  # a search for no more hits brings their documents along, to save a fetch
 
 
 def page_of(search: Search, spec: SearchSpec) -> Found:
-    """The hits from `offset` on, without their contents."""
+    """The hits from `offset` on. They have their contents only if those came along."""
     chosen = _Chosen(search, spec)
     for end in _tier_ends(spec.settings.k, MAX_GROUPS if spec.group_by else MAX_K):
         if not chosen.add_tier(end) or end >= spec.depth:
             break
-    hits, warnings = Hits.join(chosen.tiers), [*chosen.warnings]
+    hits, warnings = _joined(chosen.tiers), [*chosen.warnings]
     if spec.group_by and hits.ids and not chosen.values:
         warnings.append(f"no hit has a value in {spec.group_by!r:.60}, so group_by had no effect")
     return hits.take(np.arange(len(hits.ids))[spec.offset : spec.depth]), warnings
@@ -72,6 +73,11 @@ class RecentTiers:
                 self._bytes -= self._found.pop(next(iter(self._found)))[1]
 
 
+def _joined(parts: list[Hits]) -> Hits:
+    has_all = all(part.contents for part in parts)
+    return Hits.join([part if has_all else replace(part, contents=None) for part in parts])
+
+
 def _tier_ends(k: int, most: int) -> Iterator[int]:
     for power in range(len(str(most))):
         yield from (min(k * step * 10**power, most) for step in (1, 2, 5))
@@ -82,6 +88,7 @@ class _Chosen:
 
     def __init__(self, search: Search, spec: SearchSpec) -> None:
         self._search, self._spec, self._field = search, spec, spec.group_by
+        self._wanted = FieldSelection(spec.fields)
         self.tiers: list[Hits] = []
         self.values: dict[Hashable, Any] = {}  # of the field; true and 1 are equal as keys
         self.warnings: list[str] = []  # of the first search, whose filter is the caller's own
@@ -94,21 +101,25 @@ class _Chosen:
         per_hit = _HITS_PER_GROUP if self._field else 1
         while len(self._ids) < end and not is_exhausted:
             k = min(self._without_value + per_hit * (end - len(self._ids)), MAX_K)
-            hits, warnings = self._search(self._next_spec(k))
+            carries = k <= _MOST_CARRIED and self._wanted.has_passage and not self._spec.offset
+            hits, warnings = self._search(self._next_spec(k, carries))
             self.warnings = self.warnings if self._ids else warnings
-            parts.append(self._choose(hits, end))
+            new = self._choose(hits, end)
+            parts.append(self._as_wanted(new) if carries else replace(new, contents=None))
             is_exhausted, per_hit = len(hits.ids) < k or not parts[-1].ids, 2 * per_hit
-        tier = Hits.join(parts)
+        tier = _joined(parts)
         self.tiers.append(tier.take(rank(tier).order) if len(parts) > 1 else tier)
         return len(self._ids) == end
 
-    def _next_spec(self, k: int) -> SearchSpec:
+    def _next_spec(self, k: int, carries: bool) -> SearchSpec:
         """The groups that were found are filtered out, so a large one cannot hide the others."""
         spec, scope = self._spec, self._spec.scope
         if self._field and self.values:
             others = none_of(self._field, list(self.values.values()))
             scope = scope._replace(filter=within(scope.filter, others))
-        fields = (f"metadata.{self._field}",) if self._field else ()
+        fields: tuple[str, ...] | None = (f"metadata.{self._field}",) if self._field else ()
+        if carries:
+            fields = spec.fields and (*spec.fields, f"metadata.{self._field}")
         settings = replace(spec.settings, k=k)
         return spec._replace(settings=settings, scope=scope, fields=fields, explain=False)
 
@@ -123,7 +134,15 @@ class _Chosen:
                 self._without_value += not values
                 if len(self._ids) == end:
                     break
-        return replace(hits, contents=None).take(np.array(chosen, np.int64))
+        return hits.take(np.array(chosen, np.int64))
+
+    def _as_wanted(self, hits: Hits) -> Hits:
+        """Leaves the grouping field out of the metadata, unless the caller asked for it."""
+        if hits.contents and not self._wanted.has("metadata"):
+            paths = self._wanted.metadata_paths
+            kept = (select_paths(json.loads(each), paths) for each in hits.contents.metadata)
+            hits.contents.metadata = [json.dumps(each).encode() for each in kept]
+        return hits
 
     def _values(self, hits: Hits, at: int) -> dict[Hashable, Any]:
         if not (self._field and hits.contents and (stored := hits.contents.metadata[at])):

@@ -194,6 +194,11 @@ class FieldSelection(NamedTuple):
         return self.fields is None or field in self.fields
 
     @property
+    def metadata_paths(self) -> list[str]:
+        named = (each for each in self.fields or () if each.startswith("metadata."))
+        return [each.removeprefix("metadata.") for each in named]
+
+    @property
     def has_passage(self) -> bool:
         """The text brings the passage with it."""
         return self.has("text") or self.has("passage")

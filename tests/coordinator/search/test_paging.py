@@ -106,6 +106,8 @@ def test_each_group_gives_its_best_hit_though_one_has_hundreds(topics, grouped, 
         assert api.search(query, k, exhaustive=True, **options).hits == expected
         for result in api.search_batch([query, query], k, fields=["metadata.url"], **options):
             assert len({hit.metadata["url"] for hit in result.hits}) == len(expected)
+        bare = api.search(query, k, exhaustive=True, fields=["text"], **options).hits
+        assert [(hit.id, hit.metadata) for hit in bare] == [(hit.id, {}) for hit in expected]
 
 
 def test_groups_go_by_exact_values_and_a_document_without_one_stands_alone(topics, grouped):
