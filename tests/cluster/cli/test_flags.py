@@ -22,25 +22,24 @@ FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 KEYWORD = re.compile(r"\b(?:set|pass|give|use) [a-z]+_[a-z_]+|\b[a-z_]+=(?:True|False|None)")
 READERS = ["count", "export", "scan"]  # which encode and write nothing
 IN_PROCESS = ["eval", "rerank", "search", "train", "tune", "why", *READERS]
+RETRAINERS = [*IN_PROCESS, "compact", "delete", "serve", "update", "upsert"]
 # Definitions that these commands name, but whose advice they cannot come to show.
 PASSED_OVER = {
     "cluster.build.driver.build_index": ["train"],  # which says that `build` is speaking
     # These give it no model.
     "cluster.cli.target.open_cluster": ["delete", "scale", "status", "update", *READERS],
-    "coordinator.search.encoding.QueryEncoding": ["train", *READERS],  # speaks of building again
-    "latefleet.index.updates.ingest.with_vectors": [
-        "delete",
-        "train",
-        "update",
-        *READERS,
-    ],  # likewise
+    # These speak of building again.
+    "coordinator.search.encoding.QueryEncoding": ["train", *READERS],
+    "latefleet.index.updates.ingest.with_vectors": ["delete", "train", "update", *READERS],
     "latefleet.index.building.create_index": ["create"],  # after its own check for an index
     "shard_worker.cuda.memory.plan_memory": IN_PROCESS,  # which search on the CPU
-    # A new codebook keeps the model, so it can carry every write over.
-    "latefleet.index.updates.swap._replayed": [
-        *IN_PROCESS,
-        *("compact", "delete", "serve", "update", "upsert"),
-    ],
+    # These commands name no column's type, and read no vectors.
+    "latefleet.corpus.column_types.ColumnType": ["import-plaid", "train"],
+    "latefleet.corpus.documents._unit_vectors": ["import-plaid", "train"],
+    "cluster.build.scan.reading._fault": ["train"],
+    # A new codebook keeps the model, and starts from the newest generation.
+    "latefleet.index.updates.swap._replayed": RETRAINERS,
+    "latefleet.index.updates.carry_over.check_journal": RETRAINERS,
 }
 
 
