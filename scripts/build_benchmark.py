@@ -1,7 +1,8 @@
-"""How a build scales: its memory with the corpus, and its encoding with the workers.
+"""How a build scales: its memory with the corpus, its encoding with the workers, and its overhead.
 
     python scripts/build_benchmark.py memory VECTORS_FOLDER [--copies 1 10]
     python scripts/build_benchmark.py workers CORPUS [--documents 300]
+    python scripts/build_benchmark.py notebook CORPUS --documents 100
 
 Prints a line of JSON for each build. Needs Linux.
 """
@@ -13,6 +14,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from itertools import islice
 from pathlib import Path
 
@@ -21,6 +23,17 @@ from bench.usage import watch
 
 from latefleet.corpus.documents import read_documents
 from latefleet.corpus.vectors import ARRAYS, VectorsFolder
+
+_ENCODING = """
+from latefleet.encoder.checkpoint import resolve
+from latefleet.encoder.encoder import Encoder
+Encoder(resolve("colbert-ir/colbertv2.0")).encode_passages(texts)
+"""
+_THREE_LINES = """
+import latefleet
+searcher = latefleet.build(texts, "index")
+searcher.search("what does this say?")
+"""
 
 
 def memory(source: Path, copies: int, scratch: Path) -> dict:
@@ -57,19 +70,33 @@ def workers(source: Path, documents: int, count: int, scratch: Path) -> dict:
     return {"workers": count, "vectors": int(vectors.replace(",", "")), "seconds": float(seconds)}
 
 
+def notebook(source: Path, documents: int, scratch: Path) -> dict:
+    """Times two new processes: one loads the model and encodes, and one builds and searches."""
+    texts = json.dumps([row.document.text for row in islice(read_documents([source]), documents)])
+    figures = {"documents": documents}
+    for name, program in [("encoding_s", _ENCODING), ("three_lines_s", _THREE_LINES)]:
+        command = [sys.executable, "-c", f"import json, sys; texts = json.load(sys.stdin){program}"]
+        start = time.perf_counter()
+        subprocess.run(command, input=texts, text=True, cwd=scratch, check=True)
+        figures[name] = round(time.perf_counter() - start, 2)
+    return figures
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("study", choices=("memory", "workers"))
+    parser.add_argument("study", choices=("memory", "workers", "notebook"))
     parser.add_argument("source", type=Path)
     parser.add_argument("--copies", type=int, nargs="+", default=[1, 10])
     parser.add_argument("--documents", type=int, default=300, help="under a minute's encoding")
     options = parser.parse_args()
-    for size in options.copies if options.study == "memory" else (1, 2):
+    for size in {"memory": options.copies, "workers": (1, 2), "notebook": (1,)}[options.study]:
         with tempfile.TemporaryDirectory() as scratch:
             if options.study == "memory":
                 figures = memory(options.source, size, Path(scratch))
+            elif options.study == "notebook":
+                figures = notebook(options.source, options.documents, Path(scratch))
             else:
                 figures = workers(options.source, options.documents, size, Path(scratch))
         print(json.dumps(figures), flush=True)

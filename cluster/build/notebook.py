@@ -1,7 +1,9 @@
 """`latefleet.build`: from documents in Python to a searcher, in one call."""
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -50,7 +52,7 @@ def build(
             f"documents must be a list of them, or a pathlib.Path for files, not {documents!r:.60}"
         )
     columns = Columns(id_column, text_column, title_column, vectors_column, (), normalize_vectors)
-    with TemporaryDirectory(prefix="latefleet-") as spool:
+    with TemporaryDirectory(prefix="latefleet-") as spool, _naming_keywords():
         source = documents if isinstance(documents, Stream) else _files(documents)
         if not source:
             source, columns = SpooledDocuments(documents, columns, Path(spool)), Columns()  # type: ignore[arg-type]
@@ -74,6 +76,21 @@ def build(
     return Searcher.open(index)
 
 
-def _files(documents: object) -> list[Path]:
+def _files(documents: Any) -> list[Path]:
     given = documents if isinstance(documents, list | tuple) else [documents]
     return list(map(Path, given)) if all(isinstance(each, os.PathLike) for each in given) else []
+
+
+@contextmanager
+def _naming_keywords() -> Iterator[None]:
+    """Errors advise flags of the command, which are keywords here."""
+
+    def keyword(flag: re.Match[str]) -> str:
+        if (name := flag[1].replace("-", "_")) not in (defaults := build.__kwdefaults__ or {}):
+            return flag[0]
+        return f"{name}=True" if defaults[name] is False else f"{name}=..."
+
+    try:
+        yield
+    except InvalidArgument as error:
+        raise InvalidArgument(re.sub(r"(?<= )--([a-z-]+)", keyword, str(error))) from None

@@ -18,6 +18,7 @@ from cluster.build.plan import (
 )
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.scan.batches import batch_file, vectors_file
+from cluster.build.sources.stored import forget_opened
 from cluster.build.units import Unit
 from latefleet.index.building import keeps_raw
 from latefleet.index.manifest import SEGMENTS
@@ -78,8 +79,9 @@ def measure_quality(plan: BuildPlan) -> None:
 
 
 def forget() -> None:
-    """Frees the model and the codebook, in a process that outlives its build."""
+    """Frees the model, the codebook and the corpus, in a process that outlives its build."""
     forget_loaded()
+    forget_opened()
     _codebook.cache_clear()
     _compressor.cache_clear()
 

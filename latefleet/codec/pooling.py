@@ -1,5 +1,7 @@
 """Merges a document's most similar token vectors, so that an index holds fewer."""
 
+from typing import TypeVar
+
 import numpy as np
 
 # Vectors merge only within a window of about this many, which keeps the cost of a document linear.
@@ -8,8 +10,10 @@ WINDOW = 1024
 _UNMERGED = 2
 _FEW_ROWS = 8  # with fewer pooled rows than this, the first vectors are merged too
 
+Count = TypeVar("Count", int, np.ndarray)
 
-def pooled_count(n: int, factor: int) -> int:
+
+def pooled_count(n: Count, factor: int) -> Count:
     """How many vectors a document of `n` is left with."""
     return -(-n // factor)
 

@@ -55,7 +55,8 @@ class StoredDocuments(CheckedStream):
         index, masks = _opened.__wrapped__(store.location, generation, "")
         manifest, stored = index.manifest, sum(len(mask) for _, mask in masks)
         part_size = min(1 + PART_BYTES * stored // max(1, manifest.text_size()), _MOST_IN_A_PART)
-        is_same_model = model_identity(index.encoder) == model_identity(spec and spec.to_json())
+        record = spec.to_json() if spec else None
+        is_same_model = model_identity(index.encoder) == model_identity(record)
         return cls(
             location=store.location,
             generation=generation,
@@ -104,6 +105,10 @@ class StoredDocuments(CheckedStream):
                     f"document {document.id!r} was given vectors {lack}; build from the original "
                     "vectors, or pass --skip-bad-rows to list such documents and leave them out"
                 )
+
+
+def forget_opened() -> None:
+    _opened.cache_clear()
 
 
 @lru_cache(maxsize=1)

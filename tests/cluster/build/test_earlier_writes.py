@@ -109,7 +109,7 @@ def test_the_same_corpus_discards_upserts_that_left_no_changes(folder, root, tmp
 
 def test_writes_that_are_too_damaged_to_read_count(root, overwrite):
     delete(root, "007")
-    next(root.glob("changes/*")).write_bytes(b"")
+    (root / Index.open(root).manifest.changes[0].path).write_bytes(b"")
     with pytest.raises(InvalidArgument, match=r"too damaged to tell.*--discard-writes"):
         overwrite()
 

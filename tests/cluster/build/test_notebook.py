@@ -37,6 +37,8 @@ def test_strings_dicts_and_documents_are_indexed_and_searched(model, root):
     ]
     assert len(searcher.search("river", filter={"year": 2020}).hits) == 1
     assert latefleet.build(given, root, model=model).status().generation == 1  # a cell run again
+    with pytest.raises(InvalidArgument, match="pass overwrite=True to replace it"):
+        latefleet.build(["other"], root, model=model)
     assert latefleet.build(["other"], root, model=model, overwrite=True).count() == 1
 
 
