@@ -102,6 +102,7 @@ class Manifest:
     forgotten: int = 0  # the journal may lack the writes up to this generation
     previous: ChangesFile | None = None  # the manifest that the last rebuild or switch replaced
     abandoned: dict[str, float] = field(default_factory=dict)  # write ids to refuse, and since when
+    reserved: float = 0.0  # seconds that writers leave for this one's writer to commit the next
     snapshot_of: str = ""  # the checksum of the manifest that this one is a copy of
 
     @cached_property

@@ -16,6 +16,7 @@ from latefleet.index.wal import write_file
 
 _RETRY_SECONDS = 120.0
 _MAX_BACKOFF = 0.01
+_PATIENCE, _MAX_RESERVED_SECONDS = 4, 10.0  # lost attempts before a reservation, and its length
 _ABANDONED_SECONDS = 3600  # how long an abandoned write's id is refused
 
 
@@ -46,21 +47,31 @@ IN_PROCESS = Caller()
 
 
 def commit_next(
-    index: Index, change: Callable[[Index], Manifest], caller: Caller = IN_PROCESS
+    index: Index,
+    change: Callable[[Index], Manifest],
+    caller: Caller = IN_PROCESS,
+    insist: bool = False,
+    reserve: float = 0.0,
 ) -> Index:
-    """`change` takes the newest generation and returns the next manifest, on each attempt."""
-    history, deadline = index.history, None
+    """`change` takes the newest generation and returns the next manifest, on each attempt.
+
+    A slow attempt always loses to a stream of quick writes. With `insist`, it then first commits an
+    empty generation, which asks the others to wait `reserve` seconds for the one after it.
+    """
+    history, deadline, losses, own = index.history, None, 0, None
     while deadline is None or time.monotonic() < deadline:
         index = index.newest(quick=deadline is None)
+        if index.generation != own:
+            index = _after_reservation(index)
         if index.history is not history:
             raise Unavailable(
                 f"{index.store.location} was replaced or cleaned up while this writer worked, and "
                 "nothing was changed; try again"
             )
-        head = index.manifest
+        head, began = index.manifest, time.monotonic()
         manifest = change(index)
-        catalog = _catalog_for(manifest, index)
-        manifest = replace(manifest, catalog=catalog, abandoned=caller.abandoned_after(head))
+        catalog, abandoned = _catalog_for(manifest, index), caller.abandoned_after(head)
+        manifest = replace(manifest, catalog=catalog, abandoned=abandoned, reserved=reserve)
         # This check comes after `head` was read. If the caller still waits, it has not sent its
         # next write, so `head` cannot hold that. If it gives up from here on, its next write either
         # wins this generation number, and the retry checks again, or commits after this one.
@@ -68,9 +79,22 @@ def commit_next(
         manifest = child_of(index.store, head.header, manifest)
         if commit(index.store, manifest, head):
             return Index(index.store, manifest, index)
-        deadline = deadline or time.monotonic() + _RETRY_SECONDS
-        time.sleep(random.uniform(0, _MAX_BACKOFF))
+        deadline, losses = deadline or time.monotonic() + _RETRY_SECONDS, losses + 1
+        if insist and losses >= _PATIENCE:
+            seconds = round(min(1 + 3 * (time.monotonic() - began), _MAX_RESERVED_SECONDS), 1)
+            index = commit_next(index, lambda head: head.manifest, reserve=seconds)
+            own = index.generation
+        else:
+            time.sleep(random.uniform(0, _MAX_BACKOFF))
     raise Unavailable(f"other writers kept {index.store.location} busy; nothing was changed")
+
+
+def _after_reservation(index: Index) -> Index:
+    end = time.monotonic() + index.manifest.reserved
+    while index.manifest.reserved and time.monotonic() < end:
+        time.sleep(_MAX_BACKOFF)
+        index = index.newest(quick=True)
+    return index
 
 
 def _catalog_for(manifest: Manifest, parent: Index) -> ChangesFile | None:

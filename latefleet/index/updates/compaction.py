@@ -55,7 +55,7 @@ def _compact_once(index: Index, masks: Masks, merged: Sequence[str]) -> Index:
                 forgotten=journaled.forgotten,
             )
 
-        return commit_next(index, change)
+        return commit_next(index, change, insist=True)
 
 
 def flush(

@@ -136,7 +136,7 @@ def swap_content(
         )
 
     with staging_folder(index.store, index.generation) as staging:
-        return commit_next(index, change)
+        return commit_next(index, change, insist=True)
 
 
 def _replayed(old: Index, new: Index, written: dict[str, int], replay: Replay) -> Index:

@@ -133,7 +133,7 @@ def test_a_compaction_is_not_committed_to_the_index_that_replaced_its_own(tmp_pa
     for each in (root, other):
         Editor(Index.open(each)).delete(["d0"])
     monkeypatch.setattr(
-        compaction, "commit_next", lambda *given: (copy_over(other, root), commit(*given))[1]
+        compaction, "commit_next", lambda *a, **k: (copy_over(other, root), commit(*a, **k))[1]
     )
     with pytest.raises(Unavailable, match="replaced"):
         Editor(Index.open(root)).compact()

@@ -24,7 +24,9 @@ from tests.support.stored_indexes import files_of
 
 def before_the_commit(monkeypatch, meanwhile):
     commit = compaction.commit_next
-    monkeypatch.setattr(compaction, "commit_next", lambda *given: (meanwhile(), commit(*given))[1])
+    monkeypatch.setattr(
+        compaction, "commit_next", lambda *a, **k: (meanwhile(), commit(*a, **k))[1]
+    )
 
 
 def limit_disk(monkeypatch, folder, room):

@@ -1,5 +1,7 @@
 """What a compaction rewrites, how it slows a writer, and how large the journal grows."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -14,10 +16,12 @@ from latefleet.index.reader import Index
 from latefleet.index.segment import MAX_SEGMENT_VECTORS
 from latefleet.index.updates import editor as editors
 from latefleet.index.updates import journal, policy
+from latefleet.index.updates.commits import commit_next
 from latefleet.index.updates.editor import Editor
 from latefleet.index.updates.swap import switch_to
 from latefleet.storage.groups import ZarrGroup
 from tests.support.changing import built, contents, document
+from tests.support.waiting import eventually
 
 
 def editor(location):
@@ -115,6 +119,35 @@ def test_a_writer_that_outruns_compaction_waits_until_that_catches_up(tmp_path, 
     )
     own.upsert([document(n) for n in range(60, 70)])
     assert len(waits) == 1 and len(contents(tmp_path)) == 110
+
+
+def test_a_slow_commit_is_not_starved_by_quick_writes(tmp_path):
+    own, written, ended = editor(built(tmp_path, 3)), [], threading.Event()
+
+    def write():
+        while not ended.is_set():
+            written.append(own.upsert([document(len(written))]))
+
+    def slowly(head):
+        """It lasts until a write has overtaken it, if writes go on."""
+        eventually(lambda: head.manifest.reserved or own.index.generation > head.generation)
+        return replace(head.manifest, search_defaults={"k": 3})
+
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(write)
+        try:
+            commit_next(Index.open(tmp_path), slowly, insist=True)
+        finally:
+            ended.set()
+        writing.result()
+    assert Index.open(tmp_path).manifest.search_defaults == {"k": 3}
+    assert len(written) >= 4 and len(contents(tmp_path)) == 3 + len(written)
+
+
+def test_a_reservation_that_is_never_used_ends(tmp_path):
+    commit_next(Index.open(built(tmp_path, 3)), lambda head: head.manifest, reserve=0.05)
+    assert editor(tmp_path).delete(["d0"]).generation == 3
+    assert not Index.open(tmp_path).manifest.reserved
 
 
 @given(st.lists(st.dictionaries(st.integers(0, 2**64 - 1) | st.integers(0, 9), st.integers(1, 9))))

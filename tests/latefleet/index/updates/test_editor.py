@@ -177,7 +177,7 @@ def test_clean_up_spares_a_commit_whose_lease_ends_as_it_looks(tmp_path, monkeyp
     own.delete(["d0"])
     waiting = []
 
-    def commits_late(*arguments):
+    def commits_late(*arguments, insist):
         own.delete(["d1"])  # so that the compaction's files are older than the newest manifest
         waiting.append(arguments)
         return arguments[0]

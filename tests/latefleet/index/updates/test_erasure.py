@@ -1,9 +1,12 @@
+import json
 import shutil
 import threading
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
+from cluster.cli import app
 from coordinator import Searcher
 from latefleet import Document, InvalidArgument, Unavailable
 from latefleet.index import leases, segment_writer
@@ -118,3 +121,16 @@ def test_an_erased_document_leaves_a_bucket_and_every_nodes_cache(s3, tmp_path, 
     finally:
         ended.set()
     assert cached(another_node) == []
+
+
+def test_the_commands_erase_and_then_copy_an_index(tmp_path, monkeypatch):
+    own = editor(built(root := tmp_path / "index", 3))
+    own.upsert([secret(1)])
+    own.delete([secret(1).id])
+    monkeypatch.setattr(leases, "GRACE_SECONDS", 0)
+    erased, copied = (
+        json.loads(CliRunner().invoke(app, [*map(str, words), "--json"]).stdout)
+        for words in (["erase", root], ["snapshot", root, tmp_path / "copy"])
+    )
+    assert (copied["generation"], copied["documents"]) == (erased["generation"], 3)
+    assert erased["freed_bytes"] > 0 and holders(tmp_path) == []
