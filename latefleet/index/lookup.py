@@ -26,7 +26,7 @@ class StoredDocument(NamedTuple):
 
 def locate(index: Index, ids: Sequence[str]) -> dict[str, StoredDocument]:
     """Where each id's current document is stored. Unknown and deleted ids are left out."""
-    packed, places = PackedIds(ids), {}
+    packed, places = PackedIds(ids), dict[str, StoredDocument]()
     for record in index.manifest.records:
         positions = _find(index, record, packed)
         if not len(found := np.flatnonzero(positions >= 0)):
@@ -88,7 +88,7 @@ def rows_holding(
     by_file: dict[str, list[str]] = defaultdict(list)
     for id_, place in places.items():
         by_file[place.record.path].append(id_)
-    held = {}
+    held: dict[str, tuple[Rows, int]] = {}
     for ids in by_file.values():
         positions = [places[id_].position for id_ in ids]
         rows = index.some_rows(places[ids[0]].record, np.array(positions), ragged)

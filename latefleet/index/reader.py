@@ -27,7 +27,7 @@ from latefleet.index.segment import Segment
 from latefleet.index.updates.policy import advice
 from latefleet.index.wal import read_wal
 from latefleet.storage.checksums import check_size
-from latefleet.storage.groups import MappedGroup
+from latefleet.storage.groups import MappedGroup, RowSpans
 from latefleet.storage.locations import open_store
 from latefleet.storage.store import Store
 
@@ -161,7 +161,7 @@ class Index:
 
         Those of the others are neither checksummed nor downloaded, unless another call asks.
         """
-        columns, partial = self.columns(name), {}
+        columns, partial = self.columns(name), dict[str, RowSpans]()
         whole = {"ids", "metadata"} | (set() if "cell_documents" in columns else {"codes"})
         for offsets, ragged in RAGGED.items():
             if offsets in columns and (start, stop) != (0, None):

@@ -65,7 +65,7 @@ def flush(
 
     The log is joined with the `merged` segments, of which the last is the largest.
     """
-    writer, kept = SegmentWriter(store, staging, index.codebook), []
+    writer, kept = SegmentWriter(store, staging, index.codebook), list[SegmentRecord]()
     # The new segment takes the place of its largest part, so that shards keep most of theirs.
     place, sources = len(masks), []
     for record, live in masks:

@@ -88,8 +88,8 @@ def _as_copy(source: Store, own: Manifest) -> Manifest:
     if own.generation == 1:  # whose checksum is the index's identity
         return own
     origin = own.origin or (read_header(source, 1) or own.header).checksum
-    links = {"origin": origin, "parent": "", "committed": round(time.time(), 3)}
-    return replace(own, **links, catalog=None, previous=None, snapshot_of=own.header.checksum)
+    copy = replace(own, origin=origin, parent="", committed=round(time.time(), 3), reserved=0.0)
+    return replace(copy, catalog=None, previous=None, snapshot_of=own.header.checksum)
 
 
 def _earlier_snapshot(target: Store, copy: Manifest) -> int:

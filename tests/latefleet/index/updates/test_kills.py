@@ -100,7 +100,7 @@ def kill_writers(location):
         chance.random()
         if not kill % 2:
             select.select([reading], [], [])  # so that a loaded machine gets as far
-            time.sleep(chance.uniform(0, 0.03))
+            time.sleep(chance.uniform(0, 0.015))
             os.kill(pid, signal.SIGKILL)
         assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
         for _ in os.read(reading, 2**16):
