@@ -40,8 +40,8 @@ def test_a_job_gets_the_arguments_as_they_were_typed(monkeypatch, tmp_path):
 
 
 def test_a_url_that_holds_credentials_is_never_submitted(monkeypatch):
-    monkeypatch.setattr(sys.modules["cluster.cli.indexing.build"], "submit_build", pytest.fail)
     build, url = typer.main.get_command(app).commands["build"], "s3://key:secret@b/k"
+    monkeypatch.setattr(sys.modules["cluster.cli.indexing.build"], "submit_build", pytest.fail)
     for typed in ([url, "--index", "i"], ["a.csv", "--index", url]):
         with pytest.raises(InvalidArgument, match="go in the environment"):
             build.main([*typed, "--submit", "http://head:8265"], standalone_mode=False)
