@@ -41,7 +41,9 @@ def test_a_corpus_sorted_by_topic_loses_no_recall_to_sharding(topics, searchers,
     assert min(recall(searchers[2]), recall(searchers[5])) >= alone - 0.01
 
 
-def test_finalists_of_many_shards_get_exact_scores_at_little_more_cost(topics, searchers):
+@pytest.mark.usefixtures("two_rounds")
+def test_finalists_of_many_shards_get_exact_scores_at_little_more_cost(topics):
+    searchers = {shards: Searcher.open(topics.index, shards) for shards in (1, 5)}
     queries = [topics.words[:8, word] for word in range(20)]  # each of several topics
     alone, split = (searchers[shards].search_batch(queries) for shards in (1, 5))
     truths = searchers[1].search_batch(queries, 600, exhaustive=True)

@@ -13,6 +13,7 @@ from coordinator.rpc.tokens import digest, parse_tokens
 from latefleet import InvalidArgument, Unauthenticated
 from shard_worker.rpc.secret import self_signed
 from tests.support.fleet import Fleet
+from tests.support.waiting import eventually
 from tests.support.web import call
 
 A, B = "a" * 16, "b" * 16
@@ -20,11 +21,11 @@ SEARCH = "/latefleet.v1.Retrieval/Search"
 
 
 @pytest.fixture(autouse=True)
-def no_pause_between_polls(monkeypatch):
-    monkeypatch.setattr(followed_files, "_POLL_SECONDS", -1)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(followed_files, "_POLL_SECONDS", 0.01)
 
 
-def save(path, content, age=10):
+def save(path, content, age=10_000):
     path.with_suffix(".new").write_bytes(
         content if isinstance(content, bytes) else content.encode()
     )
@@ -72,19 +73,19 @@ def test_tokens_follow_their_file_in_another_process(tmp_path, caplog, monkeypat
     access = pickle.loads(pickle.dumps(Access.read(file, None, None, None)))
     assert (scope(access, A), scope(access, B)) == (None, "unknown")
     save(file, f'read:{B} {{"t": 1}}\nreed:{A}')
-    assert (scope(access, A), scope(access, B)) == ("unknown", '{"t": 1}')
+    eventually(lambda: (scope(access, A), scope(access, B)) == ("unknown", '{"t": 1}'))
     assert "entry 2 grants nothing" in caplog.text and A not in caplog.text
-    with monkeypatch.context() as patch:  # its filter may be still to come
-        patch.setattr(followed_files, "_SETTLE_SECONDS", 1_000)
-        save(file, f"read:{B}", age=0)
-        assert scope(access, B) == '{"t": 1}'
+    monkeypatch.setattr(followed_files, "_SETTLE_SECONDS", 1_000)
+    save(file, f"read:{B}", age=0)  # so new that its filter may be still to come
+    assert scope(pickle.loads(pickle.dumps(access)), B) == '{"t": 1}'
     file.unlink()
-    assert scope(access, B) == '{"t": 1}' and "stays in force" in caplog.text
+    eventually(lambda: "stays in force" in caplog.text)
+    assert scope(access, B) == '{"t": 1}'
     save(file, "")
-    assert scope(access, B) == "unknown"
+    eventually(lambda: scope(access, B) == "unknown")
 
 
-def test_the_http_port_follows_its_certificates(topics, tmp_path):
+def test_the_http_port_follows_its_certificates(topics, tmp_path, caplog):
     old, new, first, second = (self_signed(name) for name in ["localhost"] * 2 + ["client"] * 2)
     files = [tmp_path / name for name in ("server.crt", "server.key", "clients.crt")]
 
@@ -103,8 +104,11 @@ def test_the_http_port_follows_its_certificates(topics, tmp_path):
         save(file, pem)
     with Fleet(topics.index, 1, http=("127.0.0.1", 0), access=Access.read(None, *files)) as fleet:
         save(files[0], new[0])  # its key is still to come
+        eventually(lambda: "stays in force" in caplog.text)
         assert answers(old, first) and not answers(old, second)
         save(files[1], new[1])
-        assert answers(new, first) and not answers(old, first)
+        eventually(lambda: answers(new, first))
+        assert not answers(old, first)
         save(files[2], second[0])
-        assert answers(new, second) and not answers(new, first)
+        eventually(lambda: answers(new, second))
+        assert not answers(new, first)

@@ -184,5 +184,6 @@ def test_an_upsert_warns_of_text_that_got_no_vectors(served, http):
     documents = [{"id": "thai", "text": "สวัสดีครับ"}]
     warnings = served.client.upsert(documents).warnings
     assert isinstance(warnings, list) and "got no vectors" in warnings[0]
+    served.client.delete(["thai"])  # since the same text would not be encoded again
     assert http("/v1/upsert", {"documents": documents}).json["warnings"] == warnings
     assert served.client.delete(["thai"]).warnings == []
