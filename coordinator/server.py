@@ -22,6 +22,8 @@ from coordinator.rpc.responses import fill_response
 from coordinator.rpc.retrieval import RetrievalService
 from coordinator.scans.generations import OpenScans
 from coordinator.search.call import Call
+from coordinator.search.root import RootSearcher
+from coordinator.search.shards import LocalShards
 from coordinator.search.view import IndexView
 from coordinator.telemetry.logs import Log
 from coordinator.telemetry.metrics import Gauges, Metrics
@@ -150,9 +152,10 @@ class CoordinatorServer:
         call = Call()
         with self._router.root(call) as root, suppress(Unavailable):
             query = np.eye(1, root.view.index.dim, dtype=np.float32)
-            # This opens the first streams, and compiles the kernels that run on the event loop.
-            [answer] = root.search([query], search_spec(10), call)
+            # A search of no shards compiles the event loop's kernels, even while a shard is down.
+            [answer] = RootSearcher(root.view, LocalShards([])).search([query], search_spec(10))
             fill_response(retrieval_pb2.SearchResponse(), answer, "")
+            root.search([query], search_spec(10), call)  # opens the first streams
         with self._ports() as ports:
             self._listen(ports[0], ports[-1])
 

@@ -157,6 +157,8 @@ class FanOut:
         for shard, attempts in list(self._waiting.items()):
             replicas = self._sets[shard]
             stalled = all(attempt.replica.overdue(now) for attempt in attempts.values())
+            # If every heartbeat is late, this process is the slow one, and a hedge only adds work.
+            stalled = stalled and any(r.ready and not r.overdue(now) for r in replicas.replicas)
             waited = now - max(attempt.sent for attempt in attempts.values())
             slow = (
                 len(attempts) == 1 and waited > replicas.hedge_delay and replicas.hedge_budget >= 1

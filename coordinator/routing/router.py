@@ -63,6 +63,8 @@ class Router:
         self._retired = [each for each in self._retired if not each[1].closed.is_set()]
 
     def set_view(self, view: IndexView) -> None:
+        if self._layouts:  # this may read storage, which a search must not do on the event loop
+            view.sizes(len(self._layouts[-1].sets))
         self.view = view
         for replica in list(self._replicas.values()):
             replica.wake()
@@ -72,7 +74,7 @@ class Router:
         self.upcoming = view.key
         sets = self._layouts[-1].sets if self._layouts else []
         if sets:
-            view.sizes(len(sets))  # reads storage, which the first search must not do on the loop
+            view.sizes(len(sets))  # now, so that `set_view` holds up no write
         ready = [replica for each in sets for replica in each.replicas if replica.ready]
         behind = [replica for replica in ready if view.key.base not in replica.bases]
         # A replica that fails to load it is not waited for, if another of its shard has loaded it.
@@ -142,7 +144,7 @@ class Router:
         if self.routes is not None and self.routes.shards == routes.shards:
             layout = self._layouts[-1]
         elif self.routes is None or is_loaded:
-            self.view.sizes(routes.shards)  # as in `has_loaded`
+            self.view.sizes(routes.shards)  # as in `set_view`
             layout = _Layout(routes, [ReplicaSet() for _ in by_shard])
         else:
             return

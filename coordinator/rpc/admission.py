@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import grpc
 
+from coordinator.event_loop import is_in_greenlet
 from coordinator.rpc.access import Access
 from coordinator.search.call import Call, FairSemaphore
 from latefleet.api.errors import LatefleetError, Overloaded
@@ -21,6 +22,10 @@ _SEARCHES, _WRITES = (f"/latefleet.v1.{name}" for name in ("Retrieval", "Indexin
 _BRIEF_WAIT_SECONDS = 0.01
 _MOST_HEAVY = 8  # requests that run at once
 _OTHERS_AT_ONCE, _OTHERS_QUEUED = 8, 248
+
+
+class TooHeavyForLoop(BaseException):
+    """The request must start again on a thread. It has not failed, so no handler may catch this."""
 
 
 class RequestPool:
@@ -145,6 +150,8 @@ _current = ContextVar[Ticket]("ticket")  # each thread and each greenlet has its
 
 def _admit_heavy(call: Call) -> None:
     _current.get().become_heavy()
+    if is_in_greenlet():
+        raise TooHeavyForLoop
 
 
 def ticket_of(context: grpc.ServicerContext) -> Ticket:
@@ -169,7 +176,7 @@ class Gate:
 
     _FLOOD_REFUSALS, _FLOOD_SECONDS = 25, 0.5  # so many in this time begin a flood
     _CALM_SECONDS = 60.0  # with a short queue, which end it
-    _LONGEST_PAUSE = 0.02  # it delays health checks too
+    _LONGEST_PAUSE = 0.02  # it delays health checks, heartbeats and shards' replies too
 
     def __init__(
         self,
@@ -207,7 +214,7 @@ class Gate:
             raise
 
     def admit_slowly(self, method: str, metadata: Mapping[str, str]) -> Ticket:
-        """Like `admit`, but in a flood it holds up the thread that accepts gRPC's calls."""
+        """Like `admit`, but in a flood it holds up the event loop, which accepts gRPC's calls."""
         try:
             ticket = self.admit(method, metadata)
         except Overloaded:

@@ -5,6 +5,7 @@ Handlers are plain functions, which HTTP calls too.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from math import inf
 from time import perf_counter
@@ -14,7 +15,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from coordinator.event_loop import in_greenlet, wait
-from coordinator.rpc.admission import Gate, Ticket
+from coordinator.rpc.admission import Gate, Ticket, TooHeavyForLoop
 from latefleet.api.errors import InvalidArgument, LatefleetError
 from latefleet.v1 import retrieval_pb2
 from latefleet.wire.transport import abort
@@ -111,7 +112,8 @@ class Dispatcher(grpc.aio.ServerInterceptor):
                     if not isinstance(message, bytes):
                         raise InvalidArgument("the call has no request")
                     if method == _SEARCH and (request := _brief_search(message)):
-                        return handler.unary_unary(request, context).SerializeToString()
+                        with suppress(TooHeavyForLoop):
+                            return handler.unary_unary(request, context).SerializeToString()
                     return _on_thread(ticket, partial(_answer, handler, message, context))
             except LatefleetError as error:
                 abort(context, error)
