@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from coordinator.rpc.access import Access
+from coordinator.rpc.access import Access, Pems
 from coordinator.rpc.admission import Gate, RequestPool
 from coordinator.rpc.port import Port
 from coordinator.search.root import RootSearcher
@@ -93,14 +93,14 @@ def test_new_connections_get_the_new_certificate_and_probes_need_none():
     with socket.create_server(("127.0.0.1", 0)) as free:
         probes = free.getsockname()[1]
     old, new = self_signed("localhost"), self_signed("localhost")
-    tls = SimpleNamespace(certificate=old[0], key=old[1], client_ca=None)
+    tls = SimpleNamespace(pems=Pems(*old, None))
     gate = Gate(Access(), RequestPool(1, 1), RequestPool(1, 1), print)
     port = Port(("127.0.0.1", 0), {}, gate, tls, 256, shared=False)
     port.start()
     try:
         port.serve_health("127.0.0.1", probes)
         assert is_serving(trusting(old[0]))
-        tls.certificate, tls.key = new
+        tls.pems = Pems(*new, None)
         assert is_serving(trusting(new[0]))
         with pytest.raises(grpc.RpcError):
             is_serving(trusting(old[0]))
