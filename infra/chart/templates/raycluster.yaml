@@ -43,7 +43,7 @@ spec:
             command:
               - sh
               - -c
-              - until ray health-check --address 127.0.0.1:6379 >/dev/null 2>&1; do sleep 1; done; exec "$@"
+              - until [ -e /tmp/ray/ray_current_cluster ]; do sleep 1; done; exec "$@"
               - sh
             args:
               - latefleet
