@@ -7,8 +7,8 @@ import numpy as np
 
 from latefleet.api.explanations import PROBE, PRUNE, SELECT
 from latefleet.api.traces import COLUMN
+from latefleet.index.derived import bitsets
 from shard_worker.cascade import Backend
-from shard_worker.documents import bitsets
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan
 

@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 from latefleet.api.settings import MAX_EFFORT, SearchSettings
 
+_USUAL_TOKENS = 32
 _USUAL_DISTINCT_CELLS = 0.45  # the share of a sentence's chosen cells that are distinct
 _FEW_DOCUMENTS = 90  # rescoring this many costs about as much as probing and pruning
+# In the time that rescoring one vector takes: finding a document's vectors; reading a list entry.
+_DOCUMENT_COST, _ENTRY_COST = 16, 1 / 10
 _FILTERED_EFFORT = 2
 
 
@@ -78,16 +81,20 @@ def plan_for_filter(plan: Plan, settings: SearchSettings, size: Size, matching: 
     """The plan when a filter or a list of ids leaves only `matching` documents.
 
     The best of them match the query less well than the shard's best do. They lie in more distant
-    cells and their scores are closer together, so the search goes deeper.
+    cells and their scores are closer together, so the search goes deeper. If it costs less to score
+    them all, it does that.
     """
-    if matching <= plan.min_pruned + _FEW_DOCUMENTS and settings.max_vectors is None:
-        return plan._replace(exhaustive=True, shortlist=False)
     effort = min(_FILTERED_EFFORT * (settings.effort or 1.0), MAX_EFFORT)
     deeper = make_plan(replace(settings, effort=effort), size, plan.shortlist)
     rarity = size.documents / max(1, matching)
+    ncells = min(int(settings.ncells or deeper.ncells * rarity**0.25), size.ncentroids)
+    entries = _USUAL_DISTINCT_CELLS * _USUAL_TOKENS * ncells * size.vectors / size.ncentroids
+    rescoring = _DOCUMENT_COST + size.vectors / max(1, size.documents)
+    cascade = plan.min_pruned + _FEW_DOCUMENTS + entries * _ENTRY_COST / rescoring
+    if matching <= cascade and settings.max_vectors is None:
+        return plan._replace(exhaustive=True, shortlist=False)
     return deeper._replace(
-        ncells=min(int(settings.ncells or deeper.ncells * rarity**0.25), size.ncentroids),
-        ngroups=min(int(deeper.ngroups * rarity**0.15), size.groups),
+        ncells=ncells, ngroups=min(int(deeper.ngroups * rarity**0.15), size.groups)
     )
 
 

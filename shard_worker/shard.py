@@ -17,6 +17,7 @@ from latefleet.api.shard_results import Detail, ShardResults
 from latefleet.api.specs import ALL_FIELDS, EVERYTHING, FieldSelection, Scope
 from latefleet.api.traces import COLUMN, LATENCY
 from latefleet.devices import choose_device
+from latefleet.index.derived import bitsets
 from latefleet.index.derived.postings import RowRange, invert
 from latefleet.index.metadata import matching
 from latefleet.index.partition import DocumentRange
@@ -24,7 +25,7 @@ from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
 from shard_worker.cascade import Backend, TopDocs
 from shard_worker.diagnosis import last_stage
-from shard_worker.documents import bitsets, recent_writes
+from shard_worker.documents import recent_writes
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.documents.document_set import DocumentSet, filtered
 from shard_worker.documents.field_reader import read_fields

@@ -2,11 +2,13 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from latefleet.api.errors import InvalidArgument
 
 if TYPE_CHECKING:
+    from latefleet.index.manifest import SegmentRecord
     from latefleet.index.reader import Index
 
 
@@ -26,13 +28,7 @@ def split(index: "Index", shards: int) -> list[list[DocumentRange]]:
     ranges: list[list[DocumentRange]] = [[] for _ in range(shards)]
     vectors_before, stored = 0, sum(segment.vectors for segment in index.manifest.segments)
     for segment in index.manifest.segments:
-        offsets, start = index.offsets(segment.name), 0
-
-        def owner(position: int) -> int:
-            """Cuts the vectors into equal parts; a document goes to the one with its middle."""
-            doubled_middle = 2 * vectors_before + int(offsets[position : position + 2].sum())  # noqa: B023
-            return min(doubled_middle * shards // max(1, 2 * stored), shards - 1)
-
+        owner, start = partial(_owner, index, segment, vectors_before, stored, shards), 0
         while start < segment.documents:
             stop = bisect_right(range(segment.documents), owner(start), start, key=owner)
             ranges[owner(start)].append(DocumentRange(segment.name, start, stop))
@@ -41,10 +37,26 @@ def split(index: "Index", shards: int) -> list[list[DocumentRange]]:
     return ranges
 
 
+def _owner(
+    index: "Index", segment: "SegmentRecord", before: int, stored: int, shards: int, position: int
+) -> int:
+    """Cuts the vectors into equal parts; a document goes to the part with its middle vector."""
+
+    def part(doubled_vector: int) -> int:
+        return min((2 * before + doubled_vector) * shards // max(1, 2 * stored), shards - 1)
+
+    if part(0) == part(2 * segment.vectors):  # then its offsets need not be downloaded
+        return part(0)
+    return part(int(index.offsets(segment.name)[position : position + 2].sum()))
+
+
 def shard_sizes(index: "Index", shards: int) -> list[tuple[int, int]]:
     """The documents and vectors that each shard maps."""
+    records = {segment.name: segment for segment in index.manifest.segments}
 
     def vectors(each: DocumentRange) -> int:
+        if each.stop - each.start == records[each.segment].documents:
+            return records[each.segment].vectors
         offsets = index.offsets(each.segment)
         return int(offsets[each.stop] - offsets[each.start])
 

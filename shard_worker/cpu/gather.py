@@ -2,6 +2,8 @@
 
 Lists ascend, so all of them are read in step, a window of rows at a time. A window starts at the
 next row that some list holds. So the work follows the lists' lengths, and not the shard's size.
+A row's best scores are gathered in a *slot*. Where the lists are dense, every row of the window has
+one. Otherwise the window is wider, and a row gets the next slot when it is first met.
 """
 
 import numpy as np
@@ -21,10 +23,11 @@ from latefleet.simd.vectors import (
 )
 from shard_worker.cpu.paging import will_need
 from shard_worker.cpu.scratch import WINDOW, Candidates, Probe, Window
-from shard_worker.cpu.tables import BOUNDS, ENTRIES, ENTRY_BYTES, START, STOP, TO_SHARD
+from shard_worker.cpu.tables import BOUNDS, ENTRIES, ENTRY_BYTES, ROWS, START, STOP, TO_SHARD
 
 _AHEAD = 6  # how many cells ahead a list is prefetched
-_SWEPT = 2  # a window with an entry for every so many rows is swept, rather than revisited
+_DENSE_WINDOW = 2**14  # rows; their slots fit a core's own cache
+_FIRST_WINDOW, _FEW_SLOTS = 2**17, 2**12  # the next window is twice as wide if this one filled few
 
 
 @kernel
@@ -48,29 +51,32 @@ def gather(
     if is_cold:
         _ask_for_lists(lists, probed, blocks)
     for own in lists:
+        listed = 0
         for block in range(blocks):
-            _open_lists(own, probed.cells[block], work.cursors[block])
-        upcoming = own[START]
+            listed += _open_lists(own, probed.cells[block], work.cursors[block])
+        is_dense = blocks == 1 and 2 * listed >= own[STOP] - own[START]
+        is_dense &= not len(allowed) or own[STOP] - own[START] <= _DENSE_WINDOW
+        upcoming, size = own[START], own[ENTRY_BYTES]
+        width = _DENSE_WINDOW if is_dense else _FIRST_WINDOW
         while upcoming < own[STOP] and not cancelled[0]:
-            first, stop, marked = upcoming, min(upcoming + WINDOW, own[STOP]), 0
-            upcoming = own[STOP]
+            stop = min(upcoming + width, own[STOP])
+            window, upcoming, slots = (upcoming, stop, own[TO_SHARD]), own[STOP], 0
+            rows, rough = out.rows[found:], out.rough[found:]
             for block in range(blocks):
-                if own[ENTRY_BYTES] == 2:  # as a constant, so that the loop does not branch
-                    marked, next_row = _mark(2, probed, block, work, first, stop, marked)
+                state = probed, block, work, window, allowed, rows, slots
+                # The first two arguments are constants, so that the loops do not branch on them.
+                if is_dense:
+                    marked = _mark(2, True, *state) if size == 2 else _mark(4, True, *state)
                 else:
-                    marked, next_row = _mark(4, probed, block, work, first, stop, marked)
-                upcoming = min(upcoming, next_row)
-                is_swept = marked * _SWEPT >= stop - first
-                visits, shift = stop - first if is_swept else marked, first + own[TO_SHARD]
-                if block < blocks - 1:
-                    for at in range(visits):
-                        slot = at if is_swept else work.touched[at]
-                        work.sums[slot] += _take(work, slot)
-                elif blocks == 1 and is_swept and not len(allowed):  # as constants, for speed
-                    found = _collect(work, visits, True, False, shift, allowed[:0], out, found)
-                else:
-                    found = _collect(work, visits, is_swept, blocks > 1, shift, allowed, out, found)
-            entries += marked
+                    marked = _mark(2, False, *state) if size == 2 else _mark(4, False, *state)
+                for slot in range(marked[0]):
+                    rough[slot] = _take(work, slot) + (rough[slot] if slot < slots else 0)
+                slots, upcoming, entries = marked[0], min(upcoming, marked[1]), entries + marked[2]
+            for row in rows[:slots]:
+                work.slots[np.uint64(row - window[0] - window[2])] = 0
+            found += _sweep(work, window, allowed, rows, rough) if is_dense else slots
+            if not is_dense and slots < _FEW_SLOTS:
+                width = min(2 * width, WINDOW)
     for at in range(found, found + LANES):
         out.rough[at] = 0
     return entries, found
@@ -104,11 +110,13 @@ def _ask_for_lists(lists: np.ndarray, probed: Probe, blocks: int) -> None:
 
 
 @inner
-def _open_lists(own: np.ndarray, opened: np.ndarray, cursors: np.ndarray) -> None:
-    """Sets each cursor to its list's first row in the shard."""
-    cells = opened[1 : 1 + opened[0]]
+def _open_lists(own: np.ndarray, opened: np.ndarray, cursors: np.ndarray) -> int:
+    """Sets each cursor to its list's first row in the shard. Returns about how many rows follow."""
+    cells, listed = opened[1 : 1 + opened[0]], 0
     for at, cell in enumerate(cells):
-        cursors[at, 0], cursors[at, 1] = _list_of(own, cell)
+        begin, end = cursors[at, 0], cursors[at, 1] = _list_of(own, cell)
+        prefetch(begin)
+        listed += end - begin
     size, last = own[ENTRY_BYTES], len(cells) - 1
     for at in range(len(cells) if own[START] else 0):
         later = cursors[min(at + _AHEAD, last)]
@@ -120,24 +128,33 @@ def _open_lists(own: np.ndarray, opened: np.ndarray, cursors: np.ndarray) -> Non
             cursor += (left - half) * size * is_before
             left = half
         cursors[at, 0] = cursor
+    return listed // size * (own[STOP] - own[START]) // max(1, own[ROWS])
 
 
 @inner
 def _mark(
-    entry_bytes: int, probed: Probe, block: int, work: Window, first: int, stop: int, marked: int
-) -> tuple[int, int]:
+    entry_bytes: int,
+    is_dense: bool,
+    probed: Probe,
+    block: int,
+    work: Window,
+    window: tuple[int, int, int],
+    allowed: np.ndarray,
+    rows: np.ndarray,
+    slots: int,
+) -> tuple[int, int, int]:
     """One pass over each list serves all 32 lanes, whichever of them opened the cell.
 
-    Returns the count of the window's entries so far, and the lists' first row after the window.
+    Returns the slots given out so far, the lists' first row after the window, and the entries read.
     """
-    cells = probed.cells[block, 1 : 1 + probed.cells[block, 0]]
+    cells, (first, stop, shift) = probed.cells[block, 1 : 1 + probed.cells[block, 0]], window
     cursors, best = work.cursors[block], address_of(work.best)
     floors = load(address_of(probed.floors[block]), np.uint8)
     table, table_rows = address_of(probed.table[block]), probed.table_rows[block]
-    last, upcoming = len(cells) - 1, 2**62
+    last, upcoming, read_bytes = len(cells) - 1, 2**62, 0
     for at, cell in enumerate(cells):
         later = cursors[np.uint64(min(at + _AHEAD, last)), 0]
-        for line in range(0, 256, 64):
+        for line in range(0, 256 if is_dense else 384, 64):
             prefetch(later + line)
         gains = subtract_saturating(load(table + table_rows[cell] * LANES, np.uint8), floors)
         cursor, end = cursors[at, 0], cursors[at, 1]
@@ -146,42 +163,46 @@ def _mark(
             if row >= stop:
                 upcoming = min(upcoming, row)
                 break
-            work.touched[np.uint64(marked & (WINDOW - 1))] = row - first
-            slot = best + (row - first) * LANES
-            store(slot, maximum(load(slot, np.uint8), gains))
             cursor += entry_bytes
-            marked += 1
+            slot = row - first
+            if not is_dense:
+                if not _is_allowed(allowed, row + shift):
+                    continue
+                known = np.int64(work.slots[np.uint64(row - first)])
+                slots += known == 0
+                slot = (known if known else slots) - 1
+                work.slots[np.uint64(row - first)], rows[np.uint64(slot)] = slot + 1, row + shift
+            store(best + slot * LANES, maximum(load(best + slot * LANES, np.uint8), gains))
+        read_bytes += cursor - cursors[at, 0]
         cursors[at, 0] = cursor
-    return marked, upcoming
+    return slots, upcoming, read_bytes // entry_bytes
+
+
+@inner
+def _is_allowed(allowed: np.ndarray, row: int) -> int:
+    return np.int64(allowed[np.uint64(row >> 6)]) >> (row & 63) & 1 if len(allowed) else 1
 
 
 @inner
 def _take(work: Window, slot: int) -> int:
-    address = address_of(work.best) + np.int64(slot) * LANES
+    address = address_of(work.best) + slot * LANES
     summed = total(load(address, np.uint8))
     store(address, splat(0, np.uint8))
     return summed
 
 
 @inner
-def _collect(
+def _sweep(
     work: Window,
-    visits: int,
-    is_swept: bool,
-    has_sums: bool,
-    shift: int,
+    window: tuple[int, int, int],
     allowed: np.ndarray,
-    out: Candidates,
-    found: int,
+    rows: np.ndarray,
+    rough: np.ndarray,
 ) -> int:
-    """Adds the window's rows to the candidates, and clears it. A row met again then scores 0."""
-    for at in range(visits):
-        slot = np.uint64(at if is_swept else work.touched[at])
-        rough, row = _take(work, slot), np.int64(slot) + shift
-        if has_sums:
-            rough += work.sums[slot]
-            work.sums[slot] = 0
-        out.rows[np.uint64(found)], out.rough[np.uint64(found)] = row, rough
-        is_allowed = np.int64(allowed[np.uint64(row >> 6)]) >> (row & 63) if len(allowed) else 1
-        found += (rough > 0) & is_allowed
+    """Lists the candidates of a dense window, and counts them."""
+    (first, stop, shift), found = window, 0
+    for slot in range(stop - first):
+        summed, row = _take(work, slot), first + slot + shift
+        rows[np.uint64(found)], rough[np.uint64(found)] = row, summed
+        found += (summed > 0) & _is_allowed(allowed, row)
     return found

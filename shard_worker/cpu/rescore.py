@@ -13,6 +13,7 @@ from latefleet.simd.vectors import (
     lanes_at_least,
     load,
     lowest_bit,
+    prefetch,
     splat,
     subtract_saturating,
     total,
@@ -28,6 +29,7 @@ from shard_worker.cpu.ties import order_ties
 _TOKEN_WINDOW = 8  # 5.7 standard deviations of the difference of two scores
 _LANE_SLACK = 5  # enough even if every query vector's error has the same sign
 _AHEAD = 16  # tokens
+_ROWS_AHEAD = 2
 _COLD_AHEAD = 32  # rows, when they come from disk
 
 
@@ -58,7 +60,10 @@ def rescore(
             asked += 1
         row = row_of(keys[at])
         document = pointers_of(documents, row)
-        upcoming = pointers_of(documents, row_of(keys[min(at + 1, selected - 1)]))
+        later = pointers_of(documents, row_of(keys[min(at + 3 * _ROWS_AHEAD, selected - 1)]))
+        for address in later[:LENGTH]:
+            prefetch(address)
+        upcoming = pointers_of(documents, row_of(keys[min(at + _ROWS_AHEAD, selected - 1)]))
         for token in range(min(_AHEAD, upcoming[LENGTH])):
             prefetch_token(documents, upcoming, token)
 

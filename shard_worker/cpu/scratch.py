@@ -14,7 +14,7 @@ from shard_worker.cpu.tables import Cells
 
 CHUNK = 2048  # tokens of a document whose scores are held at once
 RUN = 8  # tokens that share a peak
-WINDOW = 2**14  # rows that the gather holds at once; they fit a core's own cache
+WINDOW = 2**20  # the most rows that the gather works on at once
 KEPT_PEAKS = 2**16  # for one document, over all blocks; if it has more, they are recomputed
 
 
@@ -48,9 +48,8 @@ class Window(NamedTuple):
     """The gather's working memory."""
 
     cursors: np.ndarray  # int64 [blocks, ncentroids, 2]: an opened list's next entry, and its end
-    best: np.ndarray  # uint8 [WINDOW, 32]; all zero between uses
-    sums: np.ndarray  # int32 [WINDOW], over the blocks before the last; all zero between uses
-    touched: np.ndarray  # uint16 [WINDOW]: the slot of each entry read
+    best: np.ndarray  # uint8 [WINDOW, 32], by slot; all zero between uses
+    slots: np.ndarray  # int32 [WINDOW]: one more than each row's slot; all zero between uses
 
 
 class Candidates(NamedTuple):
@@ -131,7 +130,6 @@ def make_scratch(cells: Cells, capacity: Capacity, blocks: int) -> Scratch:
         np.zeros((blocks, ncentroids, 2), np.int64),
         aligned((WINDOW, LANES), np.uint8),
         np.zeros(WINDOW, np.int32),
-        np.zeros(WINDOW, np.uint16),
     )
     candidates = Candidates(*(aligned((documents + LANES,), np.int32) for _ in range(2)))
     scoring = Scoring(

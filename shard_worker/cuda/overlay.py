@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from latefleet.index.derived import bitsets
 from shard_worker.cascade import Backend, TopDocs
-from shard_worker.documents import bitsets
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan
 

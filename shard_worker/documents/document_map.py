@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from latefleet.codec.codebook import Codebook, Compressed
+from latefleet.index.derived import bitsets
 from latefleet.index.derived.id_order import PackedIds
-from shard_worker.documents import bitsets
 
 if TYPE_CHECKING:  # the kernels import without the storage layer
     from latefleet.index.partition import DocumentRange

@@ -8,8 +8,8 @@ from itertools import chain, islice
 import numpy as np
 
 from latefleet.api.filters import Filter
+from latefleet.index.derived import bitsets
 from latefleet.index.metadata.matching import MAX_KNOWN_FIELDS, MetadataIndex
-from shard_worker.documents import bitsets
 from shard_worker.documents.document_map import DocumentMap, Selection
 
 

@@ -4,10 +4,10 @@ from zlib import crc32
 
 import numpy as np
 
+from latefleet.index.derived import bitsets
 from latefleet.index.derived.postings import RowRange, invert
 from latefleet.index.rows import Rows
 from latefleet.index.segment import Segment
-from shard_worker.documents import bitsets
 from shard_worker.documents.document_map import DocumentMap, SegmentSlice
 
 _MERGE_RATIO = 4

@@ -4,7 +4,7 @@ from bisect import bisect_right
 
 import numpy as np
 
-from shard_worker.documents import bitsets
+from latefleet.index.derived import bitsets
 from shard_worker.documents.document_map import SegmentSlice
 from shard_worker.documents.document_set import DocumentSet
 

@@ -26,6 +26,7 @@ from latefleet.api.filters import (
 )
 from latefleet.api.literals import Period
 from latefleet.api.metadata import paths_in, values_at
+from latefleet.index.derived import bitsets
 from latefleet.index.metadata import kernels
 from latefleet.index.metadata.indexing import ARRAYS, index_metadata
 from latefleet.index.metadata.runs import Run
@@ -93,9 +94,9 @@ class MetadataIndex:
         kernels.copy_bits(found, start, stop, bits, offset)
 
     def positions(self, filter_: Filter, start: int, stop: int) -> np.ndarray:
-        bits = _no_bits(stop)
+        bits = bitsets.empty(stop)
         self.mark(filter_, start, stop, bits, start)
-        return _set_bits(bits)
+        return bitsets.members(bits).astype(np.uint32)
 
     def types(self, field: str, start: int, stop: int, live: np.ndarray, offset: int) -> set[str]:
         """The types of value that live documents have in a field."""
@@ -109,7 +110,7 @@ class MetadataIndex:
             if kernels.has_live(some, run.objects, self._documents, start, stop, live, offset):
                 found.add(kind)
             elif len(nodes) > len(some):
-                own, moved = _no_bits(self._documents), np.zeros_like(live)
+                own, moved = bitsets.empty(self._documents), np.zeros_like(live)
                 self._mark_terms(own, np.array([[first, end]]), 0)
                 kernels.copy_bits(own, start, stop, moved, offset)
                 if np.bitwise_and(moved, live, moved).any():
@@ -120,11 +121,12 @@ class MetadataIndex:
         """The fields of an evenly spaced sample of the live documents."""
         if "metadata" not in self._arrays:
             return []
-        own, known = _no_bits(stop), dict[str, None]()
+        own, known = bitsets.empty(stop), dict[str, None]()
         kernels.copy_bits(np.array(live), offset, offset + stop - start, own, start)
         words = np.flatnonzero(own)
         words = np.union1d(words[:: len(words) // _SAMPLED_DOCUMENTS + 1], words[-1:])
-        positions = _set_bits(own, words)
+        chosen = bitsets.members(own[words])
+        positions = words[chosen >> 6] << 6 | chosen & 63
         step = len(positions) // _SAMPLED_DOCUMENTS + 1
         for position in np.union1d(positions[::step], positions[-1:]).tolist():
             paths = paths_in(self._metadata(position))
@@ -176,13 +178,13 @@ class MetadataIndex:
                 bits = self._matches(part, depth, nodes)
                 return np.invert(bits, bits)
             case Joined(True, ()):
-                return ~_no_bits(nodes)
+                return ~bitsets.empty(nodes)
             case Joined(True, (first, *others)):
                 bits = self._matches(first, depth, nodes)
                 for part in others:
                     bits &= self._matches(part, depth, nodes)
                 return bits
-        self._add_matches(bits := _no_bits(nodes), condition, depth)
+        self._add_matches(bits := bitsets.empty(nodes), condition, depth)
         return bits
 
     def _add_matches(self, bits: np.ndarray, condition: Condition, depth: int) -> None:
@@ -204,9 +206,9 @@ class MetadataIndex:
         own_depth, nodes = condition.field.count(".") + 1, self._documents + len(self._run.objects)
         items = self._matches(condition.part, own_depth, nodes)
         if items[0] & 1:  # node 0 is no item, so the condition holds wherever nothing is listed
-            self._mark_terms(every := _no_bits(nodes), np.array([column[:2]]), own_depth)
+            self._mark_terms(every := bitsets.empty(nodes), np.array([column[:2]]), own_depth)
             items &= every
-        found = _set_bits(items)
+        found = bitsets.members(items).astype(np.uint32)
         found.flags.writeable = False
         self._mark(bits, np.array([[0, len(found)]]), found, depth, self._blocks[:0])
 
@@ -273,7 +275,7 @@ class MetadataIndex:
 
 def warm() -> None:
     """Compiles the kernels, or loads them from their cache."""
-    stored, bits = np.frombuffer(b'{"a":1}', np.uint8), _no_bits(1)
+    stored, bits = np.frombuffer(b'{"a":1}', np.uint8), bitsets.empty(1)
     index = MetadataIndex({"metadata": stored, "metadata_offsets": np.array([0, len(stored)])})
     index.mark(none_of("a", [1]), 0, 1, bits, 0)
     index.types("a", 0, 1, bits, 0)
@@ -300,14 +302,3 @@ def _holds(leaf: Between, text: str) -> bool:
     return is_above and (
         not isinstance(high, str) or text < high or (leaf.with_high and text == high)
     )
-
-
-def _no_bits(count: int) -> np.ndarray:
-    return np.zeros(-(-count // 64), np.uint64)
-
-
-def _set_bits(bits: np.ndarray, words: np.ndarray | None = None) -> np.ndarray:
-    """The numbers of the bits that are set, among some words or all."""
-    words = np.flatnonzero(bits) if words is None else words
-    found = np.flatnonzero(np.unpackbits(bits[words].view(np.uint8), bitorder="little").view(bool))
-    return (words[found >> 6] << 6 | found & 63).astype(np.uint32)

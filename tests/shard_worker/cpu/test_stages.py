@@ -185,11 +185,11 @@ def test_the_table_holds_the_centroid_scores():
 
 
 @pytest.mark.parametrize("query_length", [4, 40])
-@pytest.mark.parametrize(("start", "stop"), [(0, 90_000), (20_001, 70_003)])
+@pytest.mark.parametrize(("start", "stop"), [(0, 450_000), (20_001, 70_003), (29_000, 37_000)])
 def test_gather_gives_the_same_rough_scores_wherever_the_rows_lie(query_length, start, stop):
     """A crowd that fills a window, and rows far apart, with more than 16 bits to number them."""
-    lengths = np.zeros(90_000, int)
-    lengths[::450], lengths[30_000:36_000], lengths[65_530:65_540] = 9, 3, 5
+    lengths = np.zeros(450_000, int)
+    lengths[::2250], lengths[30_000:36_000], lengths[65_530:65_540] = 9, 3, 5
     query, held = tokens(query_length, 20, 3), np.flatnonzero(lengths[start:stop])
     spread = corpus(lengths, 20)
     first = np.count_nonzero(lengths[:start])

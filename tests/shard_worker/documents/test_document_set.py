@@ -17,8 +17,8 @@ from latefleet.api.metadata import select_paths, values_at
 from latefleet.api.results import Document
 from latefleet.api.writes import check_document
 from latefleet.corpus.documents import read_documents
+from latefleet.index.derived import bitsets
 from latefleet.index.segment import Segment, pack_documents
-from shard_worker.documents import bitsets
 from shard_worker.documents.document_map import DocumentMap, SegmentSlice
 from shard_worker.documents.document_set import filtered
 
