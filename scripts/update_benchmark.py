@@ -3,7 +3,7 @@
     python scripts/update_benchmark.py INDEX --vectors FOLDER --queries Q.npz --parts filters writes
 
 INDEX is a fresh build of the vectors FOLDER. Q.npz holds `ids` and `q` [queries, tokens, dim].
-For the part `tenant`, INDEX is one that `scale_benchmark.py documents` built.
+The part `sync` needs an index of text, and `tenant` one that `scale_benchmark.py documents` built.
 Searches whose latencies are compared are interleaved, query by query.
 """
 
@@ -195,6 +195,16 @@ def load(location: Path, corpus: VectorsFolder, queries: np.ndarray) -> dict:
     }
 
 
+def sync(location: Path, corpus: VectorsFolder, queries: np.ndarray) -> dict:
+    """Sends every document of an index of text again, as it is."""
+    documents, editor = list(Searcher.open(location).scan()), LocalEditor(Index.open(location))
+    start = perf_counter()
+    for first in range(0, len(documents), 256):
+        editor.upsert(documents[first : first + 256])
+    assert not editor.index.manifest.changes
+    return {"unchanged_documents_a_second": len(documents) / (perf_counter() - start)}
+
+
 def documents_at(corpus: VectorsFolder, positions: Iterable[int]) -> list[Document]:
     ids, bounds = list(corpus.ids()), corpus.offsets
     return [
@@ -204,14 +214,14 @@ def documents_at(corpus: VectorsFolder, positions: Iterable[int]) -> list[Docume
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (filters, writes, growth, load, tenant)}
+    parts = {part.__name__: part for part in (filters, writes, growth, load, sync, tenant)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("index", type=Path)
     parser.add_argument("--vectors", required=True)
     parser.add_argument("--queries", type=Path, required=True)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts)[:-1])
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts)[:-2])
     arguments = parser.parse_args()
     corpus, queries = VectorsFolder.open(arguments.vectors), np.load(arguments.queries)["q"]
     report = {}
