@@ -32,6 +32,7 @@ const client = new Retrieval(target, grpc.credentials.createInsecure(), {
   "grpc.service_config": JSON.stringify({
     loadBalancingConfig: [{ round_robin: {} }],
     methodConfig: [{ name: [{ service: "latefleet.v1.Retrieval" }], retryPolicy }],
+    retryThrottling: { maxTokens: 600, tokenRatio: 0.5 }, // so that retries cannot multiply a flood
   }),
 });
 

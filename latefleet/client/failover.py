@@ -31,6 +31,9 @@ _RETRY_POLICY = {
     "backoffMultiplier": 2,
     "retryableStatusCodes": ["UNAVAILABLE", "CANCELLED"],  # a server that is stopping cancels
 }
+# A failed attempt spends a token, and retries pause while half are spent. That half covers all the
+# calls that one lost coordinator can hold, but does not let retries multiply a flood.
+_RETRY_THROTTLING = {"maxTokens": 600, "tokenRatio": 0.5}
 _EVERY_CHANNEL = {
     "grpc.enable_retries": 1,  # with no policy, only of a call that never reached a server
     "grpc.per_rpc_retry_buffer_size": MAX_REQUEST_BYTES,  # a larger request is not retried
@@ -122,7 +125,7 @@ class Coordinators:
                 if not method.is_quick(request):
                     yield self._health[at], b"", _left(deadline)
                 if method.is_read:
-                    return (yield method, request, _left(deadline))
+                    return (yield from _read(method, request, deadline))
             except Unavailable as error:  # at once, if gRPC knows that the address is down
                 failures.append(error)
             else:
@@ -146,9 +149,20 @@ def _options(host: str, is_listed: bool) -> dict[str, Any]:
     config = {
         "loadBalancingConfig": [{policy: {}}],
         "methodConfig": [] if is_listed else [{"name": reads, "retryPolicy": _RETRY_POLICY}],
+        "retryThrottling": _RETRY_THROTTLING,
     }
     more = _LISTED if is_listed else {}
     return {**_EVERY_CHANNEL, **more, "grpc.service_config": json.dumps(config)}
+
+
+def _read(method: _Method, request: Any, deadline: float) -> Steps[Any]:
+    """A server or a proxy that hangs up on frequent pings is alive, so it is asked again."""
+    try:
+        return (yield method, request, _left(deadline))
+    except Unavailable as error:
+        if "too many pings" not in str(error).lower():
+            raise
+    return (yield method.patient, request, _left(deadline))
 
 
 def _left(deadline: float) -> float:

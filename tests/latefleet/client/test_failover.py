@@ -3,6 +3,7 @@ import json
 import signal
 from pathlib import Path
 
+import grpc
 import pytest
 
 from cluster.cli.target import is_cluster
@@ -86,6 +87,31 @@ def test_even_a_large_read_is_tried_again_and_a_write_is_not(log, pair, listed, 
         with pytest.raises(Unavailable, match="shard 1 is lost"):
             client.delete(["refuse"])
         assert len(log.read_text().split()) == attempts + 1
+
+
+def test_retries_do_not_multiply_a_flood_of_failures(log, pair):
+    async def flood():
+        async with AsyncClient(pair[0].address) as client:
+            searches = (client.search("refuse") for _ in range(500))
+            return await asyncio.gather(*searches, return_exceptions=True)
+
+    assert {type(each) for each in asyncio.run(flood())} == {Unavailable}
+    assert 500 + 256 <= len(log.read_text().split()) <= 500 + 300
+
+
+def test_a_slow_search_outlasts_servers_that_allow_fewer_pings(log, monkeypatch):
+    def strict(threads, interceptors, options):
+        limits = {"min_ping_interval_without_data_ms": 5_000, "max_ping_strikes": 1}
+        return usual(threads, options=[(f"grpc.http2.{n}", most) for n, most in limits.items()])
+
+    usual = grpc.server
+    monkeypatch.setattr(grpc, "server", strict)
+    servers = [StandIn(log), StandIn(log)]
+    with Client(addresses_of(servers)) as client:
+        client.search("sleep 4.5")
+    assert log.read_text().count("sleep") > 1
+    for each in servers:
+        each.server.stop(None)
 
 
 def test_the_error_is_a_servers_own_if_any_answered(pair):
