@@ -3,8 +3,6 @@
 import re
 from dataclasses import dataclass
 from math import ceil
-from types import SimpleNamespace
-from typing import Any
 
 from cluster import measured
 from latefleet.api.errors import InvalidArgument
@@ -63,11 +61,6 @@ def index_size(documents: int, tokens: float, nbits: int, dim: int, text_bytes: 
     text = documents * (text_bytes + 8) if text_bytes else 0
     total = codebook + mapped + text + (2 * dim * vectors if keeps_raw(vectors) else 0)
     return IndexSize(documents, vectors, centroids, total, text, codebook, mapped, residual)
-
-
-def project(documents: int, tokens: float, nbits: int, dim: int, text: int, *_: int) -> Any:
-    size = index_size(documents, tokens, nbits, dim, text)
-    return SimpleNamespace(bytes=size.bytes, shard_memory_bytes=size.replica_bytes())
 
 
 def parse_size(text: str) -> int:

@@ -17,7 +17,7 @@ from cluster.build.scan.summary import scan_corpus
 from cluster.build.workers import StartWorkers, choose_workers, lazy_workers
 from cluster.runtime.progress import Progress
 from cluster.runtime.startup import address_of_job
-from cluster.sizing import build_core_seconds, project
+from cluster.sizing import build_core_seconds, index_size
 from latefleet.codec.sampling import sample_size
 from latefleet.cores import usable_cores
 from latefleet.corpus.documents import Columns
@@ -95,7 +95,7 @@ def preview_build(
 
     documents, raw = summary.documents, 2 * pinned.dim
     text = summary.bytes // documents if summary.has_text else 0
-    stored = project(documents, vectors / documents, settings.nbits, pinned.dim, text, 2**62, 1)
+    stored = index_size(documents, vectors / documents, settings.nbits, pinned.dim, text)
     sample = raw * sample_size(vectors)
     kept = max(sample, raw * min(vectors, ENCODED_SAMPLE_VECTORS)) if pinned.encodes else 0
     kept += 0 if corpus.given else raw * summary.vectors  # vectors in rows wait in their batches
@@ -113,7 +113,7 @@ def preview_build(
         index_bytes=stored.bytes,
         peak_disk_bytes=ceil(max(summary.bytes + kept + sample, stored.bytes + units)),
         worker_memory_bytes=pinned.worker_bytes,
-        serving_memory_bytes=stored.shard_memory_bytes,
+        serving_memory_bytes=stored.replica_bytes(),
         core_seconds=ceil(core_seconds),
         seconds=ceil(_START_SECONDS + core_seconds / usable_cores()) if is_local else None,
     )

@@ -62,7 +62,7 @@ def watched(step, folder, driver_pid):
 
 class Watched:
     def __init__(self, workers, *watch):
-        self.device, self.training_threads = workers.device, 1
+        self.device, self.training_threads, self.encoder_threads = workers.device, 1, 1
         self._workers, self._watch, self._tasks = workers, watch, {}
 
     def run(self, queue):

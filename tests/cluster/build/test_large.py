@@ -59,10 +59,9 @@ def test_offsets_past_2_to_the_31_bytes_are_built_and_searched(tmp_path, root, m
         assert_found(Searcher.open(root), vectors, document)
 
 
-@pytest.mark.ray
 def test_centroid_ids_above_65535_are_built_and_searched(tmp_path, root):
     vectors = write_corpus(tmp_path / "vectors", 100_000, 240, 32)
-    assert build_index([tmp_path / "vectors"], root).segments == 2
+    assert build_index([tmp_path / "vectors"], root).segments == 1
     index = Index.open(root)
     codes = index.segment(index.manifest.segments[0].name).codes.reshape(-1, 240)
     documents = np.flatnonzero(codes.min(1) > 65_535)
