@@ -29,7 +29,8 @@ tls:
   enabled: true
   # A Secret of type kubernetes.io/tls. Left empty, the chart makes a self-signed certificate.
   secret: ""
-  # The host names in that certificate, besides the Service's own.
+  # The host names in that certificate, besides the Service's own. It is made only once, so to
+  # change them, delete its Secret before `helm upgrade`.
   hosts: []
 
 service:
@@ -56,6 +57,8 @@ workers:
   cpusPerReplica: 0
   cpu: 8
   memory: 32Gi
+  # Of its node's disk, where a worker caches its part of an index that is in a bucket.
+  disk: 10Gi
   # With GPUs here, the shards search on them, and each replica takes `gpuShare` of one.
   gpus: 0
   gpuShare: 1

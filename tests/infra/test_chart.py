@@ -11,6 +11,7 @@ import typer.main
 from typer.testing import CliRunner
 
 from cluster.cli import app
+from cluster.sizing import parse_size
 
 
 def parameters(words):
@@ -53,12 +54,30 @@ def test_rays_autoscaler_reads_the_groups_without_an_error(manifests, everything
 def test_the_chart_takes_the_values_that_plan_prints(manifests):
     flags = ["--documents=5000000", "--tokens-per-document=780", "--device=cuda", "--json"]
     plan = json.loads(CliRunner().invoke(app, ["plan", *flags]).stdout)
-    command = ["helm", "template", manifests.CHART, f"--set=index=/i,{plan['chart_values']}"]
+    command = ["helm", "template", manifests.CHART, f"--set=index=gs://b,{plan['chart_values']}"]
     rendered = manifests.parse(subprocess.check_output(command, text=True))
     [cluster] = manifests.of_kind(rendered, "RayCluster")
     counts = [group["replicas"] for group in cluster["spec"]["workerGroupSpecs"]]
     assert counts == [plan["coordinators"], plan["workers"]]
     assert serve_parameters(cluster)["shards"] == plan["shards"]
+    [worker] = cluster["spec"]["workerGroupSpecs"][1]["template"]["spec"]["containers"]
+    disk = parse_size(worker["resources"]["requests"]["ephemeral-storage"])
+    assert 0 <= disk - plan["worker_disk_bytes"] < 2**30
+
+
+def test_the_pods_have_what_kuberays_operator_looks_for(manifests):
+    values = {"index": "/i", "autoscaler": {"enabled": False}}
+    [cluster] = manifests.of_kind(manifests.render("search", values), "RayCluster")
+    pods = [pod["spec"] for pod, _ in manifests.ray_pods(cluster)]
+    assert {pod["restartPolicy"] for pod in pods} == {"Never"}
+    for container in (*pods[0]["initContainers"], *pods[0]["containers"]):
+        assert {"name": "ray-logs", "mountPath": "/tmp/ray"} in container["volumeMounts"]
+    offered = cluster["spec"]["workerGroupSpecs"][0]["rayStartParams"]["resources"]
+    [for_the_shell], for_kuberay = shlex.split(offered), offered.strip("'\"` ")
+    assert json.loads(for_the_shell) == json.loads(for_kuberay) == {"coordinator": 1}
+    for name in ("1st", "my.search", "s" * 47):
+        with pytest.raises(subprocess.CalledProcessError):
+            manifests.render(name, values)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +87,8 @@ def test_the_chart_takes_the_values_that_plan_prints(manifests):
         ("index=/i,shards=2", "shards"),
         ("index=/i,workers.memory=32", "memory"),
         ("index=/i,workers.cpusPerReplica=9", "cpusPerReplica"),
+        ("index=/i,workers.cpusPerReplica=1.5", "cpusPerReplica"),
+        ("index=/i,build.args={/corpus,--truncate,1000000}", "args"),  # or it would be 1e+06
         ("index=/i,autoscaler.enabled=false,workers.count=1", "need more workers"),
     ],
 )

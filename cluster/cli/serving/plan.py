@@ -65,10 +65,10 @@ def plan(
         "build_gpu_hours": round(tokens / measured.ENCODED_PER_GPU_SECOND / 3600, 3),
     }
     values = _chart_values(machines, from_disk)
+    print_note("a projection, not a measurement")
     if json:
         print_json(report | {"chart_values": values})
     else:
-        print_note("a projection, not a measurement")
         print_table(report.items())
         print(f"\nThe same, as values to set in the Helm chart:\n{values}")
 
@@ -80,6 +80,7 @@ def _chart_values(machines: Order, from_disk: bool) -> str:
         "workers.maxCount": 2 * machines.workers,  # for a new layout beside the old
         "workers.cpu": machines.worker_cores,
         "workers.memory": f"{ceil(machines.worker_memory_bytes / 2**30)}Gi",
+        "workers.disk": f"{ceil(machines.worker_disk_bytes / 2**30)}Gi",
         "workers.gpus": int(bool(machines.gpus)),
         "coordinators.count": machines.coordinators,
         "coordinators.cpu": machines.coordinator_cores,

@@ -8,6 +8,7 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- define "latefleet.pod" -}}
 {{- $ := first . }}{{ $group := last . -}}
 serviceAccountName: {{ $.Release.Name }}
+restartPolicy: Never  # so a Ray node that ends gets a new pod, with or without the autoscaler
 securityContext:
   runAsNonRoot: true
   runAsUser: 1000
@@ -37,7 +38,11 @@ image: {{ $.Values.gpuImage | default (printf "latefleet:%s-cuda" $.Chart.AppVer
 image: {{ $.Values.image | default (printf "latefleet:%s" $.Chart.AppVersion) | quote }}
 {{- end }}
 securityContext: {{ include "latefleet.unprivileged" . }}
-resources: {requests: {{ toJson $limits }}, limits: {{ toJson $limits }}}
+{{- $requests := deepCopy $limits }}
+{{- if and $group.disk (contains "://" $.Values.index) }}
+{{- $_ := set $requests "ephemeral-storage" $group.disk }}
+{{- end }}
+resources: {requests: {{ toJson $requests }}, limits: {{ toJson $limits }}}
 envFrom: {{ toJson $.Values.envFrom }}
 {{- end }}
 

@@ -18,7 +18,6 @@ spec:
         spec:
           {{- include "latefleet.pod" (list $ .Values.head) | nindent 10 }}
           automountServiceAccountToken: false
-          restartPolicy: Never
           containers:
             - name: build
               {{- include "latefleet.container" (list $ (dict "cpu" 1 "memory" "1Gi")) | nindent 14 }}

@@ -1,4 +1,8 @@
 {{- $name := .Release.Name }}
+{{- /* KubeRay ignores a cluster with other characters, and a CronJob's name is limited to 52. */}}
+{{- if not (regexMatch "^[a-z][a-z0-9-]{0,45}$" $name) }}
+{{- fail "a release's name must be a letter and up to 45 more letters, digits and dashes" }}
+{{- end }}
 {{- $workers := int (include "latefleet.workerCount" .) }}
 {{- $cpus := .Values.workers.cpusPerReplica | default .Values.workers.cpu }}
 {{- $room := int (floor (divf .Values.workers.cpu $cpus)) }}
@@ -85,7 +89,7 @@ spec:
               - {name: OMP_NUM_THREADS, value: {{ quote .Values.coordinators.cpu }}}  # for each encoder
               {{- include "latefleet.env" . | nindent 14 }}
             volumeMounts:
-              - {name: ray-session, mountPath: /tmp/ray}
+              - {name: ray-logs, mountPath: /tmp/ray}
               {{- include "latefleet.secretMounts" . | nindent 14 }}
         containers:
           - name: ray
@@ -97,7 +101,7 @@ spec:
               {{- end }}
               {{- include "latefleet.env" . | nindent 14 }}
             volumeMounts:
-              - {name: ray-session, mountPath: /tmp/ray}
+              - {name: ray-logs, mountPath: /tmp/ray}
               {{- if .Values.head.storage.enabled }}
               - {name: ray-state, mountPath: /var/lib/ray}
               {{- end }}
@@ -106,7 +110,7 @@ spec:
             readinessProbe:
               {{- include "latefleet.rayIsUp" . | nindent 14 }}
         volumes:
-          - {name: ray-session, emptyDir: {}}
+          - {name: ray-logs, emptyDir: {}}  # KubeRay mounts the volume of this name in the autoscaler
           {{- if .Values.head.storage.enabled }}
           - name: ray-state
             persistentVolumeClaim: {claimName: {{ $name }}-ray-state}
@@ -120,7 +124,8 @@ spec:
       rayStartParams:
         num-cpus: "0"  # so that they get no replicas and no builds
         metrics-export-port: "8081"
-        resources: '"{\"coordinator\": 1}"'
+        resources: |-
+          '{"coordinator": 1}'
       template:
         {{- include "latefleet.workerPod" (list $ "coordinator" .Values.coordinators) | nindent 8 }}
     - groupName: worker
