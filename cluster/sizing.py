@@ -8,6 +8,7 @@ from cluster import measured
 from latefleet.api.errors import InvalidArgument
 
 _ID_BYTES = 8
+_WHOLE_TOKENS, _PASSAGE_TOKENS = 512, 256  # a longer document is cut into passages
 _UNITS = ("", "k", "m", "g", "t")
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d+)?) *(?:([kmgt])(i?)b?|b)", re.IGNORECASE | re.ASCII)
 
@@ -56,7 +57,9 @@ def index_size(documents: int, tokens: float, nbits: int, dim: int, text_bytes: 
     codebook = dim * (centroids + group_count(centroids) + 4 * dim)
     residual = ceil(dim * nbits / 8)
     stored = vectors * ((2 if centroids <= 2**16 else 4) + 2 + residual)
-    lists = 2 * vectors * _distinct_cells(tokens) + 4 * centroids * segments
+    row = tokens if tokens <= _WHOLE_TOKENS else _PASSAGE_TOKENS
+    entry = 2 if vectors / row / segments <= 2**16 else 4
+    lists = entry * vectors * _distinct_cells(row) + 4 * centroids * segments
     mapped = ceil(stored + lists + documents * (16 + _ID_BYTES))
     text = documents * (text_bytes + 8) if text_bytes else 0
     total = codebook + mapped + text + (2 * dim * vectors if keeps_raw(vectors) else 0)
@@ -72,5 +75,5 @@ def parse_size(text: str) -> int:
 
 
 def _distinct_cells(tokens: float) -> float:
-    """A document's distinct cells divided by its vectors. Long texts repeat more words."""
+    """A row's distinct cells divided by its vectors. Long texts repeat more words."""
     return min(1.0, max(0.3, 0.5 * (250 / tokens) ** 0.2))

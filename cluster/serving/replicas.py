@@ -12,8 +12,8 @@ from cluster.runtime.nodes import survey_nodes
 from cluster.runtime.placement import PLACEMENT_SECONDS
 from cluster.serving.actors import ServiceSpec, call_result, find_actors, has_ended, start_actor
 from cluster.serving.layout import Layout, Slot
+from cluster.serving.reservation import replica_memory
 from cluster.serving.scheduler import ReplicaScheduler, ResourceAmounts
-from cluster.sizing import private_bytes
 from coordinator.control import Endpoint, Report, Routes
 from coordinator.search.budgets import ShardSize
 from latefleet.api.errors import LatefleetError, LayoutRefused, Unavailable
@@ -241,11 +241,9 @@ class Replicas:
         return self._sizes[slot.shards][slot.shard]
 
     def _need(self, slot: Slot) -> ResourceAmounts:
-        documents, vectors = self._size(slot)
-        memory, gpus = private_bytes(documents, vectors), self.gpu_shares.get(slot, 0.0)
-        if self._spec.reserves_vectors and not gpus:
-            searched = self.index.bytes - self.index.manifest.text_size()
-            memory += searched * vectors // max(1, self.index.vectors, vectors)
+        gpus = self.gpu_shares.get(slot, 0.0)
+        maps_files = self._spec.reserves_vectors and not gpus
+        memory = replica_memory(self.index, *self._size(slot), maps_files)
         return {"CPU": self._spec.shard_cpus, "GPU": gpus, "memory": memory}
 
     def _no_room(self, slot: Slot) -> str:

@@ -19,6 +19,11 @@ def test_projected_bytes_are_within_5_percent_of_a_built_index(tmp_path, nbits):
     assert projected == pytest.approx(Index.open(tmp_path / "index").bytes, rel=0.05)
 
 
+def test_list_entries_are_projected_as_wide_as_a_segments_rows_need():
+    narrow, wide = (index_size(n, 250, 2, 128, 0).searched_bytes / n for n in (2**16, 2**16 + 1))
+    assert wide - narrow == pytest.approx(2 * 125, abs=1)
+
+
 def test_sizes_are_read_as_people_write_them():
     sizes = ["16GB", "16 gb", "16G", "16GiB", "16Gi", "1.5TB", "512B"]
     assert list(map(parse_size, sizes)) == [16 * 10**9] * 3 + [2**34] * 2 + [15 * 10**11, 512]
