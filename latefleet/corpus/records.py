@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.writes import MAX_ID_CHARACTERS
 from latefleet.corpus.column_types import ColumnType
@@ -28,7 +30,7 @@ class Record:
 
     def id(self, name: str) -> str:
         value = self.values[name]
-        if value is not None and type(value) not in (str, int, uuid.UUID):
+        if value is not None and not (_is_text(value) or isinstance(value, uuid.UUID)):
             raise self.error(f"the {name} {excerpt(value)} must be a string or an integer")
         if value is None or not (text := str(value).strip()):
             raise self.error(f"the {name} is empty; give every row one")
@@ -40,9 +42,14 @@ class Record:
         value = self.values.get(name)
         if value is None:
             return ""
-        if type(value) not in (str, int):
+        if not _is_text(value):
             raise self.error(f"the {name} must be a string, not {excerpt(value)}")
         return str(value).strip()
+
+
+def _is_text(value: object) -> bool:
+    """NumPy's strings and integers count, since a notebook's rows often hold them."""
+    return type(value) in (str, int) or isinstance(value, np.str_ | np.integer)
 
 
 def is_divisible(path: File) -> bool:
