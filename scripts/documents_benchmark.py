@@ -28,7 +28,7 @@ def scan_rate(api: Any, most: int, **options: Any) -> int:
 
 def median_ms(calls: dict[str, Callable[[Any], object]], queries: list[Any]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for query in queries:  # the first warms up
+    for query in queries:  # the first one's times are left out
         for name, call in calls.items():
             started = perf_counter()
             call(query)
@@ -53,6 +53,8 @@ def main() -> None:
         queries = [each.vectors[:32] for each in islice(first, given.count) if len(each.vectors)]
 
     calls: dict[str, Callable[[Any], object]] = {
+        # Otherwise the first call to reach a document would pay for all that follow.
+        "warm-up": lambda query: api.search(query, 500),
         "search": lambda query: api.search(query),
         "count": lambda query: api.count(),
     }
