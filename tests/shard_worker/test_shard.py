@@ -186,7 +186,7 @@ def test_a_rescore_scores_each_querys_own_documents(shard):
 @given(
     after=st.sampled_from(["", "d", "d17", "d170x", "e"]),
     limit=st.sampled_from([1, 7, 250, 1000]),
-    below=st.sampled_from([0, 9, DOCUMENTS]),
+    below=st.sampled_from([0, 9, 90, DOCUMENTS]),
 )
 def test_a_scan_gives_the_next_ids_in_scope_and_a_count_counts_them_all(shard, after, limit, below):
     scope, ids = Scope(check_filter({"n": {"lt": below}})), sorted(f"d{n}" for n in range(below))
