@@ -37,8 +37,7 @@ def search_documents(
     for query, found in zip(queries, search(queries, deeper, scoped).split(), strict=True):
         scored, (found, numbers) = found.rows, _distinct(document_map, found)
         while len(numbers) < wanted:  # a few long documents had all the best passages
-            rest = document_map.except_for(scoped.selection, numbers)
-            more = search([query], deeper, DocumentSet(document_map, rest.numbers))
+            more = search([query], deeper, scoped.without(numbers))
             scored = np.append(scored, more.rows)
             found, numbers = _distinct(document_map, found.merged(more, document_map))
         answers.append(found.at(slice(wanted)))

@@ -168,7 +168,8 @@ class Shard:
         query = np.ones((1, codebook.dim), np.float32)
         self.search(query, SearchSettings(k=1))
         self.rescore([(query, [""])])
-        bitsets.members(bitsets.of(np.zeros(0, np.int64), 0))
+        bitsets.members(none := bitsets.of(np.zeros(0, np.int64), 0))
+        bitsets.spread(none, 0, np.zeros(1, np.int64), none, 0)
         matching.warm()
         invert([RowRange(np.zeros(0, codebook.code_dtype), np.zeros(1, np.int64), 0)], 1)
 

@@ -12,6 +12,7 @@ import numpy as np
 from latefleet.codec.codebook import Codebook, Compressed
 from latefleet.index.derived import bitsets
 from latefleet.index.derived.id_order import PackedIds
+from latefleet.index.metadata.kernels import copy_bits
 
 if TYPE_CHECKING:  # the kernels import without the storage layer
     from latefleet.index.partition import DocumentRange
@@ -19,6 +20,7 @@ if TYPE_CHECKING:  # the kernels import without the storage layer
     from latefleet.index.segment import Segment
 
 Address = tuple["Segment", int, int]  # a document's position in the segment, and a row there
+_AT_ONCE = 2**16  # documents; each takes several temporary integers
 
 
 class SegmentSlice(NamedTuple):
@@ -64,6 +66,7 @@ class DocumentMap:
     first_numbers: list[int]  # of each slice, and then the end
     first_rows: list[int]  # the same for rows
     live: Selection
+    dead_vectors: list[int]  # of each slice
 
     @classmethod
     def open(cls, index: "Index", ranges: Sequence["DocumentRange"]) -> "DocumentMap":
@@ -83,7 +86,7 @@ class DocumentMap:
         rows = list(accumulate((len(each.rows) for each in slices), initial=0))
         live = bitsets.full(numbers[-1])
         live_rows = live if rows[-1] == numbers[-1] else bitsets.full(rows[-1])
-        return cls(codebook, slices, numbers, rows, Selection(live, live_rows))
+        return cls(codebook, slices, numbers, rows, Selection(live, live_rows), [0] * len(slices))
 
     def with_tail(self, kept: int, added: "DocumentMap") -> "DocumentMap":
         """The first `kept` slices of this map, followed by `added`."""
@@ -96,10 +99,18 @@ class DocumentMap:
             mask = bitsets.as_mask(added.live.rows, 0, added.rows)
             live_rows = bitsets.extended(self.live.rows, first_row, mask)
         slices = self.slices[:kept] + added.slices
-        return DocumentMap(self.codebook, slices, numbers, rows, Selection(live, live_rows))
+        dead = self.dead_vectors[:kept] + added.dead_vectors
+        return DocumentMap(self.codebook, slices, numbers, rows, Selection(live, live_rows), dead)
 
     def without(self, numbers: np.ndarray) -> "DocumentMap":
-        return replace(self, live=self.except_for(self.live, numbers)) if len(numbers) else self
+        """Takes distinct live documents."""
+        if not len(numbers):
+            return self
+        dead = list(self.dead_vectors)
+        for start in range(0, len(numbers), _AT_ONCE):
+            for at, segment, _, positions in self._by_slice(numbers[start : start + _AT_ONCE]):
+                dead[at] += int((segment.offsets[positions + 1] - segment.offsets[positions]).sum())
+        return replace(self, live=self.except_for(self.live, numbers), dead_vectors=dead)
 
     @property
     def documents(self) -> int:
@@ -118,13 +129,9 @@ class DocumentMap:
     def vectors(self) -> int:
         return sum(len(slice_.stored.codes) for slice_ in self.slices)
 
-    @cached_property
+    @property
     def live_vectors(self) -> int:
-        dead = bitsets.members(bitsets.full(self.documents) & ~self.live.numbers)
-        return self.vectors - sum(
-            int((segment.offsets[positions + 1] - segment.offsets[positions]).sum())
-            for _, segment, _, positions in self._by_slice(dead)
-        )
+        return self.vectors - sum(self.dead_vectors)
 
     @property
     def bytes_per_vector(self) -> int:
@@ -178,7 +185,14 @@ class DocumentMap:
         if not self.has_passages:
             return Selection(numbers, numbers)
         rows = bitsets.empty(self.rows)
-        bitsets.add_ranges(rows, *self.row_ranges(bitsets.members(numbers)))
+        firsts = zip(self.slices, self.first_numbers, self.first_rows, strict=False)
+        for (segment, start, stop), first, first_row in firsts:
+            if segment.first_rows is None:
+                copy_bits(numbers, first, first + stop - start, rows, first_row)
+            else:
+                bitsets.spread(
+                    numbers, first, segment.first_rows[start : stop + 1], rows, first_row
+                )
         return Selection(numbers, rows)
 
     def except_for(self, within: Selection, numbers: np.ndarray) -> Selection:

@@ -40,6 +40,12 @@ class DocumentSet:
         """A bitset of rows, or None for all."""
         return None if self.documents == self.document_map.documents else self.selection.rows
 
+    def without(self, numbers: np.ndarray) -> "DocumentSet":
+        left = self.document_map.except_for(self.selection, numbers)
+        rest = replace(self, numbers=left.numbers)
+        vars(rest)["selection"] = left  # which would otherwise visit every document that is left
+        return rest
+
     def listed(self, ids: tuple[str, ...]) -> "DocumentSet":
         numbers = self.document_map.find(ids, self.numbers)
         return replace(self, numbers=bitsets.of(numbers, self.document_map.documents))

@@ -12,6 +12,7 @@ from latefleet.api.filters import check_filter
 from latefleet.api.settings import SearchSettings
 from latefleet.api.shard_results import TO_THE_END, Detail
 from latefleet.api.specs import EVERYTHING, FieldSelection, Scope
+from latefleet.index.derived import bitsets
 from shard_worker import reference
 from shard_worker.cuda.device import Interpreter
 from tests.support.interpreter import interpreted
@@ -100,6 +101,26 @@ def test_written_and_deleted_documents_take_all_their_passages_with_them(tmp_pat
     found = shard.search_batch([query], SearchSettings(), detail=Detail.DOCUMENTS)
     assert sorted(found.ids) == ["d0", "d1", "d2", "d4", "new"]
     assert_best(found, best_passages(library, query))
+    assert shard.vectors == sum(len(stored.codes) for stored, _ in library.stored.values())
+
+
+@pytest.mark.parametrize("share", [0.05, 0.5, 1])
+def test_a_set_of_documents_has_exactly_their_rows(tmp_path, share):
+    """The second segment has no passages, and the shard begins within the first."""
+    shard = Library(tmp_path, [1, 3, 70, 2] * 10 + [1] * 42 + [5, 1] * 9).shard(1, 2)
+    document_map = shard.document_map
+    chosen = np.flatnonzero(np.random.default_rng(0).random(document_map.documents) < share)
+    rows = document_map.selection(bitsets.of(chosen, document_map.documents)).rows
+    assert bitsets.members(rows).tolist() == document_map.rows_of(chosen).tolist()
+
+
+def test_a_search_or_a_report_lists_neither_the_matches_nor_the_deleted(tmp_path, monkeypatch):
+    library = Library(tmp_path, [1] * 30 + [300], alike=True)
+    query = library.codebook.decompress(library.stored["d30"][0])[:8]
+    shard = after_writes(library, library.shard())
+    monkeypatch.delattr(bitsets, "members")
+    found = shard.search(query, SearchSettings(), Scope(check_filter({"n": {"gt": 5}})))
+    assert (found.ids[0], len(set(found.ids))) == ("d30", 10)
     assert shard.vectors == sum(len(stored.codes) for stored, _ in library.stored.values())
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from latefleet.simd.target import kernel
-from latefleet.simd.vectors import lowest_bit
+from latefleet.simd.vectors import lowest_bit, read
 
 
 def empty(size: int) -> np.ndarray:
@@ -18,7 +18,7 @@ def full(size: int) -> np.ndarray:
 
 def of(numbers: np.ndarray, size: int) -> np.ndarray:
     bits = empty(size)
-    add_ranges(bits, numbers, numbers + 1)
+    _add(bits, numbers)
     return bits
 
 
@@ -64,8 +64,32 @@ def _members(bits: np.ndarray, size: int) -> np.ndarray:
     return numbers
 
 
+def spread(bits: np.ndarray, first: int, bounds: np.ndarray, out: np.ndarray, offset: int) -> None:
+    """For each bit `first + n`, sets `bounds[n]` to `bounds[n + 1]` in `out`.
+
+    They are shifted, so that `bounds[0]` is the bit `offset`.
+    """
+    assert bounds.dtype == np.int64 and bounds.flags.c_contiguous
+    _spread(bits, first, first + len(bounds) - 1, bounds.ctypes.data, out, offset - int(bounds[0]))
+
+
 @kernel
-def add_ranges(bits: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
-    for at in range(len(starts)):
-        for number in range(starts[at], stops[at]):
-            bits[number >> 6] |= np.uint64(1) << np.uint64(number & 63)
+def _spread(
+    bits: np.ndarray, first: int, end: int, bounds: int, out: np.ndarray, shift: int
+) -> None:
+    halves = bits.view(np.uint32)
+    for at in range(first >> 5, -(-end // 32)):
+        left = np.int64(halves[at])
+        while left:
+            number = 32 * at + lowest_bit(left)
+            left &= left - 1
+            if first <= number < end:
+                own = bounds + 8 * (number - first)
+                for bit in range(read(own, np.int64) + shift, read(own + 8, np.int64) + shift):
+                    out[bit >> 6] |= np.uint64(1) << np.uint64(bit & 63)
+
+
+@kernel
+def _add(bits: np.ndarray, numbers: np.ndarray) -> None:
+    for number in numbers:
+        bits[number >> 6] |= np.uint64(1) << np.uint64(number & 63)
