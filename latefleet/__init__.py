@@ -77,7 +77,8 @@ def __getattr__(name: str) -> Any:
     if name in _ENGINE_MODULES and not _HAS_ENGINE:
         raise ImportError(
             f"latefleet.{name} needs the whole of latefleet, and latefleet-client has only the "
-            "clients; run `pip install .` in a clone, or call a server with latefleet.Client"
+            "clients; uninstall it and run `pip install .` in a clone, or call a server with "
+            "latefleet.Client"
         )
     if (module := (_CLIENT_MODULES | _ENGINE_MODULES).get(name)) is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

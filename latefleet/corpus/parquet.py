@@ -12,6 +12,7 @@ from latefleet.corpus.files import File, stamp_of
 from latefleet.corpus.json_rows import decode, distinct_keys
 from latefleet.corpus.lines import Scan
 
+ROW_LABELS = "__index_level_0__"  # the column that pandas makes of an index with no name
 _BATCH_ROWS, _BATCH_BYTES = 1024, 2**22
 _CONVERTED_TYPES = re.compile("float|double|map<|json")  # in the name of an Arrow type
 
@@ -23,7 +24,7 @@ def read_parquet(path: File, schema: Schema, scan: Scan) -> Fields:
     try:
         with path.open("rb") as stored:
             file = pq.ParquetFile(stored, buffer_size=2**20, pre_buffer=False)
-            names = [name for name in file.schema_arrow.names if name != "__index_level_0__"]
+            names = [name for name in file.schema_arrow.names if name != ROW_LABELS]
             distinct_keys([(name, None) for name in names])  # refuses a name that comes twice
             vectors = assign(schema, tuple(names)).get("vectors")
             others = [name for name in names if name != vectors]

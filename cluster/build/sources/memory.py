@@ -11,6 +11,7 @@ from latefleet.api.results import Document
 from latefleet.api.writes import size_of
 from latefleet.corpus.documents import Columns, table_row
 from latefleet.corpus.lines import BadRow, Scan
+from latefleet.corpus.parquet import ROW_LABELS
 from latefleet.corpus.records import to_records
 from latefleet.storage.checksums import new_hash
 
@@ -63,8 +64,9 @@ def _items(documents: Iterable[Any]) -> Iterator[Any]:
 
     try:
         for batch in pyarrow.RecordBatchReader.from_stream(documents):
-            for start in range(0, len(batch), 1024):
-                yield from batch.slice(start, 1024).to_pylist()
+            kept = batch.drop_columns([ROW_LABELS] if ROW_LABELS in batch.schema.names else [])
+            for start in range(0, len(kept), 1024):
+                yield from kept.slice(start, 1024).to_pylist()
     except pyarrow.ArrowException as error:
         raise InvalidArgument(
             f"cannot read the DataFrame ({error}); give its rows as a list of dicts"

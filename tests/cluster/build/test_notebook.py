@@ -10,6 +10,7 @@ import latefleet
 from cluster.build import workers
 from cluster.build.sources import memory
 from latefleet import Document, InvalidArgument
+from latefleet.corpus.documents import Columns
 from tests.support.builds import IDS, VECTORS, build, stored
 
 pytestmark = pytest.mark.usefixtures("small_units")
@@ -59,6 +60,12 @@ def test_a_dataframes_gaps_and_times_become_metadata(model, root):
     first, second = latefleet.build(frame, root, model=model).get(["0", "1"])
     assert first.metadata == {"price": 1.5, "when": "2020-01-02T00:00:00"}
     assert not any(second.metadata.values())
+
+
+def test_the_row_labels_of_a_filtered_dataframe_are_not_metadata(tmp_path):
+    frame = pd.DataFrame({"text": ["a", "b", "c", "d"], "n": [1, 2, 3, 4]})
+    documents = memory.SpooledDocuments(frame[frame.n != 2], Columns(), tmp_path).documents(0)
+    assert [each.metadata for each in documents] == [{"n": 1}, {"n": 3}, {"n": 4}]
 
 
 def test_documents_with_vectors_need_no_model(folder, root):
