@@ -13,6 +13,7 @@ _FEW_DOCUMENTS = 90  # rescoring this many costs about as much as probing and pr
 # In the time that rescoring one vector takes: finding a document's vectors; reading a list entry.
 _DOCUMENT_COST, _ENTRY_COST = 16, 1 / 10
 _FILTERED_EFFORT = 2
+_MAX_CHARGE = 8  # mean lengths; so one long document cannot use up a default budget
 
 
 class Size(NamedTuple):
@@ -38,6 +39,7 @@ class Plan(NamedTuple):
     max_ndocs: int  # select: the most survivors selected
     margin: float  # select: take estimates within this many standard deviations of the k-th
     max_vectors: int  # select: the most vectors to rescore, though the best k are always taken
+    max_charge: int  # select: the most that one row counts against max_vectors
     shortlist: bool = False  # stop before the rescore, and answer with estimates
 
 
@@ -57,6 +59,7 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
         max_vectors = ceil(2.5 * max_ndocs * size.vectors / max(1, size.documents))
     min_pruned = max(min_ndocs, k + spare)
     max_pruned = min_pruned + ceil(24 * spare * max(1, size.documents / 5000) ** 0.3)
+    max_charge = ceil(_MAX_CHARGE * size.vectors / max(1, size.documents))
     threshold = settings.centroid_threshold
     return Plan(
         k=k,
@@ -72,7 +75,8 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
         max_ndocs=int(max_ndocs),
         margin=0.8 * effort**0.5,
         max_vectors=int(settings.max_vectors or max_vectors),
-        shortlist=shortlist,
+        max_charge=size.vectors if settings.max_vectors else max_charge,
+        shortlist=shortlist and not settings.exhaustive,
     )
 
 

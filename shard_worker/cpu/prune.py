@@ -34,6 +34,7 @@ from shard_worker.plan import Plan
 
 _AHEAD = 4  # how many candidates ahead a document's pointers are prefetched
 _COLD_AHEAD = 64  # the same, when they come from disk
+_LARGEST_SHARE = 16  # one row counts for at most 1 / this of the budget, however long it is
 
 
 @kernel
@@ -85,7 +86,7 @@ def prune(
         if is_examined:
             upcoming = _look_ahead(documents, queue, queued - at, ahead)
             document = pointers_of(documents, row_of(key))
-            walked += document[LENGTH]
+            walked += min(document[LENGTH], plan.max_pruned_vectors // _LARGEST_SHARE + 1)
             score = centroid_score(
                 document, upcoming, code_bytes, probed, work, count, threshold, cancelled
             )

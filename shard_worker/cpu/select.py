@@ -36,13 +36,15 @@ def select(
                 first -= 1
             prefer_first_copies(documents, candidates, found, keys[first:wanted], spare)
 
-    selected = vectors = 0
+    selected = vectors = charged = 0
     for at in range(wanted):
         length = pointers_of(documents, row_of(keys[at]))[LENGTH]
-        if at < plan.k or vectors + length <= plan.max_vectors:
+        charge = min(length, plan.max_charge)
+        if at < plan.k or charged + charge <= plan.max_vectors:
             keys[selected] = keys[at]
             selected += 1
             vectors += length
+            charged += charge
     return selected, vectors, selected < wanted
 
 

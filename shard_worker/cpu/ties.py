@@ -16,6 +16,7 @@ from shard_worker.cpu.tables import (
     LENGTH,
     RESIDUALS,
     SHIFT,
+    WEIGHTS,
     Documents,
     pointers_of,
     slice_of,
@@ -67,6 +68,7 @@ def _is_copy(documents: Documents, row: int, original: tuple[int, int, int, int]
     return (
         other[LENGTH] == length
         and _memcmp(other[CODES], original[CODES], length * documents.code_bytes) == 0
+        and _memcmp(other[WEIGHTS], original[WEIGHTS], length * 2) == 0
         and _memcmp(other[RESIDUALS], original[RESIDUALS], length * documents.residual_bytes) == 0
     )
 

@@ -40,6 +40,7 @@ def select(survivors: Ranked, lengths: torch.Tensor, queries: Queries, plan: Pla
     least = estimates[:, : plan.k][:, -1:] - _MARGIN * queries.counts * queries.norms
     wanted = (ordinals >= 0) & ((ranks < plan.min_ndocs) | (estimates >= least))
     sizes = lengths[ordinals.clamp_min(0).long()] * wanted
-    taken = wanted & ((ranks < plan.k) | (sizes.cumsum(1) <= plan.max_vectors))
+    charged = sizes.clamp_max(plan.max_charge).cumsum(1)
+    taken = wanted & ((ranks < plan.k) | (charged <= plan.max_vectors))
     chosen = ordinals.masked_fill(~taken, -1)
     return Selected(chosen, (sizes * taken).sum(1), (wanted != taken).any(1))

@@ -19,7 +19,7 @@ from shard_worker.cpu.probe import TABLE_SHIFT, load_query
 from shard_worker.cpu.scratch import CHUNK
 from shard_worker.cpu.search import CANDIDATES, SURVIVORS, TOKEN_HITS, CpuSearch
 from shard_worker.plan import Size, make_plan
-from tests.support.shards import codebook_for, corpus, tokens, unit
+from tests.support.shards import codebook_for, corpus, tokens, trace, unit
 
 INTEGER_ERROR = 0.015
 IN_USE = deque(maxlen=1)  # a search has only addresses, so its back end must be kept
@@ -209,3 +209,21 @@ def test_gather_gives_the_same_rough_scores_wherever_the_rows_lie(query_length, 
             rough_scores(spread.document_map([], start, stop), ncells, np.arange(stop)) == expected
         )
         assert len(expected) > 20
+
+
+def test_documents_that_differ_only_in_their_weights_are_not_taken_for_copies():
+    data = corpus([3] * 60, vectors=np.tile(query := tokens(3, 128, 5), (60, 1)))
+    data.ids.sort()
+    data.stored.weights[:9, 0] += 9
+    document_map = data.document_map()
+    found = CpuBackend(document_map).search([query], plan_for(document_map))
+    assert document_map.ids(found.rows) == data.ids[:10]
+
+
+def test_one_long_document_leaves_the_default_budget_to_the_others():
+    document_map = corpus([20] * 1000 + [20_000], dim=48).document_map()
+    queries = [tokens(32, 48, 900 + seed) for seed in range(8)]
+    found = CpuBackend(document_map).search(queries, plan_for(document_map)).split()
+    assert all(each.rows[0] == 1000 for each in found)
+    assert not any(trace(each).budget_reached for each in found)
+    assert max(trace(each).rescored_docs for each in found) > 10
