@@ -35,13 +35,23 @@ def erase(index: Index, on_waiting: Callable[[], None] = lambda: None) -> Erasur
             f"finish it, or remove {WORK} there"
         )
     with explaining_os_errors(store.location):
-        # A write during the first may merge older rows into its own file, which the second takes.
-        index = _compacted(_compacted(index, thorough=True), thorough=False)
-        # Clean-up also keeps the unused files that were written for its oldest generation.
-        clean = commit_next(index, lambda head: replace(head.manifest, previous=None))
-        freed = _wait_until_oldest(clean, on_waiting)
+        epoch = index.newest().manifest.epoch
+        erasure = _erase_once(index, on_waiting)
+        # A retraining or a switch that was under way has brought older documents in again. No
+        # such work can outlast the first round, which waited for its lease.
+        if index.newest().manifest.epoch != epoch:
+            again = _erase_once(index, on_waiting)
+            erasure = replace(again, freed_bytes=erasure.freed_bytes + again.freed_bytes)
         trim_cache(store, 0)
-    return Erasure(clean.generation, freed)
+    return erasure
+
+
+def _erase_once(index: Index, on_waiting: Callable[[], None]) -> Erasure:
+    # A write during the first may merge older rows into its own file, which the second takes.
+    index = _compacted(_compacted(index, thorough=True), thorough=False)
+    # Clean-up also keeps the unused files that were written for its oldest generation.
+    clean = commit_next(index, lambda head: replace(head.manifest, previous=None))
+    return Erasure(clean.generation, _wait_until_oldest(clean, on_waiting))
 
 
 def _compacted(index: Index, thorough: bool) -> Index:

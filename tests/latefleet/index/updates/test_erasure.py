@@ -15,6 +15,7 @@ from latefleet.index.reader import Index
 from latefleet.index.updates import cleanup, compaction, erasure
 from latefleet.index.updates.editor import Editor
 from latefleet.index.updates.erasure import erase
+from latefleet.index.updates.retraining import retrain
 from latefleet.index.verification import verify_index
 from latefleet.index.writer import write_index
 from latefleet.storage.locations import open_store
@@ -134,3 +135,21 @@ def test_the_commands_erase_and_then_copy_an_index(tmp_path, monkeypatch):
     )
     assert (copied["generation"], copied["documents"]) == (erased["generation"], 3)
     assert erased["freed_bytes"] > 0 and holders(tmp_path) == []
+
+
+def test_a_retraining_that_began_before_the_delete_does_not_bring_it_back(tmp_path, monkeypatch):
+    own = editor(built(tmp_path, 3))
+    own.upsert([secret(1)])
+    before = own.index
+    own.delete([secret(1).id])
+    monkeypatch.setattr(leases, "GRACE_SECONDS", 0)
+    with leases.Lease(before.store, before.generation) as lease:
+        lease.renew()
+
+        def end_retraining():
+            if Index.open(tmp_path).manifest.epoch == before.manifest.epoch:
+                retrain(before, None)
+                lease.close()
+
+        erase(own.index, end_retraining)
+    assert holders(tmp_path) == [] and len(contents(tmp_path)) == 3
