@@ -55,7 +55,8 @@ def write(index: Index, change: Change, plan: Plan, caller: Caller) -> tuple[Ind
         return replace(manifest, unchanged=log.extended(head, manifest.unchanged, ids))
 
     try:
-        return commit_next(index, attempt, caller), change
+        # Every write that passes a filter makes its delete start again, which can be slow.
+        return commit_next(index, attempt, caller, insist=change.filter is not None), change
     except Exception:
         _roll_back(index, log.written)
         raise

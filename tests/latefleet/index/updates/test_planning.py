@@ -201,3 +201,18 @@ def test_passages_outlast_an_update_a_compaction_and_a_new_codebook(tmp_path, mo
     own.upsert([{"id": "more", "text": text + text}])
     assert own.compact() and own.index.manifest.codebook != first
     assert np.array_equal(stored(tmp_path, "long")[1]["passages"], before["passages"])
+
+
+def test_a_tenant_that_keeps_writing_can_be_deleted(tmp_path, monkeypatch):
+    own, other = editor(built(tmp_path, 3)), editor(tmp_path)
+    plan, written = planning.delete_matching, []
+
+    def overtaken(filter_, head):
+        if not head.manifest.reserved:
+            assert len(written) < 10
+            written.append(other.upsert([document(len(written), tenant="acme")]))
+        return plan(filter_, head)
+
+    monkeypatch.setattr(planning, "delete_matching", overtaken)
+    assert own.delete_matching(ACME).existed == len(written) > 1
+    assert len(contents(tmp_path)) == 3
