@@ -3,12 +3,11 @@
 import os
 import ssl
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from coordinator.rpc.followed_files import Followed
-from coordinator.rpc.tokens import ROLES, Grant, digest, parse_tokens, read_tokens, split_entries
+from coordinator.rpc.tokens import ROLES, Grant, TokensReader, digest, parse_tokens, split_entries
 from latefleet.api.errors import InvalidArgument, PermissionDenied, Unauthenticated
 from latefleet.api.filters import Filter
 from latefleet.client.credentials import read_secret
@@ -54,7 +53,8 @@ class Access:
         """With no file of tokens, those in the environment count."""
         grants, tls = None, None
         if tokens is not None:
-            grants = Followed(read_tokens(tokens), partial(read_tokens, strict=False), tokens)
+            read = TokensReader()
+            grants = Followed(read(tokens), read, tokens)
         elif TOKENS_VARIABLE in os.environ:
             entries = split_entries(os.environ[TOKENS_VARIABLE])
             grants = Followed(parse_tokens(entries, TOKENS_VARIABLE))
@@ -64,6 +64,10 @@ class Access:
             files = [certificate, key, *filter(None, [client_ca])]
             tls = Followed(_read_tls(*files), _read_tls, *files)
         return cls(grants, tls)
+
+    def follow(self) -> None:
+        """Reads the files now, so that the first call does not read them on the event loop."""
+        _ = self.roles, self.pems
 
     @property
     def roles(self) -> Mapping[bytes, Grant]:

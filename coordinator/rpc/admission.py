@@ -185,6 +185,7 @@ class Gate:
         write_threads: RequestPool,
         on_refusal: Callable[[str, LatefleetError], None],
     ) -> None:
+        access.follow()
         self._access, self._on_refusal = access, on_refusal
         self._bounded = {_SEARCHES: threads, _WRITES: write_threads}
         self._others = RequestPool(_OTHERS_AT_ONCE, _OTHERS_QUEUED)

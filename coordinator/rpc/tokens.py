@@ -15,6 +15,7 @@ ROLES = ("read", "write", "admin")  # each includes those before it
 SHORTEST_TOKEN = 16
 _ROLE = rf"({'|'.join(ROLES)})\s*[\s:=]\s*"
 _ENTRY = re.compile(rf"{_ROLE}({TOKEN.pattern})(?:\s*(\{{.*))?", re.IGNORECASE | re.ASCII)
+_LINE_END = re.compile(r"\r\n|[\r\n]")
 _SEPARATOR = re.compile(rf",(?=\s*(?:{_ROLE}|[,#]|$))", re.IGNORECASE | re.ASCII)
 
 _log = logging.getLogger(__name__)
@@ -29,8 +30,26 @@ def digest(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
-def read_tokens(file: Path, strict: bool = True) -> Mapping[bytes, Grant]:
-    return parse_tokens(read_secret(file).decode("utf-8-sig", "replace"), str(file), strict)
+class TokensReader:
+    """Reads one server's tokens file: strictly at first, and then each time that it changes."""
+
+    def __init__(self) -> None:
+        self._grants: Mapping[bytes, Grant] | None = None
+        self._has_scopes = False
+
+    def __call__(self, file: Path) -> Mapping[bytes, Grant]:
+        text, before = read_secret(file).decode("utf-8-sig", "replace"), self._grants
+        grants = dict(parse_tokens(text, str(file), strict=before is None))
+        self._has_scopes |= any(grant.scope for grant in grants.values())
+        # A file that stops short of a scoped token's filter would open every tenant to that token.
+        last = _ENTRY.fullmatch(_LINE_END.split(text)[-1].strip())
+        if before is not None and self._has_scopes and last and last[3] is None:
+            token = digest(last[2])
+            if last[1].lower() != "admin" and before.get(token) != grants.get(token):
+                grants.pop(token, None)
+                _log.warning("%s: the last entry grants nothing until a line break ends it", file)
+        self._grants = grants
+        return grants
 
 
 def split_entries(joined: str) -> str:
@@ -45,7 +64,7 @@ def parse_tokens(text: str, source: str, strict: bool = True) -> Mapping[bytes, 
     running server's file cannot keep a token alive that was removed from another.
     """
     grants: dict[bytes, Grant | None] = {}
-    for number, line in enumerate(map(str.strip, re.split(r"\r\n|[\r\n]", text)), 1):
+    for number, line in enumerate(map(str.strip, _LINE_END.split(text)), 1):
         if not line or line.startswith("#"):
             continue
         try:

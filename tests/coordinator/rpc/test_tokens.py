@@ -3,13 +3,15 @@
 import os
 import pickle
 import ssl
+import threading
 import time
 
 import pytest
 
 from coordinator.rpc import followed_files
 from coordinator.rpc.access import Access
-from coordinator.rpc.tokens import digest, parse_tokens
+from coordinator.rpc.admission import Gate, RequestPool
+from coordinator.rpc.tokens import TokensReader, digest, parse_tokens
 from latefleet import InvalidArgument, Unauthenticated
 from shard_worker.rpc.secret import self_signed
 from tests.support.fleet import Fleet
@@ -83,6 +85,32 @@ def test_tokens_follow_their_file_in_another_process(tmp_path, caplog, monkeypat
     assert scope(access, B) == '{"t": 1}'
     save(file, "")
     eventually(lambda: scope(access, B) == "unknown")
+
+
+@pytest.mark.parametrize("start", ["", f'write:{A}aa {{"t": 1}}\n'])
+def test_a_file_that_is_cut_short_anywhere_widens_no_token(tmp_path, start):
+    read, line = TokensReader(), f'write:{A}aa {{"t": 1}}\n'
+    save(file := tmp_path / "tokens", f"{start}read:{B}")
+    assert read(file)[digest(B)] == read(file)[digest(B)] == ("read", None)
+    save(file, line)
+    assert read(file)[digest(f"{A}aa")].scope
+    for size in range(len(line)):
+        save(file, line[:size])
+        assert all(grant.scope for grant in read(file).values())
+    save(file, f"{line}read:{B}\n")
+    assert digest(B) in read(file)
+
+
+def test_no_call_waits_for_the_file(tmp_path, monkeypatch):
+    save(file := tmp_path / "tokens", f"read:{A}")
+    gate = Gate(Access.read(file, None, None, None), RequestPool(1, 1), RequestPool(1, 1), print)
+    readers = set()
+    monkeypatch.setattr(
+        followed_files.Followed, "_poll", lambda _: readers.add(threading.current_thread().name)
+    )
+    assert gate.check(SEARCH, {"authorization": f"Bearer {A}"}) is None
+    eventually(lambda: readers)
+    assert readers == {"access"}
 
 
 def test_the_http_port_follows_its_certificates(topics, tmp_path, caplog):
