@@ -42,7 +42,9 @@ def fill_response(response: retrieval_pb2.SearchResponse, answer: Answer, reques
         hit = add(id=id_, score=score, text=text, metadata_json=metadata)
         if passage:
             own = hit.passage
-            own.text, own.start, own.end = passage.text, passage.start, passage.end
+            own.start, own.end = passage.start, passage.end
+            if not text or passage.text.encode() != text:
+                own.text = passage.text
     for at, matches in enumerate(answer.matches):
         response.hits[at].matches.extend(retrieval_pb2.Match(**asdict(each)) for each in matches)
     if answer.shows_trace:

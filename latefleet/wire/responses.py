@@ -14,10 +14,7 @@ _trace_values = attrgetter(*_TRACE_VALUES)
 
 
 def decode_result(response: retrieval_pb2.SearchResponse, explain: bool = False) -> SearchResult:
-    hits = [
-        Hit(hit.id, hit.score, hit.text, load_metadata(hit.metadata_json), [], _passage(hit))
-        for hit in response.hits
-    ]
+    hits = list(map(_hit, response.hits))
     if explain:
         for hit, message in zip(hits, response.hits, strict=True):
             hit.matches = [Match(**_values(match)) for match in message.matches]
@@ -36,11 +33,12 @@ def decode_verdict(message: retrieval_pb2.Verdict) -> Verdict:
     return Verdict(fix=load_metadata(values.pop("fix_json")), **values)
 
 
-def _passage(hit: retrieval_pb2.Hit) -> Passage | None:
-    if not hit.HasField("passage"):
-        return None
-    passage = hit.passage
-    return Passage(passage.text, passage.start, passage.end)
+def _hit(hit: retrieval_pb2.Hit) -> Hit:
+    text, passage = hit.text, None
+    if hit.HasField("passage"):
+        sent = hit.passage
+        passage = Passage(sent.text or text[sent.start : sent.end], sent.start, sent.end)
+    return Hit(hit.id, hit.score, text, load_metadata(hit.metadata_json), [], passage)
 
 
 def _values(message: Any) -> dict[str, Any]:

@@ -98,3 +98,11 @@ def test_matches_are_right_in_a_pooled_passage(texts, tmp_path):
 def test_dspy_is_given_the_passage(fleet):
     [hit] = call(fleet.url, "/api/search", {"query": QUERY, "ids": ["page"]}).json["topk"]
     assert NEEDLE in hit["text"] == hit["long_text"] == hit["passage"]["text"] != TEXT
+    [short] = call(fleet.url, "/api/search", {"query": QUERY, "ids": ["7"]}).json["topk"]
+    assert short["text"] == short["long_text"] == "search index error"
+
+
+def test_a_short_documents_text_is_sent_once(fleet):
+    for fields, passage in ((None, None), (["passage"], "search index error")):
+        answer = call(fleet.url, "/v1/search", {"query": QUERY, "ids": ["7"], "fields": fields})
+        assert answer.json["hits"][0]["passage"] == {"text": passage, "start": 0, "end": 18}
