@@ -54,6 +54,7 @@ class _Worker(greenlet):
     """Runs one piece of work after another, since a new greenlet must allocate a stack."""
 
     idle: "list[_Worker]" = []  # noqa: RUF012
+    outcome: Any  # the last result and error, until they are taken
 
     def run(self, work: Callable[[], object]) -> None:
         while True:

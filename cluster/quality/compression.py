@@ -24,7 +24,9 @@ def compression_recall(engine: Engine, queries: Queries, sample: int) -> float:
             explained = engine.rerank(query, [hit.id for hit in hits], explain=True).hits
             own = [hit for hit in explained if any(match.token for match in hit.matches)]
             scored = engine.rerank(query, texts=[hit.text for hit in own]).hits if own else []
-            return {own[int(hit.id)].id: hit.score for hit in scored}
+            # A long text that was stored as one passage cannot be compared with its passages now.
+            pairs = ((own[int(hit.id)], hit) for hit in scored)
+            return {old.id: new.score for old, new in pairs if _is_whole(old) == _is_whole(new)}
 
         hits = engine.search(query, _CANDIDATES, exhaustive=True, fields=[]).hits
         fresh = uncompressed_scores(hits, score_uncompressed, DEPTH)
@@ -39,6 +41,10 @@ def compression_recall(engine: Engine, queries: Queries, sample: int) -> float:
             "no text that its vectors were made from; leave out --losses"
         )
     return fmean(measured)
+
+
+def _is_whole(hit: Hit) -> bool:
+    return hit.passage is None or hit.passage.text == hit.text
 
 
 def uncompressed_scores(

@@ -150,10 +150,7 @@ def commit(store: Store, manifest: Manifest, parent: Manifest | None = None) -> 
     if manifest.parent:
         before = read_header(store, manifest.generation - 1)
         if before is None or before.checksum != manifest.parent:
-            raise Unavailable(
-                f"{store.location} was cleaned up or replaced while this writer stood still, and "
-                "nothing was changed; try again"
-            )
+            raise overtaken(store)
     if missing:
         raise Unavailable(
             f"{store.location}/{missing[0]} was removed before its commit, and nothing was "
@@ -171,3 +168,10 @@ def _first_of_newest_origin(store: Store, stored: list[int]) -> int | None:
     if len(stored) < 2 or origin(stored[0]) == (own := origin(stored[-1])):
         return None
     return stored[bisect_left(stored, True, hi=len(stored) - 1, key=lambda n: origin(n) == own)]
+
+
+def overtaken(store: Store) -> Unavailable:
+    return Unavailable(
+        f"{store.location} was cleaned up or replaced while this writer stood still, and nothing "
+        "was changed; try again"
+    )

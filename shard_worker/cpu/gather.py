@@ -168,7 +168,7 @@ def _mark(
             if not is_dense:
                 if not _is_allowed(allowed, row + shift):
                     continue
-                known = np.int64(work.slots[np.uint64(row - first)])
+                known: int = np.int64(work.slots[np.uint64(row - first)])  # type: ignore[assignment]
                 slots += known == 0
                 slot = (known if known else slots) - 1
                 work.slots[np.uint64(row - first)], rows[np.uint64(slot)] = slot + 1, row + shift
@@ -180,7 +180,9 @@ def _mark(
 
 @inner
 def _is_allowed(allowed: np.ndarray, row: int) -> int:
-    return np.int64(allowed[np.uint64(row >> 6)]) >> (row & 63) & 1 if len(allowed) else 1
+    if not len(allowed):
+        return 1
+    return np.int64(allowed[np.uint64(row >> 6)]) >> (row & 63) & 1  # type: ignore[return-value]
 
 
 @inner

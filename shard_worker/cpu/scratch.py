@@ -128,8 +128,8 @@ def make_scratch(cells: Cells, capacity: Capacity, blocks: int) -> Scratch:
     )
     window = Window(
         np.zeros((blocks, ncentroids, 2), np.int64),
-        aligned((WINDOW, LANES), np.uint8),
-        np.zeros(WINDOW, np.int32),
+        aligned((min(WINDOW, documents), LANES), np.uint8),
+        np.zeros(min(WINDOW, documents), np.int32),
     )
     candidates = Candidates(*(aligned((documents + LANES,), np.int32) for _ in range(2)))
     scoring = Scoring(

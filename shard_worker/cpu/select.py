@@ -53,10 +53,9 @@ def select_all(documents: Documents, keys: np.ndarray, allowed: np.ndarray) -> t
     """In storage order, so that the files are read from front to back."""
     selected = 0
     for first in range(0, documents.rows, 32):
+        left = (1 << min(32, documents.rows - first)) - 1
         if len(allowed):
-            left = np.int64(read(address_of(allowed) + (first >> 3), np.uint32))
-        else:
-            left = (1 << min(32, documents.rows - first)) - 1
+            left = read(address_of(allowed) + (first >> 3), np.uint32)
         while left:
             keys[selected] = make_key(0, first + lowest_bit(left))
             selected += 1

@@ -7,9 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from latefleet.api.errors import DeadlineExceeded, InvalidArgument, LatefleetError, Unavailable
+from latefleet.api.errors import (
+    DamagedIndex,
+    DeadlineExceeded,
+    InvalidArgument,
+    LatefleetError,
+    Unavailable,
+)
 from latefleet.api.writes import MAX_ABANDONED_WRITES
-from latefleet.index.history import child_of, commit
+from latefleet.index.history import child_of, commit, overtaken, read_header
 from latefleet.index.manifest import ChangesFile, Manifest
 from latefleet.index.reader import Index
 from latefleet.index.wal import write_file
@@ -69,7 +75,12 @@ def commit_next(
                 "nothing was changed; try again"
             )
         head, began = index.manifest, time.monotonic()
-        manifest = change(index)
+        try:
+            manifest = change(index)
+        except DamagedIndex:
+            if read_header(index.store, head.generation) != head.header:  # so its files may be gone
+                raise overtaken(index.store) from None
+            raise
         catalog, abandoned = _catalog_for(manifest, index), caller.abandoned_after(head)
         manifest = replace(manifest, catalog=catalog, abandoned=abandoned, reserved=reserve)
         # This check comes after `head` was read. If the caller still waits, it has not sent its

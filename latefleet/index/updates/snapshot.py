@@ -49,7 +49,7 @@ def snapshot(
             with Lease(source, generation), explaining_os_errors(target.location):
                 copy = _copy(source, read_manifest(source, generation), target, note)
             return Snapshot(generation, copy.documents, copy.size(), sum(sizes))
-        except DamagedIndex:
+        except (DamagedIndex, Unavailable):  # either, if clean-up removes a file that is being read
             if read_header(source, generation):
                 raise
     raise Unavailable(

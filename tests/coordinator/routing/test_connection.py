@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from coordinator.routing.connection import Connection
-from latefleet import Unavailable
+from latefleet import Client, Unavailable
 from shard_worker.rpc.secret import Secret
 from tests.support.fleet import Fleet
 from tests.support.waiting import eventually
@@ -42,7 +42,8 @@ def test_closing_ends_the_streams_that_have_started(topics):
     with ThreadPoolExecutor(1) as threads, Fleet(topics.index, 1) as fleet:
         [[member]], [replica] = fleet.members, fleet.server._router._replicas.values()
         member.hold()
-        waiting = threads.submit(fleet.client.search, topics.query(0), timeout=10)
+        once = Client(fleet.address, channel_options={"grpc.enable_retries": 0})
+        waiting = threads.submit(once.search, topics.query(0), timeout=10)
         eventually(lambda: member.entered)
         del member.shard.search_batch
         fleet.client.search(topics.query(1))
@@ -51,3 +52,4 @@ def test_closing_ends_the_streams_that_have_started(topics):
         with pytest.raises(Unavailable, match=r"^shard 0 "):
             waiting.result()
         assert idle.has_ended
+        once.close()

@@ -40,6 +40,7 @@ def fleet(index):
 def api(request, index, fleet):
     api = fleet.client if request.param == "client" else Searcher.open(index, 2)
     api.search(QUERY, explain=True)  # loads the kernels
+    api.rerank(QUERY, ["0"])
     return api
 
 

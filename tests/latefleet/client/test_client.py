@@ -65,7 +65,12 @@ def test_both_clients_have_a_documented_method_for_each_rpc():
     services = (f"latefleet.v1.{name}" for name in ("Retrieval", "Indexing", "Admin"))
     for route in routes_of(dict.fromkeys(services, Mock())):
         blocking, awaitable = getattr(Client, route.name), getattr(AsyncClient, route.name)
-        assert iscoroutinefunction(awaitable) and not iscoroutinefunction(blocking)
+        assert not iscoroutinefunction(blocking)
         assert blocking.__doc__ and "timeout" in signature(blocking).parameters
+        assert signature(awaitable).parameters == signature(blocking).parameters
+        if route.name == "scan":  # it returns an iterator
+            assert hasattr(signature(awaitable).return_annotation, "__aiter__")
+            continue
+        assert iscoroutinefunction(awaitable)
         assert signature(awaitable) == signature(blocking)
     assert signature(Client.search).return_annotation is latefleet.SearchResult

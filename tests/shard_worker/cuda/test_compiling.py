@@ -61,11 +61,7 @@ def search(nbits, settings, remainders=False):
             meta(torch.uint8, vectors, 2),
             meta(torch.uint8, vectors, 16 * nbits),
         ),
-        lists=InvertedLists(
-            meta(torch.int64, ncentroids + 2),
-            meta(torch.int32, vectors),
-            meta(torch.int64, ncentroids + 1),
-        ),
+        lists=InvertedLists(meta(torch.int64, ncentroids + 2), meta(torch.int32, vectors)),
         fine_centroids=meta(torch.float32, ncentroids, 128) if remainders else None,
     )
     plan = make_plan(settings, SIZE)
