@@ -16,6 +16,7 @@ from latefleet.index.reader import Index
 from latefleet.index.segment import VECTOR_COLUMNS, pack_documents
 from latefleet.index.segment_writer import DocumentBatch, SegmentCutter, SegmentWriter
 from latefleet.storage.locations import open_store
+from shard_worker import reference
 
 from .corpora import build_once
 
@@ -77,14 +78,12 @@ def run(
 def _far_documents(index: Index, queries: np.ndarray, count: int) -> Iterator[DocumentBatch]:
     """Each is a new random draw of stored vectors, from the cells that are far from every query."""
     codebook, random = index.codebook, np.random.default_rng(0)
-    centroids, nearness = (
-        codebook.centroids.astype(np.float32),
-        np.full(codebook.ncentroids, -np.inf),
-    )
+    ranks = np.full(codebook.ncentroids, codebook.ncentroids)  # the best, among any vector's cells
     for query in queries:
-        nearness = np.maximum(nearness, (centroids @ codebook.rotate(query).T).max(1))
+        scores = reference.centroid_scores(codebook, query.astype(np.float32))
+        ranks = np.minimum(ranks, (-scores).argsort(0).argsort(0).min(1))
     arrays = index.segment(index.manifest.segments[0].name).arrays
-    pool = np.flatnonzero((nearness <= np.quantile(nearness, _FAR_SHARE))[arrays["codes"]])
+    pool = np.flatnonzero((ranks >= np.quantile(ranks, 1 - _FAR_SHARE))[arrays["codes"]])
 
     for first in range(0, count, _BATCH):
 

@@ -2,8 +2,8 @@
 
 Lists ascend, so all of them are read in step, a window of rows at a time. A window starts at the
 next row that some list holds. So the work follows the lists' lengths, and not the shard's size.
-A row's best scores are gathered in a *slot*. Where the lists are dense, every row of the window has
-one. Otherwise the window is wider, and a row gets the next slot when it is first met.
+A row's best scores are gathered in a *slot*. While the lists are dense, every row of a window has
+one. After a sparse window the next is wider, and a row gets a slot only when it is first met.
 """
 
 import numpy as np
@@ -23,7 +23,7 @@ from latefleet.simd.vectors import (
 )
 from shard_worker.cpu.paging import will_need
 from shard_worker.cpu.scratch import WINDOW, Candidates, Probe, Window
-from shard_worker.cpu.tables import BOUNDS, ENTRIES, ENTRY_BYTES, ROWS, START, STOP, TO_SHARD
+from shard_worker.cpu.tables import BOUNDS, ENTRIES, ENTRY_BYTES, START, STOP, TO_SHARD
 
 _AHEAD = 6  # how many cells ahead a list is prefetched
 _DENSE_WINDOW = 2**14  # rows; their slots fit a core's own cache
@@ -51,17 +51,15 @@ def gather(
     if is_cold:
         _ask_for_lists(lists, probed, blocks)
     for own in lists:
-        listed = 0
         for block in range(blocks):
-            listed += _open_lists(own, probed.cells[block], work.cursors[block])
-        is_dense = blocks == 1 and 2 * listed >= own[STOP] - own[START]
-        is_dense &= not len(allowed) or own[STOP] - own[START] <= _DENSE_WINDOW
-        upcoming, size = own[START], own[ENTRY_BYTES]
-        width = _DENSE_WINDOW if is_dense else _FIRST_WINDOW
+            _open_lists(own, probed.cells[block], work.cursors[block])
+        # Sweeping would waste a filter's savings, unless there is only one window.
+        may_sweep = blocks == 1 and (not len(allowed) or own[STOP] - own[START] <= _DENSE_WINDOW)
+        upcoming, size, is_dense, width = own[START], own[ENTRY_BYTES], may_sweep, _FIRST_WINDOW
         while upcoming < own[STOP] and not cancelled[0]:
-            stop = min(upcoming + width, own[STOP])
+            stop = min(upcoming + (_DENSE_WINDOW if is_dense else width), own[STOP])
             window, upcoming, slots = (upcoming, stop, own[TO_SHARD]), own[STOP], 0
-            rows, rough = out.rows[found:], out.rough[found:]
+            rows, rough, earlier = out.rows[found:], out.rough[found:], entries
             for block in range(blocks):
                 state = probed, block, work, window, allowed, rows, slots
                 # The first two arguments are constants, so that the loops do not branch on them.
@@ -77,6 +75,7 @@ def gather(
             found += _sweep(work, window, allowed, rows, rough) if is_dense else slots
             if not is_dense and slots < _FEW_SLOTS:
                 width = min(2 * width, WINDOW)
+            is_dense = may_sweep and 2 * (entries - earlier) >= stop - window[0]
     for at in range(found, found + LANES):
         out.rough[at] = 0
     return entries, found
@@ -110,13 +109,12 @@ def _ask_for_lists(lists: np.ndarray, probed: Probe, blocks: int) -> None:
 
 
 @inner
-def _open_lists(own: np.ndarray, opened: np.ndarray, cursors: np.ndarray) -> int:
-    """Sets each cursor to its list's first row in the shard. Returns about how many rows follow."""
-    cells, listed = opened[1 : 1 + opened[0]], 0
+def _open_lists(own: np.ndarray, opened: np.ndarray, cursors: np.ndarray) -> None:
+    """Sets each cursor to its list's first row in the shard."""
+    cells = opened[1 : 1 + opened[0]]
     for at, cell in enumerate(cells):
-        begin, end = cursors[at, 0], cursors[at, 1] = _list_of(own, cell)
-        prefetch(begin)
-        listed += end - begin
+        cursors[at, 0], cursors[at, 1] = _list_of(own, cell)
+        prefetch(cursors[at, 0])
     size, last = own[ENTRY_BYTES], len(cells) - 1
     for at in range(len(cells) if own[START] else 0):
         later = cursors[min(at + _AHEAD, last)]
@@ -128,7 +126,6 @@ def _open_lists(own: np.ndarray, opened: np.ndarray, cursors: np.ndarray) -> int
             cursor += (left - half) * size * is_before
             left = half
         cursors[at, 0] = cursor
-    return listed // size * (own[STOP] - own[START]) // max(1, own[ROWS])
 
 
 @inner

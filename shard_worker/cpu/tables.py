@@ -16,9 +16,9 @@ CODES, WEIGHTS, RESIDUALS, LENGTH = range(4)
 # The columns of Documents.slices. The first three are as above, for the whole segment. SHIFT turns
 # a shard's row into the segment's. The rest are the segment's arrays, and its number of documents.
 FIRST_ROW, SHIFT, ROW_OFFSETS, IDS, ID_OFFSETS, FIRST_ROWS, DOCUMENTS = range(3, 10)
-# The columns of the table of cell lists: their two arrays, the number of rows that they cover, the
-# range of those that lies in this shard, and what turns an entry into the shard's row.
-BOUNDS, ENTRIES, ENTRY_BYTES, ROWS, START, STOP, TO_SHARD = range(7)
+# The columns of the table of cell lists: their two arrays, the range of their rows that lies in
+# this shard, and what turns an entry into the shard's row.
+BOUNDS, ENTRIES, ENTRY_BYTES, START, STOP, TO_SHARD = range(6)
 COARSE_LEVEL = 96  # the largest residual level in int8 scoring; about as precise as the weights
 FINE_LEVEL = 2**15 - 1  # the same in float32 scoring
 FEW_DIMENSIONS = 16  # with fewer, a component can be a whole vector, and is clipped to a byte
@@ -74,20 +74,19 @@ def make_lists(document_map: DocumentMap, first: int = 0) -> tuple[np.ndarray, l
         arrays, rows = slice_.segment.arrays, slice_.rows
         if "cell_offsets" in arrays:
             lists.append(CellLists(arrays["cell_offsets"], arrays["cell_documents"]))
-            covered = len(slice_.segment.row_offsets) - 1
-            ranges.append((covered, rows.start, rows.stop, row - rows.start))
+            ranges.append((rows.start, rows.stop, row - rows.start))
         else:
             unlisted.append(RowRange(slice_.segment.codes, slice_.offsets, row))
     if unlisted:
         shift, end = unlisted[0].first, unlisted[-1].first + len(unlisted[-1].offsets) - 1
         unlisted = [each._replace(first=each.first - shift) for each in unlisted]
         lists.append(invert(unlisted, document_map.codebook.ncentroids))
-        ranges.append((end - shift, 0, end - shift, shift))
+        ranges.append((0, end - shift, shift))
     table = [
         (bounds.ctypes.data, entries.ctypes.data, entries.itemsize, *own)
         for (bounds, entries), own in zip(lists, ranges, strict=True)
     ]
-    return np.array(table, np.int64).reshape(-1, 7), lists
+    return np.array(table, np.int64).reshape(-1, 6), lists
 
 
 @inner
