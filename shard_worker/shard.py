@@ -1,28 +1,25 @@
 """One shard: some document ranges of an index, the writes since, and a back end for them."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from copy import copy
 from functools import partial
 from itertools import pairwise
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from latefleet.api.errors import InvalidArgument
 from latefleet.api.filters import Filter
 from latefleet.api.settings import SearchSettings
 from latefleet.api.shard_results import Detail, ShardResults
 from latefleet.api.specs import ALL_FIELDS, EVERYTHING, FieldSelection, Scope
 from latefleet.api.traces import COLUMN, LATENCY
-from latefleet.devices import choose_device
 from latefleet.index.derived import bitsets
 from latefleet.index.derived.postings import RowRange, invert
 from latefleet.index.metadata import matching
 from latefleet.index.partition import DocumentRange
 from latefleet.index.reader import Index
 from latefleet.index.rows import Rows, latest
+from shard_worker.backends import open_backend
 from shard_worker.cascade import Backend, TopDocs
 from shard_worker.diagnosis import last_stage
 from shard_worker.documents import recent_writes
@@ -32,9 +29,6 @@ from shard_worker.documents.field_reader import read_fields
 from shard_worker.documents.scan import next_numbers
 from shard_worker.passages import best_passages, row_settings, search_documents
 from shard_worker.plan import Plan, Size, make_plan, plan_for_filter, widened
-
-if TYPE_CHECKING:
-    from shard_worker.cuda.device import Device
 
 _MAX_CACHED_FILTERS = 32
 _FILTER, _VECTORS, _BYTES = COLUMN["filter"], COLUMN["vectors_rescored"], COLUMN["bytes_read"]
@@ -52,7 +46,7 @@ class Shard:
     ) -> None:
         """Loads the segments only. `with_writes` applies the write-ahead log."""
         base = DocumentMap.open(index, ranges)
-        self._base_backend, self.device = _open_backend(base, index, device, gpu_share)
+        self._base_backend, self.device = open_backend(base, index, device, gpu_share)
         self._loaded, self._bytes_per_vector = len(base.slices), base.bytes_per_vector
         self._set_documents(base, self._base_backend)
 
@@ -263,32 +257,3 @@ class Shard:
             found = self._backend.search((query,), plan, scoped.allowed)
             found.traces[0, LATENCY:] += spent
         return found
-
-
-def _open_backend(
-    document_map: DocumentMap, index: Index, device: str, gpu_share: float
-) -> tuple[Backend, str]:
-    """The back end, and what `status` shows as its device."""
-    if (gpu := _open_gpu(device, gpu_share)) is None:
-        from shard_worker.cpu.backend import CpuBackend
-
-        return CpuBackend(document_map), "cpu"
-    from shard_worker.cuda.loading import load
-    from shard_worker.cuda.memory import Extent
-
-    backend, tier = load(document_map, Extent(index.documents, index.vectors), gpu)
-    return backend, f"cuda ({tier.value})"
-
-
-def _open_gpu(device: str, share: float) -> "Device | None":
-    if choose_device(device) == "cpu":
-        return None
-    from shard_worker.cuda.device import Gpu
-
-    try:
-        return Gpu(share)
-    except InvalidArgument as error:
-        if device != "auto":
-            raise
-        logging.getLogger(__name__).warning("using the CPU, since %s", error)
-        return None

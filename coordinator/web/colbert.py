@@ -29,7 +29,7 @@ def answer(search: Route, given: Any, context: HttpContext) -> dict[str, Any]:
     for rank, (hit, weight) in enumerate(zip(hits, weights, strict=True), 1):
         hit.update(pid=_pid(hit["id"]), rank=rank, prob=weight / total)
         # DSPy puts `long_text` in its prompts, and copies `text` over it after a GET.
-        hit["text"] = hit["long_text"] = (hit["passage"] or {}).get("text") or hit["text"]
+        hit["text"] = hit["long_text"] = (hit["passage"] or hit)["text"]
     notes = {name: result[name] for name in ("warnings", "missing_shards")}
     return {"query": given.get("query"), "topk": hits, **notes}
 

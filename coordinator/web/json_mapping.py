@@ -50,12 +50,15 @@ def read_message(descriptor: Descriptor, given: Any, path: str = "") -> dict[str
 
 
 def write_message(message: Message) -> dict[str, Any]:
-    return {
+    written = {
         name: None
         if field.has_presence and not message.HasField(field.name)
         else mapping.write(getattr(message, field.name))
         for name, (field, mapping) in fields_of(message.DESCRIPTOR).items()
     }
+    if (passage := written.get("passage")) and passage["text"] is None:  # gRPC sends it only once
+        passage["text"] = written["text"]
+    return written
 
 
 def dump(answer: dict[str, Any]) -> str:

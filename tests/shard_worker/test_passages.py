@@ -128,7 +128,7 @@ def test_a_search_or_a_report_lists_neither_the_matches_nor_the_deleted(tmp_path
 def test_a_gpu_ranks_the_same_passages():
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch("shard_worker.shard.choose_device", return_value="cuda"),
+        patch("shard_worker.backends.choose_device", return_value="cuda"),
         patch("shard_worker.cuda.device.Gpu", return_value=Interpreter(2**34)),
     ):
         library, query = Library(folder, [1, 3, 1, 9, 2]), tokens(8, DIM, 2)

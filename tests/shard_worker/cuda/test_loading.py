@@ -63,7 +63,7 @@ def test_a_stored_shard_shows_its_tier_and_answers_alike_in_both():
     def on_gpu(memory):
         device = Interpreter(memory)
         with (
-            patch("shard_worker.shard.choose_device", return_value="cuda"),
+            patch("shard_worker.backends.choose_device", return_value="cuda"),
             patch("shard_worker.cuda.device.Gpu", return_value=device),
             patch("shard_worker.cuda.loading.LOAD_VECTORS", 17),
             patch.object(device, "host_bytes", wraps=device.host_bytes) as host_bytes,
@@ -92,7 +92,7 @@ def test_without_a_compiler_for_triton_auto_uses_the_cpu_and_cuda_is_refused(tmp
     write_topics(tmp_path, documents=40)
     index = Index.open(tmp_path)
     with (
-        patch("shard_worker.shard.choose_device", return_value="cuda"),
+        patch("shard_worker.backends.choose_device", return_value="cuda"),
         patch("shard_worker.cuda.device.Gpu", side_effect=InvalidArgument("needs a C compiler")),
     ):
         assert Shard(index, split(index, 1)[0], "auto").device == "cpu"

@@ -16,7 +16,7 @@ from tests.support.shards import tokens
 def on_both(folder):
     index = Index.open(folder)
     with (
-        patch("shard_worker.shard.choose_device", return_value="cuda"),
+        patch("shard_worker.backends.choose_device", return_value="cuda"),
         patch("shard_worker.cuda.device.Gpu", return_value=Interpreter(2**34)),
     ):
         gpu = ShardCache(index, 0, 1, "cuda").newest
