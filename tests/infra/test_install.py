@@ -44,7 +44,9 @@ class Api:
         return json.loads(self.run("kubectl", "get", *what, "-o", "json").stdout)
 
     def await_kinds(self):
-        self.run("kubectl", "wait", "--for=condition=Established", "crd", "--all")
+        """kubectl fails, rather than waits, on a definition that has no conditions yet."""
+        command = "kubectl", "wait", "--for=condition=Established", "crd", "--all"
+        eventually(lambda: not self.run(*command, check=False).returncode)
 
 
 def free_ports(count):
