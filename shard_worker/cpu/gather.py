@@ -6,6 +6,8 @@ A row's best scores are gathered in a *slot*. While the lists are dense, every r
 one. After a sparse window the next is wider, and a row gets a slot only when it is first met.
 """
 
+from mmap import PAGESIZE
+
 import numpy as np
 
 from latefleet.simd.target import inner, kernel
@@ -98,14 +100,19 @@ def _entry(address: int, entry_bytes: int) -> int:
 
 @inner
 def _ask_for_lists(lists: np.ndarray, probed: Probe, blocks: int) -> None:
-    """First for all the lists' bounds, and then for all their entries."""
+    """First for all the lists' bounds, and then for all their entries. Neighbours share a call."""
     for step in range(2):
+        low = high = 0
         for own in lists:
             for block in range(blocks):
                 for cell in probed.cells[block, 1 : 1 + probed.cells[block, 0]]:
                     begin = own[BOUNDS] + 4 * cell
                     begin, end = _list_of(own, cell) if step else (begin, begin + 8)
-                    will_need(begin, end - begin)
+                    if not high <= end <= high + (end - begin) + PAGESIZE:
+                        will_need(low, high - low)
+                        low = begin
+                    high = end
+        will_need(low, high - low)
 
 
 @inner
