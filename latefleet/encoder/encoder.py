@@ -10,6 +10,7 @@ import numpy as np
 from latefleet.api.errors import InvalidArgument
 from latefleet.encoder.checkpoint import locate
 from latefleet.encoder.cpu.model import KernelModel, architecture
+from latefleet.encoder.cpu.network import Network
 from latefleet.encoder.files import Checkpoint
 from latefleet.encoder.passages import EncodedDocument
 from latefleet.encoder.spec import EncoderSpec
@@ -17,6 +18,8 @@ from latefleet.encoder.tokenization import Tokenizer, Window
 
 Item = TypeVar("Item")
 PRECISIONS = ("auto", "int16", "fp16", "fp32")
+# Packing weights takes half a second, so a build and the searcher that follows it share them.
+_last_packed: dict[tuple[str, Path], Network] = {}
 
 
 class ModelRunner(Protocol):
@@ -125,7 +128,10 @@ def _load_model(
     spec: EncoderSpec, checkpoint: Checkpoint, device: str, precision: str, threads: int | None
 ) -> ModelRunner:
     if precision == "int16" and (network := architecture(checkpoint.config)):
-        return KernelModel(network(checkpoint), threads)
+        if (packed := _last_packed.get(key := (spec.fingerprint, checkpoint.folder))) is None:
+            _last_packed.clear()  # first, so that two models are not held at once
+            packed = _last_packed[key] = network(checkpoint)
+        return KernelModel(packed, threads)
     from latefleet.encoder.torch_model import TorchModel  # takes seconds to import
 
     return TorchModel(checkpoint, device, precision, threads, spec.remote_code)
