@@ -2,10 +2,12 @@
 
 import shutil
 
+import grpc
 import numpy as np
 import pytest
 
 from coordinator import Searcher
+from latefleet.v1 import retrieval_pb2, retrieval_pb2_grpc
 from shard_worker.documents import field_reader
 from tests.support.builds import build
 from tests.support.fleet import Fleet
@@ -102,7 +104,13 @@ def test_dspy_is_given_the_passage(fleet):
     assert short["text"] == short["long_text"] == "search index error"
 
 
-def test_a_short_documents_text_is_sent_once(fleet):
-    for fields, passage in ((None, None), (["passage"], "search index error")):
+def test_a_short_documents_text_is_sent_once_over_grpc_and_filled_in_for_json(fleet):
+    request = retrieval_pb2.SearchRequest(query=QUERY, k=100)
+    with grpc.insecure_channel(fleet.address) as channel:
+        hits = retrieval_pb2_grpc.RetrievalStub(channel).Search(request).hits
+    [hit] = [each for each in hits if each.id == "7"]
+    assert (hit.text, hit.passage.end) == ("search index error", 18)
+    assert not hit.passage.HasField("text")
+    for fields in (None, ["passage"]):
         answer = call(fleet.url, "/v1/search", {"query": QUERY, "ids": ["7"], "fields": fields})
-        assert answer.json["hits"][0]["passage"] == {"text": passage, "start": 0, "end": 18}
+        assert answer.json["hits"][0]["passage"] == {"text": hit.text, "start": 0, "end": 18}

@@ -118,6 +118,8 @@ def kill_writers(location):
     assert held(Searcher.open(copy_of(location))) in history
     assert verify_index(copy_of(location)).damaged == {}
     assert verify_index(location).damaged == {}
+    # The last writer may have left a log file, which stays as long as the generation it was for.
+    LocalEditor(Index.open(location)).upsert([document("last", tag=0)])
     LocalEditor(Index.open(location)).compact()
     left = {name for name in files_of(location) if not name.endswith(".tmp")}
     index = Index.open(location)
