@@ -12,9 +12,9 @@ import triton
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.traces import COLUMN
+from latefleet.cuda.graphs import Graphs
 from shard_worker.cascade import DeviceLost, TopDocs, cascade
 from shard_worker.cuda.device import Device
-from shard_worker.cuda.graphs import Graphs
 from shard_worker.cuda.queries import count_blocks, rotate
 from shard_worker.cuda.search import CudaSearch, query_bytes
 from shard_worker.cuda.tables import Tables

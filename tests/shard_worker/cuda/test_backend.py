@@ -14,7 +14,6 @@ from shard_worker import reference
 from shard_worker.cascade import DeviceLost
 from shard_worker.cuda import backend as backends
 from shard_worker.cuda.device import Interpreter
-from shard_worker.cuda.graphs import Graphs
 from tests.support.gpu_shards import RAGGED, random_shard
 from tests.support.interpreter import interpreted
 from tests.support.shards import trace
@@ -123,18 +122,6 @@ def test_a_replay_sees_the_new_queries_and_mask():
             found = backend.search([query], plan, allowed)
             assert_best(found, shard.scores(query), np.flatnonzero(allowed & full), 2)
             assert_equal(capture.call_count, min(turn, 1))
-
-
-@pytest.mark.triton
-def test_graphs_past_the_budget_are_dropped_least_recently_used_first():
-    device, inputs = Interpreter(), [torch.ones(1)]
-    graphs = Graphs(device, budget=5 * 2**29)
-    with patch.object(device, "capture", wraps=device.capture) as capture:
-        counts = []
-        for key in "aabbaccabb":
-            assert graphs.run(key, 2**30, torch.neg, inputs) == -1
-            counts.append(capture.call_count)
-    assert counts == [0, 1, 1, 2, 2, 2, 3, 3, 3, 4]
 
 
 @interpreted
