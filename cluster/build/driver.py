@@ -59,6 +59,7 @@ class BuildReport:
     resumed: bool
     up_to_date: bool
     seconds: float
+    stages: dict[str, float]  # the seconds of each, by the label that progress shows
 
 
 def build_index(
@@ -196,6 +197,7 @@ class _Build:
             resumed=self.resumed,
             up_to_date=quality is None,
             seconds=round(seconds, 3),
+            stages={label: round(each, 3) for label, each in self.progress.seconds.items()},
         )
 
     def _holding_source(self) -> AbstractContextManager[object]:

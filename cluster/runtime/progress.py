@@ -21,8 +21,12 @@ class _Stage:
     def advance(self, amount: int = 1) -> None:
         self.done += amount
 
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
     def summary(self) -> str:
-        elapsed = time.monotonic() - self._started
+        elapsed = self.elapsed
         parts = [f"{elapsed:.1f} s" if elapsed < 60 else str(timedelta(seconds=int(elapsed)))]
         if self.noun:
             whole = "" if self.total in (None, self.done) else f" of {self.total:,}"
@@ -37,6 +41,8 @@ class _Stage:
 class Progress:
     def __init__(self, console: Console | None = None) -> None:
         self._console = console or Console(stderr=True)
+        self.seconds: dict[str, float] = {}  # by label, for the stages that have ended
+        self._counted = 0.0
 
     def note(self, message: str) -> None:
         from cluster.cli.terminal import printable  # here, since workers need no command line
@@ -50,10 +56,12 @@ class Progress:
         self, label: str, noun: str = "", total: int | None = None, done: int = 0
     ) -> Iterator[Callable[..., None]]:
         """Yields a function that adds to the count; it is cheap enough to call for every row."""
-        stage = _Stage(label, noun, total, done)
+        stage, counted_before = _Stage(label, noun, total, done), self._counted
         lines = every(LINE_SECONDS, lambda: self.note(f"{label}: {stage.summary()} ..."))
         with self._bar(stage) if self._console.is_interactive else lines:
             yield stage.advance
+        own = stage.elapsed - (self._counted - counted_before)  # less the stages within it
+        self.seconds[label], self._counted = self.seconds.get(label, 0) + own, self._counted + own
         self.note(f"{label}: {stage.summary()}")
 
     @contextmanager
