@@ -6,6 +6,9 @@ parts:
   build       time, peak memory and size of each index, as recorded when it was built
   search      latency against recall for each engine's settings, from vectors, on one thread
   defaults    latefleet's default settings: recall on stored vectors, tail and stage times
+  recall      the share of the exhaustive top k that the defaults keep, for each kind of query: as
+              built, with a long document added, and (for scifact) after drift
+  baseline    this checkout beside the one at --baseline, at equal recall
   shards      vectors rescored against recall, on 1 and on 8 shards
   memory      a shard's private memory beyond the runtime's own
   cold        latency with the index dropped from the page cache
@@ -20,10 +23,11 @@ import sys
 from pathlib import Path
 
 from bench import plot, report
-from bench.collection import SHORT, SYNTHETIC, Collection
-from bench.engines import OURS, PEERS
+from bench.collection import KINDS, SYNTHETIC, Collection
+from bench.engines import BASELINE, OURS, PEERS
 from bench.parts import PARTS, Benchmark
 from bench.runner import Runner
+from bench.scenarios import SCENARIOS
 from platformdirs import user_cache_path
 
 from latefleet.api.errors import LatefleetError
@@ -41,13 +45,17 @@ def parse_arguments() -> argparse.Namespace:
     add("--parts", nargs="+", choices=PARTS, default=PARTS, metavar="PART", help="default: all")
     add("--engines", nargs="+", choices=ENGINES, metavar="ENGINE",
         help=f"of {', '.join(ENGINES)} (default: all; on synthetic corpora, {OURS})")  # fmt: skip
-    add("--queries", nargs="+", metavar="SET", default=["test", SHORT],
-        help="a file in qrels/, or short: words of a title (default: test short)")  # fmt: skip
-    add("-k", nargs="+", type=int, choices=(10, 100, 1000), default=[10, 100, 1000])
+    add("--queries", nargs="+", metavar="SET",
+        help="a file in qrels/; short: words of a title; or KIND-train or KIND-test, of "
+        f"{', '.join(KINDS)} (default: each part's own)")  # fmt: skip
+    add("-k", nargs="+", type=int, choices=(1, 10, 100, 1000), help="default: each part's own")
+    add("--scenarios", nargs="+", choices=SCENARIOS, default=SCENARIOS, help="of the recall part")
+    add("--baseline", type=Path, metavar="FOLDER", help="another checkout of latefleet")
+    add("--avx2", action="store_true", help="compile latefleet's kernels for AVX2 alone")
     add("--nbits", type=int, choices=(1, 2, 4), default=2, help="latefleet's; peers always use 2")
     add("--seconds", type=float, default=1.5, help="of timing for each setting (default: 1.5)")
-    add("--rebuild", nargs="+", action="extend", choices=ENGINES, default=[], metavar="ENGINE",
-        help="build and time this engine's index again")  # fmt: skip
+    add("--rebuild", nargs="+", action="extend", choices=(*ENGINES, BASELINE), default=[],
+        metavar="ENGINE", help="build and time this engine's index again")  # fmt: skip
     add("--cache", type=Path, default=user_cache_path("latefleet-benchmark"),
         help="default: %(default)s")  # fmt: skip
     add("--data", type=Path, help="holds a BEIR folder for each collection (default: CACHE/data)")
@@ -57,7 +65,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def run(options: argparse.Namespace) -> str:
     cache = options.cache.resolve()
-    output, runner = options.output or cache / "results", Runner(cache)
+    output, runner = (
+        options.output or cache / "results",
+        Runner(cache, options.baseline, options.avx2),
+    )
     command = shlex.join(["python", "scripts/benchmark.py", *sys.argv[1:]])
     results: dict[str, report.Tables] = {}
     for name in options.collections:
@@ -68,6 +79,7 @@ def run(options: argparse.Namespace) -> str:
             engines=options.engines or ([OURS] if collection.synthetic else ENGINES),
             query_sets=options.queries,
             ks=options.k,
+            scenarios=options.scenarios,
             nbits=options.nbits,
             seconds=options.seconds,
             rebuild=options.rebuild,

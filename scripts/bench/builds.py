@@ -12,7 +12,7 @@ from typing import Any
 from latefleet.corpus.vectors import VectorsFolder
 from latefleet.encoder.spec import DEFAULT_MODEL
 
-from .engines import OURS, module_of
+from .engines import PEERS, module_of
 from .runner import Runner
 from .server import LATEFLEET_ARGUMENTS
 from .usage import watch
@@ -52,10 +52,10 @@ class Build:
         return json.loads(record.read_text()) | {"cached": cached}
 
     def _build(self, runner: Runner, vectors: Path) -> dict[str, Any]:
-        if self.engine == OURS:
+        if self.engine not in PEERS:
             arguments = ["build", vectors, "--index", self.index, "--nbits", self.nbits]
             arguments += ["--model", DEFAULT_MODEL] * self.pins_model
-            started = runner.python(OURS, [*LATEFLEET_ARGUMENTS, *arguments])
+            started = runner.python(self.engine, [*LATEFLEET_ARGUMENTS, *arguments])
         else:
             inputs = {"vectors": vectors, "index": self.index, "model": runner.model}
             started = runner.start(self.engine, f"{module_of(self.engine)}:build", None, inputs)

@@ -13,15 +13,21 @@ from typing import Any
 from latefleet.corpus.vectors import VectorsFolder
 
 from .builds import Build
-from .collection import DOCUMENT_TOKENS, QUERY_TOKENS, SHORT, Collection
-from .engines import OURS, PEER_NBITS
+from .collection import DOCUMENT_TOKENS, HALVES, KINDS, QUERY_TOKENS, SHORT, Collection
+from .engines import BASELINE, OURS, PEER_NBITS, PEERS
 from .runner import Runner
+from .scenarios import Scenarios
 from .server import LATEFLEET_ARGUMENTS
 from .usage import watch
 
 Rows = list[dict[str, Any]]
 
-PARTS = ("build", "search", "defaults", "shards", "memory", "cold", "text", "text_build")
+PARTS = (
+    "build", "search", "defaults", "recall", "baseline", "shards", "memory", "cold", "text",
+    "text_build",
+)  # fmt: skip
+_EVERY_KIND = [f"{kind}-{half}" for half in HALVES for kind in KINDS]
+_EASY_AND_HARD = ["sentences-test", "rare-test", "foreign-test"]
 _TEXT_PEER = "colbert-ai"
 _TEXT_QUERIES, _TEXT_DOCUMENTS, _BUILD_DOCUMENTS = 100, 64, 200
 
@@ -33,8 +39,9 @@ class Benchmark:
     runner: Runner
     collection: Collection
     engines: Sequence[str]
-    query_sets: Sequence[str]
-    ks: Sequence[int]
+    query_sets: Sequence[str] | None  # or else each part's own, as with `ks`
+    ks: Sequence[int] | None
+    scenarios: Sequence[str]
     nbits: int  # latefleet's; the peers always have two
     seconds: float
     rebuild: Sequence[str]
@@ -62,29 +69,49 @@ class Benchmark:
         return rows
 
     def defaults(self) -> Rows:
-        build, cases = self._built(OURS), self._cases()
+        cases = self._cases()
         for case in cases:
-            case["stored"] = path = build.folder / f"exhaustive-{case['query_set']}.json"
-            if not path.exists():
-                log.info("Making %s", path)
-                inputs = {"queries": case["queries"], "depth": self.collection.depth, "path": path}
-                self.runner.call(OURS, "studies:stored_truth", None, index=build.index, **inputs)
+            [searched] = Scenarios(self.collection, self._built(OURS), [case["query_set"]]).built()
+            case["exhaustive"] = searched["exhaustive"]
         return self._study("defaults", ids=self._ids(), cases=cases)
 
+    def recall(self) -> Rows:
+        scenarios = Scenarios(self.collection, self._built(OURS), self._sets(_EVERY_KIND))
+        cases = [
+            case | {"k": k}
+            for name in self.scenarios
+            for case in getattr(scenarios, name)()
+            for k in self._ks(1, 10, 100)
+        ]
+        return self.runner.call(OURS, "recall:at_defaults", threads=1, cases=cases)
+
+    def baseline(self) -> Rows:
+        """Each checkout searches an index of its own making."""
+        rows, query_sets = [], self._sets(_EASY_AND_HARD)
+        for engine in (OURS, BASELINE) if self.runner.baseline else ():
+            cases = [
+                case | {"k": k, "label": {"engine": engine, "query_set": query_set}}
+                for query_set in query_sets
+                for case in Scenarios(self.collection, self._built(engine), [query_set]).built()
+                for k in self._ks(10, 1000)
+            ]
+            rows += self.runner.call(engine, "recall:by_effort", threads=1, cases=cases)
+        return rows
+
     def shards(self) -> Rows:
-        return self._study("shards", ids=self._ids(), case=self._case(self.query_sets[0], 10))
+        return self._study("shards", ids=self._ids(), case=self._case(self._sets()[0], 10))
 
     def memory(self) -> Rows:
-        return self._study("memory", case=self._case(self.query_sets[0], 10))
+        return self._study("memory", case=self._case(self._sets()[0], 10))
 
     def cold(self) -> Rows:
-        return self._study("cold", case=self._case(self.query_sets[0], 10))
+        return self._study("cold", case=self._case(self._sets()[0], 10))
 
     def text(self) -> Rows:
         """On every core, with queries and documents cut at the same lengths."""
         if self.collection.synthetic:
             return []
-        query_set = self.query_sets[0]
+        query_set = self._sets()[0]
         queries = _sample(
             [text for _, text in self.collection.query_texts(query_set)], _TEXT_QUERIES
         )
@@ -148,7 +175,7 @@ class Benchmark:
         return costs
 
     def _built(self, engine: str, pins_model: bool = False) -> Build:
-        nbits = self.nbits if engine == OURS else PEER_NBITS
+        nbits = PEER_NBITS if engine in PEERS else self.nbits
         build = Build.of(self.runner.cache, self.collection.name, engine, nbits, pins_model)
         if build not in self._costs:
             vectors = self.collection.vectors()
@@ -159,12 +186,19 @@ class Benchmark:
         index = self._built(OURS).index
         return self.runner.call(OURS, f"studies:{name}", threads=1, index=index, **arguments)
 
+    def _sets(self, usual: Sequence[str] = ("test", SHORT)) -> Sequence[str]:
+        return self.query_sets or usual
+
+    def _ks(self, *usual: int) -> list[int]:
+        return [k for k in self.ks or usual if k <= self.collection.depth]
+
     def _cases(self) -> Rows:
+        ks = [k for k in self._ks(10, 100, 1000) if k >= 10]
         return [
             self._case(query_set, k)
-            for query_set in self.query_sets
-            for k in self.ks
-            if k <= self.collection.depth and (query_set != SHORT or k == min(self.ks))
+            for query_set in self._sets()
+            for k in ks
+            if query_set != SHORT or k == min(ks)
         ]
 
     def _case(self, query_set: str, k: int) -> dict[str, Any]:

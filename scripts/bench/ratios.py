@@ -1,14 +1,16 @@
 """Comparisons drawn from one run's rows. A ratio is None where a side never reaches the recall."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-from .engines import OURS
+from .engines import BASELINE, OURS
 
 Row = dict[str, Any]
 
 OUR_RECALL, PEER_RECALL = 0.90, 0.88
+KEPT, WORST_KEPT = 0.98, 0.8  # what the defaults aim for
 _GROWTH_RECALLS = (0.7, 0.8, 0.85, 0.9)
 _SHARD_RECALLS = (0.8, 0.9, 0.92, 0.94)
 
@@ -47,6 +49,40 @@ def search_ratios(points: Sequence[Row]) -> Iterator[Row]:
             yield label | _versus("defaults", _default(ours, OURS), reference)
         for peer in frontier(peers):
             yield label | _versus("equal recall", _fastest(ours, peer["recall"]), peer)
+
+
+def recall_summary(rows: Sequence[Row]) -> Iterator[Row]:
+    """The lowest figures over the kinds of query, and the kinds that fall short."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row["query_set"].rpartition("-")[2], row["scenario"], row["k"]].append(row)
+    for (half, scenario, k), own in sorted(groups.items(), key=lambda group: group[0][0]):
+        short = [
+            row["query_set"].partition("-")[0]
+            for row in own
+            if round(row["kept"], 9) < KEPT or round(row["worst_twentieth"], 9) < WORST_KEPT
+        ]
+        lowest = {
+            f"lowest_{name}": min(row[name] for row in own) for name in ("kept", "worst_twentieth")
+        }
+        yield {"half": half, "scenario": scenario, "k": k, **lowest, "short": ", ".join(short)}
+
+
+def baseline_ratios(rows: Sequence[Row]) -> Iterator[Row]:
+    """Both checkouts' times at the share that each one's defaults keep."""
+    cases = defaultdict(list)
+    for row in rows:
+        cases[row["query_set"], row["k"]].append(row | {"recall": row["kept"]})
+    for (query_set, k), points in cases.items():
+        sweeps = [[each for each in points if each["engine"] == name] for name in (OURS, BASELINE)]
+        for engine in (BASELINE, OURS):
+            kept = _default(points, engine)["kept"]
+            row = {"query_set": query_set, "k": k, "defaults_of": engine, "kept": kept}
+            for cost in ("p50_ms", "mean_ms"):
+                ours, theirs = (_cost_to_reach(sweep, kept, cost) for sweep in sweeps)
+                row[f"our_{cost}"], row[f"baseline_{cost}"] = ours, theirs
+                row[f"times_faster_{cost.removesuffix('_ms')}"] = ours and theirs and theirs / ours
+            yield row
 
 
 def build_ratios(builds: Sequence[Row]) -> Iterator[Row]:
@@ -101,6 +137,11 @@ def _steps(curves: dict[str, list[Row]], recalls: Sequence[float], cost: str) ->
                 f"to_{cost}": after,
                 "ratio": before and after and after / before,
             }
+
+
+def _cost_to_reach(points: Sequence[Row], recall: float, cost: str) -> float | None:
+    cheapest = frontier(points, cost)[0]
+    return cheapest[cost] if cheapest["recall"] >= recall else cost_at(points, recall, cost)
 
 
 def _fastest(points: Sequence[Row], recall: float) -> Row | None:

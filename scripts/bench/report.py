@@ -19,6 +19,8 @@ Tables = dict[str, list[dict[str, Any]]]  # by part
 _RATIOS = {
     "build": ratios.build_ratios,
     "search": ratios.search_ratios,
+    "recall": ratios.recall_summary,
+    "baseline": ratios.baseline_ratios,
     "shards": ratios.shard_ratios,
     "text": ratios.text_ratios,
     "text_build": ratios.build_ratios,
@@ -76,7 +78,7 @@ def _with_ratios(tables: Tables) -> Tables:
     extended = {}
     for part, rows in tables.items():
         if part in _RATIOS:
-            extended[f"{part} ratios"] = list(_RATIOS[part](rows))
+            extended[f"{part}, summary"] = list(_RATIOS[part](rows))
         extended[part] = rows
     return extended
 

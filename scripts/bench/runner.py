@@ -17,7 +17,7 @@ from latefleet.api.errors import LatefleetError
 from latefleet.encoder.checkpoint import Checkpoint
 from latefleet.encoder.spec import DEFAULT_MODEL
 
-from .engines import OURS
+from .engines import BASELINE, PEERS
 
 PEER_REQUIREMENTS = (
     "colbert-ai==0.2.22",
@@ -31,6 +31,7 @@ PEER_REQUIREMENTS = (
 _THREAD_POOLS = ("OMP", "MKL", "OPENBLAS", "RAYON", "NUMBA")
 _BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 _BLAS_KERNELS = {"avx512bw": "SkylakeX", "avx2": "Haswell"}  # by processor flag, best first
+_AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"}
 _PACKAGE = Path(__file__).resolve().parent
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Runner:
     cache: Path
+    baseline: Path | None = None
+    avx2: bool = False  # whether latefleet's kernels use nothing newer
 
     @cached_property
     def model(self) -> str:
@@ -75,7 +78,7 @@ class Runner:
         self, engine: str, arguments: Sequence[object], threads: int | None = None
     ) -> Iterator[subprocess.Popen]:
         """Start the engine's Python. The caller waits for it; a failure is raised on leaving."""
-        python = Path(sys.executable) if engine == OURS else self._peers() / "bin" / "python"
+        python = self._peers() / "bin" / "python" if engine in PEERS else Path(sys.executable)
         log_path = self.cache / "logs" / f"{engine}.log"
         log_path.parent.mkdir(parents=True, exist_ok=True)
         with (
@@ -85,6 +88,8 @@ class Runner:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
+                # Python imports latefleet from this folder first.
+                cwd=self.baseline if engine == BASELINE else _PACKAGE.parents[1],
                 env=self._environment(engine, threads),
             ) as process,
         ):
@@ -100,7 +105,11 @@ class Runner:
         environment |= {"PYTHONPATH": str(_PACKAGE.parent), "CUDA_VISIBLE_DEVICES": ""}
         if threads:
             environment |= {f"{pool}_NUM_THREADS": str(threads) for pool in _THREAD_POOLS}
-        if engine != OURS:
+        if self.avx2:
+            environment |= _AVX2
+        if engine == BASELINE:
+            environment["NUMBA_CACHE_DIR"] = str(self.cache / "baseline-kernels")
+        if engine in PEERS:
             peers, flags = self._peers(), Path("/proc/cpuinfo").read_text().split()
             # Faiss's own OpenBLAS runs at under half speed on a processor newer than itself.
             if kernels := [name for flag, name in _BLAS_KERNELS.items() if flag in flags]:

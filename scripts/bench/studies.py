@@ -1,10 +1,8 @@
 """Measurements of latefleet alone: its defaults, shard counts, memory and a cold cache."""
 
 import json
-import os
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
@@ -31,20 +29,13 @@ _DEPTHS: list[dict[str, Any]] = [
 _COLD_QUERIES = 30
 
 
-def stored_truth(index: str, queries: str, depth: int, path: str) -> None:
-    """Save the ids of each query's exhaustive top on stored vectors."""
-    search = partial(Searcher.open(index, shards=1).search, k=depth, exhaustive=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        Path(path).write_text(json.dumps(_ids(list(pool.map(search, load_queries(queries))))))
-
-
 def defaults(index: str, ids: str, cases: list[dict]) -> list[dict[str, Any]]:
     """Recall of the defaults against the original and the stored vectors, and stage times."""
     searcher, names = Searcher.open(index, shards=1), json.loads(Path(ids).read_text())
     rows = []
     for case in cases:
         k, truth = case["k"], load_truth(case["truth"], names)
-        stored = json.loads(Path(case["stored"]).read_text())
+        stored = np.load(case["exhaustive"])["ids"].tolist()
         queries = load_queries(case["queries"])
         for query in queries:  # brings the index into the page cache
             searcher.search(query, k=k)

@@ -35,13 +35,18 @@ def time_calls(
 
 def latency(seconds: Sequence[float]) -> dict[str, float]:
     p50, p95 = np.percentile(seconds, [50, 95]) * 1000
-    return {"p50_ms": p50, "p95_ms": p95, "timed_queries": len(seconds)}
+    mean = np.mean(seconds) * 1000
+    return {"p50_ms": p50, "p95_ms": p95, "mean_ms": mean, "timed_queries": len(seconds)}
 
 
 def recall(found: Iterable[Iterable[Any]], truth: Iterable[Sequence[Any]], k: int) -> float:
     """The mean share of each query's true top k that was found, over the queries answered."""
     pairs = zip(found, truth, strict=False)
     return float(np.mean([len(set(hits) & set(best[:k])) / len(best[:k]) for hits, best in pairs]))
+
+
+def worst_twentieth(shares: np.ndarray) -> float:
+    return float(np.sort(shares)[: math.ceil(len(shares) / 20)].mean())
 
 
 def load_queries(path: str) -> np.ndarray:

@@ -13,6 +13,7 @@ Settings = dict[str, Any]
 Search = Callable[[np.ndarray, int, Settings], Sequence[Any]]  # query [n, dim], k: best first
 
 OURS = "latefleet"
+BASELINE = "baseline"  # another checkout of latefleet
 PEERS = ("colbert-ai", "fast-plaid", "xtr-warp-rs")
 PEER_NBITS = 2
 
