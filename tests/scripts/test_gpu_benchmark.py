@@ -47,8 +47,9 @@ def test_the_benchmark_runs_on_torch_triton_numpy_and_numba_alone():
         [sys.executable, "-c", PROGRAM, " ".join(hidden), SCRIPT, *arguments],
         env=os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"},
     )
-    report = json.loads(output)
-    assert report["matches_reference"]
+    report, *others = map(json.loads, output.splitlines())
+    assert all("skipped" in other for other in others)
+    assert report["checks"] == {"ranked": True, "scores": True}
     assert (report["device"], report["data"]) == ("interpreter", "synthetic")
     assert report["rescore"]["torch_error"] < 0.02
     assert report["query"]["recall@10"] == 1
