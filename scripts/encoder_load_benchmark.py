@@ -22,9 +22,10 @@ import psutil
 from tokenizers import Tokenizer
 
 from latefleet.corpus.queries import read_queries
+from latefleet.encoder.backbones.modernbert import ModernBert
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.cpu.model import KernelModel
-from latefleet.encoder.cpu.modernbert import ModernBert
+from latefleet.encoder.cpu.network import Network
 from latefleet.encoder.encoder import Encoder
 from latefleet.encoder.files import Checkpoint, Projection
 from latefleet.encoder.tokenization import Window
@@ -81,8 +82,8 @@ def compare_modernbert(name: str, queries: list[str]) -> None:
         for query in map(tokenizer.encode, queries)
     ]
     passes = [
-        KernelModel(ModernBert(checkpoint), None).forward,
-        TorchModel(checkpoint, "cpu", "fp32", len(os.sched_getaffinity(0)), False).forward,
+        KernelModel(Network(ModernBert(checkpoint)), None).forward,
+        TorchModel(checkpoint, None, "cpu", "fp32", len(os.sched_getaffinity(0)), False).forward,
     ]
     ours, theirs = (np.concatenate(forward(windows)) for forward in passes)
     int16, fp32 = mean_ms(passes, [[window] for window in windows], rounds=2)

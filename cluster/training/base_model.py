@@ -13,11 +13,11 @@ from cluster.training.settings import Recipe
 from cluster.training.student import Student
 from latefleet.api.errors import InvalidArgument
 from latefleet.encoder import hub
+from latefleet.encoder.backbones.pretrained import load_pretrained, load_tokenizer
 from latefleet.encoder.checkpoint import pin
 from latefleet.encoder.files import ModelFiles, Projection
 from latefleet.encoder.modules.pylate import write_modules
 from latefleet.encoder.spec import EncoderSpec
-from latefleet.encoder.torch_model import load_pretrained, load_tokenizer
 
 DEFAULT_DIM = 128
 DEFAULT_TRUNCATE = 300

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from cluster.training.losses import maxsim
 from cluster.training.process_group import ProcessGroup
 from latefleet.encoder import hub
+from latefleet.encoder.backbones.pretrained import load_pretrained, pad
 from latefleet.encoder.checkpoint import locate
 from latefleet.encoder.files import Projection
 from latefleet.encoder.modules.multi_vector import MultiVectorCheckpoint
 from latefleet.encoder.modules.pylate import write_modules
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer, Window
-from latefleet.encoder.torch_model import load_pretrained, pad
 
 _TOKENS_PER_PASS = {"cpu": 1_024, "cuda": 16_384}  # a CPU is fastest on what fits its cache
 

@@ -14,8 +14,8 @@ from cluster.training.examples import Examples
 from cluster.training.process_group import ProcessGroup
 from cluster.training.settings import TrainingPlan
 from latefleet.api.errors import InvalidArgument
+from latefleet.encoder.backbones.pretrained import load_pretrained, load_tokenizer
 from latefleet.encoder.files import ModelFiles
-from latefleet.encoder.torch_model import load_pretrained, load_tokenizer
 from latefleet.storage.durable import replacing
 
 _AUTO_CLASS = "AutoModelForSequenceClassification"

@@ -21,12 +21,13 @@ from latefleet.v1 import retrieval_pb2
 from latefleet.wire.transport import abort
 
 _OWN_SERVICES, _SEARCH = "/latefleet.v1.", "/latefleet.v1.Retrieval/Search"
-# A search runs on the loop only if it waits for nothing but shards, and is little work.
-_BRIEF_BYTES, _BRIEF_VECTORS, _BRIEF_K, _BRIEF_FILTER = 2**18, 64, 100, 1000
+# A search runs on the loop only if it waits for nothing but the encoder and shards, and is
+# little work.
+_BRIEF_BYTES, _BRIEF_VECTORS, _BRIEF_K, _BRIEF_TEXT = 2**18, 64, 100, 1000
 _BRIEF_NAMES = {
     *("vectors", "k", "fields", "filter_json", "normalize", "min_score", "trace", "allow_partial"),
     *("effort", "ncells", "ndocs", "max_vectors", "centroid_threshold"),
-    *("use_defaults", "use_cache"),
+    *("query", "query_maxlen", "use_defaults", "use_cache"),
 }
 _BRIEF_FIELDS = {f for f in retrieval_pb2.SearchRequest.DESCRIPTOR.fields if f.name in _BRIEF_NAMES}
 
@@ -152,9 +153,9 @@ def _brief_search(message: bytes) -> retrieval_pb2.SearchRequest | None:
         return None
     request = _parsed(retrieval_pb2.SearchRequest.FromString, message)
     is_brief = (
-        len(message) <= request.vectors.dim * 4 * _BRIEF_VECTORS + _BRIEF_FILTER
+        len(message) <= request.vectors.dim * 4 * _BRIEF_VECTORS + _BRIEF_TEXT
         and request.k <= _BRIEF_K
-        and len(request.filter_json) <= _BRIEF_FILTER
+        and len(request.filter_json) <= _BRIEF_TEXT
         and _BRIEF_FIELDS.issuperset(dict(request.ListFields()))
     )
     return request if is_brief else None

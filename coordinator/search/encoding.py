@@ -1,6 +1,6 @@
 """Turns checked queries into the vectors that shards search."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from math import frexp
 from typing import TYPE_CHECKING, Any
@@ -52,6 +52,9 @@ class QueryEncoding:
         self._threads, self._device = threads, device
         self._cache = EncoderCache(model, threads)
         self._model_lock = FairSemaphore(1)
+        # A list that holds the query's vectors once they are known. A hit shows in a search's
+        # time, so callers with different scopes share no entry.
+        self._cached = lru_cache(_CACHED_QUERIES)(lambda scope, text, query_maxlen: [])
 
     def warm(self) -> None:
         if self._spec is not None:
@@ -127,13 +130,24 @@ class QueryEncoding:
     ) -> list[np.ndarray]:
         if len(texts) == 1 and not call.niceness:
             short = len(texts[0]) <= _CACHED_CHARACTERS and (query_maxlen or 0) <= _CACHED_MAXLEN
-            if use_cache and short:
-                scope = call.scope.json if call.scope else None
-                return [self._encode_cached(scope, texts[0], query_maxlen)]
-            return [self._batcher.encode(texts[0], query_maxlen)]
+            scope = call.scope.json if call.scope else None
+            held = self._cached(scope, texts[0], query_maxlen) if use_cache and short else []
+            if not held:
+                held[:] = [self._encode_one(texts[0], query_maxlen, call)]
+            return held
         tokenizer = self._encoder().tokenizer
         windows = [tokenizer.query(text, query_maxlen) for text in texts]
         return [vectors for _, vectors in self.encode_windows(enumerate(windows), call)]
+
+    def _encode_one(self, text: str, query_maxlen: int | None, call: Call) -> np.ndarray:
+        """It waits in a way that lets the event loop go on."""
+        vectors = self._batcher.submit(text, query_maxlen)
+        vectors.add_done_callback(lambda _: call.wake())
+        while not vectors.done():
+            if call.cancelled and vectors.cancel():
+                call.check_cancelled()
+            call.sleep()
+        return vectors.result()
 
     def encode_windows(
         self, windows: "Iterable[tuple[int, Window]]", call: Call
@@ -168,12 +182,6 @@ class QueryEncoding:
         from latefleet.encoder.batching import QueryBatcher
 
         return QueryBatcher(self._encoder())
-
-    @cached_property
-    def _encode_cached(self) -> Callable[[str | None, str, int | None], np.ndarray]:
-        """A hit shows in a search's time, so callers with different scopes share no entry."""
-        batcher = self._batcher  # the copy lets go of the rest of the query's batch
-        return lru_cache(_CACHED_QUERIES)(lambda scope, *query: batcher.encode(*query).copy())
 
 
 def bring_into_range(query: np.ndarray) -> tuple[np.ndarray, float]:

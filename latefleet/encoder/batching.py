@@ -1,7 +1,10 @@
 """Batches concurrent queries into shared forward passes of the model."""
 
 import threading
-from dataclasses import dataclass
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,49 +12,53 @@ from latefleet.encoder.encoder import Encoder, batches
 from latefleet.encoder.tokenization import Window
 
 
-@dataclass(eq=False, slots=True)
-class _Request:
+class _Request(NamedTuple):
     window: Window
-    vectors: np.ndarray | None = None
+    vectors: Future[np.ndarray]
 
 
 class QueryBatcher:
-    """Thread-safe, with no timer and no thread of its own.
+    """Thread-safe, with no timer, and it never makes a caller wait.
 
-    The caller at the head of the queue encodes its query together with those behind it. So a lone
-    caller starts at once, and a batch is whatever arrived during the pass before it.
+    A lone query starts at once, and a batch is whatever arrived during the pass before it.
     """
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
         self._queue: list[_Request] = []
-        self._changed = threading.Condition()
+        self._is_running = False
+        self._lock = threading.Lock()
 
-    def encode(self, text: str, query_maxlen: int | None = None) -> np.ndarray:
-        """float32 [tokens, dim], as `Encoder.encode_queries` gives."""
+    def submit(self, text: str, query_maxlen: int | None = None) -> Future[np.ndarray]:
+        """float32 [tokens, dim], as `Encoder.encode_queries` gives. It may be cancelled."""
         # A bad query fails here, before it can join anyone's batch.
-        request = _Request(self._encoder.tokenizer.query(text, query_maxlen))
-        try:
-            with self._changed:
-                self._queue.append(request)
-                while request.vectors is None and self._queue[0] is not request:
-                    self._changed.wait()
-                if request.vectors is not None:
-                    return request.vectors
-                budget = self._encoder.batch_tokens
-                batch = next(batches(self._queue, budget, lambda member: member.window))
-            encoded = self._encoder.encode_windows([member.window for member in batch])
-            with self._changed:
-                for member, vectors in zip(batch, encoded, strict=True):
-                    member.vectors = vectors
-                self._remove(batch)
-            return encoded[0]
-        except BaseException:
-            # The batch's other members stay queued, and the next of them leads.
-            with self._changed:
-                self._remove([request])
-            raise
+        request = _Request(self._encoder.tokenizer.query(text, query_maxlen), Future())
+        with self._lock:
+            self._queue.append(request)
+            was_running, self._is_running = self._is_running, True
+        if not was_running:
+            self._start_next()
+        return request.vectors
 
-    def _remove(self, requests: list[_Request]) -> None:
-        self._queue = [request for request in self._queue if request not in requests]
-        self._changed.notify_all()
+    def _start_next(self) -> None:
+        with self._lock:
+            self._queue = [member for member in self._queue if not member.vectors.cancelled()]
+            budget = self._encoder.batch_tokens
+            batch = next(batches(self._queue, budget, lambda member: member.window), [])
+            del self._queue[: len(batch)]
+            self._is_running = bool(batch)
+        if batch:
+            started = self._encoder.submit([member.window for member in batch])
+            started.add_done_callback(partial(self._finish, batch))
+
+    def _finish(self, batch: list[_Request], encoded: Future[list[np.ndarray]]) -> None:
+        if error := encoded.exception():  # the first takes it, and the others try again
+            with suppress(InvalidStateError):  # it was cancelled
+                batch[0].vectors.set_exception(error)
+            with self._lock:
+                self._queue[:0] = batch[1:]
+        else:
+            for member, vectors in zip(batch, encoded.result(), strict=True):
+                with suppress(InvalidStateError):
+                    member.vectors.set_result(vectors[member.window.kept])
+        self._start_next()

@@ -1,25 +1,31 @@
 """Queries and documents to unit vectors, one for each token."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.encoder.backbones.architecture import Architecture
+from latefleet.encoder.backbones.known import architecture
 from latefleet.encoder.checkpoint import locate
-from latefleet.encoder.cpu.model import KernelModel, architecture
-from latefleet.encoder.cpu.network import Network
 from latefleet.encoder.files import Checkpoint
 from latefleet.encoder.passages import EncodedDocument
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.tokenization import Tokenizer, Window
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from latefleet.encoder.cpu.network import Network
+
 Item = TypeVar("Item")
 PRECISIONS = ("auto", "int16", "fp16", "fp32")
 # Packing weights takes half a second, so a build and the searcher that follows it share them.
-_last_packed: dict[tuple[str, Path], Network] = {}
+_last_packed: dict[tuple[str, Path], "Network"] = {}
 
 
 class ModelRunner(Protocol):
@@ -27,6 +33,9 @@ class ModelRunner(Protocol):
 
     def forward(self, windows: Sequence[Window]) -> list[np.ndarray]:
         """Unit vectors, float32 [tokens, dim], for every position of each window."""
+
+    def submit(self, windows: Sequence[Window]) -> Future[list[np.ndarray]]:
+        """`forward`, on a thread of the model's."""
 
 
 class Encoder:
@@ -56,8 +65,9 @@ class Encoder:
         checkpoint = locate(spec, model)
         self.spec = spec
         self.tokenizer = Tokenizer(spec, checkpoint)
-        self.precision = _choose_precision(spec, checkpoint, device, precision)
-        self._model = _load_model(spec, checkpoint, device, self.precision, threads)
+        known = None if spec.remote_code else architecture(checkpoint.config)
+        self.precision = _choose_precision(bool(known), device, precision)
+        self._model = _load_model(spec, checkpoint, known, device, self.precision, threads)
 
     @property
     def batch_tokens(self) -> int:
@@ -100,9 +110,24 @@ class Encoder:
             for window, vectors in zip(batch, self._model.forward(batch), strict=True)
         ]
 
+    def submit(self, windows: Sequence[Window]) -> Future[list[np.ndarray]]:
+        """Starts one pass, which gives vectors for every position of each window, kept or not."""
+        return self._model.submit(windows)
+
+    def encode_on_device(self, ids: np.ndarray, lengths: np.ndarray) -> "Tensor":
+        """float32 [rows, tokens, dim], for int32 [rows, tokens] whose rows have these lengths.
+
+        The work goes to the calling thread's stream, and is neither awaited nor checked for NaN.
+        """
+        if (encode := getattr(self._model, "on_device", None)) is None:
+            raise InvalidArgument("only the precisions fp16 and fp32 give tensors")
+        return encode(ids, lengths)
+
     def warm(self) -> None:
-        """Encodes one query, so that compilation does not delay the first real one."""
+        """Compiles kernels and captures graphs, so that neither delays a real query."""
         self.encode_queries(["warm"])
+        if capture := getattr(self._model, "capture_graphs", None):
+            capture()
 
     def _encode_joined(self, documents: list[list[Window]]) -> list[np.ndarray]:
         encoded = iter(self.encode_windows([window for parts in documents for window in parts]))
@@ -110,10 +135,8 @@ class Encoder:
         return [np.concatenate([none, *(next(encoded) for _ in parts)]) for parts in documents]
 
 
-def _choose_precision(
-    spec: EncoderSpec, checkpoint: Checkpoint, device: str, precision: str
-) -> str:
-    has_kernels = device == "cpu" and not spec.remote_code and architecture(checkpoint.config)
+def _choose_precision(is_known: bool, device: str, precision: str) -> str:
+    has_kernels = device == "cpu" and is_known
     if precision == "auto":
         return "int16" if has_kernels else "fp32" if device == "cpu" else "fp16"
     if precision == "int16" and not has_kernels:
@@ -125,16 +148,26 @@ def _choose_precision(
 
 
 def _load_model(
-    spec: EncoderSpec, checkpoint: Checkpoint, device: str, precision: str, threads: int | None
+    spec: EncoderSpec,
+    checkpoint: Checkpoint,
+    known: type[Architecture] | None,
+    device: str,
+    precision: str,
+    threads: int | None,
 ) -> ModelRunner:
-    if precision == "int16" and (network := architecture(checkpoint.config)):
+    # numba and torch each take long to import, and a model needs only one of them.
+    if precision == "int16" and known:
+        from latefleet.encoder.cpu.model import KernelModel
+        from latefleet.encoder.cpu.network import Network
+
         if (packed := _last_packed.get(key := (spec.fingerprint, checkpoint.folder))) is None:
             _last_packed.clear()  # first, so that two models are not held at once
-            packed = _last_packed[key] = network(checkpoint)
+            packed = _last_packed[key] = Network(known(checkpoint))
         return KernelModel(packed, threads)
-    from latefleet.encoder.torch_model import TorchModel  # takes seconds to import
+    from latefleet.encoder.torch_model import TorchModel
 
-    return TorchModel(checkpoint, device, precision, threads, spec.remote_code)
+    known = known if precision == "fp16" else None  # fp32 is the reference
+    return TorchModel(checkpoint, known, device, precision, threads, spec.remote_code)
 
 
 def batches(

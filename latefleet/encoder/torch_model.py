@@ -1,124 +1,163 @@
-"""The model as transformers runs it: the reference, the GPU path, and any architecture."""
+"""Runs a model's forward passes in torch. On a GPU, small passes are replayed as CUDA graphs."""
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.cores import FreeCores
-from latefleet.encoder import hub
-from latefleet.encoder.checkpoint import check_trusted
-from latefleet.encoder.files import Checkpoint, ModelFiles
+from latefleet.cuda.graphs import Graphs
+from latefleet.cuda.streams import CudaStream, HostStream, Stream
+from latefleet.encoder.backbones.architecture import Architecture
+from latefleet.encoder.backbones.torch_layers import TorchLayers
+from latefleet.encoder.files import Checkpoint
 from latefleet.encoder.threads import ThreadCount
 from latefleet.encoder.tokenization import Window
 
+Shape = tuple[int, int]  # rows, and tokens in each
+Backbone = Callable[[Tensor, Tensor], Tensor]  # as TorchLayers is called
+
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 _PAD_TO = 32
+# Smallest first. A larger pass takes a GPU longer to compute than the host to launch.
+_GRAPH_SHAPES = [
+    (rows, width)
+    for width in (32, 64, 128)
+    for rows in (1, 2, 4, 8, 16, 32, 64)
+    if rows * width <= 4096
+]
+# None is ever dropped: torch would free the cuBLAS workspace that the others use.
+_GRAPH_BUDGET = 2**62
 
 
 class TorchModel:
+    """Unless its architecture is `known`, transformers runs the backbone."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
+        known: type[Architecture] | None,
         device: str,
         precision: str,
         threads: int | None,
         remote_code: bool,
     ) -> None:
-        if device.startswith("cuda") and not torch.cuda.is_available():
-            raise InvalidArgument(f"device {device!r} needs a GPU and torch finds none; use cpu")
+        self._stream = _open_stream(device)
+        where, dtype = self._stream.where, _DTYPES[precision]
         # torch's threads all wait for the slowest, so none may share a core.
-        self._threads = ThreadCount(threads, FreeCores())
-        self.batch_tokens = 512 if device == "cpu" else 32_768
-        self._device = device
-        self._backbone = load_pretrained(checkpoint, remote_code).to(device, _DTYPES[precision])
-        self._projection = [torch.tensor(part, device=device) for part in checkpoint.projection()]
+        self._threads = ThreadCount(threads, FreeCores()) if device == "cpu" else None
+        self.batch_tokens = 512 if device == "cpu" else 8192
+        self._backbone = _load_backbone(checkpoint, known, where, dtype, remote_code)
+        self._ignores_padding = bool(known)  # convolutions and Fourier transforms do not
+        self._projection = [torch.tensor(part, device=where) for part in checkpoint.projection()]
         self._max_tokens = checkpoint.max_tokens()
+        fitting = [shape for shape in _GRAPH_SHAPES if shape[1] <= self._max_tokens]
+        self._shapes = [] if device == "cpu" else fitting
+        self._graphs: Graphs[Tensor] = Graphs(self._stream, _GRAPH_BUDGET)
         # One thread makes every pass, since torch keeps GPU memory for each thread that calls it.
         self._thread = ThreadPoolExecutor(1, "encoder")
+        self._thread.submit(self._stream.enter).result()
 
     def forward(self, windows: Sequence[Window]) -> list[np.ndarray]:
         """Unit vectors, float32 [tokens, dim], for every position of each window."""
-        # A window's padding follows from its own length, never from its neighbours'.
-        by_width: dict[int, list[int]] = {}
-        for position, window in enumerate(windows):
-            width = min(-(-len(window.ids) // _PAD_TO) * _PAD_TO, self._max_tokens)
-            by_width.setdefault(width, []).append(position)
-        vectors: dict[int, np.ndarray] = {}
-        for width, positions in by_width.items():
-            alike = [windows[position] for position in positions]
-            padded = self._thread.submit(self._forward_padded, alike, width).result()
-            vectors.update(zip(positions, padded, strict=True))
-        return [vectors[position][: len(window.ids)] for position, window in enumerate(windows)]
+        return self.submit(windows).result()
+
+    def submit(self, windows: Sequence[Window]) -> Future[list[np.ndarray]]:
+        return self._thread.submit(self._forward, windows)
 
     @torch.inference_mode()
-    def _forward_padded(self, windows: Sequence[Window], width: int) -> np.ndarray:
-        if self._device == "cpu" and (threads := self._threads.now()) != torch.get_num_threads():
+    def on_device(self, ids: np.ndarray, lengths: np.ndarray) -> Tensor:
+        inputs = [torch.from_numpy(each) for each in (ids, lengths)]
+        if self._stream.where.type == "cuda":  # a copy from other memory waits for the stream
+            inputs = [each.pin_memory() for each in inputs]
+        return self._vectors(*(each.to(self._stream.where, non_blocking=True) for each in inputs))
+
+    def capture_graphs(self) -> None:
+        for rows, width in self._shapes:
+            window = Window(np.zeros(width, np.int32), width - 1, np.ones(width, bool))
+            for _ in range(2):  # a shape is captured when it recurs
+                self.forward([window] * rows)
+
+    @torch.inference_mode()
+    def _forward(self, windows: Sequence[Window]) -> list[np.ndarray]:
+        if self._threads and (threads := self._threads.now()) != torch.get_num_threads():
             torch.set_num_threads(threads)
-        hidden = self._backbone(**pad(windows, width, self._device))[0]
+        vectors: dict[int, np.ndarray] = {}
+        for width, positions in self._by_width(windows).items():
+            alike = [windows[position] for position in positions]
+            vectors.update(zip(positions, self._forward_padded(alike, width), strict=False))
+        return [vectors[position][: len(window.ids)] for position, window in enumerate(windows)]
+
+    def _by_width(self, windows: Sequence[Window]) -> dict[int, list[int]]:
+        """The positions of the windows that are padded to each width, and share a pass."""
+        by_width = defaultdict(list)
+        for position, window in enumerate(windows):
+            width = min(-(-len(window.ids) // _PAD_TO) * _PAD_TO, self._max_tokens)
+            by_width[width].append(position)
+        widest = max(by_width, default=0)
+        if len(by_width) > 1 and self._ignores_padding and self._graph_shape(len(windows), widest):
+            return {widest: list(range(len(windows)))}
+        return by_width
+
+    def _graph_shape(self, rows: int, width: int) -> Shape | None:
+        return next((each for each in self._shapes if each[0] >= rows and each[1] >= width), None)
+
+    def _forward_padded(self, windows: Sequence[Window], width: int) -> np.ndarray:
+        shape = self._graph_shape(len(windows), width)
+        rows, width = shape or (len(windows), width)
+        packed = np.zeros((rows, 1 + width), np.int32)  # one copy for both of the inputs
+        packed[:, 0] = 1
+        for row, window in zip(packed, windows, strict=False):
+            row[0], row[1 : 1 + len(window.ids)] = window.attended, window.ids
+        if shape:
+            result = self._graphs.run("the encoder", 0, self._unpack, [torch.from_numpy(packed)])
+        else:
+            result = self._unpack(torch.from_numpy(packed).to(self._stream.where))
+        vectors = result[: len(windows)].cpu().numpy()
+        check_finite(vectors)
+        return vectors
+
+    def _unpack(self, packed: Tensor) -> Tensor:
+        return self._vectors(packed[:, 1:], packed[:, 0])
+
+    def _vectors(self, ids: Tensor, lengths: Tensor) -> Tensor:
+        attended = torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]
+        hidden = self._backbone(ids, attended)
         projected = torch.nn.functional.linear(hidden.float(), *self._projection)
-        vectors = torch.nn.functional.normalize(projected, dim=-1)
-        if not vectors.isfinite().all():
-            raise InvalidArgument(
-                f"the model gave NaN or infinity in {hidden.dtype}; if it overflows half "
-                "precision, use device cpu"
-            )
-        return vectors.cpu().numpy()
+        return torch.nn.functional.normalize(projected, dim=-1)
 
 
-def pad(windows: Sequence[Window], width: int, device: str | torch.device) -> dict[str, Tensor]:
-    """A backbone's arguments, each int64 [windows, width]."""
-    ids, attention = np.zeros((2, len(windows), width), np.int64)
-    for row, window in enumerate(windows):
-        ids[row, : len(window.ids)] = window.ids
-        attention[row, : window.attended] = 1
-    return {
-        "input_ids": torch.from_numpy(ids).to(device),
-        "attention_mask": torch.from_numpy(attention).to(device),
-    }
-
-
-def load_pretrained(files: ModelFiles, remote_code: bool, kind: str = "AutoModel") -> Any:
-    """A float32 model; missing weights are an error. `kind` is a transformers auto class."""
-    if remote_code:
-        check_trusted(files)
-    # transformers would report the projection as an unexpected weight, under a progress bar.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    from_hub = remote_code and files.revision  # the snapshot lacks the code
-    try:
-        model, report = getattr(transformers, kind).from_pretrained(
-            files.name if from_hub else files.folder,
-            revision=files.revision,
-            code_revision=files.code_revision,
-            dtype=torch.float32,
-            trust_remote_code=remote_code,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # to name them below
-        )
-    except (ValueError, RuntimeError, OSError, ImportError) as error:
-        raise InvalidArgument(f"transformers cannot load model {files.name!r}: {error}") from error
-    missing = sorted(name for name in report["missing_keys"] if not name.startswith("pooler."))
-    missing += sorted(
-        f"{name} of shape {(*shape,)}" for name, _, shape in report["mismatched_keys"]
-    )
-    if missing:
-        raise files.lacks(missing[0])
-    if files.language:
-        model.set_default_language(files.language)
-    return model.eval()
-
-
-def load_tokenizer(files: ModelFiles) -> Any:
-    files.file(hub.TOKENIZER)  # without it, transformers makes up an empty vocabulary
-    try:
-        return transformers.AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises nothing narrower
+def check_finite(values: np.ndarray) -> None:
+    """For vectors that a model gave, or for numbers that were computed from them."""
+    if not np.isfinite(values).all():
         raise InvalidArgument(
-            f"transformers cannot load the tokenizer of model {files.name!r}: {error}"
-        ) from error
+            "the model gave NaN or infinity; if it overflows half precision, use device cpu"
+        )
+
+
+def _open_stream(device: str) -> Stream:
+    if device == "cpu":
+        return HostStream()
+    if not torch.cuda.is_available():
+        raise InvalidArgument(f"device {device!r} needs a GPU and torch finds none; use cpu")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a plan for each new shape
+    return CudaStream(device)
+
+
+def _load_backbone(
+    checkpoint: Checkpoint,
+    known: type[Architecture] | None,
+    where: torch.device,
+    dtype: torch.dtype,
+    remote_code: bool,
+) -> Backbone:
+    if known:
+        return TorchLayers(known(checkpoint), where, dtype)
+    from latefleet.encoder.backbones.pretrained import load_pretrained  # takes seconds to import
+
+    model = load_pretrained(checkpoint, remote_code).to(where, dtype)
+    return lambda ids, attended: model(input_ids=ids.long(), attention_mask=attended.long())[0]

@@ -13,8 +13,8 @@ QUERY = "river water of the bridge"
 
 @pytest.fixture
 def encoded(monkeypatch):
-    seen, encode = [], QueryBatcher.encode
-    monkeypatch.setattr(QueryBatcher, "encode", lambda *a: seen.append(a[1:]) or encode(*a))
+    seen, encode = [], QueryBatcher.submit
+    monkeypatch.setattr(QueryBatcher, "submit", lambda *a: seen.append(a[1:]) or encode(*a))
     return seen
 
 

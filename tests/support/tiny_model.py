@@ -78,6 +78,25 @@ def write_tiny_pylate(folder, *, dense=((48, False, False),), **settings) -> Pat
     return folder
 
 
+def write_tiny_modernbert(folder, **settings) -> Path:
+    """Writes PyLate's format. `settings` are those of ModernBertConfig."""
+    import torch
+    import transformers
+
+    size = transformers.AutoConfig.from_pretrained(write_tiny_pylate(folder)).vocab_size
+    shape = {"hidden_size": 32, "intermediate_size": 37, "num_attention_heads": 2}
+    special = {f"{role}_token_id": 0 for role in ("pad", "bos", "eos", "cls", "sep")}
+    config = transformers.ModernBertConfig(
+        vocab_size=size, num_hidden_layers=4, **settings, **shape, **special
+    )
+    torch.manual_seed(0)
+    model = transformers.ModernBertModel(config)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, float(weight.ndim == 1), 0.2)
+    model.save_pretrained(folder)
+    return Path(folder)
+
+
 def write_tiny_encoder(folder, *, labels=0) -> Path:
     """A plain BERT with no projection, or with `labels` a cross-encoder."""
     architecture = "BertForSequenceClassification" if labels else "BertModel"

@@ -1,18 +1,14 @@
 """Runs a network's forward passes on the kernels."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue
-from typing import Any
 
 import numpy as np
 
 from latefleet.cores import usable_cores
 from latefleet.encoder.cpu import program
-from latefleet.encoder.cpu.bert import Bert
-from latefleet.encoder.cpu.modernbert import ModernBert
 from latefleet.encoder.cpu.network import Network
-from latefleet.encoder.cpu.products import CHANNELS
 from latefleet.encoder.cpu.turns import Turns
 from latefleet.encoder.threads import ThreadCount
 from latefleet.encoder.tokenization import Window
@@ -20,17 +16,6 @@ from latefleet.simd.dots import aligned
 from latefleet.simd.vectors import LANES
 
 _PASSES_AT_ONCE = 4  # more than a coordinator has: single queries, a bulk call and a write
-_SIZES = {"hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers"}
-
-
-def architecture(config: dict[str, Any]) -> type[Network] | None:
-    """None if the kernels do not compute this model."""
-    if not config.keys() >= _SIZES:
-        return None
-    kind = next((kind for kind in (Bert, ModernBert) if kind.supports(config)), None)
-    if kind and config["hidden_size"] % (config["num_attention_heads"] * CHANNELS) == 0:
-        return kind
-    return None
 
 
 class KernelModel:
@@ -43,6 +28,7 @@ class KernelModel:
         # Busy cores count too, since a thread that loses its core does not hold up a pass.
         self._threads = ThreadCount(threads, usable_cores)
         self._pool = ThreadPoolExecutor(max(1, self._threads.most - 1), "encoder")
+        self._leader = ThreadPoolExecutor(1, "queries")
         self._turns = Turns()
         self._spare: LifoQueue[np.ndarray | None] = LifoQueue()  # activations, made on first use
         for _ in range(_PASSES_AT_ONCE):
@@ -58,6 +44,9 @@ class KernelModel:
         vectors = self._vectors(np.concatenate([window.ids for window in windows]), spans)
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return np.split(vectors, ends[:-1])
+
+    def submit(self, windows: Sequence[Window]) -> Future[list[np.ndarray]]:
+        return self._leader.submit(self.forward, windows)
 
     def _vectors(self, ids: np.ndarray, spans: np.ndarray) -> np.ndarray:
         network, tokens = self._network, len(ids)

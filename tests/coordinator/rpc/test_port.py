@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import grpc
@@ -14,6 +15,7 @@ from coordinator.rpc.admission import Gate, RequestPool
 from coordinator.rpc.port import Port
 from coordinator.search.root import RootSearcher
 from latefleet.api.addresses import split_address
+from latefleet.encoder.batching import QueryBatcher
 from shard_worker.rpc.secret import self_signed
 from tests.support.fleet import Fleet
 from tests.support.topics import DIM
@@ -51,6 +53,26 @@ def test_only_small_searches_run_on_the_event_loop(fleet, monkeypatch, query, op
     monkeypatch.setattr(RootSearcher, "search", noting)
     assert fleet.client.search(query, **options).generation == 1
     assert [name == "grpc" for name in threads] == [is_on_loop]
+
+
+def test_short_texts_wait_for_the_encoder_on_the_event_loop_and_leave_it_free(texts, monkeypatch):
+    threads, submit, gate = [], QueryBatcher.submit, threading.Event()
+
+    def noting(*arguments):
+        threads.append(threading.current_thread().name)
+        return submit(*arguments)
+
+    monkeypatch.setattr(QueryBatcher, "submit", noting)
+    queries = ["river", "the toll bridge", "water " * 100 + " " * 1000]
+    with Fleet(texts, 1) as fleet, ThreadPoolExecutor(3) as callers:
+        expected = [fleet.client.search(query).hits for query in fleet.client.encode(queries)]
+        fleet.server._router.view.encoding.loaded._model._leader.submit(gate.wait, 30)
+        found = [callers.submit(fleet.client.search, query) for query in queries]
+        eventually(lambda: len(threads) == 3)
+        assert fleet.healthy()
+        gate.set()
+        assert [each.result().hits for each in found] == expected
+    assert threads.count("grpc") == 2
 
 
 @pytest.mark.parametrize("method", [SEARCH, "/latefleet.v1.Indexing/Upsert"])

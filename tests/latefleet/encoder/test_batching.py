@@ -1,6 +1,6 @@
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import numpy as np
 import pytest
@@ -18,6 +18,7 @@ class Gated:
         self.encoder, self.failing_pass = encoder, failing_pass
         self.tokenizer, self.batch_tokens = encoder.tokenizer, 4 * 32
         self.gate, self.passes = threading.Event(), []
+        self.submit = partial(ThreadPoolExecutor(1).submit, self.encode_windows)
 
     def encode_windows(self, windows):
         self.passes.append(len(windows))
@@ -29,13 +30,9 @@ class Gated:
 
 def queue_up(gated, texts):
     batcher = QueryBatcher(gated)
-    with ThreadPoolExecutor(len(texts)) as pool:
-        futures = []
-        for text in texts:
-            futures.append(pool.submit(batcher.encode, text))
-            while not gated.passes or len(batcher._queue) < len(futures):
-                time.sleep(0.001)
-        gated.gate.set()
+    futures = list(map(batcher.submit, texts))
+    gated.gate.set()
+    wait(futures, 30)
     return futures
 
 
@@ -47,20 +44,29 @@ def test_a_lone_caller_starts_at_once_and_those_behind_it_share_bounded_batches(
     np.testing.assert_array_equal(results, tiny_encoder.encode_queries(QUERIES[:7]))
 
 
-def test_a_failed_pass_fails_only_the_caller_that_ran_it(tiny_encoder):
+def test_a_failed_pass_fails_only_its_first_caller(tiny_encoder):
     futures = queue_up(Gated(tiny_encoder, failing_pass=2), QUERIES[:4])
     assert [future.exception() is None for future in futures] == [True, False, True, True]
+
+
+def test_a_cancelled_query_is_not_encoded_and_stops_no_other(tiny_encoder):
+    batcher = QueryBatcher(gated := Gated(tiny_encoder))
+    running, waiting, last = map(batcher.submit, QUERIES[:3])
+    assert running.cancel() and waiting.cancel()
+    gated.gate.set()
+    np.testing.assert_array_equal(last.result(30), tiny_encoder.encode_queries(QUERIES[2:3])[0])
+    assert gated.passes == [1, 1]
 
 
 def test_under_load_each_caller_gets_its_own_vectors_or_its_own_error(tiny_encoder):
     batcher = QueryBatcher(tiny_encoder)
     requests = [(text, maxlen) for text in QUERIES for maxlen in (None, 8, 1)] * 3
     with ThreadPoolExecutor(16) as pool:
-        futures = [pool.submit(batcher.encode, *request) for request in requests]
+        futures = [pool.submit(batcher.submit, *request) for request in requests]
     for (text, maxlen), future in zip(requests, futures, strict=True):
         if maxlen == 1:
             with pytest.raises(InvalidArgument, match="query_maxlen"):
                 future.result()
         else:
             expected = tiny_encoder.encode_queries([text], maxlen)[0]
-            np.testing.assert_array_equal(future.result(), expected)
+            np.testing.assert_array_equal(future.result().result(30), expected)

@@ -17,7 +17,7 @@ from latefleet.encoder.cpu.products import CHANNELS, GROUP, ROW, integer_product
 from latefleet.encoder.encoder import Encoder
 from latefleet.simd.target import FEATURES
 from latefleet.simd.vectors import LANES, store
-from tests.support.tiny_model import write_tiny_model, write_tiny_pylate
+from tests.support.tiny_model import write_tiny_model, write_tiny_modernbert
 
 TEXTS = ["a", "the toll bridge, and the water!", "multipart upload error " * 7, "river " * 14]
 
@@ -113,21 +113,7 @@ def test_passes_that_interrupt_one_another_change_no_bit(tiny_encoder):
     ],
 )
 def test_modernbert_matches_transformers_past_its_local_window_and_in_any_batch(tmp_path, settings):
-    import torch
-    import transformers
-
-    size = transformers.AutoConfig.from_pretrained(write_tiny_pylate(tmp_path)).vocab_size
-    shape = {"hidden_size": 32, "intermediate_size": 37, "num_attention_heads": 2}
-    special = {f"{role}_token_id": 0 for role in ("pad", "bos", "eos", "cls", "sep")}
-    config = transformers.ModernBertConfig(
-        vocab_size=size, num_hidden_layers=4, **settings, **shape, **special
-    )
-    torch.manual_seed(0)
-    model = transformers.ModernBertModel(config)
-    for weight in model.parameters():
-        torch.nn.init.normal_(weight, float(weight.ndim == 1), 0.2)
-    model.save_pretrained(tmp_path)
-    spec = resolve(tmp_path)
+    spec = resolve(write_tiny_modernbert(tmp_path, **settings))
     fast, reference = Encoder(spec), Encoder(spec, precision="fp32")
     assert fast.precision == "int16"
     for method, length in [("encode_documents", None), ("encode_queries", 40)]:

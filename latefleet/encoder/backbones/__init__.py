@@ -1,0 +1,1 @@
+"""The transformer below the projection: the architectures that latefleet knows, and all others."""
