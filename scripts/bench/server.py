@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +26,12 @@ class Server:
 
 
 @contextmanager
-def serving(index: str, shards: int, source: Path | None = None) -> Iterator[Server]:
+def serving(
+    index: str,
+    shards: int,
+    source: Path | None = None,
+    flags: Sequence[str] = ("--coordinators", "1"),
+) -> Iterator[Server]:
     """`source` is another checkout, whose server is run instead."""
     start = perf_counter()
     arguments = [
@@ -34,8 +39,7 @@ def serving(index: str, shards: int, source: Path | None = None) -> Iterator[Ser
         os.path.abspath(index),
         "--shards",
         str(shards),
-        "--coordinators",
-        "1",
+        *flags,
         "--listen",
         "127.0.0.1:0",
         "--json",

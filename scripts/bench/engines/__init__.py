@@ -1,7 +1,8 @@
 """One module for each engine, each imported only in the process that runs that engine.
 
 Each has `SWEEP` (k to the settings worth trying; {} is the engine's default) and
-`open_index(index, model)`, which returns a `Search`. A peer also has `build`.
+`open_index(index, model)`, which returns a `Search`. A peer also has `build`. One that runs on a
+GPU also has `open_batches(index, device)`, which returns a `SearchBatch`.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 
 Settings = dict[str, Any]
 Search = Callable[[np.ndarray, int, Settings], Sequence[Any]]  # query [n, dim], k: best first
+SearchBatch = Callable[[np.ndarray, int, Settings], Sequence[Sequence[Any]]]  # [queries, n, dim]
 
 OURS = "latefleet"
 BASELINE = "baseline"  # another checkout of latefleet
@@ -20,6 +22,10 @@ PEER_NBITS = 2
 
 def module_of(engine: str) -> str:
     return f"engines.{engine.replace('-', '_')}"
+
+
+def one_by_one(search_batch: SearchBatch) -> Search:
+    return lambda query, k, settings: search_batch(query[None], k, settings)[0]
 
 
 def load_documents(vectors: str) -> list[Any]:

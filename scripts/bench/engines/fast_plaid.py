@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from fast_plaid.search import FastPlaid
 
-from . import PEER_NBITS, Search, Settings, load_documents
+from . import PEER_NBITS, Search, SearchBatch, Settings, load_documents, one_by_one
 
 
 def _settings(*rows: tuple[int, int]) -> list[Settings]:
@@ -19,19 +19,23 @@ SWEEP = {
 }
 
 
-def build(vectors: str, index: str, model: str) -> None:
+def build(vectors: str, index: str, model: str, device: str = "cpu") -> None:
     # start_from_scratch would keep a copy of a small corpus's raw vectors in the index.
-    FastPlaid(index, device="cpu").create(
+    FastPlaid(index, device=device).create(
         load_documents(vectors), nbits=PEER_NBITS, start_from_scratch=0
     )
 
 
 def open_index(index: str, model: str) -> Search:
-    engine = FastPlaid(index, device="cpu")
+    return one_by_one(open_batches(index, "cpu"))
 
-    def search(query: np.ndarray, k: int, settings: Settings) -> list[int]:
-        batch = torch.from_numpy(query)[None]
-        [hits] = engine.search(batch, top_k=k, show_progress=False, **settings)
-        return [position for position, _ in hits]
+
+def open_batches(index: str, device: str) -> SearchBatch:
+    engine = FastPlaid(index, device=device)
+
+    def search(queries: np.ndarray, k: int, settings: Settings) -> list[list[int]]:
+        batch = torch.from_numpy(queries)
+        found = engine.search(batch, top_k=k, show_progress=False, **settings)
+        return [[position for position, _ in hits] for hits in found]
 
     return search

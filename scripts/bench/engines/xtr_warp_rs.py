@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from xtr_warp import XTRWarp
 
-from . import PEER_NBITS, Search, Settings, load_documents
+from . import PEER_NBITS, Search, SearchBatch, Settings, load_documents, one_by_one
 
 
 def _settings(*rows: tuple[int, int]) -> list[Settings]:
@@ -24,18 +24,22 @@ SWEEP = {
 }
 
 
-def build(vectors: str, index: str, model: str) -> None:
+def build(vectors: str, index: str, model: str, device: str = "cpu") -> None:
     XTRWarp(index).create(
-        load_documents(vectors), device="cpu", nbits=PEER_NBITS, show_progress=False
+        load_documents(vectors), device=device, nbits=PEER_NBITS, show_progress=False
     )
 
 
 def open_index(index: str, model: str) -> Search:
-    engine = XTRWarp(index).load("cpu")
+    return one_by_one(open_batches(index, "cpu"))
 
-    def search(query: np.ndarray, k: int, settings: Settings) -> list[int]:
-        batch = torch.from_numpy(query)[None]
-        [hits] = engine.search(batch, top_k=k, num_threads=1, show_progress=False, **settings)
-        return [position for position, _ in hits]
+
+def open_batches(index: str, device: str) -> SearchBatch:
+    engine = XTRWarp(index).load(device)
+
+    def search(queries: np.ndarray, k: int, settings: Settings) -> list[list[int]]:
+        batch = torch.from_numpy(queries)
+        found = engine.search(batch, top_k=k, num_threads=1, show_progress=False, **settings)
+        return [[position for position, _ in hits] for hits in found]
 
     return search
