@@ -63,7 +63,7 @@ def test_short_texts_wait_for_the_encoder_on_the_event_loop_and_leave_it_free(te
         return submit(*arguments)
 
     monkeypatch.setattr(QueryBatcher, "submit", noting)
-    queries = ["river", "the toll bridge", "water " * 100 + " " * 1000]
+    queries = ["river", "the toll bridge", "water".ljust(1001)]
     with Fleet(texts, 1) as fleet, ThreadPoolExecutor(3) as callers:
         expected = [fleet.client.search(query).hits for query in fleet.client.encode(queries)]
         fleet.server._router.view.encoding.loaded._model._leader.submit(gate.wait, 30)
