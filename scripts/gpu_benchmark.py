@@ -22,13 +22,30 @@ sys.path[:0] = PATHS
 
 from gpu_bench.parts import Part, Setup, has_failed, run_parts, with_needs  # noqa: E402
 
-PARTS = (Part("shard", ".shard:measure", 150),)
+PRODUCT = ("ray", "zarr", "grpc", "faiss", "transformers")
+PARTS = (
+    Part("shard", ".shard:measure", 120),
+    Part("inputs", ".inputs:make", 90, packages=PRODUCT),
+    Part("text_build", ".commands:build_from_text", 180, ("inputs",)),
+    Part("encoding", ".engines:encoding", 90, ("inputs",)),
+    Part("serve", ".served:serve", 120, ("text_build",)),
+    Part("text_search", ".served:text_search", 60, ("serve",)),
+    Part("vector_search", ".served:vector_search", 60, ("serve",)),
+    Part("filters", ".served:filters", 60, ("serve",)),
+    Part("writes", ".served:writes", 90, ("serve",)),
+    Part("scale", ".served:scale", 90, ("serve",)),
+    Part("two_shards", ".served:two_shards", 90, ("text_build",)),
+    Part("latefleet", ".engines:latefleet", 90, ("encoding",)),
+    Part("fast-plaid", ".engines:fast_plaid", 60, ("encoding",), ("fast_plaid",)),
+    Part("xtr-warp-rs", ".engines:xtr_warp_rs", 60, ("encoding",), ("xtr_warp",)),
+    Part("training", ".commands:train", 120, ("inputs",), ("pandas",)),
+)
 # Each size on a GPU, and on a CPU.
 SIZES = {
     "vectors": (500_000_000, 200, "of the synthetic shard, or fewer if they do not fit"),
     "tokens": (780, 8, "of a document of that shard, on average"),
     "centroids": (2**18, 2**18, "of that shard, at most"),
-    "queries": (256, 2, "for each measurement"),
+    "queries": (256, 10, "for each measurement"),
     "documents": (300_000, 100, "of the corpus, at about 100 vectors each"),
     "seconds": (4.0, 0.2, "of each load on the server"),
     "limit": (480.0, 480.0, "seconds for the whole run"),
