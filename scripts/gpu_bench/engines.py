@@ -28,6 +28,7 @@ def encoding(setup: Setup) -> Figures:
     spec, texts = resolve(model_of(setup)), read_queries(setup)
     start = perf_counter()
     encoder = Encoder(spec, device=setup.device)
+    encoder.warm()
     load_s = perf_counter() - start
     alone, one = time_calls(lambda text: encoder.encode_queries([text])[0], texts, setup.seconds)
     batches, many = time_calls(encoder.encode_queries, [texts[:_BATCH]] * 20, setup.seconds)

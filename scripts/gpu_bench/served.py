@@ -27,7 +27,7 @@ from .parts import Figures, Setup
 _TOLERANCE = 0.01  # of a score; `get` rounds the vectors
 _LEAST_FOUND = 0.8
 _CHECKED_QUERIES = 32
-_CLIENTS_A_PROCESS = 32
+_CONNECTIONS, _CALLS = 8, 4  # of a client process, and at once on each connection
 _CORES_A_CLIENT_PROCESS = 3
 _ONE_PASSAGE = 256  # vectors; a longer document may score as its best passage
 _WRITTEN = 1000
@@ -165,14 +165,19 @@ def _searches(setup: Setup, server: Figures, queries: Sequence[Query]) -> Figure
     with spawning.Manager() as manager, ProcessPoolExecutor(processes, spawning) as pool:
         load = partial(_load, server, queries, setup.seconds)
         rates = list(pool.map(load, [manager.Barrier(processes)] * processes))
-    many = {"clients": processes * _CLIENTS_A_PROCESS, "queries_a_second": sum(rates)}
+    many = {"clients": processes * _CONNECTIONS * _CALLS, "queries_a_second": sum(rates)}
     return alone | many | {"checks": checks}
 
 
 def _load(where: Figures, queries: Sequence[Query], seconds: float, barrier: Any) -> float:
     server = Server(where["address"], 0.0, psutil.Process(where["coordinator"]))
+
+    async def run() -> float:
+        loads = (under_load(server, queries, seconds, _CALLS) for _ in range(_CONNECTIONS))
+        return sum(load["per_second"] for load in await asyncio.gather(*loads))
+
     barrier.wait()
-    return asyncio.run(under_load(server, queries, seconds, _CLIENTS_A_PROCESS))["per_second"]
+    return asyncio.run(run())
 
 
 def _checks(client: Client, queries: Sequence[Any], results: list[SearchResult]) -> dict[str, bool]:
