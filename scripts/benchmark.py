@@ -26,8 +26,8 @@ from bench import plot, report
 from bench.collection import KINDS, SYNTHETIC, Collection
 from bench.engines import BASELINE, OURS, PEERS
 from bench.parts import PARTS, Benchmark
+from bench.recall.scenarios import SCENARIOS
 from bench.runner import Runner
-from bench.scenarios import SCENARIOS
 from platformdirs import user_cache_path
 
 from latefleet.api.errors import LatefleetError
@@ -56,6 +56,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, default=1.5, help="of timing for each setting (default: 1.5)")
     add("--rebuild", nargs="+", action="extend", choices=(*ENGINES, BASELINE), default=[],
         metavar="ENGINE", help="build and time this engine's index again")  # fmt: skip
+    add("--ready-centroids", action="store_true",
+        help="run the peers' k-means for them, so that they can build a large corpus")  # fmt: skip
     add("--cache", type=Path, default=user_cache_path("latefleet-benchmark"),
         help="default: %(default)s")  # fmt: skip
     add("--data", type=Path, help="holds a BEIR folder for each collection (default: CACHE/data)")
@@ -83,6 +85,7 @@ def run(options: argparse.Namespace) -> str:
             nbits=options.nbits,
             seconds=options.seconds,
             rebuild=options.rebuild,
+            ready_centroids=options.ready_centroids,
         )
         for part in options.parts:
             logging.getLogger("bench").info("%s: %s", name, part)

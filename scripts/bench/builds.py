@@ -28,13 +28,20 @@ class Build:
     nbits: int
     folder: Path
     pins_model: bool  # latefleet's index can then be searched with text
+    ready: Path | None = None  # the centroids and codes that a peer is given
 
     @classmethod
     def of(
-        cls, cache: Path, collection: str, engine: str, nbits: int, pins_model: bool = False
+        cls,
+        cache: Path,
+        collection: str,
+        engine: str,
+        nbits: int,
+        pins_model: bool,
+        ready: Path | None,
     ) -> "Build":
-        name = f"{engine}-{nbits}bit{'-text' * pins_model}"
-        return cls(engine, nbits, cache / "indexes" / collection / name, pins_model)
+        name = f"{engine}-{nbits}bit{'-text' * pins_model}{'-ready' * bool(ready)}"
+        return cls(engine, nbits, cache / "indexes" / collection / name, pins_model, ready)
 
     @property
     def index(self) -> Path:
@@ -58,13 +65,17 @@ class Build:
             started = runner.python(self.engine, [*LATEFLEET_ARGUMENTS, *arguments])
         else:
             inputs = {"vectors": vectors, "index": self.index, "model": runner.model}
-            started = runner.start(self.engine, f"{module_of(self.engine)}:build", None, inputs)
+            module = module_of(self.engine)
+            if self.ready:
+                module, inputs = "engines.ready", inputs | {"module": module, "ready": self.ready}
+            started = runner.start(self.engine, f"{module}:build", None, inputs)
         with started as process:
             usage = watch(process)
         size = sum(file.stat().st_size for file in self.index.rglob("*") if file.is_file())
         return {
             "engine": self.engine,
             "nbits": self.nbits,
+            "ready_centroids": bool(self.ready),
             **usage,
             "cores": len(os.sched_getaffinity(0)),
             "bytes": size,

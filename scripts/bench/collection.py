@@ -81,6 +81,11 @@ class Collection:
 
         return self._cached(f"truth-{query_set}.npz", make)
 
+    def peer_centroids(self) -> Path:
+        from .engines.centroids import save_centroids
+
+        return self._cached("peer-centroids.npz", lambda path: save_centroids(self.vectors(), path))
+
     def document_texts(self) -> list[str]:
         return [row.document.text for row in read_documents([self._beir()])]
 

@@ -15,8 +15,8 @@ from latefleet.corpus.vectors import VectorsFolder
 from .builds import Build
 from .collection import DOCUMENT_TOKENS, HALVES, KINDS, QUERY_TOKENS, SHORT, Collection
 from .engines import BASELINE, OURS, PEER_NBITS, PEERS
+from .recall.scenarios import Scenarios
 from .runner import Runner
-from .scenarios import Scenarios
 from .server import LATEFLEET_ARGUMENTS
 from .usage import watch
 
@@ -45,6 +45,7 @@ class Benchmark:
     nbits: int  # latefleet's; the peers always have two
     seconds: float
     rebuild: Sequence[str]
+    ready_centroids: bool
     _costs: dict[Build, dict[str, Any]] = field(default_factory=dict)
 
     def build(self) -> Rows:
@@ -83,7 +84,7 @@ class Benchmark:
             for case in getattr(scenarios, name)()
             for k in self._ks(1, 10, 100)
         ]
-        return self.runner.call(OURS, "recall:at_defaults", threads=1, cases=cases)
+        return self.runner.call(OURS, "recall.measure:at_defaults", threads=1, cases=cases)
 
     def baseline(self) -> Rows:
         """Each checkout searches an index of its own making."""
@@ -95,7 +96,7 @@ class Benchmark:
                 for case in Scenarios(self.collection, self._built(engine), [query_set]).built()
                 for k in self._ks(10, 1000)
             ]
-            rows += self.runner.call(engine, "recall:by_effort", threads=1, cases=cases)
+            rows += self.runner.call(engine, "recall.measure:by_effort", threads=1, cases=cases)
         return rows
 
     def shards(self) -> Rows:
@@ -176,7 +177,10 @@ class Benchmark:
 
     def _built(self, engine: str, pins_model: bool = False) -> Build:
         nbits = PEER_NBITS if engine in PEERS else self.nbits
-        build = Build.of(self.runner.cache, self.collection.name, engine, nbits, pins_model)
+        ready = (
+            self.collection.peer_centroids() if self.ready_centroids and engine in PEERS else None
+        )
+        build = Build.of(self.runner.cache, self.collection.name, engine, nbits, pins_model, ready)
         if build not in self._costs:
             vectors = self.collection.vectors()
             self._costs[build] = build.ensure(self.runner, vectors, engine in self.rebuild)

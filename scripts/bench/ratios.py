@@ -86,7 +86,7 @@ def baseline_ratios(rows: Sequence[Row]) -> Iterator[Row]:
 
 
 def build_ratios(builds: Sequence[Row]) -> Iterator[Row]:
-    peers = [build for build in builds if build["engine"] != OURS]
+    peers = [each for each in builds if each["engine"] != OURS and not each.get("ready_centroids")]
     for ours in (build for build in builds if build["engine"] == OURS and peers):
         peer = min(peers, key=lambda build: build["wall_s"])
         yield {

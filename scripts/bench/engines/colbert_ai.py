@@ -57,6 +57,10 @@ def build(vectors: str, index: str, model: str) -> None:
     assert stored == sum(map(len, documents)), "colbert-ai did not index the given vectors"
 
 
+def kmeans_of(centroids: torch.Tensor) -> tuple[str, Any]:
+    return "colbert.indexing.collection_indexer.compute_faiss_kmeans", centroids
+
+
 def index_passages(passages: list[str], index: str, model: str, **settings: int) -> None:
     config = ColBERTConfig(nbits=PEER_NBITS, index_path=index, **settings)
     # A child process would not see a caller's patches.

@@ -26,6 +26,10 @@ def build(vectors: str, index: str, model: str, device: str = "cpu") -> None:
     )
 
 
+def kmeans_of(centroids: torch.Tensor) -> tuple[str, object]:
+    return "fast_plaid.search.fast_plaid.compute_kmeans", centroids.half()
+
+
 def open_index(index: str, model: str) -> Search:
     return one_by_one(open_batches(index, "cpu"))
 

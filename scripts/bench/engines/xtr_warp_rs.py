@@ -30,6 +30,10 @@ def build(vectors: str, index: str, model: str, device: str = "cpu") -> None:
     )
 
 
+def kmeans_of(centroids: torch.Tensor) -> tuple[str, object]:
+    return "xtr_warp.search.compute_kmeans", (centroids, centroids.shape[1])
+
+
 def open_index(index: str, model: str) -> Search:
     return one_by_one(open_batches(index, "cpu"))
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from coordinator import Searcher
 
-from .timing import time_calls, worst_twentieth
+from ..timing import time_calls, worst_twentieth
 
 Row = dict[str, Any]
 

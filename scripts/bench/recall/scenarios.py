@@ -24,10 +24,10 @@ from latefleet.index.updates import ingest, planning, writes
 from latefleet.index.updates.commits import IN_PROCESS
 from latefleet.index.updates.editor import Editor
 
-from .builds import Build
-from .collection import HALVES, Collection, cached
-from .recall import save_exhaustive
-from .timing import load_queries
+from ..builds import Build
+from ..collection import HALVES, Collection, cached
+from ..timing import load_queries
+from .measure import save_exhaustive
 
 SCENARIOS = ("built", "long", "drift")
 
@@ -43,7 +43,7 @@ Case = dict[str, Any]
 
 @dataclass(frozen=True)
 class Scenarios:
-    """Each public method yields cases for `recall.py`, which lack only k."""
+    """Each public method yields cases for `measure.py`, which lack only k."""
 
     collection: Collection
     build: Build

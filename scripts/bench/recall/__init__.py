@@ -1,0 +1,1 @@
+"""What searches keep of an exhaustive search of the stored vectors."""
