@@ -24,7 +24,8 @@ class Endpoint:
     address: str
     status: ShardStatus
     node_id: str = ""
-    gpu_share: float = 0.0
+    gpu_share: tuple[float, float] = (0.0, 0.0)  # what it has reserved, and what it may fill
+    gpu: str = ""  # that GPU's id on its node
 
 
 @dataclass(frozen=True, slots=True)

@@ -64,7 +64,7 @@ class ServerOptions:
 
 
 class CoordinatorServer:
-    """Warms the model when it is made, and opens its port when it is first given routes."""
+    """Warms the model and the kernels when it is made, and opens its port on its first routes."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class CoordinatorServer:
         options: ServerOptions,
         log: Log,
     ) -> None:
-        view.encoding.warm()
+        _warm(view)
         self.address: str | None = None
         self._metrics_address: str | None = None
         self._options, self._log = options, log
@@ -151,11 +151,7 @@ class CoordinatorServer:
     def _open(self) -> None:
         call = Call()
         with self._router.root(call) as root, suppress(Unavailable):
-            query = np.eye(1, root.view.index.dim, dtype=np.float32)
-            # A search of no shards compiles the event loop's kernels, even while a shard is down.
-            [answer] = RootSearcher(root.view, LocalShards([])).search([query], search_spec(10))
-            fill_response(retrieval_pb2.SearchResponse(), answer, "")
-            root.search([query], search_spec(10), call)  # opens the first streams
+            root.search([_any_query(root.view)], search_spec(10), call)  # opens the first streams
         with self._ports() as ports:
             self._listen(ports[0], ports[-1])
 
@@ -230,3 +226,14 @@ class CoordinatorServer:
         with self._publishing:
             if self._port:
                 self._port.set_ready(self._is_ready())
+
+
+def _warm(view: IndexView) -> None:
+    view.encoding.warm()
+    # A search of no shards compiles the event loop's kernels, while the real shards still load.
+    [answer] = RootSearcher(view, LocalShards([])).search([_any_query(view)], search_spec(10))
+    fill_response(retrieval_pb2.SearchResponse(), answer, "")
+
+
+def _any_query(view: IndexView) -> np.ndarray:
+    return np.eye(1, view.index.dim, dtype=np.float32)

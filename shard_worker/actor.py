@@ -27,8 +27,8 @@ class ShardActor:
     def node_id(self) -> str:
         return ray.get_runtime_context().get_node_id()
 
-    def load(self, config: ShardConfig) -> tuple[str, ShardStatus]:
-        """Loads, warms and serves the shard. Returns its address and status."""
+    def load(self, config: ShardConfig) -> tuple[str, ShardStatus, str]:
+        """Loads, warms and serves the shard. Returns its address, its status and its GPU's id."""
         # Imported here, so that a process that only holds a handle does not load the kernels.
         from latefleet.index.reader import Index
         from latefleet.index.updates.cleanup import keep_cache_trimmed
@@ -50,4 +50,4 @@ class ShardActor:
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # or full collections would walk every imported module in mid-search
         self._server, address = serve_shard(cache, ray.util.get_node_ip_address(), config.secret)
-        return address, report(cache)
+        return address, report(cache), "".join(map(str, ray.get_gpu_ids()))

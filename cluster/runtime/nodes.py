@@ -3,13 +3,19 @@
 This is the only module that imports Ray's private modules, so check it when Ray is upgraded.
 """
 
+from collections.abc import Mapping
+from math import inf
 from typing import Any, NamedTuple
 
 import ray
 from ray._private import ray_constants
 from ray._private.ray_logging import global_worker_stdstream_dispatcher
 from ray._private.state import available_resources_per_node
+from ray._private.thirdparty import pynvml
 from ray._raylet import Config  # type: ignore[attr-defined]
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+_ANSWER_SECONDS = 20.0
 
 
 class Node(NamedTuple):
@@ -28,6 +34,26 @@ def survey_nodes() -> dict[str, Node]:
         for node in ray.nodes()
         if node["Alive"] and (node_id := node["NodeID"]) in free
     }
+
+
+def smallest_gpu_bytes(nodes: Mapping[str, Node]) -> float:
+    """The memory of the nodes' smallest GPU, which Ray does not report. inf if none tells it."""
+    named = {name for name, node in nodes.items() if node.total.get("GPU")}
+    own = {ray.get_runtime_context().get_node_id()}  # which needs no new process
+    task = ray.remote(num_cpus=0)(_own_gpu_bytes)
+    places = (NodeAffinitySchedulingStrategy(name, True) for name in named - own)
+    asked = [task.options(scheduling_strategy=place).remote() for place in places]
+    ended = ray.wait(asked, num_returns=len(asked), timeout=_ANSWER_SECONDS)[0] if asked else []
+    return min([_own_gpu_bytes() if named & own else inf, *ray.get(ended)])
+
+
+def _own_gpu_bytes() -> float:
+    try:
+        pynvml.nvmlInit()
+        gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return min((pynvml.nvmlDeviceGetMemoryInfo(gpu).total for gpu in gpus), default=inf)
+    except pynvml.NVMLError:  # no driver, or a GPU that does not say
+        return inf
 
 
 def reread_environment() -> None:

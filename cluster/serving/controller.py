@@ -8,14 +8,13 @@ import traceback
 from dataclasses import dataclass, replace
 from time import monotonic, sleep
 
-from cluster.runtime.placement import await_placement, divide_gpus, free_gpus
 from cluster.serving.actors import ServiceSpec
 from cluster.serving.coordinators import Coordinators
 from cluster.serving.layout import Layout, save_layout
 from cluster.serving.replicas import Replicas
 from coordinator.control import ALREADY_CHANGING, ScaleRequest
 from coordinator.telemetry.logs import Log
-from latefleet.api.errors import InvalidArgument, LatefleetError, LayoutRefused, Unavailable
+from latefleet.api.errors import LatefleetError, LayoutRefused, Unavailable
 
 _BUSY_PAUSE, _IDLE_PAUSE, _FAILED_PAUSE = 0.03, 0.25, 5.0
 _SPREAD_SECONDS = 5.0  # between looks for replicas of one shard that share a node
@@ -112,8 +111,6 @@ class Controller:
         self._prepare(_LayoutChange(self._spec.layout, self._spec.wait_seconds, None))
         # Coordinators go first: Ray starts few workers at once, and the model is slowest to load.
         self._coordinators.send(None, {})
-        if self._coordinators.use_gpus:  # before the shards, which could leave them no room
-            await_placement(self._coordinators.actors)
 
     def _check(self) -> None:
         for number, error in self._coordinators.check().items():
@@ -159,20 +156,7 @@ class Controller:
 
     def _prepare(self, change: _LayoutChange) -> None:
         """Gives the new replicas their GPUs, and checks for room unless the change may wait."""
-        spec, old = self._spec, set(self._serving.slots() if self._serving else ())
-        new = [slot for slot in change.layout.slots() if slot not in old]
-        # A service on GPUs stays on GPUs, even if it must wait for more to be added.
-        held = max(self._replicas.gpu_shares.values(), default=0.0)
-        shares = [spec.gpu_share or held or 1.0] * len(new)
-        if not spec.gpu_share:
-            device = "cuda" if held else spec.device
-            encoder_node = spec.launch_node if spec.coordinator.encoder and not old else None
-            try:
-                shares = divide_gpus(device, len(new), free_gpus(), encoder_node)
-            except InvalidArgument:
-                if not old:
-                    raise
-        self._replicas.gpu_shares |= zip(new, shares, strict=True)
+        self._replicas.share_gpus(change.layout, self._serving)
         if not change.wait_seconds:
             self._replicas.check_room(change.layout)
         self._change = change

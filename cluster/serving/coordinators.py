@@ -15,7 +15,7 @@ from typing import Any
 import ray
 
 from cluster.runtime.nodes import Node, survey_nodes
-from cluster.runtime.placement import ENCODER_SHARE
+from cluster.runtime.placement import ENCODER_SHARE, PLACEMENT_SECONDS
 from cluster.serving.actors import (
     ServiceSpec,
     answers,
@@ -35,6 +35,10 @@ from latefleet.api.errors import LatefleetError, Unavailable
 SILENCE_SECONDS, LOAD_SECONDS = 20.0, 600.0
 RETRY_SECONDS = 1.0
 _PORTS = ("listen", "metrics", "http")  # the fields of ServerOptions that hold a port
+_NO_GPU = (
+    f"Ray found no GPU for it within {PLACEMENT_SECONDS} s; `ray status` shows what holds them. "
+    "Free them, or use --device cpu"
+)
 _NO_NODE = (
     "the node that --listen names an address of has gone; stop the service and serve it again, "
     "with --listen 0.0.0.0:PORT to let it move"
@@ -48,6 +52,7 @@ class _State:
     node_address: str = ""
     ports: tuple[int, ...] | None = None  # in the order of _PORTS, once it has opened them
     actor: Any = None
+    placing: ray.ObjectRef | None = None  # returns once Ray has found a GPU for the actor
     pending: ray.ObjectRef | None = None
     since: float = 0.0  # when the pending call was made, or the actor failed
     report: Report | None = None
@@ -60,11 +65,6 @@ class Coordinators:
         self._are_siblings = spec.coordinator.options.process.total > 1
         self._may_move = ip_address(spec.coordinator.options.listen[0]).is_unspecified
         self._counted_at = 0.0  # when the nodes that offer the spec's resource were last counted
-        self.use_gpus = False
-
-    @property
-    def actors(self) -> list[Any]:
-        return [state.actor for state in self._states if state.actor is not None]
 
     @property
     def reports(self) -> list[Report]:
@@ -138,13 +138,16 @@ class Coordinators:
         if state.pending is None:
             return
         if not has_ended(state.pending):
+            is_late = monotonic() > state.since + PLACEMENT_SECONDS
+            if is_late and state.placing is not None and not has_ended(state.placing):
+                raise Unavailable(_NO_GPU)
             # On its first start a coordinator may be downloading the model, so there is no limit.
             limit = SILENCE_SECONDS if state.report else LOAD_SECONDS if state.ports else inf
             if monotonic() > state.since + limit:
                 raise Unavailable(f"it was silent for {limit:g} s")
             return
         report = state.report = call_result(state.pending)
-        state.pending = None
+        state.placing = state.pending = None
         for line in report.logs:
             self._log.relay(line)
         if report.address:
@@ -172,7 +175,7 @@ class Coordinators:
         total, gpu_share = nodes[node].total, 0.0
         has_room = nodes[node].free.get("GPU", 0) >= ENCODER_SHARE and node not in taken
         if has_room and self._shards_leave_room(nodes):
-            gpu_share, self.use_gpus = ENCODER_SHARE, True
+            gpu_share = ENCODER_SHARE
         plan = replace(spec.coordinator, options=options, device=spec.device_for(gpu_share))
         # Ray's count respects a container's limit, but a head may be set to offer none.
         cores = spec.encoder_threads or int(total.get("CPU") or os.cpu_count() or 1)
@@ -186,6 +189,7 @@ class Coordinators:
             pinned=True,
             num_gpus=gpu_share,
         )
+        state.placing = state.actor.__ray_ready__.remote() if gpu_share else None
         state.node, state.node_address = node, nodes[node].address
 
     def _choose_ports(self, state: _State, node: str, taken: list[str]) -> tuple[int, ...]:

@@ -8,15 +8,15 @@ from typing import Any
 
 import ray
 
-from cluster.runtime.nodes import survey_nodes
-from cluster.runtime.placement import PLACEMENT_SECONDS
+from cluster.runtime.nodes import smallest_gpu_bytes, survey_nodes
+from cluster.runtime.placement import PLACEMENT_SECONDS, GpuShare, Running, divide_gpus, free_gpus
 from cluster.serving.actors import ServiceSpec, call_result, find_actors, has_ended, start_actor
 from cluster.serving.layout import Layout, Slot
-from cluster.serving.reservation import replica_memory
+from cluster.serving.reservation import replica_gpu_bytes, replica_memory
 from cluster.serving.scheduler import ReplicaScheduler, ResourceAmounts
 from coordinator.control import Endpoint, Report, Routes
 from coordinator.search.budgets import ShardSize
-from latefleet.api.errors import LatefleetError, LayoutRefused, Unavailable
+from latefleet.api.errors import InvalidArgument, LatefleetError, LayoutRefused, Unavailable
 from latefleet.api.status import LOADING, PENDING, ShardStatus
 from latefleet.index.partition import shard_sizes
 from latefleet.index.reader import Index
@@ -47,7 +47,7 @@ class Replicas:
     def __init__(self, spec: ServiceSpec) -> None:
         self._spec, self.index = spec, Index.open(spec.index)
         self._sizes: dict[int, list[ShardSize]] = {}  # by the number of shards
-        self.gpu_shares: dict[Slot, float] = {}
+        self._gpu_shares: dict[Slot, GpuShare] = {}
         self._replicas: dict[Slot, _Replica] = {}
         self._draining: dict[str, tuple[Any, int, float]] = {}  # actor, routes version, deadline
         self._errors: dict[Slot, str] = {}
@@ -65,13 +65,15 @@ class Replicas:
             return
         for endpoint in routes.endpoints:
             slot = Slot(routes.shards, endpoint.status.shard, endpoint.status.replica)
-            self.gpu_shares[slot] = endpoint.gpu_share
+            self._gpu_shares[slot] = GpuShare(*endpoint.gpu_share)
             if (actor := actors.pop(endpoint.name, None)) is not None:
                 replica = _Replica(endpoint.name, actor, endpoint.node_id, endpoint=endpoint)
                 self._replicas[slot] = replica
-        held = self._spec.gpu_share or max(self.gpu_shares.values(), default=0.0)
+        held = max(
+            [GpuShare(self._spec.gpu_share, self._spec.gpu_share), *self._gpu_shares.values()]
+        )
         for status in routes.awaited:
-            self.gpu_shares[Slot(routes.shards, status.shard, status.replica)] = held
+            self._gpu_shares[Slot(routes.shards, status.shard, status.replica)] = held
         for name, actor in actors.items():
             self._draining[name] = actor, routes.version, monotonic() + DRAIN_SECONDS
 
@@ -80,6 +82,22 @@ class Replicas:
         newest = self.index.newest()
         sizes = {n: [ShardSize(*s) for s in shard_sizes(newest, n)] for n in {shards, *self._sizes}}
         self.index, self._sizes = newest, sizes
+
+    def share_gpus(self, layout: Layout, serving: Layout | None) -> None:
+        """Gives a share to each of the layout's replicas that is new."""
+        spec, old = self._spec, set(serving.slots() if serving else ())
+        new = [slot for slot in layout.slots() if slot not in old]
+        # A service on GPUs stays on GPUs, even if it must wait for more to be added.
+        held = max((share.memory for share in self._gpu_shares.values()), default=0.0)
+        whole = spec.gpu_share or held or 1.0
+        shares = [GpuShare(whole, whole)] * len(new)
+        if not spec.gpu_share:
+            try:
+                shares = self._divide_gpus("cuda" if held else spec.device, len(new), layout)
+            except InvalidArgument:
+                if not old:
+                    raise
+        self._gpu_shares |= zip(new, shares, strict=True)
 
     def check_room(self, layout: Layout) -> None:
         scheduler = self._scheduler()
@@ -111,7 +129,8 @@ class Replicas:
                 memory=need["memory"],
             )
             device, secret = spec.device_for(need["GPU"]), spec.coordinator.secret
-            config = ShardConfig(spec.index, slot.shard, slot.shards, device, need["GPU"], secret)
+            memory = self._gpu_share(slot).memory
+            config = ShardConfig(spec.index, slot.shard, slot.shards, device, memory, secret)
             deadline = now + (max(PLACEMENT_SECONDS, wait_seconds) if node else wait_seconds)
             placing, loading = actor.node_id.remote(), actor.load.remote(config)
             self._replicas[slot] = _Replica(name, actor, node, deadline, now, placing, loading)
@@ -179,7 +198,7 @@ class Replicas:
     def retire_all_but(self, slots: Collection[Slot], version: int) -> None:
         for slot in self._replicas.keys() - slots:
             self.retire(slot, version)
-        for by_slot in (self.gpu_shares, self._errors, self._retry_at):
+        for by_slot in (self._gpu_shares, self._errors, self._retry_at):
             for slot in by_slot.keys() - slots:
                 del by_slot[slot]
 
@@ -206,10 +225,10 @@ class Replicas:
             if now > min(replica.deadline, replica.pinged + LOAD_SILENCE_SECONDS):
                 raise Unavailable("it hung while it was loading; check its node and the storage")
         else:
-            address, status = call_result(replica.loading)
+            address, status, gpu = call_result(replica.loading)
             status = replace(status, replica=slot.replica, last_error=self._errors.get(slot, ""))
-            node, gpu_share = replica.node or "", self.gpu_shares.get(slot, 0.0)
-            replica.endpoint = Endpoint(replica.name, address, status, node, gpu_share)
+            node, gpu_share = replica.node or "", self._gpu_share(slot)
+            replica.endpoint = Endpoint(replica.name, address, status, node, gpu_share, gpu)
 
     def _check_serving(self, replica: _Replica, reports: Collection[Report]) -> None:
         outages = [each.down.get(replica.name) for each in reports if replica.name in each.using]
@@ -240,8 +259,23 @@ class Replicas:
             self._sizes[slot.shards] = [ShardSize(*s) for s in shard_sizes(self.index, slot.shards)]
         return self._sizes[slot.shards][slot.shard]
 
+    def _divide_gpus(self, device: str, new: int, layout: Layout) -> list[GpuShare]:
+        spec, need = self._spec, 0.0
+        if device != "cpu":
+            need = replica_gpu_bytes(self.index, layout.shards) / smallest_gpu_bytes(survey_nodes())
+        running = [
+            Running(replica.node, replica.endpoint.gpu, share, slot.shards == layout.shards)
+            for slot, replica in self._replicas.items()
+            if replica.node and replica.endpoint and (share := self._gpu_share(slot).reserved)
+        ]
+        encoder_node = spec.launch_node if spec.coordinator.encoder else None
+        return divide_gpus(device, new, free_gpus(), encoder_node, need, running)
+
+    def _gpu_share(self, slot: Slot) -> GpuShare:
+        return self._gpu_shares.get(slot, GpuShare())
+
     def _need(self, slot: Slot) -> ResourceAmounts:
-        gpus = self.gpu_shares.get(slot, 0.0)
+        gpus = self._gpu_share(slot).reserved
         maps_files = self._spec.reserves_vectors and not gpus
         memory = replica_memory(self.index, *self._size(slot), maps_files)
         return {"CPU": self._spec.shard_cpus, "GPU": gpus, "memory": memory}
@@ -252,7 +286,7 @@ class Replicas:
         listed = ", ".join([f"{need['memory'] / 1e9:.2f} GB of memory", *others])
         hint = ""
         if need["GPU"]:
-            hint = ". `serve --gpu-share` leaves room on GPUs"
+            hint = ". The new replicas must fit on the GPUs beside the old ones"
         elif self._spec.reserves_vectors:
             hint = ". With `serve --from-disk`, a shard may be larger than memory"
         return (

@@ -1,6 +1,7 @@
-"""The memory that Ray sets aside for a replica."""
+"""The memory that Ray sets aside for a replica, on its node and on its GPU."""
 
-from cluster.sizing import private_bytes
+from cluster.capacity import gpu_bytes
+from cluster.sizing import index_size, private_bytes
 from latefleet.index.manifest import SegmentRecord
 from latefleet.index.reader import Index
 
@@ -18,6 +19,12 @@ def replica_memory(index: Index, documents: int, vectors: int, maps_files: bool)
         whole += codebook
         divided += index.bytes - manifest.text_size() - codebook
     return whole + divided * vectors // max(1, index.vectors, vectors)
+
+
+def replica_gpu_bytes(index: Index, shards: int) -> int:
+    documents = max(1, index.documents)
+    tokens = max(1, index.vectors / documents)
+    return gpu_bytes(index_size(documents, tokens, index.nbits, index.dim, 0), shards)
 
 
 def _unstored(segment: SegmentRecord) -> int:

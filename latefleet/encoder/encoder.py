@@ -67,6 +67,8 @@ class Encoder:
         self.tokenizer = Tokenizer(spec, checkpoint)
         known = None if spec.remote_code else architecture(checkpoint.config)
         self.precision = _choose_precision(bool(known), device, precision)
+        known = None if self.precision == "fp32" else known  # transformers is the reference
+        self.ignores_padding = bool(known)  # others might not, as a convolution would not
         self._model = _load_model(spec, checkpoint, known, device, self.precision, threads)
 
     @property
@@ -166,7 +168,6 @@ def _load_model(
         return KernelModel(packed, threads)
     from latefleet.encoder.torch_model import TorchModel
 
-    known = known if precision == "fp16" else None  # fp32 is the reference
     return TorchModel(checkpoint, known, device, precision, threads, spec.remote_code)
 
 

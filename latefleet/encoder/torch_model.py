@@ -22,7 +22,7 @@ Shape = tuple[int, int]  # rows, and tokens in each
 Backbone = Callable[[Tensor, Tensor], Tensor]  # as TorchLayers is called
 
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
-_PAD_TO = 32
+PAD_TO = 32
 # Smallest first. A larger pass takes a GPU longer to compute than the host to launch.
 _GRAPH_SHAPES = [
     (rows, width)
@@ -56,7 +56,7 @@ class TorchModel:
         self._projection = [torch.tensor(part, device=where) for part in checkpoint.projection()]
         self._max_tokens = checkpoint.max_tokens()
         fitting = [shape for shape in _GRAPH_SHAPES if shape[1] <= self._max_tokens]
-        self._shapes = [] if device == "cpu" else fitting
+        self._shapes = fitting if device.startswith("cuda") else []
         self._graphs: Graphs[Tensor] = Graphs(self._stream, _GRAPH_BUDGET)
         # One thread makes every pass, since torch keeps GPU memory for each thread that calls it.
         self._thread = ThreadPoolExecutor(1, "encoder")
@@ -96,7 +96,7 @@ class TorchModel:
         """The positions of the windows that are padded to each width, and share a pass."""
         by_width = defaultdict(list)
         for position, window in enumerate(windows):
-            width = min(-(-len(window.ids) // _PAD_TO) * _PAD_TO, self._max_tokens)
+            width = min(-(-len(window.ids) // PAD_TO) * PAD_TO, self._max_tokens)
             by_width[width].append(position)
         widest = max(by_width, default=0)
         if len(by_width) > 1 and self._ignores_padding and self._graph_shape(len(windows), widest):
@@ -140,7 +140,7 @@ def check_finite(values: np.ndarray) -> None:
 
 
 def _open_stream(device: str) -> Stream:
-    if device == "cpu":
+    if not device.startswith("cuda"):
         return HostStream()
     if not torch.cuda.is_available():
         raise InvalidArgument(f"device {device!r} needs a GPU and torch finds none; use cpu")

@@ -26,7 +26,7 @@ class FakeActor:
     frozen: bool = False
 
     def __getattr__(self, method):
-        run = object.__getattribute__(self, f"_{method}")
+        run = object.__getattribute__(self, f"_{method.strip('_')}")
         return SimpleNamespace(remote=lambda *arguments: (self, partial(run, *arguments)))
 
 
@@ -42,7 +42,8 @@ class FakeShard(FakeActor):
         if self.load_error:
             raise self.load_error
         self.plan = plan
-        return self.name, ShardStatus(plan.number, 0, "ready", self.node, 1, plan.device, *[1] * 4)
+        status = ShardStatus(plan.number, 0, "ready", self.node, 1, plan.device, *[1] * 4)
+        return self.name, status, "0"
 
 
 @dataclass(eq=False)
@@ -66,6 +67,9 @@ class FakeCoordinator(FakeActor):
         down = {name: outage for name, outage in self.down.items() if name in self.using}
         return Report(address, None, None, version, self.switches, self.using, down, self.request)
 
+    def _ray_ready(self):
+        return True
+
     def _describe(self):
         return self.node, self.routes, self._sync(None, {})
 
@@ -76,10 +80,12 @@ class FakeRay:
         self.nodes = {}  # each one's total resources
         self.actors = []
         self.load_errors = {}  # by node
+        self.gpu_bytes, self.freezes = 80e9, None  # the kind of actor that is frozen at its start
         stand_ins = {
             "monotonic": lambda: self.now,
             "sleep": self.sleep,
             "survey_nodes": self.survey_nodes,
+            "smallest_gpu_bytes": lambda nodes: self.gpu_bytes,
             "start_actor": self.start_actor,
             "find_actors": self.find_actors,
             "call_result": self.call_result,
@@ -114,6 +120,7 @@ class FakeRay:
         else:  # port 0 gets a new one each time
             port = arguments[0].options.listen[1] or 5000 + len(self.actors)
             actor = FakeCoordinator(*known, port=port)
+        actor.frozen = type(actor) is self.freezes
         self.actors.append(actor)
         return name, actor
 

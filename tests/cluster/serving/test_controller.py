@@ -27,7 +27,9 @@ class Cluster(FakeRay):
         super().__init__(monkeypatch)
         self.index, self.nodes = index, {"a": NODE, "b": NODE}
 
-    def serve(self, shards, replicas, listen=("127.0.0.1", 0), processes=1, **changes):
+    def serve(
+        self, shards, replicas, listen=("127.0.0.1", 0), processes=1, encoder=None, **changes
+    ):
         options = ServerOptions(listen, process=Process("test", total=processes))
         spec = ServiceSpec(
             name="test",
@@ -36,7 +38,7 @@ class Cluster(FakeRay):
             index=self.index,
             layout=Layout(shards, replicas),
             device="auto",
-            coordinator=CoordinatorPlan(self.index, None, None, options, None, False, {}),
+            coordinator=CoordinatorPlan(self.index, encoder, None, options, None, False, {}),
             coordinators=1,
             encoder_threads=1,
             launch_node="a",
@@ -259,7 +261,24 @@ def test_on_a_cluster_a_replica_that_was_given_a_gpu_must_use_it_even_after_a_re
 
 
 def test_a_service_on_gpus_does_not_scale_onto_cpus(cluster):
-    cluster.nodes["a"] = NODE | {"GPU": 1}
+    cluster.nodes["a"], cluster.gpu_bytes = NODE | {"GPU": 1}, 3e9
     shards = cluster.serve(2, 1)
     assert [(shard.plan.device, shard.plan.gpu_share) for shard in shards] == [("auto", 0.5)] * 2
     assert "0.5 GPU" in cluster.ask(3, None)()
+
+
+def test_by_default_a_gpu_has_room_for_a_new_layout_and_each_replica_may_fill_its_part(cluster):
+    cluster.nodes["a"] = NODE | {"GPU": 1}
+    cluster.serve(1, 1)
+    for shards, replicas_, memory in [(2, 1, 0.5), (1, 1, 1), (1, 2, 0.5)]:
+        assert cluster.ask(shards, replicas_)() is None
+        assert cluster.alive(FakeShard)[-1].plan.gpu_share == memory
+        cluster.serve(1, 1)  # a new controller knows the shares too
+
+
+def test_shards_load_while_the_model_does_and_a_coordinator_with_no_gpu_is_given_up(cluster):
+    cluster.nodes["a"], cluster.freezes = NODE | {"GPU": 1}, FakeCoordinator
+    [shard] = cluster.serve(1, 1, encoder={"name": "any"})
+    assert shard.plan.gpu_share == 0.95
+    with pytest.raises(Unavailable, match="Ray found no GPU"):
+        cluster.run(125)
