@@ -10,7 +10,7 @@ the queries are entries of their indexes. Scores are exact MaxSim over uncompres
 import argparse
 import random
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import bm25s
@@ -28,6 +28,7 @@ from latefleet.encoder.tokenization import Tokenizer, Window
 QUERIES_A_PAGE = 12  # at most, so that a few pages with hundreds of entries do not decide
 ANSWER_CHARACTERS = 200  # at least, because a link may lead to a bare anchor or a signature
 SHORT_PAGE = 4000  # characters; two passages of the largest size
+PENALTIES = (0.25, 0.5, 1)  # each is taken off a score, times the logarithm of the page's passages
 Span = tuple[int, int]
 
 
@@ -120,18 +121,29 @@ def holds(passage: np.ndarray, answer: Span) -> bool:
     return bool(2 * shared >= min(passage[1] - passage[0], answer[1] - answer[0]))
 
 
+def right_pages(pages: list[Page], queries: list[Query]) -> np.ndarray:
+    """bool [queries, pages]"""
+    return np.array([[n in query.answers for n in range(len(pages))] for query in queries])
+
+
+def by_length(pages: list[Page], counted: np.ndarray, chances: np.ndarray | int) -> list[str]:
+    """How `counted` [queries, pages] follows length, and the highest rate of any page."""
+    lengths, counts = [len(page.text) for page in pages], counted.sum(axis=0)
+    quarters = np.array_split(counts[np.argsort(lengths)], 4)
+    shares = ", ".join(f"{each.sum() / counts.sum():.0%}" for each in quarters)
+    rates = counts / chances
+    return [shares, f"{spearmanr(lengths, rates).statistic:.2f}", f"{rates.max():.0%}"]
+
+
 def measure(
     scores: Scores, pages: list[Page], queries: list[Query], half: slice
 ) -> tuple[np.ndarray, str]:
     """Each query's reciprocal rank, and the cells of the table that follow MRR@10."""
     lengths = np.array([len(page.text) for page in pages])
-    right = np.array([[n in query.answers for n in range(len(pages))] for query in queries[half]])
+    right = right_pages(pages, queries[half])
     ranks = np.argsort(np.argsort(-scores.pages[half], kind="stable")) + 1
     best = np.where(right, ranks, len(pages)).min(axis=1)
-    wrong = ((ranks <= 3) & ~right).sum(axis=0) / (~right).sum(axis=0)
-    quarters = np.array_split(np.argsort(lengths), 4)
-    cells = [", ".join(f"{wrong[each].mean():.1%}" for each in quarters)]
-    cells += [f"{spearmanr(lengths, wrong).statistic:.2f}", f"{wrong.max():.0%}"]
+    cells = by_length(pages, (ranks <= 3) & ~right, (~right).sum(axis=0))
     if scores.spans is not None:
         # Any passage would do for a short page, or for a link to most of a page.
         held = [
@@ -175,11 +187,18 @@ def main() -> None:
     for name in options.sizes:
         passage, _, overlap = name.partition("+")
         sizes = PassageSizes(SIZES.whole, int(passage), int(overlap or 0))
-        systems[f"passages of {name}"] = maxsim(encoder, sizes, pages, queries, options.cache)
+        systems[f"passages of {name}"] = best = maxsim(
+            encoder, sizes, pages, queries, options.cache
+        )
+        if sizes == SIZES:
+            counts = [max(1, len(encoder.tokenizer.split(page.text).windows)) for page in pages]
+            for penalty in PENALTIES:
+                lowered = best.pages - penalty * np.log(counts)
+                systems[f"{name}, less {penalty} ln(passages)"] = replace(best, pages=lowered)
     for title, half in {"To tune": slice(0, None, 2), "To report": slice(1, None, 2)}.items():
         print(
             f"\n| {title} | MRR@10 | Minus one bag's (95%) | Minus bm25s's (95%) | Wrong in the "
-            "top 3, by quarter of length | Its rank correlation | Worst page | "
+            "top 3: each quarter's share, by length | Rank correlation with length | Worst page | "
             "Passage holds the answer |"
         )
         measured = {name: measure(each, pages, queries, half) for name, each in systems.items()}
@@ -189,6 +208,8 @@ def main() -> None:
                 f"{each.mean():+.3f} ± {1.96 * each.std() / len(each) ** 0.5:.3f}" for each in gains
             ]
             print(f"| {name} | {ranks.mean():.3f} | {' | '.join(shown)} | {cells} |")
+        right = right_pages(pages, queries[half])
+        print(f"| the right pages | | | | {' | '.join(by_length(pages, right, len(right))[:2])} |")
 
 
 if __name__ == "__main__":
