@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.codec.clustering import train_codebook
 from latefleet.codec.sampling import sample_size
 from latefleet.encoder.cache import LoadEncoder
+from latefleet.encoder.passages import EncodedDocument
 from latefleet.index.leases import staging_folder
 from latefleet.index.lookup import live_masks
 from latefleet.index.reader import Index
@@ -28,11 +29,20 @@ def retrain(index: Index, load: LoadEncoder) -> Index:
     for rows, mask in sources:
         _check_source(rows, mask)
     seed, raw = manifest.build.get("seed", 0), manifest.vectors < STABLE_CODEBOOK_VECTORS
+    sampled: dict[str, tuple[slice, np.ndarray]] = {}  # each id's rows of the sample, and passages
+    sample: np.ndarray
+
+    def stored(rows: Rows, position: int) -> ingest.PendingDocument:
+        """A text that was encoded for the sample is not encoded again."""
+        pending = ingest.from_storage(rows, position)
+        if known := sampled.pop(pending.document.id, None):
+            return pending._replace(encoded=EncodedDocument(sample[known[0]], known[1]))
+        return pending
 
     def batches(share: float) -> Iterator[list[ingest.PendingDocument]]:
         """Yields evenly spaced documents that hold about `share` of the vectors."""
         documents = (
-            ingest.from_storage(rows, position)
+            stored(rows, position)
             for rows, mask in sources
             for position in _spread(np.flatnonzero(mask), share).tolist()
         )
@@ -42,9 +52,13 @@ def retrain(index: Index, load: LoadEncoder) -> Index:
     with staging_folder(store, index.generation) as staging:
         share = sample_size(manifest.vectors) / manifest.vectors
         with (staging / "sample").open("w+b") as file:
-            for batch in batches(share):
-                file.writelines(each.encoded.vectors.tobytes() for each in batch if each.encoded)
-            file.write(np.eye(0 if file.tell() else 1, index.dim, dtype=np.float16).tobytes())
+            count = 0
+            for each in chain.from_iterable(batches(share)):
+                assert each.encoded is not None
+                vectors, passages = each.encoded
+                sampled[each.document.id] = slice(count, count := count + len(vectors)), passages
+                file.write(vectors.tobytes())
+            file.write(np.eye(0 if count else 1, index.dim, dtype=np.float16).tobytes())
             file.flush()
             sample = np.memmap(file, np.float16, "r").reshape(-1, index.dim)
             codebook = train_codebook(sample, manifest.vectors, index.nbits, seed, 1)

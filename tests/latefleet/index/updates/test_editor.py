@@ -234,6 +234,7 @@ def test_an_outgrown_index_of_compressed_vectors_asks_for_a_rebuild(tmp_path, mo
 
 
 def test_an_outgrown_index_of_text_encodes_it_again(tmp_path, monkeypatch):
+    from latefleet.encoder.cache import EncoderCache
     from latefleet.encoder.checkpoint import resolve
 
     spec = resolve(str(write_tiny_model(tmp_path / "model", dim=DIM)))
@@ -246,7 +247,13 @@ def test_an_outgrown_index_of_text_encodes_it_again(tmp_path, monkeypatch):
     assert not policy.has_all_raw(first) and first.vectors <= 5 * 11
     own.upsert(texts[5:])
     assert not own.maintain().renewed and "`latefleet compact`" in own.maintain().advice
-    assert Editor(own.index, reencode_limit=policy.AUTO_REENCODE_LIMIT).maintain().renewed
+    load, encoded = EncoderCache(), []
+    encode = (encoder := load(spec.to_json())).encode_passages
+    monkeypatch.setattr(
+        encoder, "encode_passages", lambda t, n: (encoded.extend(t), encode(t, n))[1]
+    )
+    assert Editor(own.index, load, reencode_limit=policy.AUTO_REENCODE_LIMIT).maintain().renewed
+    assert sorted(encoded) == sorted(each["text"] for each in texts)
     own = editor(tmp_path / "index")
     assert own.index.codebook.ncentroids > 4 * first.codebook.arrays["centroids"].shape[0]
     assert contents(tmp_path / "index") == {each["id"]: each["text"] for each in texts}
