@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 
 from scripts.bench import ratios
-from scripts.bench.timing import recall
+from scripts.bench.recall.measure import shares_kept
+from scripts.bench.timing import recall, worst_twentieth
 
 
 def point(engine, recall, p50_ms, **settings):
@@ -44,3 +46,21 @@ def test_cost_is_interpolated_between_measured_points_and_never_beyond():
 
 def test_recall_counts_missing_hits_and_only_the_queries_answered():
     assert recall([[1], [4, 9]], [[1, 2, 3], [9, 4, 5], [7, 8, 6]], k=2) == 0.75
+
+
+def test_the_baseline_is_compared_at_what_each_default_keeps():
+    def swept(engine, kept, ms, **settings):
+        row = {"engine": engine, "query_set": "test", "k": 10, "settings": settings, "kept": kept}
+        return row | {"p50_ms": ms, "mean_ms": 2 * ms}
+
+    ours = [swept("latefleet", 0.9, 1, effort=0.5), swept("latefleet", 0.98, 4)]
+    theirs = [swept("baseline", 0.94, 3), swept("baseline", 0.97, 9, effort=2)]
+    at_theirs, at_ours = ratios.baseline_ratios(ours + theirs)
+    assert at_theirs["kept"] == 0.94 and at_theirs["times_faster_p50"] == pytest.approx(1.5)
+    assert at_ours["kept"] == 0.98 and at_ours["times_faster_mean"] is None
+
+
+def test_a_tie_with_the_last_true_hit_counts_as_kept():
+    best = np.array([[9.0, 8, 8, 7]] * 3)
+    assert shares_kept([[9, 8], [8, 8], [9, 7]], best, 2).tolist() == [1, 0.5, 0.5]
+    assert worst_twentieth(np.array([1.0] * 38 + [0.5, 0.0])) == 0.25

@@ -35,13 +35,14 @@ def save_exhaustive(index: Path, queries: np.ndarray, depth: int, path: Path) ->
 
 
 def shares_kept(found: list[list[float]], best: np.ndarray, k: int) -> np.ndarray:
-    """For each query's scores. A hit that ties with the true k-th is as good as that one."""
-    return np.array(
-        [
-            np.sum(np.array(scores) >= top[-1] - _TIE) / len(top)
-            for scores, top in zip(found, best[:, :k], strict=False)
-        ]
-    )
+    """For each query's scores. A hit that ties with the true k-th can stand in for that one."""
+    shares = []
+    for scores, top in zip(found, best[:, :k], strict=False):
+        is_tied = top <= top[-1] + _TIE
+        above = np.sum(np.array(scores) > top[-1] + _TIE)
+        tied = np.sum(np.array(scores) >= top[-1] - _TIE) - above
+        shares.append((above + min(tied, is_tied.sum())) / len(top))
+    return np.array(shares)
 
 
 def at_defaults(cases: list[Row]) -> list[Row]:
