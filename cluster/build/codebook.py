@@ -7,12 +7,14 @@ clusters every group into its centroids.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cluster.build.plan import BuildPlan, blocks, group_file
+from cluster.build.plan import BuildPlan, group_file
 from cluster.build.units import Unit, vectors_in
+from cluster.build.vectors.blocks import blocks
 from latefleet.codec.sampling import sample_size, spread_sample
 from latefleet.index.segment_writer import SegmentWriter
 
@@ -46,7 +48,7 @@ def draw_chunk(plan: BuildPlan, chunk: SampleChunk) -> None:
     rows = spread_sample(chunk.population, size, plan.settings.seed, first, stop)
     sample = np.empty((len(rows), plan.dim), np.float16)
     for unit in chunk.units:
-        for _, block in blocks(plan, unit, checked=True):
+        for block in blocks(plan, [unit], [unit.number] if plan.encodes else [], checked=True):
             picked = slice(*np.searchsorted(rows, [first, first + len(block)]))
             sample[picked] = block[rows[picked] - first]
             first += len(block)
@@ -101,7 +103,7 @@ def sort_chunk(plan: BuildPlan, number: int) -> None:
     plan.work.drop([chunk_file(number, "sample")])
 
 
-def split_groups(plan: BuildPlan, number: int, chunks: int, threads: int) -> None:
+def split_groups(plan: BuildPlan, number: int, chunks: int) -> None:
     training = _training(plan)
     first, last = (at * training.groups // chunks for at in (number, number + 1))
     parts = []
@@ -113,7 +115,7 @@ def split_groups(plan: BuildPlan, number: int, chunks: int, threads: int) -> Non
     def members(group: int) -> np.ndarray:
         return np.concatenate([rows[bounds[group] : bounds[group + 1]] for rows, bounds in parts])
 
-    centroids, counts = training.split(members, last - first, threads)
+    centroids, counts = training.split(members, last - first, 1)
     plan.work.save(chunk_file(number, "centroids"), {"centroids": centroids, "counts": counts})
 
 
@@ -129,12 +131,12 @@ def join_codebook(plan: BuildPlan, chunks: int) -> None:
 
 
 def _training(plan: BuildPlan) -> "CodebookTrainer":
+    return trainer(plan.vectors, plan.dim, plan.settings.nbits, plan.settings.seed, plan.device)
+
+
+@lru_cache(maxsize=1)
+def trainer(vectors: int, dim: int, nbits: int, seed: int, device: str) -> "CodebookTrainer":
+    """Cached, since making its rotation sets all of BLAS's threads spinning."""
     from latefleet.codec.clustering import CodebookTrainer
 
-    clustering = None
-    if plan.device != "cpu":
-        from latefleet.codec.torch_codec import TorchClustering
-
-        clustering = TorchClustering(plan.device)
-    shape = sample_size(plan.vectors), plan.dim
-    return CodebookTrainer(shape, plan.vectors, plan.settings.nbits, plan.settings.seed, clustering)
+    return CodebookTrainer((sample_size(vectors), dim), vectors, nbits, seed, device)

@@ -1,20 +1,24 @@
-"""Chooses how many workers a build gets, and whether they use GPUs."""
+"""Chooses how many workers a build gets on Ray, and whether they use GPUs, and starts them."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import ray
 
+from cluster.build.model import WORKER_BYTES
+from cluster.build.plan import GPU_THREADS
 from cluster.runtime.nodes import survey_nodes
-from cluster.runtime.placement import PLACEMENT_SECONDS
 from cluster.runtime.progress import every
-from cluster.runtime.worker_pool import NOTICE_SECONDS, PoolSize, result_of
+from cluster.runtime.tasks import call
+from cluster.runtime.worker_pool import NOTICE_SECONDS, PoolSize, RayWorkers, result_of
 from latefleet.api.errors import Unavailable
 from latefleet.devices import choose_device
 
 MAX_THREADS = 16  # more threads than this mostly wait for the GIL
-GPU_SHARE = 0.5  # two workers a GPU, so that it computes while one of them reads or tokenises
-_GPU_THREADS = 8  # each holds working memory on the GPU
+GPU_SHARE = 1.0
+_CPU_WORKERS_PER_GPU = 32  # which tokenise ten times as fast as it encodes
+_UNITS_PER_CPU_WORKER = 16
 _TORCH_BYTES = 2**31  # about what torch's CUDA libraries add to a worker
 GPU_NODE_SECONDS = 900  # a cloud takes minutes to start one
 Nodes = list[dict[str, float]]  # each node's resources, by Ray's names
@@ -45,36 +49,56 @@ def gpu_pool_size(nodes: Nodes, units: int, memory: int) -> PoolSize | None:
     gpus = min(GPU_SHARE, max(node["GPU"] for node in nodes))
     limited = [node | {"CPU": min(node["CPU"], node["GPU"] // gpus)} for node in nodes]
     size = cpu_pool_size(limited, units, memory + _TORCH_BYTES, threaded=False)
-    threads = int(min(_GPU_THREADS, *(node["CPU"] for node in nodes)))
-    return replace(size, training_threads=threads, gpus=gpus)
+    return replace(size, threads=GPU_THREADS, training_threads=1, gpus=gpus)
 
 
-def choose_pool_size(
-    device: str, units: int, memory: int, threaded: bool, note: Callable[[str], None]
-) -> PoolSize:
+def start_pool(
+    device: str,
+    units: int,
+    memory: int,
+    is_shared: bool,
+    encodes: bool,
+    note: Callable[[str], None],
+) -> RayWorkers:
     """cuda waits for a GPU, which an autoscaler sees as demand. auto takes only free ones."""
-
-    def nodes() -> Nodes:
-        return [n.total | {"GPU": n.free.get("GPU", 0.0)} for n in survey_nodes().values()]
-
-    size = None if device == "cpu" else gpu_pool_size(nodes(), units, memory)
+    size = None if device == "cpu" else gpu_pool_size(_nodes(), units, memory)
     if size is None and device == "cuda":
-        with every(NOTICE_SECONDS, lambda: note("waiting for Ray to offer a GPU and a CPU")):
-            _device_of_a_worker(device, GPU_SHARE, GPU_NODE_SECONDS, cpus=1)
-        # By the nodes' totals, since the survey may still show that worker's share as taken.
-        least = PoolSize(1, 1, memory + _TORCH_BYTES, 1, GPU_SHARE)
-        return gpu_pool_size([n.total for n in survey_nodes().values()], units, memory) or least
-    if size is not None and _device_of_a_worker(device, size.gpus, PLACEMENT_SECONDS) == "cuda":
-        return size
-    return cpu_pool_size(nodes(), units, memory, threaded)
+        size = _await_gpu(units, memory, note)
+    if size is not None:
+        with ExitStack() as stack:
+            workers = stack.enter_context(closing(RayWorkers(size, units, note, is_shared)))
+            call(workers, bool)  # placed first, or the others could take its CPU
+            workers.add_cpu_workers(_beside_gpus(size, units))
+            # Ray counts GPUs whether or not torch can use them.
+            if call(workers, choose_device, device, on_device=True) == "cuda":
+                note(f"Building on GPUs; workers: {size.processes}")
+                stack.pop_all()
+                return workers
+    # A shared cluster gets one-CPU workers, since those fit wherever a CPU is free.
+    size = cpu_pool_size(_nodes(), units, memory, threaded=not (is_shared or encodes))
+    return RayWorkers(size, units, note, is_shared)
 
 
-def _device_of_a_worker(device: str, gpus: float, seconds: float, cpus: int = 0) -> str:
-    """Asks a worker, because Ray counts GPUs whether or not torch can use them."""
-    answer = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1)(choose_device).remote(device)
-    if not ray.wait([answer], timeout=seconds)[0]:
-        raise Unavailable(
-            f"no worker started on a GPU within {seconds:g} s; `ray status` shows what holds them. "
-            "Free one, let the autoscaler add one, or use --device cpu"
-        )
-    return result_of(answer)
+def _nodes() -> Nodes:
+    return [n.total | {"GPU": n.free.get("GPU", 0.0)} for n in survey_nodes().values()]
+
+
+def _beside_gpus(size: PoolSize, units: int) -> PoolSize:
+    """The workers that read, tokenise, sample and assemble, while others use the GPUs."""
+    spare = cpu_pool_size(_nodes(), 2**30, WORKER_BYTES, threaded=False)
+    most = min(_CPU_WORKERS_PER_GPU * size.processes, -(-units // _UNITS_PER_CPU_WORKER))
+    return replace(spare, processes=min(spare.processes - size.processes, most))
+
+
+def _await_gpu(units: int, memory: int, note: Callable[[str], None]) -> PoolSize:
+    task = ray.remote(num_cpus=1, num_gpus=GPU_SHARE, max_calls=1)(choose_device)
+    with every(NOTICE_SECONDS, lambda: note("waiting for Ray to offer a GPU and a CPU")):
+        if not ray.wait([answer := task.remote("cuda")], timeout=GPU_NODE_SECONDS)[0]:
+            raise Unavailable(
+                f"no worker started on a GPU within {GPU_NODE_SECONDS:g} s; `ray status` shows "
+                "what holds them. Free one, let the autoscaler add one, or use --device cpu"
+            )
+    result_of(answer)
+    # By the nodes' totals, since the survey may still show that task's share as taken.
+    least = PoolSize(1, GPU_THREADS, memory + _TORCH_BYTES, 1, GPU_SHARE)
+    return gpu_pool_size([n.total for n in survey_nodes().values()], units, memory) or least

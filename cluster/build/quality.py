@@ -18,12 +18,14 @@ class Quality:
     sampled_recall: float | None  # of the top K; None if there are too few passages to rank
 
 
-def passages_in(block: np.ndarray, first: int, total: int) -> list[np.ndarray]:
-    """The sampled passages that start in a block, which begins at vector `first` of `total`."""
+def passage_rows(first: int, size: int, total: int) -> np.ndarray:
+    """The sampled passages that start in a block of `size` vectors, as [passages, vectors] rows.
+
+    The block begins at vector `first` of `total`.
+    """
     count = min(PASSAGES, -(-total // PASSAGE_VECTORS))
-    starts = spread_sample(total, count, 0, first, first + len(block)) - first
-    rows = np.arange(PASSAGE_VECTORS)
-    return [block.take(start + rows, 0, mode="wrap").astype(np.float16) for start in starts]
+    starts = spread_sample(total, count, 0, first, first + size) - first
+    return (starts[:, None] + np.arange(PASSAGE_VECTORS)) % max(1, size)
 
 
 def measure(given: np.ndarray, stored: np.ndarray) -> Quality:

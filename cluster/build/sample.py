@@ -1,7 +1,7 @@
 """Schedules codebook training: chooses the units to sample, and orders codebook.py's steps."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import cast
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from cluster.build import codebook
 from cluster.build.codebook import SampleChunk, centres_file, chunk_file
-from cluster.build.plan import BuildPlan, keep_encoded
-from cluster.build.units import Units, vectors_in
+from cluster.build.plan import BuildPlan
+from cluster.build.units import Unit, Units, runs_of, vectors_in
+from cluster.build.vectors.encoding import keep_encoded
 from cluster.runtime.progress import Progress
 from cluster.runtime.tasks import Queue, Task, Workers, call
 from latefleet.codec.sampling import group_rounds, pick_count, sample_size, spread_sample
@@ -26,8 +27,9 @@ CHUNK_VECTORS, CHUNKS_WANTED, MAX_CHUNKS = (2**14, 2**17), 8, 256
 
 @dataclass(frozen=True, slots=True)
 class _FileTask(Task):
-    file: str  # its output; if that exists, the task is skipped
+    files: set[str]  # its output; if that exists, the task is skipped
     amount: int = 1  # what it adds to the stage's progress
+    on_device: bool = field(default=True, kw_only=True)
 
 
 def train_codebook(plan: BuildPlan, units: Units, workers: Workers, progress: Progress) -> None:
@@ -37,27 +39,27 @@ def train_codebook(plan: BuildPlan, units: Units, workers: Workers, progress: Pr
     def stage(label: str, noun: str, *waves: list[_FileTask]) -> None:
         """The tasks of a wave run in parallel, after all those of the wave before."""
         total = sum(task.amount for wave in waves for task in wave)
-        done = sum(task.amount for wave in waves for task in wave if task.file in finished)
+        done = sum(task.amount for wave in waves for task in wave if task.files <= finished)
         with progress.stage(label, noun, total, done) as advance:
             for wave in waves:
-                for task, _ in workers.run(Queue(t for t in wave if t.file not in finished)):
+                for task, _ in workers.run(Queue(t for t in wave if t.files - finished)):
                     advance(cast(_FileTask, task).amount)
 
     def each_chunk(kind: str, step: Callable[..., None], *more: int) -> list[_FileTask]:
-        return [_FileTask(step, (plan, n, *more), chunk_file(n, kind)) for n in range(len(chunks))]
+        return [
+            _FileTask(step, (plan, n, *more), {chunk_file(n, kind)}) for n in range(len(chunks))
+        ]
 
     if codebook.CENTRES not in finished:
         if plan.encodes:
-            sampled = (unit for chunk in chunks for unit in chunk.units)
-            tasks = [_FileTask(keep_encoded, (plan, u), u.encoded_file, u.vectors) for u in sampled]
-            stage("Encoding the sample", "vectors", tasks)
+            runs = runs_of([unit for chunk in chunks for unit in chunk.units], plan.task_rows)
+            stage("Encoding the sample", "vectors", [_encode_task(plan, run) for run in runs])
         stage("Checking and sampling", "vectors", [_draw_task(plan, chunk) for chunk in chunks])
         stage("Finding groups", "parts", *_group_centre_waves(plan, len(chunks), threads))
     stage("Sorting the sample", "parts", each_chunk("bounds", codebook.sort_chunk))
-    threads = 1 if plan.device == "cpu" else threads  # to keep a GPU busy
-    splitting = each_chunk("centroids", codebook.split_groups, len(chunks), threads)
+    splitting = each_chunk("centroids", codebook.split_groups, len(chunks))
     stage("Clustering", "parts", splitting)
-    call(workers, codebook.join_codebook, plan, len(chunks))
+    call(workers, codebook.join_codebook, plan.on_cpu, len(chunks))
 
 
 def choose_units(vectors: np.ndarray, wanted: int, seed: int) -> np.ndarray:
@@ -85,18 +87,23 @@ def _chunks(plan: BuildPlan, units: Units) -> list[SampleChunk]:
     ]
 
 
+def _encode_task(plan: BuildPlan, units: Sequence[Unit]) -> _FileTask:
+    files = {unit.encoded_file for unit in units}
+    return _FileTask(keep_encoded, (plan, units), files, vectors_in(units))
+
+
 def _draw_task(plan: BuildPlan, chunk: SampleChunk) -> _FileTask:
-    file = chunk_file(chunk.number, "sample")
-    return _FileTask(codebook.draw_chunk, (plan, chunk), file, vectors_in(chunk.units))
+    files, vectors = {chunk_file(chunk.number, "sample")}, vectors_in(chunk.units)
+    return _FileTask(codebook.draw_chunk, (plan.on_cpu, chunk), files, vectors, on_device=False)
 
 
 def _group_centre_waves(plan: BuildPlan, chunks: int, threads: int) -> Iterable[list[_FileTask]]:
     picks = pick_count(sample_size(plan.vectors), plan.vectors)
-    rounds = group_rounds(picks)
-    yield [_FileTask(codebook.find_groups, (plan, chunks, threads), centres_file(0, rounds))]
+    rounds = group_rounds(picks, plan.device)
+    yield [_FileTask(codebook.find_groups, (plan, chunks, threads), {centres_file(0, rounds)})]
     for moves in range(rounds):
         yield [
-            _FileTask(codebook.label_picks, (plan, moves, at), chunk_file(at, f"labels-{moves}"))
+            _FileTask(codebook.label_picks, (plan, moves, at), {chunk_file(at, f"labels-{moves}")})
             for at in range(0, picks, codebook.SAMPLES_PER_TASK)
         ]
-        yield [_FileTask(codebook.move_centres, (plan, moves), centres_file(moves + 1, rounds))]
+        yield [_FileTask(codebook.move_centres, (plan, moves), {centres_file(moves + 1, rounds)})]

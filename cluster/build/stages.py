@@ -1,5 +1,6 @@
 """The stages of a build, as the driver schedules them. Each skips work that is already saved."""
 
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,12 +12,13 @@ from cluster.build.quality import Quality
 from cluster.build.resume.record import GROUPS
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.sample import train_codebook
-from cluster.build.scan.batches import count_batch, lengths_file, pooled_lengths
+from cluster.build.scan.batches import lengths_file, pooled_lengths
 from cluster.build.scan.summary import CorpusSummary
-from cluster.build.steps import segment_name
-from cluster.build.units import Batch, Unit, Units, cut_units, unit_rows, vectors_in
+from cluster.build.scan.tokens import tokenize_batch
+from cluster.build.steps import Run, segment_name
+from cluster.build.units import Batch, Units, cut_units, runs_of, unit_rows, vectors_in
 from cluster.runtime.progress import Progress
-from cluster.runtime.tasks import GetWorkers, Queue, Task, Workers, call, in_order
+from cluster.runtime.tasks import GetWorkers, Queue, Task, Workers, in_order
 from latefleet.index.building import IndexSettings
 from latefleet.index.manifest import SegmentRecord
 from latefleet.storage.groups import ZarrGroup
@@ -42,7 +44,7 @@ def plan_units(
     names = [(name, part) for part, each in enumerate(summary.results) for name in each.batches]
     if model.encodes:
         rules = model.spec, settings.truncate, settings.pool
-        tasks = (Task(count_batch, (work, name, *rules)) for name, _ in names)
+        tasks = (Task(tokenize_batch, (work, name, *rules)) for name, _ in names)
         counts = in_order(get_workers(1 + rows // max_rows), tasks)
     else:
         counts = (work.load(lengths_file(name)) for name, _ in names)
@@ -53,7 +55,7 @@ def plan_units(
             advance(len(lengths := counted["lengths"]))
             yield Batch(name, part, lengths, pooled_lengths(counted, settings.pool))
 
-    label = "Counting tokens" if is_text else "Counting vectors"
+    label = "Tokenising" if is_text else "Counting vectors"
     with progress.stage(label, "documents", summary.documents) as advance:
         units = cut_units(batches(), max_rows)
     share = unknown_share(*unknown.tolist()) if is_text else None
@@ -84,37 +86,42 @@ def run_stages(
 
 def _write_segments(plan: BuildPlan, units: Units, workers: Workers, progress: Progress) -> None:
     """Assembles each segment once its units are compressed, so their files can be deleted."""
-    assembled = plan.work.files(GROUPS)
-    missing: dict[int, int] = {}  # each segment's count of units still to compress
-    waiting: dict[int, list[Unit]] = {}
+    assembled, encoded = plan.work.files(GROUPS), plan.work.files("encoded")
+    # Runs that another device finished are kept, though they have other lengths.
+    finished = steps.compressed_runs(plan.work)
+    missing: dict[int, int] = {}  # each segment's count of runs still to compress
+    waiting: dict[int, list[Run]] = {}
 
-    def unfinished() -> Iterator[tuple[list[Unit], list[Unit]]]:
+    def unfinished() -> Iterator[tuple[list[Run], list[Run]]]:
         for members in units.segments():
             if group_file(segment_name(members[0].segment)) not in assembled:
-                finished = plan.work.files(f"compressed/{members[0].segment}")
-                yield members, [unit for unit in members if unit.compressed_file not in finished]
+                runs = list(runs_of(members, plan.task_rows, finished))
+                yield runs, [run for run in runs if run[0].number not in finished]
 
     def tasks() -> Iterator[Task]:
-        for members, left in unfinished():
-            missing[members[0].segment], waiting[members[0].segment] = len(left), members
-            yield from (Task(steps.compress_unit, (plan, unit)) for unit in left)
+        for runs, left in unfinished():
+            segment = runs[0][0].segment
+            missing[segment], waiting[segment] = len(left), runs
+            for run in left:
+                saved = {unit.number for unit in run if unit.encoded_file in encoded}
+                yield Task(steps.compress_units, (plan, run, saved), on_device=True)
             if not left:
-                yield Task(steps.assemble_segment, (plan, waiting.pop(members[0].segment)))
+                yield Task(steps.assemble_segment, (plan, waiting.pop(segment)))
 
-    counts = [(len(left), vectors_in(left)) for _, left in unfinished()]
-    units_left, done = sum(n for n, _ in counts), plan.vectors - sum(n for _, n in counts)
-    queue = Queue(tasks())
+    counts = [(len(left), sum(map(vectors_in, left))) for _, left in unfinished()]
+    runs_left, done = sum(n for n, _ in counts), plan.vectors - sum(n for _, n in counts)
+    ended = workers.run(queue := Queue(tasks()))
     label = "Encoding and compressing" if plan.encodes else "Compressing"
     with progress.stage(label, "vectors", plan.vectors, done) as advance:
-        for task, _ in workers.run(queue):
-            if task.step is not steps.compress_unit:
-                continue
-            unit = task.arguments[1]
-            advance(unit.vectors)
-            missing[unit.segment] -= 1
-            if not missing[unit.segment]:
-                queue.push(Task(steps.assemble_segment, (plan, waiting.pop(unit.segment))))
-            if not (units_left := units_left - 1):  # runs alongside the last assembly
-                queue.push(Task(steps.measure_quality, (plan,)))
-    if not plan.work.has(steps.QUALITY):
-        call(workers, steps.measure_quality, plan)
+        while runs_left:
+            task, _ = next(ended)
+            if task.step is steps.compress_units:
+                run, runs_left = task.arguments[1], runs_left - 1
+                advance(vectors_in(run))
+                missing[segment := run[0].segment] -= 1
+                if not missing[segment]:
+                    queue.push(Task(steps.assemble_segment, (plan, waiting.pop(segment))))
+    with progress.stage("Assembling segments"):
+        if not plan.work.has(steps.QUALITY):
+            queue.push(Task(steps.measure_quality, (plan,), on_device=True))
+        deque(ended, maxlen=0)

@@ -1,7 +1,7 @@
-"""Cuts a corpus into units: consecutive documents that one task encodes or compresses."""
+"""Cuts a corpus into units: consecutive documents that are encoded or compressed together."""
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -33,6 +33,11 @@ class Unit:
     vectors: int
 
     @property
+    def bounds(self) -> tuple[int, int]:
+        """Of its documents in its batch."""
+        return self.first_document, self.first_document + self.documents
+
+    @property
     def encoded_file(self) -> str:
         return f"encoded/{self.number}.npz"
 
@@ -40,10 +45,6 @@ class Unit:
     def partial_folder(self) -> str:
         """Holds the saved parts of a unit whose encoding is unfinished."""
         return f"encoded/{self.number}"
-
-    @property
-    def compressed_file(self) -> str:
-        return f"compressed/{self.segment}/{self.number}.npz"
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +72,24 @@ class Units:
 
 def vectors_in(units: Iterable[Unit]) -> int:
     return sum(unit.vectors for unit in units)
+
+
+def runs_of(
+    units: Sequence[Unit], rows: int, fixed: Mapping[int, int] | None = None
+) -> Iterator[Sequence[Unit]]:
+    """Divides units among tasks, each of which gets one unit, or more with at most `rows` in all.
+
+    `fixed` maps the first numbers of some runs to their lengths, which are kept as they are.
+    """
+    start, fixed = 0, fixed or {}
+    while start < len(units):
+        stop, room = start + 1, rows - units[start].rows
+        while room > 0 and stop < len(units) and units[stop].number not in fixed:
+            room -= units[stop].rows
+            stop += room >= 0
+        stop = start + fixed.get(units[start].number, stop - start)
+        yield units[start:stop]
+        start = stop
 
 
 def unit_rows(total_rows: int, is_text: bool) -> int:

@@ -6,7 +6,9 @@ from typing import Any
 
 from cluster.build import steps
 from cluster.build.model import PinnedModel
+from cluster.build.plan import GPU_THREADS
 from cluster.build.resume.lock import CheckLock
+from cluster.build.vectors.device import load_model
 from cluster.runtime.progress import Progress
 from cluster.runtime.startup import address_of_job, connect
 from cluster.runtime.tasks import GetWorkers, Queue, Task, Workers
@@ -16,9 +18,11 @@ from latefleet.devices import check_device, choose_device
 
 # So few units are about 2 MB of text, or 30 million given vectors: a few minutes of one core.
 MOST_UNITS_WITHOUT_RAY = 64
+_GPU_TEXT_FACTOR = (
+    32  # a GPU encodes this many times that text in less time than Ray takes to start
+)
 
-# Takes the number of units, the bytes a worker process needs, and whether it encodes text.
-StartWorkers = Callable[[int, int, bool], AbstractContextManager[Workers]]
+StartWorkers = Callable[[int, PinnedModel], AbstractContextManager[Workers]]  # takes the units
 
 
 class _LockCheckingWorkers:
@@ -44,7 +48,7 @@ def lazy_workers(
 
     def get_workers(units: int) -> Workers:
         if not started:
-            workers = stack.enter_context(start(units, model.worker_bytes, model.encodes))
+            workers = stack.enter_context(start(units, model))
             started.append(_LockCheckingWorkers(workers, check))
         return started[0]
 
@@ -60,33 +64,32 @@ def choose_workers(address: str | None, device: str, progress: Progress) -> Star
         choose_device(device)  # refuses before the corpus is read
 
     @contextmanager
-    def in_process(encodes: bool) -> Iterator[Workers]:
+    def in_process(model: PinnedModel) -> Iterator[Workers]:
         cores, chosen = usable_cores(), "cuda" if device == "cuda" else "cpu"
-        try:  # the encoder divides each pass among the cores itself
-            with closing(ThreadWorkers(chosen, 1 if encodes else cores, cores)) as workers:
+        # The tokenizer and the CPU's encoder divide their work among the cores themselves.
+        threads = GPU_THREADS if chosen == "cuda" else 1 if model.encodes else cores
+        try:
+            with closing(ThreadWorkers(chosen, threads, cores)) as workers:
                 yield workers
         finally:
             steps.forget()
 
     @contextmanager
-    def on_ray(units: int, memory: int, encodes: bool) -> Iterator[Workers]:
+    def on_ray(units: int, model: PinnedModel) -> Iterator[Workers]:
         with ExitStack() as stack:
             with progress.stage("Starting Ray" if address is None else "Joining Ray"):
                 stack.enter_context(connect(address))
-            from cluster.build.pool_size import choose_pool_size
-            from cluster.runtime.worker_pool import RayWorkers
+                from cluster.build.pool_size import start_pool
 
-            # A shared cluster gets one-CPU workers, since those fit wherever a CPU is free.
-            threaded = address is None and not encodes
-            size = choose_pool_size(device, units, memory, threaded, progress.note)
-            if size.gpus:
-                progress.note(f"Building on GPUs; workers: {size.processes}")
-            yield stack.enter_context(
-                closing(RayWorkers(size, units, progress.note, grows=address is not None))
-            )
+                needs = units, model.worker_bytes, address is not None, model.encodes
+                workers = stack.enter_context(closing(start_pool(device, *needs, progress.note)))
+            if workers.device != "cpu" and model.encodes and model.spec:
+                workers.prepare(load_model, workers.device, model.spec.to_json())
+            yield workers
 
-    def start(units: int, memory: int, encodes: bool) -> AbstractContextManager[Workers]:
-        is_small = address is None and units <= MOST_UNITS_WITHOUT_RAY
-        return in_process(encodes) if is_small else on_ray(units, memory, encodes)
+    def start(units: int, model: PinnedModel) -> AbstractContextManager[Workers]:
+        factor = _GPU_TEXT_FACTOR if device == "cuda" and model.encodes else 1
+        is_small = address is None and units <= MOST_UNITS_WITHOUT_RAY * factor
+        return in_process(model) if is_small else on_ray(units, model)
 
     return start

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 
@@ -10,6 +10,9 @@ from typing import Any, Protocol
 class Task:
     step: Callable[..., Any]
     arguments: tuple[Any, ...]
+    on_device: bool = field(
+        default=False, kw_only=True
+    )  # whether it needs the GPU, if there is one
 
 
 class Queue:
@@ -40,9 +43,11 @@ class Workers(Protocol):
 GetWorkers = Callable[[int], Workers]
 
 
-def call(workers: Workers, step: Callable[..., Any], *arguments: Any) -> Any:
+def call(
+    workers: Workers, step: Callable[..., Any], *arguments: Any, on_device: bool = False
+) -> Any:
     """Runs one task on a worker, and returns its result."""
-    [(_, result)] = workers.run(Queue([Task(step, arguments)]))
+    [(_, result)] = workers.run(Queue([Task(step, arguments, on_device=on_device)]))
     return result
 
 

@@ -1,12 +1,11 @@
 """Trains a codebook: k-means for coarse groups, then again inside each group."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from itertools import pairwise
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-import faiss
 import numpy as np
 
 from latefleet.codec import sampling
@@ -15,6 +14,7 @@ from latefleet.codec.codebook import Codebook
 from latefleet.simd.dots import ROW_SCALE, TILE
 from latefleet.simd.rotation import Rotation, to_float32
 
+Result = TypeVar("Result")
 _BATCH = 2**15
 # The positive levels of the least-squares quantiser of a unit Gaussian (Lloyd-Max), which is what
 # a rotated residual's components are close to.
@@ -26,30 +26,49 @@ _LEVELS = {
 
 
 class Clustering(Protocol):
-    """The arithmetic of training, on float32 [n, dim] vectors. Called from many threads."""
+    """The arithmetic of training, on vectors [n, dim] that it rotates. Called from many threads."""
 
-    def kmeans(self, vectors: np.ndarray, count: int, seed: int) -> np.ndarray:
-        """float32 [count, dim], each of length 1 or 0."""
+    groups_at_once: int  # the most that are worth passing to `kmeans`
+
+    def kmeans(
+        self, groups: Sequence[np.ndarray], counts: Sequence[int], seed: int, threads: int
+    ) -> list[np.ndarray]:
+        """For each group of vectors, float32 [count, dim] of length 1."""
 
     def nearest(self, centres: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         """A function from vectors to the position of each one's best int8 centre."""
 
 
 class CpuClustering:
-    def kmeans(self, vectors: np.ndarray, count: int, seed: int) -> np.ndarray:
-        kmeans = faiss.Kmeans(
-            vectors.shape[1],
-            count,
-            niter=sampling.ITERATIONS,
-            spherical=True,
-            seed=seed % 2**31,
-            min_points_per_centroid=1,
-        )
-        kmeans.train(vectors)
-        return np.asarray(kmeans.centroids)
+    groups_at_once = 1
+
+    def __init__(self, rotation: np.ndarray) -> None:
+        self._rotate = Rotation(rotation)
+
+    def kmeans(
+        self, groups: Sequence[np.ndarray], counts: Sequence[int], seed: int, threads: int
+    ) -> list[np.ndarray]:
+        import faiss
+
+        faiss.omp_set_num_threads(threads)
+        found = []
+        for rotated, count in zip(map(self._rotate, groups), counts, strict=True):
+            kmeans = faiss.Kmeans(
+                rotated.shape[1],
+                count,
+                niter=sampling.ITERATIONS,
+                spherical=True,
+                seed=seed % 2**31,
+                min_points_per_centroid=1,
+            )
+            kmeans.train(rotated)
+            found.append(centroids := np.asarray(kmeans.centroids))
+            centroids[~centroids.any(axis=1)] = rotated[0]  # opposite vectors can cancel out
+        return found
 
     def nearest(self, centres: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        return Assigner(centres, centres[:1], np.array([0, len(centres)]))
+        assigner = Assigner(centres, centres[:1], np.array([0, len(centres)]))
+        return lambda vectors: assigner(self._rotate(vectors))
 
 
 class CodebookTrainer:
@@ -61,18 +80,27 @@ class CodebookTrainer:
         total_vectors: int,
         nbits: int,
         seed: int,
-        clustering: Clustering | None = None,
+        device: str = "cpu",
     ) -> None:
+        """`device` is cpu for the CPU kernels, and any other is a device of torch."""
         self._size, self._dim = shape
-        self._nbits, self._seed, self._clustering = nbits, seed, clustering or CpuClustering()
+        self._nbits, self._seed, self._device = nbits, seed, device
         self._wanted = min(sampling.centroid_count(total_vectors), self._size)
         self.groups = sampling.group_count(self._wanted)
         self._picks = sampling.pick_count(self._size, total_vectors)
-        self.rounds = sampling.group_rounds(self._picks)
         self._random = np.random.default_rng(seed)
         square = self._random.standard_normal((self._dim, self._dim))
         self._rotation = np.linalg.qr(square)[0].astype(np.float32)
         self._rotate = Rotation(self._rotation)
+        self._clustering: Clustering = CpuClustering(self._rotation)
+        if device != "cpu":
+            from latefleet.codec.torch_clustering import TorchClustering
+
+            self._clustering = TorchClustering(self._rotation, device)
+
+    @property
+    def rounds(self) -> int:
+        return sampling.group_rounds(self._picks, self._device)
 
     def picks(self) -> np.ndarray:
         """The subsample that trains the group centres, as ascending rows of the sample."""
@@ -81,7 +109,7 @@ class CodebookTrainer:
     def first_centres(self, picked: np.ndarray, threads: int) -> np.ndarray:
         """The initial group centres. They are final after `rounds` calls of `moved`."""
         if not self.rounds:
-            return self._kmeans(picked, self.groups, threads)
+            return self._kmeans([picked], [self.groups], threads)
         rows = np.random.default_rng(self._seed).choice(len(picked), self.groups, replace=False)
         return self._as_centres(to_float32(picked[rows]))
 
@@ -89,7 +117,7 @@ class CodebookTrainer:
         nearest = self._clustering.nearest(centres)
 
         def label(start: int) -> np.ndarray:
-            return nearest(self._rotate(vectors[start : start + _BATCH])).astype(np.uint16)
+            return nearest(vectors[start : start + _BATCH]).astype(np.uint16)
 
         batches = _map(label, range(0, len(vectors), _BATCH), threads)
         return np.concatenate([np.empty(0, np.uint16), *batches])
@@ -112,17 +140,18 @@ class CodebookTrainer:
         self, members: Callable[[int], np.ndarray], groups: int, threads: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Runs k-means on each group's `members`. Returns the centroids, and each group's count."""
-        none = np.empty((0, self._dim), np.int8)
+        step = self._clustering.groups_at_once
 
-        def split_one(group: int) -> np.ndarray:
-            vectors = members(group)
-            # A multiple of TILE, since the search kernel scores TILE centroids at a time.
-            count = max(1, round(self._wanted * len(vectors) / self._size / TILE)) * TILE
-            count = min(count, len(vectors), self._wanted, MAX_GROUP_SIZE)
-            return self._kmeans(vectors, count, 1) if count else none
+        def split_some(first: int) -> tuple[np.ndarray, list[int]]:
+            some = [members(group) for group in range(first, min(first + step, groups))]
+            counts = [self._centroids_for(len(vectors)) for vectors in some]
+            return self._kmeans([*filter(len, some)], [*filter(None, counts)], 1), counts
 
-        centroids = _map(split_one, range(groups), threads)
-        return np.concatenate([none, *centroids]), np.array(list(map(len, centroids)), np.int64)
+        parts = _map(split_some, range(0, groups, step), threads)
+        centroids = np.concatenate(
+            [np.empty((0, self._dim), np.int8), *(each for each, _ in parts)]
+        )
+        return centroids, np.array([count for _, counts in parts for count in counts], np.int64)
 
     def codebook(self, centres: np.ndarray, centroids: np.ndarray, counts: np.ndarray) -> Codebook:
         positive = np.array(_LEVELS[self._nbits])
@@ -146,12 +175,15 @@ class CodebookTrainer:
         units = directions / np.linalg.norm(directions, axis=1, keepdims=True)
         return np.rint(self._rotate(units) * ROW_SCALE).astype(np.int8)
 
-    def _kmeans(self, vectors: np.ndarray, count: int, threads: int) -> np.ndarray:
-        """`count` unit centroids, rotated, as int8."""
-        faiss.omp_set_num_threads(threads)
-        rotated = self._rotate(vectors)
-        centroids = self._clustering.kmeans(rotated, count, self._seed)
-        centroids[~centroids.any(axis=1)] = rotated[0]  # opposite vectors can cancel out
+    def _centroids_for(self, size: int) -> int:
+        # A multiple of TILE, since the search kernel scores TILE centroids at a time.
+        count = max(1, round(self._wanted * size / self._size / TILE)) * TILE
+        return min(count, size, self._wanted, MAX_GROUP_SIZE)
+
+    def _kmeans(self, groups: list[np.ndarray], counts: list[int], threads: int) -> np.ndarray:
+        """The groups' unit centroids, rotated, as int8."""
+        found = self._clustering.kmeans(groups, counts, self._seed, threads)
+        centroids = np.concatenate([np.empty((0, self._dim), np.float32), *found])
         return np.rint(centroids * ROW_SCALE).astype(np.int8)
 
 
@@ -161,12 +193,12 @@ def train_codebook(
     nbits: int,
     seed: int,
     threads: int,
-    clustering: Clustering | None = None,
+    device: str = "cpu",
 ) -> Codebook:
     """`sample` is unit vectors [n, dim]. It may be mapped: only slices of it are held."""
     if not len(sample):
         sample = np.eye(1, sample.shape[1], dtype=np.float32)
-    trainer = CodebookTrainer(sample.shape, total_vectors, nbits, seed, clustering)
+    trainer = CodebookTrainer(sample.shape, total_vectors, nbits, seed, device)
     picked = sample[trainer.picks()]
     centres = trainer.first_centres(picked, threads)
     for _ in range(trainer.rounds):
@@ -179,7 +211,7 @@ def train_codebook(
     return trainer.codebook(centres, *trainer.split(members, trainer.groups, threads))
 
 
-def _map(function: Callable[[int], np.ndarray], over: range, threads: int) -> list[np.ndarray]:
+def _map(function: Callable[[int], Result], over: range, threads: int) -> list[Result]:
     if threads == 1:
         return list(map(function, over))
     with ThreadPoolExecutor(threads) as pool:

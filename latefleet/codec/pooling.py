@@ -1,5 +1,6 @@
 """Merges a document's most similar token vectors, so that an index holds fewer."""
 
+from collections.abc import Iterator
 from typing import TypeVar
 
 import numpy as np
@@ -18,6 +19,17 @@ def pooled_count(n: Count, factor: int) -> Count:
     return -(-n // factor)
 
 
+def pool_windows(n: int, factor: int) -> Iterator[tuple[int, int]]:
+    """Cuts `n` vectors into runs that are clustered apart. Yields their vectors and pooled rows."""
+    rows = pooled_count(n, factor)
+    step = -(-rows // -(-n // WINDOW)) if n else 1
+    for first in range(0, rows, step):
+        size, count = min(step * factor, n - first * factor), min(step, rows - first)
+        if alone := _UNMERGED if first == 0 and count >= _FEW_ROWS else 0:
+            yield alone, alone
+        yield size - alone, count - alone
+
+
 def pool_members(vectors: np.ndarray, factor: int) -> np.ndarray:
     """int64 [tokens]: the pooled row of each vector. Rows are ordered by their first member."""
     # Imported here, because planning a build needs no numba.
@@ -25,18 +37,11 @@ def pool_members(vectors: np.ndarray, factor: int) -> np.ndarray:
     from latefleet.codec.ward import cluster
 
     check_unit_vectors(vectors)
-    rows = pooled_count(len(vectors), factor)
-    members = np.arange(len(vectors)) // factor
-    if rows == len(vectors):
-        return members
-    step = -(-rows // -(-len(vectors) // WINDOW))
-    for first in range(0, rows, step):
-        count = min(step, rows - first)
-        alone = _UNMERGED if first == 0 and count >= _FEW_ROWS else 0
-        members[:alone] = range(alone)
-        if count > 1:
-            window = slice(first * factor + alone, (first + step) * factor)
-            members[window] = first + alone + cluster(vectors[window], count - alone)
+    members, start, row = np.empty(len(vectors), np.int64), 0, 0
+    for size, count in pool_windows(len(vectors), factor):
+        window = slice(start, start := start + size)
+        own = cluster(vectors[window], count) if 1 < count < size else np.arange(size) % count
+        members[window], row = row + own, row + count
     return members
 
 

@@ -30,9 +30,9 @@ def pick_count(size: int, total_vectors: int) -> int:
     return min(size, SAMPLE_PER_GROUP * group_count(min(centroid_count(total_vectors), size)))
 
 
-def group_rounds(picks: int) -> int:
+def group_rounds(picks: int, device: str) -> int:
     """How many k-means rounds run as separate steps across workers; 0 if one call is quick."""
-    return ITERATIONS if picks > MOST_PICKS_AT_ONCE else 0
+    return ITERATIONS if picks > MOST_PICKS_AT_ONCE and device == "cpu" else 0
 
 
 def spread_sample(total: int, size: int, seed: int, start: int, stop: int) -> np.ndarray:

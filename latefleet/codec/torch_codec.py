@@ -1,19 +1,25 @@
-"""Compression and k-means in torch, for a GPU. Compression differs from the CPU's by rounding."""
-
-from collections.abc import Callable
+"""Compression in torch, for a GPU. It differs from the CPU's by rounding."""
 
 import numpy as np
 import torch
 
 from latefleet.codec.assignment import GROUPS_SEARCHED
 from latefleet.codec.codebook import Codebook, Compressed
-from latefleet.codec.sampling import ITERATIONS
 from latefleet.simd.dots import ROW_SCALE
 
-_BATCH = 2**13
-_TILE = 32  # centroids of one group that are scored against a vector at once
-_SCORES = 2**24  # k-means scores that each thread holds at once
-_GATHERED = 2**27  # centroid components held at once
+_BATCH = 2**17
+_TILE = 64  # this many of a group's centroids are scored against as many vectors at once
+_SCORES = 2**27  # held at once, and as many components of the vectors that give them
+
+
+def to_device(values: np.ndarray | torch.Tensor, device: str | torch.device) -> torch.Tensor:
+    """Queues the copy, through pinned memory, and does not wait for the GPU."""
+    if isinstance(values, torch.Tensor):
+        return values
+    kind = getattr(torch, values.dtype.name)
+    staged = torch.empty(values.shape, dtype=kind, pin_memory=torch.device(device).type == "cuda")
+    staged.numpy()[...] = values
+    return staged.to(device, non_blocking=True)
 
 
 class TorchCodec:
@@ -24,42 +30,49 @@ class TorchCodec:
         self._codebook, self._device = codebook, device
         self._rotation, self._centroids = put(codebook.rotation), put(codebook.fine_centroids())
         self._levels, self._weights = put(codebook.levels), put(codebook.weights)
-        self._centres = put(codebook.group_centres).float()
-
-        offsets = put(codebook.group_offsets)
-        self._tile_counts = (offsets.diff() + _TILE - 1) // _TILE
-        self._first_tiles = self._tile_counts.cumsum(0) - self._tile_counts
-        groups, places = _spread(self._tile_counts)
-        members = (offsets[groups] + places * _TILE)[:, None] + torch.arange(_TILE, device=device)
-        # [tiles, _TILE]: a group's last tile is filled out with its last centroid.
-        self._members = members.minimum(offsets[groups + 1, None] - 1)
+        self._centres = put(codebook.group_centres).half()
+        groups, self._members = _tiles(put(codebook.group_offsets))
+        self._tile_offsets = _offsets(groups, len(self._centres))
         self._tiles = self._centroids[self._members].half()
 
-    def compress(self, vectors: np.ndarray) -> Compressed:
+    def compress(self, vectors: np.ndarray | torch.Tensor) -> Compressed:
         """Unit vectors [n, dim], float16 or float32."""
         out = self._codebook.allocate(len(vectors))
         for start in range(0, len(vectors), _BATCH):
             rows = slice(start, start + _BATCH)
-            rotated = torch.tensor(vectors[rows], device=self._device).float() @ self._rotation
-            codes = self._assign(rotated)
+            rotated = to_device(vectors[rows], self._device).float() @ self._rotation
+            codes = self._assign(rotated.half())
             for column, values in zip(out, (codes, *self._quantise(rotated, codes)), strict=True):
                 column[rows] = values.cpu().numpy()
         return out
 
     def _assign(self, rotated: torch.Tensor) -> torch.Tensor:
-        """The best centroid in each vector's nearest groups, where a CPU's probe will look."""
-        depth = min(GROUPS_SEARCHED, len(self._centres))
-        groups = (rotated @ self._centres.T).topk(depth).indices.flatten()
-        visits, places = _spread(self._tile_counts[groups])
-        all_tiles, all_owners = self._first_tiles[groups[visits]] + places, visits // depth
-        halves, step = rotated.half(), max(1, _GATHERED // self._tiles[0].numel())
-        best = torch.full_like(groups[::depth], -(2**63))
-        for tiles, owners in zip(all_tiles.split(step), all_owners.split(step), strict=True):
-            scores, winners = self._tiles[tiles].bmm(halves[owners, :, None])[..., 0].max(1)
+        """The best centroid in each vector's nearest groups, where a CPU's probe will look.
+
+        The vectors that visit a group form tiles too, and each meets every tile of its centroids.
+        """
+        nearest = [self._nearest(run) for run in rotated.split(_SCORES // len(self._centres) + 1)]
+        visited, visits = torch.cat(nearest).flatten().sort(stable=True)
+        groups, places = _tiles(_offsets(visited, len(self._centres)))
+        visitors = visits[places] // nearest[0].shape[1]
+        meeting, met = _spread(self._tile_offsets.diff()[groups])
+        met += self._tile_offsets[groups[meeting]]
+        best = torch.full((len(rotated),), -(2**63), device=rotated.device)
+        step = _SCORES // self._tiles[0].numel() + 1
+        for owners, tiles in zip(visitors[meeting].split(step), met.split(step), strict=True):
+            scores, winners = rotated[owners].bmm(self._tiles[tiles].mT).max(2)
             # Score and code in one key, so that one maximum finds both.
-            keys = (scores.float() * 2**16).long() * 2**32 + self._members[tiles, winners]
-            best.scatter_reduce_(0, owners, keys, "amax")
+            keys = (scores.float() * 2**16).long() * 2**32 + self._members[tiles].gather(1, winners)
+            best.scatter_reduce_(0, owners.flatten(), keys.flatten(), "amax")
         return best & (2**32 - 1)
+
+    def _nearest(self, rotated: torch.Tensor) -> torch.Tensor:
+        """Each vector's nearest groups. Unlike topk, argmax always breaks a tie in the same way."""
+        scores, groups = rotated @ self._centres.T, []
+        for _ in range(min(GROUPS_SEARCHED, len(self._centres))):
+            groups.append(scores.argmax(1, keepdim=True))
+            scores.scatter_(1, groups[-1], -torch.inf)
+        return torch.cat(groups, 1)
 
     def _quantise(
         self, rotated: torch.Tensor, codes: torch.Tensor
@@ -87,6 +100,23 @@ class TorchCodec:
         return torch.cat([of_centroid, of_residual], 1).byte(), packed.byte()
 
 
+def _offsets(groups: torch.Tensor, count: int) -> torch.Tensor:
+    """The bounds of each of `count` groups, in an ascending list of their numbers."""
+    return torch.searchsorted(groups, torch.arange(count + 1, device=groups.device))
+
+
+def _tiles(offsets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Cuts groups into tiles. Returns each tile's group, and its members [tiles, _TILE].
+
+    A group's last tile is filled out with its last member.
+    """
+    groups, places = _spread((offsets.diff() + _TILE - 1) // _TILE)
+    members = (offsets[groups] + places * _TILE)[:, None] + torch.arange(
+        _TILE, device=groups.device
+    )
+    return groups, members.minimum(offsets[groups + 1, None] - 1)
+
+
 def _spread(counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """For runs of these lengths, end to end: each element's run, and its place in that run."""
     runs = torch.repeat_interleave(counts)
@@ -100,37 +130,3 @@ def _dots(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 def _closest(table: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Positions in an ascending table."""
     return torch.bucketize(values, (table[:-1] + table[1:]) / 2)
-
-
-class TorchClustering:
-    def __init__(self, device: str) -> None:
-        self._device = device
-
-    def kmeans(self, vectors: np.ndarray, count: int, seed: int) -> np.ndarray:
-        points = torch.tensor(vectors, device=self._device)
-        first = np.random.default_rng(seed).choice(len(vectors), count, replace=False)
-        centroids = torch.tensor(vectors[first], device=self._device)
-        for _ in range(ITERATIONS):
-            scores, labels = _best_rows(points, centroids)
-            # Unlike index_add_, this adds in one order on a GPU too.
-            sums = torch.zeros_like(centroids).index_put_((labels,), points, accumulate=True)
-            # An empty centroid moves to one of the points that are farthest from their centroids.
-            is_empty = ~sums.any(1)
-            worst = scores.topk(count, largest=False).indices[is_empty.cumsum(0) - 1]
-            sums = torch.where(is_empty[:, None], points[worst], sums)
-            centroids = torch.nn.functional.normalize(sums, dim=1)
-        return centroids.cpu().numpy()
-
-    def nearest(self, centres: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        rows = torch.tensor(centres, device=self._device).float()
-
-        def label(vectors: np.ndarray) -> np.ndarray:
-            return _best_rows(torch.tensor(vectors, device=self._device), rows)[1].cpu().numpy()
-
-        return label
-
-
-def _best_rows(points: torch.Tensor, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each point's best score, and the row that has it."""
-    best = [(run @ rows.T).max(1) for run in points.split(max(1, _SCORES // len(rows)))]
-    return torch.cat([run.values for run in best]), torch.cat([run.indices for run in best])

@@ -50,10 +50,10 @@ class SplitDocument(NamedTuple):
         """How many vectors the document has after pooling."""
         if len(self.passages):
             return int(self.pooled_passages(pool)[:, 0].sum())
-        return pooled_count(sum(int(window.kept.sum()) for window in self.windows), pool)
+        return pooled_count(sum(np.count_nonzero(window.kept) for window in self.windows), pool)
 
     def pooled_passages(self, pool: int) -> np.ndarray:
-        return pooled_passages(self.passages, pool)
+        return pooled_passages(self.passages, pool) if len(self.passages) else NO_PASSAGES
 
 
 class Tokenizer:
@@ -126,13 +126,18 @@ class Tokenizer:
         `passages` gives rows of a stored table to follow, or with no rows keeps the text whole.
         """
         tokens = self._vocabulary.document(text)
-        ids = np.array(tokens.ids, np.int32)
-        parts, spans = self._divide(text, tokens, truncate, keep_unreadable, passages)
-        windows = [self._window(ids[part], keep_unreadable) for part in parts]
-        if not len(spans):
-            return SplitDocument(windows, NO_PASSAGES)
-        counts = [window.kept.sum() for window in windows]
-        return SplitDocument(windows, np.column_stack((counts, spans)).astype(np.int32))
+        return self._split(text, tokens, truncate, keep_unreadable, passages)
+
+    def split_all(
+        self, texts: Sequence[str], truncate: int | None = None
+    ) -> tuple[list[SplitDocument], tuple[int, int]]:
+        """Each text's `split`, then how many of their tokens are unknown, and how many in all."""
+        documents, unknown, total = [], 0, 0
+        for text, tokens in zip(texts, self._vocabulary.documents(texts), strict=True):
+            documents.append(self._split(text, tokens, truncate, False, None))
+            counts = self._count_unknown(text, tokens, truncate)
+            unknown, total = unknown + counts[0], total + counts[1]
+        return documents, (unknown, total)
 
     def document(self, text: str, truncate: int | None = None) -> list[Window]:
         """The windows of the text as one passage, with vectors for its unknown tokens too."""
@@ -152,22 +157,6 @@ class Tokenizer:
         kept = query_maxlen and query_maxlen - len(self._query_head) - 1
         return any(map(self._vocabulary.is_word, self._vocabulary.query(text)[:kept]))
 
-    def count_unknown(self, text: str, truncate: int | None = None) -> tuple[int, int]:
-        """How many of a document's tokens the model does not know, and how many it has in all.
-
-        One unknown token can stand for a whole sentence of Thai, so it counts by its characters.
-        """
-        tokens = self._vocabulary.document(text)
-        ids = tokens.ids[: truncate and truncate - len(self._document_head) - 1]
-        if self._vocabulary.unknown not in ids:
-            return 0, len(ids)
-        weights = [
-            max(1, (end - start) // _TOKEN_CHARACTERS)
-            for token, (start, end) in zip(ids, self._vocabulary.spans(text, tokens), strict=False)
-            if token == self._vocabulary.unknown
-        ]
-        return sum(weights), sum(weights) + len(ids) - len(weights)
-
     def query_tokens(self, text: str, truncate: int | None = None) -> list[str]:
         """The token behind each vector of a query. `truncate` is its `query_maxlen`."""
         window = self.query(text, truncate)
@@ -183,7 +172,8 @@ class Tokenizer:
     ) -> list[Span | None]:
         """The characters `text[start:end]` behind each vector. None for the special tokens."""
         tokens = self._vocabulary.document(text)
-        ids, every = np.array(tokens.ids, np.int32), list(self._vocabulary.spans(text, tokens))
+        ids = np.array(tokens.ids, np.int32)
+        every = [(start, end) for start, end in self._vocabulary.spans(text, tokens).tolist()]
         head = [None] * len(self._document_head)
         spans: list[Span | None] = []
         for part in self._divide(text, tokens, truncate, keep_unreadable, passages)[0]:
@@ -194,6 +184,32 @@ class Tokenizer:
     def skipped_tokens(self) -> list[str]:
         """The tokens that yield no vector in a document."""
         return list(map(self._vocabulary.token, np.flatnonzero(~self._yields_vector).tolist()))
+
+    def _split(
+        self,
+        text: str,
+        tokens: Encoding,
+        truncate: int | None,
+        keep_unreadable: bool,
+        passages: np.ndarray | None,
+    ) -> SplitDocument:
+        ids = np.array(tokens.ids, np.int32)
+        parts, spans = self._divide(text, tokens, truncate, keep_unreadable, passages)
+        windows = [self._window(ids[part], keep_unreadable) for part in parts]
+        if not len(spans):
+            return SplitDocument(windows, NO_PASSAGES)
+        counts = [np.count_nonzero(window.kept) for window in windows]
+        return SplitDocument(windows, np.column_stack((counts, spans)).astype(np.int32))
+
+    def _count_unknown(self, text: str, tokens: Encoding, truncate: int | None) -> tuple[int, int]:
+        """An unknown token can be a whole sentence of Thai, so it counts by its characters."""
+        ids = tokens.ids[: truncate and truncate - len(self._document_head) - 1]
+        if self._vocabulary.unknown not in ids:
+            return 0, len(ids)
+        spans = self._vocabulary.spans(text, tokens)[: len(ids)]
+        characters = np.diff(spans[np.equal(ids, self._vocabulary.unknown)])
+        unknown = int((characters // _TOKEN_CHARACTERS).clip(1).sum())
+        return unknown, unknown + len(ids) - len(characters)
 
     def _divide(
         self,
@@ -212,7 +228,7 @@ class Tokenizer:
         ids, frame = tokens.ids, len(self._document_head) + 1
 
         def is_kept(first: int, stop: int) -> bool:
-            return keep_unreadable or any(map(self._vocabulary.is_word, set(ids[first:stop])))
+            return keep_unreadable or any(map(self._vocabulary.is_word, ids[first:stop]))
 
         fits = len(ids) + frame <= min(self._sizes.whole, self.window_tokens)
         if (fits or truncate) if passages is None else not len(passages):
@@ -220,9 +236,10 @@ class Tokenizer:
             # A `truncate` that the model can read takes the place of the model's own length.
             is_window = truncate and truncate <= self._spec.max_tokens
             windows = 1 if is_window else max(1, -(-count // (self.window_tokens - frame)))
-            return np.array_split(np.arange(count), windows) if is_kept(0, count) else [], []
+            parts = np.array_split(np.arange(count), windows) if windows > 1 else [np.arange(count)]
+            return parts if is_kept(0, count) else [], []
 
-        starts, ends = np.maximum.accumulate(list(self._vocabulary.spans(text, tokens))).T.copy()
+        starts, ends = np.maximum.accumulate(self._vocabulary.spans(text, tokens)).T.copy()
         room = min(self._sizes.passage, self.window_tokens) - frame
         title = title_tokens(text, starts, room)
         if passages is None:
@@ -231,7 +248,10 @@ class Tokenizer:
         else:
             firsts = np.searchsorted(starts, passages[:, 1])
             ranges = list(zip(firsts, np.searchsorted(ends, passages[:, 2], "right"), strict=True))
-        parts = [np.r_[: min(title, first), first:stop] for first, stop in ranges]
+        every = np.arange(len(ids))
+        parts = [
+            np.concatenate((every[:title][:first], every[first:stop])) for first, stop in ranges
+        ]
         return parts, [(starts[first], ends[stop - 1]) for first, stop in ranges]
 
     def _window(self, body: np.ndarray, keep_unreadable: bool) -> Window:

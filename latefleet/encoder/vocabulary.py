@@ -2,11 +2,12 @@
 
 import string
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import partial
-from itertools import pairwise
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
 import tokenizers
 
 from latefleet.api.errors import InvalidArgument
@@ -16,6 +17,7 @@ from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.weights import damaged
 
 Span = tuple[int, int]
+_FIRST_ACCENT = "\u0300"
 
 
 class Prompt(NamedTuple):
@@ -45,30 +47,43 @@ class Vocabulary:
         self._named = files.read_json(hub.SPECIAL_TOKENS)
         self.size = self._tokenizer.get_vocab_size()
         self.unknown = self.find(self.special("unk"))
+        self._is_word: dict[int, bool] = {}
 
     def query(self, text: str) -> list[int]:
-        return self._split(text, self.query_prompt, "the query").ids
+        prepared = self._prepared(text, self.query_prompt, "the query")
+        return self._tokenizer.encode(prepared, add_special_tokens=False).ids
 
     def document(self, text: str) -> tokenizers.Encoding:
-        return self._split(text, self.document_prompt, "a document")
+        prepared = self._prepared(text, self.document_prompt, "a document")
+        return self._tokenizer.encode(prepared, add_special_tokens=False)
 
-    def spans(self, text: str, tokens: tokenizers.Encoding) -> Iterator[Span]:
-        """The characters of a document behind each of its tokens."""
+    def documents(self, texts: Iterable[str]) -> list[tokenizers.Encoding]:
+        """Uses every core, unless TOKENIZERS_PARALLELISM is false."""
+        prepared = [self._prepared(text, self.document_prompt, "a document") for text in texts]
+        return self._tokenizer.encode_batch(prepared, add_special_tokens=False)
+
+    def spans(self, text: str, tokens: tokenizers.Encoding) -> np.ndarray:
+        """int64 [tokens, 2]: the characters of a document behind each of its tokens."""
         first = len(text) - len(text.lstrip()) if self._spec.strip_text else 0
-        origins: range | list[int] = range(first, len(text))
-        if self._spec.lowercase:  # which can make two characters of one
-            origins = [origin for origin in origins for _ in text[origin].lower()]
-        shift = len(self.document_prompt.space)
-        offsets = ((max(0, start - shift), end - shift) for start, end in tokens.offsets)
-        spans = [
-            (origins[min(start, end - 1)], origins[end - 1] + 1) if end > 0 else (first, first)
-            for start, end in offsets
-        ]
-        for (start, end), (following, _) in pairwise([*spans, (len(text), len(text))]):
-            # Some tokenizers strip a word's last accent, and others take in the space before it.
-            while end < following and unicodedata.category(text[end]) == "Mn":
-                end += 1
-            yield end - len(text[start:end].lstrip() or text[start:end]), end
+        origins = np.arange(first, len(text) + 1)
+        if self._spec.lowercase and len(text.lower()) > len(text):  # one character became two
+            origins = origins.repeat([*(len(each.lower()) for each in text[first:]), 1])
+        offsets = np.fromiter(chain.from_iterable(tokens.offsets), np.int64, 2 * len(tokens))
+        starts, ends = offsets.reshape(-1, 2).T - len(self.document_prompt.space)
+        starts = origins[np.minimum(starts, ends - 1).clip(0)]
+        ends = np.where(ends > 0, origins[(ends - 1).clip(0)] + 1, first)
+
+        # Some tokenizers strip a word's last accent, and others take in the space before it.
+        characters = np.frombuffer(f"{text}.".encode("utf-32-le"), "<U1")
+        following = np.append(starts[1:], len(text))[: len(starts)]
+        for at in np.flatnonzero((ends < following) & (characters[ends] >= _FIRST_ACCENT)):
+            while ends[at] < following[at] and unicodedata.category(text[ends[at]]) == "Mn":
+                ends[at] += 1
+        if len(spaced := np.flatnonzero(np.strings.isspace(characters[starts]))):
+            visible = np.flatnonzero(~np.strings.isspace(characters))
+            moved = visible[visible.searchsorted(starts[spaced])]
+            starts[spaced] = np.where(moved < ends[spaced], moved, starts[spaced])
+        return np.column_stack((starts, ends))
 
     def token(self, token_id: int) -> str:
         # The library would give an added token in its normalised form.
@@ -76,9 +91,10 @@ class Vocabulary:
 
     def is_word(self, token_id: int) -> bool:
         """Whether a token stands for text that the model knows, other than punctuation."""
-        return token_id != self.unknown and any(
-            map(_is_word_character, self._tokenizer.decode([token_id]))
-        )
+        if token_id not in self._is_word:
+            is_word = any(map(_is_word_character, self._tokenizer.decode([token_id])))
+            self._is_word[token_id] = is_word and token_id != self.unknown
+        return self._is_word[token_id]
 
     def find(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
@@ -92,7 +108,7 @@ class Vocabulary:
         """The tokens that the tokenizer itself puts around a text."""
         return self._tokenizer.encode("").tokens
 
-    def _split(self, text: str, prompt: Prompt, subject: str) -> tokenizers.Encoding:
+    def _prepared(self, text: str, prompt: Prompt, subject: str) -> str:
         if not isinstance(text, str):
             raise InvalidArgument(f"{subject} must be a string, not {type(text).__name__}")
         try:
@@ -104,7 +120,7 @@ class Vocabulary:
             ) from None
         text = text.strip() if self._spec.strip_text else text
         text = text.lower() if self._spec.lowercase else text
-        return self._tokenizer.encode(prompt.space + text, add_special_tokens=False)
+        return prompt.space + text
 
     def _read_prompt(self, prompt: str) -> Prompt:
         """Splits a prompt apart from the text, so that it can start each window of a document."""

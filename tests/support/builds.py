@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from cluster.build import plan, sample, units
+from cluster.build import sample, units
 from cluster.build.driver import build_index
 from cluster.build.scan import reading
+from cluster.build.vectors import blocks
 from cluster.runtime.progress import Progress
 from latefleet.index.segment_writer import SegmentCutter
 from latefleet.storage.locations import open_store
@@ -72,7 +73,7 @@ def shrink(monkeypatch):
     monkeypatch.setattr(units, "SegmentCutter", lambda: SegmentCutter(max_documents=8))
     monkeypatch.setattr(sample, "CHUNK_VECTORS", (200, 200))
     monkeypatch.setattr(reading, "BATCH_BYTES", 180)
-    monkeypatch.setattr(plan, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 

@@ -93,8 +93,8 @@ def main(address, folder, texts, model, victim):
         killed_before(BuildRecord, "end")
 
     @contextmanager
-    def start(units, memory, encodes):
-        with choose_workers(address, "cpu", Progress())(2, memory, encodes) as workers:
+    def start(units, model):
+        with choose_workers(address, "cpu", Progress())(2, model) as workers:
             yield Watched(workers, folder, victim == "driver" and os.getpid())
 
     driver.build_index([texts], folder / "index", model=model, start_workers=start)

@@ -1,20 +1,14 @@
 """A batch: consecutive documents, which wait in the work folder until a segment holds them.
 
-Its files are the documents, their numbers of vectors, and any vectors that their rows gave.
+Its files are the documents, their numbers of vectors, their tokens, and any vectors that their rows
+gave.
 """
-
-from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cluster.build.resume.workfolder import WorkFolder
 from latefleet.codec.pooling import pooled_count
-from latefleet.encoder.spec import EncoderSpec
-from latefleet.index.segment import Strings, pack_fields, pack_passages
-
-if TYPE_CHECKING:
-    from latefleet.encoder.tokenization import Tokenizer
+from latefleet.index.segment import pack_fields
 
 
 def batch_file(batch: str) -> str:
@@ -23,6 +17,10 @@ def batch_file(batch: str) -> str:
 
 def lengths_file(batch: str) -> str:
     return f"batches/{batch}.lengths.npz"
+
+
+def tokens_file(batch: str) -> str:
+    return f"batches/{batch}.tokens.npz"
 
 
 def vectors_file(batch: str) -> str:
@@ -70,41 +68,6 @@ class BatchWriter:
         self._fields, self._vectors = [], []
 
 
-def texts_to_encode(batch: dict[str, np.ndarray], start: int, stop: int) -> list[str]:
-    """A document whose vectors were given counts as empty text, which yields none."""
-    texts = Strings(batch, "text")
-    return ["" if batch["given"][at] else texts[at] for at in range(start, stop)]
-
-
-def count_batch(
-    work: WorkFolder, batch: str, spec: EncoderSpec, truncate: int | None, pool: int
-) -> dict[str, np.ndarray]:
-    """Saves and returns each document's vector counts and passages, and [unknown, all] tokens."""
-    if work.has(lengths_file(batch)):
-        return work.load(lengths_file(batch))
-    arrays = work.load(batch_file(batch))
-    texts, given = (
-        texts_to_encode(arrays, 0, len(arrays["given"])),
-        np.diff(arrays["given_offsets"]),
-    )
-    documents = [tokenizer(spec).split(text, truncate) for text in texts]
-    counted = {
-        "lengths": given + [document.count() for document in documents],
-        "vectors": given + [document.count(pool) for document in documents],
-        "unknown": np.sum([tokenizer(spec).count_unknown(text, truncate) for text in texts], 0),
-        **pack_passages([document.pooled_passages(pool) for document in documents]),
-    }
-    work.save(lengths_file(batch), counted)
-    return counted
-
-
 def pooled_lengths(counted: dict[str, np.ndarray], pool: int) -> np.ndarray:
     """Each document's number of vectors after pooling, from a batch's lengths file."""
     return counted.get("vectors", pooled_count(counted["lengths"], pool))
-
-
-@lru_cache(maxsize=1)
-def tokenizer(spec: EncoderSpec) -> "Tokenizer":
-    from latefleet.encoder.tokenization import Tokenizer
-
-    return Tokenizer(spec)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, fields
 import numpy as np
 
 from cluster.build.resume.workfolder import WorkFolder
-from cluster.build.scan.batches import BatchWriter, tokenizer
+from cluster.build.scan.batches import BatchWriter
 from cluster.build.scan.corpus import Part, Piece
 from cluster.build.scan.duplicates import id_hash
+from cluster.build.scan.tokens import tokenizer
 from latefleet.api.results import Document
 from latefleet.codec.pooling import pool_vectors, pooled_count
 from latefleet.corpus.lines import BadRow, Scan, refuse
@@ -150,7 +151,6 @@ def _fault(document: Document, options: ReadOptions) -> str | None:
 
 def _count(estimate: TokenEstimate, text: str) -> tuple[int, ...]:
     """Counts tokens to encode, vectors, pooled vectors, unknown tokens, and tokens checked."""
-    document = tokenizer(estimate.spec).split(text, estimate.truncate)
+    [document], unknown = tokenizer(estimate.spec).split_all([text], estimate.truncate)
     tokens = sum(len(window.ids) for window in document.windows)
-    unknown = tokenizer(estimate.spec).count_unknown(text, estimate.truncate)
     return tokens, document.count(), document.count(estimate.pool), *unknown

@@ -149,8 +149,8 @@ def test_workers_are_bounded_by_cpus_memory_and_work(nodes, units, threaded, exp
 @pytest.mark.parametrize(
     ("nodes", "expected"),
     [
-        ([(8, 2), (64, 0)], (4, 0.5)),
-        ([(3, 8)], (3, 0.5)),
+        ([(8, 2), (64, 0)], (2, 1)),
+        ([(3, 8)], (3, 1)),
         ([(8, 0.25), (8, 0.125)], (1, 0.25)),
         ([(0, 1), (8, 0)], None),
     ],

@@ -1,3 +1,4 @@
+from contextlib import closing
 from math import inf
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.build.pool_size import choose_pool_size
+from cluster.build.pool_size import start_pool
 from cluster.runtime.nodes import smallest_gpu_bytes, survey_nodes
 from cluster.runtime.placement import ENCODER_SHARE, Running, divide_gpus, free_gpus
 from cluster.runtime.startup import connect
@@ -108,7 +109,8 @@ def test_auto_reserves_rays_gpus_and_falls_back_where_torch_cannot_use_them(tmp_
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1}')
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with connect():
-        assert choose_pool_size("auto", 4, 2**20, False, print).gpus == 0
+        with closing(start_pool("auto", 4, 2**20, False, True, print)) as workers:
+            assert workers.device == "cpu"
         eventually(lambda: sum(free_gpus().values()) == 1)
         # A node by another name is asked through a task. Neither finds a driver here.
         [(name, node)] = survey_nodes().items()

@@ -122,6 +122,6 @@ def test_unknown_tokens_and_punctuation_are_not_readable(tokenizer, text):
 
 
 def test_an_unknown_token_counts_by_the_text_that_it_stands_for(tokenizer):
-    assert tokenizer.count_unknown("the river, 🌊") == (1, 4)
-    assert tokenizer.count_unknown(f"the river {'ก' * 40}.") == (10, 13)
-    assert tokenizer.count_unknown("the river 🌊", truncate=5) == (0, 2)
+    assert tokenizer.split_all(["the river, 🌊"])[1] == (1, 4)
+    assert tokenizer.split_all(["the river", f"{'ก' * 40}."])[1] == (10, 13)
+    assert tokenizer.split_all(["the river 🌊"], truncate=5)[1] == (0, 2)

@@ -24,9 +24,9 @@ pytestmark = pytest.mark.ray
 REPOSITORY = str(Path(__file__).parents[4])
 WORKERS = 2
 STEPS = {
-    *("label_picks", "move_centres"),
-    *("read_if_visible", "count_batch", "keep_encoded", "draw_chunk", "find_groups", "sort_chunk"),
-    *("split_groups", "join_codebook", "compress_unit", "assemble_segment", "measure_quality"),
+    *("label_picks", "move_centres", "sort_chunk"),
+    *("read_if_visible", "tokenize_batch", "keep_encoded", "draw_chunk", "find_groups"),
+    *("split_groups", "join_codebook", "compress_units", "assemble_segment", "measure_quality"),
 }
 
 

@@ -6,9 +6,10 @@ import os
 import numpy as np
 import pytest
 
-from cluster.build import plan, steps
+from cluster.build import steps
 from cluster.build.resume.record import BuildRecord
 from cluster.build.resume.workfolder import WorkFolder
+from cluster.build.vectors.device import Device
 from latefleet.api.errors import DamagedIndex, InvalidArgument, LatefleetError
 from latefleet.index.manifest import WORK
 from latefleet.index.reader import Index
@@ -56,7 +57,7 @@ def test_a_kill_after_any_write_loses_no_other_and_gives_the_same_index(
             raise KeyboardInterrupt
 
     monkeypatch.setattr(WorkFolder, "save", save)
-    monkeypatch.setattr(plan, "SAVE_EVERY_TOKENS", 100)
+    monkeypatch.setattr(Device, "save_every_tokens", 100)
     build([texts], tmp_path / "whole", model=model)
     for doomed[0] in range(1, (total := len(written)) + 1):
         written.clear()
@@ -112,7 +113,7 @@ def test_a_restart_removes_what_the_abandoned_build_had_published(folder, root, 
 def test_a_damaged_unit_is_not_built_into_the_index(folder, root, tmp_path):
     build([folder], tmp_path / "whole", workers := LocalWorkers())
     interrupt([folder], root, at=workers.finished.index(steps.assemble_segment))
-    path = next(root.glob(f"{WORK}/*/compressed/0/0.npz"))
+    path = next(root.glob(f"{WORK}/*/compressed/0/0-1.npz"))
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
@@ -156,7 +157,7 @@ def test_vectors_that_were_swapped_and_put_back_are_not_mixed_in(folder, root, t
     build([folder], tmp_path / "whole", workers := LocalWorkers())
 
     def swap(finished):
-        if finished == workers.finished.index(steps.compress_unit) + 1:
+        if finished == workers.finished.index(steps.compress_units) + 1:
             (folder / "vectors.npy").rename(tmp_path / "kept.npy")
             np.save(folder / "vectors.npy", stranger)
 

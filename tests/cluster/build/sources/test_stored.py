@@ -64,7 +64,7 @@ def test_an_index_changes_its_model_in_place_and_keeps_writes_from_before_and_me
     def write_once(finished):
         if finished == 2:  # while it is being read
             write(root, [{"id": "b", "text": "bridge", "metadata": {"late": True}}], ["t20"])
-        if steps.compress_unit in workers.finished:
+        if steps.compress_units in workers.finished:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -1,0 +1,1 @@
+"""How a worker gets the vectors of some units, on its CPU or its GPU."""
