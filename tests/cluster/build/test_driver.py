@@ -15,6 +15,7 @@ from latefleet.codec import sampling
 from latefleet.codec.pooling import pool_vectors
 from latefleet.encoder.checkpoint import resolve
 from latefleet.encoder.encoder import Encoder
+from latefleet.encoder.vocabulary import Vocabulary
 from latefleet.index.reader import Index
 from latefleet.index.writer import write_index
 from tests.support.builds import (
@@ -49,6 +50,7 @@ def test_units_in_any_order_give_the_bytes_that_one_process_writes(folder, tmp_p
         assert sorted(os.listdir(root)) == ["codebooks", "manifests", "segments"]
     assert (report.documents, report.vectors, report.segments) == (13, sum(LENGTHS), 2)
     assert Index.open(root).encoder is None
+    assert 0 < report.stages["Compressing"] < sum(report.stages.values()) <= report.seconds + 0.01
 
 
 @pytest.mark.parametrize(
@@ -122,6 +124,14 @@ def test_text_is_stored_whole_and_each_document_is_encoded_once(texts, model, ro
     assert documents == [Document(row["id"], row["text"], {"n": row["n"]}) for row in rows]
     assert_close(kept, expected)
     assert index.encoder == resolve(model).to_json()
+
+
+def test_each_text_is_tokenised_once(texts, model, root, monkeypatch):
+    read, prepare = [], Vocabulary._prepared
+    monkeypatch.setattr(Vocabulary, "_prepared", lambda *a: read.append(a[1]) or prepare(*a))
+    build([texts], root, model=model)
+    bodies = [json.loads(line)["text"] for line in texts.read_text().splitlines()]
+    assert [text for text in read if len(text) > 1] == list(filter(None, bodies))
 
 
 def test_truncation_cuts_the_vectors_but_not_the_stored_text(texts, model, root):

@@ -18,6 +18,7 @@ from cluster.runtime.tasks import call
 from latefleet.api.errors import InvalidArgument, Unavailable
 from tests.support.builds import build, stored
 from tests.support.killing import enable_every_step
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.ray
 
@@ -110,6 +111,15 @@ def test_a_frozen_worker_is_replaced_but_a_slow_one_is_not(address, tmp_path, mo
         assert call(pool, os.getpid) == first
         assert call(pool, freeze_once) != first
     assert any("silent" in note for note in notes)
+
+
+def test_only_the_tasks_that_need_no_device_go_to_the_cpu_workers(address):
+    size = worker_pool.PoolSize(1, 1, 10**8, 1)
+    with closing(worker_pool.RayWorkers(size, 1, print)) as pool:
+        main = call(pool, os.getpid)
+        pool.add_cpu_workers(size)
+        eventually(lambda: call(pool, os.getpid) != main)
+        assert call(pool, os.getpid, on_device=True) == main
 
 
 @pytest.mark.parametrize("wrong", ["", "local"])
