@@ -1,6 +1,5 @@
 """Maps between the ids, numbers and rows of the documents that one shard holds."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
@@ -13,13 +12,13 @@ from latefleet.codec.codebook import Codebook, Compressed
 from latefleet.index.derived import bitsets
 from latefleet.index.derived.id_order import PackedIds
 from latefleet.index.metadata.kernels import copy_bits
+from shard_worker.documents.locations import NUMBER, Locations
 
 if TYPE_CHECKING:  # the kernels import without the storage layer
     from latefleet.index.partition import DocumentRange
     from latefleet.index.reader import Index
     from latefleet.index.segment import Segment
 
-Address = tuple["Segment", int, int]  # a document's position in the segment, and a row there
 _AT_ONCE = 2**16  # documents; each takes several temporary integers
 
 
@@ -171,14 +170,7 @@ class DocumentMap:
 
     def numbers_of(self, rows: np.ndarray) -> np.ndarray:
         """The document that each row belongs to."""
-        numbers, owners = np.empty_like(rows), np.searchsorted(self.first_rows, rows, "right") - 1
-        for at in set(owners.tolist()):
-            (segment, start, _), places = self.slices[at], owners == at
-            own = rows[places] + (segment.first_row(start) - self.first_rows[at])
-            if segment.first_rows is not None:
-                own = segment.first_rows.searchsorted(own, "right") - 1
-            numbers[places] = own + (self.first_numbers[at] - start)
-        return numbers
+        return self.locations.locate(rows)[NUMBER]
 
     def selection(self, numbers: np.ndarray) -> Selection:
         """Takes a bitset of numbers."""
@@ -200,27 +192,13 @@ class DocumentMap:
         left = within.numbers & ~gone.numbers
         return Selection(left, within.rows & ~gone.rows if self.has_passages else left)
 
-    def addresses(self, rows: np.ndarray) -> list[Address]:
-        firsts, places, addresses = self.first_rows, self._places, []
-        for row in rows.tolist():
-            segment, shift, documents = places[bisect_right(firsts, row) - 1]
-            own = row + shift
-            position = own if documents is None else bisect_right(documents, own) - 1
-            addresses.append((segment, position, own))
-        return addresses
-
     def ids(self, rows: np.ndarray) -> list[str]:
-        if len(self.slices) == 1 and (place := self._places[0])[2] is None:  # for speed
-            return place[0].id_strings.at((rows + place[1]).tolist())
-        return [segment.id_strings[position] for segment, position, _ in self.addresses(rows)]
+        stored = self.locations.stored("ids", self.locations.locate(rows))
+        return [str(each, "utf-8") for each in stored]
 
     @cached_property
-    def _places(self) -> list[tuple["Segment", int, memoryview | None]]:
-        """For each slice: what turns a shard's row into the segment's, and its first rows."""
-        return [
-            (segment, segment.first_row(start) - first, _data(segment.first_rows))
-            for (segment, start, _), first in zip(self.slices, self.first_rows, strict=False)
-        ]
+    def locations(self) -> Locations:
+        return Locations(self.slices, self.first_numbers, self.first_rows)
 
     def _by_slice(
         self, numbers: np.ndarray
@@ -230,7 +208,3 @@ class DocumentMap:
         for at in np.bincount(owners).nonzero()[0].tolist():
             (segment, start, _), places = self.slices[at], owners == at
             yield at, segment, places, numbers[places] + (start - self.first_numbers[at])
-
-
-def _data(array: np.ndarray | None) -> memoryview | None:
-    return None if array is None else array.data

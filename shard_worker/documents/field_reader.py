@@ -2,17 +2,19 @@
 
 import json
 from math import inf
+from operator import add
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from latefleet.api.metadata import select_paths
-from latefleet.api.shard_results import TO_THE_END, Contents
+from latefleet.api.shard_results import Contents
 from latefleet.api.specs import FieldSelection
 from latefleet.codec.codebook import Codebook, Compressed
 from latefleet.index.segment import NO_PASSAGES
 from shard_worker import cancellation
 from shard_worker.documents.document_map import DocumentMap, SegmentSlice
+from shard_worker.documents.locations import GIVEN, NUMBER, WHOLE
 
 if TYPE_CHECKING:
     from latefleet.index.segment import Segment
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
 # The room in a reply. It is lifted once the coordinator has checked the documents' sizes.
 _REPLY_BYTES, _BYTES_PER_QUERY = 2**20, 2**16
 _DECOMPRESSED_AT_ONCE = 8192  # vectors; decompressing needs several times their size in memory
-_GIVEN, _WHOLE = (-1, -1), (0, TO_THE_END)
 
 
 def read_fields(
@@ -29,43 +30,52 @@ def read_fields(
     """Every document's size, and the fields of those that fit a reply to so many queries."""
     if selection.fields == () and not selection.vectors:
         return None
-    has_text, has_metadata = selection.has("text"), selection.has("metadata")
-    only_passage = selection.has_passage and not has_text
+    has_metadata = selection.has("metadata")
+    only_passage = selection.has_passage and not selection.has("text")
     fields = () if has_metadata else selection.fields or ()
     paths = [each.removeprefix("metadata.") for each in fields if each.startswith("metadata.")]
     room = inf if selection.unbounded else _REPLY_BYTES + queries * _BYTES_PER_QUERY
-    codebook, addresses = document_map.codebook, document_map.addresses(rows)
-    sizes, loaded, spans, texts, metadata, vectors = [], [], list[int](), [], [], []
-    for segment, at, row in addresses:
-        span = _GIVEN if segment.is_given(at) else segment.span(at, row) or _WHOLE
-        text, own = segment.stored_content(at, selection.has_passage, has_metadata)
-        if only_passage and span != _WHOLE:
+    locations, blank = document_map.locations, [memoryview(b"")] * len(rows)
+    located = locations.locate(rows)
+    texts = locations.stored("text", located) if selection.has_passage else blank
+    metadata = locations.stored("metadata", located) if has_metadata else blank
+    spans, loaded = locations.spans(located), np.ones(len(rows), bool)
+    sizes = np.fromiter(map(add, map(len, texts), map(len, metadata)), np.int64, len(rows))
+    if not (only_passage or paths or selection.vectors) and sizes.sum() <= room:
+        return Contents(sizes, loaded, _copies(texts), _copies(metadata), [], spans)
+
+    codebook, kept_texts, kept_metadata = document_map.codebook, _copies(blank), _copies(blank)
+    vectors, passages = [], []
+    hits = zip(texts, metadata, map(tuple, spans.tolist()), *located[:NUMBER].tolist(), strict=True)
+    for hit, (text, own, span, slice_, at) in enumerate(hits):
+        segment = document_map.slices[slice_].segment
+        if only_passage and span != WHOLE:
             text = str(text, "utf-8")[span[0] : span[1]].encode()
         if paths:
             cancellation.check()
             own = json.dumps(select_paths(segment.content(at, text=False)[1], paths)).encode()
         size = len(text) + len(own)
-        has_vectors = selection.vectors and (span == _GIVEN or not selection.only_given)
+        has_vectors = selection.vectors and (span == GIVEN or not selection.only_given)
         if has_vectors:
             size += 4 * codebook.dim * int(segment.offsets[at + 1] - segment.offsets[at])
         if fits := size <= room:
             room -= size
-        sizes.append(size)
-        loaded.append(fits)
-        spans += span
-        texts.append(bytes(text) if fits else b"")
-        metadata.append(bytes(own) if fits else b"")
+            kept_texts[hit], kept_metadata[hit] = bytes(text), bytes(own)
+        sizes[hit], loaded[hit] = size, fits
         if has_vectors and fits:
             vectors.append(_vectors(codebook, segment, at, selection.only_given))
         elif selection.vectors:
             vectors.append(np.zeros((0, codebook.dim), np.float32))
-    contents = Contents(np.array(sizes, np.int64), np.array(loaded, bool), texts, metadata, vectors)
-    contents.spans = np.array(spans, np.int32).reshape(-1, 2)
+        if selection.vectors:
+            passages.append(_passages(segment, at))
+    contents = Contents(sizes, loaded, kept_texts, kept_metadata, vectors, spans, (), passages)
     if only_passage:
-        contents.texts, contents.passage_texts = [b""] * len(texts), texts
-    if selection.vectors:
-        contents.passages = [_passages(segment, at) for segment, at, _ in addresses]
+        contents.texts, contents.passage_texts = _copies(blank), kept_texts
     return contents
+
+
+def _copies(views: list[memoryview]) -> list[bytes]:
+    return list(map(memoryview.tobytes, views))  # faster than `bytes`
 
 
 def _passages(segment: "Segment", position: int) -> np.ndarray:
