@@ -23,9 +23,10 @@ def open_backend(
         return CpuBackend(document_map), "cpu"
     from shard_worker.cuda.loading import load
     from shard_worker.cuda.memory import Extent
+    from shard_worker.cuda.overlay import Segments
 
     backend, tier = load(document_map, Extent(index.documents, index.vectors), gpu)
-    return backend, f"cuda ({tier.value})"
+    return Segments(backend), f"cuda ({tier.value})"
 
 
 def _open_gpu(device: str, share: float) -> "Device | None":

@@ -1,13 +1,12 @@
 """The cascade of search stages. A back end (CPU or GPU) supplies each stage's kernels."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from latefleet.api.errors import Unavailable
-from latefleet.api.traces import COLUMN, empty_traces
+from latefleet.api.traces import COLUMN, LATENCY, empty_traces
 from shard_worker.documents.document_map import DocumentMap
 from shard_worker.plan import Plan
 
@@ -34,42 +33,88 @@ class TopDocs(NamedTuple):
     traces: np.ndarray  # all but bytes_read, which the shard adds
 
     @classmethod
-    def of(cls, rows: np.ndarray, scores: np.ndarray, trace: np.ndarray) -> "TopDocs":
-        """One query's exact scores."""
-        return cls(np.array([0, len(rows)]), rows, scores, np.full(1, -1.0), trace[None])
+    def counted(cls, counts: np.ndarray, *columns: np.ndarray) -> "TopDocs":
+        """Takes the number of each query's hits in place of the offsets."""
+        offsets = np.zeros(len(counts) + 1, np.int64)
+        counts.cumsum(out=offsets[1:])
+        return cls(offsets, *columns)
 
     @classmethod
-    def unscored(cls, rows: Sequence[int] | np.ndarray) -> "TopDocs":
-        return cls.of(np.array(rows, np.int64), np.zeros(len(rows)), empty_traces())
+    def unscored(cls, rows: np.ndarray) -> "TopDocs":
+        """As one query's hits."""
+        hits = rows.astype(np.int64), np.zeros(len(rows))
+        return cls(np.array([0, len(rows)]), *hits, np.full(1, -1.0), empty_traces(1))
 
     @classmethod
     def joined(cls, batches: Sequence["TopDocs"]) -> "TopDocs":
         if len(batches) == 1:
             return batches[0]
-        offsets, *columns = zip(*batches, strict=True)
-        counts = np.concatenate([[0], *(each[1:] - each[:-1] for each in offsets)])
-        return cls(counts.cumsum(), *map(np.concatenate, columns))
+        columns = zip(*((each.counts, *each[1:]) for each in batches), strict=True)
+        return cls.counted(*map(np.concatenate, columns))
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    @property
+    def owners(self) -> np.ndarray:
+        """Each hit's query."""
+        return np.arange(len(self.margins)).repeat(self.counts)
+
+    def part(self, start: int, stop: int) -> "TopDocs":
+        """A view of some consecutive queries."""
+        offsets, queries = self.offsets[start : stop + 1], slice(start, stop)
+        hits = slice(offsets[0], offsets[-1])
+        columns = self.rows[hits], self.scores[hits], self.margins[queries], self.traces[queries]
+        return TopDocs(offsets - offsets[0], *columns)
 
     def split(self) -> list["TopDocs"]:
-        """A batch of one for each query. They are views of this one."""
-        _, rows, scores, margins, traces = self
-        parts = zip(pairwise(self.offsets.tolist()), margins[:, None], traces[:, None], strict=True)
-        return [
-            TopDocs(np.array([0, stop - start]), rows[start:stop], scores[start:stop], *own)
-            for (start, stop), *own in parts
-        ]
+        """A batch of one for each query."""
+        return [self.part(at, at + 1) for at in range(len(self.margins))]
 
-    def at(self, places: slice | list[int]) -> "TopDocs":
-        """Some of one query's exact hits."""
-        return TopDocs.of(self.rows[places], self.scores[places], self.traces[0])
+    def take(self, queries: np.ndarray) -> "TopDocs":
+        counts = self.counts[queries]
+        hits = (self.offsets[queries + 1] - counts.cumsum()).repeat(counts) + np.arange(
+            counts.sum()
+        )
+        columns = self.rows[hits], self.scores[hits], self.margins[queries], self.traces[queries]
+        return TopDocs.counted(counts, *columns)
+
+    def where(self, is_kept: np.ndarray) -> "TopDocs":
+        """Takes a bool for each hit."""
+        [kept] = is_kept.nonzero()
+        return TopDocs(
+            kept.searchsorted(self.offsets), self.rows[kept], self.scores[kept], *self[3:]
+        )
+
+    def first(self, k: int) -> "TopDocs":
+        return self.where(np.arange(len(self.rows)) < (self.offsets[:-1] + k).repeat(self.counts))
+
+    def replaced(self, queries: np.ndarray, again: "TopDocs") -> "TopDocs":
+        """With `again` for those queries. Their traces have its counts, and the time of both."""
+        order = np.arange(len(self.margins))
+        order[queries] = len(order) + np.arange(len(queries))
+        both = TopDocs.joined([self, again]).take(order)
+        both.traces[queries, LATENCY:] += self.traces[queries, LATENCY:]
+        return both
 
     def merged(self, other: "TopDocs", document_map: DocumentMap) -> "TopDocs":
-        """One query's exact hits from two searches, and the work of both."""
-        rows, scores = np.append(self.rows, other.rows), np.append(self.scores, other.scores)
-        keys = list(zip((-scores).tolist(), document_map.ids(rows), rows.tolist(), strict=True))
-        trace = self.traces[0] + other.traces[0]
-        trace[_NOT_SUMMED] = np.maximum(self.traces, other.traces)[0, _NOT_SUMMED]
-        return TopDocs.of(rows, scores, trace).at(sorted(range(len(keys)), key=keys.__getitem__))
+        """Each query's exact hits from two searches, and the work of both."""
+        rows, scores = (np.concatenate(pair) for pair in zip(self[1:3], other[1:3], strict=True))
+        # Complex numbers sort by their real parts first, and a stable sort merges sorted runs.
+        keys = np.empty(len(rows), np.complex128)
+        keys.real, keys.imag = np.concatenate([self.owners, other.owners]), -scores
+        order = keys.argsort(kind="stable")
+        keys, rows = keys[order], rows[order]
+        if len(equal := (keys[1:] == keys[:-1]).nonzero()[0]):
+            tied = np.union1d(equal, equal + 1)
+            columns = keys.searchsorted(keys[tied]).tolist(), document_map.ids(rows[tied])
+            rows[tied] = [
+                row for *_, row in sorted(zip(*columns, rows[tied].tolist(), strict=True))
+            ]
+        traces = self.traces + other.traces
+        traces[:, _NOT_SUMMED] = np.maximum(self.traces, other.traces)[:, _NOT_SUMMED]
+        return TopDocs(self.offsets + other.offsets, rows, scores[order], self.margins, traces)
 
 
 class Search(Protocol):

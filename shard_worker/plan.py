@@ -41,6 +41,7 @@ class Plan(NamedTuple):
     max_vectors: int  # select: the most vectors to rescore, though the best k are always taken
     max_charge: int  # select: the most that one row counts against max_vectors
     shortlist: bool = False  # stop before the rescore, and answer with estimates
+    adaptive: bool = False  # the caller fixed no depth, so a back end may score more than this asks
 
 
 @lru_cache(maxsize=256)
@@ -77,6 +78,8 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
         max_vectors=int(settings.max_vectors or max_vectors),
         max_charge=size.vectors if settings.max_vectors else max_charge,
         shortlist=shortlist and not settings.exhaustive,
+        adaptive=threshold is None
+        and not (settings.ncells or settings.ndocs or settings.max_vectors),
     )
 
 

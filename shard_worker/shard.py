@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from copy import copy
 from functools import partial
-from itertools import pairwise
 from time import perf_counter
 
 import numpy as np
@@ -32,6 +31,7 @@ from shard_worker.plan import Plan, Size, make_plan, plan_for_filter, widened
 
 _MAX_CACHED_FILTERS = 32
 _FILTER, _VECTORS, _BYTES = COLUMN["filter"], COLUMN["vectors_rescored"], COLUMN["bytes_read"]
+_HOST = COLUMN["host"]
 
 
 class Shard:
@@ -111,8 +111,12 @@ class Shard:
             found = self._search_rows(queries, settings, scoped, is_scoped, shortlist)
         if is_scoped:
             found.traces[:, [_FILTER, LATENCY]] += filter_ms
-        # In a batch, a query's latency is the sum of its stages. A single query's is the total.
-        if len(queries) == 1:
+        # In a CPU's batch, a query's latency is the sum of its stages. Otherwise it is the total.
+        if self.device != "cpu":
+            spent = (perf_counter() - started) * 1e3
+            found.traces[:, _HOST] = np.maximum(spent - found.traces[:, LATENCY], 0)
+            found.traces[:, LATENCY] += found.traces[:, _HOST]
+        elif len(queries) == 1:
             found.traces[0, LATENCY] = (perf_counter() - started) * 1e3
         results = self._results(found, scoped, selection if detail == Detail.DOCUMENTS else None)
         if traced_id is not None:
@@ -160,6 +164,8 @@ class Shard:
         """Compiles the kernels, or loads them from their cache, so that no request has to."""
         codebook = self.document_map.codebook
         query = np.ones((1, codebook.dim), np.float32)
+        if warm := getattr(self._backend, "warm", None):  # a GPU's graphs
+            warm()
         self.search(query, SearchSettings(k=1))
         self.rescore([(query, [""])])
         bitsets.members(none := bitsets.of(np.zeros(0, np.int64), 0))
@@ -196,10 +202,11 @@ class Shard:
         plan = self._plan(settings, scoped, is_scoped, shortlist)
         found = self._backend.search(queries, plan, scoped.allowed)
         wanted = min(plan.k, scoped.rows)
-        if all(stop - start >= wanted for start, stop in pairwise(found.offsets.tolist())):
-            return found
-        pairs = zip(queries, found.split(), strict=True)
-        return TopDocs.joined([self._widen(q, settings, scoped, wanted, own) for q, own in pairs])
+        while len(short := (found.counts < wanted).nonzero()[0]):
+            settings = widened(settings, self._size)
+            plan, own = make_plan(settings, self._size), [queries[at] for at in short]
+            found = found.replaced(short, self._backend.search(own, plan, scoped.allowed))
+        return found
 
     def _score_rows(self, queries: Sequence[np.ndarray], rows: Sequence[np.ndarray]) -> TopDocs:
         return self._backend.rescore(queries, rows, self._rescoring)
@@ -241,19 +248,3 @@ class Shard:
             scoped.field_types,
             scoped.known_fields,
         )
-
-    def _widen(
-        self,
-        query: np.ndarray,
-        settings: SearchSettings,
-        scoped: DocumentSet,
-        wanted: int,
-        found: TopDocs,
-    ) -> TopDocs:
-        """Retries with wider settings. The trace has the last try's counts and the total time."""
-        while len(found.rows) < wanted:
-            settings = widened(settings, self._size)
-            spent, plan = found.traces[0, LATENCY:], make_plan(settings, self._size)
-            found = self._backend.search((query,), plan, scoped.allowed)
-            found.traces[0, LATENCY:] += spent
-        return found

@@ -11,6 +11,7 @@ SHARD_STAGES = (
     "centroid_prune",
     "select_ndocs",
     "rescore",
+    "host",
 )
 _BEFORE, _AFTER = ("queue", "encode_query", "fan_out"), ("merge", "fetch")
 STAGES = (*_BEFORE, *SHARD_STAGES, *_AFTER, "encode_documents", "explain", "unaccounted")

@@ -11,22 +11,23 @@ import triton
 
 from latefleet.api.results import RetrievalTrace
 from latefleet.api.traces import trace_of
+from latefleet.index.derived import bitsets
 from shard_worker.cascade import TopDocs
-from shard_worker.cuda.backend import MAX_BATCH, CudaBackend
+from shard_worker.cuda.backend import MAX_BATCH
+from shard_worker.cuda.depths import prune_depths
 from shard_worker.cuda.device import Device, Gpu, Interpreter
-from shard_worker.cuda.queries import LANES, prepare, rotate
-from shard_worker.cuda.rescore import max_sim
-from shard_worker.cuda.search import prune_depths
+from shard_worker.cuda.kernels.queries import LANES, prepare
+from shard_worker.cuda.kernels.ranking import LAST, Ranked, unpack
+from shard_worker.cuda.kernels.rescore import max_sim
 
 from .parts import Setup
-from .synthetic import DIM, NBITS, Synthetic, make_shard
+from .synthetic import DIM, NBITS, WORKSPACE, Synthetic, make_shard
 from .torch_plaid import TorchPlaid
 
 Item = TypeVar("Item")
 VECTOR_BYTES = 4 + 2 + DIM * NBITS // 8  # a code, two weights, a residual
 TOLERANCE = 0.001
 SECONDS_A_MEASURE = 25  # caps each measurement, so a slow GPU gives fewer samples, not a long run
-WORKSPACE = 2**31
 
 
 def within_limit(items: Iterable[Item]) -> Iterator[Item]:
@@ -84,7 +85,7 @@ def least_bytes(shard: Synthetic, found: TopDocs) -> dict[str, float]:
 def measure_queries(
     shard: Synthetic, device: Device, count: int, bandwidth: float
 ) -> dict[str, Any]:
-    queries, backend = shard.queries(count), CudaBackend(shard.tables, device, WORKSPACE)
+    queries, backend = shard.queries(count), shard.backend(device)
     plan, exhaustive = shard.plan(), shard.plan(exhaustive=True)
     found, ours_ms = timed(lambda query: backend.search([query], plan), queries)
     plain, plain_ms = timed(TorchPlaid(shard.tables, device).search, queries)
@@ -127,16 +128,16 @@ def measure_rescore(
     tables, [query] = shard.tables, shard.queries(1)
     even = torch.arange(0, len(tables.lengths), 2, dtype=torch.int32, device=device.where)
     draws = [even[torch.randperm(len(even), device=device.where)[:1024]] for _ in range(count)]
-    prepared = prepare(rotate([query], 1, tables.rotation))
+    vectors, length = torch.tensor(query, device=device.where), even.new_full((1,), LANES).long()
+    prepared = prepare(vectors, length * 0, length, 1, tables.rotation)
     ordinals, plaid = draws[0].clone(), TorchPlaid(tables, device)
     rotated = plaid.rotate(query)
 
     def ours() -> tuple[Any, torch.Tensor, Any]:
-        return (
-            device.mark(),
-            max_sim(tables, prepared, ordinals[None], exact=True)[0],
-            device.mark(),
-        )
+        ranked = Ranked(ordinals[None].long() ^ LAST.value, torch.full_like(length, len(ordinals)))
+        start = device.mark()
+        max_sim(tables, prepared, ranked, exact=True)
+        return start, ranked.keys[0], device.mark()
 
     def plain() -> tuple[Any, torch.Tensor, Any]:
         return device.mark(), plaid.rescore(rotated, ordinals), device.mark()
@@ -145,21 +146,22 @@ def measure_rescore(
         def run(drawn: torch.Tensor) -> tuple[float, list[float]]:
             ordinals.copy_(drawn)
             start, scores, stop = work()
-            values = scores.tolist()
-            return device.milliseconds(start, stop), values
+            values = scores.cpu().numpy()
+            values = unpack(values)[1] if values.dtype == np.int64 else values
+            return device.milliseconds(start, stop), values.tolist()
 
         runs, _ = timed(run, draws)
         return median(ms for ms, _ in runs), shard.error(query, draws[0].tolist(), runs[0][1])
 
     ours()  # compiles the kernels, which cannot happen during a graph capture
     (ms, error), (plain_ms, plain_error) = measure(device.capture(ours)), measure(plain)
-    vectors = int(tables.lengths[ordinals].sum())
+    scored = int(tables.lengths[ordinals].sum())
     return {
         "documents": len(ordinals),
-        "vectors": vectors,
+        "vectors": scored,
         "ms": ms,
         "torch_ms": plain_ms,
-        "floor_ms": vectors * VECTOR_BYTES / bandwidth,
+        "floor_ms": scored * VECTOR_BYTES / bandwidth,
         "error": error,
         "torch_error": plain_error,
     }
@@ -167,7 +169,7 @@ def measure_rescore(
 
 def measure_batches(shard: Synthetic, device: Device, count: int) -> dict[str, Any]:
     queries, plan = shard.queries(min(count, MAX_BATCH)), shard.plan()
-    backend = CudaBackend(shard.tables, device, WORKSPACE)
+    backend = shard.backend(device)
     batches = [queries] * max(1, count // 10)
     results, ms = timed(lambda batch: backend.search(batch, plan), batches)
     checked = zip(queries[::8], results[0].split()[::8], strict=True)
@@ -186,12 +188,12 @@ def check_host_tier(shard: Synthetic, device: Device) -> dict[str, Any]:
     stored = shard.tables.stored
     pinned = device.host_bytes(*stored.residuals.shape).copy_(stored.residuals)
     tables = shard.tables._replace(stored=stored._replace(residuals=pinned))
-    backend, [query] = CudaBackend(tables, device, WORKSPACE), shard.queries(1, LANES + 8)
+    backend, [query] = shard._replace(tables=tables).backend(device), shard.queries(1, LANES + 8)
     everything = backend.search([query], shard.plan(exhaustive=True))
     allowed = np.ones(len(tables.lengths), bool)
     allowed[everything.rows[1::2]] = False
     for _ in range(2):  # the second captures a graph
-        found = backend.search([query], shard.plan(), allowed)
+        found = backend.search([query], shard.plan(), bitsets.of_mask(allowed))
     return {
         "is_ranked": bool(found.rows[0] == everything.rows[0]) and bool(allowed[found.rows].all()),
         "error": shard.error(query, found.rows.tolist(), found.scores.tolist()),

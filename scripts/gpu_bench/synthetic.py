@@ -9,13 +9,15 @@ from latefleet.api.settings import SearchSettings
 from latefleet.codec.codebook import Codebook, Compressed
 from latefleet.simd.dots import ROW_SCALE
 from shard_worker import reference
+from shard_worker.cuda.backend import CudaBackend
 from shard_worker.cuda.device import Device
-from shard_worker.cuda.queries import LANES
+from shard_worker.cuda.kernels.queries import LANES
 from shard_worker.cuda.tables import LOAD_VECTORS, StoredVectors, Tables, make_tables
 from shard_worker.plan import Plan, Size, make_plan
 
 DIM, NBITS, K = 128, 2, 10
 TOPIC_CELLS = 256
+WORKSPACE = 2**31
 
 
 class Synthetic(NamedTuple):
@@ -25,7 +27,13 @@ class Synthetic(NamedTuple):
 
     def plan(self, **settings: Any) -> Plan:
         size = Size(len(self.offsets) - 1, int(self.offsets[-1]), self.codebook.ncentroids, 1)
-        return make_plan(SearchSettings(K, **settings), size)
+        plan = make_plan(SearchSettings(**{"k": K} | settings), size)
+        return plan._replace(adaptive=False)  # so that a tiny shard goes through the stages too
+
+    def backend(self, device: Device) -> CudaBackend:
+        """Its rows are its ordinals."""
+        rows = np.arange(len(self.offsets) - 1, dtype=np.int32)
+        return CudaBackend(self.tables, rows, device, WORKSPACE)
 
     def document(self, ordinal: int) -> Compressed:
         vector_rows = slice(*self.offsets[ordinal : ordinal + 2].tolist())
@@ -90,5 +98,5 @@ def make_shard(vectors: int, tokens: int, most_centroids: int, device: Device) -
         stored.codes[vector_rows] = torch.where(coin < 0.5, topical, common) % ncentroids
         stored.weights[vector_rows].random_(256)
         stored.residuals[vector_rows].random_(256)
-    ordinals = np.arange(len(lengths), dtype=np.int32)
-    return Synthetic(codebook, offsets, make_tables(codebook, offsets, ordinals, stored))
+    rows = np.arange(len(lengths))
+    return Synthetic(codebook, offsets, make_tables(codebook, offsets, rows, stored))

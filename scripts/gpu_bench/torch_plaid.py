@@ -17,7 +17,7 @@ class TorchPlaid:
     def __init__(self, tables: Tables, device: Device) -> None:
         self._tables, self._device = tables, device
         self._centroids = (tables.centroids / ROW_SCALE).half()
-        self._rotation, self._levels = tables.rotation.float(), tables.levels.half()
+        self._rotation, self._levels = tables.rotation, tables.levels.half()
         self._weights = tables.weight_values.half()
 
     def rotate(self, query: np.ndarray) -> torch.Tensor:

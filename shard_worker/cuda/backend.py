@@ -1,131 +1,225 @@
 """Runs the cascade on a GPU. Callers that arrive while it is busy share its next batch."""
 
-import threading
-from collections import defaultdict, deque
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from functools import partial
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import triton
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.api.traces import COLUMN
+from latefleet.api.traces import COLUMN, LATENCY
 from latefleet.cuda.graphs import Graphs
-from shard_worker.cascade import DeviceLost, TopDocs, cascade
+from shard_worker.cascade import DeviceLost, TopDocs
+from shard_worker.cuda.batcher import Batcher
+from shard_worker.cuda.depths import FIRST, GIVEN, MASK, NCELLS, TOKENS, Depths, K, depths_of
 from shard_worker.cuda.device import Device
-from shard_worker.cuda.queries import count_blocks, rotate
-from shard_worker.cuda.search import CudaSearch, query_bytes
+from shard_worker.cuda.kernels.masks import make_mask
+from shard_worker.cuda.kernels.queries import LANES
+from shard_worker.cuda.kernels.ranking import EMPTY, keys_of, unpack
+from shard_worker.cuda.search import CudaSearch, Scored, Shape
 from shard_worker.cuda.tables import Tables
 from shard_worker.plan import Plan
 
 MAX_BATCH = 256
-_GRAPH_BLOCKS = 4  # longer queries are rare, and their graphs large
-# Shared by a process's shards: one that synchronised the GPU would abort another's graph capture.
-_GPU_LOCK = threading.Lock()
+# A graph saves kernel launches, which matter only while the GPU has little to do.
+_GRAPH_BATCHES, _GRAPH_BLOCKS = (1, 4, 16, 64), (1, 2)
+_USUAL_ROOM, _USUAL_K = 512, 1024
+_FEW_VECTORS = 2**17  # scoring these costs no more than the cascade's fixed work
+_MAX_MASKS = 64
 
 
 class _Request(NamedTuple):
+    shape: Shape
     queries: Sequence[np.ndarray]
     plan: Plan
     allowed: np.ndarray | None
-    answer: Future[list[TopDocs]]
+    given: Sequence[np.ndarray]  # rows, for each query or for none
 
 
 class CudaBackend:
-    def __init__(self, tables: Tables, device: Device, workspace: int) -> None:
-        """A batch may use `workspace` bytes, and the cached CUDA graphs as many more."""
-        self.tables = tables
-        self._device, self._workspace = device, workspace
-        self._graphs: Graphs[CudaSearch] = Graphs(device, workspace)
-        self._waiting: deque[_Request] = deque()
-        # One thread makes every launch: streams, captures and library handles belong to a thread.
-        self._thread = ThreadPoolExecutor(1, "cuda")
-        with _GPU_LOCK:
-            self._thread.submit(device.enter).result()
+    def __init__(
+        self, tables: Tables, rows: np.ndarray, device: Device, workspace: int, graphs: bool = True
+    ) -> None:
+        """`rows` has each ordinal's row in the shard. They are consecutive ones, in any order.
+
+        A batch may use `workspace` bytes, and the CUDA graphs as many more.
+        """
+        self.tables, self.device, self.workspace = tables, device, workspace
+        self._rows, self._first_row = rows, int(rows.min()) if len(rows) else 0
+        self._ordinals = np.empty_like(rows)
+        self._ordinals[rows - self._first_row] = np.arange(len(rows), dtype=rows.dtype)
+        self._graphs: Graphs[CudaSearch] | None = Graphs(device, workspace) if graphs else None
+        self._batcher: Batcher[_Request, TopDocs] = Batcher()
+        self._masks: dict[int, tuple[np.ndarray, torch.Tensor]] = {}  # by the id of the bitset
+        most = self._most(Shape(Scored.SELECTED, 1, 1))
+        with device.exclusive():
+            self._device_rows = torch.tensor(rows, dtype=torch.int32, device=device.where)
+            self._marks = tables.starts.new_zeros((most, max(1, len(rows))))
 
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
     ) -> TopDocs:
-        """`allowed` is a bool mask by ordinal, and the hits' rows are ordinals too."""
-        if len(self.tables.lengths):
-            request = _Request(queries, plan, allowed, Future())
-            self._waiting.append(request)
-            self._thread.submit(self._serve_waiting)
-            found = TopDocs.joined(request.answer.result())
-        else:
-            found = TopDocs.joined([TopDocs.unscored([]) for _ in queries])
-        found.traces[:, COLUMN["query_tokens"]] = [len(query) for query in queries]
-        return found
+        is_small = len(self._rows) <= plan.max_pruned or self.tables.vectors <= _FEW_VECTORS
+        scored = Scored.ALL if plan.exhaustive or (plan.adaptive and is_small) else Scored.SELECTED
+        return self._ask(scored, queries, plan, allowed, ())
 
-    def _serve_waiting(self) -> None:
-        alike = defaultdict(list)
-        for _ in range(len(self._waiting)):
-            request = self._waiting.popleft()
-            alike[request.plan, id(request.allowed)].append(request)
-        with _GPU_LOCK:
-            for requests in alike.values():
-                self._serve(requests)
+    def rescore(
+        self, queries: Sequence[np.ndarray], rows: Sequence[np.ndarray], plan: Plan
+    ) -> TopDocs:
+        """Leaves out the rows that are not here."""
+        return self._ask(Scored.GIVEN, queries, plan._replace(max_vectors=2**62), None, rows)
 
-    def _serve(self, requests: list[_Request]) -> None:
-        queries = [query for request in requests for query in request.queries]
+    def warm(self) -> None:
+        """Compiles every kernel and captures every graph, so that no request has to."""
+        query = np.zeros((1, len(self.tables.rotation)), np.float32)
+        for batch, blocks, scored in product(_GRAPH_BATCHES[::-1], _GRAPH_BLOCKS, Scored):
+            shape = Shape(scored, blocks, _USUAL_ROOM)
+            if (batch, blocks) == (1, 1) or self._bucket(shape, batch):
+                depths = np.zeros((len(Depths._fields), batch), np.int64)
+                given = np.zeros((batch, shape.room), np.int64) if scored is Scored.GIVEN else None
+                with self.device.exclusive():
+                    for _ in range(2):  # a shape is captured when it comes again
+                        self._run(shape, [query] * batch, depths, given)
+        with self.device.exclusive():
+            make_mask(np.zeros(1, np.uint64), self._device_rows[:1] * 0, 0)
+
+    def _ask(
+        self,
+        scored: Scored,
+        queries: Sequence[np.ndarray],
+        plan: Plan,
+        allowed: np.ndarray | None,
+        given: Sequence[np.ndarray],
+    ) -> TopDocs:
+        blocks = [-(-len(query) // LANES) for query in queries]
+        if min(blocks) == max(blocks):
+            cells = int(depths_of(plan)[NCELLS, 0]) + 1 if scored is Scored.SELECTED else 0
+            room = max(_USUAL_ROOM, cells, *map(len, given))
+            request = _Request(
+                Shape(scored, max(1, blocks[0]), room), queries, plan, allowed, given
+            )
+            return self._batcher.call(self._serve, request)
+        order, found = np.argsort(blocks, kind="stable"), []
+        for alike in np.split(order, np.flatnonzero(np.diff(np.sort(blocks))) + 1):
+            own = [queries[at] for at in alike], [given[at] for at in alike if given]
+            found.append(self._ask(scored, own[0], plan, allowed, own[1]))
+        return TopDocs.joined(found).take(order.argsort())
+
+    def _serve(self, requests: list[_Request]) -> list[TopDocs]:
+        """Requests of one shape share a batch, whatever their plans and filters."""
+        alike: dict[Hashable, list[int]] = defaultdict(list)
+        for at, request in enumerate(requests):
+            alike[request.shape, request.plan.k > _USUAL_K].append(at)
+        answers = {}
+        with self.device.exclusive():
+            for members in alike.values():
+                found, first = self._search([requests[at] for at in members]), 0
+                for at in members:
+                    answers[at] = found.part(first, first := first + len(requests[at].queries))
+        return [answers[at] for at in range(len(requests))]
+
+    def _search(self, requests: list[_Request]) -> TopDocs:
+        shape, queries = requests[0].shape, [q for each in requests for q in each.queries]
+        depths, first, masks = np.empty((len(Depths._fields), len(queries)), np.int64), 0, []
+        given = None
         try:
-            found = iter(self._search(queries, requests[0].plan, requests[0].allowed))
-        except Exception as error:
-            if len(requests) == 1:
-                requests[0].answer.set_exception(error)
-                return
-        else:
-            for request in requests:
-                request.answer.set_result([next(found) for _ in request.queries])
-            return
-        for request in requests:  # so that only the caller at fault sees the error
-            self._serve([request])
-
-    def _search(
-        self, queries: list[np.ndarray], plan: Plan, allowed: np.ndarray | None
-    ) -> list[TopDocs]:
-        by_blocks = defaultdict(list)
-        for at, query in enumerate(queries):
-            by_blocks[count_blocks(query)].append(at)
-        results: dict[int, TopDocs] = {}
-        for blocks, members in by_blocks.items():
-            size = query_bytes(self.tables, blocks, plan)
-            most = max(1, min(self._workspace // size, MAX_BATCH))
-            for first in range(0, len(members), most):
-                batch = members[first : first + most]
-                found = self._run([queries[at] for at in batch], size, plan, allowed)
-                results.update(zip(batch, found, strict=True))
-        return [results[at] for at in range(len(queries))]
+            for _, own, plan, allowed, _ in requests:
+                columns = depths[:, first : (first := first + len(own))]
+                columns[:] = depths_of(plan)
+                if allowed is not None:
+                    masks.append(self._mask(allowed))  # which must outlive the batch
+                    columns[MASK] = masks[-1].data_ptr()
+            if shape.scored is Scored.GIVEN:
+                rows = [own for each in requests for own in each.given]
+                given, depths[GIVEN] = self._given_keys(rows, shape.room)
+            cuts = [*range(0, len(queries), self._most(shape)), len(queries)]
+            return TopDocs.joined(
+                [
+                    self._run(
+                        shape, queries[a:b], depths[:, a:b], None if given is None else given[a:b]
+                    )
+                    for a, b in pairwise(cuts)
+                ]
+            )
+        except BaseException as error:
+            if isinstance(error, RuntimeError) and not self.device.works():
+                raise DeviceLost(
+                    f"the GPU has failed, until this process restarts: {error}"
+                ) from error
+            self._marks.zero_()  # the gather may have stopped halfway
+            if isinstance(error, torch.OutOfMemoryError):
+                raise InvalidArgument(
+                    f"this search needs about {shape.query_bytes(self.tables) / 1e9:.2f} GB of GPU "
+                    "memory for each query, which is not free; lower ncells or effort, or shorten "
+                    "the query"
+                ) from None
+            raise
 
     def _run(
-        self, queries: list[np.ndarray], size: int, plan: Plan, allowed: np.ndarray | None
-    ) -> list[TopDocs]:
-        def work(rotated: torch.Tensor, mask: torch.Tensor | None = None) -> CudaSearch:
-            search = CudaSearch(tables, device, plan, rotated, mask)
-            cascade(search, plan)
-            return search
+        self,
+        shape: Shape,
+        queries: list[np.ndarray],
+        depths: np.ndarray,
+        given: np.ndarray | None,
+    ) -> TopDocs:
+        count, device, bucket = len(queries), self.device, self._bucket(shape, len(queries))
+        batch, tokens = bucket or count, np.fromiter(map(len, queries), np.int64, count)
+        ends = tokens.cumsum()
+        vectors = device.staging(batch * shape.blocks * LANES, queries[0].shape[1])
+        np.concatenate(queries, out=vectors.numpy()[: ends[-1]])
+        padded = np.zeros((len(depths), batch + batch % 2), np.int64)
+        padded[:, :count], padded[FIRST, :count], padded[TOKENS, :count] = (
+            depths,
+            ends - tokens,
+            tokens,
+        )
+        inputs = [vectors, torch.from_numpy(padded)]
+        if given is not None:
+            inputs.append(torch.from_numpy(np.resize(given, (batch, shape.room))))
 
-        tables, device = self.tables, self._device
-        masks = [] if allowed is None else [torch.from_numpy(np.array(allowed, bool))]
-        bucket = triton.next_power_of_2(len(queries))
-        # A graph saves kernel launches, which matter only for small batches.
-        is_small = bucket * size <= self._workspace // 4 and not plan.exhaustive
-        try:
-            if is_small and count_blocks(queries[0]) <= _GRAPH_BLOCKS:
-                inputs = [rotate(queries, bucket, tables.rotation), *masks]
-                search = self._graphs.run(plan, bucket * size, work, inputs)
-            else:
-                inputs = [rotate(queries, len(queries), tables.rotation), *masks]
-                search = work(*(tensor.to(device.where) for tensor in inputs))
-            return search.top_docs().split()[: len(queries)]
-        except torch.OutOfMemoryError:
-            raise InvalidArgument(
-                f"this search needs about {len(queries) * size / 1e9:.2f} GB of GPU memory, which "
-                "is not free; lower ncells or effort, or shorten the query"
-            ) from None
-        except RuntimeError as error:
-            if device.works():
-                raise
-            raise DeviceLost(f"the GPU has failed, until this process restarts: {error}") from error
+        work = partial(CudaSearch, self.tables, device, self._marks, shape)
+        if bucket and self._graphs:
+            search = self._graphs.run(shape, batch * shape.query_bytes(self.tables), work, inputs)
+        else:
+            search = work(*(each.to(device.where, non_blocking=True) for each in inputs))
+        keys, counts, traces = search.read(count, int(depths[K].max()))
+
+        is_hit = np.arange(keys.shape[1]) < counts[:, None]
+        ordinals, scores = unpack(-np.sort(-np.where(is_hit, keys, EMPTY.value))[is_hit])
+        traces[:, COLUMN["query_tokens"]] = tokens
+        traces[:, LATENCY] = traces[0, LATENCY + 1 :].sum()
+        hits = self._rows[ordinals].astype(np.int64), scores.astype(np.float64)
+        return TopDocs.counted(counts, *hits, np.full(count, -1.0), traces)
+
+    def _most(self, shape: Shape) -> int:
+        return max(1, min(self.workspace // shape.query_bytes(self.tables), MAX_BATCH))
+
+    def _bucket(self, shape: Shape, count: int) -> int:
+        """The size of the graph's batch that holds `count` queries, or 0 if there is none."""
+        if not self._graphs or shape.blocks not in _GRAPH_BLOCKS or shape.room != _USUAL_ROOM:
+            return 0
+        bucket = next((each for each in _GRAPH_BATCHES if each >= count), 0)
+        return bucket if bucket * shape.query_bytes(self.tables) <= self.workspace // 4 else 0
+
+    def _mask(self, allowed: np.ndarray) -> torch.Tensor:
+        held = self._masks.pop(id(allowed), None)
+        held = held or (allowed, make_mask(allowed, self._device_rows, self._first_row))
+        if len(self._masks) >= max(1, min(self.workspace // 16 // held[1].nbytes, _MAX_MASKS)):
+            del self._masks[next(iter(self._masks))]
+        self._masks[id(allowed)] = held
+        return held[1]
+
+    def _given_keys(self, rows: list[np.ndarray], room: int) -> tuple[np.ndarray, np.ndarray]:
+        """int64 [queries, room], and how many of each row are in use."""
+        own = np.concatenate(rows) - self._first_row
+        is_here = (own >= 0) & (own < len(self._rows))
+        owners = np.arange(len(rows)).repeat(list(map(len, rows)))[is_here]
+        counts, keys = (
+            np.bincount(owners, minlength=len(rows)),
+            np.zeros((len(rows), room), np.int64),
+        )
+        keys[np.arange(room) < counts[:, None]] = keys_of(self._ordinals[own[is_here]])
+        return keys, counts

@@ -1,6 +1,9 @@
 """A shard's calls that need CUDA, and a stand-in device that runs its other code on a CPU."""
 
+import threading
 import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from time import perf_counter
 from typing import Any, Protocol
 
@@ -21,6 +24,12 @@ class Device(Stream, Protocol):
     def host_bytes(self, rows: int, width: int) -> torch.Tensor:
         """uint8 [rows, width] in host memory, which kernels can read in place."""
 
+    def staging(self, rows: int, width: int) -> torch.Tensor:
+        """float32 [rows, width] in host memory, for a copy that does not wait."""
+
+    def exclusive(self) -> AbstractContextManager:
+        """Sends the calling thread's work to the stream, and keeps other threads off it."""
+
     def mark(self) -> Any:
         """Records a timing event after the work queued so far, without waiting for it."""
 
@@ -35,7 +44,7 @@ class Gpu(CudaStream):
         choose_device("cuda")
         super().__init__()
         _start_triton()
-        self._share = share
+        self._share, self._lock = share, threading.RLock()
 
     def free_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.where)
@@ -56,6 +65,14 @@ class Gpu(CudaStream):
             )
         weakref.finalize(tensor, runtime.cudaHostUnregister, address)
         return tensor
+
+    def staging(self, rows: int, width: int) -> torch.Tensor:
+        return torch.empty((rows, width), dtype=torch.float32, pin_memory=True)
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        with self._lock, torch.cuda.stream(self._stream):
+            yield
 
     def mark(self) -> Any:
         # An external event becomes a node of a graph, so that each replay records it again.
@@ -84,13 +101,19 @@ class Interpreter(HostStream):
     """CPU tensors, for a process that set TRITON_INTERPRET=1 before it imported Triton."""
 
     def __init__(self, memory: int = 2**34) -> None:
-        self._memory = memory
+        self._memory, self._lock = memory, threading.RLock()
 
     def free_bytes(self) -> int:
         return self._memory
 
     def host_bytes(self, rows: int, width: int) -> torch.Tensor:
         return torch.empty((rows, width), dtype=torch.uint8)
+
+    def staging(self, rows: int, width: int) -> torch.Tensor:
+        return torch.empty((rows, width), dtype=torch.float32)
+
+    def exclusive(self) -> AbstractContextManager:
+        return self._lock
 
     def mark(self) -> Any:
         return perf_counter()

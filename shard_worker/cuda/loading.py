@@ -11,28 +11,42 @@ from latefleet.index.derived.id_order import sort_ids
 from shard_worker.cuda.backend import CudaBackend
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.memory import Extent, Tier, plan_memory
-from shard_worker.cuda.overlay import Overlay
-from shard_worker.cuda.tables import LOAD_VECTORS, StoredVectors, make_tables
+from shard_worker.cuda.tables import LOAD_VECTORS, StoredVectors, Tables, make_tables
 from shard_worker.documents.document_map import DocumentMap
 
 
-def load(document_map: DocumentMap, index: Extent, device: Device) -> tuple[Overlay, Tier]:
+def load(document_map: DocumentMap, index: Extent, device: Device) -> tuple[CudaBackend, Tier]:
     """`index` is the size of the whole index, for suggesting a shard count that would fit."""
     shard = Extent(document_map.rows, document_map.vectors)
     # A node's shards take turns here, so that each sees what the others have taken.
-    with open(__file__, "rb") as lock:
+    with open(__file__, "rb") as lock, device.exclusive():
         fcntl.flock(lock, fcntl.LOCK_EX)
         host_free = psutil.virtual_memory().available
         memory = plan_memory(document_map.codebook, shard, index, device.free_bytes(), host_free)
         stored = _allocate(document_map, memory.tier, device)
+    with device.exclusive():
+        tables, rows = _fill(document_map, stored)
+    return CudaBackend(tables, rows, device, memory.workspace), memory.tier
+
+
+def load_beside(base: CudaBackend, added: DocumentMap) -> CudaBackend:
+    """Recent writes, whose rows follow those of `base`. They change too often for graphs."""
+    device = base.device
+    with device.exclusive():
+        tables, rows = _fill(added, _allocate(added, Tier.DEVICE, device), base.tables)
+    rows += len(base.tables.lengths)
+    return CudaBackend(tables, rows, device, base.workspace // 2, graphs=False)
+
+
+def _fill(
+    document_map: DocumentMap, stored: StoredVectors, beside: Tables | None = None
+) -> tuple[Tables, np.ndarray]:
+    """Also returns each ordinal's row."""
     _copy_vectors(document_map, stored)
     lengths = [np.diff(slice_.offsets) for slice_ in document_map.slices]
     offsets = np.concatenate([np.zeros(1, np.int64), *lengths]).cumsum()
     rows = _rows_by_id(document_map)
-    ordinals = np.empty_like(rows)
-    ordinals[rows] = np.arange(len(rows))
-    tables = make_tables(document_map.codebook, offsets, ordinals, stored)
-    return Overlay(CudaBackend(tables, device, memory.workspace), rows), memory.tier
+    return make_tables(document_map.codebook, offsets, rows, stored, beside), rows
 
 
 def _rows_by_id(document_map: DocumentMap) -> np.ndarray:

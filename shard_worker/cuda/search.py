@@ -1,146 +1,168 @@
-"""The stages for one batch. The plan fixes all tensor shapes, so no stage waits for the GPU."""
+"""The stages for one batch. Only its shape fixes the launches, so no stage waits for the GPU."""
 
-from bisect import bisect_left
+from enum import Enum
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from latefleet.api.traces import COLUMN, LATENCY, empty_traces
-from shard_worker.cascade import TopDocs
+from latefleet.api.traces import COLUMN, empty_traces
+from shard_worker.cascade import RESCORE, cascade
+from shard_worker.cuda.depths import Depths
 from shard_worker.cuda.device import Device
-from shard_worker.cuda.gather import rough_scores
-from shard_worker.cuda.probe import RUN, OpenedCells, open_cells, score_centroids
-from shard_worker.cuda.prune import centroid_max_sim, table_threshold
-from shard_worker.cuda.queries import LANES, prepare
-from shard_worker.cuda.rescore import max_sim
-from shard_worker.cuda.select import keep_best, select
+from shard_worker.cuda.kernels.gather import rough_scores
+from shard_worker.cuda.kernels.probe import RUN, Tally, open_cells, score_centroids
+from shard_worker.cuda.kernels.prune import centroid_max_sim
+from shard_worker.cuda.kernels.queries import LANES, prepare
+from shard_worker.cuda.kernels.ranking import Ranked, keep_best, thin
+from shard_worker.cuda.kernels.rescore import max_sim
+from shard_worker.cuda.kernels.select import Selected, select, select_all
 from shard_worker.cuda.tables import Tables
-from shard_worker.plan import Plan, after_probe
 
 _KEPT_TABLES = 2  # the prune computes a longer query's other tables again
 _SHORTEST_MS = 1e-6  # a time of 0 marks a stage that did not run
 
 
-def prune_depths(plan: Plan) -> tuple[int, int]:
-    """How many candidates get a centroid score, and how many of those usually get an estimate."""
-    return 2 * plan.max_pruned, (plan.min_pruned + plan.max_pruned) // 2
+class Scored(Enum):
+    """Which documents a search scores."""
+
+    SELECTED = "those that the cascade selects"
+    ALL = "all that are allowed"
+    GIVEN = "those that the caller chose"
 
 
-def _usual_cells(plan: Plan) -> int:
-    """The fewest cells that LANES vectors can open without `after_probe` deepening the plan."""
-    counts, usual = range(LANES * plan.ncells), (plan.caution, plan.max_ndocs)
-    return bisect_left(counts, True, key=lambda cells: after_probe(plan, cells, LANES) == usual)
+class Shape(NamedTuple):
+    """All that the launches depend on, besides the size of the batch."""
 
+    scored: Scored
+    blocks: int
+    room: int  # for each query vector's cells and one more, or for the given documents
 
-def query_bytes(tables: Tables, blocks: int, plan: Plan) -> int:
-    """About the most working memory that each query of a batch takes."""
-    (ncentroids, padded), documents = tables.centroids.shape, len(tables.lengths)
-    size = blocks * LANES * padded * 40 + documents * 56  # the query's copies, and ranking
-    if plan.exhaustive:
-        return size
-    size += (ncentroids + 256) * (min(blocks, _KEPT_TABLES + 1) * (2 * LANES + 2) + 16)
-    size += LANES * (plan.ncells * (48 + 12 * blocks) + 4 * min(plan.ncells * RUN, ncentroids))
-    return size + documents * LANES * 4
+    @property
+    def exhaustive(self) -> bool:
+        return self.scored is Scored.ALL
+
+    @property
+    def shortlist(self) -> bool:
+        return False
+
+    def query_bytes(self, tables: Tables) -> int:
+        """About the most working memory that each query of a batch takes."""
+        (ncentroids, padded), documents = tables.centroids.shape, len(tables.lengths)
+        size = self.blocks * LANES * padded * 8
+        if self.scored is Scored.GIVEN:
+            return size + self.room * 8
+        size += documents * 16  # the keys, and their thinned copy
+        if self.scored is Scored.ALL:
+            return size
+        size += (ncentroids + 256) * (min(self.blocks, _KEPT_TABLES + 1) * (2 * LANES + 2) + 1)
+        size += LANES * (self.room * (32 + 8 * self.blocks) + 2 * min(self.room * RUN, ncentroids))
+        return size + documents * 8  # the gather's marks
 
 
 class CudaSearch:
+    """Making one launches all its stages."""
+
     def __init__(
         self,
         tables: Tables,
         device: Device,
-        plan: Plan,
-        rotated: torch.Tensor,
-        allowed: torch.Tensor | None,
+        marks: torch.Tensor,
+        shape: Shape,
+        vectors: torch.Tensor,
+        depths: torch.Tensor,
+        given: torch.Tensor | None = None,
     ) -> None:
-        """`rotated` is float64 [batch, lanes, padded]; `allowed` is a bool mask by ordinal."""
-        self._marks = [(0, device.mark())]
-        self._tables, self._device, self._plan = tables, device, plan
-        self._queries = prepare(rotated)
-        self._batch = len(rotated)
+        """`vectors` is float32 [batch * blocks * LANES, dim], and `given` is keys [batch, room].
+
+        `depths` is int64 [fields, batch], or one wider if that aligns its rows to 16 bytes.
+        """
+        self._events = [(0, device.mark())]
+        self.tables, self._device, self._marks, self.shape = tables, device, marks, shape
+        self._batch = len(vectors) // (shape.blocks * LANES)
+        self.depths = own = Depths(*depths[:, : self._batch].unbind())
+        self._queries = prepare(vectors, own.first, own.tokens, shape.blocks, tables.rotation)
         self._counters: dict[str, torch.Tensor] = {}  # [batch] each, by their names in the trace
-        ordinals = torch.arange(len(tables.lengths), dtype=torch.int32, device=rotated.device)
-        self._allowed = ordinals if allowed is None else ordinals.masked_fill(~allowed, -1)
+        if given is None:
+            cascade(self, shape)
+        else:
+            self.ranked = Ranked(given, own.given)
+            self.select()  # which takes them all, as their scores are equal
+            self.rescore()
+            self.end_stage(RESCORE)
+        self._out = torch.stack([self.ranked.counts, *self._counters.values()], 1)
+        self._columns = [COLUMN[name] for name in self._counters]
 
     def probe(self) -> None:
-        centroids, ncells = self._tables.centroids, self._plan.ncells
-        self._kept: list[torch.Tensor] = []
-        self._opened: list[OpenedCells] = []
-        self._is_open = centroids.new_zeros((self._batch, len(centroids) + 1), dtype=torch.bool)
-        for block in self._queries.blocks:
-            scores = score_centroids(centroids, block)
-            self._opened.append(open_cells(scores, block, len(centroids), ncells))
-            self._is_open.scatter_(1, self._opened[-1].cells.flatten(1), True)
-            if len(self._kept) < _KEPT_TABLES:
+        tables, queries, ncells = self.tables, self._queries, self.depths.ncells
+        is_open = ncells.new_zeros(
+            (self._batch, len(tables.centroids) // 32 + 1), dtype=torch.int32
+        )
+        tally = Tally(is_open, torch.zeros_like(ncells), torch.zeros_like(ncells))
+        self._kept, self._opened, room = [], [], self.shape.room
+        for block in range(queries.blocks):
+            scores = score_centroids(tables.centroids, queries, block)
+            self._opened.append(
+                open_cells(scores, queries, block, tables.lists, ncells, room, tally)
+            )
+            if block < _KEPT_TABLES:
                 self._kept.append(scores.table)
             del scores  # before the next block's are made
-        self._counters["cells_probed"] = self._is_open[:, :-1].sum(1)
+        self._counters.update(cells_probed=tally.cells, token_hits=tally.entries)
 
     def gather(self) -> None:
-        lists, documents = self._tables.lists, len(self._allowed)
-        self._rough = rough_scores(lists, self._opened[0], documents)
-        for opened in self._opened[1:]:
-            self._rough += rough_scores(lists, opened, documents)
-        self._candidates = self._allowed.expand_as(self._rough).masked_fill(self._rough == 0, -1)
-        self._counters["token_hits"] = (self._is_open * lists.offsets.diff()).sum(1)
-        self._counters["candidate_docs"] = (self._candidates >= 0).sum(1)
+        marks = self._marks[: self._batch]
+        self.ranked = rough_scores(self.tables.lists, self._opened, self.depths.mask, marks)
+        self._counters["candidate_docs"] = self.ranked.counts
 
     def prune(self) -> None:
-        tables, queries, plan = self._tables, self._queries, self._plan
-        examined, estimated = prune_depths(plan)
-        ordinals = keep_best(self._candidates, self._rough, examined, in_order=False).ordinals
-        least = table_threshold(plan.threshold, queries.norms)
-        scores = torch.zeros_like(ordinals)
-        for at, block in enumerate(queries.blocks):
-            is_kept = at < len(self._kept)
-            table = self._kept[at] if is_kept else score_centroids(tables.centroids, block).table
-            scores += centroid_max_sim(tables, table, ordinals, least)
+        tables, queries, depths = self.tables, self._queries, self.depths
+        ranked = keep_best(thin(self.ranked, depths.examined), depths.examined)
+        thresholds = depths.threshold.view(torch.float64)
+        for block in range(queries.blocks):
+            is_kept = block < _KEPT_TABLES
+            table = (
+                self._kept[block]
+                if is_kept
+                else score_centroids(tables.centroids, queries, block).table
+            )
+            centroid_max_sim(tables, table, queries, block, ranked, thresholds)
             del table
-        if plan.threshold > -1:
-            ordinals = ordinals.masked_fill(scores == 0, -1)
-        # A query that a CPU would deepen gets the most estimates that a CPU ever makes. For the
-        # others those slots are empty, which costs next to nothing and keeps the shapes fixed.
-        ordinals = keep_best(ordinals, scores, plan.max_pruned).ordinals
-        cells = self._counters["cells_probed"][:, None]
-        ordinals[:, estimated:].masked_fill_(
-            cells * LANES >= _usual_cells(plan) * queries.counts, -1
-        )
-        estimates = max_sim(tables, queries, ordinals, exact=False)
-        self._survivors = keep_best(ordinals, estimates, plan.max_ndocs)
-        self._counters["pruned_docs_kept"] = (ordinals >= 0).sum(1)
+        # A query that a CPU would deepen gets the most estimates that a CPU ever makes.
+        is_usual = self._counters["cells_probed"] * LANES >= depths.usual_cells * queries.counts
+        ranked = keep_best(ranked, torch.where(is_usual, depths.estimated, depths.max_estimated))
+        max_sim(tables, queries, ranked, exact=False)
+        self._counters["pruned_docs_kept"] = ranked.counts
+        self.ranked = keep_best(ranked, depths.max_ndocs)
 
     def select(self) -> None:
-        selected = select(self._survivors, self._tables.lengths, self._queries, self._plan)
-        self._selected = selected.ordinals
-        self._counters["vectors_rescored"] = selected.vectors
-        self._counters["budget_reached"] = selected.budget_reached
+        self._take(select(self.ranked, self.tables.lengths, self._queries, self.depths))
 
     def select_all(self) -> None:
-        self._selected = self._allowed.expand(self._batch, -1)
-        vectors = (self._tables.lengths * (self._allowed >= 0)).sum()
-        self._counters["vectors_rescored"] = vectors.expand(self._batch)
+        self._take(select_all(self.tables.lengths, self.depths))
 
     def rescore(self) -> None:
-        scores = max_sim(self._tables, self._queries, self._selected, exact=True)
-        best = keep_best(self._selected, scores, self._plan.k)
-        self._counters["rescored_docs"] = (self._selected >= 0).sum(1)
-        # float64 holds all of them exactly, so that one copy brings everything back.
-        counters = [counter[:, None] for counter in self._counters.values()]
-        self._out = torch.cat([columns.double() for columns in (*counters, *best)], 1)
+        ranked, k = self.ranked, self.depths.k
+        max_sim(self.tables, self._queries, ranked, exact=True)
+        self._counters["rescored_docs"] = ranked.counts
+        self.ranked = keep_best(thin(ranked, k) if self.shape.exhaustive else ranked, k)
 
     def end_stage(self, stage: int) -> None:
-        self._marks.append((stage, self._device.mark()))
+        self._events.append((stage, self._device.mark()))
 
-    def top_docs(self) -> TopDocs:
-        """The only wait for the GPU. Every query's trace has the whole batch's stage times."""
-        out, width = self._out.cpu().numpy(), len(self._counters)
-        traces = empty_traces(self._batch)
-        traces[:, [COLUMN[name] for name in self._counters]] = out[:, :width]
-        for (_, start), (stage, stop) in pairwise(self._marks):
+    def read(self, count: int, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Waits for the GPU. For the first `count` queries: their keys, their number, and traces.
+
+        Every query's trace has the whole batch's stage times.
+        """
+        keys = self.ranked.keys[:count, :k].cpu().numpy()
+        out, traces = self._out.cpu().numpy()[:count], empty_traces(count)
+        traces[:, self._columns] = out[:, 1:]
+        for (_, start), (stage, stop) in pairwise(self._events):
             traces[:, stage] = max(self._device.milliseconds(start, stop), _SHORTEST_MS)
-        traces[:, LATENCY] = traces[0, LATENCY + 1 :].sum()
-        ordinals, scores = np.hsplit(out[:, width:], 2)
-        is_hit = ordinals >= 0
-        offsets = np.cumulative_sum(is_hit.sum(1), include_initial=True)
-        margins = np.full(self._batch, -1.0)
-        return TopDocs(offsets, ordinals[is_hit].astype(np.int64), scores[is_hit], margins, traces)
+        return keys, out[:, 0], traces
+
+    def _take(self, selected: Selected) -> None:
+        self.ranked, vectors, is_cut = selected
+        self._counters.update(vectors_rescored=vectors, budget_reached=is_cut)

@@ -10,6 +10,8 @@ import torch
 from latefleet.codec.codebook import Codebook
 
 LOAD_VECTORS = 2**21  # handled at once while loading
+PILES = 64  # a cell's list is in the order of its ordinals' remainders by this
+_USUAL_LENGTH = 128  # of the documents that an empty shard will get
 _MIN_DOT = 16  # the shortest side of a tensor-core product
 
 
@@ -20,9 +22,9 @@ class StoredVectors(NamedTuple):
 
 
 class InvertedLists(NamedTuple):
-    """One list for each cell, merged over all segments. An extra last cell is empty."""
+    """One list for each cell, merged over all segments."""
 
-    offsets: torch.Tensor  # int64 [ncentroids + 2]
+    offsets: torch.Tensor  # int64 [ncentroids + 1]
     documents: torch.Tensor  # int32: ordinals
 
 
@@ -30,7 +32,7 @@ class Tables(NamedTuple):
     """`padded` is dim with each plane (one nbits field of every residual byte) zero-padded."""
 
     nbits: int
-    rotation: torch.Tensor  # float64 [dim, padded]
+    rotation: torch.Tensor  # float32 [dim, padded]
     centroids: torch.Tensor  # int8 [ncentroids, padded]
     levels: torch.Tensor  # float32 [2 ** nbits]
     weight_values: torch.Tensor  # float32 [2, 256]
@@ -38,7 +40,12 @@ class Tables(NamedTuple):
     lengths: torch.Tensor  # int32 [documents], by ordinal
     stored: StoredVectors
     lists: InvertedLists
+    usual_length: int  # in vectors. The kernels are compiled for it
     fine_centroids: torch.Tensor | None = None  # float32, if the codebook has remainders
+
+    @property
+    def vectors(self) -> int:
+        return self.stored.codes.shape[0]
 
 
 def padded_dim(codebook: Codebook) -> int:
@@ -46,25 +53,36 @@ def padded_dim(codebook: Codebook) -> int:
 
 
 def make_tables(
-    codebook: Codebook, offsets: np.ndarray, ordinals: np.ndarray, stored: StoredVectors
+    codebook: Codebook,
+    offsets: np.ndarray,
+    rows: np.ndarray,
+    stored: StoredVectors,
+    beside: Tables | None = None,
 ) -> Tables:
-    """`offsets` [documents + 1] and `ordinals` [documents] are in storage order."""
+    """`offsets` [documents + 1] is in storage order, and `rows` has each ordinal's place there.
+
+    The tables share their codebook's arrays and their compiled kernels with those `beside`.
+    """
 
     def put(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
         # Kernels read rows end to end, and torch would keep a transposed array's strides.
         return torch.tensor(np.ascontiguousarray(array), dtype=dtype, device=stored.codes.device)
 
-    rows = np.argsort(ordinals)
+    starts, lengths = put(offsets[rows], torch.int64), put(np.diff(offsets)[rows], torch.int32)
+    lists = _invert(stored.codes, starts, lengths, codebook.ncentroids)
+    if beside is not None:
+        return beside._replace(starts=starts, lengths=lengths, stored=stored, lists=lists)
     return Tables(
         nbits=codebook.nbits,
-        rotation=put(_pad_planes(codebook.rotation, codebook), torch.float64),
+        rotation=put(_pad_planes(codebook.rotation, codebook), torch.float32),
         centroids=put(_pad_planes(codebook.centroids, codebook), torch.int8),
         levels=put(codebook.levels, torch.float32),
         weight_values=put(codebook.weights, torch.float32),
-        starts=put(offsets[rows], torch.int64),
-        lengths=put(np.diff(offsets)[rows], torch.int32),
+        starts=starts,
+        lengths=lengths,
         stored=stored,
-        lists=_invert(stored.codes, offsets, put(ordinals, torch.int64), codebook.ncentroids),
+        lists=lists,
+        usual_length=len(stored.codes) // len(rows) if len(rows) else _USUAL_LENGTH,
         fine_centroids=None
         if codebook.centroid_remainders is None
         else put(_pad_planes(codebook.fine_centroids(), codebook), torch.float32),
@@ -79,32 +97,38 @@ def _pad_planes(vectors: np.ndarray, codebook: Codebook) -> np.ndarray:
 
 
 def _invert(
-    codes: torch.Tensor, offsets: np.ndarray, ordinals: torch.Tensor, ncentroids: int
+    codes: torch.Tensor, starts: torch.Tensor, lengths: torch.Tensor, ncentroids: int
 ) -> InvertedLists:
     """Counts, then fills, a run of documents at a time, so that little memory is needed."""
-    list_offsets = ordinals.new_zeros(ncentroids + 2)
-    for cells, _ in _entries(codes, offsets, ordinals):
-        list_offsets[1:] += cells.bincount(minlength=ncentroids + 1)
+    list_offsets = starts.new_zeros(ncentroids + 1)
+    for cells, _ in _entries(codes, starts, lengths):
+        list_offsets[1:] += cells.bincount(minlength=ncentroids)
     list_offsets = list_offsets.cumsum(0)
 
     documents = codes.new_empty(int(list_offsets[-1]))
     cursors = list_offsets[:-1].clone()
-    for cells, owners in _entries(codes, offsets, ordinals):
-        counts = cells.bincount(minlength=ncentroids + 1)
+    for cells, owners in _entries(codes, starts, lengths):
+        counts = cells.bincount(minlength=ncentroids)
         cursors += counts
         shifts = cursors - counts.cumsum(0)
-        documents[shifts[cells] + torch.arange(len(cells), device=cells.device)] = owners.int()
+        documents[shifts[cells] + torch.arange(len(cells), device=cells.device)] = owners
     return InvertedLists(list_offsets, documents)
 
 
 def _entries(
-    codes: torch.Tensor, offsets: np.ndarray, ordinals: torch.Tensor
+    codes: torch.Tensor, starts: torch.Tensor, lengths: torch.Tensor
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Each run's distinct pairs of cell and document, by cell."""
-    cuts = np.searchsorted(offsets, np.arange(0, offsets[-1], LOAD_VECTORS))
-    for start, stop in pairwise(np.unique([*cuts, len(ordinals)]).tolist()):
-        lengths = torch.tensor(np.diff(offsets[start : stop + 1]), device=codes.device)
-        owners = ordinals[start:stop].repeat_interleave(lengths)
-        cells = codes[offsets[start] : offsets[stop]].long()
+    """Each run's distinct pairs of cell and document, by cell. The runs go pile by pile."""
+    dealt = torch.arange(-(-len(lengths) // PILES) * PILES, dtype=torch.int32, device=codes.device)
+    dealt = dealt.view(-1, PILES).T.flatten()
+    dealt = dealt[dealt < len(lengths)]
+    limits = torch.arange(0, len(codes), LOAD_VECTORS, device=codes.device)
+    cuts = torch.searchsorted(lengths[dealt].cumsum(0), limits).tolist()
+    for start, stop in pairwise(sorted({*cuts, len(dealt)})):
+        ordinals = dealt[start:stop]
+        own = lengths[ordinals].long()
+        owners = torch.repeat_interleave(own)
+        shifts = starts[ordinals] - (own.cumsum(0) - own)
+        cells = codes[shifts[owners] + torch.arange(len(owners), device=codes.device)].long()
         pairs = (cells << 32 | owners).unique()
-        yield pairs >> 32, pairs & (2**32 - 1)
+        yield pairs >> 32, ordinals[pairs & (2**32 - 1)]

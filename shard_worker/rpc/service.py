@@ -88,11 +88,11 @@ class ShardService(shard_pb2_grpc.ShardServicer):
         except LatefleetError as error:
             raise CannotCatchUp(str(error)) from None
         if request.niceness:
-            return in_background(partial(_reply, shard, request, queries), request.niceness)
-        return _reply(shard, request, queries)
+            return in_background(partial(reply_to, shard, request, queries), request.niceness)
+        return reply_to(shard, request, queries)
 
 
-def _reply(
+def reply_to(
     shard: Shard, request: shard_pb2.ShardRequest, queries: list[np.ndarray]
 ) -> shard_pb2.ShardReply:
     has_selection = request.HasField("selection")

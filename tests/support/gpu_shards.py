@@ -10,7 +10,8 @@ from latefleet.codec.codebook import Codebook, Compressed
 from shard_worker import reference
 from shard_worker.cuda.backend import CudaBackend
 from shard_worker.cuda.device import Interpreter
-from shard_worker.cuda.queries import prepare, rotate
+from shard_worker.cuda.kernels.queries import LANES, prepare
+from shard_worker.cuda.kernels.ranking import Ranked, keys_of
 from shard_worker.cuda.tables import StoredVectors, Tables, make_tables
 from shard_worker.plan import Size, make_plan
 
@@ -29,7 +30,13 @@ class RandomShard(NamedTuple):
         return [unit(random, length, self.codebook.dim) for length in lengths]
 
     def prepared(self, queries):
-        return prepare(rotate(queries, len(queries), self.tables.rotation))
+        tokens, vectors = torch.tensor(list(map(len, queries))), np.concatenate(queries)
+        firsts, blocks = tokens.cumsum(0) - tokens, -(-int(tokens.max()) // LANES)
+        return prepare(torch.from_numpy(vectors), firsts, tokens, blocks, self.tables.rotation)
+
+    def everything(self, batch=1):
+        keys = torch.from_numpy(keys_of(np.arange(len(self.ordinals)))).repeat(batch, 1)
+        return Ranked(keys, torch.full((batch,), keys.shape[1]))
 
     def by_ordinal(self, values):
         return values[np.argsort(self.ordinals)]
@@ -38,11 +45,14 @@ class RandomShard(NamedTuple):
         return self.by_ordinal(reference.rescore(self.codebook, query, self.stored, self.offsets))
 
     def plan(self, **settings):
+        """It runs the cascade, though so small a shard would be scored in full."""
         size = Size(len(self.ordinals), len(self.stored.codes), self.codebook.ncentroids, 1)
-        return make_plan(SearchSettings(**settings), size)
+        return make_plan(SearchSettings(**settings), size)._replace(adaptive=False)
 
     def backend(self, device=None, workspace=2**28):
-        return CudaBackend(self.tables, device or Interpreter(), workspace)
+        """Its rows are the ordinals."""
+        rows = np.arange(len(self.ordinals))
+        return CudaBackend(self.tables, rows, device or Interpreter(), workspace)
 
 
 def unit(random, *shape):
@@ -77,5 +87,6 @@ def random_shard(lengths=RAGGED, copies=1, **codec):
     stored = Compressed(*(np.concatenate([column] * copies) for column in columns))
     offsets = np.cumsum([0, *lengths * copies])
     ordinals = random.permutation(len(offsets) - 1).astype(np.int32)
-    tables = make_tables(codebook, offsets, ordinals, StoredVectors(*map(torch.from_numpy, stored)))
+    tensors = StoredVectors(*map(torch.from_numpy, stored))
+    tables = make_tables(codebook, offsets, np.argsort(ordinals), tensors)
     return RandomShard(codebook, stored, offsets, ordinals, tables)

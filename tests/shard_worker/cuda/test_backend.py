@@ -7,13 +7,17 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+import triton
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.api.traces import LATENCY, empty_traces
+from latefleet.index.derived.bitsets import of_mask
 from shard_worker import reference
 from shard_worker.cascade import DeviceLost
 from shard_worker.cuda import backend as backends
 from shard_worker.cuda.device import Interpreter
+from shard_worker.cuda.search import Scored, Shape
 from tests.support.gpu_shards import RAGGED, random_shard
 from tests.support.interpreter import interpreted
 from tests.support.shards import trace
@@ -35,7 +39,8 @@ def test_counters_and_hits_match_the_reference(masked):
     shard = random_shard(ncentroids=200)
     queries, allowed = shard.queries(3, 70, 6), np.arange(12) % 3 > 0 if masked else None
     lengths = shard.by_ordinal(np.array(RAGGED))
-    results = shard.backend().search(queries, shard.plan(k=3, ncells=2, ndocs=12), allowed)
+    plan = shard.plan(k=3, ncells=2, ndocs=12)
+    results = shard.backend().search(queries, plan, of_mask(allowed) if masked else None)
     for query, found in zip(queries, results.split(), strict=True):
         cells = reference.probe(reference.centroid_scores(shard.codebook, query), 2)
         hits, rows = reference.gather(cells, shard.stored.codes, shard.offsets)
@@ -62,7 +67,7 @@ def test_an_exhaustive_search_ranks_every_allowed_document():
     shard = random_shard()
     [query], backend, plan = shard.queries(5), shard.backend(), shard.plan(k=12, exhaustive=True)
     for allowed in (np.ones(12, bool), np.arange(12) > 6, np.zeros(12, bool)):
-        found = backend.search([query], plan, allowed)
+        found = backend.search([query], plan, of_mask(allowed))
         assert_best(found, shard.scores(query), np.flatnonzero(allowed), 12)
         assert_equal(trace(found).rescored_docs, allowed.sum())
         assert_equal(trace(found).vectors_rescored, shard.by_ordinal(np.array(RAGGED)) @ allowed)
@@ -74,7 +79,7 @@ def test_ties_go_by_ordinal_at_every_cut():
     plan = shard.plan(k=3)._replace(min_pruned=4, max_pruned=8, min_ndocs=3, max_ndocs=4)
     # The interpreter multiplies with BLAS, which rounds a row by its place in the tile.
     with patch("numpy.matmul", lambda a, b, dtype: (a.astype(float) @ b).astype(dtype)):
-        found = shard.backend().search(shard.queries(4), plan, np.arange(40) != 1)
+        found = shard.backend().search(shard.queries(4), plan, of_mask(np.arange(40) != 1))
     assert_equal(found.rows, [0, 2, 3])
     assert trace(found).pruned_docs_kept < trace(found).candidate_docs == 39
 
@@ -112,43 +117,103 @@ def test_a_shard_with_no_vectors_has_no_candidates(lengths):
 
 
 @interpreted
-def test_a_replay_sees_the_new_queries_and_mask():
-    shard, device = random_shard(), Interpreter()
-    backend, plan = shard.backend(device), shard.plan(k=2, ncells=40)
-    full = shard.by_ordinal(np.array(RAGGED)) > 0
-    with patch.object(device, "capture", wraps=device.capture) as capture:
-        for turn, query in enumerate(shard.queries(5, 9, 2)):
-            allowed = np.arange(12) % 3 == turn
-            found = backend.search([query], plan, allowed)
-            assert_best(found, shard.scores(query), np.flatnonzero(allowed & full), 2)
-            assert_equal(capture.call_count, min(turn, 1))
+def test_a_small_shard_is_scored_in_full_unless_the_caller_fixed_a_depth():
+    shard = random_shard()
+    [query], backend = shard.queries(4), shard.backend()
+    found = backend.search([query], shard.plan(k=12)._replace(adaptive=True))
+    assert_best(found, shard.scores(query), np.arange(12), 12)
+    assert_equal(list(trace(found).stages), STAGES[-2:])
 
 
 @interpreted
-def test_waiting_callers_share_a_batch_and_a_failure_stays_with_its_caller():
+def test_given_rows_are_scored_and_those_of_other_tables_are_left_out():
+    shard = random_shard()
+    queries, plan = shard.queries(4, 40, 2), shard.plan(k=12, exhaustive=True, max_vectors=1)
+    rows = [np.array(own, np.int64) for own in ([7, 12, 0, 3], [5], [])]
+    found = shard.backend().rescore(queries, rows, plan)
+    for query, own, each in zip(queries, rows, found.split(), strict=True):
+        assert_best(each, shard.scores(query), own[own < 12], 12)
+        assert_equal(
+            trace(each).vectors_rescored, shard.by_ordinal(np.array(RAGGED))[each.rows].sum()
+        )
+
+
+@interpreted
+def test_after_warming_no_k_effort_filter_or_small_batch_needs_a_new_graph():
+    shard, device = random_shard(), Interpreter()
+    backend, queries = shard.backend(device, 2**31), shard.queries(5, 9, 2)
+    full = shard.by_ordinal(np.array(RAGGED)) > 0
+    with patch.object(device, "capture", wraps=device.capture) as capture:
+        with (
+            patch.object(triton.runtime.KernelInterface, "__getitem__"),
+            patch.object(backends.CudaSearch, "read", lambda _, count, k: nothing(count)),
+        ):
+            backend.warm()
+        warmed = capture.call_count
+        for turn, settings in enumerate([{"k": 2, "ncells": 40}, {"k": 7, "effort": 9}]):
+            allowed, plan = np.arange(12) % 3 != turn, shard.plan(**settings)
+            found = backend.search(queries[2 * turn :], plan, of_mask(allowed))
+            for query, each in zip(queries[2 * turn :], found.split(), strict=True):
+                assert_best(each, shard.scores(query), np.flatnonzero(allowed & full), plan.k)
+        assert_equal((capture.call_count, warmed), (24, 24))
+
+
+def nothing(count):
+    return np.zeros((count, 0), np.int64), np.zeros(count, np.int64), empty_traces(count)
+
+
+def waiting_together(backend, searches):
+    """Makes the calls while the back end is busy, and returns their futures."""
+    batcher, busy, is_taken = backend._batcher, threading.Event(), threading.Event()
+
+    def block(_):
+        is_taken.set()
+        return [busy.wait()]
+
+    with ThreadPoolExecutor(len(searches) + 1) as callers:
+        callers.submit(batcher.call, block, None)
+        is_taken.wait()
+        calls = [callers.submit(backend.search, *each) for each in searches]
+        while len(batcher.waiting) < len(calls):
+            busy.wait(0.001)
+        busy.set()
+    return calls
+
+
+@interpreted
+def test_waiting_callers_share_a_batch_whatever_their_plans_and_filters():
+    shard = random_shard()
+    backend, queries, odd = shard.backend(), shard.queries(3, 4, 5), np.arange(12) % 2 > 0
+    searches = [
+        (queries[:1], shard.plan(k=2, ncells=1), None),
+        (queries[1:], shard.plan(k=5, ndocs=9), of_mask(odd)),
+    ]
+    with patch.object(backends, "CudaSearch", wraps=backends.CudaSearch) as search:
+        calls = waiting_together(backend, searches)
+    assert_equal(search.call_count, 1)
+    for call, each in zip(calls, searches, strict=True):
+        found, alone = call.result(), backend.search(*each)
+        assert_equal((found[:2], found.traces[:, :LATENCY]), (alone[:2], alone.traces[:, :LATENCY]))
+
+
+@interpreted
+def test_a_failure_stays_with_its_caller_and_leaves_no_marks():
     shard = random_shard()
     backend, plan = shard.backend(), shard.plan(k=2, exhaustive=True)
-    queries = shard.queries(3, 4, 5, 40)
-    batches, busy, search = [], threading.Event(), backends.CudaSearch
+    queries, search = shard.queries(3, 4, 40), backends.CudaSearch
 
-    def start(tables, device, plan, stacked, mask):
-        batches.append(len(stacked))
-        if stacked.shape[1] > 32:
+    def start(tables, device, marks, shape, *inputs):
+        if shape.blocks > 1:
+            marks.fill_(1)
             raise torch.OutOfMemoryError
-        return search(tables, device, plan, stacked, mask)
+        return search(tables, device, marks, shape, *inputs)
 
-    backend._thread.submit(busy.wait)
-    with patch.object(backends, "CudaSearch", start), ThreadPoolExecutor(4) as callers:
-        calls = []
-        for query in queries:
-            calls.append(callers.submit(backend.search, [query], plan))
-            while len(backend._waiting) < len(calls):
-                busy.wait(0.001)
-        busy.set()
-        with pytest.raises(InvalidArgument, match="GPU memory"):
-            calls[3].result()
-    assert_equal(batches[0], 3)
-    for query, call in zip(queries[:3], calls, strict=False):
+    with patch.object(backends, "CudaSearch", start):
+        *calls, failed = waiting_together(backend, [([query], plan) for query in queries])
+    with pytest.raises(InvalidArgument, match="GPU memory"):
+        failed.result()
+    assert not backend._marks.any()
+    for query, call in zip(queries, calls, strict=False):
         assert_best(call.result(), shard.scores(query), np.arange(12), 2)
 
 
@@ -156,10 +221,10 @@ def test_waiting_callers_share_a_batch_and_a_failure_stays_with_its_caller():
 def test_a_batch_too_large_for_the_workspace_is_split():
     shard = random_shard()
     queries, plan = shard.queries(3, 4, 5), shard.plan(k=2, exhaustive=True)
-    backend = shard.backend(workspace=2 * backends.query_bytes(shard.tables, 1, plan))
+    backend = shard.backend(workspace=2 * Shape(Scored.ALL, 1, 0).query_bytes(shard.tables))
     with patch.object(backends, "CudaSearch", wraps=backends.CudaSearch) as search:
         results = backend.search(queries, plan)
-    assert_equal([len(call.args[3]) for call in search.call_args_list], [2, 1])
+    assert_equal([len(call.args[4]) // 32 for call in search.call_args_list], [2, 1])
     for query, found in zip(queries, results.split(), strict=True):
         assert_best(found, shard.scores(query), np.arange(12), 2)
 

@@ -1,7 +1,6 @@
 """The CUDA cascade, on CPU tensors, beside the CPU back end on one clustered corpus."""
 
 from functools import cache
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -32,12 +31,8 @@ def backends():
 def search_both(queries, **settings):
     cpu, cuda, size = backends()
     plan = make_plan(SearchSettings(**settings), size)
-    # The interpreter's time goes by programs, so these are larger than a GPU's.
-    with (
-        patch("shard_worker.cuda.ragged._ROWS", 2048),
-        patch("shard_worker.cuda.gather._ENTRIES", 2**14),
-    ):
-        return cpu.search(queries, plan).split(), cuda.search(queries, plan).split(), plan
+    on_cuda = cuda.search(queries, plan._replace(adaptive=False))
+    return cpu.search(queries, plan).split(), on_cuda.split(), plan
 
 
 def sentence(seed):

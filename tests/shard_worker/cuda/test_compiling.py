@@ -4,20 +4,22 @@ The tensors are torch's meta tensors, which have no values: so a stage that read
 host, which a CUDA graph forbids, would fail here.
 """
 
+from collections import defaultdict
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import triton
 from torch.utils.flop_counter import FlopCounterMode
 from triton.backends.compiler import GPUTarget
 
-from latefleet.api.settings import SearchSettings
-from shard_worker.cascade import cascade
+from shard_worker.cuda.depths import Depths
 from shard_worker.cuda.device import Interpreter
-from shard_worker.cuda.search import CudaSearch
+from shard_worker.cuda.kernels.masks import make_mask
+from shard_worker.cuda.search import CudaSearch, Scored, Shape
 from shard_worker.cuda.tables import InvertedLists, StoredVectors, Tables
-from shard_worker.plan import Size, make_plan
+from shard_worker.plan import Size
 
 pytestmark = [pytest.mark.triton, pytest.mark.parametrize("architecture", [80, 90])]
 SIZE = Size(documents=641_000, vectors=500_000_000, ncentroids=2**18, groups=3072)
@@ -26,11 +28,11 @@ SIZE = Size(documents=641_000, vectors=500_000_000, ncentroids=2**18, groups=307
 @pytest.fixture
 def compiled(architecture, monkeypatch):
     """The kernels that launches have compiled, by name."""
-    kernels, run = {}, triton.JITFunction.run
+    kernels, run = defaultdict(set), triton.JITFunction.run
 
     def compile_only(self, *arguments, grid, warmup, **options):
         assert grid[0] < 2**31 and max(grid[1:], default=1) < 2**16
-        kernels[self.__name__] = run(self, *arguments, grid=grid, warmup=True, **options)
+        kernels[self.__name__].add(run(self, *arguments, grid=grid, warmup=True, **options))
 
     driver = SimpleNamespace(
         get_current_device=lambda: architecture,  # the key of a kernel's cache
@@ -46,11 +48,11 @@ def meta(dtype, *shape):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def search(nbits, settings, remainders=False):
-    documents, vectors, ncentroids, _ = SIZE
+def search(nbits, shape, remainders=False, batch=2, size=SIZE):
+    documents, vectors, ncentroids = size[:3]
     tables = Tables(
         nbits=nbits,
-        rotation=meta(torch.float64, 128, 128),
+        rotation=meta(torch.float32, 128, 128),
         centroids=meta(torch.int8, ncentroids, 128),
         levels=meta(torch.float32, 2**nbits),
         weight_values=meta(torch.float32, 2, 256),
@@ -61,26 +63,36 @@ def search(nbits, settings, remainders=False):
             meta(torch.uint8, vectors, 2),
             meta(torch.uint8, vectors, 16 * nbits),
         ),
-        lists=InvertedLists(meta(torch.int64, ncentroids + 2), meta(torch.int32, vectors)),
+        lists=InvertedLists(meta(torch.int64, ncentroids + 1), meta(torch.int32, vectors)),
+        usual_length=780,
         fine_centroids=meta(torch.float32, ncentroids, 128) if remainders else None,
     )
-    plan = make_plan(settings, SIZE)
-    queries, allowed = meta(torch.float64, 2, 96, 128), meta(torch.bool, documents)
+    vectors = meta(torch.float32, batch * shape.blocks * 32, 128)
+    inputs = [vectors, meta(torch.int64, len(Depths._fields), batch + batch % 2)]
+    if shape.scored is Scored.GIVEN:
+        inputs.append(meta(torch.int64, batch, shape.room))
     with FlopCounterMode(display=False) as products:
-        cascade(CudaSearch(tables, Interpreter(), plan, queries, allowed), plan)
+        CudaSearch(tables, Interpreter(), meta(torch.int64, batch, documents), shape, *inputs)
     assert not products.get_total_flops(), "a graph must not call cuBLAS"
 
 
 def assert_built(kernels, architecture):
-    for kernel in kernels.values():
+    for kernel in set().union(*kernels.values()):
         assert kernel.asm["cubin"]
         assert f".target sm_{architecture}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= 99 * 1024  # the least that these GPUs offer
 
 
-def test_every_kernel_of_the_cascade_compiles(compiled, architecture):
-    search(2, SearchSettings(centroid_threshold=0.4))
-    assert set(compiled) == {"_score_centroids", "_mark_documents", "_centroid_max_sim", "_max_sim"}
+def test_every_kernel_compiles_once_for_all_shapes_and_sizes(compiled, architecture):
+    for scored in Scored:
+        search(2, Shape(scored, 3, 512))
+        search(2, Shape(scored, 1, 513), batch=1, size=(1, 7, SIZE.ncentroids))
+        search(2, Shape(scored, 16, 4097), batch=48, size=(60_000_000, 4 * 10**9, 3 * 10**6))
+    for first, count in ((0, 1), (32, 64), (75, 999)):
+        make_mask(np.zeros(20, np.uint64), meta(torch.int32, count), first)
+    variants = {name: len(kernels) for name, kernels in compiled.items()}
+    assert variants.pop("_max_sim") == 2  # estimates and scores
+    assert list(variants.values()) == [1] * 13
     assert_built(compiled, architecture)
 
 
@@ -88,8 +100,8 @@ def test_every_kernel_of_the_cascade_compiles(compiled, architecture):
 def test_the_rescore_uses_tensor_cores_and_stores_only_scores(
     compiled, architecture, nbits, remainders
 ):
-    search(nbits, SearchSettings(exhaustive=True), remainders)
+    search(nbits, Shape(Scored.ALL, 3, 0), remainders)
     assert_built(compiled, architecture)
-    code = compiled["_max_sim"].asm
+    [code] = [kernel.asm for kernel in compiled["_max_sim"]]
     assert "mma" in code["ptx"] and "tf32" not in code["ptx"]
     assert code["ttir"].count("tt.store") == 1

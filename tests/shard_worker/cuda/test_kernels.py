@@ -8,12 +8,16 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
+from latefleet.index.derived import bitsets
 from shard_worker import reference
-from shard_worker.cuda.gather import rough_scores
-from shard_worker.cuda.probe import TABLE_SCALE, open_cells, score_centroids
-from shard_worker.cuda.prune import centroid_max_sim, table_threshold
-from shard_worker.cuda.rescore import max_sim
-from shard_worker.cuda.select import keep_best
+from shard_worker.cuda.kernels import tiles
+from shard_worker.cuda.kernels.gather import rough_scores
+from shard_worker.cuda.kernels.masks import make_mask
+from shard_worker.cuda.kernels.probe import TABLE_SCALE, Tally, open_cells, score_centroids
+from shard_worker.cuda.kernels.prune import centroid_max_sim
+from shard_worker.cuda.kernels.ranking import EMPTY, Ranked, keep_best, keys_of, thin, unpack
+from shard_worker.cuda.kernels.rescore import max_sim
+from shard_worker.cuda.kernels.tiles import Tile
 from shard_worker.cuda.tables import StoredVectors
 from tests.support.gpu_shards import RAGGED, random_shard
 from tests.support.interpreter import interpreted
@@ -21,14 +25,43 @@ from tests.support.interpreter import interpreted
 LONG = [64, 0, 65, 1, 200]
 
 
-def everything(shard, batch=1):
-    return torch.arange(len(shard.ordinals), dtype=torch.int32).expand(batch, -1)
+def tiled(**changed):
+    """The interpreter's own tiles are so large that most loops would run once."""
+    return patch.object(tiles, "current", tiles.current._replace(**changed))
+
+
+def scored(shard, queries, exact=True, tables=None):
+    ranked = shard.everything(len(queries))
+    with tiled(rescoring=tiles.GPU.rescoring._replace(programs=2)):
+        max_sim(tables or shard.tables, shard.prepared(queries), ranked, exact=exact)
+    return unpack(ranked.keys.numpy())[1]
 
 
 def probed(shard, queries, ncells):
-    [block] = shard.prepared(queries).blocks
-    scores = score_centroids(shard.tables.centroids, block)
-    return scores, open_cells(scores, block, shard.codebook.ncentroids, ncells)
+    prepared, (cells, entries) = shard.prepared(queries), torch.zeros(2, len(queries)).long()
+    scores = score_centroids(shard.tables.centroids, prepared, 0)
+    is_open = torch.zeros((len(queries), shard.codebook.ncentroids // 32 + 1), dtype=torch.int32)
+    wanted, tally = torch.full((len(queries),), ncells), Tally(is_open, cells, entries)
+    return scores, open_cells(scores, prepared, 0, shard.tables.lists, wanted, ncells + 1, tally)
+
+
+def gathered(lists, opened, documents):
+    """The rough scores by ordinal."""
+    marks = torch.zeros((len(opened.cells), documents), dtype=torch.int64)
+    keys, counts = rough_scores(lists, [opened], torch.zeros(len(marks)).long(), marks)
+    assert not marks.any()
+    for rough, own, count in zip(marks.numpy(), keys.numpy(), counts, strict=True):
+        np.add.at(rough, unpack(own[:count])[0], own[:count] >> 32)
+    return marks.numpy()
+
+
+def pruned(shard, queries, table, threshold, tables=None):
+    ranked, prepared = shard.everything(len(queries)), shard.prepared(queries)
+    thresholds = torch.full((len(queries),), threshold, dtype=torch.float64)
+    with tiled(pruning=tiles.GPU.pruning._replace(programs=2)):
+        centroid_max_sim(tables or shard.tables, table, prepared, 0, ranked, thresholds)
+    sums = torch.where(ranked.keys == EMPTY.value, 0, ranked.keys >> 32)
+    return sums * prepared.norms[:, None] / TABLE_SCALE
 
 
 @pytest.mark.parametrize(
@@ -45,7 +78,7 @@ def probed(shard, queries, ncells):
 def test_rescoring_has_the_accuracy_of_float32(dim, nbits, lengths):
     shard = random_shard(lengths, dim=dim, nbits=nbits)
     queries = shard.queries(32)
-    scores = max_sim(shard.tables, shard.prepared(queries), everything(shard), exact=True)
+    scores = scored(shard, queries)
     assert_allclose(scores[0], shard.scores(queries[0]), atol=1e-5)
 
 
@@ -53,7 +86,7 @@ def test_rescoring_has_the_accuracy_of_float32(dim, nbits, lengths):
 def test_rescoring_adds_the_centroids_remainders():
     shard = random_shard(dim=50, remainders=True)
     queries = shard.queries(32)
-    scores = max_sim(shard.tables, shard.prepared(queries), everything(shard), exact=True)
+    scores = scored(shard, queries)
     assert_allclose(scores[0], shard.scores(queries[0]), atol=1e-5)
 
 
@@ -61,8 +94,8 @@ def test_rescoring_adds_the_centroids_remainders():
 def test_an_estimate_is_close_but_is_not_the_score():
     shard = random_shard()
     queries = shard.queries(32, 5)
-    scores = max_sim(shard.tables, shard.prepared(queries), everything(shard, 2), exact=False)
-    error = np.abs(scores.numpy() - [shard.scores(query) for query in queries]).max()
+    scores = scored(shard, queries, exact=False)
+    error = np.abs(scores - [shard.scores(query) for query in queries]).max()
     assert 2e-5 < error < 5e-3, error
 
 
@@ -71,26 +104,27 @@ def test_queries_of_any_length_and_norm_are_rescored():
     shard = random_shard()
     queries, scales = shard.queries(1, 70, 33, 4), np.float32([1e30, 1, 1e-20, 0])
     scaled = [query * scale for query, scale in zip(queries, scales, strict=True)]
-    scores = max_sim(shard.tables, shard.prepared(scaled), everything(shard, 4), exact=True)
+    scores = scored(shard, scaled)
     for found, query, scale in zip(scores, queries, scales, strict=True):
         assert_allclose(found, shard.scores(query) * scale, atol=2e-5 * scale)
 
 
 @pytest.mark.parametrize(
-    ("dim", "ncentroids", "ncells"), [(128, 300, 3), (50, 33, 33), (7, 1, 1), (32, 300, 40)]
+    ("dim", "ncentroids", "ncells"), [(128, 300, 3), (50, 33, 33), (7, 1, 1), (32, 300, 140)]
 )
 @interpreted
 def test_the_probe_opens_each_vectors_nearest_cells(dim, ncentroids, ncells):
     shard = random_shard(dim=dim, ncentroids=ncentroids)
     queries = shard.queries(32, 3)
     scores, opened = probed(shard, queries, ncells)
-    for table, cells, query in zip(scores.table, opened.cells.numpy(), queries, strict=True):
+    for table, cells, used, query in zip(scores.table, *opened[::2], queries, strict=True):
+        cells = cells[:, :ncells].numpy()
         expected, count = reference.centroid_scores(shard.codebook, query), len(query)
         assert_allclose(table[:ncentroids, :count] / TABLE_SCALE, expected, atol=5e-4)
         best = -np.sort(-expected.T)[:, :ncells]
         assert_allclose(np.take_along_axis(expected.T, cells[:count], 1), best, atol=5e-4)
         assert all(len(set(lane)) == ncells for lane in cells[:count])
-        assert_array_equal(cells[count:], ncentroids)
+        assert_array_equal(used, [ncells] * count + [0] * (32 - count))
 
 
 @pytest.mark.parametrize(("lengths", "ncells"), [(RAGGED, 1), (RAGGED * 8, 12), ([0], 2)])
@@ -99,11 +133,12 @@ def test_the_gather_sums_each_lanes_best_gain(lengths, ncells):
     with patch("shard_worker.cuda.tables.LOAD_VECTORS", 10):
         shard = random_shard(lengths)
     _, opened = probed(shard, shard.queries(32, 2), ncells)
-    with patch("shard_worker.cuda.gather._MAX_PROGRAMS", 3):
-        rough = rough_scores(shard.tables.lists, opened, len(lengths))
+    with tiled(marking=Tile(64, 4, programs=6)):
+        rough = gathered(shard.tables.lists, opened, len(lengths))
     codes, offsets = shard.stored.codes, shard.offsets
-    for found, cells, gains in zip(rough, *opened, strict=True):
-        table = torch.zeros(32, 41, dtype=torch.int32).scatter(1, cells, gains).T.numpy()
+    for found, cells, gains, counts in zip(rough, *opened, strict=True):
+        cells, gains = (each[counts > 0, :ncells] for each in (cells.long(), gains))
+        table = torch.zeros(len(cells), 40, dtype=torch.int32).scatter(1, cells, gains).T.numpy()
         assert_array_equal(found, shard.by_ordinal(reference.prune(table, codes, offsets)))
         _, rows = reference.gather(cells.numpy(), codes, offsets)
         assert_array_equal(np.flatnonzero(found), np.sort(shard.ordinals[rows]))
@@ -116,10 +151,8 @@ def test_the_gather_sums_each_lanes_best_gain(lengths, ncells):
 def test_the_prune_scores_on_centroids_above_the_threshold(lengths, threshold):
     shard = random_shard(lengths)
     queries = [2 * query for query in shard.queries(32, 3)]
-    norms, table = shard.prepared(queries).norms, probed(shard, queries, 1)[0].table
-    least = table_threshold(threshold, norms)
-    sums = centroid_max_sim(shard.tables, table, everything(shard, 2), least)
-    for found, query in zip(sums * norms / TABLE_SCALE, queries, strict=True):
+    sums = pruned(shard, queries, probed(shard, queries, 1)[0].table, threshold)
+    for found, query in zip(sums, queries, strict=True):
         scores = reference.centroid_scores(shard.codebook, query)
         floor = threshold if threshold > -1 else -np.inf
         expected = reference.prune(scores, shard.stored.codes, shard.offsets, floor)
@@ -146,19 +179,17 @@ def test_offsets_may_pass_two_to_the_31(rows):
         starts=near.starts + rows,
         stored=StoredVectors(*(after_zeros(c, rows) for c in near.stored)),
     )
-    prepared, ordinals = shard.prepared(queries), everything(shard)
-    scores = max_sim(far, prepared, ordinals, exact=True)
+    scores = scored(shard, queries, tables=far)
     assert_allclose(scores[0], shard.scores(queries[0]), atol=1e-5)
 
     (table, _), opened = probed(shard, queries, 3)
-    least = table_threshold(-1, prepared.norms)
-    assert_array_equal(*(centroid_max_sim(each, table, ordinals, least) for each in (near, far)))
+    assert_array_equal(*(pruned(shard, queries, table, -1, each) for each in (near, far)))
 
     lists = near.lists._replace(
         offsets=near.lists.offsets + rows, documents=after_zeros(near.lists.documents, rows)
     )
-    with patch("shard_worker.cuda.gather._MAX_PROGRAMS", 1):
-        assert_array_equal(*(rough_scores(each, opened, 12) for each in (near.lists, lists)))
+    with tiled(marking=Tile(32, 16, programs=2)):
+        assert_array_equal(*(gathered(each, opened, 12) for each in (near.lists, lists)))
 
 
 @interpreted
@@ -169,12 +200,36 @@ def test_centroid_ids_may_pass_24_bits():
         centroids=after_zeros(shard.tables.centroids, rows),
         stored=stored._replace(codes=stored.codes + rows),
     )
-    scores = max_sim(far, shard.prepared(queries), everything(shard), exact=True)
+    scores = scored(shard, queries, tables=far)
     assert_allclose(scores[0], shard.scores(queries[0]), atol=1e-5)
 
 
-@pytest.mark.triton
-def test_ranking_breaks_ties_by_ordinal_and_puts_empty_slots_last():
-    ordinals = torch.tensor([[7, -1, 2, 2**31 - 1, 4, 0, 9, 3]], dtype=torch.int32)
-    scores = torch.tensor([[0.0, 9.0, -0.0, 1.5, -2.0, -1.0, 1.5, -torch.inf]])
-    assert keep_best(ordinals, scores, 99).ordinals.tolist() == [[9, 2**31 - 1, 2, 7, 0, 4, 3, -1]]
+@pytest.mark.parametrize("spread", [1, 5, 2**31 - 2])
+@interpreted
+def test_ranking_keeps_the_best_with_ties_by_ordinal(spread):
+    random, counts = np.random.default_rng(spread), np.array([0, 1, 9, 150, 150, 97])
+    wanted = torch.tensor([3, 1, 99, 1, 20, 96])
+    ordinals = random.permuted(np.tile([*range(149), 2**31 - 1], (6, 1)), axis=1)
+    scores, is_dropped = random.integers(-spread, spread, (6, 150)), random.random((6, 150)) < 0.1
+    keys = np.where(is_dropped, EMPTY.value, (scores << 32) + keys_of(ordinals))
+    with (
+        tiled(ranking=Tile(8, 128), sweeping=Tile(4, 16, programs=12)),
+        patch("shard_worker.cuda.kernels.ranking._FEWEST_PEAKS", 4),
+    ):
+        thinned = thin(Ranked(torch.tensor(keys), torch.tensor(counts)), wanted)
+        assert thinned.counts[4] < 50
+        kept = keep_best(thinned, wanted)
+    for at, (own, count) in enumerate(zip(*kept, strict=True)):
+        listed = np.flatnonzero(~is_dropped[at, : counts[at]])
+        best = listed[np.lexsort((ordinals[at, listed], -scores[at, listed]))][: wanted[at]]
+        assert_array_equal(unpack(-np.sort(-own[:count].numpy()))[0], ordinals[at, best])
+
+
+@pytest.mark.parametrize(("first", "count"), [(0, 64), (70, 99), (5, 0)])
+@interpreted
+def test_a_mask_has_the_rows_bits_in_the_order_of_the_ordinals(first, count):
+    random = np.random.default_rng(0)
+    allowed, rows = random.random(200) < 0.5, first + random.permutation(count)
+    mask = make_mask(bitsets.of_mask(allowed), torch.tensor(rows, dtype=torch.int32), first)
+    bits = np.unpackbits(mask.numpy().view(np.uint8), bitorder="little")
+    assert_array_equal(bits[:count], allowed[rows])

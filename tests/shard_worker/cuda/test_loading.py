@@ -11,6 +11,7 @@ from latefleet.api.errors import InvalidArgument
 from latefleet.api.settings import SearchSettings
 from latefleet.index.partition import split
 from latefleet.index.reader import Index
+from shard_worker.cuda import backend
 from shard_worker.cuda.device import Interpreter
 from shard_worker.cuda.memory import Extent, Tier, device_bytes, plan_memory
 from shard_worker.shard import Shard
@@ -80,7 +81,8 @@ def test_a_stored_shard_shows_its_tier_and_answers_alike_in_both():
         for tier, memory in zip(Tier, needs, strict=True):
             shard, host_arrays = on_gpu(memory)
             assert_equal((shard.device, host_arrays), (f"cuda ({tier.value})", tier is Tier.HOST))
-            shard.warm()
+            with patch.multiple(backend, _GRAPH_BATCHES=(1,), _GRAPH_BLOCKS=(1,)):
+                shard.warm()
             found = shard.search(query, SearchSettings(k=5))
             assert_equal(found.ids, expected.ids)
             assert_allclose(found.scores, expected.scores, atol=0.001)

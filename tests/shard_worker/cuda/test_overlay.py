@@ -10,7 +10,7 @@ from shard_worker.cache import ShardCache
 from shard_worker.cuda.device import Interpreter
 from tests.support.changing import DIM, built, created, document
 from tests.support.interpreter import interpreted
-from tests.support.shards import tokens
+from tests.support.shards import tokens, trace
 
 
 def on_both(folder):
@@ -33,12 +33,16 @@ def test_a_gpu_shard_with_writes_answers_as_a_cpu_shard_does():
         assert_equal(gpu.device[:4], "cuda")
         for spec in (
             search_spec(3),
+            search_spec(3, ncells=8),
             search_spec(20, exhaustive=True),
             search_spec(20, filter={"n": {"lt": 6}}),
         ):
-            found, expected = (each.search(query, spec.settings, spec.scope) for each in (gpu, cpu))
+            expected = cpu.search(query, spec.settings, spec.scope)
+            with patch("shard_worker.cpu.backend.search_batch", side_effect=AssertionError):
+                found = gpu.search(query, spec.settings, spec.scope)
             assert_equal(sorted(found.ids), sorted(expected.ids))
             assert_allclose(found.scores, expected.scores, atol=0.001)
+            assert trace(found).stages["host"] > 0 and "host" not in trace(expected).stages
         assert_equal(gpu.rescore([(query, ["z", "d1", "d3"])]).ids, ["d3", "z"])
 
 
