@@ -13,14 +13,14 @@ import json
 import os
 import signal
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 PATHS = [str(folder) for folder in Path(__file__).resolve().parents[:2]]
 sys.path[:0] = PATHS
 
-from gpu_bench.parts import Part, Setup, has_failed, run_parts, with_needs  # noqa: E402
+from gpu_bench.parts import Part, Setup, has_failed, rounded, run_parts, with_needs  # noqa: E402
 
 PRODUCT = ("ray", "zarr", "grpc", "faiss", "transformers")
 PARTS = (
@@ -63,21 +63,25 @@ def main() -> int:
     )
     parser.add_argument("--model", help="by default, ColBERTv2's architecture with random weights")
     parser.add_argument("--text", type=Path, help="a corpus to take phrases from")
+    parser.add_argument("--keep", type=Path, help="a new folder, for the inputs and the indexes")
     for name, (*sizes, meaning) in SIZES.items():
         default = sizes[is_trial]
         parser.add_argument(f"--{name}", type=type(default), default=default, help=meaning)
     options = vars(parser.parse_args())
     if small := [name for name in SIZES if not options[name] > 0]:
         parser.error(f"--{small[0]} must be above 0")
+    if (kept := options.pop("keep")) and kept.exists():
+        parser.error(f"--keep needs a new folder, and {kept} exists")
     parts, limit = with_needs(PARTS, options.pop("parts")), options.pop("limit")
     os.environ["PYTHONPATH"] = os.pathsep.join([*PATHS, *filter(None, [os.getenv("PYTHONPATH")])])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     failed = False
-    with TemporaryDirectory(prefix="gpu-benchmark-") as folder:
-        setup = Setup(Path(folder), "cpu" if is_trial else "cuda", **options)
+    with nullcontext(kept) if kept else TemporaryDirectory(prefix="gpu-benchmark-") as folder:
+        (folder := Path(folder).resolve()).mkdir(parents=True, exist_ok=True)
+        setup = Setup(folder, "cpu" if is_trial else "cuda", **options)
         with closing(run_parts(parts, setup, limit)) as reports:
             for report in reports:
-                print(json.dumps(report, default=lambda number: number.item()), flush=True)
+                print(json.dumps(rounded(report)), flush=True)
                 failed |= has_failed(report)
     return int(failed)
 

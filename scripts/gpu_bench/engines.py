@@ -46,10 +46,12 @@ def encoding(setup: Setup) -> Figures:
 
 
 def latefleet(setup: Setup) -> Figures:
+    stages: dict[str, float] = {}
+
     def build(vectors: str, index: str) -> None:
         from cluster.build.driver import build_index
 
-        build_index([vectors], index, device=setup.device)
+        stages.update(build_index([vectors], index, device=setup.device).stages)
 
     def open_batches(index: str) -> SearchBatch:
         from coordinator import Searcher
@@ -60,7 +62,8 @@ def latefleet(setup: Setup) -> Figures:
             for result in searcher.search_batch(queries, k, **settings)
         ]
 
-    return _measure(setup, "latefleet", build, open_batches, [{}, {"exhaustive": True}])
+    figures = _measure(setup, "latefleet", build, open_batches, [{}, {"exhaustive": True}])
+    return figures | {"build_stages": stages}
 
 
 def fast_plaid(setup: Setup) -> Figures:

@@ -82,6 +82,16 @@ def has_failed(report: Figures) -> bool:
     return "error" in report or not all(report.get("checks", {}).values())
 
 
+def rounded(figures: Any) -> Any:
+    """Plain Python values, with four significant digits."""
+    if isinstance(figures, dict):
+        return {name: rounded(value) for name, value in figures.items()}
+    if isinstance(figures, list):
+        return list(map(rounded, figures))
+    value = figures.item() if hasattr(figures, "item") else figures
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
 class _Child:
     def __init__(self, part: Part, setup: Setup) -> None:
         self._reports, sender = multiprocessing.Pipe(duplex=False)

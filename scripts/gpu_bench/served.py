@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import islice
-from time import perf_counter
+from itertools import chain, islice
+from time import perf_counter, sleep
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ _LEAST_FOUND = 0.8
 _CHECKED_QUERIES = 32
 _CONNECTIONS, _CALLS = 8, 4  # of a client process, and at once on each connection
 _CORES_A_CLIENT_PROCESS = 3
+_CLIENT_START_SECONDS = 30
 _ONE_PASSAGE = 256  # vectors; a longer document may score as its best passage
 _WRITTEN = 1000
 
@@ -163,10 +164,27 @@ def _searches(setup: Setup, server: Figures, queries: Sequence[Query]) -> Figure
     processes = max(1, usable_cores() // _CORES_A_CLIENT_PROCESS)
     spawning = multiprocessing.get_context("spawn")
     with spawning.Manager() as manager, ProcessPoolExecutor(processes, spawning) as pool:
-        load = partial(_load, server, queries, setup.seconds)
-        rates = list(pool.map(load, [manager.Barrier(processes)] * processes))
-    many = {"clients": processes * _CONNECTIONS * _CALLS, "queries_a_second": sum(rates)}
-    return alone | many | {"checks": checks}
+        barrier = manager.Barrier(processes + 1, timeout=_CLIENT_START_SECONDS)
+        loads = pool.map(partial(_load, server, queries, setup.seconds), [barrier] * processes)
+        barrier.wait()
+        busy = _busy_cores(psutil.Process(server["coordinator"]), setup.seconds)
+        rate = sum(loads)
+    many = {"clients": processes * _CONNECTIONS * _CALLS, "queries_a_second": rate}
+    return alone | many | {"busy_cores": busy, "checks": checks}
+
+
+def _busy_cores(coordinator: psutil.Process, seconds: float) -> dict[str, list[float]]:
+    """How many cores each process uses, over the next `seconds`."""
+    actors = coordinator.parent().children()
+    groups = {
+        "coordinators": [each for each in actors if each.name().startswith("ray::Coord")],
+        "shards": [each for each in actors if each.name().startswith("ray::Shard")],
+        "clients": psutil.Process().children(),
+    }
+    for process in chain(*groups.values()):
+        process.cpu_percent()
+    sleep(seconds)
+    return {name: [each.cpu_percent() / 100 for each in group] for name, group in groups.items()}
 
 
 def _load(where: Figures, queries: Sequence[Query], seconds: float, barrier: Any) -> float:
