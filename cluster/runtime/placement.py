@@ -44,6 +44,11 @@ def free_gpus() -> dict[str, float]:
     return {node_id: node.free.get("GPU", 0.0) for node_id, node in survey_nodes().items()}
 
 
+def encoder_share(processes: int) -> float:
+    """Of a GPU, for each of a coordinator's processes."""
+    return round(ENCODER_SHARE * _WHOLE) // processes / _WHOLE
+
+
 def check_gpus(device: str, free: Mapping[str, float]) -> None:
     if device == "cuda" and not any(free.values()):
         raise InvalidArgument(

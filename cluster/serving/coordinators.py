@@ -15,7 +15,7 @@ from typing import Any
 import ray
 
 from cluster.runtime.nodes import Node, survey_nodes
-from cluster.runtime.placement import ENCODER_SHARE, PLACEMENT_SECONDS
+from cluster.runtime.placement import ENCODER_SHARE, PLACEMENT_SECONDS, encoder_share
 from cluster.serving.actors import (
     ServiceSpec,
     answers,
@@ -172,10 +172,7 @@ class Coordinators:
             if address := getattr(options, name):
                 moved: dict[str, Any] = {name: (address[0], port)}
                 options = replace(options, **moved)
-        total, gpu_share = nodes[node].total, 0.0
-        has_room = nodes[node].free.get("GPU", 0) >= ENCODER_SHARE and node not in taken
-        if has_room and self._shards_leave_room(nodes):
-            gpu_share = ENCODER_SHARE
+        total, gpu_share = nodes[node].total, self._gpu_share(node, nodes, taken)
         plan = replace(spec.coordinator, options=options, device=spec.device_for(gpu_share))
         # Ray's count respects a container's limit, but a head may be set to offer none.
         cores = spec.encoder_threads or int(total.get("CPU") or os.cpu_count() or 1)
@@ -203,6 +200,13 @@ class Coordinators:
             return state.ports
         offset = state.number if node in taken or not self._may_move else 0
         return tuple(port and port + offset for port in given)  # port 0 takes any free one
+
+    def _gpu_share(self, node: str, nodes: Mapping[str, Node], taken: list[str]) -> float:
+        """A node's first coordinator encodes on a GPU, and its processes divide that share."""
+        share = encoder_share(self._spec.coordinator.options.process.total)
+        is_first = self._are_siblings or node not in taken
+        has_room = is_first and nodes[node].free.get("GPU", 0) >= share
+        return share if has_room and self._shards_leave_room(nodes) else 0.0
 
     def _shards_leave_room(self, nodes: Mapping[str, Node]) -> bool:
         """Whether each GPU has room for an encoder beside its replicas."""

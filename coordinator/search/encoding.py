@@ -84,7 +84,9 @@ class QueryEncoding:
     def is_readable(self, query: CheckedQuery, query_maxlen: int | None) -> bool:
         if not isinstance(query, str):
             return True
-        return self._encoder().tokenizer.is_readable(query, query_maxlen)
+        # The first word nearly always settles it, and spares tokenising the query twice.
+        texts = *query.split(maxsplit=1)[:1], query
+        return any(self.tokenizer.is_readable(text, query_maxlen) for text in texts)
 
     def encode(
         self, queries: list[CheckedQuery], query_maxlen: int | None, call: Call | None = None

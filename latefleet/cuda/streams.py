@@ -28,11 +28,15 @@ class Stream(Protocol):
 
 
 class CudaStream:
-    """On the current GPU, unless `device` names another."""
+    """On the current GPU, unless `device` names another.
 
-    def __init__(self, device: str = "cuda") -> None:
+    With `one_pool`, its graphs share their working memory, which dropping one does not free.
+    """
+
+    def __init__(self, device: str = "cuda", one_pool: bool = False) -> None:
         self._stream = torch.cuda.Stream(device)  # the default stream cannot be captured
         self.where = self._stream.device
+        self._pool = torch.cuda.graph_pool_handle() if one_pool else None
         self._failed: list[torch.cuda.CUDAGraph] = []
 
     def enter(self) -> None:
@@ -52,14 +56,16 @@ class CudaStream:
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         graph = torch.cuda.CUDAGraph()
         self._failed.append(graph)  # torch's allocator still points to a graph that fails
+        pool, self._pool = self._pool, None  # and a failure may leave its pool unusable
         with _CAPTURING:  # not torch.cuda.graph, which waits for the whole GPU
             torch.cuda.empty_cache()  # a capture cannot free memory to make room
-            graph.capture_begin(capture_error_mode="thread_local")
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 result = work()
             finally:
                 graph.capture_end()
         self._failed.pop()
+        self._pool = pool
 
         def replay() -> Result:
             graph.replay()

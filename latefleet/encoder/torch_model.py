@@ -77,7 +77,7 @@ class TorchModel:
         return self._vectors(*(each.to(self._stream.where, non_blocking=True) for each in inputs))
 
     def capture_graphs(self) -> None:
-        for rows, width in self._shapes:
+        for rows, width in self._shapes[::-1]:  # the smaller then fit in the memory of the larger
             window = Window(np.zeros(width, np.int32), width - 1, np.ones(width, bool))
             for _ in range(2):  # a shape is captured when it recurs
                 self.forward([window] * rows)
@@ -145,7 +145,7 @@ def _open_stream(device: str) -> Stream:
     if not torch.cuda.is_available():
         raise InvalidArgument(f"device {device!r} needs a GPU and torch finds none; use cpu")
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a plan for each new shape
-    return CudaStream(device)
+    return CudaStream(device, one_pool=True)
 
 
 def _load_backbone(

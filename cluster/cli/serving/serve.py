@@ -170,7 +170,7 @@ def serve(
         with connect(ray_address):
             import ray
 
-            from cluster.runtime.nodes import survey_nodes
+            from cluster.runtime.nodes import smallest_gpu_bytes, survey_nodes
             from cluster.serving import detached
             from cluster.serving.actors import ServiceSpec
             from cluster.serving.processes import choose_processes
@@ -179,7 +179,9 @@ def serve(
 
             node = ray.get_runtime_context().get_node_id()
             if coordinators is None and coordinator_resource is None:
-                processes = choose_processes(survey_nodes()[node], bool(opened.encoder), device)
+                own = survey_nodes()[node]
+                gpu_bytes = smallest_gpu_bytes({} if device == "cpu" else {node: own})
+                processes = choose_processes(own, bool(opened.encoder), gpu_bytes)
                 server = replace(server, process=Process(uuid.uuid4().hex, total=processes))
             coordinator = CoordinatorPlan(
                 index=location,

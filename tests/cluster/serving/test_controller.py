@@ -282,3 +282,12 @@ def test_shards_load_while_the_model_does_and_a_coordinator_with_no_gpu_is_given
     assert shard.plan.gpu_share == 0.95
     with pytest.raises(Unavailable, match="Ray found no GPU"):
         cluster.run(125)
+
+
+@pytest.mark.parametrize(("processes", "share"), [(1, 0.05), (3, 0.0166), (4, 0.0125)])
+def test_every_process_of_a_coordinator_encodes_on_the_gpu(cluster, processes, share):
+    cluster.nodes["a"] = NODE | {"GPU": 1}
+    [shard] = cluster.serve(1, 1, processes=processes, encoder={"name": "any"})
+    shares = [each.resources["GPU"] for each in cluster.alive(FakeCoordinator)]
+    assert shares == [share] * processes
+    assert shard.plan.gpu_share == 0.95
