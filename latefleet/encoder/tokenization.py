@@ -8,7 +8,6 @@ from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Encoding
 
 from latefleet.api.errors import InvalidArgument
 from latefleet.api.settings import MAX_QUERY_CHARACTERS
@@ -26,6 +25,7 @@ from latefleet.encoder.passages import (
 )
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.vocabulary import Span, Vocabulary
+from latefleet.encoder.words import Tokens
 
 _FRAME_TOKENS = 3  # [CLS], the marker if the model has one, and [SEP]
 _TOKEN_CHARACTERS = 4  # in an average English token
@@ -172,12 +172,11 @@ class Tokenizer:
     ) -> list[Span | None]:
         """The characters `text[start:end]` behind each vector. None for the special tokens."""
         tokens = self._vocabulary.document(text)
-        ids = np.array(tokens.ids, np.int32)
         every = [(start, end) for start, end in self._vocabulary.spans(text, tokens).tolist()]
         head = [None] * len(self._document_head)
         spans: list[Span | None] = []
         for part in self._divide(text, tokens, truncate, keep_unreadable, passages)[0]:
-            kept = self._window(ids[part], keep_unreadable).kept
+            kept = self._window(tokens.ids[part], keep_unreadable).kept
             spans += compress([*head, *(every[token] for token in part), None], kept)
         return spans
 
@@ -188,33 +187,32 @@ class Tokenizer:
     def _split(
         self,
         text: str,
-        tokens: Encoding,
+        tokens: Tokens,
         truncate: int | None,
         keep_unreadable: bool,
         passages: np.ndarray | None,
     ) -> SplitDocument:
-        ids = np.array(tokens.ids, np.int32)
         parts, spans = self._divide(text, tokens, truncate, keep_unreadable, passages)
-        windows = [self._window(ids[part], keep_unreadable) for part in parts]
+        windows = [self._window(tokens.ids[part], keep_unreadable) for part in parts]
         if not len(spans):
             return SplitDocument(windows, NO_PASSAGES)
         counts = [np.count_nonzero(window.kept) for window in windows]
         return SplitDocument(windows, np.column_stack((counts, spans)).astype(np.int32))
 
-    def _count_unknown(self, text: str, tokens: Encoding, truncate: int | None) -> tuple[int, int]:
+    def _count_unknown(self, text: str, tokens: Tokens, truncate: int | None) -> tuple[int, int]:
         """An unknown token can be a whole sentence of Thai, so it counts by its characters."""
         ids = tokens.ids[: truncate and truncate - len(self._document_head) - 1]
-        if self._vocabulary.unknown not in ids:
+        if not np.count_nonzero(is_unknown := ids == self._vocabulary.unknown):
             return 0, len(ids)
         spans = self._vocabulary.spans(text, tokens)[: len(ids)]
-        characters = np.diff(spans[np.equal(ids, self._vocabulary.unknown)])
+        characters = np.diff(spans[is_unknown])
         unknown = int((characters // _TOKEN_CHARACTERS).clip(1).sum())
         return unknown, unknown + len(ids) - len(characters)
 
     def _divide(
         self,
         text: str,
-        tokens: Encoding,
+        tokens: Tokens,
         truncate: int | None,
         keep_unreadable: bool,
         passages: np.ndarray | None,

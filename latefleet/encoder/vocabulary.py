@@ -4,7 +4,6 @@ import string
 import unicodedata
 from collections.abc import Iterable
 from functools import partial
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from latefleet.encoder import hub
 from latefleet.encoder.files import ModelFiles
 from latefleet.encoder.spec import EncoderSpec
 from latefleet.encoder.weights import damaged
+from latefleet.encoder.words import Tokens, WordCache, splits_at_spaces
 
 Span = tuple[int, int]
 _FIRST_ACCENT = "\u0300"
@@ -48,28 +48,31 @@ class Vocabulary:
         self.size = self._tokenizer.get_vocab_size()
         self.unknown = self.find(self.special("unk"))
         self._is_word: dict[int, bool] = {}
+        self._words = WordCache(self._tokenizer) if splits_at_spaces(self._tokenizer) else None
 
     def query(self, text: str) -> list[int]:
         prepared = self._prepared(text, self.query_prompt, "the query")
         return self._tokenizer.encode(prepared, add_special_tokens=False).ids
 
-    def document(self, text: str) -> tokenizers.Encoding:
+    def document(self, text: str) -> Tokens:
         prepared = self._prepared(text, self.document_prompt, "a document")
-        return self._tokenizer.encode(prepared, add_special_tokens=False)
+        return Tokens.of(self._tokenizer.encode(prepared, add_special_tokens=False))
 
-    def documents(self, texts: Iterable[str]) -> list[tokenizers.Encoding]:
-        """Uses every core, unless TOKENIZERS_PARALLELISM is false."""
+    def documents(self, texts: Iterable[str]) -> list[Tokens]:
+        """Each one's `document`, but faster."""
         prepared = [self._prepared(text, self.document_prompt, "a document") for text in texts]
-        return self._tokenizer.encode_batch(prepared, add_special_tokens=False)
+        if self._words:
+            return self._words.encode(prepared)
+        encodings = self._tokenizer.encode_batch(prepared, add_special_tokens=False)
+        return list(map(Tokens.of, encodings))
 
-    def spans(self, text: str, tokens: tokenizers.Encoding) -> np.ndarray:
+    def spans(self, text: str, tokens: Tokens) -> np.ndarray:
         """int64 [tokens, 2]: the characters of a document behind each of its tokens."""
         first = len(text) - len(text.lstrip()) if self._spec.strip_text else 0
         origins = np.arange(first, len(text) + 1)
         if self._spec.lowercase and len(text.lower()) > len(text):  # one character became two
             origins = origins.repeat([*(len(each.lower()) for each in text[first:]), 1])
-        offsets = np.fromiter(chain.from_iterable(tokens.offsets), np.int64, 2 * len(tokens))
-        starts, ends = offsets.reshape(-1, 2).T - len(self.document_prompt.space)
+        starts, ends = tokens.offsets().T - len(self.document_prompt.space)
         starts = origins[np.minimum(starts, ends - 1).clip(0)]
         ends = np.where(ends > 0, origins[(ends - 1).clip(0)] + 1, first)
 
