@@ -67,10 +67,12 @@ def start_pool(
     if size is not None:
         with ExitStack() as stack:
             workers = stack.enter_context(closing(RayWorkers(size, units, note, is_shared)))
-            call(workers, bool)  # placed first, or the others could take its CPU
+            if is_shared:
+                call(workers, bool, on_device=True)  # or the others could take its CPU
             workers.add_cpu_workers(_beside_gpus(size, units))
-            # Ray counts GPUs whether or not torch can use them.
-            if call(workers, choose_device, device, on_device=True) == "cuda":
+            # Ray counts GPUs whether or not torch can use them. The driver has asked for its own.
+            is_checked = device == "cuda" and not is_shared
+            if is_checked or call(workers, choose_device, device, on_device=True) == "cuda":
                 note(f"Building on GPUs; workers: {size.processes}")
                 stack.pop_all()
                 return workers
@@ -85,9 +87,12 @@ def _nodes() -> Nodes:
 
 def _beside_gpus(size: PoolSize, units: int) -> PoolSize:
     """The workers that read, tokenise, sample and assemble, while others use the GPUs."""
-    spare = cpu_pool_size(_nodes(), 2**30, WORKER_BYTES, threaded=False)
+    nodes = _nodes()
+    spare = cpu_pool_size(nodes, 2**30, WORKER_BYTES, threaded=False)
+    memory = sum(node.get("memory", 0) for node in nodes) - size.processes * size.memory
     most = min(_CPU_WORKERS_PER_GPU * size.processes, -(-units // _UNITS_PER_CPU_WORKER))
-    return replace(spare, processes=min(spare.processes - size.processes, most))
+    fitting = min(spare.processes - size.processes, int(memory // WORKER_BYTES))
+    return replace(spare, processes=max(0, min(fitting, most)))
 
 
 def _await_gpu(units: int, memory: int, note: Callable[[str], None]) -> PoolSize:

@@ -60,7 +60,7 @@ class _Actors:
     """Actors of one size, which Ray places and restarts. One is idle once it answers a probe."""
 
     def __init__(self, size: PoolSize, most: int) -> None:
-        self.size, self._most = size, most
+        self.size, self._most, self.created = size, most, time.monotonic()
         # Passed as a dict because Ray's type stubs omit this option.
         heartbeat_thread: dict[str, Any] = {"concurrency_groups": {"heartbeat": 1}}
         self._remote = ray.remote(**heartbeat_thread)(BuildWorker).options(
@@ -161,9 +161,11 @@ class RayWorkers:
                 yield task, result_of(reference)
 
     def _kind_for(self, task: Task) -> _Actors:
-        """The main actors do everything while Ray has placed no others."""
+        """The main actors do everything if there are no others, or if Ray does not place any."""
         last = self._kinds[-1]
-        return self._main if task.on_device or last.unplaced == len(last.all) else last
+        is_overdue = not last.all or time.monotonic() - last.created >= NOTICE_SECONDS
+        is_absent = is_overdue and last.unplaced == len(last.all)
+        return self._main if task.on_device or is_absent else last
 
     def _supervise(self, working: set[Any]) -> None:
         """Probes restarting actors, adds workers for new nodes, and reports a wait for Ray."""
