@@ -24,21 +24,21 @@ from gpu_bench.parts import Part, Setup, has_failed, rounded, run_parts, with_ne
 
 PRODUCT = ("ray", "zarr", "grpc", "faiss", "transformers")
 PARTS = (
-    Part("shard", ".shard:measure", 120),
-    Part("inputs", ".inputs:make", 90, packages=PRODUCT),
-    Part("text_build", ".commands:build_from_text", 180, ("inputs",)),
-    Part("encoding", ".engines:encoding", 90, ("inputs",)),
-    Part("serve", ".served:serve", 120, ("text_build",)),
-    Part("text_search", ".served:text_search", 60, ("serve",)),
-    Part("vector_search", ".served:vector_search", 60, ("serve",)),
-    Part("filters", ".served:filters", 60, ("serve",)),
-    Part("writes", ".served:writes", 90, ("serve",)),
-    Part("scale", ".served:scale", 90, ("serve",)),
-    Part("two_shards", ".served:two_shards", 90, ("text_build",)),
-    Part("latefleet", ".engines:latefleet", 90, ("encoding",)),
-    Part("fast-plaid", ".engines:fast_plaid", 60, ("encoding",), ("fast_plaid",)),
-    Part("xtr-warp-rs", ".engines:xtr_warp_rs", 60, ("encoding",), ("xtr_warp",)),
-    Part("training", ".commands:train", 120, ("inputs",), ("pandas",)),
+    Part("shard", ".shard:measure", 0.3),
+    Part("inputs", ".inputs:make", 0.2, packages=PRODUCT),
+    Part("text_build", ".commands:build_from_text", 0.4, ("inputs",)),
+    Part("encoding", ".engines:encoding", 0.2, ("inputs",)),
+    Part("serve", ".served:serve", 0.3, ("text_build",)),
+    Part("text_search", ".served:text_search", 0.15, ("serve",)),
+    Part("vector_search", ".served:vector_search", 0.15, ("serve",)),
+    Part("filters", ".served:filters", 0.15, ("serve",)),
+    Part("writes", ".served:writes", 0.2, ("serve",)),
+    Part("scale", ".served:scale", 0.2, ("serve",)),
+    Part("two_shards", ".served:two_shards", 0.2, ("text_build",)),
+    Part("latefleet", ".engines:latefleet", 0.2, ("encoding",)),
+    Part("fast-plaid", ".engines:fast_plaid", 0.15, ("encoding",), ("fast_plaid",)),
+    Part("xtr-warp-rs", ".engines:xtr_warp_rs", 0.15, ("encoding",), ("xtr_warp",)),
+    Part("training", ".commands:train", 0.3, ("inputs",), ("pandas",)),
 )
 # Each size on a GPU, and on a CPU.
 SIZES = {
@@ -48,7 +48,7 @@ SIZES = {
     "queries": (256, 10, "for each measurement"),
     "documents": (300_000, 100, "of the corpus, at about 100 vectors each"),
     "seconds": (4.0, 0.2, "of each load on the server"),
-    "limit": (480.0, 480.0, "seconds for the whole run"),
+    "limit": (480.0, 1800.0, "seconds for the whole run; each part may take a share"),
 }
 
 

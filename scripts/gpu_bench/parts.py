@@ -38,7 +38,7 @@ class Setup:
 class Part:
     name: str
     function: str  # module:name. One that yields its figures runs on while later parts need it
-    limit: float  # seconds
+    share: float  # of the whole run's time limit, at most
     after: tuple[str, ...] = ()
     packages: tuple[str, ...] = ()
 
@@ -66,7 +66,7 @@ def run_parts(parts: Sequence[Part], setup: Setup, limit: float) -> Iterator[Fig
                 report = {"error": "no time was left"}
             else:
                 running[part.name] = child = _Child(part, setup)
-                report = child.report(min(part.limit, deadline - start))
+                report = child.report(min(part.share * limit, deadline - start))
                 if "error" not in report:
                     setup.passed[part.name] = report
             yield {"part": part.name, "seconds": perf_counter() - start} | report
