@@ -29,7 +29,7 @@ _LEAST_FOUND = 0.8
 _CHECKED_QUERIES = 32
 _CONNECTIONS, _CALLS = 8, 4  # of a client process, and at once on each connection
 _CORES_A_CLIENT_PROCESS = 3
-_CLIENT_START_SECONDS = 30
+_LONG_CALL_SECONDS = 600  # the limit on the part comes first
 _ONE_PASSAGE = 256  # vectors; a longer document may score as its best passage
 _WRITTEN = 1000
 
@@ -55,7 +55,8 @@ def vector_search(setup: Setup) -> Figures:
     with _connect(setup) as client:
         queries = client.encode(read_queries(setup))
         some = queries[:_CHECKED_QUERIES]
-        exact = [_ids(client.search(query, exhaustive=True, timeout=60)) for query in some]
+        exhaustive = partial(client.search, exhaustive=True, timeout=_LONG_CALL_SECONDS)
+        exact = [_ids(exhaustive(query)) for query in some]
         kept = recall(map(_ids, client.search_batch(some)), exact, 10)
     return _searches(setup, setup.passed["serve"], queries) | {"kept_of_exhaustive": kept}
 
@@ -98,7 +99,7 @@ def writes(setup: Setup) -> Figures:
         found = copies_found(written.generation)
         recent = _searches(setup, setup.passed["serve"], queries)
         with _steady_load(setup, client) as load:
-            compacted, compact_s = _timed(client.compact, timeout=60)
+            compacted, compact_s = _timed(client.compact, timeout=_LONG_CALL_SECONDS)
             found_later = copies_found(compacted.generation)
         devices = _devices(client)
         left = copies_found(client.delete([each["id"] for each in copies]).generation)
@@ -164,7 +165,7 @@ def _searches(setup: Setup, server: Figures, queries: Sequence[Query]) -> Figure
     processes = max(1, usable_cores() // _CORES_A_CLIENT_PROCESS)
     spawning = multiprocessing.get_context("spawn")
     with spawning.Manager() as manager, ProcessPoolExecutor(processes, spawning) as pool:
-        barrier = manager.Barrier(processes + 1, timeout=_CLIENT_START_SECONDS)
+        barrier = manager.Barrier(processes + 1, timeout=_LONG_CALL_SECONDS)
         loads = pool.map(partial(_load, server, queries, setup.seconds), [barrier] * processes)
         barrier.wait()
         busy = _busy_cores(psutil.Process(server["coordinator"]), setup.seconds)

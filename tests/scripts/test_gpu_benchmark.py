@@ -10,6 +10,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "gpu_benchmark.py"
+TRIAL = {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+PEERS = {"fast-plaid", "xtr-warp-rs"}  # they need another version of torch
 # A module that is None cannot be imported, as if it were not installed.
 PROGRAM = """
 import runpy, sys
@@ -45,7 +47,7 @@ def test_the_benchmark_runs_on_torch_triton_numpy_and_numba_alone():
     arguments = ["--vectors", "200", "--tokens", "8", "--queries", "1"]
     output = subprocess.check_output(
         [sys.executable, "-c", PROGRAM, " ".join(hidden), SCRIPT, *arguments],
-        env=os.environ | {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"},
+        env=os.environ | TRIAL,
     )
     report, *others = map(json.loads, output.splitlines())
     assert all("skipped" in other for other in others)
@@ -55,3 +57,19 @@ def test_the_benchmark_runs_on_torch_triton_numpy_and_numba_alone():
     assert report["query"]["recall@10"] == 1
     assert report["query"]["torch_recall@10"] >= 0.8
     assert len(report["query"]["stages"]) == 5
+
+
+@pytest.mark.ci
+@pytest.mark.ray
+def test_the_whole_benchmark_runs_and_checks_its_answers_without_a_gpu():
+    run = subprocess.run(
+        [sys.executable, SCRIPT], env=os.environ | TRIAL, stdout=subprocess.PIPE, text=True
+    )
+    reports = {report["part"]: report for report in map(json.loads, run.stdout.splitlines())}
+    assert run.returncode == 0, run.stdout
+    assert {name for name, report in reports.items() if "skipped" in report} <= PEERS
+    assert all(reports[name]["checks"] for name in reports.keys() - PEERS - {"inputs"})
+    assert reports["text_build"]["documents"] == 100
+    assert reports["scale"]["devices"] == reports["two_shards"]["devices"] == ["cpu", "cpu"]
+    assert reports["text_search"]["busy_cores"]["coordinators"]
+    assert reports["writes"]["while_compacting"]["searches"] > 0
