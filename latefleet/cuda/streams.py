@@ -14,6 +14,12 @@ Result = TypeVar("Result")
 _CAPTURING = threading.Lock()  # torch allows a process one capture at a time
 
 
+def release_cached_memory() -> None:
+    """Gives back what torch keeps of freed tensors, which no other stream or process can use."""
+    with _CAPTURING:
+        torch.cuda.empty_cache()
+
+
 class Stream(Protocol):
     where: torch.device
 
@@ -42,8 +48,7 @@ class CudaStream:
     def enter(self) -> None:
         torch.cuda.set_device(self.where)
         torch.cuda.default_stream().synchronize()  # which loaded the weights or the tables
-        with _CAPTURING:
-            torch.cuda.empty_cache()
+        release_cached_memory()
         torch.cuda.set_stream(self._stream)
 
     def works(self) -> bool:
