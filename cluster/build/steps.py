@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import asdict
 from functools import lru_cache
+from itertools import groupby
 from threading import Lock
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from cluster.build.plan import BuildPlan, group_file, loaded, recorded_group, un
 from cluster.build.resume.workfolder import WorkFolder
 from cluster.build.scan.batches import batch_file, tokens_file, vectors_file
 from cluster.build.sources.stored import forget_opened
-from cluster.build.units import Unit, vectors_in
+from cluster.build.units import Unit, as_one, vectors_in
 from cluster.build.vectors.blocks import blocks
 from cluster.build.vectors.device import forget_device
 from latefleet.index.building import keeps_raw
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 QUALITY = "quality.json"
 Run = Sequence[Unit]  # consecutive units of one segment, which one task compresses
+_PART_VECTORS = 2**17
 _opening = Lock()
 
 
@@ -74,7 +76,7 @@ def assemble_segment(plan: BuildPlan, runs: Sequence[Run]) -> None:
     if not plan.work.has(group_file(name)):
         ncentroids = _codebook(plan.work).ncentroids
         with plan.work.staging() as staging:
-            parts = (part for run in runs for part in _unit_arrays(plan, run))
+            parts = _segment_parts(plan, runs)
             # Without text, a segment's vectors count as given anyway.
             kept = keeps_raw(plan.vectors) or plan.keeps_given, plan.has_text, plan.encodes
             staged = stage_segment(staging, name, parts, ncentroids, *kept)
@@ -107,12 +109,20 @@ def segment_name(number: int) -> str:
     return f"segment-{number}"
 
 
-def _unit_arrays(plan: BuildPlan, run: Run) -> Iterator[DocumentArrays]:
+def _segment_parts(plan: BuildPlan, runs: Sequence[Run]) -> Iterator[DocumentArrays]:
+    """Joins a batch's neighbouring units, since each part costs a write to every column."""
+    each = (pair for run in runs for pair in _unit_columns(plan, run))
+    for _, pairs in groupby(each, lambda p: (p[0].batch, p[0].first_vector // _PART_VECTORS)):
+        units, columns = zip(*pairs, strict=True)
+        joined = {name: np.concatenate([own[name] for own in columns]) for name in columns[0]}
+        yield unit_documents(plan, as_one(units)) | joined
+
+
+def _unit_columns(plan: BuildPlan, run: Run) -> Iterator[tuple[Unit, DocumentArrays]]:
     columns = plan.work.load(compressed_file(run))
     for unit in run:
         start = unit.first_vector - run[0].first_vector
-        own = {name: column[start : start + unit.vectors] for name, column in columns.items()}
-        yield unit_documents(plan, unit) | own
+        yield unit, {name: column[start : start + unit.vectors] for name, column in columns.items()}
 
 
 def _codebook(work: WorkFolder) -> "Codebook":

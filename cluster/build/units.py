@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -72,6 +72,12 @@ class Units:
 
 def vectors_in(units: Iterable[Unit]) -> int:
     return sum(unit.vectors for unit in units)
+
+
+def as_one(units: Sequence[Unit]) -> Unit:
+    """Consecutive units of one batch."""
+    documents, rows = sum(unit.documents for unit in units), sum(unit.rows for unit in units)
+    return replace(units[0], documents=documents, rows=rows, vectors=vectors_in(units))
 
 
 def runs_of(
