@@ -17,7 +17,7 @@ from latefleet.devices import choose_device
 
 MAX_THREADS = 16  # more threads than this mostly wait for the GIL
 GPU_SHARE = 1.0
-_CPU_WORKERS_PER_GPU = 32  # which tokenise ten times as fast as it encodes
+_CPU_WORKERS_PER_GPU = 16  # which tokenise several times as fast as it encodes
 _UNITS_PER_CPU_WORKER = 16
 _TORCH_BYTES = 2**31  # about what torch's CUDA libraries add to a worker
 GPU_NODE_SECONDS = 900  # a cloud takes minutes to start one
@@ -52,6 +52,18 @@ def gpu_pool_size(nodes: Nodes, units: int, memory: int) -> PoolSize | None:
     return replace(size, threads=GPU_THREADS, training_threads=1, gpus=gpus)
 
 
+def cpus_beside_gpus(free: Nodes, units: int, gpus: PoolSize) -> PoolSize:
+    """The workers that read, tokenise, sample and assemble, while others use the GPUs.
+
+    None is left waiting for room, or it could take the CPU of a GPU's worker that restarts.
+    """
+    spare = cpu_pool_size(free, 2**30, WORKER_BYTES, threaded=False)
+    memory = sum(node.get("memory", 0) for node in free) - gpus.processes * gpus.memory
+    fitting = min(spare.processes - gpus.processes, int(memory // WORKER_BYTES))
+    wanted = min(_CPU_WORKERS_PER_GPU * gpus.processes, -(-units // _UNITS_PER_CPU_WORKER))
+    return replace(spare, processes=max(0, min(fitting, wanted)))
+
+
 def start_pool(
     device: str,
     units: int,
@@ -65,11 +77,12 @@ def start_pool(
     if size is None and device == "cuda":
         size = _await_gpu(units, memory, note)
     if size is not None:
+        beside = cpus_beside_gpus([node.free for node in survey_nodes().values()], units, size)
         with ExitStack() as stack:
             workers = stack.enter_context(closing(RayWorkers(size, units, note, is_shared)))
             if is_shared:
                 call(workers, bool, on_device=True)  # or the others could take its CPU
-            workers.add_cpu_workers(_beside_gpus(size, units))
+            workers.add_cpu_workers(beside)
             # Ray counts GPUs whether or not torch can use them. The driver has asked for its own.
             is_checked = device == "cuda" and not is_shared
             if is_checked or call(workers, choose_device, device, on_device=True) == "cuda":
@@ -83,16 +96,6 @@ def start_pool(
 
 def _nodes() -> Nodes:
     return [n.total | {"GPU": n.free.get("GPU", 0.0)} for n in survey_nodes().values()]
-
-
-def _beside_gpus(size: PoolSize, units: int) -> PoolSize:
-    """The workers that read, tokenise, sample and assemble, while others use the GPUs."""
-    nodes = _nodes()
-    spare = cpu_pool_size(nodes, 2**30, WORKER_BYTES, threaded=False)
-    memory = sum(node.get("memory", 0) for node in nodes) - size.processes * size.memory
-    most = min(_CPU_WORKERS_PER_GPU * size.processes, -(-units // _UNITS_PER_CPU_WORKER))
-    fitting = min(spare.processes - size.processes, int(memory // WORKER_BYTES))
-    return replace(spare, processes=max(0, min(fitting, most)))
 
 
 def _await_gpu(units: int, memory: int, note: Callable[[str], None]) -> PoolSize:

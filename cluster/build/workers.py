@@ -18,9 +18,8 @@ from latefleet.devices import check_device, choose_device
 
 # So few units are about 2 MB of text, or 30 million given vectors: a few minutes of one core.
 MOST_UNITS_WITHOUT_RAY = 64
-_GPU_TEXT_FACTOR = (
-    32  # a GPU encodes this many times that text in less time than Ray takes to start
-)
+# With a GPU, one core tokenises this many times that text in about the time Ray takes to start.
+_GPU_TEXT_FACTOR = 16
 
 StartWorkers = Callable[[int, PinnedModel], AbstractContextManager[Workers]]  # takes the units
 
@@ -66,7 +65,7 @@ def choose_workers(address: str | None, device: str, progress: Progress) -> Star
     @contextmanager
     def in_process(model: PinnedModel) -> Iterator[Workers]:
         cores, chosen = usable_cores(), "cuda" if device == "cuda" else "cpu"
-        # The tokenizer and the CPU's encoder divide their work among the cores themselves.
+        # The CPU's encoder divides its work among the cores itself.
         threads = GPU_THREADS if chosen == "cuda" else 1 if model.encodes else cores
         try:
             with closing(ThreadWorkers(chosen, threads, cores)) as workers:

@@ -10,9 +10,7 @@ from typing import Any, Protocol
 class Task:
     step: Callable[..., Any]
     arguments: tuple[Any, ...]
-    on_device: bool = field(
-        default=False, kw_only=True
-    )  # whether it needs the GPU, if there is one
+    on_device: bool = field(default=False, kw_only=True)  # it needs the GPU, if there is one
 
 
 class Queue:

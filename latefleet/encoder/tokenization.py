@@ -50,7 +50,8 @@ class SplitDocument(NamedTuple):
         """How many vectors the document has after pooling."""
         if len(self.passages):
             return int(self.pooled_passages(pool)[:, 0].sum())
-        return pooled_count(sum(np.count_nonzero(window.kept) for window in self.windows), pool)
+        kept = sum(np.count_nonzero(window.kept) for window in self.windows)
+        return pooled_count(int(kept), pool)
 
     def pooled_passages(self, pool: int) -> np.ndarray:
         return pooled_passages(self.passages, pool) if len(self.passages) else NO_PASSAGES

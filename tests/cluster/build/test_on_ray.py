@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from cluster.build.pool_size import cpu_pool_size, gpu_pool_size
+from cluster.build.pool_size import cpu_pool_size, cpus_beside_gpus, gpu_pool_size
 from latefleet.api.results import Document
 from latefleet.index.manifest import WORK
 from latefleet.index.reader import Index
@@ -159,3 +159,13 @@ def test_gpu_workers_go_only_where_there_is_a_gpu_and_a_cpu(nodes, expected):
     resources = [{"CPU": cpus, "GPU": gpus, "memory": 2**40} for cpus, gpus in nodes]
     size = gpu_pool_size(resources, 100, 2**30)
     assert (size and (size.processes, size.gpus)) == expected
+
+
+@pytest.mark.parametrize(
+    ("cpus", "gigabytes", "units", "expected"),
+    [(16, 64, 1000, 15), (96, 64, 1000, 16), (16, 64, 20, 2), (16, 5, 1000, 4), (1, 64, 1000, 0)],
+)
+def test_cpu_workers_take_only_the_room_that_gpu_workers_leave(cpus, gigabytes, units, expected):
+    free = [{"CPU": cpus, "GPU": 1, "memory": gigabytes * 2**30}]
+    gpus = gpu_pool_size(free, units, 2**30)
+    assert cpus_beside_gpus(free, units, gpus).processes == expected

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cluster.build import plan, sample, steps
+from cluster.build import plan, pool_size, sample, steps, workers
+from cluster.build.driver import build_index
 from cluster.build.vectors import gpu
 from cluster.build.vectors.encoding import keep_encoded
 from latefleet.codec import sampling
@@ -25,10 +27,10 @@ def runs(small_units, monkeypatch):
     steps.forget()
 
 
-def in_torch(workers=None):
-    workers = workers or LocalWorkers()
-    workers.device = "cpu:0"
-    return workers
+def in_torch(pool=None):
+    pool = pool or LocalWorkers()
+    pool.device = "cpu:0"
+    return pool
 
 
 def assert_alike(one, other):
@@ -50,6 +52,25 @@ def test_runs_of_units_give_the_same_bytes_in_any_order_and_after_interruptions(
             build([texts], root, in_torch(failing_at(at)), model=model)
     build([texts], root, in_torch(LocalWorkers(backwards=True)), model=model)
     assert files_of(root) == files_of(tmp_path / "whole")
+
+
+@pytest.mark.ray
+@pytest.mark.ci
+def test_a_gpus_worker_and_cpu_workers_on_ray_give_the_bytes_of_one_thread(
+    small_units, texts, model, root, tmp_path, monkeypatch, request
+):
+    start_pool, threads = pool_size.start_pool, torch.get_num_threads()
+    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 1, "CPU": 3}')
+    monkeypatch.setattr(plan, "GPU_TASK_ROWS", 250)
+    monkeypatch.setattr(workers, "MOST_UNITS_WITHOUT_RAY", 0)
+    monkeypatch.setattr(workers, "choose_device", str)
+    monkeypatch.setattr(pool_size, "start_pool", lambda *given: in_torch(start_pool(*given)))
+    build_index([texts], root, model=model, device="cuda", pool=2)
+
+    request.addfinalizer(lambda: (torch.set_num_threads(threads), steps.forget()))
+    torch.set_num_threads(1)  # as in a worker
+    build([texts], tmp_path / "alone", in_torch(), model=model, pool=2)
+    assert files_of(root) == files_of(tmp_path / "alone")
 
 
 @pytest.mark.parametrize("devices", [("cpu", "cpu:0"), ("cpu:0", "cpu")])
@@ -74,8 +95,8 @@ def test_given_vectors_are_pooled_and_mixed_with_text_as_on_a_cpu(runs, folder, 
     ]
     for corpus, pool in [(folder, 2), (write_jsonl(tmp_path / "mixed.jsonl", rows), 1)]:
         indexes = tmp_path / f"torch-{pool}", tmp_path / f"cpu-{pool}"
-        for index, workers in zip(indexes, (in_torch(), LocalWorkers()), strict=True):
-            build([corpus], index, workers, model=model, nbits=4, pool=pool)
+        for index, each in zip(indexes, (in_torch(), LocalWorkers()), strict=True):
+            build([corpus], index, each, model=model, nbits=4, pool=pool)
         assert_alike(*indexes)
 
 
