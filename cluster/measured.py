@@ -26,5 +26,5 @@ TEXT_QUERY_CORE_MS = 15  # nearly all of it encoding; two cores answered 136 a s
 GPU_RUNTIME_BYTES = 13 * 10**8  # a shard's CUDA context and least working memory
 GPU_BYTES_PER_VECTOR = 10  # besides its residual
 GPU_BYTES_PER_DOCUMENT, GPU_BYTES_PER_CENTROID = 412, 656  # besides the centroid itself
-GPU_ENCODER_BYTES = 10**9  # a coordinator process's CUDA context, ColBERTv2 and its graphs
+GPU_ENCODER_BYTES = 10**9  # an estimate, for a process's CUDA context, ColBERTv2 and its graphs
 GPU_HOST_BYTES = 2**31  # what torch's CUDA libraries add to a process

@@ -12,7 +12,7 @@ from coordinator.search.answer import Answer
 from coordinator.search.call import Call
 from coordinator.search.traces import Stopwatch
 from latefleet.api.errors import Overloaded
-from latefleet.api.traces import LATENCY
+from latefleet.api.traces import COLUMN, LATENCY
 
 _MOST_QUERIES = 64
 # A batch is full once a shard would work on it for so long. Slow queries thus wait for no others.
@@ -21,6 +21,7 @@ _MOST_RISE = 1.5  # by which one batch can multiply the estimate of a query's ti
 # A batch is slow once it has run for several times as long as usual, within these bounds.
 _SLOW_FACTOR, _SLOW_SECONDS = 3, (0.025, 0.25)
 _MOST_LANES = 256
+_HOST = COLUMN["host"]  # a stage that only a GPU shard has
 
 # Searches a batch, and gives an answer for each of its queries.
 Find = Callable[[list[np.ndarray], Call, Stopwatch], list[Answer]]
@@ -54,9 +55,13 @@ class _Lane:
     def note(self, answers: list[Answer], seconds: float) -> None:
         """A shard's time includes any wait for a core, so its estimate may only rise slowly.
 
-        Otherwise a shortage of cores would shrink the batches, and so deepen the shortage.
+        Otherwise a shortage of cores would shrink the batches, and so deepen the shortage. For
+        that reason too, a GPU's time, which is for the whole batch, counts without its wait.
         """
-        ms = answers[-1].traces[0, :, LATENCY].tolist()
+        ms = [
+            (row[LATENCY] - row[_HOST]) / len(answers) if row[_HOST] else row[LATENCY]
+            for row in answers[-1].traces[0].tolist()
+        ]
         if len(ms) == len(self.shard_ms):
             pairs = zip(ms, self.shard_ms, strict=True)
             ms = [min(new, _MOST_RISE * old) if old else new for new, old in pairs]

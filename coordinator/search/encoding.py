@@ -85,7 +85,7 @@ class QueryEncoding:
         if not isinstance(query, str):
             return True
         # The first word nearly always settles it, and spares tokenising the query twice.
-        texts = *query.split(maxsplit=1)[:1], query
+        texts = query.partition(" ")[0], query
         return any(self.tokenizer.is_readable(text, query_maxlen) for text in texts)
 
     def encode(

@@ -26,6 +26,9 @@ class Stream(Protocol):
     def enter(self) -> None:
         """Sends all of the calling thread's later work to this stream."""
 
+    def sleep_until_done(self) -> None:
+        """Waits for the work queued so far. Reading a result wakes sooner, but holds a core."""
+
     def works(self) -> bool:
         """False after an error that lasts, such as an illegal address or a memory fault."""
 
@@ -50,6 +53,9 @@ class CudaStream:
         torch.cuda.default_stream().synchronize()  # which loaded the weights or the tables
         release_cached_memory()
         torch.cuda.set_stream(self._stream)
+
+    def sleep_until_done(self) -> None:
+        self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
     def works(self) -> bool:
         try:
@@ -85,6 +91,9 @@ class HostStream:
     where = torch.device("cpu")
 
     def enter(self) -> None:
+        pass
+
+    def sleep_until_done(self) -> None:
         pass
 
     def works(self) -> bool:

@@ -117,6 +117,8 @@ class TorchModel:
             result = self._graphs.run("the encoder", 0, self._unpack, [torch.from_numpy(packed)])
         else:
             result = self._unpack(torch.from_numpy(packed).to(self._stream.where))
+        if len(windows) > 1:  # so the server is busy, and its cores are better spent on calls
+            self._stream.sleep_until_done()
         vectors = result[: len(windows)].cpu().numpy()
         check_finite(vectors)
         return vectors

@@ -106,7 +106,7 @@ def serve(
     ] = False,
     shard_cpus: Annotated[float, Option(help="CPUs that each replica reserves.")] = 0.0,
     gpu_share: Annotated[
-        float, Option(help="Of a GPU, for each replica. By default they divide the free ones.")
+        float, Option(help="Of a GPU, for each replica. Left out, it leaves room to scale.")
     ] = 0.0,
     from_disk: Annotated[
         bool, Option("--from-disk", help="Let a shard be larger than its node's memory.")
@@ -156,8 +156,6 @@ def serve(
             public, counts, access, max_concurrent, max_queued, log_requests, web, names, audit
         )
         server = replace(server, health=probes)
-        if ray_address is None and device == "cuda":
-            choose_device(device)  # refuses before Ray starts
         opened = Index.open(index)
         location = str(Path(index).resolve()) if opened.store.is_local else opened.store.location
         saved = None if shards and replicas and not take_over else load_layout(location, name)
@@ -178,8 +176,10 @@ def serve(
             from coordinator.processes.siblings import Process
 
             node = ray.get_runtime_context().get_node_id()
+            own = survey_nodes()[node]
+            if ray_address is None and device == "cuda" and not own.total.get("GPU"):
+                choose_device(device)  # names the cause, but takes seconds to import torch
             if coordinators is None and coordinator_resource is None:
-                own = survey_nodes()[node]
                 gpu_bytes = smallest_gpu_bytes({} if device == "cpu" else {node: own})
                 processes = choose_processes(own, bool(opened.encoder), gpu_bytes)
                 server = replace(server, process=Process(uuid.uuid4().hex, total=processes))

@@ -11,7 +11,7 @@ from coordinator.routing import remote
 from coordinator.routing.connection import Stream
 from coordinator.search import batching
 from latefleet import DeadlineExceeded, InvalidArgument
-from latefleet.api.traces import LATENCY, empty_traces
+from latefleet.api.traces import COLUMN, LATENCY, empty_traces
 from shard_worker import cancellation
 from tests.support.changing import built, document
 from tests.support.fleet import Fleet
@@ -179,3 +179,12 @@ def test_waits_for_a_core_leave_batches_large_but_slow_queries_shrink_them():
     for _ in range(15):
         note(40, *[0.2] * 31)
     assert lane.usual_ms == 40
+
+
+@pytest.mark.parametrize(("queries", "gpu_ms", "usual_ms"), [(1, 1, 1), (32, 4, 0.2), (2, 60, 30)])
+def test_a_gpus_time_is_divided_among_its_batch_and_its_wait_is_left_out(queries, gpu_ms, usual_ms):
+    lane, traces = batching._Lane(), empty_traces(1, 2)
+    traces[0, :, LATENCY] = 0.2, gpu_ms + 15  # the first shard is on a CPU
+    traces[0, 1, COLUMN["host"]] = 15
+    lane.note([SimpleNamespace(traces=traces)] * queries, 0.02)
+    assert lane.usual_ms == usual_ms
