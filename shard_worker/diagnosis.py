@@ -10,7 +10,9 @@ from latefleet.api.traces import COLUMN
 from latefleet.index.derived import bitsets
 from shard_worker.cascade import Backend
 from shard_worker.documents.document_map import DocumentMap
-from shard_worker.plan import Plan
+from shard_worker.plan import Plan, deeper
+
+_CELLS = COLUMN["cells_probed"]
 
 
 def last_stage(
@@ -27,9 +29,12 @@ def last_stage(
     """
     if plan.exhaustive:
         return SELECT
-    all_survivors = plan._replace(
-        min_ndocs=plan.max_pruned, max_ndocs=plan.max_pruned, max_vectors=document_map.vectors
-    )
+    if plan.may_deepen:
+        plans = plan, plan._replace(may_deepen=False)
+        final, first = (backend.search((query,), each, allowed).traces[0, _CELLS] for each in plans)
+        plan = plans[1] if final == first else deeper(plan)
+    most = plan.max_pruned + plan.outliers
+    all_survivors = plan._replace(min_ndocs=most, max_ndocs=most, max_vectors=document_map.vectors)
     if row in backend.search((query,), all_survivors, allowed).rows:
         return SELECT
     alone = bitsets.of(np.array([row]), document_map.rows)

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from latefleet.api.settings import MAX_EFFORT, SearchSettings
 
+DISTINCT_CELLS = 0.45  # the share of a sentence's chosen cells that are distinct
 _USUAL_TOKENS = 32
-_USUAL_DISTINCT_CELLS = 0.45  # the share of a sentence's chosen cells that are distinct
 _FEW_DOCUMENTS = 90  # rescoring this many costs about as much as probing and pruning
 # In the time that rescoring one vector takes: finding a document's vectors; reading a list entry.
 _DOCUMENT_COST, _ENTRY_COST = 16, 1 / 10
 _FILTERED_EFFORT = 2
+_LEAST_DEEPENING_EFFORT = 0.5
 _MAX_CHARGE = 8  # mean lengths; so one long document cannot use up a default budget
 
 
@@ -23,6 +24,7 @@ class Size(NamedTuple):
     vectors: int
     ncentroids: int
     groups: int
+    share: float = 1.0  # of the index's documents
 
 
 class Plan(NamedTuple):
@@ -42,26 +44,34 @@ class Plan(NamedTuple):
     max_charge: int  # select: the most that one row counts against max_vectors
     shortlist: bool = False  # stop before the rescore, and answer with estimates
     adaptive: bool = False  # the caller fixed no depth, so a back end may score more than this asks
+    may_deepen: bool = False  # prune: give up on a hard query, so that the `deeper` plan runs
+    weak: float = 0.0  # prune: the share of a perfect score below which an estimate is weak
+    min_strong: int = 0  # prune: a query is hard if fewer of its first estimates are not weak
+    deep_outliers: int = 0  # the `deeper` plan's
+    outliers: int = 0  # gather: rows added because an outlier of theirs matches the query
 
 
 @lru_cache(maxsize=256)
 def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> Plan:
     k, effort = max(1, min(int(settings.k), size.documents)), settings.effort or 1.0
-    depth = (k / 10) ** 0.35 * effort**0.75
+    # A shard's k-th hit is about the index's (k / share)-th. The fewer hits, the more a miss costs.
+    strict, tenth = (10 * size.share / k) ** 0.4, ceil(10 * size.share)
+    min_strong = max(4, tenth, k // 4)
+    depth = (max(k, tenth) / 10) ** 0.35 * effort**0.75
     ncells = settings.ncells or ceil(24 * depth * max(1, size.ncentroids / 2**14) ** 0.3)
     ngroups = max(ceil(12 * depth * max(1, size.groups / 700) ** 0.4), ncells // 3)
 
-    spare = ceil((k + 10) * effort)
+    spare, length = ceil((k + 10) * effort), size.vectors / max(1, size.documents)
     if settings.ndocs:
         min_ndocs = max_ndocs = max(k, settings.ndocs)
         max_vectors = size.vectors
     else:
-        min_ndocs, max_ndocs = k + spare // 10, k + spare
-        max_vectors = ceil(2.5 * max_ndocs * size.vectors / max(1, size.documents))
-    min_pruned = max(min_ndocs, k + spare)
+        min_ndocs, max_ndocs = k, k + 2 * spare
+        max_vectors = ceil(2.5 * max_ndocs * length)
+    min_pruned = max(min_ndocs, ceil(24 * effort * max(1, k / 10) ** 0.5) + max(k, tenth))
     max_pruned = min_pruned + ceil(24 * spare * max(1, size.documents / 5000) ** 0.3)
-    max_charge = ceil(_MAX_CHARGE * size.vectors / max(1, size.documents))
     threshold = settings.centroid_threshold
+    adaptive = threshold is None and not (settings.ncells or settings.ndocs or settings.max_vectors)
     return Plan(
         k=k,
         exhaustive=settings.exhaustive,
@@ -70,16 +80,38 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
         threshold=-1.0 if threshold is None else float(threshold),
         min_pruned=min(int(min_pruned), size.documents),
         max_pruned=min(int(max_pruned), size.documents),
-        max_pruned_vectors=ceil(max_pruned * size.vectors / max(1, size.documents)),
-        caution=max(0.0, 2.4 + 0.4 * log2(effort)),
+        max_pruned_vectors=ceil(2 * max_pruned * length),
+        caution=max(0.0, 2.2 + 0.8 * strict + 0.4 * log2(effort)),
         min_ndocs=int(min_ndocs),
         max_ndocs=int(max_ndocs),
-        margin=0.8 * effort**0.5,
+        margin=(0.35 + 0.75 * ((10 / k) ** 0.4 if shortlist else strict)) * effort**0.5,
         max_vectors=int(settings.max_vectors or max_vectors),
-        max_charge=size.vectors if settings.max_vectors else max_charge,
+        max_charge=size.vectors if settings.max_vectors else ceil(_MAX_CHARGE * length),
         shortlist=shortlist and not settings.exhaustive,
-        adaptive=threshold is None
-        and not (settings.ncells or settings.ndocs or settings.max_vectors),
+        adaptive=adaptive,
+        may_deepen=adaptive and effort >= _LEAST_DEEPENING_EFFORT and not settings.exhaustive,
+        weak=0.4 * (max(1, strict) * 10 * size.share / min_strong) ** 0.1 * effort**0.15,
+        min_strong=min_strong,
+        deep_outliers=ceil(144 * effort * max(k / 10, size.share / 2) ** 0.5),
+    )
+
+
+@lru_cache(maxsize=256)
+def deeper(plan: Plan) -> Plan:
+    """The plan for a hard query, whose best scores are weak or flat."""
+    if not plan.may_deepen:
+        return plan
+    return plan._replace(
+        ngroups=6 * plan.ngroups,
+        ncells=3 * plan.ncells,
+        max_pruned=10 * plan.max_pruned,
+        max_pruned_vectors=10 * plan.max_pruned_vectors,
+        caution=1.2 * plan.caution,
+        max_ndocs=plan.max_ndocs + 8 * (plan.min_pruned - plan.k),
+        margin=1.5 * plan.margin,
+        max_vectors=4 * plan.max_vectors,
+        may_deepen=False,
+        outliers=plan.deep_outliers,
     )
 
 
@@ -92,27 +124,17 @@ def plan_for_filter(plan: Plan, settings: SearchSettings, size: Size, matching: 
     them all, it does that.
     """
     effort = min(_FILTERED_EFFORT * (settings.effort or 1.0), MAX_EFFORT)
-    deeper = make_plan(replace(settings, effort=effort), size, plan.shortlist)
+    wider = make_plan(replace(settings, effort=effort), size, plan.shortlist)
     rarity = size.documents / max(1, matching)
-    ncells = min(int(settings.ncells or deeper.ncells * rarity**0.25), size.ncentroids)
-    entries = _USUAL_DISTINCT_CELLS * _USUAL_TOKENS * ncells * size.vectors / size.ncentroids
+    ncells = min(int(settings.ncells or wider.ncells * rarity**0.25), size.ncentroids)
+    entries = DISTINCT_CELLS * _USUAL_TOKENS * ncells * size.vectors / size.ncentroids
     rescoring = _DOCUMENT_COST + size.vectors / max(1, size.documents)
     cascade = plan.min_pruned + _FEW_DOCUMENTS + entries * _ENTRY_COST / rescoring
     if matching <= cascade and settings.max_vectors is None:
-        return plan._replace(exhaustive=True, shortlist=False)
-    return deeper._replace(
-        ncells=ncells, ngroups=min(int(deeper.ngroups * rarity**0.15), size.groups)
+        return plan._replace(exhaustive=True, shortlist=False, may_deepen=False)
+    return wider._replace(
+        ncells=ncells, ngroups=min(int(wider.ngroups * rarity**0.15), size.groups)
     )
-
-
-def after_probe(plan: Plan, cells_probed: float, query_tokens: int) -> tuple[float, int]:
-    """`caution` and `max_ndocs`, raised if a query's vectors chose the same cells, as keywords do.
-
-    The errors of such vectors are correlated, so an approximate score is more often far off.
-    """
-    alike = max(0.0, 1 - cells_probed / (_USUAL_DISTINCT_CELLS * plan.ncells * query_tokens))
-    more = int(alike * (plan.max_ndocs - plan.min_ndocs))
-    return plan.caution * (1 + alike / 2), plan.max_ndocs + more
 
 
 def widened(settings: SearchSettings, size: Size) -> SearchSettings:

@@ -48,6 +48,7 @@ class Shard:
         base = DocumentMap.open(index, ranges)
         self._base_backend, self.device = open_backend(base, index, device, gpu_share)
         self._loaded, self._bytes_per_vector = len(base.slices), base.bytes_per_vector
+        self._share = min(1, max(1, base.documents) / max(1, index.manifest.documents))
         self._set_documents(base, self._base_backend)
 
     def with_writes(self, changes: Sequence[Rows], shard_number: int, shards: int) -> "Shard":
@@ -179,7 +180,8 @@ class Shard:
         self._filter_cache: dict[str, DocumentSet] = {}  # by a filter's JSON
         self.documents = self._live.documents
         groups = len(codebook.group_centres)
-        self._size = Size(document_map.rows, document_map.vectors, codebook.ncentroids, groups)
+        rows, vectors = document_map.rows, document_map.vectors
+        self._size = Size(rows, vectors, codebook.ncentroids, groups, self._share)
         everything = make_plan(SearchSettings(exhaustive=True), self._size)
         self._rescoring = everything._replace(k=max(1, document_map.rows))
 

@@ -40,12 +40,13 @@ if "avx512vnni" in FEATURES:
 elif "avxvnni" in FEATURES:
     INSTRUCTION, STEP, _BITS, _ROWS = "llvm.x86.avx512.vpdpbusd.256", 4, 256, 2
 elif "avx2" in FEATURES:
-    INSTRUCTION, STEP, _BITS, _ROWS = "llvm.x86.avx2.pmadd.ub.sw", 2, 256, 4
+    INSTRUCTION, STEP, _BITS, _ROWS = "llvm.x86.avx2.pmadd.ub.sw", 4, 256, 2
 elif "dotprod" in FEATURES:
     INSTRUCTION, STEP, _BITS, _ROWS = "llvm.aarch64.neon.sdot.v4i32.v16i8", 4, 128, 2
 else:
     INSTRUCTION, STEP, _BITS, _ROWS = "", 1, 512, 2
 _SIGNED_ROWS = "sdot" in INSTRUCTION
+_SPLIT_SUMS = "pmadd" in INSTRUCTION  # a lane's 32 bits are two sums of 16, added at the end
 _SUM = I32 if STEP == 4 else I16
 _REGISTER_LANES = _BITS // _SUM.width
 
@@ -125,8 +126,10 @@ def _multiply_add(builder: Any, sums: Any, word: Any, lanes: Any) -> Any:
         return builder.add(sums, product)
     if "vpdpbusd" not in INSTRUCTION:
         row, lanes = (builder.bitcast(v, ir.VectorType(I8, _BITS // 8)) for v in (row, lanes))
-    if STEP == 2:
-        return builder.add(sums, call(builder, INSTRUCTION, sums.type, row, lanes))
+    if _SPLIT_SUMS:
+        halves = ir.VectorType(I16, _BITS // 16)
+        products = call(builder, INSTRUCTION, halves, row, lanes)
+        return builder.bitcast(builder.add(builder.bitcast(sums, halves), products), sums.type)
     return call(builder, INSTRUCTION, sums.type, sums, row, lanes)
 
 
@@ -138,6 +141,8 @@ def _emit_rows(builder: Any, rows: list[Any], block: Any, dim: Any) -> list[Any]
     for lane in registers:
         at = builder.add(block, I64(4 * lane))
         start = fetch(builder, at, ir.VectorType(I32, _REGISTER_LANES))
+        if _SPLIT_SUMS:
+            start = builder.and_(start, start.type([0xFFFF] * _REGISTER_LANES))
         starts.append(builder.trunc(start, ir.VectorType(_SUM, _REGISTER_LANES)))
 
     entry, loop, done = builder.block, builder.append_basic_block(), builder.append_basic_block()
@@ -162,7 +167,10 @@ def _emit_rows(builder: Any, rows: list[Any], block: Any, dim: Any) -> list[Any]
     position.add_incoming(following, loop)
     builder.cbranch(builder.icmp_signed("<", following, dim), loop, done)
     builder.position_at_end(done)
-    return [builder.trunc(concatenate(builder, r), ir.VectorType(I16, LANES)) for r in results]
+    scores = [concatenate(builder, row) for row in results]
+    if _SPLIT_SUMS:
+        scores = [builder.add(row, builder.lshr(row, row.type([16] * LANES))) for row in scores]
+    return [builder.trunc(row, ir.VectorType(I16, LANES)) for row in scores]
 
 
 @intrinsic

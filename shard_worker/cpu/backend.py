@@ -1,29 +1,46 @@
 """Runs the cascade on the CPU: a small batch on the calling thread, a large one on all cores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import copy
+from functools import cache, partial
 from math import ceil
 from operator import ge
 from resource import RUSAGE_THREAD, getrusage
+from threading import Lock
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from latefleet.simd.vectors import LANES
 from shard_worker import cancellation
 from shard_worker.cascade import TopDocs
+from shard_worker.cpu.outliers import NONE, Outliers, find_outliers
 from shard_worker.cpu.paging import expect_random_reads
 from shard_worker.cpu.scratch import Capacity, Scratch, make_scratch
 from shard_worker.cpu.search import search_batch
 from shard_worker.cpu.tables import make_cells, make_documents, make_lists, make_slices
 from shard_worker.documents.document_map import DocumentMap
-from shard_worker.plan import Plan
+from shard_worker.plan import Plan, deeper
 from shard_worker.threads import in_parts
 
+Value = TypeVar("Value")
 _ALL, _NONE_GIVEN = np.zeros(0, np.uint64), np.zeros(0, np.int64)
+_NO_OUTLIERS = NONE, NONE
 _WORTH_A_THREAD = 250  # documents to rescore, which take about a millisecond
 _POOLED_BLOCKS = 4  # a longer query gets working memory of its own, which is not kept
 _COLD_CALLS = 4  # after one that read from disk, so many ask for their pages in advance
+
+
+class _Once(Generic[Value]):
+    """Makes a value when it is first wanted. Other threads then wait for that one."""
+
+    def __init__(self, make: Callable[[], Value]) -> None:
+        self._make, self._lock = cache(make), Lock()
+
+    def __call__(self) -> Value:
+        with self._lock:
+            return self._make()
 
 
 class CpuBackend:
@@ -33,6 +50,10 @@ class CpuBackend:
         self.documents = make_documents(document_map)
         self._loaded, self._capacity = len(document_map.slices), _capacity(document_map)
         self._keep_alive: object = (document_map, kept)  # the tables hold raw pointers to these
+        self._loaded_outliers = _Once(partial(find_outliers, document_map))
+        self._outliers = _Once(
+            partial(_with_recent, self._loaded_outliers, document_map, self._loaded)
+        )
         # The next two are shared with the back ends that extend this one.
         self._idle: list[Scratch] = []
         self._cold_calls = [0]
@@ -48,14 +69,20 @@ class CpuBackend:
         slices = np.concatenate([self.documents.slices, make_slices(whole, self._loaded)])
         backend.documents = self.documents._replace(slices=slices, rows=whole.rows)
         backend._capacity, backend._keep_alive = _capacity(whole), (self._keep_alive, added, kept)
+        backend._outliers = _Once(partial(_with_recent, self._loaded_outliers, whole, self._loaded))
         return backend
 
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
     ) -> TopDocs:
         # The whole cascade costs about as much as rescoring twice what the prune must examine.
-        cost = self.documents.rows if plan.exhaustive else 2 * plan.min_pruned
-        return self._run(queries, plan, _ALL if allowed is None else allowed, None, cost)
+        cost = self.documents.rows if plan.exhaustive else 2 * (plan.min_pruned + plan.outliers)
+        found = self._run(queries, plan, _ALL if allowed is None else allowed, None, cost)
+        if plan.may_deepen and not (counts := found.counts).all():
+            [hard] = (counts == 0).nonzero()
+            again = self.search([queries[at] for at in hard], deeper(plan), allowed)
+            return found.replaced(hard, again)
+        return found
 
     def rescore(
         self, queries: Sequence[np.ndarray], rows: Sequence[np.ndarray], plan: Plan
@@ -72,6 +99,7 @@ class CpuBackend:
     ) -> TopDocs:
         """`cost` is one query's work, counted in documents rescored."""
         cancelled = cancellation.flag()
+        outliers = self._outliers() if plan.outliers else _NO_OUTLIERS
 
         def run(part: slice) -> TopDocs:
             # By address, so that one compiled kernel reads any array, wherever it lies.
@@ -83,8 +111,8 @@ class CpuBackend:
             work = self.borrow(-(-max(map(len, own)) // LANES))
             cold, read = self._cold_calls, getrusage(RUSAGE_THREAD).ru_inblock
             documents = self.documents._replace(is_cold=True) if cold[0] > 0 else self.documents
-            tables = self.cells, self.lists, documents
-            found = search_batch(*tables, work, plan, np.array(table), given, allowed, cancelled)
+            state = self.cells, self.lists, outliers, documents, work, plan
+            found = search_batch(*state, np.array(table), given, allowed, cancelled)
             cold[0] = _COLD_CALLS if getrusage(RUSAGE_THREAD).ru_inblock > read else cold[0] - 1
             self._give_back(work)
             return TopDocs(*found)
@@ -110,3 +138,9 @@ class CpuBackend:
 def _capacity(document_map: DocumentMap) -> Capacity:
     longest = max((each.segment.longest_row for each in document_map.slices), default=0)
     return Capacity(document_map.rows, longest)
+
+
+def _with_recent(
+    loaded: Callable[[], Outliers], whole: DocumentMap, first: int
+) -> tuple[Outliers, Outliers]:
+    return loaded(), find_outliers(whole, first, loaded().least)

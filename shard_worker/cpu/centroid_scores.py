@@ -22,7 +22,7 @@ from latefleet.simd.vectors import (
 from shard_worker.cpu.scratch import RUN, Probe, Pruning
 from shard_worker.cpu.tables import CODES, LENGTH, Pointers, code_at
 
-_NEAR_MAXIMUM = 8  # in units of the probe's table, each a score of about 0.004
+_NEAR_MAXIMUM = 2  # in units of the probe's table, each a score of about 0.004
 
 
 @inner

@@ -170,7 +170,7 @@ def _mark(
             cursor += entry_bytes
             slot = row - first
             if not is_dense:
-                if not _is_allowed(allowed, row + shift):
+                if not is_allowed(allowed, row + shift):
                     continue
                 known: int = np.int64(work.slots[np.uint64(row - first)])  # type: ignore[assignment]
                 slots += known == 0
@@ -183,7 +183,7 @@ def _mark(
 
 
 @inner
-def _is_allowed(allowed: np.ndarray, row: int) -> int:
+def is_allowed(allowed: np.ndarray, row: int) -> int:
     if not len(allowed):
         return 1
     return np.int64(allowed[np.uint64(row >> 6)]) >> (row & 63) & 1  # type: ignore[return-value]
@@ -210,5 +210,5 @@ def _sweep(
     for slot in range(stop - first):
         summed, row = _take(work, slot), first + slot + shift
         rows[np.uint64(found)], rough[np.uint64(found)] = row, summed
-        found += (summed > 0) & _is_allowed(allowed, row)
+        found += (summed > 0) & is_allowed(allowed, row)
     return found

@@ -38,25 +38,32 @@ def heap_push(heap: np.ndarray, size: int, capacity: int, key: int) -> int:
 
 
 @inner
-def heapify(keys: np.ndarray, size: int) -> None:
-    for at in range(size // 2 - 1, -1, -1):
-        _sink(keys, size, at, keys[at])
-
-
-@inner
-def pop(heap: np.ndarray, size: int) -> int:
-    """Moves the smallest key to heap[size - 1], just past the heap that is left."""
-    smallest = heap[0]
-    _sink(heap, size - 1, 0, heap[size - 1])
-    heap[size - 1] = smallest
-    return smallest
-
-
-@inner
 def sort_best_first(keys: np.ndarray, count: int) -> None:
-    heapify(keys, count)
-    for size in range(count, 1, -1):
-        pop(keys, size)
+    for at in range(count // 2 - 1, -1, -1):
+        _sink(keys, count, at, keys[at])
+    for size in range(count - 1, 0, -1):
+        last, keys[size] = keys[size], keys[0]
+        _sink(keys, size, 0, last)
+
+
+@inner
+def bucket_sort(
+    keys: np.ndarray, least: int, most: int, buckets: np.ndarray, out: np.ndarray
+) -> None:
+    """Best first, in linear time. Keys whose scores share a bucket stay in their order."""
+    shift = 0
+    while (most - least) >> shift >= len(buckets):
+        shift += 1
+    starts, end = buckets[: max(0, most - least >> shift) + 1], 0
+    starts[:] = 0
+    for key in keys:
+        starts[np.uint64(most - score_of(key) >> shift)] += 1
+    for at in range(len(starts)):
+        starts[at], end = end, end + starts[at]
+    for key in keys:
+        bucket = np.uint64(most - score_of(key) >> shift)
+        out[np.uint64(starts[bucket])] = key
+        starts[bucket] += 1
 
 
 @inner

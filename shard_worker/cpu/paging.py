@@ -12,11 +12,20 @@ from numba import types
 from latefleet.simd.target import inner, kernel
 from shard_worker.cpu.tables import CODES, LENGTH, RESIDUALS, WEIGHTS, Documents, Pointers
 
+_LONGEST_READ = 2**17  # Linux cuts a longer request to the disk's read-ahead
 _madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
 
 def expect_random_reads(array: np.ndarray) -> None:
     _advise(array.ctypes.data, array.nbytes, mmap.MADV_RANDOM)
+
+
+def will_read(array: np.ndarray) -> np.ndarray:
+    """Starts to read all of it."""
+    for start in range(0, array.nbytes, _LONGEST_READ):
+        size = min(_LONGEST_READ, array.nbytes - start)
+        _advise(array.ctypes.data + start, size, mmap.MADV_WILLNEED)
+    return array
 
 
 @inner

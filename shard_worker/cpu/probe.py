@@ -15,6 +15,7 @@ from latefleet.simd.vectors import (
     load,
     lowest_bit,
     maximum,
+    minimum,
     prefetch,
     shift_right,
     splat,
@@ -24,9 +25,13 @@ from latefleet.simd.vectors import (
 )
 from shard_worker.cpu.scratch import Probe, Query, Ranking
 from shard_worker.cpu.tables import Cells
+from shard_worker.plan import DISTINCT_CELLS, Plan
 
 TABLE_SHIFT = 7  # a table entry is the int16 score divided by 128, and at least 1
 _LANES_PER_GROUP = 3  # how many vectors of a usual query choose the same group
+# The table holds no negative score, and a rare word's vectors score below 0 with most centroids.
+# So a lane's entries are lifted until the mean centroid's is at least this.
+_LEAST_MEAN = 24
 
 
 @sum_kernel
@@ -34,9 +39,13 @@ def load_query(vectors: int, count: int, cells: Cells, query: Query) -> float:
     """Rotates, quantises and packs the query at this address. Returns the quantisation's scale."""
     width = cells.rotation.shape[1]
     rotate_into(vectors, count, cells.rotation, address_of(query.rotated))
-    scale = np.inf
+    scale, query.perfect[0] = np.inf, 0
     for at in range(count):
         scale = min(scale, lane_scale(query.rotated[at]))
+        squares = np.float32(0)
+        for component in range(width):
+            squares += query.rotated[at, component] ** 2
+        query.perfect[0] += np.sqrt(squares)
     quantised = np.empty(width, np.int8)
     words = quantised.view(WORD)
     query.blocks[(count - 1) // LANES] = 0
@@ -53,17 +62,16 @@ def probe(
     out: Probe,
     work: Ranking,
     count: int,
-    ngroups: int,
-    ncells: int,
+    plan: Plan,
     cancelled: np.ndarray,
 ) -> int:
     """Opens `ngroups` groups, then `ncells` cells, for each vector. Returns the cells opened."""
-    opened = 0
+    opened = out.background[0] = 0
     for block in range(-(-count // LANES)):
         if cancelled[0]:
             break
         lanes = min(LANES, count - block * LANES)
-        opened += _probe_block(cells, query.blocks[block], out, work, block, lanes, ngroups, ncells)
+        opened += _probe_block(cells, query.blocks[block], out, work, block, lanes, plan)
     return opened
 
 
@@ -75,8 +83,7 @@ def _probe_block(
     work: Ranking,
     block: int,
     lanes: int,
-    ngroups: int,
-    ncells: int,
+    plan: Plan,
 ) -> int:
     table, table_rows, groups = out.table[block], out.table_rows[block], out.groups[block]
     offsets, floors = cells.group_offsets, out.floors[block]
@@ -84,14 +91,17 @@ def _probe_block(
     for group in groups[1 : 1 + groups[0]]:  # resets what the previous search opened
         table_rows[offsets[group] : offsets[group + 1]] = group
 
+    score_tile(address_of(cells.mean_rows), stride, address_of(packed), dim, address_of(work.tile))
+    work.lift[:] = 0
+    for lane in range(lanes):
+        out.background[0] += work.tile[0, lane]
+        if plan.threshold == -1:  # a threshold needs the scores as they are
+            work.lift[lane] = max(0, _LEAST_MEAN - (work.tile[0, lane] >> TABLE_SHIFT))
     centres = len(offsets) - 1
     _score_rows(address_of(cells.centre_rows), centres, stride, packed, dim, table, 0, work, 0)
-    groups[0] = _choose_rows(table, 0, centres, lanes, ngroups, floors, work)
-    # A short query's vectors are similar and share groups, so each can open more for the cost.
-    affordable = min(ngroups * lanes // _LANES_PER_GROUP, centres)
-    if 4 * groups[0] < 3 * affordable:
-        ngroups = min(ngroups * affordable // groups[0], centres)
-        groups[0] = _choose_rows(table, 0, centres, lanes, ngroups, floors, work)
+    usual = plan.ngroups * lanes // _LANES_PER_GROUP
+    groups[0] = _choose_enough(table, 0, centres, lanes, plan.ngroups, usual, floors, work)
+    group_floors = load(address_of(floors), np.uint8)
     for at in range(groups[0]):
         groups[1 + at] = work.rows[at]
 
@@ -108,7 +118,12 @@ def _probe_block(
             owners[member] = low + member
         row += -(-(high - low) // TILE) * TILE
 
-    chosen = _choose_rows(table, first, row, lanes, ncells, floors, work)
+    usual = int(plan.ncells * lanes * DISTINCT_CELLS) * plan.adaptive
+    chosen = _choose_enough(table, first, row, lanes, plan.ncells, usual, floors, work)
+    # A floor stands in for a row's best unopened cell, which is seldom as good as an opened one.
+    cell_floors = load(address_of(floors), np.uint8)
+    above = subtract_saturating(cell_floors, group_floors)
+    store(address_of(floors), cell_floors - above + shift_right(above, 2))
     out.cells[block, 0] = chosen
     for at in range(chosen):
         out.cells[block, 1 + at] = work.centroid_of[work.rows[at]]
@@ -138,11 +153,34 @@ def _score_rows(
         peak = splat(0, np.uint8)
         for row in range(TILE):
             scores = load(address_of(work.tile) + row * LANES * 2, np.int16)
-            scores = maximum(shift_right(scores, TABLE_SHIFT), splat(1, np.int16))
+            scores = shift_right(scores, TABLE_SHIFT) + load(address_of(work.lift), np.int16)
+            scores = minimum(maximum(scores, splat(1, np.int16)), splat(254, np.int16))
             entry = convert(scores, np.uint8) if first + row < count else splat(0, np.uint8)
             store(address_of(table) + (first_row + first + row) * LANES, entry)
             peak = maximum(peak, entry)
         store(address_of(work.peaks) + (first_row + first) // TILE * LANES, peak)
+
+
+@inner
+def _choose_enough(
+    table: np.ndarray,
+    first: int,
+    stop: int,
+    lanes: int,
+    wanted: int,
+    usual: int,
+    floors: np.ndarray,
+    work: Ranking,
+) -> int:
+    """A short query's vectors choose the same rows, so each gets more, up to the `usual` total."""
+    chosen, usual = (
+        _choose_rows(table, first, stop, lanes, wanted, floors, work),
+        min(usual, stop - first),
+    )
+    if 0 < 4 * chosen < 3 * usual:
+        wanted = min(wanted * usual // chosen, stop - first)
+        chosen = _choose_rows(table, first, stop, lanes, wanted, floors, work)
+    return chosen
 
 
 @inner

@@ -3,6 +3,7 @@
 A candidate first gets MaxSim on centroid scores. If that is promising, the few tokens behind those
 maxima are decoded, which gives an estimate close to its true score, and it becomes a survivor. The
 gaps from the two cheap scores to that estimate are measured along the way and decide when to stop.
+If the query turns out to be hard, the prune gives up, and the search runs again, deeper.
 """
 
 import numpy as np
@@ -24,7 +25,8 @@ from latefleet.simd.vectors import (
 )
 from shard_worker.cpu.centroid_scores import centroid_score, pick_tokens
 from shard_worker.cpu.decode import prefetch_token, score_tokens
-from shard_worker.cpu.keys import heap_push, heapify, make_key, pop, row_of, score_of
+from shard_worker.cpu.keys import bucket_sort, heap_push, make_key, row_of, score_of
+from shard_worker.cpu.outliers import list_outliers
 from shard_worker.cpu.paging import will_need, will_need_codes, will_need_residuals
 from shard_worker.cpu.probe import TABLE_SHIFT
 from shard_worker.cpu.rescore import best_total
@@ -32,8 +34,11 @@ from shard_worker.cpu.scratch import CHUNK, Candidates, Probe, Pruning, Query, S
 from shard_worker.cpu.tables import CODES, LENGTH, Documents, offsets_address, pointers_of
 from shard_worker.plan import Plan
 
-_AHEAD = 4  # how many candidates ahead a document's pointers are prefetched
-_COLD_AHEAD = 64  # the same, when they come from disk
+_AHEAD = 4  # how many candidates ahead a row's codes are prefetched; its offsets, twice as many
+_COLD_AHEAD = 32  # the same, when they come from disk
+_FIRST_BYTES = 192  # of those codes; the rest are prefetched while the row before is scored
+_JUDGED = 24  # survivors more than `min_strong`, after which too few strong ones make a query hard
+_UPDATE_EVERY = 4  # survivors; the limits take a square root
 _LARGEST_SHARE = 16  # one row counts for at most 1 / this of the budget, however long it is
 
 
@@ -44,134 +49,166 @@ def prune(
     probed: Probe,
     candidates: Candidates,
     found: int,
+    outliers: int,
+    outlier_weight: int,
     scoring: Scoring,
     work: Pruning,
     keys: np.ndarray,
     count: int,
     scale: float,
     plan: Plan,
-    caution: float,
     cancelled: np.ndarray,
 ) -> tuple[int, float]:
-    """Writes a key with an estimate for each survivor.
+    """Writes a key with an estimate for each survivor. Returns their count, and their margin.
 
-    Returns their count, and the standard deviation of estimate minus centroid score.
+    The queue starts with so many rows from the scan of `outliers`. Giving up leaves no survivor.
     """
-    blocks, code_bytes = -(-count // LANES), documents.code_bytes
-    threshold = int(min(255, max(0, np.ceil(plan.threshold * scale * ROW_SCALE / 2**TABLE_SHIFT))))
-    queue = work.queue
-    queued = _queue_best(candidates, found, plan.max_pruned, queue)
+    blocks, code_bytes, unit = -(-count // LANES), documents.code_bytes, scale * ROW_SCALE
+    threshold = int(min(255, max(0, np.ceil(plan.threshold * unit / 2**TABLE_SHIFT))))
+    queue = work.queue[: _queue_best(candidates, found, plan.max_pruned, outliers, work, keys)]
+    # The best rough score outside the queue. A row in no opened cell scores 0.
+    rest = score_of(queue[-1]) if len(queue) - outliers == plan.max_pruned > 0 else 0
+    background = max(0, probed.background[0])
+    weak = background + plan.weak * (query.perfect[0] * unit - background)
     ahead = _COLD_AHEAD if documents.is_cold else _AHEAD
-    for at in range(min(ahead, queued)):
-        _sort_next(documents, queue, queued - at)
-    for at in range(min(ahead // 2, queued) if documents.is_cold else 0):
-        document = pointers_of(documents, row_of(~queue[queued - 1 - at]))
-        will_need_codes(documents, document)
-        if at < plan.min_pruned:
-            will_need_residuals(documents, document)
+    for at in range(-2 * ahead, 0):
+        _look_ahead(documents, queue, at, ahead)
+    for key in queue[: min(ahead, plan.min_pruned) if documents.is_cold else 0]:
+        will_need_residuals(documents, pointers_of(documents, row_of(key)))
 
     work.gaps[:] = 0
-    survivors = leaders = walked = waiting = 0
+    survivors = strong = leaders = walked = waiting = 0
     waiting_key = waiting_score = 0  # the previous survivor, scored late so its prefetch can end
-    for at in range(min(queued, plan.max_pruned) + 1):
-        key = score = picked = 0
-        is_required = survivors < plan.min_pruned
-        is_examined = at < min(queued, plan.max_pruned) and not cancelled[0]
+    required, least_rough, least_score = outliers + plan.min_pruned, -np.inf, -np.inf
+    judged = outliers + min(plan.min_pruned, plan.min_strong + _JUDGED)
+    for at in range(len(queue) + 1):
+        key = queue[at] if at < len(queue) else make_key(rest, 0)
+        score = picked = 0
+        could_win = score_of(key) >= least_rough
+        has_budget = walked < plan.max_pruned_vectors or survivors < required
+        is_examined = at < len(queue) and could_win and has_budget and not cancelled[0]
         if is_examined:
-            key = ~queue[queued - 1 - at]
-            is_examined = is_required or (
-                walked < plan.max_pruned_vectors
-                and _could_win(score_of(key), work.gaps[0], work.heap, caution)
-            )
-        if is_examined:
-            upcoming = _look_ahead(documents, queue, queued - at, ahead)
-            document = pointers_of(documents, row_of(key))
+            upcoming = _look_ahead(documents, queue, at, ahead)
+            document, tokens = pointers_of(documents, row_of(key)), work.tokens[at & 1]
             walked += min(document[LENGTH], plan.max_pruned_vectors // _LARGEST_SHARE + 1)
             score = centroid_score(
                 document, upcoming, code_bytes, probed, work, count, threshold, cancelled
             )
-            if score and (is_required or _could_win(score, work.gaps[1], work.heap, caution)):
-                picked = pick_tokens(
-                    document, code_bytes, probed, work, count, work.tokens[at & 1], cancelled
-                )
+            if score and score >= least_score:
+                picked = pick_tokens(document, code_bytes, probed, work, count, tokens, cancelled)
+                if at < outliers:
+                    picked += list_outliers(document, outlier_weight, tokens[picked:])
                 if documents.is_cold:
                     will_need_residuals(documents, document)
-                for token in work.tokens[at & 1, :picked]:
+                for token in tokens[:picked]:
                     prefetch_token(documents, document, token)
         if waiting:
-            row = row_of(waiting_key)
-            scoring.best[:blocks] = -(2**15)
-            survivor = pointers_of(documents, row)
-            for first in range(0, waiting, CHUNK):
-                if cancelled[0]:
-                    break
-                tokens = work.tokens[~at & 1, first : min(first + CHUNK, waiting)]
-                score_tokens(documents, survivor, tokens, query, blocks, scoring, 0)
-            estimate = best_total(scoring, blocks)
-            _note_gap(work.gaps[0], estimate - (score_of(waiting_key) << TABLE_SHIFT))
-            _note_gap(work.gaps[1], estimate - (waiting_score << TABLE_SHIFT))
+            row, tokens = row_of(waiting_key), work.tokens[~at & 1, :waiting]
+            estimate = _estimate(documents, row, tokens, query, blocks, scoring, cancelled)
+            if at > outliers:
+                _note_gap(work.gaps[0], estimate - (score_of(waiting_key) << TABLE_SHIFT))
+                _note_gap(work.gaps[1], estimate - (waiting_score << TABLE_SHIFT))
             keys[survivors] = make_key(estimate, row)
             leaders = heap_push(work.heap, leaders, plan.k, keys[survivors])
-            survivors += 1
+            survivors, strong = survivors + 1, strong + (estimate >= weak)
+            if plan.may_deepen and survivors == judged and strong < plan.min_strong:
+                return 0, 0.0
+            if survivors >= required and (survivors - required) % _UPDATE_EVERY == 0:
+                kth = score_of(work.heap[0])
+                least_rough = _least(kth, work.gaps[0], plan.caution)
+                least_score = _least(kth, work.gaps[1], plan.caution)
         if not is_examined:
+            if plan.may_deepen and could_win and at < documents.rows:
+                return 0, 0.0
             break
         waiting, waiting_key, waiting_score = picked, key, score
-    return survivors, _deviation(work.gaps[1])
+    return survivors, plan.margin * _deviation(work.gaps[1])
 
 
 @inner
-def _queue_best(candidates: Candidates, count: int, wanted: int, queue: np.ndarray) -> int:
-    """A heap of at least the best `wanted` candidates, their keys inverted so the best is first."""
+def _estimate(
+    documents: Documents,
+    row: int,
+    tokens: np.ndarray,
+    query: Query,
+    blocks: int,
+    scoring: Scoring,
+    cancelled: np.ndarray,
+) -> int:
+    scoring.best[:blocks] = -(2**15)
+    document = pointers_of(documents, row)
+    for first in range(0, len(tokens), CHUNK):
+        if cancelled[0]:
+            break
+        score_tokens(documents, document, tokens[first : first + CHUNK], query, blocks, scoring, 0)
+    return best_total(scoring, blocks)
+
+
+@inner
+def _queue_best(
+    candidates: Candidates, count: int, wanted: int, queued: int, work: Pruning, spare: np.ndarray
+) -> int:
+    """Appends to the queue the best `wanted` candidates that it lacks. Returns its new length."""
+    least = max(1, _bound(candidates, count, wanted + queued, spare))
+    for key in work.queue[:queued]:
+        work.is_queued[row_of(key)] = True
+    found = most = 0
+    for run in range(0, count, LANES):
+        scores = load(address_of(candidates.rough) + 4 * run, np.int32)
+        lanes = lanes_at_least(scores, splat(least, np.int32))
+        while lanes:
+            at = np.uint64(run + lowest_bit(lanes))
+            score, row = candidates.rough[at], candidates.rows[at]
+            spare[np.uint64(found)], most = make_key(score, row), max(most, score)
+            found += not (queued and work.is_queued[np.uint64(row)])
+            lanes &= lanes - 1
+    for key in work.queue[:queued]:
+        work.is_queued[row_of(key)] = False
+    bucket_sort(spare[:found], least, most, work.buckets, work.queue[queued:])
+    return queued + min(found, wanted)
+
+
+@inner
+def _bound(candidates: Candidates, count: int, wanted: int, spare: np.ndarray) -> int:
+    """A rough score that `wanted` candidates reach, and not many more."""
     scores = address_of(candidates.rough)
     runs = range(0, count, LANES)
     # The n-th best of some maxima is a lower bound on the n-th best of all.
     stride = max(1, len(runs) * LANES // (4 * wanted + 1)) * LANES
     found = 0
-    for first in range(0, count, stride):
+    for start in range(0, count, stride):
         peak = splat(0, np.int32)
-        for run in range(first, min(first + stride, count), LANES):
+        for run in range(start, min(start + stride, count), LANES):
             peak = maximum(peak, load(scores + 4 * run, np.int32))
-        store(address_of(queue) + found * LANES * 4, peak)
+        store(address_of(spare) + found * LANES * 4, peak)
         found += 1
     least = 0
     for bit in range(21, -1, -1):
         trial = splat(least | 1 << bit, np.int32)
         reached = splat(0, np.int32)
         for at in range(found):
-            peak = load(address_of(queue) + at * LANES * 4, np.int32)
+            peak = load(address_of(spare) + at * LANES * 4, np.int32)
             reached = where_at_least(peak, trial, reached + splat(1, np.int32), reached)
         least |= (total(reached) >= wanted) << bit
-
-    queued = 0
-    for run in runs:
-        lanes = lanes_at_least(load(scores + 4 * run, np.int32), splat(max(least, 1), np.int32))
-        while lanes:
-            at = run + lowest_bit(lanes)
-            queue[queued] = ~make_key(candidates.rough[at], candidates.rows[at])
-            queued += 1
-            lanes &= lanes - 1
-    heapify(queue, queued)
-    return queued
+    return least
 
 
 @inner
-def _sort_next(documents: Documents, queue: np.ndarray, unsorted: int) -> None:
-    """Sorts one more candidate into place, and asks for its offsets."""
-    offsets = offsets_address(documents, row_of(~pop(queue, unsorted)))
-    prefetch(offsets)
+def _look_ahead(documents: Documents, queue: np.ndarray, at: int, ahead: int) -> int:
+    """Asks for what later candidates need. Returns the next one's codes not yet asked for."""
+    if at + 2 * ahead < len(queue):
+        offsets = offsets_address(documents, row_of(queue[np.uint64(at + 2 * ahead)]))
+        prefetch(offsets)
+        if documents.is_cold:
+            will_need(offsets, 16)
+    if not 0 <= at + ahead < len(queue):
+        return address_of(queue)
+    document = pointers_of(documents, row_of(queue[np.uint64(at + ahead)]))
+    for line in range(0, _FIRST_BYTES, 64):
+        prefetch(document[CODES] + line)
     if documents.is_cold:
-        will_need(offsets, 16)
-
-
-@inner
-def _look_ahead(documents: Documents, queue: np.ndarray, remaining: int, ahead: int) -> int:
-    """Prepares for later candidates. Returns the address of the next one's codes."""
-    if remaining > ahead:
-        _sort_next(documents, queue, remaining - ahead)
-    if documents.is_cold and remaining > ahead // 2:
-        row = row_of(~queue[remaining - 1 - ahead // 2])
-        will_need_codes(documents, pointers_of(documents, row))
-    return pointers_of(documents, row_of(~queue[max(0, remaining - 2)]))[CODES]
+        will_need_codes(documents, document)
+    return pointers_of(documents, row_of(queue[np.uint64(max(0, at + 1))]))[CODES] + _FIRST_BYTES
 
 
 @inner
@@ -182,10 +219,9 @@ def _note_gap(sums: np.ndarray, gap: int) -> None:
 
 
 @inner
-def _could_win(score: int, sums: np.ndarray, leaders: np.ndarray, caution: float) -> bool:
-    """Whether a cheap score, plus a cautious gap, reaches the k-th best estimate so far."""
-    gap = sums[1] / sums[0] + caution * _deviation(sums)
-    return (score << TABLE_SHIFT) + gap >= score_of(leaders[0])
+def _least(kth: int, sums: np.ndarray, caution: float) -> float:
+    """The cheap score that a cautious gap would raise to the k-th best estimate."""
+    return (kth - sums[1] / sums[0] - caution * _deviation(sums)) / 2**TABLE_SHIFT
 
 
 @inner

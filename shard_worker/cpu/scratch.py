@@ -15,12 +15,14 @@ from shard_worker.cpu.tables import Cells
 CHUNK = 2048  # tokens of a document whose scores are held at once
 RUN = 8  # tokens that share a peak
 WINDOW = 2**20  # the most rows that the gather works on at once
+BUCKETS = 1024  # of rough scores, in which the prune orders its candidates
 KEPT_PEAKS = 2**16  # for one document, over all blocks; if it has more, they are recomputed
 
 
 class Query(NamedTuple):
     rotated: np.ndarray  # float32 [blocks * 32, padded dim]
     blocks: np.ndarray  # [blocks, ...]: the same in integers, packed for score_tile
+    perfect: np.ndarray  # float64 [1]: the score of a document that holds these very vectors
 
 
 class Probe(NamedTuple):
@@ -30,13 +32,15 @@ class Probe(NamedTuple):
     table_rows: np.ndarray  # int32 [blocks, ncentroids]: own row if opened, else its group's
     groups: np.ndarray  # int32 [blocks, 1 + groups]: a count, then the opened groups
     cells: np.ndarray  # int32 [blocks, 1 + ncentroids]: a count, then the opened cells
-    floors: np.ndarray  # uint8 [blocks, 32]: just under each lane's worst opened cell
+    floors: np.ndarray  # uint8 [blocks, 32]: what a lane scores on a row in no opened cell
+    background: np.ndarray  # int64 [1]: the query's score against the mean centroid
 
 
 class Ranking(NamedTuple):
     """Working memory for choosing the best rows of the probe's table."""
 
     tile: np.ndarray  # int16 [TILE, 32]
+    lift: np.ndarray  # int16 [32]: what is added to each lane's entries in the table
     peaks: np.ndarray  # uint8 [rows / TILE, 32]: each tile's maximum
     shortlist: np.ndarray  # uint8 [rows, 32]
     rows: np.ndarray  # int32 [rows]
@@ -52,6 +56,15 @@ class Window(NamedTuple):
     slots: np.ndarray  # int32 [WINDOW]: one more than each row's slot; all zero between uses
 
 
+class Scan(NamedTuple):
+    """Working memory for the scan of outliers."""
+
+    exact: np.ndarray  # float64 [bytes of a residual, 2, 16]: the score of each half of a byte
+    tables: np.ndarray  # int8 [bytes of a residual, 2, 32]: the same, rounded, and twice over
+    scores: np.ndarray  # int32 [32]
+    found: np.ndarray  # int64 [1]: how many rows it put at the head of the prune's queue
+
+
 class Candidates(NamedTuple):
     rows: np.ndarray  # int32
     rough: np.ndarray  # int32, followed by 32 zeros
@@ -60,6 +73,8 @@ class Candidates(NamedTuple):
 class Pruning(NamedTuple):
     queue: np.ndarray  # int64: keys of candidates
     heap: np.ndarray  # int64: keys of the best k so far
+    is_queued: np.ndarray  # bool [rows]; all false between uses
+    buckets: np.ndarray  # int32 [BUCKETS]
     maxima: np.ndarray  # uint8 [blocks, 32]
     peaks: np.ndarray  # uint8 [runs, 32]: a document's, for every block if they fit, else for one
     runs: np.ndarray  # int32
@@ -94,11 +109,12 @@ class Scratch(NamedTuple):
     probed: Probe
     ranking: Ranking
     window: Window
+    scan: Scan
     candidates: Candidates
     scoring: Scoring
     pruning: Pruning
     keys: np.ndarray  # int64: the documents still in the running
-    deviation: np.ndarray  # float64 [1]: of the prune's estimates from its centroid scores
+    margin: np.ndarray  # float64 [1]: how far below the k-th an estimate may lie, and still win
     clock: np.ndarray  # int64 [2]: the seconds and nanoseconds at which the last stage ended
 
 
@@ -110,16 +126,19 @@ def make_scratch(cells: Cells, capacity: Capacity, blocks: int) -> Scratch:
     rows = groups + ncentroids + TILE * (groups + 1)
     stride = width + 2 * LANES  # decoding writes whole vectors, and may overrun a row
 
-    query = Query(aligned((blocks * LANES, width), np.float32), empty_blocks(blocks, dim))
+    rotated = aligned((blocks * LANES, width), np.float32)
+    query = Query(rotated, empty_blocks(blocks, dim), np.zeros(1))
     probe = Probe(
         aligned((blocks, rows, LANES), np.uint8),
         np.tile(np.repeat(np.arange(groups, dtype=np.int32), sizes), (blocks, 1)),
         np.zeros((blocks, 1 + groups), np.int32),
         np.zeros((blocks, 1 + ncentroids), np.int32),
         aligned((blocks, LANES), np.uint8),
+        np.zeros(1, np.int64),
     )
     ranking = Ranking(
         aligned((TILE, LANES), np.int16),
+        aligned((LANES,), np.int16),
         aligned((rows // TILE + 1, LANES), np.uint8),
         aligned((rows, LANES), np.uint8),
         np.zeros(rows, np.int32),
@@ -130,6 +149,12 @@ def make_scratch(cells: Cells, capacity: Capacity, blocks: int) -> Scratch:
         np.zeros((blocks, ncentroids, 2), np.int64),
         aligned((min(WINDOW, documents), LANES), np.uint8),
         np.zeros(min(WINDOW, documents), np.int32),
+    )
+    scan = Scan(
+        np.zeros((width // 2, 2, 16)),
+        aligned((width // 2, 2, LANES), np.int8),
+        aligned((LANES,), np.int32),
+        np.zeros(1, np.int64),
     )
     candidates = Candidates(*(aligned((documents + LANES,), np.int32) for _ in range(2)))
     scoring = Scoring(
@@ -144,6 +169,8 @@ def make_scratch(cells: Cells, capacity: Capacity, blocks: int) -> Scratch:
     pruning = Pruning(
         aligned((documents + LANES,), np.int64),
         np.zeros(documents + 1, np.int64),
+        np.zeros(documents, bool),
+        np.zeros(BUCKETS, np.int32),
         aligned((blocks, LANES), np.uint8),
         aligned((max(runs, min(blocks * runs, KEPT_PEAKS)), LANES), np.uint8),
         np.zeros(runs, np.int32),
@@ -151,6 +178,7 @@ def make_scratch(cells: Cells, capacity: Capacity, blocks: int) -> Scratch:
         np.zeros(longest, bool),
         np.zeros((2, 3)),
     )
-    keys, deviation, clock = np.zeros(documents + 1, np.int64), np.zeros(1), np.zeros(2, np.int64)
-    stages = query, probe, ranking, window, candidates, scoring, pruning
-    return Scratch(capacity, *stages, keys, deviation, clock)
+    keys = aligned((documents + LANES,), np.int64)
+    margin, clock = np.zeros(1), np.zeros(2, np.int64)
+    stages = query, probe, ranking, window, scan, candidates, scoring, pruning
+    return Scratch(capacity, *stages, keys, margin, clock)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
-from numba.extending import overload_method, register_jitable
+from numba.extending import overload_method
 
 from latefleet.api.traces import COLUMN, COLUMNS, LATENCY
 from latefleet.simd.dots import ROW_SCALE
@@ -18,13 +18,14 @@ from latefleet.simd.vectors import address_of
 from shard_worker.cascade import RESCORE, cascade
 from shard_worker.cpu.gather import gather
 from shard_worker.cpu.keys import row_of, score_of
+from shard_worker.cpu.outliers import Outliers, scan_outliers
 from shard_worker.cpu.probe import load_query, probe
 from shard_worker.cpu.prune import prune
 from shard_worker.cpu.rescore import rescore
 from shard_worker.cpu.scratch import Scratch
 from shard_worker.cpu.select import select, select_all, select_given
 from shard_worker.cpu.tables import Cells, Documents
-from shard_worker.plan import Plan, after_probe
+from shard_worker.plan import Plan
 
 TOKENS, CELLS, TOKEN_HITS = COLUMN["query_tokens"], COLUMN["cells_probed"], COLUMN["token_hits"]
 CANDIDATES, SURVIVORS = COLUMN["candidate_docs"], COLUMN["pruned_docs_kept"]
@@ -33,7 +34,6 @@ BUDGET_REACHED, _COLUMNS = COLUMN["budget_reached"], len(COLUMNS)
 
 _clock_gettime = types.ExternalFunction("clock_gettime", types.intc(types.intc, types.intp))
 _cascade = inner(cascade)
-register_jitable(after_probe)
 
 
 def _with_compiled_methods(cls: Any) -> Any:
@@ -55,7 +55,7 @@ def _with_compiled_methods(cls: Any) -> Any:
 
 def _tracking_imports(function: Function) -> Function:
     """Recompiles a kernel when what it takes from other folders changes."""
-    imported = repr([getsource(cascade), getsource(after_probe), COLUMNS])
+    imported = repr([getsource(cascade), COLUMNS])
     function.__qualname__ += "_" + sha256(imported.encode()).hexdigest()[:8]
     return function
 
@@ -66,6 +66,7 @@ class CpuSearch(NamedTuple):
 
     cells: Cells
     lists: np.ndarray
+    outliers: tuple[Outliers, Outliers]
     documents: Documents
     work: Scratch
     plan: Plan
@@ -77,15 +78,14 @@ class CpuSearch(NamedTuple):
     scores: np.ndarray  # receives those of the hits, whose rows go to work.keys
 
     def probe(self) -> None:
-        work, plan = self.work, self.plan
+        work = self.work
         self.trace[CELLS] = probe(
             self.cells,
             work.query,
             work.probed,
             work.ranking,
             self.tokens,
-            plan.ngroups,
-            plan.ncells,
+            self.plan,
             self.cancelled,
         )
 
@@ -101,29 +101,40 @@ class CpuSearch(NamedTuple):
             self.documents.is_cold,
             self.cancelled,
         )
+        work.scan.found[0] = 0
+        if self.plan.outliers:
+            best = work.pruning.queue[: min(self.plan.outliers, self.documents.rows + 1)]
+            work.scan.found[0] = scan_outliers(
+                self.documents,
+                self.outliers,
+                work.query,
+                work.scan,
+                self.tokens,
+                self.allowed,
+                best,
+            )
 
     def prune(self) -> None:
         work = self.work
-        caution, _ = after_probe(self.plan, self.trace[CELLS], self.tokens)
-        self.trace[SURVIVORS], work.deviation[0] = prune(
+        self.trace[SURVIVORS], work.margin[0] = prune(
             self.documents,
             work.query,
             work.probed,
             work.candidates,
             int(self.trace[CANDIDATES]),
+            work.scan.found[0],
+            self.outliers[1].least,
             work.scoring,
             work.pruning,
             work.keys,
             self.tokens,
             self.scale,
             self.plan,
-            caution,
             self.cancelled,
         )
 
     def select(self) -> None:
         work, trace = self.work, self.trace
-        _, most = after_probe(self.plan, trace[CELLS], self.tokens)
         trace[SELECTED], trace[VECTORS], trace[BUDGET_REACHED] = select(
             self.documents,
             work.candidates,
@@ -131,9 +142,8 @@ class CpuSearch(NamedTuple):
             work.keys,
             work.pruning.queue,
             int(trace[SURVIVORS]),
-            work.deviation[0],
+            work.margin[0],
             self.plan,
-            most,
         )
 
     def select_all(self) -> None:
@@ -167,6 +177,7 @@ class CpuSearch(NamedTuple):
 def search_batch(
     cells: Cells,
     lists: np.ndarray,
+    outliers: tuple[Outliers, Outliers],
     documents: Documents,
     work: Scratch,
     plan: Plan,
@@ -181,7 +192,7 @@ def search_batch(
     number of that query's rows, which are the next in `given`.
     """
     is_rescore = queries.shape[1] > 2
-    most = after_probe(plan, 0.0, 1)[1] if plan.shortlist else plan.k
+    most = plan.max_ndocs if plan.shortlist else plan.k
     room = len(given) if is_rescore else len(queries) * min(most, documents.rows)
     offsets = np.zeros(len(queries) + 1, np.int64)
     rows, scores = np.empty(room, np.int64), np.empty(room)
@@ -192,19 +203,8 @@ def search_batch(
         _lap(work.clock)
         trace, first, tokens = traces[at], offsets[at], queries[at, 1]
         trace[TOKENS], scale = tokens, load_query(queries[at, 0], tokens, cells, work.query)
-        search = CpuSearch(
-            cells,
-            lists,
-            documents,
-            work,
-            plan,
-            allowed,
-            cancelled,
-            tokens,
-            scale,
-            trace,
-            scores[first:],
-        )
+        state = allowed, cancelled, tokens, scale, trace, scores[first:]
+        search = CpuSearch(cells, lists, outliers, documents, work, plan, *state)
         if is_rescore:
             own, given = given[: queries[at, 2]], given[queries[at, 2] :]
             trace[SELECTED], trace[VECTORS] = select_given(documents, work.keys, own)
@@ -216,7 +216,7 @@ def search_batch(
         hits = int(trace[SELECTED])
         if plan.shortlist:
             unit = 1 / (scale * ROW_SCALE)
-            margins[at] = plan.margin * work.deviation[0] * unit
+            margins[at] = work.margin[0] * unit
             trace[SELECTED] = trace[VECTORS] = 0
             for hit in range(hits):
                 scores[first + hit] = score_of(work.keys[hit]) * unit

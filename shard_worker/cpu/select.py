@@ -19,16 +19,15 @@ def select(
     keys: np.ndarray,
     spare: np.ndarray,
     survivors: int,
-    deviation: float,
+    margin: float,
     plan: Plan,
-    most: int,
 ) -> tuple[int, int, bool]:
     """Moves the chosen keys to the front. Returns their count, vectors, and budget_reached."""
     sort_best_first(keys, survivors)
     wanted = min(survivors, plan.min_ndocs)
     if survivors > plan.k:
-        least = score_of(keys[plan.k - 1]) - plan.margin * deviation
-        while wanted < min(survivors, most) and score_of(keys[wanted]) >= least:
+        least = score_of(keys[plan.k - 1]) - margin
+        while wanted < min(survivors, plan.max_ndocs) and score_of(keys[wanted]) >= least:
             wanted += 1
         kth, first = score_of(keys[plan.k - 1]), plan.k - 1
         if score_of(keys[min(wanted, survivors - 1)]) == kth:  # the cut falls within a tie

@@ -28,6 +28,7 @@ class Cells(NamedTuple):
     """The codebook, as the probe reads it."""
 
     rotation: np.ndarray  # float32 [dim, padded dim]
+    mean_rows: np.ndarray  # the first is the mean of the group centres
     centre_rows: np.ndarray
     centroid_rows: np.ndarray
     group_offsets: np.ndarray
@@ -60,7 +61,10 @@ def code_at(codes: int, token: int, code_bytes: int) -> int:
 
 def make_cells(codebook: Codebook) -> Cells:
     rows = codebook.assigner
-    return Cells(codebook.rotate.matrix, rows.centre_rows, rows.centroid_rows, rows.group_offsets)
+    mean = as_rows(np.rint(codebook.group_centres.mean(0, keepdims=True)).astype(np.int8))
+    return Cells(
+        codebook.rotate.matrix, mean, rows.centre_rows, rows.centroid_rows, rows.group_offsets
+    )
 
 
 def make_lists(document_map: DocumentMap, first: int = 0) -> tuple[np.ndarray, list[CellLists]]:

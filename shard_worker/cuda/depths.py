@@ -1,14 +1,14 @@
 """What a plan asks of each query of a batch, as numbers that the kernels read."""
 
-from bisect import bisect_left
 from functools import lru_cache
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from shard_worker.cuda.kernels.queries import LANES
-from shard_worker.plan import Plan, after_probe
+from shard_worker.plan import DISTINCT_CELLS, Plan
 
 MAX_CELLS = 4096  # for each query vector; the probe sorts them in quadratic time
 
@@ -46,12 +46,6 @@ def depths_of(plan: Plan) -> np.ndarray:
     """int64 [fields, 1]. Those before `k` are not the plan's, and are 0."""
     plan = plan._replace(ncells=min(plan.ncells, MAX_CELLS))
     probe = plan.k, plan.ncells, int(np.float64(plan.threshold).view(np.int64))
-    prune = *prune_depths(plan), plan.max_pruned, _usual_cells(plan)
+    prune = *prune_depths(plan), plan.max_pruned, ceil(DISTINCT_CELLS * plan.ncells * LANES)
     select = plan.min_ndocs, plan.max_ndocs, plan.max_vectors, plan.max_charge
     return np.array([*[0] * K, *probe, *prune, *select], np.int64)[:, None]
-
-
-def _usual_cells(plan: Plan) -> int:
-    """The fewest cells that LANES vectors can open without `after_probe` deepening the plan."""
-    counts, usual = range(LANES * plan.ncells), (plan.caution, plan.max_ndocs)
-    return bisect_left(counts, True, key=lambda cells: after_probe(plan, cells, LANES) == usual)

@@ -15,6 +15,7 @@ from latefleet.simd.dots import ROW_SCALE
 from shard_worker import cancellation, reference
 from shard_worker.cpu.backend import CpuBackend
 from shard_worker.cpu.keys import row_of
+from shard_worker.cpu.outliers import NONE
 from shard_worker.cpu.probe import TABLE_SHIFT, load_query
 from shard_worker.cpu.scratch import CHUNK
 from shard_worker.cpu.search import CANDIDATES, SURVIVORS, TOKEN_HITS, CpuSearch
@@ -40,7 +41,7 @@ def started(backend, query, plan):
     """A search whose stages can be called one by one."""
     work = backend.borrow(-(-len(query) // 32))
     scale = load_query(query.ctypes.data, len(query), backend.cells, work.query)
-    tables = backend.cells, backend.lists, backend.documents
+    tables = backend.cells, backend.lists, (NONE, NONE), backend.documents
     state = cancellation.flag(), len(query), scale, empty_traces(), np.zeros(plan.k)
     return CpuSearch(*tables, work, plan, np.zeros(0, np.uint64), *state)
 
@@ -176,9 +177,21 @@ def test_the_prune_keeps_the_documents_with_a_centroid_above_the_threshold(thres
     assert 0 < len(kept) < 80
 
 
+def test_vectors_that_score_below_zero_with_most_centroids_still_rank_them():
+    shift = np.eye(128, dtype=np.float32)[0]
+    vectors = unit(tokens(4000, 128, 0) + shift)
+    data = corpus([20] * 200, vectors=vectors, codebook=train_codebook(vectors, 4000, 2, 0, 1))
+    query = unit(tokens(32, 128, 4) - 0.3 * shift)
+    _, work, _ = probed(data.document_map(), query)
+    table = work.probed.table[0, work.probed.table_rows[0]]
+    scores = reference.centroid_scores(data.codebook, query)
+    assert (scores < 0).mean() > 0.9
+    assert min(np.corrcoef(table[:, lane], scores[:, lane])[0, 1] for lane in range(32)) > 0.97
+
+
 def test_the_table_holds_the_centroid_scores():
     document_map, query = corpus([20] * 5).document_map(), tokens(32, 128, 4)
-    search, work, _ = probed(document_map, query)
+    search, work, _ = probed(document_map, query, centroid_threshold=0)
     table = work.probed.table[0, work.probed.table_rows[0]] + 0.5
     expected = np.maximum(0, reference.centroid_scores(document_map.codebook, query))
     assert np.abs(table * 2**TABLE_SHIFT / (search.scale * ROW_SCALE) - expected).max() < 0.02

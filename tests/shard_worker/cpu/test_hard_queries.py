@@ -1,0 +1,112 @@
+"""Queries whose best scores are weak or flat, or lie in vectors that no centroid is near."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from latefleet.api.explanations import SELECT
+from latefleet.index.derived import bitsets
+from shard_worker.cpu import outliers
+from shard_worker.cpu.backend import CpuBackend
+from shard_worker.cpu.keys import row_of
+from shard_worker.cpu.outliers import NONE, find_outliers, scan_outliers
+from shard_worker.diagnosis import last_stage
+from shard_worker.documents.document_map import DocumentMap
+from shard_worker.plan import deeper
+from tests.shard_worker.cpu.test_stages import plan_for, started
+from tests.support.shards import corpus, tokens, trace, unit
+
+DOCUMENTS, LENGTH = 3000, 20
+RARE = range(7, DOCUMENTS, 150)  # the documents that hold a word of their own
+
+
+@cache
+def with_rare_words():
+    random, vectors = np.random.default_rng(0), tokens(DOCUMENTS * LENGTH, 128, 1)
+    words = unit(random.standard_normal((len(RARE), 128)))
+    vectors[np.array(RARE) * LENGTH + 3] = words
+    queries = unit(words[:, None] + 1.2 * unit(random.standard_normal((len(RARE), 32, 128))))
+    return corpus([LENGTH] * DOCUMENTS, vectors=vectors), list(queries)
+
+
+@pytest.mark.parametrize("k", [1, 10, 100])
+def test_a_word_that_no_centroid_is_near_is_found(k):
+    data, queries = with_rare_words()
+    document_map = data.document_map([1001, 2000])
+    found = CpuBackend(document_map).search(queries, plan_for(document_map, k=k))
+    assert found.rows[::k].tolist() == list(RARE)
+
+
+def test_such_a_word_is_found_in_recent_writes():
+    data, queries = with_rare_words()
+    whole = data.document_map([1001])
+    loaded, added = (DocumentMap.of(data.codebook, [each]) for each in whole.slices)
+    backend = CpuBackend(loaded)
+    backend.search(queries[:1], plan_for(loaded, k=1))
+    found = backend.extended(whole, added).search(queries, plan_for(whole, k=1))
+    assert found.rows.tolist() == list(RARE)
+
+
+def test_the_diagnosis_follows_a_search_that_went_deeper():
+    data, queries = with_rare_words()
+    backend, plan = CpuBackend(document_map := data.document_map()), plan_for(document_map, k=1)
+    stages = [last_stage(backend, document_map, queries[n], plan, None, RARE[n]) for n in range(5)]
+    assert stages == [SELECT] * 5
+
+
+def test_a_query_goes_deeper_once_its_best_documents_are_deleted():
+    query, vectors = tokens(32, 128, 2, noise=1.2), tokens(DOCUMENTS * LENGTH, 128, 1)
+    vectors[: 12 * LENGTH] = np.resize(query, (12 * LENGTH, 128))
+    document_map = corpus([LENGTH] * DOCUMENTS, vectors=vectors).document_map()
+    backend, plan = CpuBackend(document_map), plan_for(document_map)
+    left = bitsets.of(np.arange(12, DOCUMENTS), DOCUMENTS)
+    easy, hard = backend.search([query], plan), backend.search([query], plan, left)
+    assert trace(easy).cells_probed <= 32 * plan.ncells
+    assert trace(hard).cells_probed > 1.5 * trace(easy).cells_probed
+    best = backend.search([query], plan_for(document_map, exhaustive=True), left)
+    assert len(set(hard.rows) & set(best.rows)) >= 9
+
+
+@pytest.mark.parametrize("settings", [{"ncells": 4}, {"ndocs": 20}, {"effort": 0.25}])
+def test_a_fixed_depth_or_a_low_effort_is_kept(settings):
+    plan = plan_for(with_rare_words()[0].document_map(), **settings)
+    assert deeper(plan) == plan
+
+
+@given(
+    dim=st.sampled_from([20, 48, 128, 130]),
+    nbits=st.sampled_from([1, 2, 4]),
+    start=st.integers(0, 30),
+    step=st.integers(1, 3),
+    wanted=st.integers(1, 12),
+)
+def test_the_scan_takes_the_allowed_rows_whose_outliers_score_best(dim, nbits, start, step, wanted):
+    data, query = corpus([0, 9, 70, 31] * 20, dim, nbits), tokens(5, dim, wanted)
+    document_map, codebook = data.document_map([21, 50], start), data.codebook
+    backend, table = CpuBackend(document_map), find_outliers(document_map)
+    work = started(backend, query, plan_for(document_map)).work
+    allowed = np.arange(0, document_map.rows, step)
+    out, bits = np.zeros(wanted, np.int64), bitsets.of(allowed, document_map.rows)
+    count = scan_outliers(backend.documents, (table, NONE), work.query, work.scan, 5, bits, out)
+
+    weights = data.stored.weights
+    centroids = codebook.weights[0, weights[:, :1]] * codebook.centroids[data.stored.codes] / 127
+    scores = (codebook.decompress(data.stored) - centroids @ codebook.rotation.T) @ query.sum(0)
+    scores[weights[:, 1] < table.least] = 0
+    best = np.array([each.max(initial=0) for each in np.split(scores, data.offsets[1:-1])])[start:]
+    rows, error = [row_of.py_func(key) for key in out[:count]], 0.1 * best.max()
+    assert len(set(rows)) == count
+    assert set(rows) <= set(allowed)
+    least = best[rows].min() if count == wanted else 0
+    assert best[np.setdiff1d(allowed, rows)].max() <= least + error
+
+
+def test_only_the_newest_vectors_of_a_large_shard_are_scanned(monkeypatch):
+    monkeypatch.setattr(outliers, "MOST_SCANNED", 1500 * LENGTH)
+    found = find_outliers(with_rare_words()[0].document_map([1001, 2000]))
+    rows = found.rows[found.weights > 0]
+    assert 1500 <= rows.min() < 1510
+    assert set(rows) >= set(RARE[10:])
