@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from latefleet.api.settings import MAX_EFFORT, SearchSettings
 
+MOST_SCANNED = 2**24  # of a shard's newest vectors, for outliers; the copy of those takes 80 MB
 DISTINCT_CELLS = 0.45  # the share of a sentence's chosen cells that are distinct
 _USUAL_TOKENS = 32
 _FEW_DOCUMENTS = 90  # rescoring this many costs about as much as probing and pruning

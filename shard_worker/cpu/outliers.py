@@ -31,14 +31,15 @@ from shard_worker.cpu.paging import will_read
 from shard_worker.cpu.scratch import Query, Scan
 from shard_worker.cpu.tables import LENGTH, WEIGHTS, Documents, Pointers
 from shard_worker.documents.document_map import DocumentMap
+from shard_worker.plan import MOST_SCANNED
 
-MOST_SCANNED = 2**24  # of a shard's newest vectors; their outliers take about 80 MB
 _SHARE, _SAMPLE = 1 / 8, 2**14  # of vectors that are outliers; and how many are read to find that
+_AT_ONCE = 2**20  # vectors
 _AHEAD = 2048  # bytes
 
 
 class Outliers(NamedTuple):
-    """In blocks of 32, one in each lane, by ascending row. The padding has a weight of 0."""
+    """In blocks of 32, one in each lane. A row's are together. The padding has a weight of 0."""
 
     residuals: np.ndarray  # uint8 [blocks, residual bytes, 32]
     weights: np.ndarray  # uint8 [blocks, 32]: each residual's, as a share of the largest
@@ -53,28 +54,27 @@ NONE = Outliers(
 
 def find_outliers(document_map: DocumentMap, first: int = 0, least: int = 0) -> Outliers:
     """Those of the slices from `first` on. Without `least`, the oldest vectors set it."""
-    slices, width = document_map.slices[first:], document_map.codebook.residual_bytes
+    slices, codebook = document_map.slices[first:], document_map.codebook
     least = least or _least_weight([each.segment.weights for each in slices])
-    parts, left = (
-        [(np.zeros((0, width), np.uint8), np.zeros(0, np.uint8), np.zeros(0, int))],
-        MOST_SCANNED,
-    )
+    shares = np.rint(255 * codebook.weights[1] / max(codebook.weights[1, -1], 1e-30))
+    parts, left = [], MOST_SCANNED
     for each, row in zip(slices[::-1], document_map.first_rows[first:-1][::-1], strict=True):
         segment, offsets = each.segment, each.offsets
-        span = slice(max(offsets[0], offsets[-1] - left), offsets[-1])
-        left -= span.stop - span.start
-        weights, residuals = (
-            will_read(segment.weights[span])[:, 1],
-            will_read(segment.residuals[span]),
-        )
-        [chosen] = (weights >= least).nonzero()
-        rows = offsets.searchsorted(span.start + chosen, "right") + (row - 1)
-        parts.append((residuals.take(chosen, axis=0), weights[chosen], rows))
-    residuals, weights, rows = (_in_blocks(column[::-1]) for column in zip(*parts, strict=True))
-    table = document_map.codebook.weights[1]
-    shares = np.rint(255 * table / max(table[-1], 1e-30)).astype(np.uint8)
-    shares[:least] = 0
-    return Outliers(residuals.swapaxes(1, 2).copy(), shares[weights], rows.astype(np.int32), least)
+        start, stop = max(offsets[0], offsets[-1] - left), offsets[-1]
+        left -= stop - start
+        for low in range(start, stop, _AT_ONCE):
+            span = slice(low, min(low + _AT_ONCE, stop))
+            weights, residuals = (
+                will_read(segment.weights[span]),
+                will_read(segment.residuals[span]),
+            )
+            [chosen] = (weights[:, 1] >= least).nonzero()
+            rows = offsets.searchsorted(low + chosen, "right") + (row - 1)
+            own = shares[weights[chosen, 1]].astype(np.uint8), rows.astype(np.int32)
+            parts.append([*map(_in_blocks, (residuals.take(chosen, axis=0), *own))])
+    if not parts:
+        return NONE._replace(least=least)
+    return Outliers(*map(np.concatenate, zip(*parts, strict=True)), least)  # type: ignore[call-arg]
 
 
 def _least_weight(weights: Sequence[np.ndarray]) -> int:
@@ -83,10 +83,10 @@ def _least_weight(weights: Sequence[np.ndarray]) -> int:
     return 0 if sample is None else int(np.quantile(sample, 1 - _SHARE)) + 1
 
 
-def _in_blocks(parts: Sequence[np.ndarray]) -> np.ndarray:
-    shape, count = parts[0].shape[1:], sum(map(len, parts))
-    padding = np.zeros((-count % LANES, *shape), parts[0].dtype)
-    return np.concatenate([*parts, padding]).reshape(-1, LANES, *shape)
+def _in_blocks(column: np.ndarray) -> np.ndarray:
+    padding = np.zeros((-len(column) % LANES, *column.shape[1:]), column.dtype)
+    blocks = np.concatenate([column, padding]).reshape(-1, LANES, *column.shape[1:])
+    return np.moveaxis(blocks, 1, -1).copy()
 
 
 @kernel

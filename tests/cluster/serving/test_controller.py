@@ -247,7 +247,8 @@ def test_a_replica_reserves_memory_for_its_documents_too(cluster, monkeypatch):
     [shard] = cluster.serve(1, 1)
     segments = Index.open(cluster.index).manifest.segments
     metadata = sum(each.group.arrays["metadata"].shape[0] for each in segments)
-    assert shard.resources["memory"] == RUNTIME_BYTES + 16 * 10**7 + 24 * 10**7 + 3 * metadata
+    private = 16 * 10**7 + 24 * 10**7 + 10 * 2**24
+    assert shard.resources["memory"] == RUNTIME_BYTES + private + 3 * metadata
 
 
 def test_on_a_cluster_a_replica_that_was_given_a_gpu_must_use_it_even_after_a_restart(cluster):
