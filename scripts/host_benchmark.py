@@ -1,13 +1,17 @@
-"""Times the host's part of a GPU shard's batch, from the request's bytes to the reply's.
+"""Times the host's part of a GPU shard's batch: in the shard's process, and in a `Searcher`.
 
 It needs no GPU. The index is loaded into CPU tensors, every kernel launch is skipped, and each
 query is given random hits. So it counts all but Triton's launcher and the copies to and from a GPU.
 """
 
 import argparse
+import gc
 import json
+from collections.abc import Callable
+from functools import partial
 from statistics import median
 from time import process_time
+from timeit import repeat
 from typing import Any
 from unittest.mock import patch
 
@@ -15,15 +19,14 @@ import numpy as np
 import torch
 import triton
 
+from coordinator.searcher import Searcher
 from latefleet import wire
 from latefleet.api.shard_results import Detail
 from latefleet.api.traces import empty_traces
-from latefleet.index.reader import Index
 from latefleet.v1 import shard_pb2
-from shard_worker.cache import ShardCache
 from shard_worker.cuda.device import Interpreter
 from shard_worker.cuda.kernels.ranking import keys_of
-from shard_worker.cuda.search import CudaSearch, Scored
+from shard_worker.cuda.search import CudaSearch, Output, Scored
 from shard_worker.rpc.service import reply_to
 from shard_worker.shard import Shard
 
@@ -31,7 +34,7 @@ QUERY_VECTORS = 32
 RANDOM = np.random.default_rng(0)
 
 
-def random_hits(search: CudaSearch, count: int, k: int) -> tuple[np.ndarray, ...]:
+def random_hits(search: CudaSearch, count: int, k: int) -> Output:
     """Stands in for `CudaSearch.read`."""
     documents = len(search.tables.lengths)
     if search.shape.scored is Scored.GIVEN:
@@ -41,22 +44,28 @@ def random_hits(search: CudaSearch, count: int, k: int) -> tuple[np.ndarray, ...
         spread = np.arange(k) * (documents // max(1, k))
         keys = keys_of((RANDOM.integers(2**31, size=(count, 1)) + spread) % max(1, documents))
         counts = np.full(count, k)
-    return keys + (RANDOM.integers(2**30, size=keys.shape) << 32), counts, empty_traces(count)
+    keys = keys + (RANDOM.integers(2**30, size=keys.shape) << 32)
+    return Output(keys, counts, np.zeros(count, bool), empty_traces(count))
 
 
-def microseconds(shard: Shard, detail: Detail, options: argparse.Namespace) -> float:
+def microseconds(search: Callable[[], Any], options: argparse.Namespace) -> float:
     """Of CPU time for each query."""
-    shape = options.batch, QUERY_VECTORS, shard.document_map.codebook.dim
-    request = shard_pb2.ShardRequest()
-    request.search.request.k, request.search.detail = options.k, detail
-    wire.fill_matrices(request.queries, list(RANDOM.standard_normal(shape, np.float32)))
-    sent, times = request.SerializeToString(), []
-    for _ in range(options.repeats):
-        started = process_time()
-        request = shard_pb2.ShardRequest.FromString(sent)
-        reply_to(shard, request, wire.decode_matrices(request.queries)).SerializeToString()
-        times.append(process_time() - started)
+    times = repeat(search, timer=process_time, number=1, repeat=options.repeats, setup=gc.enable)
     return round(median(times) / options.batch * 1e6, 1)
+
+
+def exchange(shard: Shard, queries: list[np.ndarray], k: int, detail: Detail) -> Callable[[], Any]:
+    """What a shard's process does with a request."""
+    request = shard_pb2.ShardRequest()
+    request.search.request.k, request.search.detail = k, detail
+    wire.fill_matrices(request.queries, queries)
+    sent = request.SerializeToString()
+
+    def answer() -> bytes:
+        request = shard_pb2.ShardRequest.FromString(sent)
+        return reply_to(shard, request, wire.decode_matrices(request.queries)).SerializeToString()
+
+    return answer
 
 
 def measure(options: argparse.Namespace) -> dict[str, Any]:
@@ -68,13 +77,21 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         ),
         patch.object(CudaSearch, "read", random_hits),
     ):
-        shard = ShardCache(Index.open(options.index), 0, 1, "cuda").newest
+        searcher, k = Searcher.open(options.index), options.k
+        shard = searcher._shards[0].newest
+        shape = options.batch, QUERY_VECTORS, shard.document_map.codebook.dim
+        queries = list(RANDOM.standard_normal(shape, np.float32))
+        searches = {
+            "shard": exchange(shard, queries, k, Detail.SCORES),
+            "shard_with_documents": exchange(shard, queries, k, Detail.DOCUMENTS),
+            "searcher": partial(searcher.search_batch, queries, k, fields=[]),
+            "searcher_with_documents": partial(searcher.search_batch, queries, k),
+        }
         return {
             "documents": shard.documents,
             "passages": shard.document_map.rows,
             "batch": options.batch,
-            "us_a_query": microseconds(shard, Detail.SCORES, options),
-            "us_a_query_with_documents": microseconds(shard, Detail.DOCUMENTS, options),
+            "us_a_query": {name: microseconds(each, options) for name, each in searches.items()},
         }
 
 

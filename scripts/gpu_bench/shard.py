@@ -14,7 +14,6 @@ from latefleet.api.traces import trace_of
 from latefleet.index.derived import bitsets
 from shard_worker.cascade import TopDocs
 from shard_worker.cuda.backend import MAX_BATCH
-from shard_worker.cuda.depths import prune_depths
 from shard_worker.cuda.device import Device, Gpu, Interpreter
 from shard_worker.cuda.kernels.queries import LANES, prepare
 from shard_worker.cuda.kernels.ranking import LAST, Ranked, unpack
@@ -71,12 +70,11 @@ def trace_in(found: TopDocs) -> RetrievalTrace:
 def least_bytes(shard: Synthetic, found: TopDocs) -> dict[str, float]:
     """What each stage must read, its own tables and working memory aside."""
     trace, tokens = trace_in(found), shard.offsets[-1] / (len(shard.offsets) - 1)
-    examined = min(prune_depths(shard.plan())[0], trace.candidate_docs)
     entries_a_vector = len(shard.tables.lists.documents) / shard.offsets[-1]
     return {
         "centroid_probe": shard.codebook.ncentroids * DIM,
         "gather_token_hits": trace.token_hits * entries_a_vector * 4,
-        "centroid_prune": tokens * (examined * 4 + trace.pruned_docs_kept * VECTOR_BYTES),
+        "centroid_prune": tokens * trace.pruned_docs_kept * VECTOR_BYTES,
         "select_ndocs": trace.pruned_docs_kept * 8,
         "rescore": trace.vectors_rescored * VECTOR_BYTES,
     }
@@ -136,7 +134,7 @@ def measure_rescore(
     def ours() -> tuple[Any, torch.Tensor, Any]:
         ranked = Ranked(ordinals[None].long() ^ LAST.value, torch.full_like(length, len(ordinals)))
         start = device.mark()
-        max_sim(tables, prepared, ranked, exact=True)
+        max_sim(tables, prepared, ranked)
         return start, ranked.keys[0], device.mark()
 
     def plain() -> tuple[Any, torch.Tensor, Any]:

@@ -14,7 +14,18 @@ from latefleet.api.traces import COLUMN, LATENCY
 from latefleet.cuda.graphs import Graphs
 from shard_worker.cascade import DeviceLost, TopDocs
 from shard_worker.cuda.batcher import Batcher
-from shard_worker.cuda.depths import FIRST, GIVEN, MASK, NCELLS, TOKENS, Depths, K, depths_of
+from shard_worker.cuda.depths import (
+    FIRST,
+    GIVEN,
+    MASK,
+    TOKENS,
+    USUAL_CELLS,
+    Depths,
+    K,
+    Round,
+    depths_of,
+    rounds_of,
+)
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.kernels.masks import make_mask
 from shard_worker.cuda.kernels.queries import LANES
@@ -26,17 +37,32 @@ from shard_worker.plan import Plan
 MAX_BATCH = 256
 # A graph saves kernel launches, which matter only while the GPU has little to do.
 _GRAPH_BATCHES, _GRAPH_BLOCKS = (1, 4, 16, 64), (1, 2)
-_USUAL_ROOM, _USUAL_K = 512, 1024
-_FEW_VECTORS = 2**17  # scoring these costs no more than the cascade's fixed work
+_USUAL_ROOM, _USUAL_K = USUAL_CELLS + 1, 1024
+_FEW_VECTORS = 2**17  # scoring these costs no more than estimating and selecting
 _MAX_MASKS = 64
+_NO_ROUND = Round(0, 0)
 
 
 class _Request(NamedTuple):
     shape: Shape
     queries: Sequence[np.ndarray]
-    plan: Plan
+    depths: np.ndarray
     allowed: np.ndarray | None
     given: Sequence[np.ndarray]  # rows, for each query or for none
+
+
+class _Answer(NamedTuple):
+    found: TopDocs
+    is_unsure: np.ndarray
+
+    @classmethod
+    def joined(cls, answers: Sequence["_Answer"]) -> "_Answer":
+        """Of batches that ran one after another, whose times add up."""
+        if len(answers) == 1:
+            return answers[0]
+        found = TopDocs.joined([each.found for each in answers])
+        found.traces[:, LATENCY:] = sum(each.found.traces[0, LATENCY:] for each in answers)
+        return cls(found, np.concatenate([each.is_unsure for each in answers]))
 
 
 class CudaBackend:
@@ -52,7 +78,7 @@ class CudaBackend:
         self._ordinals = np.empty_like(rows)
         self._ordinals[rows - self._first_row] = np.arange(len(rows), dtype=rows.dtype)
         self._graphs: Graphs[CudaSearch] | None = Graphs(device, workspace) if graphs else None
-        self._batcher: Batcher[_Request, TopDocs] = Batcher()
+        self._batcher: Batcher[_Request, _Answer] = Batcher()
         self._masks: dict[int, tuple[np.ndarray, torch.Tensor]] = {}  # by the id of the bitset
         most = self._most(Shape(Scored.SELECTED, 1, 1))
         with device.exclusive():
@@ -62,15 +88,31 @@ class CudaBackend:
     def search(
         self, queries: Sequence[np.ndarray], plan: Plan, allowed: np.ndarray | None = None
     ) -> TopDocs:
-        is_small = len(self._rows) <= plan.max_pruned or self.tables.vectors <= _FEW_VECTORS
-        scored = Scored.ALL if plan.exhaustive or (plan.adaptive and is_small) else Scored.SELECTED
-        return self._ask(scored, queries, plan, allowed, ())
+        if plan.exhaustive or (plan.adaptive and self.tables.vectors <= _FEW_VECTORS):
+            return self._ask(Scored.ALL, queries, plan, _NO_ROUND, allowed).found
+
+        def ask(own: Sequence[np.ndarray], round_: Round) -> _Answer:
+            scored = Scored.SELECTED if round_.ncells else Scored.ESTIMATED
+            return self._ask(scored, own, plan, round_, allowed)
+
+        first, *later = rounds_of(plan, len(self._rows), self.tables.vectors)
+        found, is_unsure = ask(queries, first)
+        [unsure] = is_unsure.nonzero()
+        for round_ in later:
+            if len(unsure):
+                again, is_unsure = ask([queries[at] for at in unsure], round_)
+                found = found.replaced(unsure, again)
+                found.traces[:, LATENCY:] = found.traces[unsure[0], LATENCY:]  # all of them wait
+                unsure = unsure[is_unsure]
+        return found
 
     def rescore(
         self, queries: Sequence[np.ndarray], rows: Sequence[np.ndarray], plan: Plan
     ) -> TopDocs:
         """Leaves out the rows that are not here."""
-        return self._ask(Scored.GIVEN, queries, plan._replace(max_vectors=2**62), None, rows)
+        return self._ask(
+            Scored.GIVEN, queries, plan._replace(max_vectors=2**62), _NO_ROUND, None, rows
+        ).found
 
     def warm(self) -> None:
         """Compiles every kernel and captures every graph, so that no request has to."""
@@ -91,44 +133,45 @@ class CudaBackend:
         scored: Scored,
         queries: Sequence[np.ndarray],
         plan: Plan,
+        round_: Round,
         allowed: np.ndarray | None,
-        given: Sequence[np.ndarray],
-    ) -> TopDocs:
+        given: Sequence[np.ndarray] = (),
+    ) -> _Answer:
         blocks = [-(-len(query) // LANES) for query in queries]
         if min(blocks) == max(blocks):
-            cells = int(depths_of(plan)[NCELLS, 0]) + 1 if scored is Scored.SELECTED else 0
-            room = max(_USUAL_ROOM, cells, *map(len, given))
-            request = _Request(
-                Shape(scored, max(1, blocks[0]), room), queries, plan, allowed, given
-            )
+            room = max(_USUAL_ROOM, round_.ncells + 1, *map(len, given))
+            shape = Shape(scored, max(1, blocks[0]), room)
+            request = _Request(shape, queries, depths_of(plan, round_), allowed, given)
             return self._batcher.call(self._serve, request)
-        order, found = np.argsort(blocks, kind="stable"), []
+        order, answers = np.argsort(blocks, kind="stable"), []
         for alike in np.split(order, np.flatnonzero(np.diff(np.sort(blocks))) + 1):
             own = [queries[at] for at in alike], [given[at] for at in alike if given]
-            found.append(self._ask(scored, own[0], plan, allowed, own[1]))
-        return TopDocs.joined(found).take(order.argsort())
+            answers.append(self._ask(scored, own[0], plan, round_, allowed, own[1]))
+        (found, is_unsure), places = _Answer.joined(answers), order.argsort()
+        return _Answer(found.take(places), is_unsure[places])
 
-    def _serve(self, requests: list[_Request]) -> list[TopDocs]:
+    def _serve(self, requests: list[_Request]) -> list[_Answer]:
         """Requests of one shape share a batch, whatever their plans and filters."""
         alike: dict[Hashable, list[int]] = defaultdict(list)
         for at, request in enumerate(requests):
-            alike[request.shape, request.plan.k > _USUAL_K].append(at)
+            alike[request.shape, request.depths[K, 0] > _USUAL_K].append(at)
         answers = {}
         with self.device.exclusive():
             for members in alike.values():
-                found, first = self._search([requests[at] for at in members]), 0
+                (found, is_unsure), stop = self._search([requests[at] for at in members]), 0
                 for at in members:
-                    answers[at] = found.part(first, first := first + len(requests[at].queries))
+                    start, stop = stop, stop + len(requests[at].queries)
+                    answers[at] = _Answer(found.part(start, stop), is_unsure[start:stop])
         return [answers[at] for at in range(len(requests))]
 
-    def _search(self, requests: list[_Request]) -> TopDocs:
+    def _search(self, requests: list[_Request]) -> _Answer:
         shape, queries = requests[0].shape, [q for each in requests for q in each.queries]
         depths, first, masks = np.empty((len(Depths._fields), len(queries)), np.int64), 0, []
         given = None
         try:
-            for _, own, plan, allowed, _ in requests:
+            for _, own, asked, allowed, _ in requests:
                 columns = depths[:, first : (first := first + len(own))]
-                columns[:] = depths_of(plan)
+                columns[:] = asked
                 if allowed is not None:
                     masks.append(self._mask(allowed))  # which must outlive the batch
                     columns[MASK] = masks[-1].data_ptr()
@@ -136,7 +179,7 @@ class CudaBackend:
                 rows = [own for each in requests for own in each.given]
                 given, depths[GIVEN] = self._given_keys(rows, shape.room)
             cuts = [*range(0, len(queries), self._most(shape)), len(queries)]
-            return TopDocs.joined(
+            return _Answer.joined(
                 [
                     self._run(
                         shape, queries[a:b], depths[:, a:b], None if given is None else given[a:b]
@@ -164,7 +207,7 @@ class CudaBackend:
         queries: list[np.ndarray],
         depths: np.ndarray,
         given: np.ndarray | None,
-    ) -> TopDocs:
+    ) -> _Answer:
         count, device, bucket = len(queries), self.device, self._bucket(shape, len(queries))
         batch, tokens = bucket or count, np.fromiter(map(len, queries), np.int64, count)
         ends = tokens.cumsum()
@@ -185,14 +228,14 @@ class CudaBackend:
             search = self._graphs.run(shape, batch * shape.query_bytes(self.tables), work, inputs)
         else:
             search = work(*(each.to(device.where, non_blocking=True) for each in inputs))
-        keys, counts, traces = search.read(count, int(depths[K].max()))
+        keys, counts, is_unsure, traces = search.read(count, int(depths[K].max()))
 
         is_hit = np.arange(keys.shape[1]) < counts[:, None]
         ordinals, scores = unpack(-np.sort(-np.where(is_hit, keys, EMPTY.value))[is_hit])
         traces[:, COLUMN["query_tokens"]] = tokens
         traces[:, LATENCY] = traces[0, LATENCY + 1 :].sum()
         hits = self._rows[ordinals].astype(np.int64), scores.astype(np.float64)
-        return TopDocs.counted(counts, *hits, np.full(count, -1.0), traces)
+        return _Answer(TopDocs.counted(counts, *hits, np.full(count, -1.0), traces), is_unsure)
 
     def _most(self, shape: Shape) -> int:
         return max(1, min(self.workspace // shape.query_bytes(self.tables), MAX_BATCH))

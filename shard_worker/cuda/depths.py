@@ -1,16 +1,19 @@
 """What a plan asks of each query of a batch, as numbers that the kernels read."""
 
 from functools import lru_cache
-from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from shard_worker.cuda.kernels.queries import LANES
-from shard_worker.plan import DISTINCT_CELLS, Plan
+from shard_worker.plan import Plan
 
 MAX_CELLS = 4096  # for each query vector; the probe sorts them in quadratic time
+USUAL_CELLS = 511  # the most that the graphs have room for
+_ROUNDS = 3
+_MORE_CELLS, _MORE_ESTIMATES = 3, 8  # times as many, in each further round
+_FEWEST_CELLS = 64
+_FEWEST_VECTORS = 2**20  # estimating these takes less time than the probe
 
 
 class Depths(NamedTuple):
@@ -23,29 +26,43 @@ class Depths(NamedTuple):
     k: torch.Tensor
     ncells: torch.Tensor
     threshold: torch.Tensor  # the bits of a float64
-    examined: torch.Tensor  # candidates that get a centroid score
-    estimated: torch.Tensor  # how many of those usually get an estimate
-    max_estimated: torch.Tensor  # and how many do, if the query opens less than
-    usual_cells: torch.Tensor  # this many cells for every LANES vectors
+    estimated: torch.Tensor  # candidates that get an estimate
     min_ndocs: torch.Tensor
     max_ndocs: torch.Tensor
     max_vectors: torch.Tensor
     max_charge: torch.Tensor
 
 
-FIRST, TOKENS, MASK, GIVEN, K, NCELLS = range(6)
+FIRST, TOKENS, MASK, GIVEN, K = range(5)
 
 
-def prune_depths(plan: Plan) -> tuple[int, int]:
-    """How many candidates get a centroid score, and how many of those usually get an estimate."""
-    return 2 * plan.max_pruned, (plan.min_pruned + plan.max_pruned) // 2
+class Round(NamedTuple):
+    ncells: int  # 0 if all documents get an estimate
+    estimated: int
 
 
 @lru_cache(maxsize=256)
-def depths_of(plan: Plan) -> np.ndarray:
+def rounds_of(plan: Plan, documents: int, vectors: int) -> tuple[Round, ...]:
+    """A query goes on to the next while its hits are ones that the gather ranked low."""
+    ncells, estimated = min(plan.ncells, MAX_CELLS), 2 * plan.max_pruned
+    if not plan.adaptive:
+        return (Round(ncells, estimated),)
+    ncells = max(ncells, _FEWEST_CELLS)
+    estimated = max(estimated, _FEWEST_VECTORS * documents // max(1, vectors))
+    rounds = []
+    for _ in range(_ROUNDS):
+        if 2 * estimated >= documents:
+            return (*rounds, Round(0, documents))
+        rounds.append(Round(ncells, estimated))
+        ncells = max(ncells, min(_MORE_CELLS * ncells, USUAL_CELLS))
+        estimated *= _MORE_ESTIMATES
+    return tuple(rounds)
+
+
+@lru_cache(maxsize=256)
+def depths_of(plan: Plan, round_: Round) -> np.ndarray:
     """int64 [fields, 1]. Those before `k` are not the plan's, and are 0."""
-    plan = plan._replace(ncells=min(plan.ncells, MAX_CELLS))
-    probe = plan.k, plan.ncells, int(np.float64(plan.threshold).view(np.int64))
-    prune = *prune_depths(plan), plan.max_pruned, ceil(DISTINCT_CELLS * plan.ncells * LANES)
+    threshold = int(np.float64(plan.threshold).view(np.int64))
     select = plan.min_ndocs, plan.max_ndocs, plan.max_vectors, plan.max_charge
-    return np.array([*[0] * K, *probe, *prune, *select], np.int64)[:, None]
+    own = plan.k, round_.ncells, threshold, round_.estimated, *select
+    return np.array([*[0] * K, *own], np.int64)[:, None]

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from latefleet.api.errors import InvalidArgument
-from latefleet.cuda.streams import CudaStream, HostStream, Stream
+from latefleet.cuda.streams import CudaStream, HostStream, Stream, release_cached_memory
 from latefleet.devices import choose_device
 
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped
@@ -25,7 +25,10 @@ class Device(Stream, Protocol):
         """uint8 [rows, width] in host memory, which kernels can read in place."""
 
     def staging(self, rows: int, width: int) -> torch.Tensor:
-        """float32 [rows, width] in host memory, for a copy that does not wait."""
+        """float32 [rows, width] in host memory, for a copy that does not wait.
+
+        It is valid until the next call.
+        """
 
     def exclusive(self) -> AbstractContextManager:
         """Sends the calling thread's work to the stream, and keeps other threads off it."""
@@ -45,8 +48,13 @@ class Gpu(CudaStream):
         super().__init__()
         _start_triton()
         self._share, self._lock = share, threading.RLock()
+        # A dropped shard's memory is for other processes too. Its tensors go a moment after this.
+        release = threading.Timer(1, release_cached_memory)
+        release.daemon = True
+        weakref.finalize(self, release.start).atexit = False
 
     def free_bytes(self) -> int:
+        release_cached_memory()
         free, total = torch.cuda.mem_get_info(self.where)
         # A shard that loads beside another in this process has only the rest of the process's cap.
         cap = total * torch.cuda.get_per_process_memory_fraction(self.where)
@@ -102,6 +110,7 @@ class Interpreter(HostStream):
 
     def __init__(self, memory: int = 2**34) -> None:
         self._memory, self._lock = memory, threading.RLock()
+        self._staging = torch.empty(0)  # kept, as torch keeps pinned memory
 
     def free_bytes(self) -> int:
         return self._memory
@@ -110,7 +119,9 @@ class Interpreter(HostStream):
         return torch.empty((rows, width), dtype=torch.uint8)
 
     def staging(self, rows: int, width: int) -> torch.Tensor:
-        return torch.empty((rows, width), dtype=torch.float32)
+        if len(self._staging) < rows * width:
+            self._staging = torch.empty(rows * width, dtype=torch.float32)
+        return self._staging[: rows * width].view(rows, width)
 
     def exclusive(self) -> AbstractContextManager:
         return self._lock

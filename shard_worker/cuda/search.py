@@ -8,19 +8,19 @@ import numpy as np
 import torch
 
 from latefleet.api.traces import COLUMN, empty_traces
-from shard_worker.cascade import RESCORE, cascade
+from shard_worker.cascade import PRUNE, RESCORE, SELECT, cascade
 from shard_worker.cuda.depths import Depths
 from shard_worker.cuda.device import Device
 from shard_worker.cuda.kernels.gather import rough_scores
 from shard_worker.cuda.kernels.probe import RUN, Tally, open_cells, score_centroids
-from shard_worker.cuda.kernels.prune import centroid_max_sim
-from shard_worker.cuda.kernels.queries import LANES, prepare
-from shard_worker.cuda.kernels.ranking import Ranked, keep_best, thin
+from shard_worker.cuda.kernels.prune import estimate
+from shard_worker.cuda.kernels.queries import LANES, prepare, rounded
+from shard_worker.cuda.kernels.ranking import Ranked, bound, keep_best, thin
 from shard_worker.cuda.kernels.rescore import max_sim
 from shard_worker.cuda.kernels.select import Selected, select, select_all
 from shard_worker.cuda.tables import Tables
 
-_KEPT_TABLES = 2  # the prune computes a longer query's other tables again
+_PROMISING_SHARE = 4  # the best 1 in so many of the estimated candidates, by their rough scores
 _SHORTEST_MS = 1e-6  # a time of 0 marks a stage that did not run
 
 
@@ -28,6 +28,7 @@ class Scored(Enum):
     """Which documents a search scores."""
 
     SELECTED = "those that the cascade selects"
+    ESTIMATED = "the best by an estimate of all that are allowed"
     ALL = "all that are allowed"
     GIVEN = "those that the caller chose"
 
@@ -50,15 +51,22 @@ class Shape(NamedTuple):
     def query_bytes(self, tables: Tables) -> int:
         """About the most working memory that each query of a batch takes."""
         (ncentroids, padded), documents = tables.centroids.shape, len(tables.lengths)
-        size = self.blocks * LANES * padded * 8
+        size = self.blocks * LANES * padded * 10
         if self.scored is Scored.GIVEN:
             return size + self.room * 8
         size += documents * 16  # the keys, and their thinned copy
-        if self.scored is Scored.ALL:
+        if self.scored is not Scored.SELECTED:
             return size
-        size += (ncentroids + 256) * (min(self.blocks, _KEPT_TABLES + 1) * (2 * LANES + 2) + 1)
+        size += (ncentroids + 256) * (2 * LANES + 3)
         size += LANES * (self.room * (32 + 8 * self.blocks) + 2 * min(self.room * RUN, ncentroids))
         return size + documents * 8  # the gather's marks
+
+
+class Output(NamedTuple):
+    keys: np.ndarray  # int64 [queries, k], in no order
+    counts: np.ndarray  # the keys in use
+    is_unsure: np.ndarray  # bool: a deeper round may find better hits
+    traces: np.ndarray  # each has the whole batch's stage times
 
 
 class CudaSearch:
@@ -84,14 +92,22 @@ class CudaSearch:
         self.depths = own = Depths(*depths[:, : self._batch].unbind())
         self._queries = prepare(vectors, own.first, own.tokens, shape.blocks, tables.rotation)
         self._counters: dict[str, torch.Tensor] = {}  # [batch] each, by their names in the trace
-        if given is None:
+        if shape.scored in (Scored.SELECTED, Scored.ALL):
             cascade(self, shape)
         else:
-            self.ranked = Ranked(given, own.given)
-            self.select()  # which takes them all, as their scores are equal
+            if given is None:
+                self.ranked = select_all(tables.lengths, own).ranked
+                self._counters["candidate_docs"] = self.ranked.counts
+                self._estimate(torch.zeros_like(own.k))
+                self.end_stage(PRUNE)
+                self.select()
+                self.end_stage(SELECT)
+            else:
+                self.ranked, self._margins = Ranked(given, own.given), self._queries.norms
+                self.select()  # which takes them all, as their scores are equal
             self.rescore()
             self.end_stage(RESCORE)
-        self._out = torch.stack([self.ranked.counts, *self._counters.values()], 1)
+        self._out = torch.stack([self.ranked.counts, self._is_unsure, *self._counters.values()], 1)
         self._columns = [COLUMN[name] for name in self._counters]
 
     def probe(self) -> None:
@@ -100,14 +116,12 @@ class CudaSearch:
             (self._batch, len(tables.centroids) // 32 + 1), dtype=torch.int32
         )
         tally = Tally(is_open, torch.zeros_like(ncells), torch.zeros_like(ncells))
-        self._kept, self._opened, room = [], [], self.shape.room
+        self._opened, room = [], self.shape.room
         for block in range(queries.blocks):
             scores = score_centroids(tables.centroids, queries, block)
             self._opened.append(
                 open_cells(scores, queries, block, tables.lists, ncells, room, tally)
             )
-            if block < _KEPT_TABLES:
-                self._kept.append(scores.table)
             del scores  # before the next block's are made
         self._counters.update(cells_probed=tally.cells, token_hits=tally.entries)
 
@@ -117,52 +131,42 @@ class CudaSearch:
         self._counters["candidate_docs"] = self.ranked.counts
 
     def prune(self) -> None:
-        tables, queries, depths = self.tables, self._queries, self.depths
-        ranked = keep_best(thin(self.ranked, depths.examined), depths.examined)
-        thresholds = depths.threshold.view(torch.float64)
-        for block in range(queries.blocks):
-            is_kept = block < _KEPT_TABLES
-            table = (
-                self._kept[block]
-                if is_kept
-                else score_centroids(tables.centroids, queries, block).table
-            )
-            centroid_max_sim(tables, table, queries, block, ranked, thresholds)
-            del table
-        # A query that a CPU would deepen gets the most estimates that a CPU ever makes.
-        is_usual = self._counters["cells_probed"] * LANES >= depths.usual_cells * queries.counts
-        ranked = keep_best(ranked, torch.where(is_usual, depths.estimated, depths.max_estimated))
-        max_sim(tables, queries, ranked, exact=False)
-        self._counters["pruned_docs_kept"] = ranked.counts
-        self.ranked = keep_best(ranked, depths.max_ndocs)
+        self.ranked = thin(self.ranked, self.depths.estimated)
+        self.ranked = keep_best(self.ranked, self.depths.estimated)
+        self._estimate(bound(self.ranked, self.ranked.counts // _PROMISING_SHARE))
 
     def select(self) -> None:
-        self._take(select(self.ranked, self.tables.lengths, self._queries, self.depths))
+        self._take(select(self.ranked, self.tables.lengths, self._margins, self.depths))
 
     def select_all(self) -> None:
         self._take(select_all(self.tables.lengths, self.depths))
 
     def rescore(self) -> None:
         ranked, k = self.ranked, self.depths.k
-        max_sim(self.tables, self._queries, ranked, exact=True)
+        max_sim(self.tables, self._queries, ranked)
         self._counters["rescored_docs"] = ranked.counts
         self.ranked = keep_best(thin(ranked, k) if self.shape.exhaustive else ranked, k)
 
     def end_stage(self, stage: int) -> None:
         self._events.append((stage, self._device.mark()))
 
-    def read(self, count: int, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Waits for the GPU. For the first `count` queries: their keys, their number, and traces.
-
-        Every query's trace has the whole batch's stage times.
-        """
-        keys = self.ranked.keys[:count, :k].cpu().numpy()
-        out, traces = self._out.cpu().numpy()[:count], empty_traces(count)
-        traces[:, self._columns] = out[:, 1:]
+    def read(self, count: int, k: int) -> Output:
+        """Waits for the GPU, and reads the results of the first `count` queries."""
+        out = torch.cat([self._out[:count], self.ranked.keys[:count, :k]], 1).cpu().numpy()
+        width, traces = self._out.shape[1], empty_traces(count)
+        traces[:, self._columns] = out[:, 2:width]
         for (_, start), (stage, stop) in pairwise(self._events):
             traces[:, stage] = max(self._device.milliseconds(start, stop), _SHORTEST_MS)
-        return keys, out[:, 0], traces
+        return Output(out[:, width:], out[:, 0], out[:, 1] > 0, traces)
+
+    def _estimate(self, promising: torch.Tensor) -> None:
+        queries, depths = rounded(self._queries), self.depths
+        thresholds = depths.threshold.view(torch.float64)
+        dropped = estimate(self.tables, queries, self.ranked, thresholds, promising)
+        self._counters["pruned_docs_kept"] = self.ranked.counts - dropped
+        thinned = thin(self.ranked, depths.max_ndocs)
+        self.ranked, self._margins = keep_best(thinned, depths.max_ndocs), queries.margins
 
     def _take(self, selected: Selected) -> None:
-        self.ranked, vectors, is_cut = selected
+        self.ranked, vectors, is_cut, self._is_unsure = selected
         self._counters.update(vectors_rescored=vectors, budget_reached=is_cut)

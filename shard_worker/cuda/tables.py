@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from latefleet.codec.codebook import Codebook
+from latefleet.simd.dots import ROW_SCALE
 
 LOAD_VECTORS = 2**21  # handled at once while loading
 PILES = 64  # a cell's list is in the order of its ordinals' remainders by this
@@ -35,6 +36,7 @@ class Tables(NamedTuple):
     rotation: torch.Tensor  # float32 [dim, padded]
     centroids: torch.Tensor  # int8 [ncentroids, padded]
     levels: torch.Tensor  # float32 [2 ** nbits]
+    level_bytes: torch.Tensor  # int8 [16]: the levels, scaled so that the widest is ROW_SCALE
     weight_values: torch.Tensor  # float32 [2, 256]
     starts: torch.Tensor  # int64 [documents], by ordinal: the first vector in `stored`
     lengths: torch.Tensor  # int32 [documents], by ordinal
@@ -72,11 +74,13 @@ def make_tables(
     lists = _invert(stored.codes, starts, lengths, codebook.ncentroids)
     if beside is not None:
         return beside._replace(starts=starts, lengths=lengths, stored=stored, lists=lists)
+    widest = np.abs(codebook.levels).max() or 1
     return Tables(
         nbits=codebook.nbits,
         rotation=put(_pad_planes(codebook.rotation, codebook), torch.float32),
         centroids=put(_pad_planes(codebook.centroids, codebook), torch.int8),
         levels=put(codebook.levels, torch.float32),
+        level_bytes=put(np.resize(np.rint(codebook.levels / widest * ROW_SCALE), 16), torch.int8),
         weight_values=put(codebook.weights, torch.float32),
         starts=starts,
         lengths=lengths,

@@ -9,6 +9,7 @@ import triton.language as tl
 
 LANES = 32
 QUERY_SCALE = 256  # keeps the low halves clear of half precision's smallest numbers
+_MARGIN = tl.constexpr(1.5)  # steps a vector: 3.7 standard deviations, even if all err alike
 
 
 class Queries(NamedTuple):
@@ -23,6 +24,14 @@ class Queries(NamedTuple):
     @property
     def blocks(self) -> int:
         return self.high.shape[1]
+
+
+class RoundedQueries(NamedTuple):
+    """Each vector is about its step times its components."""
+
+    components: torch.Tensor  # int8 [batch, blocks, LANES, padded]
+    steps: torch.Tensor  # float32 [batch, blocks, LANES]
+    margins: torch.Tensor  # float32 [batch]: rounding seldom moves two scores further apart
 
 
 def prepare(
@@ -42,6 +51,14 @@ def prepare(
         vectors, firsts, tokens, rotation, *queries, QUERY_SCALE, dim, padded, step, LANES
     )
     return queries
+
+
+def rounded(queries: Queries) -> RoundedQueries:
+    high, norms = queries.high, queries.norms
+    (batch, blocks, _, padded), steps = high.shape, norms.new_empty(high.shape[:3])
+    out = RoundedQueries(torch.empty_like(high, dtype=torch.int8), steps, torch.empty_like(norms))
+    _round[batch,](high, norms, *out, blocks, QUERY_SCALE, padded, gcd(padded, 128), LANES)
+    return out
 
 
 @triton.jit
@@ -94,3 +111,35 @@ def _prepare(
     halves, at = rotated.to(tl.float16), slots[:, None] * PADDED + columns
     tl.store(high + at, halves)
     tl.store(low + at, (rotated - halves.to(tl.float32)).to(tl.float16))
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def _round(
+    high: tl.tensor,
+    norms: tl.tensor,
+    components: tl.tensor,
+    steps: tl.tensor,
+    margins: tl.tensor,
+    blocks: tl.tensor,
+    SCALE: tl.constexpr,
+    PADDED: tl.constexpr,
+    RUN: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    query, total = tl.program_id(0).to(tl.int64), tl.full((LANES,), 0, tl.float32)
+    for block in range(blocks):
+        lanes = (query * blocks + block) * LANES + tl.arange(0, LANES)
+        at = lanes[:, None] * PADDED + tl.arange(0, RUN)[None, :]
+        largest = tl.full((LANES,), 0, tl.float32)
+        for first in range(0, PADDED, RUN):
+            largest = tl.maximum(
+                largest, tl.max(tl.abs(tl.load(high + at + first).to(tl.float32)), 1)
+            )
+        scale = 127 / tl.maximum(largest, 1e-9)[:, None]
+        for first in range(0, PADDED, RUN):
+            values = tl.floor(tl.load(high + at + first).to(tl.float32) * scale + 0.5)
+            tl.store(components + at + first, values.to(tl.int8))
+        step = largest / (127 * SCALE) * tl.load(norms + query)
+        tl.store(steps + lanes, step)
+        total += step
+    tl.store(margins + query, tl.sum(total) * _MARGIN)

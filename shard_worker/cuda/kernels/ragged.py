@@ -40,13 +40,8 @@ def locate_vectors(
 
 
 @triton.jit
-def sum_maxima(
-    best: tl.tensor,
-    least: tl.tensor,
-    DOCUMENTS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    LANES: tl.constexpr,
+def maxima(
+    best: tl.tensor, DOCUMENTS: tl.constexpr, TOKENS: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    """Each document's maxima, summed. Those below `least` count as 0."""
-    maxima = tl.max(tl.reshape(best, (DOCUMENTS, TOKENS, LANES)), 1)
-    return tl.sum(tl.where(maxima >= least, maxima, 0), 1)
+    """[DOCUMENTS, LANES], from those of the tile's rows."""
+    return tl.max(tl.reshape(best, (DOCUMENTS, TOKENS, LANES)), 1)

@@ -28,14 +28,25 @@ def keys_of(ordinals: np.ndarray) -> np.ndarray:
 
 
 def unpack(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The ordinals, and the scores if `ordered` made them."""
+    """The ordinals, and the scores if `scored` made them."""
     bits = (keys >> 32).astype(np.int32)
     return LAST.value - (keys & LAST.value), (bits ^ (bits >> 31 & LAST.value)).view(np.float32)
 
 
 def keep_best(ranked: Ranked, wanted: torch.Tensor) -> Ranked:
     """In place. One program reads a list many times, so `thin` a long one first."""
-    return _cut(ranked, wanted)[0]
+    (batch, capacity), tile = ranked.keys.shape, tiles.current.ranking
+    kept, grid = torch.empty_like(ranked.counts), (triton.cdiv(batch, tile.rows),)
+    _keep_best[grid](*ranked, wanted, kept, batch, capacity, **tile.options)
+    return Ranked(ranked.keys, kept)
+
+
+def bound(ranked: Ranked, wanted: torch.Tensor) -> torch.Tensor:
+    """int64 [batch]: the best `wanted` keys are those from this one up."""
+    (batch, capacity), tile = ranked.keys.shape, tiles.current.ranking
+    least, grid = torch.empty_like(ranked.counts), (triton.cdiv(batch, tile.rows),)
+    _find_bound[grid](*ranked, wanted, least, batch, capacity, **tile.options)
+    return least
 
 
 def thin(ranked: Ranked, wanted: torch.Tensor) -> Ranked:
@@ -48,18 +59,10 @@ def thin(ranked: Ranked, wanted: torch.Tensor) -> Ranked:
     grid = tile.programs_each(batch), batch
     peaks = Ranked(torch.empty_like(ranked.keys), torch.empty_like(ranked.counts))
     _find_peaks[grid](*ranked, wanted, *peaks, capacity, _FEWEST_PEAKS, **tile.options)
-    _, least = _cut(peaks, wanted)
+    least = bound(peaks, wanted)
     thinned = Ranked(peaks.keys, torch.zeros_like(ranked.counts))
     _copy_above[grid](*ranked, least, *thinned, capacity, **tile.options)
     return thinned
-
-
-def _cut(ranked: Ranked, wanted: torch.Tensor) -> tuple[Ranked, torch.Tensor]:
-    (batch, capacity), tile = ranked.keys.shape, tiles.current.ranking
-    kept, least = torch.empty_like(ranked.counts), torch.empty_like(ranked.counts)
-    grid = (triton.cdiv(batch, tile.rows),)
-    _keep_best[grid](*ranked, wanted, kept, least, batch, capacity, **tile.options)
-    return Ranked(ranked.keys, kept), least
 
 
 @triton.jit
@@ -71,6 +74,13 @@ def pack(scores: tl.tensor, ordinals: tl.tensor) -> tl.tensor:
 def ordered(bits: tl.tensor) -> tl.tensor:
     """Turns a float32's bits into an int32 of the same order, and back."""
     return bits ^ ((bits >> 31) & LAST)
+
+
+@triton.jit
+def scored(keys: tl.tensor, scores: tl.tensor) -> tl.tensor:
+    """The same ordinals, with float32 scores."""
+    bits = tl.where(scores == 0, 0, ordered(scores.to(tl.int32, bitcast=True)))  # -0.0 is 0.0
+    return (keys & LAST) + (bits.to(tl.int64) << 32)
 
 
 @triton.jit
@@ -159,7 +169,6 @@ def _keep_best(
     counts: tl.tensor,
     wanted: tl.tensor,
     kept: tl.tensor,
-    bounds: tl.tensor,
     batch: tl.tensor,
     capacity: tl.tensor,
     ROWS: tl.constexpr,
@@ -170,7 +179,24 @@ def _keep_best(
     count = tl.load(counts + query, live, 0).to(tl.int32)
     least = cut(lists, count, tl.load(wanted + query, live, 0), None, None, ROWS, COLUMNS)
     tl.store(kept + query, compact(lists, count, least, lists, COLUMNS), live)
-    tl.store(bounds + query, least, live)
+
+
+@triton.jit(do_not_specialize=["batch", "capacity"])
+def _find_bound(
+    keys: tl.tensor,
+    counts: tl.tensor,
+    wanted: tl.tensor,
+    bounds: tl.tensor,
+    batch: tl.tensor,
+    capacity: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    query = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    count = tl.load(counts + query, query < batch, 0).to(tl.int32)
+    limit = tl.load(wanted + query, query < batch, 0)
+    least = cut(keys + query * capacity, count, limit, None, None, ROWS, COLUMNS)
+    tl.store(bounds + query, least, query < batch)
 
 
 @triton.jit(do_not_specialize=["capacity", "fewest"])

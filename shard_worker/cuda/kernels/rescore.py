@@ -1,7 +1,7 @@
 """Rescore: decompression and MaxSim fused, so that neither result is written to GPU memory.
 
 Tensor cores multiply half-precision numbers exactly and add in float32. So with each factor split
-into a high and a low half, three products give float32's accuracy, and the first is an estimate.
+into a high and a low half, three products give float32's accuracy.
 """
 
 from math import gcd
@@ -12,14 +12,14 @@ import triton.language as tl
 from latefleet.simd.dots import ROW_SCALE
 from shard_worker.cuda.kernels import tiles
 from shard_worker.cuda.kernels.queries import QUERY_SCALE, Queries
-from shard_worker.cuda.kernels.ragged import locate_vectors, sum_maxima, tiling
-from shard_worker.cuda.kernels.ranking import LAST, Ranked, ordered
+from shard_worker.cuda.kernels.ragged import locate_vectors, maxima, tiling
+from shard_worker.cuda.kernels.ranking import Ranked, scored
 from shard_worker.cuda.tables import Tables
 
 
-def max_sim(tables: Tables, queries: Queries, ranked: Ranked, *, exact: bool) -> None:
+def max_sim(tables: Tables, queries: Queries, ranked: Ranked) -> None:
     """Replaces the scores in the keys."""
-    tile = tiles.current.rescoring if exact else tiles.current.estimating
+    tile = tiles.current.rescoring
     grid, options = tiling(tables, ranked, tile)
     plane = tables.centroids.shape[1] * tables.nbits // 8
     _max_sim[grid](
@@ -27,7 +27,7 @@ def max_sim(tables: Tables, queries: Queries, ranked: Ranked, *, exact: bool) ->
         tables.starts,
         tables.lengths,
         *tables.stored,
-        tables.fine_centroids if exact and tables.fine_centroids is not None else tables.centroids,
+        tables.centroids if tables.fine_centroids is None else tables.fine_centroids,
         tables.levels,
         tables.weight_values,
         queries.high,
@@ -35,7 +35,6 @@ def max_sim(tables: Tables, queries: Queries, ranked: Ranked, *, exact: bool) ->
         queries.norms,
         ranked.keys.shape[1],
         queries.blocks,
-        EXACT=exact,
         NBITS=tables.nbits,
         WIDTH=tables.stored.residuals.shape[1],
         PLANE=plane,
@@ -63,7 +62,6 @@ def _max_sim(
     norms: tl.tensor,
     capacity: tl.tensor,
     blocks: tl.tensor,
-    EXACT: tl.constexpr,
     NBITS: tl.constexpr,
     WIDTH: tl.constexpr,
     PLANE: tl.constexpr,
@@ -96,18 +94,17 @@ def _max_sim(
                     live,
                     query_high + lanes * (PLANE * 8 // NBITS),
                     query_low + lanes * (PLANE * 8 // NBITS),
-                    EXACT,
                     NBITS,
                     WIDTH,
                     PLANE,
                     STEP,
                 )
                 best = tl.maximum(best, tl.where(live, sums, -float("inf")))
-            total += sum_maxima(best, -1e30, DOCUMENTS, TOKENS, LANES).to(tl.float64)
+            best = maxima(best, DOCUMENTS, TOKENS, LANES)
+            total += tl.sum(tl.where(best > -float("inf"), best, 0), 1).to(tl.float64)
         scores = (total * tl.load(norms + query) / (QUERY_SCALE * ROW_SCALE)).to(tl.float32)
-        bits = tl.where(scores == 0, 0, ordered(scores.to(tl.int32, bitcast=True)))  # -0.0 is 0.0
-        key = tl.load(own + slots, slots < count - slot, 0) & LAST
-        tl.store(own + slots, key + (bits.to(tl.int64) << 32), slots < count - slot)
+        key = tl.load(own + slots, slots < count - slot, 0)
+        tl.store(own + slots, scored(key, scores), slots < count - slot)
 
 
 @triton.jit
@@ -120,7 +117,6 @@ def _products(
     live: tl.tensor,
     query_high: tl.tensor,
     query_low: tl.tensor,
-    EXACT: tl.constexpr,
     NBITS: tl.constexpr,
     WIDTH: tl.constexpr,
     PLANE: tl.constexpr,
@@ -149,7 +145,6 @@ def _products(
             vectors = w_c * tl.load(centroid + dims[None, :]).to(tl.float32) + level
             high, query = vectors.to(tl.float16), tl.load(query_high + dims[:, None])
             sums = tl.dot(high, query, sums)
-            if EXACT:
-                sums = tl.dot((vectors - high.to(tl.float32)).to(tl.float16), query, sums)
-                sums = tl.dot(high, tl.load(query_low + dims[:, None]), sums)
+            sums = tl.dot((vectors - high.to(tl.float32)).to(tl.float16), query, sums)
+            sums = tl.dot(high, tl.load(query_low + dims[:, None]), sums)
     return sums

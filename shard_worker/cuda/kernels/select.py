@@ -9,50 +9,51 @@ import triton.language as tl
 from shard_worker.cuda.depths import Depths
 from shard_worker.cuda.kernels import tiles
 from shard_worker.cuda.kernels.masks import is_allowed
-from shard_worker.cuda.kernels.queries import Queries
+from shard_worker.cuda.kernels.prune import PROMISING
 from shard_worker.cuda.kernels.ranking import LAST, Ranked, append, compact, cut, load_keys, ordered
 
-_MARGIN = 2**-10  # for each query vector: what rounding both factors to half precision can cost
+_FEWEST_WITNESSES = tl.constexpr(10)  # of the best estimates, whatever k is
+_TOLERATED = tl.constexpr(20)  # one in so many of them need not have been promising
 
 
 class Selected(NamedTuple):
     ranked: Ranked
     vectors: torch.Tensor  # int64 [batch]
     budget_reached: torch.Tensor  # int64 [batch]
+    is_unsure: torch.Tensor  # int64 [batch]: the gather ranked some of the best low
 
 
-def select(survivors: Ranked, lengths: torch.Tensor, queries: Queries, depths: Depths) -> Selected:
+def select(
+    survivors: Ranked, lengths: torch.Tensor, margins: torch.Tensor, depths: Depths
+) -> Selected:
     """Takes the survivors near or above the k-th estimate, until the vector budget runs out."""
     (batch, capacity), tile = survivors.keys.shape, tiles.current.selecting
-    counts, vectors, is_cut = (torch.empty_like(survivors.counts) for _ in range(3))
+    counts, *others = (torch.empty_like(survivors.counts) for _ in range(4))
     _select[triton.cdiv(batch, tile.rows),](
         *survivors,
         lengths,
-        queries.counts,
-        queries.norms,
+        margins,
         depths.k,
         depths.min_ndocs,
         depths.max_vectors,
         depths.max_charge,
         counts,
-        vectors,
-        is_cut,
+        *others,
         batch,
         capacity,
-        MARGIN=_MARGIN,
         **tile.options,
     )
-    return Selected(Ranked(survivors.keys, counts), vectors, is_cut)
+    return Selected(Ranked(survivors.keys, counts), *others)
 
 
 def select_all(lengths: torch.Tensor, depths: Depths) -> Selected:
     batch, documents, tile = len(depths.k), len(lengths), tiles.current.sweeping
-    counts, vectors, is_cut = (torch.zeros_like(depths.k) for _ in range(3))
+    counts, vectors, no = depths.k.new_zeros((3, batch + batch % 2))[:, :batch]  # aligned rows
     ranked = Ranked(counts.new_empty((batch, max(1, documents))), counts)
     _select_all[tile.programs_each(batch), batch](
         lengths, depths.k, depths.mask, *ranked, vectors, documents, **tile.options
     )
-    return Selected(ranked, vectors, is_cut)
+    return Selected(ranked, vectors, no, no)
 
 
 @triton.jit(do_not_specialize=["batch", "capacity"])
@@ -60,8 +61,7 @@ def _select(
     keys: tl.tensor,
     counts: tl.tensor,
     lengths: tl.tensor,
-    query_counts: tl.tensor,
-    norms: tl.tensor,
+    margins: tl.tensor,
     k: tl.tensor,
     min_ndocs: tl.tensor,
     max_vectors: tl.tensor,
@@ -69,26 +69,33 @@ def _select(
     selected: tl.tensor,
     vectors: tl.tensor,
     budget_reached: tl.tensor,
+    is_unsure: tl.tensor,
     batch: tl.tensor,
     capacity: tl.tensor,
-    MARGIN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     query = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     live, lists, columns = query < batch, keys + query * capacity, tl.arange(0, COLUMNS)[None, :]
     count = tl.load(counts + query, live, 0).to(tl.int32)
-    best = cut(lists, count, tl.load(k + query, live, 0), None, None, ROWS, COLUMNS)
+    hits = tl.load(k + query, live, 0)
+    witnesses = tl.maximum(hits, _FEWEST_WITNESSES)
+    best = cut(lists, count, hits, None, None, ROWS, COLUMNS)
+    witnessed = cut(lists, count, witnesses, None, None, ROWS, COLUMNS)
     always = cut(lists, count, tl.load(min_ndocs + query, live, 0), None, None, ROWS, COLUMNS)
     budget, charge = tl.load(max_vectors + query, live, 0), tl.load(max_charge + query, live, 0)
     affordable = cut(lists, count, budget, lengths, charge, ROWS, COLUMNS)
 
     kth = tl.full((ROWS, 1), 0x7F800000, tl.int32)  # infinity
+    surprises = tl.full((ROWS, COLUMNS), 0, tl.int32)
     for first in range(0, tl.max(count), COLUMNS):
         own = load_keys(lists, first + columns, count)
         kth = tl.min(tl.where(own >= best, (own >> 32).to(tl.int32), kth), 1, keep_dims=True)
-    margin = MARGIN * tl.load(query_counts + query, live, 0) * tl.load(norms + query, live, 0)
-    near = ordered(kth).to(tl.float32, bitcast=True) - margin
+        surprises += ((own >= witnessed) & ((own & PROMISING) == 0)).to(tl.int32)
+    tl.store(
+        is_unsure + query, tl.sum(surprises, 1, keep_dims=True) > witnesses // _TOLERATED, live
+    )
+    near = ordered(kth).to(tl.float32, bitcast=True) - tl.load(margins + query, live, 0)
     near = ordered(near.to(tl.int32, bitcast=True)).to(tl.int64) << 32
     wanted = tl.minimum(tl.minimum(always, near), best)
     taken = tl.maximum(wanted, tl.minimum(best, affordable))

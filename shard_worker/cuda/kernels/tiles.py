@@ -28,9 +28,8 @@ class Tiles(NamedTuple):
     sweeping: Tile  # of one pass over a long list
     ranking: Tile  # queries by candidates
     selecting: Tile  # queries by survivors
-    pruning: Tile  # documents' vectors; the columns are unused
-    estimating: Tile  # documents' vectors by bytes of a residual
-    rescoring: Tile  # the same
+    estimating: Tile  # documents' vectors by dimensions
+    rescoring: Tile  # documents' vectors by bytes of a residual
 
 
 _UNPIPELINED = {"num_stages": 1}
@@ -41,8 +40,7 @@ GPU = Tiles(
     sweeping=Tile(16, 64, 4, 512),
     ranking=Tile(1, 4096, 16),
     selecting=Tile(1, 128, 1),
-    pruning=Tile(64, 0, 4, 4096),
-    estimating=Tile(64, 32, 4, 2048),
+    estimating=Tile(64, 128, 4, 4096),
     rescoring=Tile(256, 32, 8, 1024),
 )
 # The interpreter's time goes by the number of steps, and hardly by their size.
@@ -53,8 +51,7 @@ INTERPRETER = Tiles(
     sweeping=Tile(4, 2048),
     ranking=Tile(16, 1024),
     selecting=Tile(16, 64),
-    pruning=Tile(2048, 0),
-    estimating=Tile(2048, 32),
+    estimating=Tile(2048, 128),
     rescoring=Tile(2048, 32),
 )
 current = INTERPRETER if triton.knobs.runtime.interpret else GPU

@@ -11,13 +11,16 @@ import triton
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from latefleet.api.errors import InvalidArgument
+from latefleet.api.settings import SearchSettings
 from latefleet.api.traces import LATENCY, empty_traces
 from latefleet.index.derived.bitsets import of_mask
 from shard_worker import reference
 from shard_worker.cascade import DeviceLost
 from shard_worker.cuda import backend as backends
+from shard_worker.cuda.depths import Round, rounds_of
 from shard_worker.cuda.device import Interpreter
-from shard_worker.cuda.search import Scored, Shape
+from shard_worker.cuda.search import Output, Scored, Shape
+from shard_worker.plan import Size, make_plan
 from tests.support.gpu_shards import RAGGED, random_shard
 from tests.support.interpreter import interpreted
 from tests.support.shards import trace
@@ -125,6 +128,19 @@ def test_a_small_shard_is_scored_in_full_unless_the_caller_fixed_a_depth():
     assert_equal(list(trace(found).stages), STAGES[-2:])
 
 
+@pytest.mark.triton
+def test_default_rounds_deepen_until_they_cover_the_shard_and_fixed_depths_do_not():
+    def rounds(documents, **settings):
+        size = Size(documents, 100 * documents, 2**16, 700)
+        return rounds_of(make_plan(SearchSettings(**settings), size), *size[:2])
+
+    assert rounds(20_000) == (Round(0, 20_000),)
+    assert rounds(100_000) == (Round(64, 10_485), Round(0, 100_000))
+    first, second, third = rounds(10**7)
+    assert (third.estimated, third.ncells) == (64 * first.estimated, 511) > second[::-1]
+    assert [each.ncells for each in rounds(10**7, ncells=2)] == [2]
+
+
 @interpreted
 def test_given_rows_are_scored_and_those_of_other_tables_are_left_out():
     shard = random_shard()
@@ -155,11 +171,12 @@ def test_after_warming_no_k_effort_filter_or_small_batch_needs_a_new_graph():
             found = backend.search(queries[2 * turn :], plan, of_mask(allowed))
             for query, each in zip(queries[2 * turn :], found.split(), strict=True):
                 assert_best(each, shard.scores(query), np.flatnonzero(allowed & full), plan.k)
-        assert_equal((capture.call_count, warmed), (24, 24))
+        assert_equal((capture.call_count, warmed), (32, 32))
 
 
 def nothing(count):
-    return np.zeros((count, 0), np.int64), np.zeros(count, np.int64), empty_traces(count)
+    none = np.zeros(count, np.int64)
+    return Output(np.zeros((count, 0), np.int64), none, none > 0, empty_traces(count))
 
 
 def waiting_together(backend, searches):

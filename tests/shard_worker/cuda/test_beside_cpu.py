@@ -1,13 +1,14 @@
 """The CUDA cascade, on CPU tensors, beside the CPU back end on one clustered corpus."""
 
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
-import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 from latefleet.api.settings import SearchSettings
 from shard_worker.cpu.backend import CpuBackend
+from shard_worker.cuda.depths import Round
 from shard_worker.cuda.device import Interpreter
 from shard_worker.cuda.loading import load
 from shard_worker.cuda.memory import Extent
@@ -28,13 +29,6 @@ def backends():
     return CpuBackend(document_map), cuda, size
 
 
-def search_both(queries, **settings):
-    cpu, cuda, size = backends()
-    plan = make_plan(SearchSettings(**settings), size)
-    on_cuda = cuda.search(queries, plan._replace(adaptive=False))
-    return cpu.search(queries, plan).split(), on_cuda.split(), plan
-
-
 def sentence(seed):
     return tokens(32, DIM, 100 + seed)
 
@@ -48,25 +42,33 @@ def keywords(seed):
 @interpreted
 def test_exhaustive_scores_agree():
     queries = [sentence(0), tokens(40, DIM, 99)]
-    on_cpu, on_cuda, _ = search_both(queries, k=DOCUMENTS, exhaustive=True)
+    *both, size = backends()
+    plan = make_plan(SearchSettings(k=DOCUMENTS, exhaustive=True), size)
+    on_cpu, on_cuda = (backend.search(queries, plan).split() for backend in both)
     for cpu, cuda in zip(on_cpu, on_cuda, strict=True):
         assert_equal(sorted(cuda.rows), list(range(DOCUMENTS)))
         by_ordinal = [np.array(found.scores)[np.argsort(found.rows)] for found in (cpu, cuda)]
         assert_allclose(*by_ordinal, atol=0.001, rtol=0)
 
 
-@pytest.mark.parametrize(("make", "is_deepened"), [(sentence, False), (keywords, True)])
 @interpreted
-def test_default_recall_is_at_least_the_cpus_though_the_prune_cuts(make, is_deepened):
-    queries = [make(seed) for seed in range(20)]
-    on_cpu, on_cuda, plan = search_both(queries)
-    truth = backends()[0].search(queries, plan._replace(exhaustive=True)).split()
-    cpu, cuda = (
-        np.mean([np.isin(a.rows, b.rows) for a, b in zip(truth, found, strict=True)])
-        for found in (on_cpu, on_cuda)
+def test_queries_whose_hits_the_gather_ranked_low_go_on_to_a_deeper_round():
+    cpu, cuda, size = backends()
+    weak = unit(np.random.default_rng(0).standard_normal((4, 1, DIM)))
+    queries = [*map(sentence, range(4)), *map(keywords, range(4)), *weak]
+    plan, rounds = make_plan(SearchSettings(), size), (Round(24, 400), Round(0, DOCUMENTS))
+    with (
+        patch("shard_worker.cuda.backend._FEW_VECTORS", 0),
+        patch("shard_worker.cuda.backend.rounds_of", side_effect=[rounds[:1], rounds]),
+    ):
+        shallow, deepened = (cuda.search(queries, plan).split() for _ in range(2))
+    truth = cpu.search(queries, plan._replace(exhaustive=True)).split()
+    before, after = (
+        np.mean([np.isin(a.rows, b.rows) for a, b in zip(truth, found, strict=True)], 1)
+        for found in (shallow, deepened)
     )
-    assert cuda >= cpu - 0.01 and cpu > 0.9, (cpu, cuda)
-    for found in on_cuda:
-        counts = trace(found)
-        assert counts.rescored_docs < counts.pruned_docs_kept < counts.candidate_docs, counts
-        assert_equal(counts.pruned_docs_kept == plan.max_pruned, is_deepened)
+    estimates = np.array([trace(found).pruned_docs_kept for found in deepened])
+    assert before.min() < after.min() == 1, (before, after, estimates)
+    assert (estimates[-4:] == DOCUMENTS).all() and (estimates <= 400).any(), estimates
+    assert all(trace(found).rescored_docs < 100 for found in deepened)
+    assert len({trace(found).latency_ms for found in deepened}) == 1

@@ -55,6 +55,7 @@ def search(nbits, shape, remainders=False, batch=2, size=SIZE):
         rotation=meta(torch.float32, 128, 128),
         centroids=meta(torch.int8, ncentroids, 128),
         levels=meta(torch.float32, 2**nbits),
+        level_bytes=meta(torch.int8, 16),
         weight_values=meta(torch.float32, 2, 256),
         starts=meta(torch.int64, documents),
         lengths=meta(torch.int32, documents),
@@ -91,17 +92,17 @@ def test_every_kernel_compiles_once_for_all_shapes_and_sizes(compiled, architect
     for first, count in ((0, 1), (32, 64), (75, 999)):
         make_mask(np.zeros(20, np.uint64), meta(torch.int32, count), first)
     variants = {name: len(kernels) for name, kernels in compiled.items()}
-    assert variants.pop("_max_sim") == 2  # estimates and scores
-    assert list(variants.values()) == [1] * 13
+    assert list(variants.values()) == [1] * 16
     assert_built(compiled, architecture)
 
 
 @pytest.mark.parametrize(("nbits", "remainders"), [(1, False), (2, False), (4, False), (2, True)])
-def test_the_rescore_uses_tensor_cores_and_stores_only_scores(
+def test_the_prune_and_the_rescore_use_tensor_cores_and_store_only_scores(
     compiled, architecture, nbits, remainders
 ):
-    search(nbits, Shape(Scored.ALL, 3, 0), remainders)
+    search(nbits, Shape(Scored.ESTIMATED, 3, 0), remainders)
     assert_built(compiled, architecture)
-    [code] = [kernel.asm for kernel in compiled["_max_sim"]]
-    assert "mma" in code["ptx"] and "tf32" not in code["ptx"]
-    assert code["ttir"].count("tt.store") == 1
+    for name in ("_estimate", "_max_sim"):
+        [code] = [kernel.asm for kernel in compiled[name]]
+        assert "mma" in code["ptx"] and "tf32" not in code["ptx"]
+        assert code["ttir"].count("tt.store") == 1

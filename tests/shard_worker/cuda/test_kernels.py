@@ -14,7 +14,8 @@ from shard_worker.cuda.kernels import tiles
 from shard_worker.cuda.kernels.gather import rough_scores
 from shard_worker.cuda.kernels.masks import make_mask
 from shard_worker.cuda.kernels.probe import TABLE_SCALE, Tally, open_cells, score_centroids
-from shard_worker.cuda.kernels.prune import centroid_max_sim
+from shard_worker.cuda.kernels.prune import PROMISING, estimate
+from shard_worker.cuda.kernels.queries import rounded
 from shard_worker.cuda.kernels.ranking import EMPTY, Ranked, keep_best, keys_of, thin, unpack
 from shard_worker.cuda.kernels.rescore import max_sim
 from shard_worker.cuda.kernels.tiles import Tile
@@ -30,10 +31,10 @@ def tiled(**changed):
     return patch.object(tiles, "current", tiles.current._replace(**changed))
 
 
-def scored(shard, queries, exact=True, tables=None):
+def scored(shard, queries, tables=None):
     ranked = shard.everything(len(queries))
     with tiled(rescoring=tiles.GPU.rescoring._replace(programs=2)):
-        max_sim(tables or shard.tables, shard.prepared(queries), ranked, exact=exact)
+        max_sim(tables or shard.tables, shard.prepared(queries), ranked)
     return unpack(ranked.keys.numpy())[1]
 
 
@@ -55,13 +56,14 @@ def gathered(lists, opened, documents):
     return marks.numpy()
 
 
-def pruned(shard, queries, table, threshold, tables=None):
-    ranked, prepared = shard.everything(len(queries)), shard.prepared(queries)
+def estimated(shard, queries, threshold=-1.0, promising=0, tables=None):
+    """The keys by ordinal, each query's margin, and how many documents it dropped."""
+    ranked, own = shard.everything(len(queries)), rounded(shard.prepared(queries))
     thresholds = torch.full((len(queries),), threshold, dtype=torch.float64)
-    with tiled(pruning=tiles.GPU.pruning._replace(programs=2)):
-        centroid_max_sim(tables or shard.tables, table, prepared, 0, ranked, thresholds)
-    sums = torch.where(ranked.keys == EMPTY.value, 0, ranked.keys >> 32)
-    return sums * prepared.norms[:, None] / TABLE_SCALE
+    with tiled(estimating=tiles.GPU.estimating._replace(programs=2)):
+        bounds = torch.full((len(queries),), promising)
+        dropped = estimate(tables or shard.tables, own, ranked, thresholds, bounds)
+    return ranked.keys.numpy(), own.margins.numpy(), dropped.numpy()
 
 
 @pytest.mark.parametrize(
@@ -90,13 +92,26 @@ def test_rescoring_adds_the_centroids_remainders():
     assert_allclose(scores[0], shard.scores(queries[0]), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("dim", "nbits", "lengths"),
+    [(128, 1, RAGGED), (128, 2, LONG), (128, 4, RAGGED), (50, 2, RAGGED), (3, 2, [0, 5, 1])],
+)
 @interpreted
-def test_an_estimate_is_close_but_is_not_the_score():
+def test_an_estimate_is_within_the_margin_of_the_score(dim, nbits, lengths):
+    shard = random_shard(lengths, dim=dim, nbits=nbits)
+    queries = [3 * query for query in shard.queries(40, 1)]
+    keys, margins, _ = estimated(shard, queries)
+    for own, margin, query in zip(keys, margins, queries, strict=True):
+        assert_allclose(unpack(own)[1], shard.scores(query), atol=margin, rtol=0)
+        assert margin < 0.04 * len(query)
+
+
+@interpreted
+def test_estimates_remember_which_candidates_were_promising():
     shard = random_shard()
-    queries = shard.queries(32, 5)
-    scores = scored(shard, queries, exact=False)
-    error = np.abs(scores - [shard.scores(query) for query in queries]).max()
-    assert 2e-5 < error < 5e-3, error
+    [keys], _, _ = estimated(shard, shard.queries(2), promising=int(keys_of(np.array(4))))
+    assert_array_equal(keys & PROMISING.value > 0, np.arange(12) <= 4)
+    assert_array_equal(unpack(keys)[0], np.arange(12))
 
 
 @interpreted
@@ -144,19 +159,18 @@ def test_the_gather_sums_each_lanes_best_gain(lengths, ncells):
         assert_array_equal(np.flatnonzero(found), np.sort(shard.ordinals[rows]))
 
 
-@pytest.mark.parametrize(
-    ("lengths", "threshold"), [(RAGGED, -1), (RAGGED, 0.5), (LONG, 0.9), ([0, 0], -1)]
-)
+@pytest.mark.parametrize("threshold", [-0.9, 0.7])
 @interpreted
-def test_the_prune_scores_on_centroids_above_the_threshold(lengths, threshold):
-    shard = random_shard(lengths)
-    queries = [2 * query for query in shard.queries(32, 3)]
-    sums = pruned(shard, queries, probed(shard, queries, 1)[0].table, threshold)
-    for found, query in zip(sums, queries, strict=True):
-        scores = reference.centroid_scores(shard.codebook, query)
-        floor = threshold if threshold > -1 else -np.inf
-        expected = reference.prune(scores, shard.stored.codes, shard.offsets, floor)
-        assert_allclose(found, shard.by_ordinal(expected), atol=0.01)
+def test_the_prune_drops_documents_with_no_centroid_above_the_threshold(threshold):
+    shard = random_shard()
+    queries = [2 * query for query in shard.queries(34, 3)]
+    keys, _, counts = estimated(shard, queries, threshold)
+    for own, count, query in zip(keys, counts, queries, strict=True):
+        nearest = reference.centroid_scores(shard.codebook, query).max(1)[shard.stored.codes]
+        runs = np.split(nearest, shard.offsets[1:-1])
+        is_weak = shard.by_ordinal(np.array([not (run >= threshold).any() for run in runs]))
+        assert_array_equal(own == EMPTY.value, is_weak)
+        assert_array_equal(count, is_weak.sum())
 
 
 def after_zeros(tensor, rows):
@@ -182,9 +196,9 @@ def test_offsets_may_pass_two_to_the_31(rows):
     scores = scored(shard, queries, tables=far)
     assert_allclose(scores[0], shard.scores(queries[0]), atol=1e-5)
 
-    (table, _), opened = probed(shard, queries, 3)
-    assert_array_equal(*(pruned(shard, queries, table, -1, each) for each in (near, far)))
+    assert_array_equal(*(estimated(shard, queries, tables=each)[0] for each in (near, far)))
 
+    _, opened = probed(shard, queries, 3)
     lists = near.lists._replace(
         offsets=near.lists.offsets + rows, documents=after_zeros(near.lists.documents, rows)
     )
@@ -202,6 +216,7 @@ def test_centroid_ids_may_pass_24_bits():
     )
     scores = scored(shard, queries, tables=far)
     assert_allclose(scores[0], shard.scores(queries[0]), atol=1e-5)
+    assert_array_equal(estimated(shard, queries, tables=far)[0], estimated(shard, queries)[0])
 
 
 @pytest.mark.parametrize("spread", [1, 5, 2**31 - 2])
