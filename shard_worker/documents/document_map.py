@@ -193,8 +193,7 @@ class DocumentMap:
         return Selection(left, within.rows & ~gone.rows if self.has_passages else left)
 
     def ids(self, rows: np.ndarray) -> list[str]:
-        stored = self.locations.stored("ids", self.locations.locate(rows))
-        return [str(each, "utf-8") for each in stored]
+        return self.locations.ids(self.locations.locate(rows))
 
     @cached_property
     def locations(self) -> Locations:

@@ -17,8 +17,9 @@ GIVEN, WHOLE = (-1, -1), (0, TO_THE_END)  # spans
 SLICE, POSITION, NUMBER, PASSAGE, START_ROW, STOP_ROW = range(6)
 # A slice's numbers, and then the addresses of its segment's arrays, or 0 for an absent one.
 _FIRST_ROW, _ROW_SHIFT, _NUMBER_SHIFT, _DOCUMENTS, _FIRST_ROWS = range(5)
-_GIVEN, _PASSAGES, _PASSAGE_OFFSETS, _ID_OFFSETS, _TEXT_OFFSETS, _METADATA_OFFSETS = range(5, 11)
-_ARRAYS = {"given": np.uint8, "passages": np.int32} | dict.fromkeys(
+_IDS, _GIVEN, _PASSAGES, _PASSAGE_OFFSETS = range(5, 9)
+_ID_OFFSETS, _TEXT_OFFSETS, _METADATA_OFFSETS = range(9, 12)
+_ARRAYS = {"ids": np.uint8, "given": np.uint8, "passages": np.int32} | dict.fromkeys(
     ("passage_offsets", "id_offsets", "text_offsets", "metadata_offsets"), np.int64
 )
 _STRINGS = {"ids": _ID_OFFSETS, "text": _TEXT_OFFSETS, "metadata": _METADATA_OFFSETS}
@@ -49,6 +50,13 @@ class Locations:
         """The documents' ids, text or metadata, which are not read until they are used."""
         own, ranges = self._bytes[column], _ranges(self._table, _STRINGS[column], located).tolist()
         return [own[at][start:stop] for at, start, stop in zip(*ranges, strict=True)]
+
+    def ids(self, located: np.ndarray) -> list[str]:
+        ranges = _ranges(self._table, _ID_OFFSETS, located)
+        joined = _joined(self._table[_IDS], ranges).tobytes()
+        if len(ids := joined.decode().split("\0")[:-1]) == ranges.shape[1]:
+            return ids
+        return [str(each, "utf-8") for each in self.stored("ids", located)]  # one holds a NUL
 
     def spans(self, located: np.ndarray) -> np.ndarray:
         """int32 [rows, 2]: the code points of its document's text that each row covers."""
@@ -93,6 +101,18 @@ def _ranges(table: np.ndarray, column: int, located: np.ndarray) -> np.ndarray:
             own = table[column, slice_] + 8 * located[POSITION, at]
             ranges[1, at], ranges[2, at] = read(own, np.int64), read(own + 8, np.int64)
     return ranges
+
+
+@brief_kernel
+def _joined(addresses: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """The ranges' bytes, each followed by a NUL."""
+    joined, to = np.zeros((ranges[2] - ranges[1] + 1).sum(), np.uint8), 0
+    for at, slice_ in enumerate(ranges[0]):
+        for byte in range(ranges[1, at], ranges[2, at]):
+            joined[to] = read(addresses[slice_] + byte, np.uint8)
+            to += 1
+        to += 1
+    return joined
 
 
 @brief_kernel
