@@ -142,7 +142,17 @@ class Search(Protocol):
         """Records the time since the previous stage ended."""
 
 
-def cascade(search: Search, plan: Plan) -> None:
+class Route(Protocol):
+    """What decides which stages run: a plan, or the shape of a GPU's batch."""
+
+    @property
+    def exhaustive(self) -> bool: ...
+
+    @property
+    def shortlist(self) -> bool: ...
+
+
+def cascade(search: Search, plan: Route) -> None:
     """The GPU back end calls this as it is. The CPU back end compiles it into a kernel."""
     if plan.exhaustive:
         search.select_all()

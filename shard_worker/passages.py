@@ -40,7 +40,9 @@ def search_documents(
     best = best_passages(document_map, scored)
     if len(short := (best.counts < wanted).nonzero()[0]):  # a few documents had the best passages
         deeper = replace(deeper, k=min(_MORE_ROWS * deeper.k, MAX_K))
-        again = _search_deeper(search, [queries[at] for at in short], deeper, scoped, wanted)
+        again = _search_deeper(
+            search, [queries[at] for at in short.tolist()], deeper, scoped, wanted
+        )
         scored = scored.replaced(short, again)
         best = best_passages(document_map, scored)
     best = best.first(wanted)
@@ -71,7 +73,7 @@ def _search_deeper(
     if not len(short := (best_passages(document_map, found).counts < wanted).nonzero()[0]):
         return found
     answers = found.split()
-    for at in short:
+    for at in short.tolist():
         while len(numbers := np.unique(document_map.numbers_of(answers[at].rows))) < wanted:
             more = search([queries[at]], settings, scoped.without(numbers))
             answers[at] = answers[at].merged(more, document_map)

@@ -100,7 +100,7 @@ class CudaBackend:
         [unsure] = is_unsure.nonzero()
         for round_ in later:
             if len(unsure):
-                again, is_unsure = ask([queries[at] for at in unsure], round_)
+                again, is_unsure = ask([queries[at] for at in unsure.tolist()], round_)
                 found = found.replaced(unsure, again)
                 found.traces[:, LATENCY:] = found.traces[unsure[0], LATENCY:]  # all of them wait
                 unsure = unsure[is_unsure]

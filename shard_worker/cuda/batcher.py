@@ -4,7 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-Request, Answer = TypeVar("Request"), TypeVar("Answer")
+Request = TypeVar("Request")
+Answer = TypeVar("Answer")
 
 
 class Batcher(Generic[Request, Answer]):

@@ -49,7 +49,7 @@ def rounds_of(plan: Plan, documents: int, vectors: int) -> tuple[Round, ...]:
         return (Round(ncells, estimated),)
     ncells = max(ncells, _FEWEST_CELLS)
     estimated = max(estimated, _FEWEST_VECTORS * documents // max(1, vectors))
-    rounds = []
+    rounds: list[Round] = []
     for _ in range(_ROUNDS):
         if 2 * estimated >= documents:
             return (*rounds, Round(0, documents))

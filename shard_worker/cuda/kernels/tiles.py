@@ -36,10 +36,10 @@ _UNPIPELINED = {"num_stages": 1}
 GPU = Tiles(
     scoring=Tile(256, 64, 8),
     opening=Tile(1, 1024, 8),
-    marking=Tile(1, 128, 4, 32),
+    marking=Tile(1, 256, 8, 16),
     sweeping=Tile(16, 64, 4, 512),
-    ranking=Tile(1, 4096, 16),
-    selecting=Tile(1, 128, 1),
+    ranking=Tile(1, 2048, 8),
+    selecting=Tile(1, 32, 1),
     estimating=Tile(64, 128, 4, 4096),
     rescoring=Tile(256, 32, 8, 1024),
 )
