@@ -40,6 +40,11 @@ PARTS = (
     Part("xtr-warp-rs", ".engines:xtr_warp_rs", 0.15, ("encoding",), ("xtr_warp",)),
     Part("training", ".commands:train", 0.3, ("inputs",), ("pandas",)),
 )
+COLLECTION_PARTS = (
+    Part("collection_build", ".collection:build_collection", 0.4, ("inputs",)),
+    Part("collection_search", ".collection:search", 0.4, ("collection_build",)),
+    Part("collection_recall", ".collection:recall", 0.4, ("collection_build",)),
+)
 # Each size on a GPU, and on a CPU.
 SIZES = {
     "vectors": (500_000_000, 200, "of the synthetic shard, or fewer if they do not fit"),
@@ -54,15 +59,14 @@ SIZES = {
 
 def main() -> int:
     is_trial = os.environ.get("TRITON_INTERPRET") == "1"
-    names = [part.name for part in PARTS]
+    names = [part.name for part in PARTS + COLLECTION_PARTS]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "--parts", nargs="+", choices=names, default=names, help="with those that they need"
-    )
+    parser.add_argument("--parts", nargs="+", choices=names, help="with those that they need")
     parser.add_argument("--model", help="by default, ColBERTv2's architecture with random weights")
     parser.add_argument("--text", type=Path, help="a corpus to take phrases from")
+    parser.add_argument("--collection", type=Path, help="a BEIR folder, to measure on instead")
     parser.add_argument("--keep", type=Path, help="a new folder, for the inputs and the indexes")
     for name, (*sizes, meaning) in SIZES.items():
         default = sizes[is_trial]
@@ -72,7 +76,11 @@ def main() -> int:
         parser.error(f"--{small[0]} must be above 0")
     if (kept := options.pop("keep")) and kept.exists():
         parser.error(f"--keep needs a new folder, and {kept} exists")
-    parts, limit = with_needs(PARTS, options.pop("parts")), options.pop("limit")
+    usual = COLLECTION_PARTS if options["collection"] else PARTS
+    chosen = options.pop("parts") or [part.name for part in usual]
+    parts, limit = with_needs(PARTS + COLLECTION_PARTS, chosen), options.pop("limit")
+    if parts[-1] in COLLECTION_PARTS and not options["collection"]:
+        parser.error(f"the part {parts[-1].name} needs --collection")
     os.environ["PYTHONPATH"] = os.pathsep.join([*PATHS, *filter(None, [os.getenv("PYTHONPATH")])])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     failed = False

@@ -81,7 +81,7 @@ def measure(options: argparse.Namespace) -> dict[str, Any]:
         shard = searcher._shards[0].newest
         shape = options.batch, QUERY_VECTORS, shard.document_map.codebook.dim
         queries = list(RANDOM.standard_normal(shape, np.float32))
-        searches = {
+        searches: dict[str, Callable[[], Any]] = {
             "shard": exchange(shard, queries, k, Detail.SCORES),
             "shard_with_documents": exchange(shard, queries, k, Detail.DOCUMENTS),
             "searcher": partial(searcher.search_batch, queries, k, fields=[]),

@@ -3,6 +3,7 @@
 import json
 import math
 import subprocess
+from pathlib import Path
 from typing import Any
 
 from bench.server import COMMAND
@@ -17,18 +18,20 @@ _TRAINING_STEPS, _TRAINING_DOCUMENTS = 2, 1000
 
 
 def build_from_text(setup: Setup) -> Figures:
-    index, corpus = setup.folder / "index", setup.folder / "corpus.jsonl"
-    report = _run(setup, "build", corpus, "--index", index, "--model", model_of(setup))
+    figures = build(setup, setup.folder / "corpus.jsonl", setup.folder / "index")
+    figures["checks"]["complete"] = figures["documents"] == setup.documents
+    return figures
+
+
+def build(setup: Setup, corpus: Path, index: Path, *flags: object) -> Figures:
+    report = _run(setup, "build", corpus, "--index", index, "--model", model_of(setup), *flags)
     encoding = sum(seconds for name, seconds in report["stages"].items() if "Encoding" in name)
     shown = ("documents", "vectors", "reconstruction_error", "sampled_recall", "stages")
     return {name: report[name] for name in shown} | {
         "build_s": report["seconds"],
         "vectors_a_second": report["vectors"] / report["seconds"],
         "vectors_a_second_while_encoding": report["vectors"] / encoding,
-        "checks": {
-            "complete": report["documents"] == setup.documents,
-            "undamaged": not verify_index(str(index)).damaged,
-        },
+        "checks": {"undamaged": not verify_index(str(index)).damaged},
     }
 
 

@@ -1,8 +1,9 @@
 """Makes the corpus and its queries from the phrases of a text, and a model if none was given."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -11,7 +12,8 @@ import numpy as np
 from tokenizers import BertWordPieceTokenizer
 
 from latefleet.corpus.documents import read_documents
-from latefleet.encoder.checkpoint import resolve
+from latefleet.encoder.checkpoint import locate, resolve
+from latefleet.encoder.tokenization import Tokenizer
 from tests.support.tiny_model import SPECIAL, write_tiny_model
 
 from .parts import Figures, Setup
@@ -25,17 +27,18 @@ _VOCABULARY = 30_522
 
 
 def make(setup: Setup) -> Figures:
-    """Query n is two runs of four words from document n."""
+    """Query n is the first words of document n."""
     rows = read_documents([setup.text]) if setup.text else None
     texts = (row.document.text for row in rows) if rows else topics.values()
     words = list(islice((word for text in texts for word in text.split()), _MOST_SOURCE_WORDS))
     write_lines(setup.folder / "corpus.jsonl", _documents(words, setup.documents))
-    first = [document["text"].split() for document in read_corpus(setup, setup.queries)]
-    queries = (" ".join(each[:4] + each[-4:]) for each in first)
+    spec = resolve(setup.model or _write_model(setup, words))
+    tokenizer = Tokenizer(spec, locate(spec, None))
+    queries = (_query(each["text"], tokenizer) for each in read_corpus(setup, setup.queries))
     lines = ({"id": f"q{number}", "text": text} for number, text in enumerate(queries))
     write_lines(setup.folder / "queries.jsonl", lines)
     return {
-        "model": resolve(setup.model or _write_model(setup, words)).name,
+        "model": spec.name,
         "weights": "given" if setup.model else "random",
         "source_words": len(words),
     }
@@ -70,6 +73,16 @@ def _documents(words: list[str], count: int) -> Iterator[dict[str, Any]]:
         starts = random.integers(0, len(words), phrases).tolist()
         text = " ".join(word for start in starts for word in words[start : start + _PHRASE_WORDS])
         yield {"id": str(number), "text": text, "group": number % GROUPS}
+
+
+def _query(text: str, tokenizer: Tokenizer) -> str:
+    """It fills the model's query, since with random weights the padding's vectors are noise."""
+    words = cycle(re.findall(r"[^\W_]+", text) or text.split())
+    query = next(words)
+    room = len(tokenizer.query(query).ids)
+    while len(tokenizer.query(longer := f"{query} {next(words)}").ids) == room:
+        query = longer
+    return query
 
 
 def _write_model(setup: Setup, words: list[str]) -> Path:

@@ -31,6 +31,7 @@ class Setup:
     seconds: float
     model: str | None
     text: Path | None
+    collection: Path | None
     passed: dict[str, Figures] = field(default_factory=dict)  # by the part's name
 
 
@@ -114,6 +115,7 @@ class _Child:
         """Interrupts the part, and then kills whatever it started."""
         self._process.terminate()
         self._process.join(_STOP_SECONDS)
+        assert self._process.pid is not None
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
 

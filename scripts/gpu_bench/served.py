@@ -36,7 +36,7 @@ _WRITTEN = 1000
 
 def serve(setup: Setup) -> Iterator[Figures]:
     """The server has the default layout, and runs until the parts that use it have ended."""
-    with _serving(setup, 1) as server, Client(server.address) as client:
+    with serving_on_device(setup, "index", 1) as server, Client(server.address) as client:
         devices = _devices(client)
         yield {
             "start_s": server.start_seconds,
@@ -130,15 +130,15 @@ def scale(setup: Setup) -> Figures:
 
 def two_shards(setup: Setup) -> Figures:
     """A second server, which finds its kernels compiled."""
-    with _serving(setup, 2) as server, Client(server.address) as client:
+    with serving_on_device(setup, "index", 2) as server, Client(server.address) as client:
         where = {"address": server.address, "coordinator": server.coordinator.pid}
         figures, devices = _searches(setup, where, read_queries(setup)), _devices(client)
     figures["checks"]["on_device"] = _is_on_device(setup, devices, 2)
     return {"start_s": server.start_seconds, "devices": devices} | figures
 
 
-def _serving(setup: Setup, shards: int) -> AbstractContextManager[Server]:
-    return serving(str(setup.folder / "index"), shards, flags=["--device", setup.device])
+def serving_on_device(setup: Setup, index: str, shards: int) -> AbstractContextManager[Server]:
+    return serving(str(setup.folder / index), shards, flags=["--device", setup.device])
 
 
 def _connect(setup: Setup) -> Client:
@@ -155,13 +155,18 @@ def _is_on_device(setup: Setup, devices: list[str], shards: int) -> bool:
 
 
 def _searches(setup: Setup, server: Figures, queries: Sequence[Query]) -> Figures:
+    figures = measure_searches(setup, server, queries)
+    with Client(server["address"]) as client:
+        results = [client.search(query, use_cache=False) for query in queries]
+        texts = [query for query in queries if isinstance(query, str)]
+        checks = _checks(client, client.encode(texts) if texts else queries, results)
+    return figures | {"checks": checks}
+
+
+def measure_searches(setup: Setup, server: Figures, queries: Sequence[Query]) -> Figures:
     """From one client, and then from many. The query cache is never used."""
     with Client(server["address"]) as client:
-        search = partial(client.search, use_cache=False)
-        alone = latency(search, queries, setup.seconds / 2)
-        results = list(map(search, queries))
-        texts = isinstance(queries[0], str)
-        checks = _checks(client, client.encode(queries) if texts else queries, results)
+        alone = latency(partial(client.search, use_cache=False), queries, setup.seconds / 2)
     processes = max(1, usable_cores() // _CORES_A_CLIENT_PROCESS)
     spawning = multiprocessing.get_context("spawn")
     with spawning.Manager() as manager, ProcessPoolExecutor(processes, spawning) as pool:
@@ -171,7 +176,7 @@ def _searches(setup: Setup, server: Figures, queries: Sequence[Query]) -> Figure
         busy = _busy_cores(psutil.Process(server["coordinator"]), setup.seconds)
         rate = sum(loads)
     many = {"clients": processes * _CONNECTIONS * _CALLS, "queries_a_second": rate}
-    return alone | many | {"busy_cores": busy, "checks": checks}
+    return alone | many | {"busy_cores": busy}
 
 
 def _busy_cores(coordinator: psutil.Process, seconds: float) -> dict[str, list[float]]:

@@ -27,7 +27,7 @@ class Synthetic(NamedTuple):
 
     def plan(self, **settings: Any) -> Plan:
         size = Size(len(self.offsets) - 1, int(self.offsets[-1]), self.codebook.ncentroids, 1)
-        plan = make_plan(SearchSettings(**{"k": K} | settings), size)
+        plan = make_plan(SearchSettings(k=K, **settings), size)
         return plan._replace(adaptive=False)  # so that a tiny shard goes through the stages too
 
     def backend(self, device: Device) -> CudaBackend:

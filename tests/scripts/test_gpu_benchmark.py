@@ -4,6 +4,7 @@ import subprocess
 import sys
 from importlib.metadata import PackageNotFoundError, packages_distributions, requires
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 from packaging.requirements import Requirement
@@ -73,3 +74,23 @@ def test_the_whole_benchmark_runs_and_checks_its_answers_without_a_gpu():
     assert reports["scale"]["devices"] == reports["two_shards"]["devices"] == ["cpu", "cpu"]
     assert reports["text_search"]["busy_cores"]["coordinators"]
     assert reports["writes"]["while_compacting"]["searches"] > 0
+
+
+@pytest.mark.ci
+@pytest.mark.ray
+def test_a_collection_is_measured_for_each_kind_of_query(tmp_path):
+    texts = [" ".join(text.split()[:40]) for text in topics.values()]
+    (tmp_path / "help" / "qrels").mkdir(parents=True)
+    for name, rows in (("corpus", texts), ("queries", [text[:80] for text in texts])):
+        lines = (json.dumps({"_id": str(n), "text": text}) for n, text in enumerate(rows))
+        (tmp_path / "help" / f"{name}.jsonl").write_text("\n".join(lines))
+    judged = "".join(f"{n}\t{n}\t1\n" for n in range(len(texts)))
+    (tmp_path / "help" / "qrels" / "test.tsv").write_text(f"query-id\tcorpus-id\tscore\n{judged}")
+    command = [sys.executable, SCRIPT, "--collection", tmp_path / "help"]
+    output = subprocess.check_output(command, env=os.environ | TRIAL)
+    _, built, served, recall = map(json.loads, output.splitlines())
+    kinds = ["sentences", "keywords", "rare", "misspelled"]
+    assert built["documents"] == len(texts)
+    assert list(served["text"]) == list(recall["after_deleting"]) == kinds
+    assert [row["k"] for row in recall["as_built"]["rare"]] == [1, 10, 100]
+    assert recall["deleted_documents"] >= 10
