@@ -10,10 +10,10 @@ from shard_worker.plan import Plan
 
 MAX_CELLS = 4096  # for each query vector; the probe sorts them in quadratic time
 USUAL_CELLS = 511  # the most that the graphs have room for
-_ROUNDS = 3
-_MORE_CELLS, _MORE_ESTIMATES = 3, 8  # times as many, in each further round
+_ROUNDS = 4
+_MORE_CELLS, _MORE_ESTIMATES = 3, 4  # times as many, in each further round
 _FEWEST_CELLS = 64
-_FEWEST_VECTORS = 2**20  # estimating these takes less time than the probe
+_FEWEST_VECTORS = 2**18  # estimating these takes about as long as the probe and the gather
 
 
 class Depths(NamedTuple):

@@ -41,7 +41,7 @@ GPU = Tiles(
     ranking=Tile(1, 2048, 8),
     selecting=Tile(1, 32, 1),
     estimating=Tile(64, 128, 4, 4096),
-    rescoring=Tile(256, 32, 8, 1024),
+    rescoring=Tile(64, 32, 4, 2048),
 )
 # The interpreter's time goes by the number of steps, and hardly by their size.
 INTERPRETER = Tiles(

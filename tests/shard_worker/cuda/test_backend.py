@@ -134,10 +134,10 @@ def test_default_rounds_deepen_until_they_cover_the_shard_and_fixed_depths_do_no
         size = Size(documents, 100 * documents, 2**16, 700)
         return rounds_of(make_plan(SearchSettings(**settings), size), *size[:2])
 
-    assert rounds(20_000) == (Round(0, 20_000),)
-    assert rounds(100_000) == (Round(64, 10_485), Round(0, 100_000))
-    first, second, third = rounds(10**7)
-    assert (third.estimated, third.ncells) == (64 * first.estimated, 511) > second[::-1]
+    assert rounds(5_000) == (Round(0, 5_000),)
+    assert rounds(20_000) == (Round(64, 2_621), Round(0, 20_000))
+    first, second, _, last = rounds(10**7)
+    assert (last.estimated, last.ncells) == (64 * first.estimated, 511) > second[::-1]
     assert [each.ncells for each in rounds(10**7, ncells=2)] == [2]
 
 
