@@ -206,7 +206,7 @@ class Shard:
         wanted = min(plan.k, scoped.rows)
         while len(short := (found.counts < wanted).nonzero()[0]):
             settings = widened(settings, self._size)
-            plan, own = make_plan(settings, self._size), [queries[at] for at in short.tolist()]
+            plan, own = make_plan(settings, self._size), [queries[at] for at in short]
             found = found.replaced(short, self._backend.search(own, plan, scoped.allowed))
         return found
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from coordinator.search.answer import Answer
 from coordinator.search.call import Call
+from coordinator.search.encoding import Deferred
 from coordinator.search.traces import Stopwatch
 from latefleet.api.errors import Overloaded
 from latefleet.api.traces import COLUMN, LATENCY
@@ -23,14 +24,15 @@ _SLOW_FACTOR, _SLOW_SECONDS = 3, (0.025, 0.25)
 _MOST_LANES = 256
 _HOST = COLUMN["host"]  # a stage that only a GPU shard has
 
+Query = np.ndarray | Deferred
 # Searches a batch, and gives an answer for each of its queries.
-Find = Callable[[list[np.ndarray], Call, Stopwatch], list[Answer]]
+Find = Callable[[list[Query], Call, Stopwatch], list[Answer]]
 
 
 class _Batch:
     def __init__(self, owner: object) -> None:
         self.owner = owner
-        self.vectors: list[np.ndarray] = []
+        self.queries: list[Query] = []
         self.calls: list[Call] = []  # the first one runs the batch
         self.started: float | None = None
         self.outcome: tuple[list[Answer], Stopwatch] | None = None  # no answers, if it failed
@@ -86,7 +88,7 @@ class Batcher:
         self,
         owner: object,
         kind: Hashable,
-        query: np.ndarray,
+        query: Query,
         call: Call,
         watch: Stopwatch,
         find: Find,
@@ -110,7 +112,7 @@ class Batcher:
         return answers[at]
 
     def _join(
-        self, owner: object, kind: Hashable, query: np.ndarray, call: Call
+        self, owner: object, kind: Hashable, query: Query, call: Call
     ) -> tuple[_Lane, _Batch]:
         with self._lock:
             if (lane := self._lanes.get(kind)) is None:
@@ -120,7 +122,7 @@ class Batcher:
             if lane.waiting and lane.waiting.owner is not owner:
                 self._start(lane)
             batch = lane.waiting = lane.waiting or _Batch(owner)
-            batch.vectors.append(query)
+            batch.queries.append(query)
             batch.calls.append(call)
             size = len(batch.calls)
             is_full = size == _MOST_QUERIES or (size + 1) * lane.usual_ms > _BATCH_MS
@@ -156,7 +158,7 @@ class Batcher:
         try:
             watch.lap("queue")
             started = perf_counter()
-            answers = find(batch.vectors, call, watch)
+            answers = find(batch.queries, call, watch)
             lane.note(answers, perf_counter() - started)
             return answers
         finally:

@@ -1,9 +1,10 @@
 """Turns checked queries into the vectors that shards search."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from functools import cached_property, lru_cache
 from math import frexp
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,13 @@ UNREADABLE = (
     "the index's model knows no word of the query, so the query finds nothing; the model may be "
     "for another language"
 )
+
+
+class Deferred(NamedTuple):
+    """A text that is encoded only when its search's batch starts, with the batch's other texts."""
+
+    window: "Window"
+    held: list[np.ndarray]  # its vectors, once they are known
 
 
 class QueryEncoding:
@@ -121,6 +129,24 @@ class QueryEncoding:
         encoded = iter(self._encode_texts(texts, query_maxlen, call, use_cache))
         return [next(encoded) if isinstance(query, str) else query for query in queries]
 
+    def defer(
+        self, query: CheckedQuery, query_maxlen: int | None, call: Call, use_cache: bool
+    ) -> Deferred | None:
+        """For a text that a GPU must encode, where a pass takes as long for one as for many."""
+        if not isinstance(query, str) or not self._is_on_gpu:
+            return None
+        if held := self._cache_entry(query, query_maxlen, call, use_cache):
+            return None
+        return Deferred(self.tokenizer.query(query, query_maxlen), held)
+
+    def complete(self, queries: Sequence[np.ndarray | Deferred], call: Call) -> list[np.ndarray]:
+        """The vectors of a batch of searches."""
+        if texts := [each for each in queries if isinstance(each, Deferred) and not each.held]:
+            encoded = self._batcher.submit_together([each.window for each in texts])
+            for text, vectors in zip(texts, encoded, strict=True):
+                text.held[:] = [_result(vectors, call)]
+        return [each.held[0] if isinstance(each, Deferred) else each for each in queries]
+
     def _for_model(self, dim: int, spec: Mapping[str, Any] | None) -> "QueryEncoding":
         model = self._relocated[1] if model_identity(spec) == self._relocated[0] else None
         encoding = QueryEncoding(dim, spec, model, self._threads, self._device)
@@ -131,25 +157,19 @@ class QueryEncoding:
         self, texts: list[str], query_maxlen: int | None, call: Call, use_cache: bool
     ) -> list[np.ndarray]:
         if len(texts) == 1 and not call.niceness:
-            short = len(texts[0]) <= _CACHED_CHARACTERS and (query_maxlen or 0) <= _CACHED_MAXLEN
-            scope = call.scope.json if call.scope else None
-            held = self._cached(scope, texts[0], query_maxlen) if use_cache and short else []
-            if not held:
-                held[:] = [self._encode_one(texts[0], query_maxlen, call)]
+            if not (held := self._cache_entry(texts[0], query_maxlen, call, use_cache)):
+                held[:] = [_result(self._batcher.submit(texts[0], query_maxlen), call)]
             return held
         tokenizer = self._encoder().tokenizer
         windows = [tokenizer.query(text, query_maxlen) for text in texts]
         return [vectors for _, vectors in self.encode_windows(enumerate(windows), call)]
 
-    def _encode_one(self, text: str, query_maxlen: int | None, call: Call) -> np.ndarray:
-        """It waits in a way that lets the event loop go on."""
-        vectors = self._batcher.submit(text, query_maxlen)
-        vectors.add_done_callback(lambda _: call.wake())
-        while not vectors.done():
-            if call.cancelled and vectors.cancel():
-                call.check_cancelled()
-            call.sleep()
-        return vectors.result()
+    def _cache_entry(
+        self, text: str, query_maxlen: int | None, call: Call, use_cache: bool
+    ) -> list[np.ndarray]:
+        short = len(text) <= _CACHED_CHARACTERS and (query_maxlen or 0) <= _CACHED_MAXLEN
+        scope = call.scope.json if call.scope else None
+        return self._cached(scope, text, query_maxlen) if use_cache and short else []
 
     def encode_windows(
         self, windows: "Iterable[tuple[int, Window]]", call: Call
@@ -180,10 +200,25 @@ class QueryEncoding:
         return choose_device(self._device)
 
     @cached_property
+    def _is_on_gpu(self) -> bool:
+        return self._chosen_device == "cuda"
+
+    @cached_property
     def _batcher(self) -> "QueryBatcher":
         from latefleet.encoder.batching import QueryBatcher
 
         return QueryBatcher(self._encoder())
+
+
+def _result(vectors: Future[np.ndarray], call: Call) -> np.ndarray:
+    """It waits in a way that lets the event loop go on."""
+    if not vectors.done():
+        vectors.add_done_callback(lambda _: call.wake())
+    while not vectors.done():
+        if call.cancelled and vectors.cancel():
+            call.check_cancelled()
+        call.sleep()
+    return vectors.result()
 
 
 def bring_into_range(query: np.ndarray) -> tuple[np.ndarray, float]:

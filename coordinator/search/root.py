@@ -9,10 +9,10 @@ import numpy as np
 
 from coordinator.diagnostics.explain import explain, fetch_vectors
 from coordinator.search.answer import Answer, answers_of
-from coordinator.search.batching import Batcher
+from coordinator.search.batching import Batcher, Query
 from coordinator.search.budgets import Budgets, plan_budgets
 from coordinator.search.call import Call
-from coordinator.search.encoding import UNREADABLE, bring_into_range
+from coordinator.search.encoding import UNREADABLE, Deferred, bring_into_range
 from coordinator.search.fetch import AnswerBudget, Fetch, documents_of
 from coordinator.search.merge import Hits, Reply
 from coordinator.search.paging import Found, RecentTiers, page_of
@@ -87,10 +87,16 @@ class RootSearcher:
         self, queries: list[CheckedQuery], spec: SearchSpec, call: Call, budget: AnswerBudget | None
     ) -> list[Answer]:
         watch = Stopwatch(call.arrived)
+        batcher, find = self._batcher, partial(self._find_together, spec)
+        kind = _shareable_kind(spec, call) if batcher and not budget and len(queries) == 1 else None
+        if batcher and kind and (text := self._defer(queries[0], spec, call)):
+            answer = batcher.find(self, kind, text, call, watch, find)
+            tokens = len(text.held[0])
+            answer.apply_scale(1 / tokens if spec.normalize else 1.0, spec.min_score)
+            return [self._finish(answer, queries[0], spec, tokens, watch)]
         vectors, factors = self._encode(queries, spec, call, watch)
-        if self._batcher and not budget and (kind := _shareable_kind(vectors, spec, call)):
-            find = partial(self._find, spec, None)
-            answers = [self._batcher.find(self, kind, vectors[0], call, watch, find)]
+        if batcher and kind and len(vectors[0]) <= _MOST_SHARED_VECTORS:
+            answers = [batcher.find(self, kind, vectors[0], call, watch, find)]
         elif spec.offset or spec.group_by:
             pages = (self._find(spec, budget, [query], call, watch) for query in vectors)
             answers = [answer for [answer] in takewhile(bool, pages)]
@@ -106,6 +112,17 @@ class RootSearcher:
                 watch.lap("explain")
             self._finish(answer, queries[n], spec, len(vectors[n]), watch)
         return answers
+
+    def _defer(self, query: CheckedQuery, spec: SearchSpec, call: Call) -> Deferred | None:
+        text = self.view.encoding.defer(query, spec.query_maxlen, call, spec.use_cache)
+        return text if text and len(text.window.ids) <= _MOST_SHARED_VECTORS else None
+
+    def _find_together(
+        self, spec: SearchSpec, queries: list[Query], call: Call, watch: Stopwatch
+    ) -> list[Answer]:
+        vectors = self.view.encoding.complete(queries, call)
+        watch.lap("encode_query")
+        return self._find(spec, None, vectors, call, watch)
 
     def _find(
         self,
@@ -242,10 +259,10 @@ def _check_length(vectors: int, ncentroids: int) -> None:
         )
 
 
-def _shareable_kind(vectors: list[np.ndarray], spec: SearchSpec, call: Call) -> tuple | None:
+def _shareable_kind(spec: SearchSpec, call: Call) -> tuple | None:
     """What a search must have in common with the others of a batch. None if it must run alone."""
     settings, (filter_, ids) = spec.settings, spec.scope
-    if len(vectors) > 1 or len(vectors[0]) > _MOST_SHARED_VECTORS or call.niceness:
+    if call.niceness:
         return None
     if spec.explain or spec.offset or spec.group_by or settings.allow_partial or ids is not None:
         return None

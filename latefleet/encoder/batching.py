@@ -1,6 +1,7 @@
 """Batches concurrent queries into shared forward passes of the model."""
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
@@ -32,13 +33,17 @@ class QueryBatcher:
     def submit(self, text: str, query_maxlen: int | None = None) -> Future[np.ndarray]:
         """float32 [tokens, dim], as `Encoder.encode_queries` gives. It may be cancelled."""
         # A bad query fails here, before it can join anyone's batch.
-        request = _Request(self._encoder.tokenizer.query(text, query_maxlen), Future())
+        return self.submit_together([self._encoder.tokenizer.query(text, query_maxlen)])[0]
+
+    def submit_together(self, windows: Sequence[Window]) -> list[Future[np.ndarray]]:
+        """They share a pass, if they fit in one."""
+        requests = [_Request(window, Future()) for window in windows]
         with self._lock:
-            self._queue.append(request)
+            self._queue += requests
             was_running, self._is_running = self._is_running, True
         if not was_running:
             self._start_next()
-        return request.vectors
+        return [request.vectors for request in requests]
 
     def _start_next(self) -> None:
         with self._lock:

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -59,6 +60,35 @@ def test_a_shared_batch_gives_each_search_what_it_gets_alone(topics, patient, sh
             assert sum(other.trace.stages.values()) == pytest.approx(other.trace.latency_ms)
             assert min(other.trace.stages.values()) >= 0
         assert 8 in [len(arguments[0]) for arguments in member.entered]
+
+
+def test_texts_for_a_gpu_are_encoded_in_one_pass_when_their_batch_starts(texts, patient):
+    asked = [
+        ("river", {}),
+        ("the toll bridge", {"normalize": True}),
+        ("water", {"query_maxlen": 9}),
+    ]
+    with ThreadPoolExecutor(6) as threads, Fleet(texts, 1) as fleet:
+        alone = [fleet.client.search(text, use_cache=False, **given) for text, given in asked]
+        [vectors] = fleet.client.encode(["river"])
+        encoding = fleet.server._router.view.encoding
+        encoding._is_on_gpu = True
+        with patch.object(encoding.loaded, "submit", wraps=encoding.loaded.submit) as passes:
+            member = fill_the_lane(threads, fleet, vectors)
+            asked.append((vectors, {}))
+            shared = [threads.submit(fleet.client.search, each, **given) for each, given in asked]
+            eventually(lambda: waiting(fleet) == 4)
+            assert not passes.called
+            member.release.set()
+            for one, other in zip([*alone, alone[0]], shared, strict=True):
+                result = other.result()
+                assert (result.hits, result.trace.query_tokens) == (
+                    one.hits,
+                    one.trace.query_tokens,
+                )
+                assert sum(result.trace.stages.values()) == pytest.approx(result.trace.latency_ms)
+            assert fleet.client.search("river").hits == alone[0].hits  # from the cache
+            assert [len(call.args[0]) for call in passes.call_args_list] == [3]
 
 
 @pytest.mark.parametrize(
