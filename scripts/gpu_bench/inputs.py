@@ -21,6 +21,7 @@ from .parts import Figures, Setup
 GROUPS = 100  # of documents, for filters
 _PHRASE_WORDS, _MOST_PHRASES = 8, 16
 _MOST_SOURCE_WORDS = 2_000_000
+_WORD = re.compile(r"[^\W_]+[.,]?")  # so that, as in prose, few tokens are punctuation
 _COLBERT_V2 = {"hidden": 768, "heads": 12, "layers": 12, "intermediate_size": 3072}
 _TINY = {"hidden": 128, "heads": 2, "layers": 1}
 _VOCABULARY = 30_522
@@ -30,7 +31,9 @@ def make(setup: Setup) -> Figures:
     """Query n is the first words of document n."""
     rows = read_documents([setup.text]) if setup.text else None
     texts = (row.document.text for row in rows) if rows else topics.values()
-    words = list(islice((word for text in texts for word in text.split()), _MOST_SOURCE_WORDS))
+    words = list(
+        islice((word for text in texts for word in _WORD.findall(text)), _MOST_SOURCE_WORDS)
+    )
     write_lines(setup.folder / "corpus.jsonl", _documents(words, setup.documents))
     spec = resolve(setup.model or _write_model(setup, words))
     tokenizer = Tokenizer(spec, locate(spec, None))
@@ -77,7 +80,7 @@ def _documents(words: list[str], count: int) -> Iterator[dict[str, Any]]:
 
 def _query(text: str, tokenizer: Tokenizer) -> str:
     """It fills the model's query, since with random weights the padding's vectors are noise."""
-    words = cycle(re.findall(r"[^\W_]+", text) or text.split())
+    words = cycle(word.rstrip(".,") for word in text.split())
     query = next(words)
     room = len(tokenizer.query(query).ids)
     while len(tokenizer.query(longer := f"{query} {next(words)}").ids) == room:
