@@ -28,7 +28,7 @@ from latefleet.encoder.tokenization import Tokenizer, Window
 QUERIES_A_PAGE = 12  # at most, so that a few pages with hundreds of entries do not decide
 ANSWER_CHARACTERS = 200  # at least, because a link may lead to a bare anchor or a signature
 SHORT_PAGE = 4000  # characters; two passages of the largest size
-PENALTIES = (0.25, 0.5, 1)  # each is taken off a score, times the logarithm of the page's passages
+PENALTIES = (0.25, 0.5, 0.75, 1)  # taken off a score, times the logarithm of the page's passages
 Span = tuple[int, int]
 
 
@@ -143,7 +143,10 @@ def measure(
     right = right_pages(pages, queries[half])
     ranks = np.argsort(np.argsort(-scores.pages[half], kind="stable")) + 1
     best = np.where(right, ranks, len(pages)).min(axis=1)
-    cells = by_length(pages, (ranks <= 3) & ~right, (~right).sum(axis=0))
+    reciprocal = np.where(best <= 10, 1 / best, 0)
+    is_long = ~right[:, lengths <= np.percentile(lengths, 75)].any(axis=1)
+    cells = [f"{reciprocal[~is_long].mean():.3f}, {reciprocal[is_long].mean():.3f}"]
+    cells += by_length(pages, (ranks <= 3) & ~right, (~right).sum(axis=0))
     if scores.spans is not None:
         # Any passage would do for a short page, or for a link to most of a page.
         held = [
@@ -153,7 +156,7 @@ def measure(
             if lengths[n] > max(SHORT_PAGE, 2 * np.ptp(answers, axis=1).sum())
         ]
         cells.append(f"{np.mean(held):.0%} of {len(held)}")
-    return np.where(best <= 10, 1 / best, 0), " | ".join(cells)
+    return reciprocal, " | ".join(cells)
 
 
 def main() -> None:
@@ -195,10 +198,15 @@ def main() -> None:
             for penalty in PENALTIES:
                 lowered = best.pages - penalty * np.log(counts)
                 systems[f"{name}, less {penalty} ln(passages)"] = replace(best, pages=lowered)
+    report(systems, pages, queries)
+
+
+def report(systems: dict[str, Scores], pages: list[Page], queries: list[Query]) -> None:
     for title, half in {"To tune": slice(0, None, 2), "To report": slice(1, None, 2)}.items():
         print(
-            f"\n| {title} | MRR@10 | Minus one bag's (95%) | Minus bm25s's (95%) | Wrong in the "
-            "top 3: each quarter's share, by length | Rank correlation with length | Worst page | "
+            f"\n| {title} | MRR@10 | Minus one bag's (95%) | Minus bm25s's (95%) | MRR@10 of "
+            "answers in shorter pages, and in the longest quarter | Wrong in the top 3: each "
+            "quarter's share, by length | Rank correlation with length | Worst page | "
             "Passage holds the answer |"
         )
         measured = {name: measure(each, pages, queries, half) for name, each in systems.items()}
@@ -209,7 +217,8 @@ def main() -> None:
             ]
             print(f"| {name} | {ranks.mean():.3f} | {' | '.join(shown)} | {cells} |")
         right = right_pages(pages, queries[half])
-        print(f"| the right pages | | | | {' | '.join(by_length(pages, right, len(right))[:2])} |")
+        shares, correlation, _ = by_length(pages, right, len(right))
+        print(f"| the right pages | | | | | {shares} | {correlation} |")
 
 
 if __name__ == "__main__":
