@@ -12,6 +12,7 @@ from cluster.plaid.reader import PlaidIndex, Vectors
 from latefleet.codec.clustering import CpuClustering
 from latefleet.codec.codebook import REMAINDER_SCALE, Codebook, Compressed, weight_positions
 from latefleet.codec.sampling import group_count
+from latefleet.cores import usable_cores
 from latefleet.simd.dots import ROW_SCALE
 from latefleet.simd.target import sum_kernel
 from latefleet.simd.vectors import address_of, prefetch
@@ -86,8 +87,8 @@ class Converter:
 
 def _group(centroids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The order that puts similar centroids together, and those groups' centres and offsets."""
-    clustering, centroids = CpuClustering(), np.ascontiguousarray(centroids)
-    centres = clustering.kmeans(centroids, group_count(len(centroids)), 0)
+    clustering = CpuClustering(np.eye(centroids.shape[1]))  # they are rotated already
+    [centres] = clustering.kmeans([centroids], [group_count(len(centroids))], 0, usable_cores())
     centres = np.rint(centres * ROW_SCALE).astype(np.int8)
     nearest = clustering.nearest(centres)
     starts = range(0, len(centroids), _BATCH)
