@@ -62,7 +62,7 @@ class QueryEncoding:
         self._model_lock = FairSemaphore(1)
         # A list that holds the query's vectors once they are known. A hit shows in a search's
         # time, so callers with different scopes share no entry.
-        self._cached = lru_cache(_CACHED_QUERIES)(lambda scope, text, query_maxlen: [])
+        self._cached = lru_cache(_CACHED_QUERIES)(lambda scope, text, maxlen: list[np.ndarray]())
 
     def warm(self) -> None:
         if self._spec is not None:

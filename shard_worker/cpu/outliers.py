@@ -74,7 +74,8 @@ def find_outliers(document_map: DocumentMap, first: int = 0, least: int = 0) -> 
             parts.append([*map(_in_blocks, (residuals.take(chosen, axis=0), *own))])
     if not parts:
         return NONE._replace(least=least)
-    return Outliers(*map(np.concatenate, zip(*parts, strict=True)), least)  # type: ignore[call-arg]
+    residuals, weights, rows = map(np.concatenate, zip(*parts, strict=True))
+    return Outliers(residuals, weights, rows, least)
 
 
 def _least_weight(weights: Sequence[np.ndarray]) -> int:

@@ -4,7 +4,6 @@ Unlike transformers, it takes no time to import, launches few kernels, and never
 """
 
 from functools import partial
-from operator import call
 
 import numpy as np
 import torch
@@ -26,10 +25,10 @@ class TorchLayers:
             return partial(functional.linear, weight=load(part.weight), bias=bias)
 
         def norm(part: Affine) -> partial[Tensor]:
-            weights = {"weight": load(part.weight), "bias": load(part.bias), "eps": source.epsilon}
-            return partial(functional.layer_norm, normalized_shape=[source.width], **weights)
+            normalise = partial(functional.layer_norm, normalized_shape=[source.width])
+            return partial(normalise, weight=load(part.weight), bias=load(part.bias), eps=epsilon)
 
-        self._head, self._is_gated = source.head, source.IS_GATED
+        self._head, self._is_gated, epsilon = source.head, source.IS_GATED, source.epsilon
         self._normalises_hidden = source.NORMALISES_HIDDEN
         words, positions, first_norm = source.embeddings()
         self._words, self._first_norm = load(words), norm(first_norm)
@@ -39,7 +38,7 @@ class TorchLayers:
             (
                 each.reach,
                 each.theta,
-                list(map(call, kinds, each)),
+                [kind(part) for kind, part in zip(kinds, each[:6], strict=True)],
             )
             for each in source.layers()
         ]
@@ -83,8 +82,8 @@ class TorchLayers:
             cosines, sines = self._rotations[theta][:, :tokens]
             halves = pairs.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
             pairs = torch.addcmul(pairs * cosines, halves, sines)
-        parts = (part.transpose(1, 2) for part in (*pairs.unbind(2), values))
-        mixed = functional.scaled_dot_product_attention(*parts, attn_mask=mask)
+        queries, keys, values = (part.transpose(1, 2) for part in (*pairs.unbind(2), values))
+        mixed = functional.scaled_dot_product_attention(queries, keys, values, attn_mask=mask)
         if sees_any is not None:
             mixed *= sees_any
         return mixed.transpose(1, 2).flatten(2)
