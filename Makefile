@@ -63,7 +63,7 @@ $(LOWEST)/installed: .venv/installed
 
 # The borrowed packages' pytest plugins must not load, and numba's cache holds one version.
 test-lowest: $(LOWEST)/installed
-	$(LOWEST)/bin/python scripts/check_lower_bounds.py
+	$(LOWEST)/bin/python .ci/check_lower_bounds.py
 	PYTHONPATH="$(CURDIR)" NUMBA_CACHE_DIR="$(CURDIR)/$(LOWEST)/numba" PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(LOWEST)/bin/python -m pytest -p xdist.plugin --numprocesses 2 --dist loadfile \
 		--disable-warnings $(LOWEST_TESTS)
