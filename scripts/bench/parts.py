@@ -87,17 +87,26 @@ class Benchmark:
         return self.runner.call(OURS, "recall.measure:at_defaults", threads=1, cases=cases)
 
     def baseline(self) -> Rows:
-        """Each checkout searches an index of its own making."""
-        rows, query_sets = [], self._sets(_EASY_AND_HARD)
-        for engine in (OURS, BASELINE) if self.runner.baseline else ():
-            cases = [
+        """Each checkout searches an index of its own, to match what the other's defaults keep."""
+        if not self.runner.baseline:
+            return []
+        cases = {
+            engine: [
                 case | {"k": k, "label": {"engine": engine, "query_set": query_set}}
-                for query_set in query_sets
+                for query_set in self._sets(_EASY_AND_HARD)
                 for case in Scenarios(self.collection, self._built(engine), [query_set]).built()
                 for k in self._ks(10, 1000)
             ]
-            rows += self.runner.call(engine, "recall.measure:by_effort", threads=1, cases=cases)
-        return rows
+            for engine in (OURS, BASELINE)
+        }
+
+        def sweep(engine: str) -> Rows:
+            return self.runner.call(engine, "recall.measure:by_effort", 1, cases=cases[engine])
+
+        ours, theirs = sweep(OURS), sweep(BASELINE)
+        for case, other in zip(cases[OURS] + cases[BASELINE], theirs + ours, strict=True):
+            case["match"] = other["kept"]
+        return sweep(OURS) + sweep(BASELINE)
 
     def shards(self) -> Rows:
         return self._study("shards", ids=self._ids(), case=self._case(self._sets()[0], 10))

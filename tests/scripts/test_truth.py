@@ -4,6 +4,8 @@ import torch
 
 from latefleet.corpus.vectors import VectorsFolder
 from scripts.bench import synthetic
+from scripts.bench.engines import fingerprints
+from scripts.bench.engines.centroids import save_centroids
 from scripts.bench.truth import exhaustive_top
 
 
@@ -51,3 +53,15 @@ def test_a_synthetic_corpus_is_seeded_long_tailed_and_near_its_source(corpus, tm
     np.testing.assert_allclose(np.linalg.norm(sample, axis=1), 1, atol=1e-3)
     nearest = (sample @ corpus.vectors.astype(np.float32).T).max(axis=1)
     assert nearest.mean() == pytest.approx(0.9, abs=0.01)
+
+
+def test_the_peers_are_given_each_vectors_nearest_centroid(tmp_path):
+    vectors = unit(np.random.default_rng(0), 2000, 64).astype(np.float16)
+    np.save(tmp_path / "vectors.npy", vectors)
+    np.save(tmp_path / "lengths.npy", [20] * 100)
+    save_centroids(tmp_path, tmp_path / "ready.npz")
+    ready = np.load(tmp_path / "ready.npz")
+    codes = ready["codes"][np.searchsorted(ready["fingerprints"], fingerprints(vectors))]
+    scores = vectors @ ready["centroids"].T
+    assert scores.shape == (2000, 512)
+    assert scores[np.arange(2000), codes] == pytest.approx(scores.max(axis=1), abs=0.02)

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from scipy.sparse import csr_array
 
-from latefleet.codec.clustering import CpuClustering
+from latefleet.codec.assignment import Assigner
 from latefleet.corpus.vectors import VectorsFolder
 from latefleet.simd.dots import ROW_SCALE
 from latefleet.simd.rotation import to_float32
@@ -41,7 +41,8 @@ def save_centroids(vectors: Path, path: Path) -> None:
 
 
 def _nearest(vectors: np.ndarray, centroids: np.ndarray) -> np.ndarray:
-    nearest = CpuClustering().nearest(np.rint(centroids * ROW_SCALE).astype(np.int8))
+    rows = np.rint(centroids * ROW_SCALE).astype(np.int8)
+    nearest = Assigner(rows, rows[:1], np.array([0, len(rows)]))  # one group, which has them all
     batches = np.split(np.asarray(vectors), range(_BATCH, len(vectors), _BATCH))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return np.concatenate(list(pool.map(lambda batch: nearest(to_float32(batch)), batches)))

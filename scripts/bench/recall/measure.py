@@ -5,6 +5,7 @@ An earlier checkout runs this module too, so it uses only `Searcher.open` and `s
 
 import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
@@ -19,10 +20,9 @@ from ..timing import time_calls, worst_twentieth
 Row = dict[str, Any]
 
 _TIE = 1e-4  # float32 sums of the same products differ by less
-_EFFORTS = (0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
-_ENOUGH = 0.997  # a sweep goes past the default effort only until it keeps this share
+_STEPS = 6  # each doubles or halves the effort, whose range is 0.01 to 100
 _SWEPT_HITS = 30_000  # at one setting; a longer list steadies recall with fewer queries
-_PASSES = 3
+_PASSES = 2
 
 
 def save_exhaustive(index: Path, queries: np.ndarray, depth: int, path: Path) -> None:
@@ -51,15 +51,27 @@ def at_defaults(cases: list[Row]) -> list[Row]:
 
 
 def by_effort(cases: list[Row]) -> list[Row]:
-    rows = []
-    for case in cases:
-        for effort in _EFFORTS:
-            settings = {} if effort == 1 else {"effort": effort}
-            row = _measure(case, settings, _SWEPT_HITS // case["k"], _PASSES)
-            rows.append(case["label"] | {"settings": settings} | row)
-            if effort >= 1 and row["kept"] >= _ENOUGH:
-                break
-    return rows
+    """The defaults and, for a case that has a share to `match`, efforts on both sides of it."""
+    return [row for case in cases for row in _sweep(case)]
+
+
+def _sweep(case: Row) -> Iterator[Row]:
+    def at(effort: float) -> Row:
+        settings = {} if effort == 1 else {"effort": effort}
+        row = _measure(case, settings, _SWEPT_HITS // case["k"], _PASSES if "match" in case else 1)
+        return case["label"] | {"settings": settings} | row
+
+    yield (row := at(1))
+    if "match" not in case:
+        return
+    falls_short = row["kept"] < case["match"]
+    effort, step = 1.0, 2 if falls_short else 0.5
+    for _ in range(_STEPS):
+        effort *= step
+        yield (row := at(effort))
+        if (row["kept"] < case["match"]) != falls_short:
+            yield at(effort / step**0.5)
+            return
 
 
 def _measure(case: Row, settings: Row, count: int | None, passes: int) -> Row:
