@@ -1,6 +1,7 @@
 """The cascade of search stages. A back end (CPU or GPU) supplies each stage's kernels."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -61,6 +62,11 @@ class TopDocs(NamedTuple):
         """Each hit's query."""
         return np.arange(len(self.margins)).repeat(self.counts)
 
+    def with_fewer(self, hits: int) -> list[int]:
+        """The queries that have fewer hits."""
+        bounds = enumerate(pairwise(self.offsets.tolist()))
+        return [at for at, (start, stop) in bounds if stop - start < hits]
+
     def part(self, start: int, stop: int) -> "TopDocs":
         """A view of some consecutive queries."""
         offsets, queries = self.offsets[start : stop + 1], slice(start, stop)
@@ -90,7 +96,7 @@ class TopDocs(NamedTuple):
     def first(self, k: int) -> "TopDocs":
         return self.where(np.arange(len(self.rows)) < (self.offsets[:-1] + k).repeat(self.counts))
 
-    def replaced(self, queries: np.ndarray, again: "TopDocs") -> "TopDocs":
+    def replaced(self, queries: list[int] | np.ndarray, again: "TopDocs") -> "TopDocs":
         """With `again` for those queries. Their traces have its counts, and the time of both."""
         order = np.arange(len(self.margins))
         order[queries] = len(order) + np.arange(len(queries))

@@ -204,7 +204,7 @@ class Shard:
         plan = self._plan(settings, scoped, is_scoped, shortlist)
         found = self._backend.search(queries, plan, scoped.allowed)
         wanted = min(plan.k, scoped.rows)
-        while len(short := (found.counts < wanted).nonzero()[0]):
+        while short := found.with_fewer(wanted):
             settings = widened(settings, self._size)
             plan, own = make_plan(settings, self._size), [queries[at] for at in short]
             found = found.replaced(short, self._backend.search(own, plan, scoped.allowed))

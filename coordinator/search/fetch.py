@@ -64,14 +64,17 @@ class Fetch:
         if hits.contents is None:
             sizes, loaded = np.zeros(count, np.int64), np.full(count, self._fields == NO_FIELDS)
             hits.contents = Contents(sizes, loaded, [b""] * count, [b""] * count)
-            self._load(hits, self._fields)
+            if not loaded.all():
+                self._load(hits, self._fields)
         return hits.contents.sizes
 
     def read(self, hits: Hits, size: int) -> None:
         """Completes the contents of hits that were measured at `size` bytes, which must fit."""
         if size > _HEAVY_BYTES:
             self._call.mark_heavy()
-        self._load(hits, self._fields._replace(unbounded=True))
+        assert hits.contents is not None
+        if not all(hits.contents.loaded.tolist()):
+            self._load(hits, self._fields._replace(unbounded=True))
 
     def read_checked(self, hits: Hits, other_bytes: int = 0) -> None:
         """The same for one answer. Refuses if the documents and `other_bytes` pass the limit."""
@@ -82,8 +85,6 @@ class Fetch:
     def _load(self, hits: Hits, fields: FieldSelection) -> None:
         stored = hits.contents
         assert stored is not None
-        if stored.loaded.all():
-            return
         # Only a rescore knows which passage is the best, so it must find or cut the passage.
         rescores = bool(self._queries) and fields.has_passage
         rescores &= stored.spans is None or not fields.has("text")

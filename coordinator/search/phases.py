@@ -1,6 +1,7 @@
 """The phases in which a batch of queries is put to the shards: broadcast, merge and fetch."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 
 import numpy as np
 
@@ -74,10 +75,12 @@ class Phases:
             return winners, count
         fetch = Fetch(self._session, self.fields, call, self.vectors)
         missing = len(self._session.missing)
-        sizes = np.bincount(winners.queries, fetch.measure(winners), count).astype(int).tolist()
-        if explains:
-            for n, hits in enumerate(np.diff(winners.offsets(count)).tolist()):
-                sizes[n] += matches_size(hits, len(self.vectors[n]))
+        measured, sizes = fetch.measure(winners).tolist(), []
+        for query, (start, stop) in zip(
+            self.vectors, pairwise(winners.offsets(count)), strict=True
+        ):
+            matches = matches_size(stop - start, len(query)) if explains else 0
+            sizes.append(sum(measured[start:stop]) + matches)
         if budget is None:
             check_answer(max(sizes))
         elif (count := budget.count_fitting(sizes)) < len(sizes):

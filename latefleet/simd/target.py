@@ -37,6 +37,23 @@ def inner(function: Function) -> Function:
     return cast(Function, numba.njit(function, error_model="numpy", forceinline=True, **options))
 
 
+def with_fixed_types(compiled: Function) -> Function:
+    """For a kernel whose arguments always have the same types, and are many.
+
+    numba would work those types out at each call, which takes longer than passing them.
+    """
+    entry_point = None
+
+    def call(*arguments: Any) -> Any:
+        nonlocal entry_point
+        entry_point = entry_point or cast(Any, compiled).compile(
+            tuple(map(numba.typeof, arguments))
+        )
+        return entry_point(*arguments)
+
+    return cast(Function, call)
+
+
 def _cached(function: Function, nogil: bool = True, **options: Any) -> Function:
     # numba notices a change to a kernel's own file, but not to the files of what it calls. It names
     # its cache files after the function, so the name carries a digest of those.

@@ -78,8 +78,7 @@ class CpuBackend:
         # The whole cascade costs about as much as rescoring twice what the prune must examine.
         cost = self.documents.rows if plan.exhaustive else 2 * (plan.min_pruned + plan.outliers)
         found = self._run(queries, plan, _ALL if allowed is None else allowed, None, cost)
-        if plan.may_deepen and not (counts := found.counts).all():
-            [hard] = (counts == 0).nonzero()
+        if plan.may_deepen and (hard := found.with_fewer(1)):
             again = self.search([queries[at] for at in hard], deeper(plan), allowed)
             return found.replaced(hard, again)
         return found

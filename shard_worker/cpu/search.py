@@ -13,7 +13,7 @@ from numba.extending import overload_method
 
 from latefleet.api.traces import COLUMN, COLUMNS, LATENCY
 from latefleet.simd.dots import ROW_SCALE
-from latefleet.simd.target import Function, inner, kernel
+from latefleet.simd.target import Function, inner, kernel, with_fixed_types
 from latefleet.simd.vectors import address_of
 from shard_worker.cascade import RESCORE, cascade
 from shard_worker.cpu.gather import gather
@@ -172,6 +172,7 @@ class CpuSearch(NamedTuple):
         self.trace[LATENCY] += self.trace[stage]
 
 
+@with_fixed_types
 @kernel
 @_tracking_imports
 def search_batch(
