@@ -1,28 +1,23 @@
 """Orders equal scores by id. Ids are read only for a tie that matters, which is rare."""
 
 import numpy as np
-from numba import types
 
+from latefleet.simd.strings import compare_bytes
 from latefleet.simd.target import inner, kernel
 from latefleet.simd.vectors import read
 from shard_worker.cpu.keys import make_key, row_of, score_of
 from shard_worker.cpu.scratch import Candidates
 from shard_worker.cpu.tables import (
-    CODES,
     DOCUMENTS,
     FIRST_ROWS,
     ID_OFFSETS,
     IDS,
     LENGTH,
-    RESIDUALS,
     SHIFT,
-    WEIGHTS,
     Documents,
     pointers_of,
     slice_of,
 )
-
-_memcmp = types.ExternalFunction("memcmp", types.intc(types.intp, types.intp, types.intp))
 
 
 @inner
@@ -64,13 +59,15 @@ def prefer_first_copies(
 
 @inner
 def _is_copy(documents: Documents, row: int, original: tuple[int, int, int, int]) -> bool:
-    other, length = pointers_of(documents, row), original[LENGTH]
-    return (
-        other[LENGTH] == length
-        and _memcmp(other[CODES], original[CODES], length * documents.code_bytes) == 0
-        and _memcmp(other[WEIGHTS], original[WEIGHTS], length * 2) == 0
-        and _memcmp(other[RESIDUALS], original[RESIDUALS], length * documents.residual_bytes) == 0
-    )
+    """Whether the codes, weights and residuals are the same."""
+    other = pointers_of(documents, row)
+    if other[LENGTH] != original[LENGTH]:
+        return False
+    for column, width in enumerate((documents.code_bytes, 2, documents.residual_bytes)):
+        size = width * other[LENGTH]
+        if compare_bytes(other[column], size, original[column], size):
+            return False
+    return True
 
 
 @kernel
@@ -103,8 +100,7 @@ def _precedes(slices: np.ndarray, key: int, other: int) -> bool:
     """Of one document's passages, the earlier comes first."""
     address, length = _id_of(slices, row_of(key))
     other_address, other_length = _id_of(slices, row_of(other))
-    sign = _memcmp(address, other_address, min(length, other_length))
-    sign = sign if sign else length - other_length
+    sign = compare_bytes(address, length, other_address, other_length)
     return sign < 0 if sign else key > other
 
 

@@ -4,12 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
+from latefleet.simd.strings import compare_bytes
 from latefleet.simd.target import inner, kernel
 from latefleet.simd.vectors import read
-
-_memcmp = types.ExternalFunction("memcmp", types.intc(types.intp, types.intp, types.intp))
 
 
 class _Strings(NamedTuple):
@@ -97,8 +95,7 @@ def _find(ids: _Strings, order: int, count: int, wanted: _Strings, queries: int)
 @inner
 def _compare(left: _Strings, one: int, right: _Strings, other: int) -> int:
     (address, length), (other_address, other_length) = _string(left, one), _string(right, other)
-    sign = _memcmp(address, other_address, min(length, other_length))
-    return sign if sign else length - other_length
+    return compare_bytes(address, length, other_address, other_length)
 
 
 @inner

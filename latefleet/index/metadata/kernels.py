@@ -4,34 +4,17 @@ from typing import Any
 
 import numpy as np
 
+from latefleet.simd.strings import compare_bytes
 from latefleet.simd.target import inner, kernel
-from latefleet.simd.vectors import address_of, lowest_bit, prefetch, read
+from latefleet.simd.vectors import address_of, prefetch
 
 _ONE = np.uint64(1)
 
 
 @inner
-def _compare(left: int, left_size: int, right: int, right_size: int) -> int:
-    """Compares the bytes at two addresses. The result has the sign of left minus right."""
-    shared, at = min(left_size, right_size), 0
-    while at + 8 <= shared:
-        differing = read(left + at, np.int64) ^ read(right + at, np.int64)
-        if differing:
-            at += lowest_bit(differing) >> 3
-            break
-        at += 8
-    while at < shared:
-        gap: Any = np.int64(read(left + at, np.uint8)) - np.int64(read(right + at, np.uint8))
-        if gap:
-            return gap
-        at += 1
-    return left_size - right_size
-
-
-@inner
 def _compare_terms(terms: int, offsets: np.ndarray, left: int, right: int) -> int:
     a, b = offsets[left], offsets[right]
-    return _compare(terms + a, offsets[left + 1] - a, terms + b, offsets[right + 1] - b)
+    return compare_bytes(terms + a, offsets[left + 1] - a, terms + b, offsets[right + 1] - b)
 
 
 @inner
@@ -108,7 +91,9 @@ def search(
         for key in range(count):
             term, at = found[key, 0] + half, key_offsets[key]
             length = offsets[term + 1] - offsets[term] - skipped
-            gap = _compare(base + offsets[term], length, key_base + at, key_offsets[key + 1] - at)
+            gap = compare_bytes(
+                base + offsets[term], length, key_base + at, key_offsets[key + 1] - at
+            )
             found[key, 0] += (size - half) * (gap < 0)
             found[key, 1] = max(found[key, 1], (term + 1) * (gap <= 0))
         size = half
