@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from time import perf_counter
+from timeit import repeat
 
 import numpy as np
 from bench.collection import DOCUMENT_TOKENS, KINDS, QUERY_TOKENS, Collection
@@ -93,14 +93,10 @@ def _kept(searcher: Searcher, queries: Sequence[np.ndarray]) -> list[Figures]:
     best, rows = np.array(_scores(search(queries, max(KS), exhaustive=True))), []
     for k in KS:
         _, alone = time_calls(partial(searcher.search, k=k, fields=[]), queries[:_LONE_QUERIES])
-        start = perf_counter()
-        results = search(queries, k)
-        rate, shares = (
-            len(queries) / (perf_counter() - start),
-            shares_kept(_scores(results), best, k),
-        )
+        shares = shares_kept(_scores(search(queries, k)), best, k)
+        seconds = min(repeat(partial(search, queries, k), number=1, repeat=2))
         kept = {"kept": shares.mean(), "worst_twentieth": worst_twentieth(shares)}
-        speed = {"p50_ms": alone["p50_ms"], "queries_a_second": rate}
+        speed = {"p50_ms": alone["p50_ms"], "queries_a_second": len(queries) / seconds}
         rows.append({"k": k, "queries": len(queries)} | kept | speed)
     return rows
 

@@ -16,10 +16,12 @@ from shard_worker.cuda.kernels.ragged import locate_vectors, maxima, tiling
 from shard_worker.cuda.kernels.ranking import Ranked, scored
 from shard_worker.cuda.tables import Tables
 
+_LONG = 512  # vectors of a document
+
 
 def max_sim(tables: Tables, queries: Queries, ranked: Ranked) -> None:
     """Replaces the scores in the keys."""
-    tile = tiles.current.rescoring
+    tile = tiles.current.rescoring if tables.usual_length < _LONG else tiles.current.rescoring_long
     grid, options = tiling(tables, ranked, tile)
     plane = tables.centroids.shape[1] * tables.nbits // 8
     _max_sim[grid](

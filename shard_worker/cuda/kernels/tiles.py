@@ -30,6 +30,7 @@ class Tiles(NamedTuple):
     selecting: Tile  # queries by survivors
     estimating: Tile  # documents' vectors by dimensions
     rescoring: Tile  # documents' vectors by bytes of a residual
+    rescoring_long: Tile  # the same, where a few long documents would leave most of the GPU idle
 
 
 _UNPIPELINED = {"num_stages": 1}
@@ -42,6 +43,7 @@ GPU = Tiles(
     selecting=Tile(1, 32, 1),
     estimating=Tile(64, 128, 4, 4096),
     rescoring=Tile(64, 32, 4, 2048),
+    rescoring_long=Tile(256, 32, 8, 1024),
 )
 # The interpreter's time goes by the number of steps, and hardly by their size.
 INTERPRETER = Tiles(
@@ -53,5 +55,6 @@ INTERPRETER = Tiles(
     selecting=Tile(16, 64),
     estimating=Tile(2048, 128),
     rescoring=Tile(2048, 32),
+    rescoring_long=Tile(2048, 32),
 )
 current = INTERPRETER if triton.knobs.runtime.interpret else GPU
