@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import cycle, islice
 from pathlib import Path
 from pydoc_data.topics import topics
+from string import punctuation
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,13 @@ def _write_model(setup: Setup, words: list[str]) -> Path:
     """A token's own embedding dominates its vector, so texts that share words score well."""
     tokenizer = BertWordPieceTokenizer()
     lines = (" ".join(words[start : start + 100]) for start in range(0, len(words), 100))
-    tokenizer.train_from_iterator(lines, _VOCABULARY, special_tokens=SPECIAL, show_progress=False)
+    tokenizer.train_from_iterator(
+        lines,
+        _VOCABULARY,
+        special_tokens=SPECIAL,
+        initial_alphabet=list(punctuation),
+        show_progress=False,
+    )
     folder = write_tiny_model(
         setup.folder / "model",
         dim=128,
