@@ -12,8 +12,8 @@ from shard_worker.cuda.kernels.masks import is_allowed
 from shard_worker.cuda.kernels.prune import PROMISING
 from shard_worker.cuda.kernels.ranking import LAST, Ranked, append, compact, cut, load_keys, ordered
 
-_FEWEST_WITNESSES = tl.constexpr(10)  # of the best estimates, whatever k is
-_TOLERATED = tl.constexpr(20)  # one in so many of them need not have been promising
+_FEWEST_WITNESSES = tl.constexpr(20)  # of the best estimates, whatever k is
+_TOLERATED = tl.constexpr(20)  # for each so many hits, one witness need not have been promising
 
 
 class Selected(NamedTuple):
@@ -92,9 +92,7 @@ def _select(
         own = load_keys(lists, first + columns, count)
         kth = tl.min(tl.where(own >= best, (own >> 32).to(tl.int32), kth), 1, keep_dims=True)
         surprises += ((own >= witnessed) & ((own & PROMISING) == 0)).to(tl.int32)
-    tl.store(
-        is_unsure + query, tl.sum(surprises, 1, keep_dims=True) > witnesses // _TOLERATED, live
-    )
+    tl.store(is_unsure + query, tl.sum(surprises, 1, keep_dims=True) > hits // _TOLERATED, live)
     near = ordered(kth).to(tl.float32, bitcast=True) - tl.load(margins + query, live, 0)
     near = ordered(near.to(tl.int32, bitcast=True)).to(tl.int64) << 32
     wanted = tl.minimum(tl.minimum(always, near), best)

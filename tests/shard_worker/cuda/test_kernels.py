@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from latefleet.index.derived import bitsets
 from shard_worker import reference
+from shard_worker.cuda.depths import Depths
 from shard_worker.cuda.kernels import tiles
 from shard_worker.cuda.kernels.gather import rough_scores
 from shard_worker.cuda.kernels.masks import make_mask
@@ -18,6 +19,7 @@ from shard_worker.cuda.kernels.prune import PROMISING, estimate
 from shard_worker.cuda.kernels.queries import rounded
 from shard_worker.cuda.kernels.ranking import EMPTY, Ranked, keep_best, keys_of, thin, unpack
 from shard_worker.cuda.kernels.rescore import max_sim
+from shard_worker.cuda.kernels.select import select
 from shard_worker.cuda.kernels.tiles import Tile
 from shard_worker.cuda.tables import StoredVectors
 from tests.support.gpu_shards import RAGGED, random_shard
@@ -112,6 +114,25 @@ def test_estimates_remember_which_candidates_were_promising():
     [keys], _, _ = estimated(shard, shard.queries(2), promising=int(keys_of(np.array(4))))
     assert_array_equal(keys & PROMISING.value > 0, np.arange(12) <= 4)
     assert_array_equal(unpack(keys)[0], np.arange(12))
+
+
+@pytest.mark.parametrize(
+    ("k", "surprises", "is_unsure"),
+    [
+        (1, [19], True),
+        (10, [19], True),
+        (10, [20], False),
+        (40, [0, 39], False),
+        (40, [0, 1, 39], True),
+    ],
+)
+@interpreted
+def test_a_query_is_unsure_if_the_gather_ranked_its_best_estimates_low(k, surprises, is_unsure):
+    places = np.arange(50)
+    keys = ((50 - places) << 32) + keys_of(places) + ~np.isin(places, surprises) * PROMISING.value
+    depths = Depths(*torch.full((len(Depths._fields), 1), 50))._replace(k=torch.tensor([k]))
+    survivors, lengths = Ranked(torch.tensor(keys)[None], torch.tensor([50])), torch.ones(50).int()
+    assert_array_equal(select(survivors, lengths, torch.zeros(1), depths).is_unsure, [is_unsure])
 
 
 @interpreted
