@@ -13,12 +13,12 @@ TEXT_BYTES_PER_TOKEN = 5  # SciFact's
 # Vectors that a core encodes from text with ColBERTv2, and compresses when they are given.
 ENCODED_PER_CORE_SECOND = 2_300
 COMPRESSED_PER_CORE_SECOND = 220_000
-ENCODED_PER_GPU_SECOND = 90_000  # on an H100
+ENCODED_PER_GPU_SECOND = 900_000  # on an H100
 
 # One search at k=10 and the default settings, as (the shard's vectors, milliseconds).
 CPU_SEARCH_MS = ((1.2e6, 0.79), (12e6, 1.0), (120e6, 2.1), (1e9, 7.7))  # on one thread
 DISK_SEARCH_MS = ((125e6, 19.0), (1e9, 55.0))  # with a cold page cache
-GPU_SEARCH_MS = ((11e6, 1.9), (500e6, 1.9), (1.86e9, 2.08))  # on an H100, one query at a time
+GPU_SEARCH_MS = ((9.6e6, 0.76), (500e6, 0.92), (1.86e9, 2.08))  # on an H100, one query at a time
 
 # A coordinator's CPU time for a query under load, as (shards, milliseconds).
 COORDINATOR_MS = ((1, 0.34), (8, 0.86), (32, 1.8))
