@@ -6,7 +6,7 @@ Those for CPUs are from docs/performance.md, and those for GPUs from docs/gpu.md
 RUNTIME_BYTES = 256 * 2**20  # about what Python, Ray and the kernels take, with no index
 PRIVATE_BYTES_PER_VECTOR = 2  # up to 1 was measured, and a compaction loads a second shard
 PRIVATE_BYTES_PER_DOCUMENT = 16
-OUTLIER_BYTES_PER_VECTOR = 10  # 4.6 for the copy of the outliers, and as much while it is made
+BYTES_PER_OUTLIER = 80  # 37 for its copy, and as many while that is made
 COORDINATOR_BYTES, MODEL_BYTES = 2**29, 3 * 2**29  # of one process, and of its copy of the model
 TEXT_BYTES_PER_TOKEN = 5  # SciFact's
 

@@ -6,7 +6,7 @@ from math import ceil
 
 from cluster import measured
 from latefleet.api.errors import InvalidArgument
-from shard_worker.plan import MOST_SCANNED
+from shard_worker.plan import MOST_OUTLIERS
 
 _ID_BYTES = 8
 _WHOLE_TOKENS, _PASSAGE_TOKENS = 512, 256  # a longer document is cut into passages
@@ -38,7 +38,7 @@ def private_bytes(documents: int, vectors: int) -> int:
         measured.RUNTIME_BYTES
         + measured.PRIVATE_BYTES_PER_DOCUMENT * documents
         + measured.PRIVATE_BYTES_PER_VECTOR * vectors
-        + measured.OUTLIER_BYTES_PER_VECTOR * min(vectors, MOST_SCANNED)
+        + measured.BYTES_PER_OUTLIER * min(vectors // 8, MOST_OUTLIERS)
     )
 
 

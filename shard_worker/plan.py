@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from math import ceil, log2
+from math import ceil, log, log2
 from typing import NamedTuple
 
 from latefleet.api.settings import MAX_EFFORT, SearchSettings
 
-MOST_SCANNED = 2**24  # of a shard's newest vectors, for outliers; the copy of those takes 80 MB
+MOST_OUTLIERS = 2**19  # that a shard copies together, and that a hard query scans
 DISTINCT_CELLS = 0.45  # the share of a sentence's chosen cells that are distinct
 _USUAL_TOKENS = 32
 _FEW_DOCUMENTS = 90  # rescoring this many costs about as much as probing and pruning
@@ -48,6 +48,7 @@ class Plan(NamedTuple):
     may_deepen: bool = False  # prune: give up on a hard query, so that the `deeper` plan runs
     weak: float = 0.0  # prune: the share of a perfect score below which an estimate is weak
     min_strong: int = 0  # prune: a query is hard if fewer of its first estimates are not weak
+    max_survivors: int = 0  # prune: a query is hard if more candidates than this are promising
     deep_outliers: int = 0  # the `deeper` plan's
     outliers: int = 0  # gather: rows added because an outlier of theirs matches the query
 
@@ -58,16 +59,18 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
     # A shard's k-th hit is about the index's (k / share)-th. The fewer hits, the more a miss costs.
     strict, tenth = (10 * size.share / k) ** 0.4, ceil(10 * size.share)
     min_strong = max(4, tenth, k // 4)
+    # The largest of n errors grows as the square root of log n.
+    crowding = max(1, log(max(1, size.documents) / size.share, 5000))
     depth = (max(k, tenth) / 10) ** 0.35 * effort**0.75
     ncells = settings.ncells or ceil(24 * depth * max(1, size.ncentroids / 2**14) ** 0.3)
-    ngroups = max(ceil(12 * depth * max(1, size.groups / 700) ** 0.4), ncells // 3)
+    ngroups = max(ceil(12 * depth * max(1, size.groups / 700) ** 0.8), ncells // 3)
 
     spare, length = ceil((k + 10) * effort), size.vectors / max(1, size.documents)
     if settings.ndocs:
         min_ndocs = max_ndocs = max(k, settings.ndocs)
         max_vectors = size.vectors
     else:
-        min_ndocs, max_ndocs = k, k + 2 * spare
+        min_ndocs, max_ndocs = k, k + ceil(2 * spare * crowding**2)
         max_vectors = ceil(2.5 * max_ndocs * length)
     min_pruned = max(min_ndocs, ceil(24 * effort * max(1, k / 10) ** 0.5) + max(k, tenth))
     max_pruned = min_pruned + ceil(24 * spare * max(1, size.documents / 5000) ** 0.3)
@@ -82,10 +85,11 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
         min_pruned=min(int(min_pruned), size.documents),
         max_pruned=min(int(max_pruned), size.documents),
         max_pruned_vectors=ceil(2 * max_pruned * length),
-        caution=max(0.0, 2.2 + 0.8 * strict + 0.4 * log2(effort)),
+        caution=max(0.0, 2.2 + 0.8 * strict + 0.4 * log2(effort)) * crowding**0.5,
         min_ndocs=int(min_ndocs),
         max_ndocs=int(max_ndocs),
-        margin=(0.35 + 0.75 * ((10 / k) ** 0.4 if shortlist else strict)) * effort**0.5,
+        margin=(0.45 + 0.8 * ((10 / k) ** 0.4 if shortlist else strict))
+        * (effort * crowding) ** 0.5,
         max_vectors=int(settings.max_vectors or max_vectors),
         max_charge=size.vectors if settings.max_vectors else ceil(_MAX_CHARGE * length),
         shortlist=shortlist and not settings.exhaustive,
@@ -93,6 +97,7 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
         may_deepen=adaptive and effort >= _LEAST_DEEPENING_EFFORT and not settings.exhaustive,
         weak=0.4 * (max(1, strict) * 10 * size.share / min_strong) ** 0.1 * effort**0.15,
         min_strong=min_strong,
+        max_survivors=8 * int(min_pruned),
         deep_outliers=ceil(144 * effort * max(k / 10, size.share / 2) ** 0.5),
     )
 
@@ -103,7 +108,7 @@ def deeper(plan: Plan) -> Plan:
     if not plan.may_deepen:
         return plan
     return plan._replace(
-        ngroups=6 * plan.ngroups,
+        ngroups=5 * plan.ngroups,
         ncells=3 * plan.ncells,
         max_pruned=10 * plan.max_pruned,
         max_pruned_vectors=10 * plan.max_pruned_vectors,

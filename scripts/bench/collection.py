@@ -56,7 +56,7 @@ class Collection:
     @property
     def sample(self) -> int:
         """How many queries of a set are searched exhaustively on the stored vectors."""
-        return 100 if len(VectorsFolder.open(self.vectors()).vectors) > _LARGE else 300
+        return 200 if len(VectorsFolder.open(self.vectors()).vectors) > _LARGE else 300
 
     def other(self, name: str) -> "Collection":
         return Collection(name, self.cache, self.data)

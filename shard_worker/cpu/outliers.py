@@ -5,7 +5,7 @@ Their centroids say little about them, so no depth of probing finds them. Their 
 therefore copied together and scanned, against one direction: the sum of the query's vectors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +30,11 @@ from shard_worker.cpu.keys import heap_push, make_key, score_of
 from shard_worker.cpu.paging import will_read
 from shard_worker.cpu.scratch import Query, Scan
 from shard_worker.cpu.tables import LENGTH, WEIGHTS, Documents, Pointers
-from shard_worker.documents.document_map import DocumentMap
-from shard_worker.plan import MOST_SCANNED
+from shard_worker.documents.document_map import DocumentMap, SegmentSlice
+from shard_worker.plan import MOST_OUTLIERS
 
-_SHARE, _SAMPLE = 1 / 8, 2**14  # of vectors that are outliers; and how many are read to find that
+_NEWEST = 2**24  # vectors, among which they are looked for
+_SHARE, _OLDEST = 1 / 8, 2**14  # an outlier is as far as this share of so many of the oldest are
 _AT_ONCE = 2**20  # vectors
 _AHEAD = 2048  # bytes
 
@@ -53,34 +54,45 @@ NONE = Outliers(
 
 
 def find_outliers(document_map: DocumentMap, first: int = 0, least: int = 0) -> Outliers:
-    """Those of the slices from `first` on. Without `least`, the oldest vectors set it."""
+    """Those of the slices from `first` on. Without `least`, the oldest vectors set it.
+
+    It is raised if there would be too many.
+    """
     slices, codebook = document_map.slices[first:], document_map.codebook
     least = least or _least_weight([each.segment.weights for each in slices])
+    spans = list(_newest(slices, document_map.first_rows[first:-1]))
+    weights = [will_read(each.segment.weights[span])[:, 1] for each, span, _ in spans]
+    counts = sum((np.bincount(each, minlength=256) for each in weights), np.zeros(256, np.int64))
+    least = max(least, int(np.sum(counts[::-1].cumsum() > MOST_OUTLIERS)))
     shares = np.rint(255 * codebook.weights[1] / max(codebook.weights[1, -1], 1e-30))
-    parts, left = [], MOST_SCANNED
-    for each, row in zip(slices[::-1], document_map.first_rows[first:-1][::-1], strict=True):
-        segment, offsets = each.segment, each.offsets
-        start, stop = max(offsets[0], offsets[-1] - left), offsets[-1]
-        left -= stop - start
-        for low in range(start, stop, _AT_ONCE):
-            span = slice(low, min(low + _AT_ONCE, stop))
-            weights, residuals = (
-                will_read(segment.weights[span]),
-                will_read(segment.residuals[span]),
-            )
-            [chosen] = (weights[:, 1] >= least).nonzero()
-            rows = offsets.searchsorted(low + chosen, "right") + (row - 1)
-            own = shares[weights[chosen, 1]].astype(np.uint8), rows.astype(np.int32)
-            parts.append([*map(_in_blocks, (residuals.take(chosen, axis=0), *own))])
+    parts = []
+    for (each, span, first_row), own in zip(spans, weights, strict=True):
+        [chosen] = (own >= least).nonzero()
+        residuals = will_read(each.segment.residuals[span]).take(chosen, axis=0)
+        rows = each.offsets.searchsorted(span.start + chosen, "right") + (first_row - 1)
+        columns = residuals, shares[own[chosen]].astype(np.uint8), rows.astype(np.int32)
+        parts.append([*map(_in_blocks, columns)])
     if not parts:
         return NONE._replace(least=least)
-    residuals, weights, rows = map(np.concatenate, zip(*parts, strict=True))
-    return Outliers(residuals, weights, rows, least)
+    residuals, shares, rows = map(np.concatenate, zip(*parts, strict=True))
+    return Outliers(residuals, shares, rows, least)
+
+
+def _newest(
+    slices: Sequence[SegmentSlice], first_rows: Sequence[int]
+) -> Iterator[tuple[SegmentSlice, slice, int]]:
+    """Spans of vectors, each with its slice and that slice's first row."""
+    left = _NEWEST
+    for each, row in zip(slices[::-1], first_rows[::-1], strict=True):
+        start, stop = max(each.offsets[0], each.offsets[-1] - left), each.offsets[-1]
+        left -= stop - start
+        for low in range(start, stop, _AT_ONCE):
+            yield each, slice(low, min(low + _AT_ONCE, stop)), row
 
 
 def _least_weight(weights: Sequence[np.ndarray]) -> int:
     """0 if there are no vectors."""
-    sample = next((each[:_SAMPLE, 1] for each in weights if len(each)), None)
+    sample = next((each[:_OLDEST, 1] for each in weights if len(each)), None)
     return 0 if sample is None else int(np.quantile(sample, 1 - _SHARE)) + 1
 
 

@@ -111,12 +111,14 @@ def prune(
             keys[survivors] = make_key(estimate, row)
             leaders = heap_push(work.heap, leaders, plan.k, keys[survivors])
             survivors, strong = survivors + 1, strong + (estimate >= weak)
-            if plan.may_deepen and survivors == judged and strong < plan.min_strong:
-                return 0, 0.0
             if survivors >= required and (survivors - required) % _UPDATE_EVERY == 0:
                 kth = score_of(work.heap[0])
                 least_rough = _least(kth, work.gaps[0], plan.caution)
                 least_score = _least(kth, work.gaps[1], plan.caution)
+            is_weak = survivors == judged and strong < plan.min_strong
+            is_short = survivors == required and len(queue) < documents.rows and rest >= least_rough
+            if plan.may_deepen and (is_weak or is_short or survivors > plan.max_survivors):
+                return 0, 0.0
         if not is_examined:
             if plan.may_deepen and could_win and at < documents.rows:
                 return 0, 0.0

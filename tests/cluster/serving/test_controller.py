@@ -247,7 +247,7 @@ def test_a_replica_reserves_memory_for_its_documents_too(cluster, monkeypatch):
     [shard] = cluster.serve(1, 1)
     segments = Index.open(cluster.index).manifest.segments
     metadata = sum(each.group.arrays["metadata"].shape[0] for each in segments)
-    private = 16 * 10**7 + 24 * 10**7 + 10 * 2**24
+    private = 16 * 10**7 + 24 * 10**7 + 80 * 2**19
     assert shard.resources["memory"] == RUNTIME_BYTES + private + 3 * metadata
 
 

@@ -105,8 +105,26 @@ def test_the_scan_takes_the_allowed_rows_whose_outliers_score_best(dim, nbits, s
 
 
 def test_only_the_newest_vectors_of_a_large_shard_are_scanned(monkeypatch):
-    monkeypatch.setattr(outliers, "MOST_SCANNED", 1500 * LENGTH)
+    monkeypatch.setattr(outliers, "_NEWEST", 1500 * LENGTH)
     found = find_outliers(with_rare_words()[0].document_map([1001, 2000]))
     rows = found.rows[found.weights > 0]
     assert 1500 <= rows.min() < 1510
     assert set(rows) >= set(RARE[10:])
+
+
+def test_the_farthest_vectors_are_kept_when_there_are_too_many_outliers(monkeypatch):
+    monkeypatch.setattr(outliers, "MOST_OUTLIERS", 500)
+    data, _ = with_rare_words()
+    found, weights = find_outliers(data.document_map([1001, 2000])), data.stored.weights[:, 1]
+    assert np.sum(weights >= found.least) == np.sum(found.weights > 0) <= 500
+    assert np.sum(weights >= found.least - 1) > 500
+    assert set(found.rows[found.weights > 0]) >= set(RARE)
+
+
+def test_a_query_with_too_many_promising_candidates_goes_deeper():
+    document_map, query = with_rare_words()[0].document_map(), tokens(32, 128, 2)
+    backend, plan = CpuBackend(document_map), plan_for(document_map)._replace(min_strong=0)
+    first = trace(backend.search([query], plan._replace(may_deepen=False)))
+    for most, deepens in (first.pruned_docs_kept, False), (first.pruned_docs_kept - 1, True):
+        final = trace(backend.search([query], plan._replace(max_survivors=most)))
+        assert (final.cells_probed > first.cells_probed) == deepens
