@@ -10,6 +10,11 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from latefleet.encoder.checkpoint import locate, resolve
+from latefleet.encoder.tokenization import Tokenizer
+from scripts.gpu_bench import inputs
+from scripts.gpu_bench.parts import Setup
+
 SCRIPT = Path(__file__).resolve().parents[2] / "scripts" / "gpu_benchmark.py"
 TRIAL = {"TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
 PEERS = {"fast-plaid", "xtr-warp-rs"}  # they need another version of torch
@@ -58,6 +63,17 @@ def test_the_benchmark_runs_on_torch_triton_numpy_and_numba_alone():
     assert report["query"]["recall@10"] == 1
     assert report["query"]["torch_recall@10"] >= 0.8
     assert len(report["query"]["stages"]) == 5
+
+
+def test_a_synthetic_query_is_its_documents_words_with_hardly_any_padding(tmp_path):
+    setup = Setup(tmp_path, "cpu", 0, 0, 0, 20, 20, 0, None, None, None)
+    spec = resolve(inputs.make(setup)["model"])
+    tokenizer = Tokenizer(spec, locate(spec, None))
+    pairs = zip(inputs.read_queries(setup), inputs.read_corpus(setup, 20), strict=True)
+    for query, document in pairs:
+        tokens = tokenizer.query_tokens(query)
+        assert len(tokens) == 32 and tokens.count("[MASK]") <= 4
+        assert all(word in document["text"] for word in query.split())
 
 
 @pytest.mark.ci
