@@ -16,7 +16,7 @@ from ..server import serving
 from ..timing import load_queries, time_calls
 from . import Search, Settings
 
-_EFFORTS = (0.1, 0.2, 0.35, 0.5, 0.7, 1.5, 2, 4, 8)
+_EFFORTS = (0.05, 0.1, 0.14, 0.2, 0.35, 0.5, 0.7, 1.5, 2, 4, 8)
 _TEXT_SHARDS = 2
 
 SWEEP = {k: [{}, *({"effort": effort} for effort in _EFFORTS)] for k in (10, 100, 1000)}
