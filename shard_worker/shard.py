@@ -240,13 +240,14 @@ class Shard:
     ) -> ShardResults:
         offsets, rows, scores, margins, traces = found
         traces[:, _BYTES] = traces[:, _VECTORS] * self._bytes_per_vector
+        located = self.document_map.locations.locate(rows)
         return ShardResults(
             offsets,
-            self.document_map.ids(rows),
+            self.document_map.locations.ids(located),
             scores,
             margins,
             traces,
-            selection and read_fields(self.document_map, rows, selection, len(traces)),
+            selection and read_fields(self.document_map, located, selection, len(traces)),
             scoped.field_types,
             scoped.known_fields,
         )

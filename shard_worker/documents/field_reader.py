@@ -2,7 +2,6 @@
 
 import json
 from math import inf
-from operator import add
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,26 +24,22 @@ _DECOMPRESSED_AT_ONCE = 8192  # vectors; decompressing needs several times their
 
 
 def read_fields(
-    document_map: DocumentMap, rows: np.ndarray, selection: FieldSelection, queries: int
+    document_map: DocumentMap, located: np.ndarray, selection: FieldSelection, queries: int
 ) -> Contents | None:
     """Every document's size, and the fields of those that fit a reply to so many queries."""
     if selection.fields == () and not selection.vectors:
         return None
     has_metadata = selection.has("metadata")
     only_passage = selection.has_passage and not selection.has("text")
-    fields = () if has_metadata else selection.fields or ()
-    paths = [each.removeprefix("metadata.") for each in fields if each.startswith("metadata.")]
+    paths = [] if has_metadata else selection.metadata_paths
     room = inf if selection.unbounded else _REPLY_BYTES + queries * _BYTES_PER_QUERY
-    locations, blank = document_map.locations, [memoryview(b"")] * len(rows)
-    located = locations.locate(rows)
-    texts = locations.stored("text", located) if selection.has_passage else blank
-    metadata = locations.stored("metadata", located) if has_metadata else blank
-    spans, loaded = locations.spans(located), np.ones(len(rows), bool)
-    sizes = np.fromiter(map(add, map(len, texts), map(len, metadata)), np.int64, len(rows))
-    if not (only_passage or paths or selection.vectors) and sizes.sum() <= room:
+    stored = document_map.locations.stored(located, selection.has_passage, has_metadata)
+    (texts, metadata, sizes, spans), loaded = stored, np.ones(len(stored.sizes), bool)
+    if not (only_passage or paths or selection.vectors) and sum(sizes.tolist()) <= room:
         return Contents(sizes, loaded, _copies(texts), _copies(metadata), [], spans)
 
-    codebook, kept_texts, kept_metadata = document_map.codebook, _copies(blank), _copies(blank)
+    blank = [b""] * len(sizes)
+    codebook, kept_texts, kept_metadata = document_map.codebook, blank.copy(), blank.copy()
     vectors, passages = [], []
     hits = zip(texts, metadata, map(tuple, spans.tolist()), *located[:NUMBER].tolist(), strict=True)
     for hit, (text, own, span, slice_, at) in enumerate(hits):
@@ -70,7 +65,7 @@ def read_fields(
             passages.append(_passages(segment, at))
     contents = Contents(sizes, loaded, kept_texts, kept_metadata, vectors, spans, (), passages)
     if only_passage:
-        contents.texts, contents.passage_texts = _copies(blank), kept_texts
+        contents.texts, contents.passage_texts = blank, kept_texts
     return contents
 
 

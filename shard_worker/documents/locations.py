@@ -1,12 +1,12 @@
 """Finds the documents, spans and stored strings of many rows at once, whatever their segments."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from latefleet.api.shard_results import TO_THE_END
-from latefleet.simd.target import brief_kernel
+from latefleet.simd.target import brief_kernel, inner
 from latefleet.simd.vectors import read
 
 if TYPE_CHECKING:
@@ -22,7 +22,15 @@ _ID_OFFSETS, _TEXT_OFFSETS, _METADATA_OFFSETS = range(9, 12)
 _ARRAYS = {"ids": np.uint8, "given": np.uint8, "passages": np.int32} | dict.fromkeys(
     ("passage_offsets", "id_offsets", "text_offsets", "metadata_offsets"), np.int64
 )
-_STRINGS = {"ids": _ID_OFFSETS, "text": _TEXT_OFFSETS, "metadata": _METADATA_OFFSETS}
+
+
+class Stored(NamedTuple):
+    """For each row. A document's bytes are not read until they are used."""
+
+    texts: list[memoryview]
+    metadata: list[memoryview]
+    sizes: np.ndarray  # int64: of both together
+    spans: np.ndarray  # int32 [rows, 2]: the code points of its document's text that it covers
 
 
 class Locations:
@@ -37,30 +45,28 @@ class Locations:
             arrays = [_address(segment.arrays.get(name), dtype) for name, dtype in _ARRAYS.items()]
             table.append([row, *shifts, segment.documents, _address(segment.first_rows), *arrays])
         self._table = np.array(table, np.int64).reshape(-1, _METADATA_OFFSETS + 1).T.copy()
-        self._bytes = {
-            column: [memoryview(each.segment.arrays.get(column, b"")) for each in slices]  # type: ignore[arg-type]
-            for column in _STRINGS
-        }
+        self._text, self._metadata = (
+            [memoryview(each.segment.arrays.get(column, b"")) for each in slices]  # type: ignore[arg-type]
+            for column in ("text", "metadata")
+        )
 
     def locate(self, rows: np.ndarray) -> np.ndarray:
         """int64 [6, rows]."""
         return _locate(self._table, np.ascontiguousarray(rows, np.int64))
 
-    def stored(self, column: str, located: np.ndarray) -> list[memoryview]:
-        """The documents' ids, text or metadata, which are not read until they are used."""
-        own, ranges = self._bytes[column], _ranges(self._table, _STRINGS[column], located).tolist()
-        return [own[at][start:stop] for at, start, stop in zip(*ranges, strict=True)]
-
     def ids(self, located: np.ndarray) -> list[str]:
-        ranges = _ranges(self._table, _ID_OFFSETS, located)
-        joined = _joined(self._table[_IDS], ranges).tobytes()
-        if len(ids := joined.decode().split("\0")[:-1]) == ranges.shape[1]:
+        joined, ends = _joined_ids(self._table, located)
+        if len(ids := str(joined, "utf-8").split("\0")[:-1]) == len(ends):
             return ids
-        return [str(each, "utf-8") for each in self.stored("ids", located)]  # one holds a NUL
+        return [str(each[:-1], "utf-8") for each in np.split(joined, ends[:-1])]  # one holds a NUL
 
-    def spans(self, located: np.ndarray) -> np.ndarray:
-        """int32 [rows, 2]: the code points of its document's text that each row covers."""
-        return _spans(self._table, located)
+    def stored(self, located: np.ndarray, has_text: bool, has_metadata: bool) -> Stored:
+        ranges, sizes, spans = _stored(self._table, located, has_text, has_metadata)
+        rows, text, metadata = ranges.tolist(), self._text, self._metadata
+        texts = [text[at][start:stop] for at, start, stop, _, _ in rows]
+        return Stored(
+            texts, [metadata[at][start:stop] for at, _, _, start, stop in rows], sizes, spans
+        )
 
 
 def _address(array: np.ndarray | None, dtype: type = np.int64) -> int:
@@ -92,41 +98,54 @@ def _locate(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
 
 
 @brief_kernel
-def _ranges(table: np.ndarray, column: int, located: np.ndarray) -> np.ndarray:
-    """For each row: its slice, and where its bytes start and stop there."""
-    ranges = np.zeros((3, located.shape[1]), np.int64)
+def _joined_ids(table: np.ndarray, located: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ids' bytes, each followed by a NUL, and where each ends."""
+    ends, to = np.empty(located.shape[1], np.int64), 0
     for at, slice_ in enumerate(located[SLICE]):
-        ranges[0, at] = slice_
-        if table[column, slice_]:
-            own = table[column, slice_] + 8 * located[POSITION, at]
-            ranges[1, at], ranges[2, at] = read(own, np.int64), read(own + 8, np.int64)
-    return ranges
+        start, stop = _range(table[_ID_OFFSETS, slice_], located[POSITION, at])
+        ends[at] = to = to + stop - start + 1
+    joined, to = np.zeros(to, np.uint8), 0
+    for at, slice_ in enumerate(located[SLICE]):
+        start, stop = _range(table[_ID_OFFSETS, slice_], located[POSITION, at])
+        for byte in range(stop - start):
+            joined[to + byte] = read(table[_IDS, slice_] + start + byte, np.uint8)
+        to = ends[at]
+    return joined, ends
 
 
 @brief_kernel
-def _joined(addresses: np.ndarray, ranges: np.ndarray) -> np.ndarray:
-    """The ranges' bytes, each followed by a NUL."""
-    joined, to = np.zeros((ranges[2] - ranges[1] + 1).sum(), np.uint8), 0
-    for at, slice_ in enumerate(ranges[0]):
-        for byte in range(ranges[1, at], ranges[2, at]):
-            joined[to] = read(addresses[slice_] + byte, np.uint8)
-            to += 1
-        to += 1
-    return joined
-
-
-@brief_kernel
-def _spans(table: np.ndarray, located: np.ndarray) -> np.ndarray:
-    spans = np.empty((located.shape[1], 2), np.int32)
+def _stored(
+    table: np.ndarray, located: np.ndarray, has_text: bool, has_metadata: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each row: its slice and the ranges of its text and metadata, their size, and its span."""
+    rows = located.shape[1]
+    ranges, sizes = np.empty((rows, 5), np.int64), np.empty(rows, np.int64)
+    spans = np.empty((rows, 2), np.int32)
     for at, slice_ in enumerate(located[SLICE]):
         own, position = table[:, slice_], located[POSITION, at]
-        is_given = (
-            read(own[_GIVEN] + position, np.uint8) != 0 if own[_GIVEN] else not own[_TEXT_OFFSETS]
-        )
-        spans[at, 0], spans[at, 1] = GIVEN if is_given else WHOLE
-        if own[_FIRST_ROWS] and not is_given:
-            first = read(own[_PASSAGE_OFFSETS] + 8 * position, np.int64)
-            if first < read(own[_PASSAGE_OFFSETS] + 8 * position + 8, np.int64):
-                listed = own[_PASSAGES] + 12 * (first + located[PASSAGE, at])
-                spans[at, 0], spans[at, 1] = read(listed + 4, np.int32), read(listed + 8, np.int32)
-    return spans
+        text = _range(own[_TEXT_OFFSETS] * has_text, position)
+        metadata = _range(own[_METADATA_OFFSETS] * has_metadata, position)
+        for field, value in enumerate((slice_, *text, *metadata)):
+            ranges[at, field] = value
+        sizes[at] = text[1] - text[0] + metadata[1] - metadata[0]
+        spans[at, 0], spans[at, 1] = _span(own, position, located[PASSAGE, at])
+    return ranges, sizes, spans
+
+
+@inner
+def _range(offsets: int, position: int) -> tuple[int, int]:
+    """Empty if the address of the offsets is 0."""
+    if not offsets:
+        return 0, 0
+    return read(offsets + 8 * position, np.int64), read(offsets + 8 * position + 8, np.int64)
+
+
+@inner
+def _span(own: np.ndarray, position: int, passage: int) -> tuple[int, int]:
+    if read(own[_GIVEN] + position, np.uint8) != 0 if own[_GIVEN] else not own[_TEXT_OFFSETS]:
+        return GIVEN
+    first, stop = _range(own[_PASSAGE_OFFSETS] if own[_FIRST_ROWS] else 0, position)
+    if first == stop:
+        return WHOLE
+    listed = own[_PASSAGES] + 12 * (first + passage)
+    return np.int64(read(listed + 4, np.int32)), np.int64(read(listed + 8, np.int32))  # type: ignore[return-value]
