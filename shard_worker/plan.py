@@ -37,10 +37,11 @@ class Plan(NamedTuple):
     min_pruned: int  # prune: candidates that are always examined
     max_pruned: int  # prune: the most candidates examined
     max_pruned_vectors: int  # prune: past min_pruned, stop once this many vectors were examined
+    rank: int  # prune and select: what a candidate must be able to reach; at least k
     caution: float  # prune: standard deviations by which a candidate may be underrated
     min_ndocs: int  # select: survivors that are always selected, budget allowing
     max_ndocs: int  # select: the most survivors selected
-    margin: float  # select: take estimates within this many standard deviations of the k-th
+    margin: float  # select: take estimates within this many standard deviations of that rank
     max_vectors: int  # select: the most vectors to rescore, though the best k are always taken
     max_charge: int  # select: the most that one row counts against max_vectors
     shortlist: bool = False  # stop before the rescore, and answer with estimates
@@ -56,21 +57,23 @@ class Plan(NamedTuple):
 @lru_cache(maxsize=256)
 def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> Plan:
     k, effort = max(1, min(int(settings.k), size.documents)), settings.effort or 1.0
-    # A shard's k-th hit is about the index's (k / share)-th. The fewer hits, the more a miss costs.
-    strict, tenth = (10 * size.share / k) ** 0.4, ceil(10 * size.share)
-    min_strong = max(4, tenth, k // 4)
+    # A shard's k-th hit is about the index's (k / share)-th. The fewer hits, the more a miss costs,
+    # and below ten a shard needs those of its share of ten to judge how far to go.
+    tenth = ceil(10 * size.share)
+    rank, min_strong = max(k, min(tenth, size.documents)), max(4, tenth, k // 4)
+    strict = (10 * size.share / max(k, tenth)) ** 0.4
     # The largest of n errors grows as the square root of log n.
     crowding = max(1, log(max(1, size.documents) / size.share, 5000))
     depth = (max(k, tenth) / 10) ** 0.35 * effort**0.75
     ncells = settings.ncells or ceil(24 * depth * max(1, size.ncentroids / 2**14) ** 0.3)
     ngroups = max(ceil(12 * depth * max(1, size.groups / 700) ** 0.8), ncells // 3)
 
-    spare, length = ceil((k + 10) * effort), size.vectors / max(1, size.documents)
+    spare, length = ceil((rank + 10) * effort), size.vectors / max(1, size.documents)
     if settings.ndocs:
         min_ndocs = max_ndocs = max(k, settings.ndocs)
         max_vectors = size.vectors
     else:
-        min_ndocs, max_ndocs = k, k + ceil(2 * spare * crowding**2)
+        min_ndocs, max_ndocs = rank, rank + ceil(2 * spare * crowding**2)
         max_vectors = ceil(2.5 * max_ndocs * length)
     min_pruned = max(min_ndocs, ceil(24 * effort * max(1, k / 10) ** 0.5) + max(k, tenth))
     max_pruned = min_pruned + ceil(24 * spare * max(1, size.documents / 5000) ** 0.3)
@@ -85,6 +88,7 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
         min_pruned=min(int(min_pruned), size.documents),
         max_pruned=min(int(max_pruned), size.documents),
         max_pruned_vectors=ceil(2 * max_pruned * length),
+        rank=rank,
         caution=max(0.0, 2.2 + 0.8 * strict + 0.4 * log2(effort)) * crowding**0.5,
         min_ndocs=int(min_ndocs),
         max_ndocs=int(max_ndocs),
@@ -95,10 +99,10 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
         shortlist=shortlist and not settings.exhaustive,
         adaptive=adaptive,
         may_deepen=adaptive and effort >= _LEAST_DEEPENING_EFFORT and not settings.exhaustive,
-        weak=0.4 * (max(1, strict) * 10 * size.share / min_strong) ** 0.1 * effort**0.15,
+        weak=0.4 * (10 * size.share / min_strong) ** 0.1 * effort**0.15,
         min_strong=min_strong,
         max_survivors=8 * int(min_pruned),
-        deep_outliers=ceil(144 * effort * max(k / 10, size.share / 2) ** 0.5),
+        deep_outliers=ceil(192 * effort * max(k / 10, size.share) ** 0.5),
     )
 
 
@@ -112,8 +116,8 @@ def deeper(plan: Plan) -> Plan:
         ncells=3 * plan.ncells,
         max_pruned=10 * plan.max_pruned,
         max_pruned_vectors=10 * plan.max_pruned_vectors,
-        caution=1.2 * plan.caution,
-        max_ndocs=plan.max_ndocs + 8 * (plan.min_pruned - plan.k),
+        caution=1.3 * plan.caution,
+        max_ndocs=plan.max_ndocs + 8 * (plan.min_pruned - plan.rank),
         margin=1.5 * plan.margin,
         max_vectors=4 * plan.max_vectors,
         may_deepen=False,

@@ -109,7 +109,7 @@ def prune(
                 _note_gap(work.gaps[0], estimate - (score_of(waiting_key) << TABLE_SHIFT))
                 _note_gap(work.gaps[1], estimate - (waiting_score << TABLE_SHIFT))
             keys[survivors] = make_key(estimate, row)
-            leaders = heap_push(work.heap, leaders, plan.k, keys[survivors])
+            leaders = heap_push(work.heap, leaders, plan.rank, keys[survivors])
             survivors, strong = survivors + 1, strong + (estimate >= weak)
             if survivors >= required and (survivors - required) % _UPDATE_EVERY == 0:
                 kth = score_of(work.heap[0])

@@ -26,7 +26,7 @@ def select(
     sort_best_first(keys, survivors)
     wanted = min(survivors, plan.min_ndocs)
     if survivors > plan.k:
-        least = score_of(keys[plan.k - 1]) - margin
+        least = score_of(keys[min(plan.rank, survivors) - 1]) - margin
         while wanted < min(survivors, plan.max_ndocs) and score_of(keys[wanted]) >= least:
             wanted += 1
         kth, first = score_of(keys[plan.k - 1]), plan.k - 1

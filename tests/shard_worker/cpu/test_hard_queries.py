@@ -128,3 +128,15 @@ def test_a_query_with_too_many_promising_candidates_goes_deeper():
     for most, deepens in (first.pruned_docs_kept, False), (first.pruned_docs_kept - 1, True):
         final = trace(backend.search([query], plan._replace(max_survivors=most)))
         assert (final.cells_probed > first.cells_probed) == deepens
+
+
+@pytest.mark.parametrize("k", [1, 3])
+def test_fewer_than_ten_hits_are_the_first_of_the_ten(k):
+    document_map = with_rare_words()[0].document_map()
+    queries = [tokens(32, 128, seed, noise=1.2) for seed in range(20)]
+    backend = CpuBackend(document_map)
+    few, ten = (backend.search(queries, plan_for(document_map, k=each)) for each in (k, 10))
+    assert few.rows.tolist() == ten.first(k).rows.tolist()
+    assert [trace(each).rescored_docs for each in few.split()] == [
+        trace(each).rescored_docs for each in ten.split()
+    ]
