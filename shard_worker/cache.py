@@ -9,13 +9,14 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from time import monotonic
 
 import psutil
 
 from latefleet.api.errors import LatefleetError, Unavailable
 from latefleet.api.status import READY, ShardStatus, ViewKey
+from latefleet.forks import ForkSafePool
 from latefleet.index.history import descends
 from latefleet.index.leases import Lease
 from latefleet.index.manifest import Header
@@ -70,7 +71,7 @@ class ShardCache:
         self._device, self._gpu_share, self._on_load = device, gpu_share, on_load
         self._bases: dict[int, _Base] = {}
         self._loading = threading.Lock()
-        self._threads = ThreadPoolExecutor(4, "view")
+        self._threads = ForkSafePool(4, "view")
         self._preparing: dict[int, tuple[Future[Shard], float]] = {}  # by base, and since when
         self.activate(index.view_key(index), index)
 

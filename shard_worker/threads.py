@@ -3,13 +3,13 @@
 import os
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from math import ceil
 from typing import TypeVar
 
 from latefleet.cores import usable_cores
+from latefleet.forks import ForkSafePool
 
 Result = TypeVar("Result")
 _PARTS_PER_CORE = 2  # so that a core whose queries were easy takes more
@@ -50,7 +50,7 @@ def _take(waiting: deque[int]) -> int | None:
 
 
 @cache
-def _threads(niceness: int) -> tuple[int, ThreadPoolExecutor]:
+def _threads(niceness: int) -> tuple[int, ForkSafePool]:
     """A pool for the callers of each niceness. Its threads inherit that, as those start them."""
     cores = usable_cores()
-    return cores, ThreadPoolExecutor(cores, "batch")
+    return cores, ForkSafePool(cores, "batch")

@@ -42,8 +42,8 @@ class CudaStream:
     With `one_pool`, its graphs share their working memory, which dropping one does not free.
     """
 
-    def __init__(self, device: str = "cuda", one_pool: bool = False) -> None:
-        self._stream = torch.cuda.Stream(device)  # the default stream cannot be captured
+    def __init__(self, device: str = "cuda", one_pool: bool = False, priority: int = 0) -> None:
+        self._stream = torch.cuda.Stream(device, priority)  # the default stream cannot be captured
         self.where = self._stream.device
         self._pool = torch.cuda.graph_pool_handle() if one_pool else None
         self._failed: list[torch.cuda.CUDAGraph] = []

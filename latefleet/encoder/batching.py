@@ -53,7 +53,11 @@ class QueryBatcher:
             del self._queue[: len(batch)]
             self._is_running = bool(batch)
         if batch:
-            started = self._encoder.submit([member.window for member in batch])
+            try:
+                started = self._encoder.submit([member.window for member in batch])
+            except BaseException as error:  # no thread could start, or the caller was interrupted
+                started = Future()
+                started.set_exception(error)
             started.add_done_callback(partial(self._finish, batch))
 
     def _finish(self, batch: list[_Request], encoded: Future[list[np.ndarray]]) -> None:

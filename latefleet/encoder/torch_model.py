@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from latefleet.encoder.backbones.torch_layers import TorchLayers
 from latefleet.encoder.files import Checkpoint
 from latefleet.encoder.threads import ThreadCount
 from latefleet.encoder.tokenization import Window
+from latefleet.forks import ForkSafePool
 
 Shape = tuple[int, int]  # rows, and tokens in each
 Backbone = Callable[[Tensor, Tensor], Tensor]  # as TorchLayers is called
@@ -59,7 +60,7 @@ class TorchModel:
         self._shapes = fitting if device.startswith("cuda") else []
         self._graphs: Graphs[Tensor] = Graphs(self._stream, _GRAPH_BUDGET)
         # One thread makes every pass, since torch keeps GPU memory for each thread that calls it.
-        self._thread = ThreadPoolExecutor(1, "encoder")
+        self._thread = ForkSafePool(1, "encoder")
         self._thread.submit(self._stream.enter).result()
 
     def forward(self, windows: Sequence[Window]) -> list[np.ndarray]:
@@ -104,7 +105,8 @@ class TorchModel:
         return by_width
 
     def _graph_shape(self, rows: int, width: int) -> Shape | None:
-        return next((each for each in self._shapes if each[0] >= rows and each[1] >= width), None)
+        widths = range(width, 1 + (self._max_tokens if self._ignores_padding else width))
+        return next((each for each in self._shapes if each[0] >= rows and each[1] in widths), None)
 
     def _forward_padded(self, windows: Sequence[Window], width: int) -> np.ndarray:
         shape = self._graph_shape(len(windows), width)
@@ -147,7 +149,8 @@ def _open_stream(device: str) -> Stream:
     if not torch.cuda.is_available():
         raise InvalidArgument(f"device {device!r} needs a GPU and torch finds none; use cpu")
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile a plan for each new shape
-    return CudaStream(device, one_pool=True)
+    # torch reuses 32 streams of each priority, and a shard's must never be this one.
+    return CudaStream(device, one_pool=True, priority=-1)
 
 
 def _load_backbone(

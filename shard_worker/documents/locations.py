@@ -56,9 +56,11 @@ class Locations:
 
     def ids(self, located: np.ndarray) -> list[str]:
         joined, ends = _joined_ids(self._table, located)
-        if len(ids := str(joined, "utf-8").split("\0")[:-1]) == len(ends):
+        if len(ids := joined.tobytes().decode().split("\0")[:-1]) == len(ends):
             return ids
-        return [str(each[:-1], "utf-8") for each in np.split(joined, ends[:-1])]  # one holds a NUL
+        return [
+            each[:-1].tobytes().decode() for each in np.split(joined, ends[:-1])
+        ]  # one holds a NUL
 
     def stored(self, located: np.ndarray, has_text: bool, has_metadata: bool) -> Stored:
         ranges, sizes, spans = _stored(self._table, located, has_text, has_metadata)

@@ -1,7 +1,7 @@
 """Runs a network's forward passes on the kernels."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from queue import LifoQueue
 
 import numpy as np
@@ -12,6 +12,7 @@ from latefleet.encoder.cpu.network import Network
 from latefleet.encoder.cpu.turns import Turns
 from latefleet.encoder.threads import ThreadCount
 from latefleet.encoder.tokenization import Window
+from latefleet.forks import ForkSafePool
 from latefleet.simd.dots import aligned
 from latefleet.simd.vectors import LANES
 
@@ -27,8 +28,8 @@ class KernelModel:
         self._network = network
         # Busy cores count too, since a thread that loses its core does not hold up a pass.
         self._threads = ThreadCount(threads, usable_cores)
-        self._pool = ThreadPoolExecutor(max(1, self._threads.most - 1), "encoder")
-        self._leader = ThreadPoolExecutor(1, "queries")
+        self._pool = ForkSafePool(max(1, self._threads.most - 1), "encoder")
+        self._leader = ForkSafePool(1, "queries")
         self._turns = Turns()
         self._spare: LifoQueue[np.ndarray | None] = LifoQueue()  # activations, made on first use
         for _ in range(_PASSES_AT_ONCE):

@@ -4,7 +4,7 @@ import errno
 import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -24,6 +24,7 @@ from latefleet.api.writes import (
     check_patches,
 )
 from latefleet.encoder.cache import EncoderCache, LoadEncoder
+from latefleet.forks import ForkSafePool
 from latefleet.index.leases import Lease
 from latefleet.index.manifest import Manifest
 from latefleet.index.reader import Index
@@ -222,7 +223,7 @@ class LocalEditor(Editor):
         on_maintained: Callable[[Index], object] = lambda index: None,
     ) -> None:
         super().__init__(index, load, self._maintain_soon)
-        self._on_maintained, self._thread = on_maintained, ThreadPoolExecutor(1, "maintenance")
+        self._on_maintained, self._thread = on_maintained, ForkSafePool(1, "maintenance")
         self._maintenance: Future[None] = Future()
         self._maintenance.set_result(None)
 

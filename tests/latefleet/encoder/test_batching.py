@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -70,3 +71,10 @@ def test_under_load_each_caller_gets_its_own_vectors_or_its_own_error(tiny_encod
         else:
             expected = tiny_encoder.encode_queries([text], maxlen)[0]
             np.testing.assert_array_equal(future.result().result(30), expected)
+
+
+def test_a_pass_that_cannot_start_fails_its_caller_and_stops_no_other(tiny_encoder):
+    batcher = QueryBatcher(tiny_encoder)
+    with patch.object(tiny_encoder, "submit", side_effect=RuntimeError("no new thread")):
+        assert isinstance(batcher.submit("river").exception(30), RuntimeError)
+    assert len(batcher.submit("river").result(30)) == 32

@@ -92,3 +92,11 @@ def test_half_precision_imports_neither_transformers_nor_numba(tiny_spec):
         "print(*{'transformers', 'numba'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tiny_spec.name]).split() == []
+
+
+def test_a_model_that_may_see_padding_gets_as_much_in_any_batch(tmp_path):
+    encoder = as_on_gpu(resolve(MODELS["other"](tmp_path)))
+    with patch.object(encoder._model, "_backbone", wraps=encoder._model._backbone) as backbone:
+        for count in (1, 40):
+            encoder.encode_queries(["river"] * count, 90)
+    assert [call.args[0].shape for call in backbone.call_args_list] == [(1, 96), (40, 96)]
