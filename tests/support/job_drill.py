@@ -53,7 +53,7 @@ def drill(lab, corpus, model, query):
 
     on_gpu = ["build", corpus, "--index", lab.folder / "gpu", "--model", model, "--device", "cuda"]
     job = lab.latefleet(*on_gpu, "--submit", JOBS_URL, "--detach")["job"]
-    eventually(lambda: "'GPU': 0.5" in lab.demands())
+    eventually(lambda: "'GPU': 1.0" in lab.demands())
     seen["states"].append(lab.latefleet("jobs", "stop", JOBS_URL, job)["state"])
 
     lab.add_node()
