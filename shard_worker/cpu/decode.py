@@ -101,25 +101,27 @@ def _decode_row(
     centroid_weight = read(weights + 2 * of_centroid, np.int16)
     residual_weight = read(weights + 2 * (256 + of_residual), np.int16)
     levels = load(address_of(documents.levels), np.int8)
+    factors = centroid_weight, residual_weight, load(address_of(documents.dither), np.uint8)
     for shift in range(0, 8, nbits):
         for at in range(0, width, LANES):
             base = load(centroid + at, np.uint8)
             level = look_up(levels, _buckets(residual + at, end, width, shift, nbits))
             if width < FEW_DIMENSIONS and documents.dim < FEW_DIMENSIONS:
-                wide = _combine(base, centroid_weight, level, residual_weight, np.int32)
+                wide = _combine(base, level, factors, np.int32)
                 wide = minimum(maximum(wide, splat(0, np.int32)), splat(255, np.int32))
                 store(out + at, convert(wide, np.uint8))
             else:  # the sums wrap, harmlessly
-                row = _combine(base, centroid_weight, level, residual_weight, np.int16)
+                row = _combine(base, level, factors, np.int16)
                 store(out + at, convert(row, np.uint8))
         centroid += width
         out += width
 
 
 @inner
-def _combine(base: Any, centroid_weight: int, level: Any, residual_weight: int, dtype: Any) -> Any:
+def _combine(base: Any, level: Any, factors: tuple[int, int, Any], dtype: Any) -> Any:
+    centroid_weight, residual_weight, dither = factors
     # The offset removes ROW_BIAS from the centroid, adds it to the result, and rounds.
-    offset = splat(ROW_BIAS * (256 - centroid_weight) + 128, dtype)
+    offset = splat(ROW_BIAS * (256 - centroid_weight), dtype) + convert(dither, dtype)
     row = convert(base, dtype) * splat(centroid_weight, dtype) + offset
     return shift_right(row + convert(level, dtype) * splat(residual_weight, dtype), 8)
 

@@ -22,6 +22,9 @@ BOUNDS, ENTRIES, ENTRY_BYTES, START, STOP, TO_SHARD = range(6)
 COARSE_LEVEL = 96  # the largest residual level in int8 scoring; about as precise as the weights
 FINE_LEVEL = 2**15 - 1  # the same in float32 scoring
 FEW_DIMENSIONS = 16  # with fewer, a component can be a whole vector, and is clipped to a byte
+# A small residual's components are a step or two long, and would all round the same way. Their
+# errors would then add up, and hide a query vector's best token. Varied thresholds prevent that.
+_DITHER = (np.arange(LANES) * 13 % LANES * 8 + 4).astype(np.uint8)
 
 
 class Cells(NamedTuple):
@@ -43,6 +46,7 @@ class Documents(NamedTuple):
     centroid_rows: np.ndarray
     remainder_rows: np.ndarray  # laid out as centroid_rows; empty if the codebook has none
     levels: np.ndarray  # int8 [3, 32]: look-up tables of coarse levels, and of fine ones' bytes
+    dither: np.ndarray  # uint8 [32]: what is added to components, in 256ths, to round them
     coarse_weights: np.ndarray  # int16 [2, 256]: weight byte to integer factor, times 256
     fine_weights: np.ndarray  # float32 [2, 256]: weight byte to exact factor
     dim: int
@@ -157,6 +161,7 @@ def make_documents(document_map: DocumentMap) -> Documents:
         codebook.assigner.centroid_rows,
         np.zeros((0, 0), np.uint8) if remainders is None else as_rows(remainders),
         levels.astype(np.int8),
+        _DITHER,
         np.rint(codebook.weights * coarse_factors).astype(np.int16),
         (codebook.weights * fine_factors).astype(np.float32),
         codebook.dim,

@@ -240,3 +240,12 @@ def test_one_long_document_leaves_the_default_budget_to_the_others():
     assert all(each.rows[0] == 1000 for each in found)
     assert not any(trace(each).budget_reached for each in found)
     assert max(trace(each).rescored_docs for each in found) > 10
+
+
+@pytest.mark.parametrize("spread", [0.06, 0.1, 0.2, 0.3])
+def test_scores_are_exact_where_residuals_are_tiny(spread):
+    words = tokens(3, 128, 1)[np.random.default_rng(0).integers(3, size=3000)]
+    vectors = unit(words + spread * tokens(3000, 128, 2, noise=0.2))
+    data = corpus([100] * 30, vectors=vectors, codebook=train_codebook(vectors, 3000, 2, 0, 1))
+    for query in np.split(vectors[:320], 10):
+        assert_exact(data, data.document_map(), query, 30, exhaustive=True)
