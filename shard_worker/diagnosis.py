@@ -32,7 +32,8 @@ def last_stage(
     if plan.may_deepen:
         plans = plan, plan._replace(may_deepen=False)
         final, first = (backend.search((query,), each, allowed).traces[0, _CELLS] for each in plans)
-        plan = plans[1] if final == first else deeper(plan)
+        rows = document_map.rows if allowed is None else bitsets.count(allowed)
+        plan = plans[1] if final == first else deeper(plan, rows)
     most = plan.max_pruned + plan.outliers
     all_survivors = plan._replace(min_ndocs=most, max_ndocs=most, max_vectors=document_map.vectors)
     if row in backend.search((query,), all_survivors, allowed).rows:

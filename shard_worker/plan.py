@@ -58,9 +58,12 @@ class Plan(NamedTuple):
 def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> Plan:
     k, effort = max(1, min(int(settings.k), size.documents)), settings.effort or 1.0
     # A shard's k-th hit is about the index's (k / share)-th. The fewer hits, the more a miss costs,
-    # and below ten a shard needs those of its share of ten to judge how far to go.
+    # so it looks for its share of ten at least, and more in case the best lie in one shard.
     tenth = ceil(10 * size.share)
-    rank, min_strong = max(k, min(tenth, size.documents)), max(4, tenth, k // 4)
+    rank, min_strong = (
+        max(k, min(ceil(10 * size.share**0.5), size.documents)),
+        max(4, tenth, k // 4),
+    )
     strict = (10 * size.share / max(k, tenth)) ** 0.4
     # The largest of n errors grows as the square root of log n.
     crowding = max(1, log(max(1, size.documents) / size.share, 5000))
@@ -107,8 +110,8 @@ def make_plan(settings: SearchSettings, size: Size, shortlist: bool = False) -> 
 
 
 @lru_cache(maxsize=256)
-def deeper(plan: Plan) -> Plan:
-    """The plan for a hard query, whose best scores are weak or flat."""
+def deeper(plan: Plan, rows: int) -> Plan:
+    """The plan for a hard query, whose best scores among so many rows are weak or flat."""
     if not plan.may_deepen:
         return plan
     return plan._replace(
@@ -121,7 +124,7 @@ def deeper(plan: Plan) -> Plan:
         margin=1.5 * plan.margin,
         max_vectors=4 * plan.max_vectors,
         may_deepen=False,
-        outliers=plan.deep_outliers,
+        outliers=min(plan.deep_outliers, rows // 2),  # the prune measures its gaps on the rest
     )
 
 

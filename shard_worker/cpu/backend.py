@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from latefleet.index.derived import bitsets
 from latefleet.simd.vectors import LANES
 from shard_worker import cancellation
 from shard_worker.cascade import TopDocs
@@ -79,7 +80,8 @@ class CpuBackend:
         cost = self.documents.rows if plan.exhaustive else 2 * (plan.min_pruned + plan.outliers)
         found = self._run(queries, plan, _ALL if allowed is None else allowed, None, cost)
         if plan.may_deepen and (hard := found.with_fewer(1)):
-            again = self.search([queries[at] for at in hard], deeper(plan), allowed)
+            rows = self.documents.rows if allowed is None else bitsets.count(allowed)
+            again = self.search([queries[at] for at in hard], deeper(plan, rows), allowed)
             return found.replaced(hard, again)
         return found
 

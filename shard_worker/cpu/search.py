@@ -140,7 +140,7 @@ class CpuSearch(NamedTuple):
             work.candidates,
             int(trace[CANDIDATES]),
             work.keys,
-            work.pruning.queue,
+            work.pruning,
             int(trace[SURVIVORS]),
             work.margin[0],
             self.plan,

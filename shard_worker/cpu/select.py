@@ -5,7 +5,7 @@ import numpy as np
 from latefleet.simd.target import inner, kernel
 from latefleet.simd.vectors import address_of, lowest_bit, read
 from shard_worker.cpu.keys import make_key, row_of, score_of, sort_best_first
-from shard_worker.cpu.scratch import Candidates
+from shard_worker.cpu.scratch import Candidates, Pruning
 from shard_worker.cpu.tables import LENGTH, Documents, pointers_of
 from shard_worker.cpu.ties import prefer_first_copies
 from shard_worker.plan import Plan
@@ -17,7 +17,7 @@ def select(
     candidates: Candidates,
     found: int,
     keys: np.ndarray,
-    spare: np.ndarray,
+    work: Pruning,
     survivors: int,
     margin: float,
     plan: Plan,
@@ -33,7 +33,7 @@ def select(
         if score_of(keys[min(wanted, survivors - 1)]) == kth:  # the cut falls within a tie
             while first and score_of(keys[first - 1]) == kth:
                 first -= 1
-            prefer_first_copies(documents, candidates, found, keys[first:wanted], spare)
+            prefer_first_copies(documents, candidates, found, keys[:wanted], first, work)
 
     selected = vectors = charged = 0
     for at in range(wanted):

@@ -6,7 +6,7 @@ from latefleet.simd.strings import compare_bytes
 from latefleet.simd.target import inner, kernel
 from latefleet.simd.vectors import read
 from shard_worker.cpu.keys import make_key, row_of, score_of
-from shard_worker.cpu.scratch import Candidates
+from shard_worker.cpu.scratch import Candidates, Pruning
 from shard_worker.cpu.tables import (
     DOCUMENTS,
     FIRST_ROWS,
@@ -35,23 +35,33 @@ def order_ties(documents: Documents, keys: np.ndarray, count: int, wanted: int) 
 
 @kernel
 def prefer_first_copies(
-    documents: Documents, candidates: Candidates, found: int, tied: np.ndarray, spare: np.ndarray
+    documents: Documents,
+    candidates: Candidates,
+    found: int,
+    keys: np.ndarray,
+    first: int,
+    work: Pruning,
 ) -> None:
-    """Replaces `tied` with the first by id among them and all candidates that copy one of them.
+    """Replaces the tied keys[first:] with the first by id among them and their copies.
 
     Copies score alike at every stage, so otherwise their place in storage would decide.
     """
-    row, rough, count = row_of(tied[len(tied) // 2]), 0, 0
+    tied, spare, is_chosen = keys[first:], work.queue, work.is_queued
+    row, rough, count = row_of(tied[len(tied) // 2]), 0, len(tied)
     original = pointers_of(documents, row)
     for at in range(found):
         rough += candidates.rough[at] * (candidates.rows[at] == row)
-    for key in tied:
-        spare[count] = key
-        count += not _is_copy(documents, row_of(key), original)
-    for at in range(found):
-        if candidates.rough[at] == rough and _is_copy(documents, candidates.rows[at], original):
-            spare[count] = make_key(score_of(tied[0]), candidates.rows[at])
+    for key in keys:
+        is_chosen[row_of(key)] = True
+    for at, key in enumerate(tied):
+        spare[at] = key
+    for at, other in enumerate(candidates.rows[:found]):
+        is_like = candidates.rough[at] == rough and not is_chosen[other]
+        if is_like and _is_copy(documents, other, original):
+            spare[count] = make_key(score_of(tied[0]), other)
             count += 1
+    for key in keys:
+        is_chosen[row_of(key)] = False
     _first_by_id(documents.slices, spare[:count], len(tied))
     for at in range(len(tied)):
         tied[at] = spare[at]

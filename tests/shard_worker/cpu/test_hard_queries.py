@@ -73,7 +73,7 @@ def test_a_query_goes_deeper_once_its_best_documents_are_deleted():
 @pytest.mark.parametrize("settings", [{"ncells": 4}, {"ndocs": 20}, {"effort": 0.25}])
 def test_a_fixed_depth_or_a_low_effort_is_kept(settings):
     plan = plan_for(with_rare_words()[0].document_map(), **settings)
-    assert deeper(plan) == plan
+    assert deeper(plan, DOCUMENTS) == plan
 
 
 @given(
@@ -140,3 +140,23 @@ def test_fewer_than_ten_hits_are_the_first_of_the_ten(k):
     assert [trace(each).rescored_docs for each in few.split()] == [
         trace(each).rescored_docs for each in ten.split()
     ]
+
+
+@pytest.mark.parametrize(("rows", "effort"), [(40, 1), (100, 1), (300, 4)])
+def test_a_hard_query_among_few_documents_still_has_a_margin(rows, effort, monkeypatch):
+    monkeypatch.setattr(outliers, "_SHARE", 0.9)  # so that the scan finds every row
+    data, queries = with_rare_words()
+    document_map, allowed = data.document_map(), bitsets.of(np.arange(rows), DOCUMENTS)
+    plan = plan_for(document_map, effort=effort)._replace(shortlist=True)
+    assert CpuBackend(document_map).search(queries, plan, allowed).margins.min() > 0
+
+
+def test_copies_that_only_the_scan_found_keep_their_places_in_a_tie():
+    data, queries = with_rare_words()
+    vectors, copies = data.codebook.decompress(data.stored), [0, RARE[0], 50, 100, 150]
+    vectors.reshape(DOCUMENTS, LENGTH, 128)[copies] = np.split(vectors, DOCUMENTS)[RARE[0]]
+    document_map = corpus([LENGTH] * DOCUMENTS, vectors=vectors).document_map()
+    plan = deeper(plan_for(document_map, k=3), DOCUMENTS)
+    plan = plan._replace(ncells=1, adaptive=False, min_ndocs=3, max_ndocs=3)
+    rows = CpuBackend(document_map).search([queries[0][:1]], plan).rows.tolist()
+    assert len(set(rows) & set(copies)) == 3
