@@ -31,9 +31,9 @@ demo: install
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-# A real Ray job, a build whose driver is killed, and indexes that overflow narrow integers.
+# The drills, a real Ray job, killed processes, and indexes that overflow narrow integers.
 test-ci: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m ci --durations 0
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m ci --durations 0
 
 # The client's wheel in new environments, on the oldest and newest dependencies; and a Node.js client.
 test-client: install

@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The drills take as long as half of the rest, so they start first."""
+    """The drills are one long test, so they start first."""
     items.sort(key=lambda item: item.path.name != "test_drills.py")
 
 

@@ -17,6 +17,7 @@ NAMESPACES = (
 )
 
 
+@pytest.mark.ci
 @pytest.mark.ray
 def test_no_search_fails_or_is_wrong_through_scaling_and_faults(tmp_path):
     if not shutil.which("unshare") or subprocess.run(NAMESPACES.split()).returncode:

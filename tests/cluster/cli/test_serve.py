@@ -262,6 +262,7 @@ with connect():
         eventually(lambda: not job.leftovers(), 30)
 
 
+@pytest.mark.ci
 def test_coordinators_share_a_layout_that_outlasts_a_restart_and_drain_on_sigterm(tmp_path):
     topics, token = write_topics(tmp_path / "index"), "0123456789abcdef"
     (tmp_path / "tokens").write_text(f"admin:{token}")

@@ -17,6 +17,7 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.training
 
 
+@pytest.mark.ci
 @pytest.mark.ray
 def test_two_workers_make_the_updates_of_one_and_resume_after_a_kill(task, trained, tmp_path):
     import torch

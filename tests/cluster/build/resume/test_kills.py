@@ -37,7 +37,8 @@ def address():
         yield ray.get_runtime_context().gcs_address
 
 
-@pytest.mark.parametrize("victim", ["worker", pytest.param("driver", marks=pytest.mark.ci)])
+@pytest.mark.ci
+@pytest.mark.parametrize("victim", ["worker", "driver"])
 def test_a_kill_in_every_stage_repeats_little_and_changes_nothing(
     address, texts, model, tmp_path, monkeypatch, victim
 ):
